@@ -1,0 +1,1 @@
+"""Kernel IR to the code of each target. Everything here is a pure function."""

@@ -1,0 +1,285 @@
+"""Walks a kernel and writes its control flow, memory accesses and matrix operations."""
+
+from pumice.codegen.spirv import arithmetic
+from pumice.codegen.spirv.grammar import (
+    Addressing,
+    Capability,
+    ClampMode,
+    ExecutionMode,
+    ExecutionModel,
+    LoopControl,
+    MemoryAccess,
+    MemoryModel,
+    Opcode,
+    ScopeId,
+    Semantics,
+    Storage,
+    TensorOperands,
+)
+from pumice.codegen.spirv.interface import Interface
+from pumice.codegen.spirv.module import SCOPES, Function, Module, Section, text
+from pumice.core.dtypes import BOOL, UINT32
+from pumice.core.features import Features
+from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, TileAccess, walk
+from pumice.ir.types import VECTOR_BYTES, Element, Matrix, Memory, Scope, bytes_of, dtype_of
+
+
+def emit(kernel: Kernel, features: Features) -> bytes:
+    """The SPIR-V module of a verified kernel. Its entry point is `main`."""
+    module = Module()
+    module.require(Capability.Shader)
+    module.require(Capability.PhysicalStorageBufferAddresses)
+    glsl = module.new_id()
+    module.state(Section.IMPORTS, Opcode.ExtInstImport, glsl, *text("GLSL.std.450"))
+
+    main = Function(module, module.declare(Opcode.TypeVoid), [])
+    _Emitter(kernel, Interface(module, kernel, features), main, glsl).block(kernel.body)
+    main.do(Opcode.Return)
+    main.finish()
+
+    def state(opcode: Opcode, *operands: int) -> None:
+        module.state(Section.HEADER, opcode, *operands)
+
+    if kernel.uses_matrices:
+        module.require(Capability.VulkanMemoryModel)
+    model = MemoryModel.Vulkan if kernel.uses_matrices else MemoryModel.GLSL450
+    state(Opcode.MemoryModel, Addressing.PhysicalStorageBuffer64, model)
+    state(Opcode.EntryPoint, ExecutionModel.GLCompute, main.id, *text("main"), *module.variables)
+    state(Opcode.ExecutionMode, main.id, ExecutionMode.LocalSize, kernel.threads, 1, 1)
+    for size in sorted(dtype.itemsize for dtype in kernel.dtypes & features.strict_floats):
+        module.require(Capability.SignedZeroInfNanPreserve)
+        state(Opcode.ExecutionMode, main.id, ExecutionMode.SignedZeroInfNanPreserve, 8 * size)
+    return module.assemble()
+
+
+class _Emitter:
+    def __init__(self, kernel: Kernel, interface: Interface, function: Function, glsl: int) -> None:
+        self.kernel, self.interface, self.function, self.glsl = kernel, interface, function, glsl
+        self.module = function.module
+        self.ids: dict[Instruction, int] = {}
+
+    def block(self, block: Block) -> None:
+        for instruction in block:
+            result = self._instruction(instruction, [self.ids[i] for i in instruction.operands])
+            if result is not None:
+                self.ids[instruction] = result
+
+    def _instruction(self, instruction: Instruction, operands: list[int]) -> int | None:
+        module, function = self.module, self.function
+        match instruction.op:
+            case op if op in DECLARATIONS:
+                return self._declare(instruction)
+            case Op.THREAD:
+                return self.interface.thread(function)
+            case Op.GROUP:
+                return self.interface.group(function)
+            case Op.LOAD:
+                return self._load(instruction, *operands[1:])
+            case Op.STORE:
+                memory, _, value = instruction.operands
+                pointer = self._pointer(memory, operands[1], value)
+                access = self._access(memory, value, MemoryAccess.MakePointerAvailable)
+                function.do(Opcode.Store, pointer, operands[2], *access)
+            case Op.IF:
+                self._branch(instruction, *operands)
+            case Op.FOR:
+                self._loop(instruction, *operands)
+            case Op.BARRIER:
+                scope = module.number(SCOPES[instruction.attribute])
+                semantics = module.number(Semantics.AcquireRelease | Semantics.WorkgroupMemory)
+                function.do(Opcode.ControlBarrier, scope, scope, semantics)
+            case Op.SHUFFLE_XOR:
+                module.require(Capability.GroupNonUniformShuffle)
+                scope = module.number(SCOPES[Scope.SUBGROUP])
+                return self._make(Opcode.GroupNonUniformShuffleXor, instruction, scope, *operands)
+            case Op.MATRIX_LOAD | Op.MATRIX_STORE:
+                return self._shared_matrix(instruction, *operands[1:])
+            case Op.MATRIX_PRODUCT:
+                return self._make(Opcode.CooperativeMatrixMulAddKHR, instruction, *operands)
+            case Op.TILE_LOAD | Op.TILE_STORE:
+                return self._tile(instruction, *operands[1:])
+            case Op.TILE_MAP:
+                return self._map_tile(instruction, *operands)
+            case Op.ELEMENT:
+                return function.parameters[int(instruction.attribute)]
+            case Op.YIELD:
+                function.do(Opcode.ReturnValue, *operands)
+            case _:
+                return arithmetic.compute(function, instruction, operands, self.glsl)
+        return None
+
+    def _make(self, opcode: Opcode, instruction: Instruction, *operands: int) -> int:
+        return self.function.make(opcode, self.module.type(instruction.result), *operands)
+
+    def _declare(self, instruction: Instruction) -> int:
+        module, type_ = self.module, instruction.result
+        match instruction.op:
+            case Op.ARGUMENT:
+                return self.interface.scalar(self.function, instruction.attribute)
+            case Op.BUFFER:
+                return self.interface.address(self.function, instruction.attribute)
+            case Op.SHARED:
+                return module.variable(module.type(type_), Storage.Workgroup)
+            case Op.LOCAL:
+                return self.function.variable(module.type(type_), Storage.Function)
+        number = module.number(instruction.attribute, dtype_of(type_))
+        if isinstance(type_, Matrix):
+            return module.declare(Opcode.ConstantComposite, module.type(type_), number, typed=True)
+        return number
+
+    # Memory
+
+    def _pointer(self, memory: Instruction, index: int, value: Instruction | None = None) -> int:
+        """The address of an element of `memory`. In a buffer it has the type of `value`."""
+        module, function, base = self.module, self.function, self.ids[memory]
+        assert isinstance(memory.type, Memory)
+        element: Element = memory.type.element
+        path = [index]
+        storage = Storage.Workgroup if memory.op is Op.SHARED else Storage.Function
+        if memory.op is Op.BUFFER:
+            if value is not None and not isinstance(value.result, Memory):
+                element = value.result
+            storage, path = Storage.PhysicalStorageBuffer, [module.number(0), index]
+            array = module.pointer(module.type(Memory(element)), storage)
+            base = function.make(Opcode.Bitcast, array, base)
+        pointer = module.pointer(module.type(element), storage)
+        return function.make(Opcode.AccessChain, pointer, base, *path)
+
+    def _access(
+        self, memory: Instruction, value: Instruction, coherence: MemoryAccess
+    ) -> list[int]:
+        if memory.op is Op.BUFFER:
+            return [MemoryAccess.Aligned, bytes_of(value.result)]
+        if memory.op is Op.SHARED and self.kernel.uses_matrices:
+            # Matrices need Vulkan's memory model, where a barrier orders only marked accesses.
+            return [
+                coherence | MemoryAccess.NonPrivatePointer,
+                self.module.number(ScopeId.Workgroup),
+            ]
+        return []
+
+    def _load(self, instruction: Instruction, index: int, mask: int | None = None) -> int:
+        function, memory = self.function, instruction.operands[0]
+
+        def load() -> int:
+            pointer = self._pointer(memory, index, instruction)
+            access = self._access(memory, instruction, MemoryAccess.MakePointerVisible)
+            return self._make(Opcode.Load, instruction, pointer, *access)
+
+        if mask is None:
+            return load()
+        before, inside, after = function.label, self.module.new_id(), self.module.new_id()
+        function.do(Opcode.SelectionMerge, after, 0)
+        function.do(Opcode.BranchConditional, mask, inside, after)
+        function.begin(inside)
+        value = load()
+        function.do(Opcode.Branch, after)
+        function.begin(after)
+        zero = self.module.null(instruction.result)
+        return self._make(Opcode.Phi, instruction, value, inside, zero, before)
+
+    # Control flow
+
+    def _branch(self, instruction: Instruction, condition: int) -> None:
+        function = self.function
+        *arms, after = (self.module.new_id() for _ in range(3))
+        function.do(Opcode.SelectionMerge, after, 0)
+        function.do(Opcode.BranchConditional, condition, *arms)
+        for label, block in zip(arms, instruction.blocks, strict=True):
+            function.begin(label)
+            self.block(block)
+            function.do(Opcode.Branch, after)
+        function.begin(after)
+
+    def _loop(self, instruction: Instruction, start: int, stop: int, step: int) -> None:
+        module, function, before = self.module, self.function, self.function.label
+        header, test, body, advance, after, following = (module.new_id() for _ in range(6))
+        function.do(Opcode.Branch, header)
+        function.begin(header)
+        counter = self._make(Opcode.Phi, instruction, start, before, following, advance)
+        control = {None: 0, True: LoopControl.Unroll, False: LoopControl.DontUnroll}
+        function.do(Opcode.LoopMerge, after, advance, control[instruction.attribute])
+        function.do(Opcode.Branch, test)
+        function.begin(test)
+        less = arithmetic.opcode_for(Op.LESS, dtype_of(instruction.result))
+        running = function.make(less, module.type(BOOL), counter, stop)
+        function.do(Opcode.BranchConditional, running, body, after)
+        function.begin(body)
+        self.ids[instruction] = counter
+        self.block(instruction.blocks[0])
+        function.do(Opcode.Branch, advance)
+        function.begin(advance)
+        function.do(Opcode.IAdd, module.type(instruction.result), following, counter, step)
+        function.do(Opcode.Branch, header)
+        function.begin(after)
+
+    # Cooperative matrices
+
+    def _shared_matrix(
+        self, instruction: Instruction, index: int, stride: int, matrix: int | None = None
+    ) -> int | None:
+        memory = instruction.operands[0]
+        pointer = self._pointer(memory, index)
+        layout = (self.module.number(bool(instruction.attribute)), stride)
+        if matrix is None:
+            access = self._access(memory, instruction, MemoryAccess.MakePointerVisible)
+            opcode = Opcode.CooperativeMatrixLoadKHR
+            return self._make(opcode, instruction, pointer, *layout, *access)
+        access = self._access(memory, instruction, MemoryAccess.MakePointerAvailable)
+        self.function.do(Opcode.CooperativeMatrixStoreKHR, pointer, matrix, *layout, *access)
+        return None
+
+    def _tile(self, instruction: Instruction, offset: int, *operands: int) -> int | None:
+        module, function = self.module, self.function
+        module.require(Capability.TensorAddressingNV, "SPV_NV_tensor_addressing")
+        module.require(Capability.CooperativeMatrixTensorAddressingNV, "SPV_NV_cooperative_matrix2")
+        rows, columns, stride, row, column, *stored = operands
+        access: TileAccess = instruction.attribute
+        matrix = (instruction.operands[-1] if stored else instruction).result
+        assert isinstance(matrix, Matrix)
+        height, width = map(module.number, (matrix.rows, matrix.columns))
+        zero, one, two = map(module.number, range(3))
+        view: list[int] = [0]
+        if access.transposed:
+            height, width = width, height
+            swap = module.declare(Opcode.TypeTensorViewNV, two, module.number(0, BOOL), one, zero)
+            view = [TensorOperands.TensorView, function.make(Opcode.CreateTensorViewNV, swap)]
+
+        clamp = module.number(ClampMode.Constant if access.clamped else ClampMode.Undefined)
+        kind = module.declare(Opcode.TypeTensorLayoutNV, two, clamp)
+        layout = function.make(Opcode.CreateTensorLayoutNV, kind)
+        for opcode, *numbers in (
+            (Opcode.TensorLayoutSetDimensionNV, rows, columns),
+            (Opcode.TensorLayoutSetStrideNV, stride, one),
+            (Opcode.TensorLayoutSliceNV, row, height, column, width),
+        ):
+            layout = function.make(Opcode(opcode), kind, layout, *numbers)
+
+        pointer = self._pointer(instruction.operands[0], offset)
+        rest = (layout, MemoryAccess.Aligned, VECTOR_BYTES, *view)
+        if stored:
+            function.do(Opcode.CooperativeMatrixStoreTensorNV, pointer, *stored, *rest)
+            return None
+        unused = module.declare(Opcode.Undef, module.type(matrix), typed=True)
+        return self._make(Opcode.CooperativeMatrixLoadTensorNV, instruction, pointer, unused, *rest)
+
+    def _map_tile(self, instruction: Instruction, matrix: int) -> int:
+        """The block becomes a function, and what it uses from outside becomes parameters."""
+        module, body = self.module, instruction.blocks[0]
+        module.require(
+            Capability.CooperativeMatrixPerElementOperationsNV, "SPV_NV_cooperative_matrix2"
+        )
+        inner = dict.fromkeys(walk(body))
+        outer = dict.fromkeys(o for i in inner for o in i.operands if o not in inner)
+        captured = [value for value in outer if value.op not in DECLARATIONS]
+        element = module.type(dtype_of(instruction.result))
+        position = [module.type(UINT32)] * 2
+        types = [*position, element, *(module.type(value.result) for value in captured)]
+
+        callback = Function(module, element, types)
+        emitter = _Emitter(self.kernel, self.interface, callback, self.glsl)
+        emitter.ids.update(zip(captured, callback.parameters[3:], strict=True))
+        emitter.block([value for value in outer if value.op in DECLARATIONS] + body)
+        callback.finish()
+        arguments = (matrix, callback.id, *(self.ids[value] for value in captured))
+        return self._make(Opcode.CooperativeMatrixPerElementOpNV, instruction, *arguments)

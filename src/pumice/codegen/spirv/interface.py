@@ -1,0 +1,103 @@
+"""How a kernel receives its arguments and learns its position.
+
+Arguments are the 64-bit addresses of its buffers, then its 32-bit scalars. They are push
+constants where they fit; otherwise the one push constant is the address of that same list.
+"""
+
+import struct
+from itertools import accumulate
+
+from pumice.codegen.spirv.grammar import (
+    BuiltIn,
+    Capability,
+    Decoration,
+    MemoryAccess,
+    Opcode,
+    Storage,
+)
+from pumice.codegen.spirv.module import Function, Module
+from pumice.core.dtypes import UINT32
+from pumice.core.features import Features
+from pumice.ir.kernel import Kernel
+from pumice.ir.types import Type, Vector, bytes_of
+
+_ADDRESS = Vector(UINT32, 2)  # two words, so that devices without 64-bit integers can take it
+_GRID = Vector(UINT32, 3)
+
+
+def argument_format(kernel: Kernel) -> struct.Struct:
+    scalars = "".join({"u": "I", "i": "i", "f": "f"}[dtype.kind] for dtype in kernel.scalars)
+    return struct.Struct(f"={len(kernel.buffers)}Q{scalars}")
+
+
+def spills_arguments(kernel: Kernel, features: Features) -> bool:
+    return argument_format(kernel).size > features.argument_bytes
+
+
+class Interface:
+    def __init__(self, module: Module, kernel: Kernel, features: Features) -> None:
+        self._module, self._kernel, self._features = module, kernel, features
+        self._types: list[Type] = [_ADDRESS] * len(kernel.buffers) + list(kernel.scalars)
+        offsets = [0, *accumulate(map(bytes_of, self._types))][:-1]
+        self._list = module.block([module.type(type_) for type_ in self._types], offsets)
+        self._spilled = spills_arguments(kernel, features)
+        pushed = module.block([module.type(_ADDRESS)], [0]) if self._spilled else self._list
+        self._pushed = module.variable(pushed, Storage.PushConstant)
+        self._builtins: dict[BuiltIn, int] = {}
+
+    def address(self, function: Function, buffer: int) -> int:
+        return self._argument(function, buffer)
+
+    def scalar(self, function: Function, position: int) -> int:
+        return self._argument(function, len(self._kernel.buffers) + position)
+
+    def _argument(self, function: Function, member: int) -> int:
+        type_ = self._types[member]
+        if not self._spilled:
+            return self._member(function, self._pushed, member, type_, Storage.PushConstant)
+        address = self._member(function, self._pushed, 0, _ADDRESS, Storage.PushConstant)
+        storage = Storage.PhysicalStorageBuffer
+        base = function.make(Opcode.Bitcast, self._module.pointer(self._list, storage), address)
+        return self._member(
+            function, base, member, type_, storage, MemoryAccess.Aligned, bytes_of(type_)
+        )
+
+    def _member(
+        self, function: Function, base: int, member: int, type_: Type, storage: int, *access: int
+    ) -> int:
+        module, value = self._module, self._module.type(type_)
+        pointer = module.pointer(value, storage)
+        chain = function.make(Opcode.AccessChain, pointer, base, module.number(member))
+        return function.make(Opcode.Load, value, chain, *access)
+
+    def thread(self, function: Function) -> int:
+        if not self._kernel.uses_subgroups:
+            return self._builtin(function, BuiltIn.LocalInvocationIndex)
+        # Vulkan does not promise that a subgroup holds consecutive invocations.
+        self._module.require(Capability.GroupNonUniform)
+        return self._linear(
+            function,
+            self._builtin(function, BuiltIn.SubgroupId),
+            self._module.number(self._features.subgroup_size),
+            self._builtin(function, BuiltIn.SubgroupLocalInvocationId),
+        )
+
+    def group(self, function: Function) -> int:
+        def along(builtin: BuiltIn, axis: int) -> int:
+            grid = self._builtin(function, builtin, _GRID)
+            return function.make(Opcode.CompositeExtract, self._module.type(UINT32), grid, axis)
+
+        y, x = along(BuiltIn.WorkgroupId, 1), along(BuiltIn.WorkgroupId, 0)
+        return self._linear(function, y, along(BuiltIn.NumWorkgroups, 0), x)
+
+    def _linear(self, function: Function, row: int, width: int, column: int) -> int:
+        word = self._module.type(UINT32)
+        start = function.make(Opcode.IMul, word, row, width)
+        return function.make(Opcode.IAdd, word, start, column)
+
+    def _builtin(self, function: Function, builtin: BuiltIn, type_: Type = UINT32) -> int:
+        value = self._module.type(type_)
+        if builtin not in self._builtins:
+            self._builtins[builtin] = self._module.variable(value, Storage.Input)
+            self._module.decorate(self._builtins[builtin], Decoration.BuiltIn, builtin)
+        return function.make(Opcode.Load, value, self._builtins[builtin])

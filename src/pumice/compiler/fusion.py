@@ -1,0 +1,268 @@
+"""Groups the nodes of a graph into kernels.
+
+A product or a reduction anchors a group. An elementwise node joins the latest group that it
+depends on, if it needs that group's values only at its own position. Any other node floats:
+each kernel that uses it computes it while loading. A floating node that would be too costly to
+repeat is pinned, which makes it the anchor of a group of its own. Groups are numbered as they
+are made, and depend only on earlier ones, so there are no cycles to look for.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from pumice.compiler.rewrite import nodes
+from pumice.core import sizes
+from pumice.core.features import Features
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, keeps_order
+
+_MOST_FLOATING = 32  # nodes in one load, counted along every path
+_MOST_IN_GROUP = 160
+_MOST_REPEATED = 4  # operations that several consumers may each compute
+_MOST_RESHAPES = 4  # each can multiply the size of an index expression
+_LONGEST_ROW = 16384  # a longer row is not left to one workgroup, unless there are many
+
+
+def base(value: Value) -> Value:
+    """The node whose memory `value` is: reshaping moves nothing."""
+    while keeps_order(value) and not value.folds:
+        value = value.inputs[0]
+    return value
+
+
+def source(value: Value) -> Value:
+    """The node that `value` is a view of."""
+    while _is_plain_view(value) and not value.folds:
+        value = value.inputs[0]
+    return value
+
+
+def is_stored(value: Value) -> bool:
+    """Whether `value` is in memory before any kernel runs."""
+    return isinstance(value.primitive, p.Input) or (value.folds and not is_scalar(value))
+
+
+def is_scalar(value: Value) -> bool:
+    return value.folds and sizes.fixed_count(value.shape) == 1
+
+
+def is_product(value: Value) -> bool:
+    return isinstance(value.primitive, p.Matmul | p.Conv) and not value.folds
+
+
+def _is_plain_view(value: Value) -> bool:
+    return isinstance(value.primitive, p.View) and not isinstance(
+        value.primitive, p.Concat | p.Gather
+    )
+
+
+def _is_elementwise(value: Value) -> bool:
+    return isinstance(value.primitive, p.Elementwise | p.Cast)
+
+
+@dataclass(eq=False)
+class Group:
+    number: int
+    anchor: Value
+    members: list[Value]
+    reads: set[Value]
+    size: int
+    open_uses: dict[Value, int]
+    """For each member that may have to be stored, its uses from outside the group."""
+    per_element: set[Value] = field(default_factory=set)
+    """The members of a reduction's group that have the size of its input, not of its result."""
+
+
+@dataclass
+class _Load:
+    """What it takes to compute some values where they are used."""
+
+    reads: set[Value] = field(default_factory=set)
+    latest: int = -1
+    size: int = 0
+    operations: int = 0
+    reshapes: int = 0
+
+
+def fuse(outputs: Sequence[Value], device: Features, *, optimize: bool) -> list[Group]:
+    """Without `optimize`, only views are fused."""
+    return _Fuser(outputs, device, optimize).groups
+
+
+class _Fuser:
+    def __init__(self, outputs: Sequence[Value], device: Features, optimize: bool) -> None:
+        self.device, self.optimize = device, optimize
+        self.budget = device.max_bindings - 1  # one is kept for the scratch of a split
+        self.groups: list[Group] = []
+        self.home: dict[Value, Group] = {}
+        self.outputs = {base(output) for output in outputs}
+        order = [v for v in nodes(outputs) if base(v) is v and not is_stored(v) and not v.folds]
+        users: dict[Value, list[Value]] = defaultdict(list)
+        for value in order:
+            for operand in value.inputs:
+                users[base(operand)].append(value)
+        self.uses = {value: len(users[value]) + (value in self.outputs) for value in order}
+        self.only_reduced: set[Value] = set()
+        for value in reversed(order):
+            if value not in self.outputs and all(map(self._only_reduces, users[value])):
+                self.only_reduced.add(value)
+        for value in order:
+            self._visit(value)
+
+    def _only_reduces(self, user: Value) -> bool:
+        reduces = isinstance(user.primitive, p.Reduce)
+        return reduces or (_is_elementwise(user) and user in self.only_reduced)
+
+    def _visit(self, value: Value) -> None:
+        if is_product(value):
+            for operand in value.inputs:  # each tile reads them again
+                self._pin_source(operand, unless_below=0)
+        elif isinstance(value.primitive, p.Broadcast | p.Window | p.Gather):
+            self._pin_source(value.inputs[0], unless_below=2)
+        if self.optimize and self._join(value):
+            return
+        load = self._fit(value)
+        if (
+            is_product(value)
+            or isinstance(value.primitive, p.Reduce)
+            or value in self.outputs
+            or (self.uses[value] > 1 and load.operations >= _MOST_REPEATED)
+            or not (self.optimize or _is_plain_view(value))
+        ):
+            self._pin(value)
+
+    # Floating nodes
+
+    def _floats(self, value: Value) -> bool:
+        return value not in self.home and not is_stored(value) and not is_scalar(value)
+
+    def _load(self, values: Iterable[Value]) -> _Load:
+        load = _Load()
+        pending = [(value, 0) for value in values]
+        while pending:
+            view, reshapes = pending.pop()
+            value = base(view)
+            if not self._floats(value):
+                load.reads.update(() if is_scalar(value) else (value,))
+                if value in self.home:
+                    load.latest = max(load.latest, self.home[value].number)
+                continue
+            reshapes += value is not view
+            load.size += 1
+            load.operations += not _is_plain_view(value)
+            load.reshapes = max(load.reshapes, reshapes)
+            if isinstance(value.primitive, p.Gather):
+                load.reads.add(value)  # stands for its out-of-range flag
+            pending += ((operand, reshapes) for operand in value.inputs)
+        return load
+
+    def _fit(self, value: Value) -> _Load:
+        """Pin inputs of `value`, the largest first, until it can be computed in one load."""
+        while True:
+            load = self._load(value.inputs)
+            floating = [v for v in map(base, value.inputs) if self._floats(v)]
+            if not floating or (
+                len(load.reads) + 2 <= self.budget
+                and load.size < _MOST_FLOATING
+                and load.reshapes < _MOST_RESHAPES
+            ):
+                return load
+            self._pin(max(floating, key=lambda operand: self._load([operand]).size))
+
+    def _pin_source(self, value: Value, unless_below: int) -> None:
+        while self._floats(value := base(value)) and _is_plain_view(value):
+            value = value.inputs[0]
+        if self._floats(value) and self._load([value]).operations >= unless_below:
+            self._pin(value)
+
+    def _pin(self, value: Value) -> None:
+        load = self._load([value])
+        group = Group(
+            len(self.groups), value, [value], load.reads, load.size, {value: self.uses[value]}
+        )
+        self.groups.append(group)
+        self.home[value] = group
+
+    # Members
+
+    def _join(self, value: Value) -> bool:
+        is_reduce = isinstance(value.primitive, p.Reduce)
+        if not is_reduce and not _is_elementwise(value):
+            return False
+        latest = self._load(value.inputs).latest
+        if latest < 0:
+            return False
+        group = self.groups[latest]
+        found = {operand: self._member(group, operand) for operand in value.inputs}
+        inside = [member for operand in value.inputs if (member := found[operand]) is not None]
+        load = self._load(operand for operand in value.inputs if found[operand] is None)
+        if load.latest == latest or group.size + load.size >= _MOST_IN_GROUP:
+            return False
+
+        per_element = any(
+            member in group.per_element or member is not base(operand)
+            for operand, member in found.items()
+            if member is not None
+        )
+        if is_reduce:
+            if not per_element or not self._folds_same_rows(group, value):
+                return False
+        elif per_element:
+            if not self._has_short_rows(group):
+                return False
+        elif value in self.only_reduced and not self.only_reduced.issuperset(inside):
+            return False  # its input is stored anyway, and the reduction can start from that
+
+        open_uses = Counter({**group.open_uses, value: self.uses[value]})
+        open_uses.subtract(self._closed_uses(value, found))
+        open_uses = +open_uses
+        if len(group.reads | load.reads) + len(open_uses) > self.budget:
+            return False
+        group.members.append(value)
+        group.reads |= load.reads
+        group.size += load.size + 1
+        group.open_uses = open_uses
+        if per_element and not is_reduce:
+            group.per_element.add(value)
+        self.home[value] = group
+        return True
+
+    def _closed_uses(self, value: Value, found: dict[Value, Value | None]) -> Iterable[Value]:
+        for operand in value.inputs:
+            member = found[operand]
+            if member is not None and (member is base(operand) or self.uses[base(operand)] == 1):
+                yield member
+
+    def _member(self, group: Group, operand: Value) -> Value | None:
+        """The member of `group` that `operand` is, position for position."""
+        operand = base(operand)
+        if self.home.get(operand) is group:
+            return operand
+        if isinstance(operand.primitive, p.Broadcast) and self._floats(operand):
+            row = operand.inputs[0]
+            if (
+                isinstance(group.anchor.primitive, p.Reduce)
+                and self.home.get(base(row)) is group
+                and _same_shape(row, group.anchor)
+                and _same_shape(operand, group.anchor.inputs[0])
+            ):
+                return base(row)
+        return None
+
+    @staticmethod
+    def _folds_same_rows(group: Group, value: Value) -> bool:
+        first, second = group.anchor.primitive, value.primitive
+        assert isinstance(first, p.Reduce) and isinstance(second, p.Reduce)
+        return first.axes == second.axes and _same_shape(value.inputs[0], group.anchor.inputs[0])
+
+    def _has_short_rows(self, group: Group) -> bool:
+        assert isinstance(group.anchor.primitive, p.Reduce)
+        shape = group.anchor.inputs[0].shape
+        length = sizes.product(shape[axis] for axis in group.anchor.primitive.axes)
+        rows = sizes.product(group.anchor.shape)
+        return length <= _LONGEST_ROW or rows >= 4 * self.device.multiprocessors
+
+
+def _same_shape(a: Value, b: Value) -> bool:
+    return sizes.terms(a.shape) == sizes.terms(b.shape)

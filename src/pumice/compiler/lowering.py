@@ -1,0 +1,188 @@
+"""Turns each fused group into a template with its formula."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from pumice import ops
+from pumice.compiler.formulas import Flag, FormulaWriter, Position, Tensor
+from pumice.compiler.fusion import Group, base, is_product
+from pumice.compiler.storage import Storage
+from pumice.core import algebra, dtypes, sizes
+from pumice.core.algebra import Index, Term, ravel, unravel
+from pumice.core.dtypes import FLOAT32
+from pumice.core.sizes import terms
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply, identity
+from pumice.kernels import formula as f
+from pumice.kernels.map import Map
+from pumice.kernels.product import Product
+from pumice.kernels.rows import Fold, Rows
+from pumice.kernels.template import Template
+
+_THIN = 4  # a product with this few rows or columns would leave a tile nearly empty
+
+
+@dataclass(frozen=True)
+class Step:
+    """One fused group, ready to build."""
+
+    template: Template
+    buffers: tuple[Tensor | Flag, ...]
+    scalars: tuple[float, ...]
+    nodes: tuple[Value, ...]
+    """All that it computes, for reports."""
+
+
+def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -> list[Step]:
+    """Later groups go first, so that each stores only what is really read."""
+    home = {member: group for group in groups for member in group.members}
+    needed = {base(output) for output in outputs}
+    templates: dict[Template, Template] = {}
+    steps = []
+    for group in reversed(groups):
+        if needed.isdisjoint(group.members):
+            continue
+        lowering = _Lowering(group, home, storage, needed)
+        template, writer = lowering.template(), lowering.writer
+        needed.update(key.value for key in writer.slots if isinstance(key, Tensor))
+        computed = tuple({**writer.inlined, **dict.fromkeys(group.members)})
+        template = templates.setdefault(template, template)
+        steps.append(Step(template, tuple(writer.slots), tuple(writer.scalars), computed))
+    return steps[::-1]
+
+
+def _axes(**extents: Term) -> tuple[list[Index], list[Term]]:
+    """A domain, and the position in it. An axis of extent 1 has none but 0."""
+    domain = [Index(name, extent) for name, extent in extents.items()]
+    return domain, [0 if index.extent == 1 else algebra.of(index) for index in domain]
+
+
+class _Lowering:
+    def __init__(
+        self, group: Group, home: Mapping[Value, Group], storage: Storage, needed: set[Value]
+    ) -> None:
+        self.group, self.storage, self.needed = group, storage, needed
+        self.writer = FormulaWriter(group, home, storage)
+        self.steps: dict[Value, int] = {}
+        self.folds: list[Fold] = []
+
+    def template(self) -> Template:
+        anchor = self.group.anchor
+        if is_product(anchor):
+            return self._product(anchor)
+        if isinstance(anchor.primitive, p.Reduce):
+            return self._rows(anchor, anchor.primitive.axes)
+        shape = terms(anchor.shape)
+        domain, (element,) = _axes(element=algebra.product(shape))
+        self.steps[anchor] = self.writer.load(anchor, unravel(element, shape))
+        writes = self._members(lambda _: element)
+        return Map(self.writer.finish(domain), tuple(writes.values()))
+
+    def _members(self, offset_of: Callable[[Value], Term]) -> dict[Value, f.Write]:
+        """Compute every member at its row-major offset, and write those that are needed."""
+        for member in self.group.members:
+            if member in self.steps:
+                continue
+            folded = isinstance(member.primitive, p.Reduce)
+            spot = member.inputs[0] if folded else member
+            position = unravel(offset_of(base(spot)), terms(spot.shape))
+            operands = [self._operand(operand, position) for operand in member.inputs]
+            if isinstance(member.primitive, p.Reduce):
+                self.steps[member] = self._fold(member, member.primitive.function, *operands)
+            else:
+                self.steps[member] = self.writer.operation(member, operands)
+        stored = (member for member in self.group.members if member in self.needed)
+        return {m: self.writer.write(m, offset_of(m), self.steps[m]) for m in stored}
+
+    def _operand(self, operand: Value, position: Position) -> int:
+        member = base(operand)
+        if isinstance(member.primitive, p.Broadcast) and member not in self.steps:
+            member = base(member.inputs[0])  # fusion lets only a row's result spread like this
+        return self.steps[member] if member in self.steps else self.writer.load(operand, position)
+
+    def _fold(self, value: Value, function: str, step: int) -> int:
+        dtype = dtypes.working(value.dtype)
+        self.folds.append(Fold(function, step, identity(function, dtype), dtype))
+        return self.writer.add(f.Result(len(self.folds) - 1))
+
+    def _rows(self, anchor: Value, axes: Sequence[int]) -> Rows:
+        (x,), group = anchor.inputs, self.group
+        shape, kept = terms(x.shape), terms(anchor.shape)
+        folded = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
+        domain, (row, element) = _axes(row=algebra.product(kept), element=algebra.product(folded))
+        parts = zip(unravel(row, kept), unravel(element, folded), strict=True)
+        position = tuple(outer + inner for outer, inner in parts)
+        assert isinstance(anchor.primitive, p.Reduce)
+        first = self.writer.load(x, position)
+        self.steps[anchor] = self._fold(anchor, anchor.primitive.function, first)
+
+        def offset_of(value: Value) -> Term:
+            is_row = value in group.members and value not in group.per_element
+            return row if is_row else ravel(position, shape)
+
+        writes = self._members(offset_of)
+        return Rows(
+            self.writer.finish(domain),
+            tuple(self.folds),
+            tuple(write for member, write in writes.items() if member not in group.per_element),
+            tuple(write for member, write in writes.items() if member in group.per_element),
+            name="rows" if group.per_element else "reduce",
+        )
+
+    def _product(self, anchor: Value) -> Product | Rows:
+        left, right = _as_matrices(anchor)
+        (batch, rows, depth), columns = terms(left.shape), sizes.term(right.shape[-1])
+        is_conv = isinstance(anchor.primitive, p.Conv)
+        order = (1, 0, 2) if is_conv else (0, 1, 2)  # a convolution's groups lie inside its rows
+        shape = tuple((batch, rows, columns)[axis] for axis in order)
+        few_rows, few_columns = (isinstance(n, int) and n <= _THIN for n in (rows, columns))
+        half = self.storage.is_half(anchor.dtype)
+
+        def operands(b: Term, m: Term, n: Term, k: Term, by_depth: bool) -> tuple[int, int]:
+            def load_left() -> int:
+                return self.writer.load(left, (b, m, k), operand=True)
+
+            def load_right() -> int:
+                if by_depth and right.folds:  # weights are packed as the kernel walks them
+                    return self.writer.load(ops.transpose(right), (b, n, k), operand=True)
+                return self.writer.load(right, (b, k, n), operand=True)
+
+            # The larger one is read first, since the first read decides how threads are laid out.
+            return (load_right(), load_left()) if few_rows else (load_left(), load_right())
+
+        if few_rows or few_columns or dtypes.working(anchor.dtype) != FLOAT32:
+            domain, (row, k) = _axes(row=algebra.product(shape), element=depth)
+            b, m, n = (unravel(row, shape)[axis] for axis in order)
+            pair = operands(b, m, n, k, by_depth=batch == 1)
+            self.steps[anchor] = self._fold(
+                anchor, "add", self.writer.add(f.Call("multiply", pair))
+            )
+            writes = tuple(self._members(lambda _: row).values())
+            name = "depthwise" if is_conv and batch != 1 else "matvec"
+            return Rows(self.writer.finish(domain), tuple(self.folds), writes, (), name)
+
+        domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, depth=depth)
+        pair = operands(b, m, n, k, by_depth=half)
+        self.steps[anchor] = self.writer.add(f.Result(0))
+        offset = ravel([(b, m, n)[axis] for axis in order], shape)
+        writes = tuple(self._members(lambda _: offset).values())
+        return Product(self.writer.finish(domain), *pair, writes, half, anchor.primitive.name)
+
+
+def _as_matrices(product: Value) -> tuple[Value, Value]:
+    """Views of the operands as [batch, rows, depth] and [batch, depth, columns]."""
+    left, right = product.inputs
+    if not isinstance(product.primitive, p.Conv):
+        batch = (sizes.product(left.shape[:-2]),)
+        return ops.reshape(left, batch + left.shape[-2:]), ops.reshape(
+            right, batch + right.shape[-2:]
+        )
+    groups, rank = product.primitive.groups, left.ndim - 2
+    rows, depth = sizes.product(product.shape[:-1]), sizes.product(right.shape[:-1])
+    windows = apply(product.primitive.window, left)
+    patches = ops.reshape(
+        windows, (rows, groups, right.shape[-2], sizes.product(windows.shape[-rank:]))
+    )
+    filters = ops.reshape(right, (depth, groups, right.shape[-1] // groups))
+    patches = ops.reshape(ops.permute(patches, (1, 0, 3, 2)), (groups, rows, depth))
+    return patches, ops.permute(filters, (1, 0, 2))

@@ -1,0 +1,19 @@
+"""The choices that a user makes about compiling."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
+from pumice.core.errors import InputError
+
+Precision: TypeAlias = Literal["exact", "high", "half"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: Precision = "high"
+    optimize: bool = True
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise InputError(f"precision must be one of {PRECISIONS}, got {self.precision!r}")

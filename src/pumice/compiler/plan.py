@@ -1,0 +1,186 @@
+"""A graph compiled for a GPU. It holds for every shape that passes the guards of its trace."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import cast
+
+import numpy as np
+
+from pumice.compiler.formulas import Flag, Tensor
+from pumice.compiler.fusion import base, fuse, is_stored
+from pumice.compiler.layout import sink_permutations
+from pumice.compiler.lowering import Step, lower
+from pumice.compiler.options import Options
+from pumice.compiler.patterns import fold_channel_scales
+from pumice.compiler.storage import Storage
+from pumice.core import algebra, sizes
+from pumice.core.algebra import Expr, Term
+from pumice.core.errors import UnsupportedError
+from pumice.core.features import Features
+from pumice.core.sizes import Bindings
+from pumice.core.text import format_bytes
+from pumice.graph import primitives as p
+from pumice.graph.evaluation import evaluate
+from pumice.graph.value import Value
+from pumice.kernels.formula import Scalar
+from pumice.kernels.template import PARTS_NAME, Built, Template
+from pumice.runtime.device import Buffer, Device, Program
+
+INDEX_LIMIT = 2**31
+"""Kernels index with 32 bits, and drivers may scale an index to bytes in as few."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel with its grid and its sizes, for one shape."""
+
+    program: Program
+    groups: int
+    buffers: tuple[Hashable, ...]
+    scalars: tuple[int | Scalar, ...]
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """How a template runs for one shape."""
+
+    variant: Hashable
+    calls: tuple[Call, ...]
+    scratch_bytes: int
+
+
+@lru_cache(maxsize=1024)
+def _build(template: Template, device: Features, variant: Hashable) -> Built:
+    return template.build(device, variant)
+
+
+def stays_on_host(output: Value) -> bool:
+    """Whether an output needs no kernel: it is an input, a constant, a shape, or empty."""
+    output = base(output)
+    plain = is_stored(output) or output.folds or isinstance(output.primitive, p.Sizes)
+    return plain or output.is_empty
+
+
+class Plan:
+    """Tensors are known by their numbers, which index `tensors` and `lengths`."""
+
+    def __init__(
+        self,
+        outputs: Sequence[Value],
+        device: Device,
+        options: Options,
+        weights: dict[Tensor, Buffer],
+    ) -> None:
+        self.device = device
+        if options.optimize:
+            outputs = fold_channel_scales(sink_permutations(outputs))
+        self.outputs = outputs
+        computed = [output for output in outputs if not stays_on_host(output)]
+        groups = fuse(computed, device.features, optimize=options.optimize)
+        self.steps = lower(groups, computed, Storage(groups, computed, options, device.features))
+
+        numbers: dict[Tensor | Flag, int] = {}
+        self.slots = [[numbers.setdefault(k, len(numbers)) for k in s.buffers] for s in self.steps]
+        self.tensors = list(numbers)
+        self.lengths = [_length(key) for key in numbers]
+        stored = {key.value: number for key, number in numbers.items() if isinstance(key, Tensor)}
+        self.results = [None if stays_on_host(v) else stored[base(v)] for v in outputs]
+        self.inputs = {
+            value.primitive.position: number
+            for value, number in stored.items()
+            if isinstance(value.primitive, p.Input)
+        }
+        self.flags = {n: key.gather for key, n in numbers.items() if isinstance(key, Flag)}
+        self.templates = {id(step.template): step for step in self.steps}
+        self._weights = weights
+        self._programs: dict[tuple[int, Hashable], tuple[Built, list[Program]]] = {}
+        self._first_sizes: Bindings | None = None
+        self._is_general = False
+        self.constants: dict[int, Buffer] = {}
+
+    def choose(self, bindings: Bindings) -> dict[int, Chosen]:
+        """The kernels for these sizes, by the id of each template. They may still be compiling."""
+        chosen = {key: self._choose(step, bindings) for key, step in self.templates.items()}
+        if self._first_sizes is None:
+            self._upload()
+            self._first_sizes = bindings
+        elif not self._is_general and bindings != self._first_sizes:
+            self._generalise()
+        return chosen
+
+    def _generalise(self) -> None:
+        """Sizes do vary, so compile now all that any of them can need."""
+        for step in self.templates.values():
+            if any(isinstance(extent, Expr) for extent in step.template.formula.extents):
+                for variant in step.template.variants(self.device.features):
+                    self._compile(step, variant)
+        for _, programs in self._programs.values():
+            for program in programs:
+                program.pipeline.result()
+        self._is_general = True
+
+    def _compile(self, step: Step, variant: Hashable) -> tuple[Built, list[Program]]:
+        key, features = (id(step.template), variant), self.device.features
+        if key not in self._programs:
+            try:
+                built = _build(step.template, features, variant)
+            except UnsupportedError as error:
+                origin = step.nodes[-1].origin
+                raise UnsupportedError(f"{origin}: on {self.device.info.id}, {error}") from None
+            kernels = (launch.traced.kernel for launch in built.launches)
+            self._programs[key] = built, [self.device.compile(k, features) for k in kernels]
+        return self._programs[key]
+
+    def _choose(self, step: Step, bindings: Bindings) -> Chosen:
+        def checked(term: Term) -> int:
+            number = algebra.evaluate(term, bindings)
+            if abs(number) >= INDEX_LIMIT:
+                raise UnsupportedError(
+                    f"{step.nodes[-1].origin}: a GPU kernel cannot count to {number:,}; "
+                    f"the limit is {INDEX_LIMIT - 1:,}"
+                )
+            return number
+
+        for extent in step.template.formula.extents:
+            checked(extent)
+        variant, parts = step.template.choose(self.device.features, bindings)
+        bindings = {**bindings, PARTS_NAME: parts}
+        built, programs = self._compile(step, variant)
+        calls = []
+        for launch, program in zip(built.launches, programs, strict=True):
+            scalars = (
+                checked(key) % 2**32 if isinstance(key, Expr) else cast(Scalar, key)
+                for key in launch.traced.scalars
+            )
+            calls.append(
+                Call(program, checked(launch.groups), launch.traced.buffers, tuple(scalars))
+            )
+        return Chosen(variant, tuple(calls), checked(built.scratch_bytes))
+
+    def _upload(self) -> None:
+        for number, key in enumerate(self.tensors):
+            if isinstance(key, Tensor) and key.value.folds:
+                if key not in self._weights:
+                    with np.errstate(over="ignore"):
+                        array = evaluate([key.value], {})[0].astype(key.dtype, "C", copy=False)
+                    self._weights[key] = self.device.upload(array)
+                self.constants[number] = self._weights[key]
+
+    def measure(self, bindings: Bindings) -> list[int]:
+        """The bytes of each tensor."""
+        known = {length: algebra.evaluate(length, bindings) for length in set(self.lengths)}
+        lengths = [known[length] for length in self.lengths]
+        for key, length in zip(self.tensors, lengths, strict=True):
+            if length > INDEX_LIMIT and isinstance(key, Tensor):
+                raise UnsupportedError(
+                    f"{key.value.origin}: a tensor of {format_bytes(length)} is over the limit "
+                    f"of {format_bytes(INDEX_LIMIT)} for one tensor on a GPU"
+                )
+        return lengths
+
+
+def _length(key: Tensor | Flag) -> Term:
+    if isinstance(key, Flag):
+        return 4
+    return algebra.product(sizes.terms(key.value.shape)) * key.dtype.itemsize

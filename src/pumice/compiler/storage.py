@@ -1,0 +1,41 @@
+"""Decides the dtype in which each tensor is kept in device memory."""
+
+from collections.abc import Sequence
+
+from pumice.compiler.fusion import Group, base, is_product, source
+from pumice.compiler.options import Options
+from pumice.core import dtypes, sizes
+from pumice.core.dtypes import FLOAT16, FLOAT32, DType
+from pumice.core.features import Features
+from pumice.graph import primitives as p
+from pumice.graph.value import SMALL, Value
+
+
+class Storage:
+    """16-bit floats are kept so only around products, where the traffic is.
+
+    Elsewhere they are kept in float32, so that a variance does not overflow because a kernel
+    happened to end there.
+    """
+
+    def __init__(
+        self, groups: Sequence[Group], outputs: Sequence[Value], options: Options, device: Features
+    ) -> None:
+        self._halves = options.precision == "half" and FLOAT16 in device.dtypes
+        self._outputs = {base(output) for output in outputs}
+        products = [group for group in groups if is_product(group.anchor)]
+        self._operands = {source(x) for group in products for x in group.anchor.inputs}
+        self._results = {member for group in products for member in group.members}
+
+    def is_half(self, dtype: DType) -> bool:
+        """Whether a product of `dtype` may round its operands to float16."""
+        return dtype == FLOAT16 or (dtype == FLOAT32 and self._halves)
+
+    def dtype(self, value: Value, *, as_operand: bool = False) -> DType:
+        """A constant is kept once for products, `as_operand`, and once for other uses."""
+        if isinstance(value.primitive, p.Input) or value in self._outputs and not value.folds:
+            return value.dtype
+        if as_operand if value.folds else value in self._operands:
+            return FLOAT16 if self.is_half(value.dtype) else value.dtype
+        is_table = value.folds and (sizes.fixed_count(value.shape) or 0) > SMALL
+        return value.dtype if is_table or value in self._results else dtypes.working(value.dtype)

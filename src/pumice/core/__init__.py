@@ -1,0 +1,1 @@
+"""What every other folder shares: dtypes, symbolic sizes, errors and counters."""

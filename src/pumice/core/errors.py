@@ -1,0 +1,49 @@
+"""Pumice's exceptions. Each is also the built-in that a Python or NumPy user would catch."""
+
+
+class Error(Exception):
+    """The base of every error that Pumice raises."""
+
+
+class InputError(Error, ValueError):
+    """An argument or an input tensor is not what the call needs."""
+
+
+class ShapeError(InputError):
+    """The operands of an operation do not fit together."""
+
+
+class OutOfRangeError(InputError, IndexError):
+    """An index points outside its tensor."""
+
+
+class MissingFileError(Error, FileNotFoundError):
+    """A model or an input file does not exist."""
+
+
+class ModelError(Error, ValueError):
+    """A model is not valid ONNX."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """Valid work that Pumice, or the chosen device, cannot do."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The device or its driver failed."""
+
+
+class UnknownDeviceError(DeviceError, ValueError):
+    """No usable device has the given id."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The device has too little memory for the work."""
+
+
+class CompileError(Error, RuntimeError):
+    """A kernel or a plan is malformed."""
+
+
+class NoGpuWarning(UserWarning):
+    """`device="auto"` found no GPU, so the work runs on `cpu`."""

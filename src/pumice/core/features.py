@@ -1,0 +1,46 @@
+"""What a device can do. The compiler sees a GPU only through this."""
+
+from dataclasses import dataclass
+
+from pumice.core.dtypes import DType
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """A product of `rows x depth` by `depth x columns` that `threads` threads compute together.
+
+    Operands are float16, and sums float32.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Features:
+    dtypes: frozenset[DType]
+    """The types that kernels can load, store and compute with."""
+    max_threads: int
+    """Threads in one workgroup."""
+    max_groups: int
+    """Workgroups along one axis of a dispatch."""
+    shared_bytes: int
+    argument_bytes: int
+    """Arguments that travel in the command itself. Longer lists go through a buffer."""
+    max_bindings: int
+    """Buffers that one kernel may touch."""
+    max_allocation: int
+    multiprocessors: int
+    unified_memory: bool
+    """Whether kernels read host memory at full speed, so that nothing needs staging."""
+    strict_floats: frozenset[DType] = frozenset()
+    """The float types for which the driver can be told to preserve NaN, infinities and -0."""
+    subgroup_size: int = 0
+    """The size that pipelines pin. It is 0 where the driver cannot pin one."""
+    subgroup_matrix: MatrixShape | None = None
+    workgroup_matrices: tuple[MatrixShape, ...] = ()
+    """Workgroup matrices may be any multiple of one of these."""
+    workgroup_matrix_bytes: int = 0
+    """Shared memory that the driver keeps for itself in a kernel with workgroup matrices."""

@@ -1,0 +1,391 @@
+"""What a node of the graph can be.
+
+`infer` is a primitive's shape rule. `evaluate` is its meaning: it takes and returns arrays of
+the working dtype, so 16-bit floats are rounded only where a `Cast` says so.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from pumice.core import dtypes, sizes
+from pumice.core.dtypes import BOOL, DType, NDArray
+from pumice.core.errors import OutOfRangeError, ShapeError
+from pumice.core.sizes import Shape, Size, describe
+from pumice.graph.functions import FUNCTIONS, REDUCTIONS
+
+Resolve: TypeAlias = Callable[[Size], int]
+Inferred: TypeAlias = tuple[Shape, DType]
+
+
+class Typed(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+
+class Primitive:
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        raise NotImplementedError
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def offsets(self) -> Shape:
+        """The sizes that it depends on, apart from its own shape."""
+        return ()
+
+
+def _same_dtype(name: str, inputs: Sequence[Typed]) -> DType:
+    if any(other.dtype != inputs[0].dtype for other in inputs):
+        found = " and ".join(str(other.dtype) for other in inputs)
+        raise ShapeError(f"{name} needs operands of one dtype, got {found}")
+    return inputs[0].dtype
+
+
+def _replaced(shape: Shape, changes: dict[int, Size]) -> Shape:
+    return tuple(changes.get(axis, size) for axis, size in enumerate(shape))
+
+
+# Sources
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Primitive):
+    position: int
+    shape: Shape
+    dtype: DType
+    peek: Callable[[], NDArray] = field(repr=False)
+    """This call's data. What is then built holds only for calls with the same data."""
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return self.shape, self.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return self.peek()
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Primitive):
+    array: NDArray
+    dtype: DType
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return self.array.shape, self.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return self.array
+
+
+@dataclass(frozen=True)
+class Sizes(Primitive):
+    """A small integer tensor of which at least one element is symbolic."""
+
+    elements: Shape
+    shape: tuple[int, ...]
+    dtype: DType
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return self.shape, self.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return np.array([*map(resolve, self.elements)]).astype(self.dtype).reshape(self.shape)
+
+    @property
+    def offsets(self) -> Shape:
+        return self.elements
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    length: Size
+    dtype: DType
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return (self.length,), self.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return np.arange(resolve(self.length)).astype(dtypes.working(self.dtype))
+
+
+# Element by element
+
+
+@dataclass(frozen=True)
+class Elementwise(Primitive):
+    """One of `FUNCTIONS`, on operands of one shape."""
+
+    function: str
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        function, operands = FUNCTIONS[self.function], inputs
+        if self.function == "where":
+            condition, *operands = inputs
+            if condition.dtype != BOOL:
+                raise ShapeError(f"where needs a bool condition, got {condition.dtype}")
+        dtype = _same_dtype(self.function, operands)
+        kind = "f" if dtypes.is_float(dtype) else "b" if dtype == BOOL else "i"
+        if kind not in function.kinds:
+            raise ShapeError(f"{self.function} is not defined for {dtype}")
+        return inputs[0].shape, BOOL if function.is_test else dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return FUNCTIONS[self.function].numpy(*inputs)
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+
+@dataclass(frozen=True)
+class Cast(Primitive):
+    dtype: DType
+    rounds: bool = True
+    """False lets a 16-bit float keep its working precision, as any intermediate result does."""
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return inputs[0].shape, self.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        rounded = inputs[0].astype(self.dtype) if self.rounds else inputs[0]
+        return rounded.astype(dtypes.working(self.dtype), copy=False)
+
+
+# Views
+
+
+class View(Primitive):
+    """Picks or repeats the elements of its inputs, and computes nothing."""
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    shape: Shape
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        (x,) = inputs
+        if sizes.product(x.shape) != sizes.product(self.shape):
+            raise ShapeError(f"cannot reshape {describe(x.shape)} to {describe(self.shape)}")
+        return self.shape, x.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return inputs[0].reshape([*map(resolve, self.shape)])
+
+
+@dataclass(frozen=True)
+class Permute(View):
+    axes: tuple[int, ...]
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return tuple(inputs[0].shape[axis] for axis in self.axes), inputs[0].dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return inputs[0].transpose(self.axes)
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    """Repeats the axes whose size is the int 1. The rank stays."""
+
+    shape: Shape
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return self.shape, inputs[0].dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return np.broadcast_to(inputs[0], [*map(resolve, self.shape)])
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    """`length` elements along `axis`, all of them inside it."""
+
+    axis: int
+    start: Size
+    step: int
+    length: Size
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return _replaced(inputs[0].shape, {self.axis: self.length}), inputs[0].dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        before = (slice(None),) * self.axis
+        tail = inputs[0][(*before, slice(resolve(self.start), None, self.step))]
+        return tail[(*before, slice(resolve(self.length)))]
+
+    @property
+    def offsets(self) -> Shape:
+        return (self.start,)
+
+
+@dataclass(frozen=True)
+class Pad(View):
+    """Surrounds its first input with its second, a scalar."""
+
+    widths: tuple[tuple[Size, Size], ...]
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        pairs = zip(inputs[0].shape, self.widths, strict=True)
+        shape = tuple(before + size + after for size, (before, after) in pairs)
+        return shape, _same_dtype("pad", inputs)
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        widths = [(resolve(before), resolve(after)) for before, after in self.widths]
+        return np.pad(inputs[0], widths, constant_values=inputs[1])
+
+    @property
+    def offsets(self) -> Shape:
+        return tuple(before for before, _ in self.widths)
+
+
+@dataclass(frozen=True)
+class Concat(View):
+    axis: int
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        length = sum(x.shape[self.axis] for x in inputs)
+        return _replaced(inputs[0].shape, {self.axis: length}), _same_dtype("concat", inputs)
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return np.concatenate(inputs, self.axis)
+
+
+@dataclass(frozen=True)
+class Window(View):
+    """Slides a window along `axes`. The positions within it are new axes, at the end."""
+
+    axes: tuple[int, ...]
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        return tuple((n - 1) * d + 1 for n, d in zip(self.extents, self.dilations, strict=True))
+
+    def counts(self, shape: Shape) -> dict[int, Size]:
+        counts = {}
+        for axis, span, stride in zip(self.axes, self.spans, self.strides, strict=True):
+            if shape[axis] < span:
+                size = sizes.current(shape[axis])
+                raise ShapeError(f"a window of {span} does not fit in a padded size of {size}")
+            counts[axis] = (shape[axis] - span) // stride + 1
+        return counts
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        (x,) = inputs
+        return (*_replaced(x.shape, self.counts(x.shape)), *self.extents), x.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        (x,) = inputs
+        steps = dict(zip(self.axes, self.strides, strict=True))
+        every = (*(steps.get(axis, 1) for axis in range(x.ndim)), *self.dilations)
+        windows = np.lib.stride_tricks.sliding_window_view(x, self.spans, self.axes)
+        return windows[tuple(slice(None, None, step) for step in every)]
+
+
+@dataclass(frozen=True)
+class Gather(View):
+    """Indexes consecutive axes of its first input, from `axis` on, by the others.
+
+    Those have one shape, which takes the place of these axes. A negative index counts from the end.
+    """
+
+    axis: int
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        x, *indices = inputs
+        if not dtypes.is_integer(indices[0].dtype):
+            raise ShapeError(f"indices must be integers, got {indices[0].dtype}")
+        after = x.shape[self.axis + len(indices) :]
+        return (*x.shape[: self.axis], *indices[0].shape, *after), x.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        x, *indices = inputs
+        for size, index in zip(x.shape[self.axis :], indices, strict=False):
+            if index.size and not -size <= int(index.min()) <= int(index.max()) < size:
+                raise out_of_range(x.shape)
+        return x[(*[slice(None)] * self.axis, *indices, ...)]
+
+
+def out_of_range(shape: Shape) -> OutOfRangeError:
+    return OutOfRangeError(f"an index is out of range for a tensor of shape {describe(shape)}")
+
+
+# Those that combine many elements
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Folds `axes`, in ascending order, to size 1 with one of `REDUCTIONS`."""
+
+    function: str
+    axes: tuple[int, ...]
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        _, dtype = Elementwise(self.function).infer(inputs)
+        return _replaced(inputs[0].shape, dict.fromkeys(self.axes, 1)), dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        (x,) = inputs
+        # NumPy sums pairwise only along a contiguous axis.
+        wide = np.float64 if x.dtype.kind == "f" and self.function == "add" else x.dtype
+        total = REDUCTIONS[self.function].reduce(x, self.axes, wide, keepdims=True)
+        return total.astype(x.dtype, copy=False)
+
+    @property
+    def name(self) -> str:
+        return {"add": "sum", "multiply": "product"}.get(self.function, f"reduce {self.function}")
+
+
+@dataclass(frozen=True)
+class Matmul(Primitive):
+    """[..., m, k] by [..., k, n], with the same leading axes."""
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        left, right = inputs
+        _, dtype = Elementwise("multiply").infer(inputs)
+        return (*left.shape[:-1], right.shape[-1]), dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return np.matmul(*inputs)
+
+
+@dataclass(frozen=True)
+class Conv(Primitive):
+    """[batch, *space, channels], already padded, with [*window, channels of a group, features]."""
+
+    window: Window
+    groups: int
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        x, weights = inputs
+        _, dtype = Elementwise("multiply").infer(inputs)
+        return (x.shape[0], *self.window.counts(x.shape).values(), weights.shape[-1]), dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        x, weights = inputs
+        windows = self.window.evaluate([x], resolve)
+        *_, depth, features = weights.shape
+        total = np.zeros((*windows.shape[: x.ndim - 1], features), x.dtype)
+        for tap in itertools.product(*map(range, self.window.extents)):
+            left, right = windows[(..., *tap)], weights[tap]
+            if self.groups == features and depth == 1:
+                total += left * right[0]
+                continue
+            left = left.reshape(-1, self.groups, depth).swapaxes(0, 1)
+            right = np.ascontiguousarray(right.reshape(depth, self.groups, -1).swapaxes(0, 1))
+            total += (left @ right).swapaxes(0, 1).reshape(total.shape)
+        return total

@@ -1,0 +1,1 @@
+"""The kernel IR: structured, typed, and the same for every back end."""

@@ -1,0 +1,130 @@
+"""Builds a kernel, sharing repeated expressions and folding the trivial ones."""
+
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from pumice.core import dtypes
+from pumice.core.dtypes import BOOL, UINT32, DType
+from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op
+from pumice.ir.types import Element, Memory, Type, dtype_of, same
+
+_UNSIGNED_FOLDS: dict[Op, Callable[[int, int], int]] = {
+    Op.ADD: operator.add,
+    Op.SUBTRACT: operator.sub,
+    Op.MULTIPLY: operator.mul,
+    Op.DIVIDE: operator.floordiv,
+    Op.REMAINDER: operator.mod,
+    Op.LESS: operator.lt,
+}
+
+
+class Builder:
+    def __init__(self, name: str, threads: int) -> None:
+        self.name, self.threads = name, threads
+        self._head: Block = []
+        self._block: Block = []
+        self._known: ChainMap[Hashable, Instruction] = ChainMap()
+
+    def finish(self) -> Kernel:
+        return Kernel(
+            self.name,
+            self.threads,
+            buffers=tuple(dtype_of(i.result) for i in self._head if i.op is Op.BUFFER),
+            scalars=tuple(dtype_of(i.result) for i in self._head if i.op is Op.ARGUMENT),
+            body=self._head + self._block,
+        )
+
+    def emit(
+        self, op: Op, type_: Type | None, *operands: Instruction, attribute: Any = None
+    ) -> Instruction:
+        """Add an instruction that has an effect, or that depends on one."""
+        instruction = Instruction(op, type_, operands, attribute)
+        (self._head if op in DECLARATIONS else self._block).append(instruction)
+        return instruction
+
+    def pure(
+        self, op: Op, type_: Type, *operands: Instruction, attribute: Any = None
+    ) -> Instruction:
+        """Add an instruction whose value depends on its operands alone."""
+        if folded := self._fold(op, type_, operands, attribute):
+            return folded
+        key = (op, type(type_), type_, operands, attribute)
+        if key not in self._known:
+            self._known[key] = self.emit(op, type_, *operands, attribute=attribute)
+        return self._known[key]
+
+    def constant(self, value: float, type_: Element) -> Instruction:
+        dtype = dtype_of(type_)
+        if dtype.kind == "u":
+            value = int(value) % (1 << 8 * dtype.itemsize)
+        with np.errstate(over="ignore"):
+            exact = dtype.type(value)
+        key = (type(type_), type_, exact.tobytes())
+        everywhere = self._known.maps[-1]
+        if key not in everywhere:
+            everywhere[key] = self.emit(Op.CONSTANT, type_, attribute=exact.item())
+        return everywhere[key]
+
+    def buffer(self, dtype: DType) -> Instruction:
+        return self._parameter(Op.BUFFER, Memory(dtype))
+
+    def argument(self, dtype: DType) -> Instruction:
+        return self._parameter(Op.ARGUMENT, dtype)
+
+    def _parameter(self, op: Op, type_: Type) -> Instruction:
+        return self.emit(op, type_, attribute=sum(i.op is op for i in self._head))
+
+    @contextmanager
+    def inside(self, owner: Instruction) -> Iterator[None]:
+        """Give `owner` one more block, and build into that."""
+        outer = self._block
+        self._block = []
+        owner.blocks += (self._block,)
+        self._known = self._known.new_child()
+        try:
+            yield
+        finally:
+            self._block, self._known = outer, self._known.parents
+
+    def _fold(
+        self, op: Op, type_: Type, operands: tuple[Instruction, ...], attribute: Any
+    ) -> Instruction | None:
+        first = operands[0] if operands else None
+        if first is None:
+            return None
+        if op is Op.EXTRACT and first.op is Op.PACK:
+            return first.operands[int(attribute)]
+        if op is Op.PACK and first.op is Op.EXTRACT and same(first.operands[0].type, type_):
+            lanes = [(lane.op, lane.operands, lane.attribute) for lane in operands]
+            if lanes == [(Op.EXTRACT, first.operands, i) for i in range(len(operands))]:
+                return first.operands[0]
+        if op is Op.CAST and first.op is Op.CAST and same(first.operands[0].type, type_):
+            if (dtype_of(type_), first.type) == (dtypes.FLOAT16, dtypes.FLOAT32):
+                return first.operands[0]
+        if op is Op.SELECT and first.op is Op.CONSTANT:
+            return operands[1 if first.attribute else 2]
+        if len(operands) == 2 and (same(first.type, UINT32) or same(first.type, BOOL)):
+            return self._fold_binary(op, dtype_of(type_), *operands)
+        return None
+
+    def _fold_binary(
+        self, op: Op, dtype: DType, left: Instruction, right: Instruction
+    ) -> Instruction | None:
+        a, b = (i.attribute if i.op is Op.CONSTANT else None for i in (left, right))
+        if a is not None and b and op in _UNSIGNED_FOLDS:
+            return self.constant(_UNSIGNED_FOLDS[op](a, b), dtype)
+        match op, a, b:
+            case (Op.ADD | Op.SUBTRACT, _, 0) | (Op.MULTIPLY | Op.DIVIDE, _, 1):
+                return left
+            case (Op.ADD, 0, _) | (Op.MULTIPLY, 1, _) | (Op.AND, True, _) | (Op.MULTIPLY, _, 0):
+                return right
+            case (Op.AND, _, True) | (Op.MULTIPLY, 0, _):
+                return left
+            case Op.REMAINDER, _, 1:
+                return self.constant(0, dtype)
+        return None

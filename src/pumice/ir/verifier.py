@@ -1,0 +1,155 @@
+"""Checks a kernel before any driver sees it: drivers crash on malformed code."""
+
+import numpy as np
+
+from pumice.core import dtypes
+from pumice.core.dtypes import BOOL, UINT32
+from pumice.core.errors import CompileError, UnsupportedError
+from pumice.core.features import Features
+from pumice.ir.kernel import Block, Instruction, Kernel, Op
+from pumice.ir.printer import format_kernel
+from pumice.ir.types import (
+    VECTOR_BYTES,
+    Matrix,
+    Memory,
+    Role,
+    Scope,
+    Type,
+    Vector,
+    bytes_of,
+    dtype_of,
+    same,
+)
+
+_ARITHMETIC = {  # the number of operands, and the kinds of dtype; all have the result's type
+    **dict.fromkeys([Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE], (2, "iuf")),
+    **dict.fromkeys([Op.SQRT, Op.EXP2, Op.LOG2, Op.FLOOR], (1, "f")),
+    **dict.fromkeys([Op.AND, Op.OR, Op.XOR], (2, "biu")),
+    **dict.fromkeys([Op.SHIFT_LEFT, Op.SHIFT_RIGHT], (2, "iu")),
+    Op.REMAINDER: (2, "u"),
+    Op.NEGATE: (1, "iuf"),
+    Op.NOT: (1, "biu"),
+    Op.FMA: (3, "f"),
+}
+
+
+def verify(kernel: Kernel, features: Features) -> None:
+    """Raise unless `kernel` is well formed and within what the device can do."""
+    _verify_block(kernel, kernel.body, set())
+    if missing := kernel.dtypes - features.dtypes - {BOOL}:
+        names = " and ".join(sorted(map(str, missing)))
+        raise UnsupportedError(f"this device cannot compute with {names}")
+    needs = {
+        "threads in a workgroup": (kernel.threads, features.max_threads),
+        "bytes of shared memory": (kernel.shared_bytes, features.shared_bytes),
+        "buffers": (len(kernel.buffers), features.max_bindings),
+    }
+    for what, (needed, limit) in needs.items():
+        if needed > limit:
+            raise UnsupportedError(
+                f"kernel {kernel.name} needs {needed} {what}, and this device allows {limit}"
+            )
+    size = features.subgroup_size
+    if kernel.uses_subgroups and (not size or kernel.threads % size):
+        raise UnsupportedError(f"kernel {kernel.name} needs whole subgroups of a known size")
+
+
+def _verify_block(kernel: Kernel, block: Block, visible: set[Instruction]) -> None:
+    for instruction in block:
+        problem = None
+        if not visible.issuperset(instruction.operands):
+            problem = "uses a value outside the block that defines it"
+        elif not _is_well_typed(instruction):
+            types = ", ".join(str(operand.type) for operand in instruction.operands)
+            problem = f"cannot take ({types}) to {instruction.type}"
+        if problem:
+            raise CompileError(f"{instruction.op.name} {problem}, in\n{format_kernel(kernel)}")
+        inner = {instruction} if instruction.op is Op.FOR else set()
+        for nested in instruction.blocks:
+            _verify_block(kernel, nested, visible | inner)
+        if instruction.op is not Op.FOR:
+            visible.add(instruction)
+
+
+def _all(type_: Type | None, *others: Type | None) -> bool:
+    return all(same(type_, other) for other in others)
+
+
+def _is_scalar(type_: Type | None, kinds: str = "biuf") -> bool:
+    return isinstance(type_, np.dtype) and type_.kind in kinds
+
+
+def _can_access(memory: Instruction, value: Type | None) -> bool:
+    if not isinstance(memory.type, Memory) or value is None:
+        return False
+    if memory.op is Op.BUFFER and isinstance(value, Vector):
+        return same(memory.type.element, value.dtype) and bytes_of(value) <= VECTOR_BYTES
+    return same(memory.type.element, value)
+
+
+def _is_well_typed(instruction: Instruction) -> bool:
+    result, operands = instruction.type, instruction.operands
+    types = [operand.type for operand in operands]
+    match instruction.op, types:
+        case op, _ if op in _ARITHMETIC:
+            count, kinds = _ARITHMETIC[op]
+            return len(types) == count and _is_scalar(result, kinds) and _all(result, *types)
+        case Op.EQUAL | Op.LESS | Op.LESS_EQUAL as op, [left, right]:
+            kinds = "biuf" if op is Op.EQUAL else "iuf"
+            return _is_scalar(left, kinds) and same(left, right) and same(result, BOOL)
+        case Op.SELECT, [condition, yes, no]:
+            return same(condition, BOOL) and _is_scalar(result) and _all(result, yes, no)
+        case Op.CAST, [Matrix() as source]:
+            return isinstance(result, Matrix) and source.role is result.role
+        case Op.CAST, [source]:
+            return _is_scalar(source, "iuf") and _is_scalar(result, "iuf") and source != result
+        case Op.BITCAST, [np.dtype() as source]:
+            return _is_scalar(result, "iuf") and source.itemsize == bytes_of(instruction.result)
+        case Op.PACK, _:
+            fits = isinstance(result, Vector) and result.width == len(types)
+            return fits and _all(dtype_of(instruction.result), *types)
+        case Op.EXTRACT, [Vector(dtype, width)]:
+            return same(result, dtype) and 0 <= instruction.attribute < width
+        case Op.LOAD, [_, index, *mask]:
+            return _can_access(operands[0], result) and same(index, UINT32) and _all(BOOL, *mask)
+        case Op.STORE, [_, index, value]:
+            return _can_access(operands[0], value) and same(index, UINT32)
+        case Op.IF, [condition]:
+            return same(condition, BOOL) and len(instruction.blocks) == 2
+        case Op.FOR, [_, _, _]:
+            return _is_scalar(result, "iu") and _all(result, *types)
+        case Op.SHUFFLE_XOR, [value, bits]:
+            return _is_scalar(value) and same(result, value) and same(bits, UINT32)
+        case Op.BUFFER, []:
+            return isinstance(result, Memory) and _is_scalar(result.element, "iuf")
+        case Op.SHARED | Op.LOCAL, []:
+            return isinstance(result, Memory) and bool(result.length)
+        case Op.ARGUMENT, []:
+            return _is_scalar(result, "iuf") and bytes_of(instruction.result) == 4
+        case Op.CONSTANT | Op.THREAD | Op.GROUP | Op.BARRIER | Op.ELEMENT, []:
+            return True
+    return _is_well_typed_matrix(instruction, types)
+
+
+def _is_well_typed_matrix(instruction: Instruction, types: list[Type | None]) -> bool:
+    result, operands = instruction.type, instruction.operands
+    match instruction.op, [*types, result] if result is not None else types:
+        case Op.MATRIX_LOAD | Op.MATRIX_STORE, [Memory() as memory, index, stride, Matrix(dtype)]:
+            fits = operands[0].op is Op.SHARED and dtype_of(memory) == dtype
+            return fits and _all(UINT32, index, stride)
+        case Op.MATRIX_PRODUCT, [Matrix() as a, Matrix() as b, Matrix() as c, _]:
+            return (
+                (a.role, b.role, c.role) == (Role.LEFT, Role.RIGHT, Role.SUM)
+                and (a.rows, a.columns, b.columns) == (c.rows, b.rows, c.columns)
+                and a.scope is b.scope is c.scope
+                and same(result, c)
+            )
+        case Op.TILE_LOAD | Op.TILE_STORE, [Memory(element), *window, Matrix() as matrix]:
+            fits = operands[0].op is Op.BUFFER and same(element, matrix.dtype)
+            return fits and matrix.scope is Scope.WORKGROUP and _all(UINT32, *window)
+        case Op.TILE_MAP, [Matrix() as matrix, _]:
+            last = instruction.blocks[0][-1]
+            return last.op is Op.YIELD and same(last.operands[0].type, matrix.dtype)
+        case Op.YIELD, [np.dtype() as value]:
+            return dtypes.is_float(value)
+    return False

@@ -1,0 +1,1 @@
+"""The kernel templates. Each takes its loads and stores from a `Formula`."""

@@ -1,0 +1,226 @@
+"""Emits a formula for a run of neighbouring elements, with vector accesses where they are safe."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from pumice import lang as pl
+from pumice.core import algebra, dtypes
+from pumice.core.algebra import Atom, Index, Monomial, Quotient, Symbol, Term
+from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT32
+from pumice.ir.types import VECTOR_BYTES
+from pumice.kernels import formula as f
+from pumice.lang import maths
+from pumice.lang.memory import from_storage, to_storage
+from pumice.lang.value import Condition, Position, Value
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": maths.divide,
+    "negative": operator.neg,
+    "absolute": maths.absolute,
+    "maximum": maths.maximum,
+    "minimum": maths.minimum,
+    "power": maths.power,
+    "sqrt": maths.sqrt,
+    "exp": maths.exp,
+    "log": maths.log,
+    "tanh": maths.tanh,
+    "erf": maths.erf,
+    "floor": maths.floor,
+    "isnan": maths.isnan,
+    "equal": operator.eq,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "where": pl.select,
+}
+
+
+@dataclass(frozen=True)
+class Span:
+    """`width` neighbours along one axis of a formula's domain."""
+
+    position: Sequence[Position]
+    """Along `axis` it counts in runs of `width`."""
+    axis: int
+    width: int
+    ragged: Sequence[bool]
+    """For each axis, whether the span may lie past its end. Those elements are left alone."""
+
+
+class Lanes:
+    """`results` holds, for each of the template's own results, one value a lane."""
+
+    def __init__(
+        self, formula: f.Formula, span: Span, results: Sequence[Sequence[Value]] = ()
+    ) -> None:
+        self._formula, self._results, self._width = formula, results, span.width
+        self._along = formula.domain[span.axis]
+        self._run = Index("run", algebra.ceil_divide(self._along.extent, span.width))
+        self._coordinates = dict(zip(formula.domain, span.position, strict=True))
+        self._coordinates[self._run] = span.position[span.axis]
+        self._values: dict[int, list[Value]] = {}
+
+        inside: Condition = True
+        for index, ragged in zip(formula.domain, span.ragged, strict=True):
+            if ragged:
+                index = self._run if index is self._along else index
+                inside &= self._coordinates[index] < pl.size(index.extent)
+        self.masks = [pl.constant(inside, BOOL)] * span.width
+        if not algebra.is_multiple(self._along.extent, span.width):
+            self.masks = self._within(algebra.of(self._along), self._along.extent, self.masks)
+
+    def values(self, root: int) -> list[Value]:
+        for position in self._formula.behind(root):
+            if position not in self._values:
+                self._values[position] = self._evaluate(self._formula.steps[position])
+        return self._values[root]
+
+    def values_or(self, root: int, fill: float) -> list[Value]:
+        """As `values`, with `fill` in the lanes that lie outside the domain."""
+        values = self.values(root)
+        if fill == 0 and isinstance(self._formula.steps[root], f.Read):
+            return values
+        return [pl.select(mask, v, fill) for mask, v in zip(self.masks, values, strict=True)]
+
+    @pl.function
+    def write(self, writes: Sequence[f.Write]) -> None:
+        # Every load comes before the first store, so that the driver need not order them.
+        results = [self.values(write.value) for write in writes]
+        for write, values in zip(writes, results, strict=True):
+            tensor = self._tensor(write.slot)
+            for first, count, index in self._accesses(tensor, write.offset, self.masks):
+                if self.masks[first]:
+                    tensor.store(index, values[first : first + count])
+
+    def _evaluate(self, step: f.Step) -> list[Value]:
+        match step:
+            case f.Read(slot, offset, mask):
+                tensor, masks = self._tensor(slot), self._masks(mask)
+                return [
+                    value
+                    for first, count, index in self._accesses(tensor, offset, masks)
+                    for value in tensor.load(index, count, masks[first])
+                ]
+            case f.Literal(data, dtype):
+                return [pl.constant(np.frombuffer(data, dtype).item(), dtype)] * self._width
+            case f.Scalar():
+                return [pl.argument(step, FLOAT32)] * self._width
+            case f.Coordinate(term):
+                lanes = enumerate(self._spread(term))
+                return [self._emit(part, lane).bitcast(INT32) for lane, part in lanes]
+            case f.Within(term, extent, mask):
+                return self._within(term, extent, self._masks(mask))
+            case f.Checked(index, _, mask):
+                pairs = zip(self._values[index], self._masks(mask), strict=True)
+                distinct = {(v.instruction, m.instruction): (v, m) for v, m in pairs}
+                safe = {key: self._check(step, *pair) for key, pair in distinct.items()}
+                pairs = zip(self._values[index], self._masks(mask), strict=True)
+                return [safe[v.instruction, m.instruction] for v, m in pairs]
+            case f.Call(function, operands):
+                return list(map(FUNCTIONS[function], *(self._values[i] for i in operands)))
+            case f.Convert(operand, dtype, rounds):
+                values = [value.cast(dtypes.working(dtype)) for value in self._values[operand]]
+                if rounds and dtypes.working(dtype) != dtype:
+                    return [from_storage(to_storage(value, dtype), dtype) for value in values]
+                return values
+            case f.Result(position):
+                return list(self._results[position])
+
+    def _tensor(self, slot: int) -> pl.Tensor:
+        return pl.tensor(slot, self._formula.dtypes[slot])
+
+    def _masks(self, mask: int | None) -> list[Value]:
+        return self.masks if mask is None else self._values[mask]
+
+    @pl.function
+    def _check(self, step: f.Checked, index: Value, mask: Value) -> Value:
+        index = index if index.dtype.itemsize == 8 else index.cast(INT32)
+        extent = pl.constant(pl.size(step.extent), UINT32).cast(index.dtype)
+        wrapped = pl.select(index < 0, index + extent, index)
+        valid = wrapped >= 0 and wrapped < extent
+        if mask and not valid:
+            self._tensor(step.slot).store(0, [pl.constant(1, UINT32)])
+        return pl.select(valid, wrapped.cast(UINT32), 0)
+
+    # Index arithmetic. It is unsigned: a negative position wraps, and then fails `<`.
+
+    def _spread(self, term: Term) -> list[Term]:
+        """`term` in each lane."""
+        start = algebra.of(self._run) * self._width
+        return [algebra.substitute(term, self._along, start + i) for i in range(self._width)]
+
+    def _is_run(self, parts: list[Term], lanes: range) -> bool:
+        """Whether `lanes` hold consecutive numbers, from a multiple of their count."""
+        first = parts[lanes.start]
+        looked_up = [i.name for i in algebra.indices(first) if isinstance(i.name, int)]
+        return (
+            algebra.is_multiple(first, len(lanes))
+            and all(parts[lane] - first == lane - lanes.start for lane in lanes)
+            and all(_is_uniform(self._values[name], lanes) for name in looked_up)
+        )
+
+    def _within(self, term: Term, extent: Term, masks: list[Value]) -> list[Value]:
+        parts, lanes = self._spread(term), range(self._width)
+        together = self._is_run(parts, lanes) and algebra.is_multiple(extent, self._width)
+        leaders = [0] * self._width if together else lanes
+        tests = [self._emit(parts[lane], lane) < pl.size(extent) for lane in leaders]
+        return [mask & test for mask, test in zip(masks, tests, strict=True)]
+
+    def _accesses(
+        self, tensor: pl.Tensor, offset: Term, masks: list[Value]
+    ) -> Iterator[tuple[int, int, Value]]:
+        """The first lane, the width and the index of each access that `offset` needs."""
+        parts, first = self._spread(offset), 0
+        while first < self._width:
+            count = min(self._width - first, VECTOR_BYTES // tensor.dtype.itemsize)
+            count = 1 << count.bit_length() - 1
+            while count > 1:
+                lanes = range(first, first + count)
+                if _is_uniform(masks, lanes) and self._is_run(parts, lanes):
+                    break
+                count //= 2
+            yield first, count, self._emit(algebra.divide(parts[first], count)[0], first)
+            first += count
+
+    def position(self, term: Term) -> Value:
+        """The value of an index expression in the first lane."""
+        return self._emit(self._spread(term)[0], 0)
+
+    def _emit(self, term: Term, lane: int) -> Value:
+        # Terms are summed axis by axis, the innermost loop's last, so that drivers hoist the rest.
+        sums: dict[int, Position] = {}
+        for varying, size in algebra.by_position(term):
+            factors = (self._atom(atom, lane) for atom in varying)
+            depth = self._depth(varying)
+            sums[depth] = sums.get(depth, 0) + reduce(operator.mul, factors, pl.size(size))
+        return pl.constant(sum(sums[depth] for depth in sorted(sums)), UINT32)
+
+    def _depth(self, varying: Monomial) -> int:
+        domain = self._formula.domain
+        indices = (
+            self._along if i == self._run else i for i in algebra.indices(algebra.of(*varying))
+        )
+        depths = [domain.index(i) if i in domain else len(domain) for i in indices]
+        return max(depths, default=len(domain) + 1)
+
+    def _atom(self, atom: Atom, lane: int) -> Position:
+        assert not isinstance(atom, Symbol)
+        if isinstance(atom, Index):
+            name = atom.name
+            return self._values[name][lane] if isinstance(name, int) else self._coordinates[atom]
+        dividend, divisor = self._emit(atom.dividend, lane), pl.size(atom.divisor)
+        return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
+
+
+def _is_uniform(values: Sequence[Value], lanes: range) -> bool:
+    return len({values[lane].instruction for lane in lanes}) == 1

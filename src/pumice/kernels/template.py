@@ -1,0 +1,69 @@
+"""What the compiler asks of a template."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pumice import lang as pl
+from pumice.core import algebra
+from pumice.core.algebra import Term
+from pumice.core.features import Features
+from pumice.core.sizes import Bindings
+from pumice.kernels.formula import Formula
+from pumice.lang.value import Value
+
+PARTS_NAME = "parts"
+PARTS = algebra.of(algebra.Symbol(PARTS_NAME, least=1))
+"""Into how many parts a long sum is split. It is an argument, so it costs no compiling."""
+SCRATCH = "scratch"
+"""The key of the buffer that takes those parts from the first kernel to the second."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    traced: pl.Traced
+    groups: Term
+
+
+@dataclass(frozen=True)
+class Built:
+    launches: tuple[Launch, ...]
+    scratch_bytes: Term = 0
+
+
+class Template(Protocol):
+    """Fused work. Each of its variants is right for all sizes, and fastest for some."""
+
+    @property
+    def formula(self) -> Formula: ...
+
+    @property
+    def name(self) -> str: ...
+
+    def variants(self, device: Features) -> Sequence[Hashable]:
+        """All that `choose` can return."""
+
+    def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
+        """The variant for these sizes, and the value of `PARTS`."""
+
+    def build(self, device: Features, variant: Hashable) -> Built: ...
+
+
+def launch(
+    name: str, threads: int, groups: Term, device: Features, body: Callable[[Value], None]
+) -> Launch:
+    """Trace `body`, which is given the number of its workgroup."""
+    most = groups if isinstance(groups, int) else 2**31 - 1
+    spare = groups if most > device.max_groups else None
+    return Launch(pl.trace(name, threads, device, lambda: _enter(body, spare)), groups)
+
+
+@pl.function
+def _enter(body: Callable[[Value], None], groups: Term | None) -> None:
+    # A grid that is folded into two axes ends with some spare workgroups.
+    if groups is None or pl.group_index() < pl.size(groups):
+        body(pl.group_index())
+
+
+def is_ragged(extent: Term, tile: int) -> bool:
+    return not algebra.is_multiple(extent, tile)

@@ -1,0 +1,32 @@
+"""The kernel language: Python in which `Value`s emit IR and everything else is compile-time."""
+
+from pumice.lang.frontend import function, static, unrolled
+from pumice.lang.memory import Array, Tensor, local, shared, tensor
+from pumice.lang.threads import barrier, group_index, reduce_lanes, thread_index
+from pumice.lang.tracing import Traced, features, trace
+from pumice.lang.value import Number, Value, argument, constant, fma, select, size
+
+__all__ = [
+    "Array",
+    "Number",
+    "Tensor",
+    "Traced",
+    "Value",
+    "argument",
+    "barrier",
+    "constant",
+    "features",
+    "fma",
+    "function",
+    "group_index",
+    "local",
+    "reduce_lanes",
+    "select",
+    "shared",
+    "size",
+    "static",
+    "tensor",
+    "thread_index",
+    "trace",
+    "unrolled",
+]

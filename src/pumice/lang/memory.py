@@ -1,0 +1,101 @@
+"""Tensors in device memory, and arrays that are shared by a workgroup or local to a thread."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from pumice.core import dtypes
+from pumice.core.dtypes import BFLOAT16, BOOL, FLOAT32, UINT8, UINT16, UINT32, DType
+from pumice.ir.kernel import Instruction, Op
+from pumice.ir.types import Element, Memory, Vector, dtype_of, vector, width_of
+from pumice.lang.tracing import active, builder
+from pumice.lang.value import Condition, Number, Position, Value, constant, select
+
+_STORED_AS = {BOOL: UINT8, BFLOAT16: UINT16}
+
+
+def to_storage(value: Value, dtype: DType) -> Value:
+    if dtype != BFLOAT16:
+        return value.cast(dtype).cast(_STORED_AS.get(dtype, dtype))
+    bits = value.cast(FLOAT32).bitcast(UINT32)
+    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return select((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, nearest_even).cast(UINT16)
+
+
+def from_storage(value: Value, dtype: DType) -> Value:
+    if dtype == BFLOAT16:
+        return (value.cast(UINT32) << 16).bitcast(FLOAT32)
+    return value.cast(dtypes.working(dtype))
+
+
+def pack(lanes: Sequence[Value]) -> Value:
+    if len(lanes) == 1:
+        return lanes[0]
+    type_ = Vector(lanes[0].dtype, len(lanes))
+    return Value(builder().pure(Op.PACK, type_, *(lane.instruction for lane in lanes)))
+
+
+def unpack(value: Value) -> list[Value]:
+    whole = value.instruction
+    if not isinstance(whole.type, Vector):
+        return [value]
+    lanes = range(whole.type.width)
+    return [Value(builder().pure(Op.EXTRACT, value.dtype, whole, attribute=i)) for i in lanes]
+
+
+def word(position: Position) -> Instruction:
+    return constant(position, UINT32).instruction
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A flat buffer that a kernel either reads or writes. Values have its working dtype."""
+
+    buffer: Instruction
+    dtype: DType
+
+    def load(self, index: Position, width: int = 1, mask: Condition = True) -> list[Value]:
+        """The `index`-th run of `width` elements; zeros, without a read, where `mask` is false."""
+        test = constant(mask, BOOL).instruction
+        masks = [] if test.op is Op.CONSTANT and test.attribute else [test]
+        type_ = vector(dtype_of(self.buffer.result), width)
+        loaded = Value(builder().pure(Op.LOAD, type_, self.buffer, word(index), *masks))
+        return [from_storage(lane, self.dtype) for lane in unpack(loaded)]
+
+    def store(self, index: Position, lanes: Sequence[Value]) -> None:
+        value = pack([to_storage(lane, self.dtype) for lane in lanes])
+        builder().emit(Op.STORE, None, self.buffer, word(index), value.instruction)
+
+
+def tensor(key: Hashable, dtype: DType) -> Tensor:
+    """A buffer that each launch supplies, under `key`."""
+    trace = active.get()
+    if key not in trace.buffers:
+        trace.buffers[key] = trace.builder.buffer(_STORED_AS.get(dtype, dtype))
+    return Tensor(trace.buffers[key], dtype)
+
+
+@dataclass(frozen=True)
+class Array:
+    memory: Instruction
+    element: Element
+
+    def __getitem__(self, index: Position) -> Value:
+        return Value(builder().emit(Op.LOAD, self.element, self.memory, word(index)))
+
+    def __setitem__(self, index: Position, value: Number) -> None:
+        stored = constant(value, dtype_of(self.element)).instruction
+        builder().emit(Op.STORE, None, self.memory, word(index), stored)
+
+    def lanes(self, start: Position, count: int) -> list[Value]:
+        """Scalars from the `start`-th run of `count`, whatever the array's own vector width."""
+        steps = count // width_of(self.element)
+        return [lane for i in range(steps) for lane in unpack(self[start * steps + i])]
+
+
+def shared(element: Element, length: int) -> Array:
+    return Array(builder().emit(Op.SHARED, Memory(element, length)), element)
+
+
+def local(element: Element, length: int = 1) -> Array:
+    """It stays in registers as long as every index is fixed once loops are unrolled."""
+    return Array(builder().emit(Op.LOCAL, Memory(element, length)), element)

@@ -1,0 +1,59 @@
+"""Where a thread is, and how threads work together."""
+
+from collections.abc import Callable
+
+from pumice.core.dtypes import UINT32
+from pumice.ir.kernel import Op
+from pumice.ir.types import Scope
+from pumice.lang.frontend import function, static
+from pumice.lang.memory import shared, word
+from pumice.lang.tracing import builder, features
+from pumice.lang.value import Value
+
+
+def thread_index() -> Value:
+    return Value(builder().pure(Op.THREAD, UINT32))
+
+
+def group_index() -> Value:
+    return Value(builder().pure(Op.GROUP, UINT32))
+
+
+def barrier(scope: Scope = Scope.WORKGROUP) -> None:
+    builder().emit(Op.BARRIER, None, attribute=scope)
+
+
+def shuffle_xor(value: Value, bits: int) -> Value:
+    return Value(builder().emit(Op.SHUFFLE_XOR, value.dtype, value.instruction, word(bits)))
+
+
+@function
+def reduce_lanes(
+    value: Value, combine: Callable[[Value, Value], Value], lanes: int, stride: int
+) -> Value:
+    """Combine `value` over each team of `lanes` threads that lie `stride` apart.
+
+    Both are powers of two. Every thread of the workgroup must call this, and gets its team's total.
+    """
+    threads, subgroup = builder().threads, features().subgroup_size
+    # Shuffles of other widths are a device feature of their own.
+    shuffles = subgroup and threads % subgroup == 0 and value.dtype.itemsize == 4
+    distances = [stride << bit for bit in range(lanes.bit_length() - 1)]
+    near = [distance for distance in distances if shuffles and distance < subgroup]
+    far = distances[len(near) :]
+    for distance in static(near):
+        value = combine(value, shuffle_xor(value, distance))
+    if far:
+        thread, board = thread_index(), shared(value.dtype, threads)
+        # Each trip through shared memory joins up to eight threads.
+        for start in static(range(0, len(far), 3)):
+            distance, count = far[start], 1 << len(far[start : start + 3])
+            if start:
+                barrier()
+            board[thread] = value
+            barrier()
+            first = thread & ~(distance * (count - 1))
+            value = board[first]
+            for member in static(range(1, count)):
+                value = combine(value, board[first + member * distance])
+    return value

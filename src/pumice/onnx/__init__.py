@@ -1,0 +1,5 @@
+"""The ONNX front door."""
+
+from pumice.onnx.session import InferenceSession
+
+__all__ = ["InferenceSession"]

@@ -1,0 +1,44 @@
+"""The table of operators. A handler's positional parameters are the node's inputs, and its
+keyword-only ones the attributes."""
+
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+OLDEST_OPSET = 7
+OUTPUT_COUNT = "outputs"
+"""A handler with a keyword of this name is told how many outputs the node has."""
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Handler:
+    function: Callable[..., Any]
+    since: int
+    until: float
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+
+HANDLERS: dict[str, list[Handler]] = defaultdict(list)
+
+
+def operator(name: str, *, since: int = 1, until: float = math.inf) -> Callable[[F], F]:
+    """Register a handler for an operator of the default domain, in opsets `since` to `until`."""
+
+    def register(function: F) -> F:
+        HANDLERS[name].append(Handler(function, since, until))
+        return function
+
+    return register
+
+
+def find(name: str, opset: int) -> Handler | None:
+    return next((h for h in HANDLERS.get(name, ()) if h.since <= opset <= h.until), None)

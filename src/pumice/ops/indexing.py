@@ -1,0 +1,50 @@
+"""Functions that pick elements by index."""
+
+from collections.abc import Sequence
+
+from pumice.core.dtypes import INT32, DType
+from pumice.core.errors import ShapeError
+from pumice.core.sizes import Size, describe
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply, at_hand, broadcast_shapes, broadcast_to, reshape
+from pumice.ops.shaping import normalize_axis, slice_axis, squeeze
+
+
+def arange(length: Size, dtype: DType = INT32) -> Value:
+    return apply(p.Iota(length, dtype))
+
+
+def gather(x: Value, indices: Sequence[Value], axis: int = 0) -> Value:
+    """NumPy's `x[:, ..., i, j]`, where `i` indexes `axis`."""
+    if axis + len(indices) > x.ndim:
+        raise ShapeError(f"too many indices for a tensor of shape {describe(x.shape)}")
+    shape = broadcast_shapes(*(index.shape for index in indices))
+    result = apply(p.Gather(axis), x, *(broadcast_to(index, shape) for index in indices))
+    if x.is_empty and not result.is_empty:
+        raise p.out_of_range(x.shape)
+    return result
+
+
+def take(x: Value, indices: Value, axis: int) -> Value:
+    axis = normalize_axis(axis, x.ndim)
+    known = at_hand(indices)
+    if known is None or known.ndim or indices.dtype.kind != "i":
+        return gather(x, [indices], axis)
+    index, size = known.item(), x.shape[axis]
+    if not -size <= index < size:
+        raise p.out_of_range(x.shape)
+    start = index + size if index < 0 else index
+    return squeeze(slice_axis(x, axis, start, start + 1), [axis])
+
+
+def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
+    if indices.ndim != x.ndim:
+        raise ShapeError(f"indices {describe(indices.shape)} need the rank of {describe(x.shape)}")
+    grid = [positions(indices.shape[other], other, x.ndim) for other in range(x.ndim)]
+    grid[normalize_axis(axis, x.ndim)] = indices
+    return gather(x, grid)
+
+
+def positions(length: Size, axis: int, rank: int) -> Value:
+    """0, 1, 2 and so on along one axis of `rank`."""
+    return reshape(arange(length), tuple(length if other == axis else 1 for other in range(rank)))

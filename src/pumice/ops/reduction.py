@@ -1,0 +1,24 @@
+"""Functions that fold axes."""
+
+from collections.abc import Iterable
+
+from pumice.core import sizes
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply, full, identity
+from pumice.ops.shaping import normalize_axes, squeeze
+
+
+def reduce(function: str, x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Value:
+    axes = normalize_axes(axes, x.ndim)
+    folded = p.Reduce(function, tuple(axis for axis in axes if sizes.term(x.shape[axis]) != 1))
+    if x.is_empty:
+        x = full(folded.infer([x])[0], identity(function, x.dtype), x.dtype)
+    elif folded.axes:
+        x = apply(folded, x)
+    return x if keepdims else squeeze(x, axes)
+
+
+def mean(x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Value:
+    axes = normalize_axes(axes, x.ndim)
+    result = reduce("add", x, axes) / sizes.product(x.shape[axis] for axis in axes)
+    return result if keepdims else squeeze(result, axes)

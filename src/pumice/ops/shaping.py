@@ -1,0 +1,77 @@
+"""Functions that rearrange elements."""
+
+from collections.abc import Iterable, Sequence
+
+from pumice.core import sizes
+from pumice.core.errors import ShapeError
+from pumice.core.sizes import Size, describe
+from pumice.graph import primitives as p
+from pumice.graph.value import Operand, Value, apply, constant, full, reshape
+
+_CONCAT_WIDTH = 4  # wider ones become a tree, which fusion can cut to fit a kernel's bindings
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ShapeError(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank
+
+
+def normalize_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    ordered = sorted(normalize_axis(axis, rank) for axis in axes)
+    if len(set(ordered)) < len(ordered):
+        raise ShapeError(f"axes {ordered} name one axis twice")
+    return tuple(ordered)
+
+
+def expand_dims(x: Value, axes: Sequence[int]) -> Value:
+    shape = list(x.shape)
+    for axis in normalize_axes(axes, x.ndim + len(axes)):
+        shape.insert(axis, 1)
+    return reshape(x, tuple(shape))
+
+
+def squeeze(x: Value, axes: Sequence[int]) -> Value:
+    dropped = normalize_axes(axes, x.ndim)
+    if any(x.shape[axis] != 1 for axis in dropped):
+        raise ShapeError(f"cannot squeeze axes {list(axes)} of {describe(x.shape)}")
+    return reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+def slice_axis(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> Value:
+    """The elements that `range(start, stop, step)` names. Nothing is clamped or wrapped."""
+    distance = stop - start if step > 0 else start - stop
+    length = sizes.ceil_divide(distance, abs(step)) if distance > 0 else 0
+    if sizes.term(length) == 1:
+        step = 1
+    if step == 1 and sizes.term(length) == sizes.term(x.shape[axis]):
+        return x
+    return apply(p.Slice(axis, start, step, length), x)
+
+
+def pad(x: Value, widths: Sequence[tuple[Size, Size]], fill: Operand = 0) -> Value:
+    """A negative width crops."""
+    for axis, (before, after) in enumerate(widths):
+        if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
+            raise ShapeError(f"cannot crop more than there is from {describe(x.shape)}")
+        x = slice_axis(x, axis, -min(before, 0), x.shape[axis] + min(after, 0))
+    widths = tuple((max(before, 0), max(after, 0)) for before, after in widths)
+    if all(sizes.terms(pair) == (0, 0) for pair in widths):
+        return x
+    fill = reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype)
+    if x.is_empty:
+        return full(p.Pad(widths).infer([x, fill])[0], fill, x.dtype)
+    return apply(p.Pad(widths), x, fill)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    axis = normalize_axis(axis, parts[0].ndim)
+    others = [(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts]
+    if any(other != others[0] for other in others):
+        shapes = ", ".join(describe(part.shape) for part in parts)
+        raise ShapeError(f"cannot concatenate {shapes} along axis {axis}")
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    while len(parts) > 1:
+        runs = (parts[i : i + _CONCAT_WIDTH] for i in range(0, len(parts), _CONCAT_WIDTH))
+        parts = [apply(p.Concat(axis), *run) if len(run) > 1 else run[0] for run in runs]
+    return parts[0]

@@ -1,0 +1,81 @@
+"""Convolution and pooling, on tensors of [batch, channels, *space]."""
+
+from dataclasses import dataclass
+
+from pumice.core import sizes
+from pumice.core.errors import ShapeError
+from pumice.core.sizes import Size, describe
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply, full, identity, permute
+from pumice.ops.reduction import reduce
+from pumice.ops.shaping import pad
+
+Widths = tuple[tuple[Size, Size], ...]
+_NONE = (0, 0)
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """How a window moves over the spatial axes."""
+
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    padding: Widths
+    overhang: bool = False
+    """Add a last window that crosses the end of the padding, unless it would start in there."""
+
+    def window(self, x: Value, first_axis: int) -> p.Window:
+        rank = x.ndim - 2
+        settings = (self.extents, self.strides, self.dilations)
+        if rank < 1 or any(len(setting) != rank for setting in (*settings, self.padding)):
+            raise ShapeError(
+                f"the window {list(self.extents)}, its strides, dilations and padding "
+                f"do not match the spatial axes of {describe(x.shape)}"
+            )
+        if min(map(min, settings)) < 1:
+            raise ShapeError("a window's sizes, strides and dilations must be positive")
+        return p.Window(tuple(range(first_axis, first_axis + rank)), *settings)
+
+
+def conv(x: Value, weights: Value, sliding: Sliding, groups: int = 1) -> Value:
+    """`weights` are [features, channels of a group, *window]."""
+    window = sliding.window(x, first_axis=1)
+    if groups < 1 or x.shape[1] != weights.shape[1] * groups or weights.shape[0] % groups != 0:
+        raise ShapeError(
+            f"cannot convolve {describe(x.shape)} with {describe(weights.shape)} in {groups} groups"
+        )
+    space = range(2, x.ndim)
+    x = pad(permute(x, (0, *space, 1)), (_NONE, *sliding.padding, _NONE))
+    result = apply(p.Conv(window, groups), x, permute(weights, (*space, 1, 0)))
+    if x.is_empty:
+        result = full(result.shape, 0, x.dtype)
+    return permute(result, (0, x.ndim - 1, *range(1, x.ndim - 1)))
+
+
+def max_pool(x: Value, sliding: Sliding) -> Value:
+    return _pool("maximum", x, sliding, identity("maximum", x.dtype), identity("maximum", x.dtype))
+
+
+def average_pool(x: Value, sliding: Sliding, *, count_padding: bool) -> Value:
+    total = _pool("add", x, sliding, 0, 0)
+    padded = any(pair != _NONE for pair in sliding.padding)
+    if not sliding.overhang and (count_padding or not padded):
+        return total / sizes.product(sliding.extents)
+    ones = full((1, 1, *x.shape[2:]), 1, x.dtype)
+    return total / _pool("add", ones, sliding, int(count_padding), 0)
+
+
+def _pool(function: str, x: Value, sliding: Sliding, padding: float, beyond: float) -> Value:
+    window = sliding.window(x, first_axis=2)
+    padded = pad(x, (_NONE, _NONE, *sliding.padding), padding)
+    if sliding.overhang:
+        extra: list[tuple[Size, Size]] = [_NONE, _NONE]
+        for axis, span, stride in zip(window.axes, window.spans, window.strides, strict=True):
+            size = padded.shape[axis]
+            last = sizes.ceil_divide(size - span, stride) * stride
+            starts_inside = last < size - sliding.padding[axis - 2][1]
+            extra.append((0, last + span - size if starts_inside else 0))
+        padded = pad(padded, extra, beyond)
+    within = range(x.ndim, x.ndim + len(window.axes))
+    return reduce(function, apply(window, padded), within, keepdims=False)

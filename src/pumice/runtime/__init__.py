@@ -1,0 +1,1 @@
+"""Buffers and lists of dispatches, on each back end."""

@@ -1,0 +1,100 @@
+"""What every back end offers: buffers, programs, and recordings that replay."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from pumice.core.dtypes import NDArray
+from pumice.core.features import Features
+from pumice.ir.kernel import Kernel
+
+Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "software", "cpu"]
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device that Pumice can use."""
+
+    id: str
+    """What `device=` takes: "vulkan:0", or "cpu"."""
+    name: str
+    kind: Kind
+    memory: int | None
+    """In bytes. `cpu` has no limit of its own."""
+    features: frozenset[str]
+    """The optional dtypes, and the kinds of cooperative matrix, that it has."""
+    driver: str
+
+
+class Place(Enum):
+    DEVICE = auto()
+    HOST = auto()
+    """Memory that both the host and the device can reach."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that goes back to its device's pool when the last reference to it dies."""
+
+    size: int
+    handle: Any
+    host: NDArray | None
+    """The bytes themselves, where the host can reach them."""
+
+
+class Region(NamedTuple):
+    buffer: Buffer
+    offset: int
+    size: int
+    tensor: int
+    """Which tensor lies here. Memory is reused, so the bytes alone do not say."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    kernel: Kernel
+    pipeline: Future[Any]
+
+
+class Dispatch(NamedTuple):
+    program: Program
+    regions: Sequence[Region]
+    scalars: Sequence[float]
+    groups: int
+
+
+class Copy(NamedTuple):
+    source: Region
+    target: Region
+
+
+Level: TypeAlias = Sequence[Dispatch | Copy]
+"""Commands that may run at the same time. A barrier stands between one level and the next."""
+
+
+class Recording(Protocol):
+    def run(self) -> None:
+        """Replay the commands, and return when their results are visible to the host."""
+
+
+class Device(Protocol):
+    @property
+    def info(self) -> DeviceInfo: ...
+
+    @property
+    def features(self) -> Features: ...
+
+    def allocate(self, size: int, place: Place) -> Buffer: ...
+
+    def upload(self, array: NDArray) -> Buffer:
+        """A new buffer on the device, holding `array` in row-major order."""
+
+    def compile(self, kernel: Kernel, features: Features) -> Program:
+        """Start to compile `kernel`, which was built for `features`, on another thread."""
+
+    def record(self, levels: Sequence[Level]) -> Recording:
+        """The recording keeps its buffers alive. It may be run by one thread at a time."""

@@ -1,0 +1,70 @@
+"""Lists the devices, and turns an id or "auto" into one of them."""
+
+import os
+import platform
+import threading
+import warnings
+
+import numpy as np
+
+from pumice.core.errors import NoGpuWarning, UnknownDeviceError
+from pumice.runtime import vulkan
+from pumice.runtime.device import Device, DeviceInfo
+
+CPU = DeviceInfo(
+    id="cpu",
+    name=platform.machine(),
+    kind="cpu",
+    memory=None,
+    features=frozenset({"bfloat16", "float16", "float64", "int8", "int16", "int64"}),
+    driver=f"NumPy {np.__version__}",
+)
+_AUTOMATIC = ("discrete", "integrated", "virtual")  # a software driver is slower than `cpu`
+_first_warning = threading.Lock()
+
+
+def devices() -> list[DeviceInfo]:
+    """Every device that Pumice can use. `cpu` is always there, and last."""
+    return [*vulkan.survey().devices, CPU]
+
+
+def best_gpu() -> DeviceInfo | None:
+    gpus = [device for device in devices() if device.kind in _AUTOMATIC]
+    return min(gpus, key=lambda d: (_AUTOMATIC.index(d.kind), -(d.memory or 0)), default=None)
+
+
+def problems() -> list[str]:
+    """Why a GPU may be missing from `devices()`, each with what to do about it."""
+    survey = vulkan.survey()
+    return [*survey.problems, *([] if best_gpu() else vulkan.explain_absence(survey))]
+
+
+def resolve(name: str) -> DeviceInfo:
+    """The device that `name` stands for. "auto" follows PUMICE_DEVICE where that is set."""
+    origin = ""
+    if name == "auto" and (chosen := os.environ.get("PUMICE_DEVICE", "").strip()):
+        name, origin = chosen, " (from PUMICE_DEVICE)"
+    if name == "cpu":
+        return CPU
+    if name == "auto":
+        return best_gpu() or CPU
+    for device in devices():
+        if device.id == name:
+            return device
+    known = ", ".join(repr(device.id) for device in devices())
+    raise UnknownDeviceError(
+        f"there is no device {name!r}{origin}; this machine has {known}. "
+        "`pumice devices` says why one may be missing."
+    )
+
+
+def open_device(name: str) -> Device | None:
+    """The GPU that `name` stands for, or None for `cpu`."""
+    info = resolve(name)
+    if info is not CPU:
+        return vulkan.open_device(info.id)
+    asked_for = name == "cpu" or os.environ.get("PUMICE_DEVICE", "").strip() == "cpu"
+    if not asked_for and _first_warning.acquire(blocking=False):
+        message = "Pumice found no GPU, and runs on the CPU. `pumice devices` says why."
+        warnings.warn(message, NoGpuWarning, stacklevel=3)
+    return None

@@ -1,0 +1,66 @@
+"""The `Device` interface on Vulkan."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from pumice.core.counters import count
+from pumice.core.dtypes import NDArray
+from pumice.core.errors import OutOfMemoryError
+from pumice.core.features import Features
+from pumice.core.text import format_bytes
+from pumice.ir.kernel import Kernel
+from pumice.runtime import workers
+from pumice.runtime.device import Buffer, Copy, Level, Place, Program, Recording, Region
+from pumice.runtime.vulkan.memory import Heap
+from pumice.runtime.vulkan.physical import PhysicalDevice
+from pumice.runtime.vulkan.pipelines import Pipelines
+from pumice.runtime.vulkan.queue import Queue
+from pumice.runtime.vulkan.recording import Commands, VulkanRecording
+
+_STAGING_BYTES = 8 << 20
+
+
+class VulkanDevice:
+    def __init__(self, physical: PhysicalDevice) -> None:
+        self.info, self.features = physical.info, physical.features
+        self._queue = Queue(physical)
+        self._pipelines = Pipelines(physical, self._queue)
+        self._heaps = {place: Heap(physical, self._queue, place) for place in Place}
+        self._spare_commands: list[Commands] = []
+
+    def allocate(self, size: int, place: Place) -> Buffer:
+        self._queue.require()
+        if size > self.features.max_allocation:
+            raise OutOfMemoryError(
+                f"{self.info.id} cannot allocate {format_bytes(size)} at once: "
+                f"its limit is {format_bytes(self.features.max_allocation)}"
+            )
+        return self._heaps[place].pool.allocate(size)
+
+    def upload(self, array: NDArray) -> Buffer:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        buffer = self.allocate(data.size, Place.DEVICE)
+        count(bytes_uploaded=data.size)
+        if buffer.host is not None:
+            workers.copy(buffer.host, data)
+            return buffer
+        staging = self.allocate(min(data.size, _STAGING_BYTES), Place.HOST)
+        assert staging.host is not None
+        for start in range(0, data.size, _STAGING_BYTES):
+            part = data[start : start + _STAGING_BYTES]
+            workers.copy(staging.host[: part.size], part)
+            copy = Copy(Region(staging, 0, part.size, 0), Region(buffer, start, part.size, 1))
+            self.record([[copy]]).run()
+        return buffer
+
+    def compile(self, kernel: Kernel, features: Features) -> Program:
+        self._queue.require()
+        return Program(kernel, self._pipelines.compile(kernel, features))
+
+    def record(self, levels: Sequence[Level]) -> Recording:
+        self._queue.require()
+        allocate = partial(self.allocate, place=Place.HOST)
+        layout = self._pipelines.layout
+        return VulkanRecording(self._queue, layout, self._spare_commands, allocate, levels)

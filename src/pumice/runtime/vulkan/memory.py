@@ -1,0 +1,113 @@
+"""Slabs of Vulkan memory, each under one buffer with a device address."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pumice.core.dtypes import NDArray
+from pumice.core.errors import OutOfMemoryError
+from pumice.core.text import format_bytes
+from pumice.runtime.allocator import Pool
+from pumice.runtime.device import Buffer, Place
+from pumice.runtime.vulkan import declarations as vk
+from pumice.runtime.vulkan.api import NULL, Structures, check, create, ffi
+from pumice.runtime.vulkan.physical import PhysicalDevice
+from pumice.runtime.vulkan.queue import Queue
+
+_USAGE = (
+    vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+)
+_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+_MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+_CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+_SLAB_BYTES = {Place.DEVICE: 64 << 20, Place.HOST: 16 << 20}
+
+
+class Location(NamedTuple):
+    """A `Buffer`'s handle on this back end."""
+
+    buffer: int
+    offset: int
+    address: int
+
+
+@dataclass(frozen=True)
+class _Slab:
+    buffer: int
+    memory: int
+    address: int
+    host: NDArray | None
+
+
+class Heap:
+    """The memory of one place."""
+
+    def __init__(self, physical: PhysicalDevice, queue: Queue, place: Place) -> None:
+        self._physical, self._queue = physical, queue
+        unified = physical.features.unified_memory
+        # An integrated GPU's local heap can be tiny, and its other memory is as fast.
+        self._required = _MAPPABLE if place is Place.HOST else 0 if unified else _LOCAL
+        self._preferred = _MAPPABLE | _CACHED if place is Place.HOST else _LOCAL
+        self._mapped = place is Place.HOST or unified
+        self.pool = Pool(_SLAB_BYTES[place], self._create, self._destroy, self._carve)
+
+    def _candidates(self, allowed: int, size: int) -> list[tuple[int, int]]:
+        """The memory types that could hold a slab, with their flags, the best first."""
+        memory = self._physical.memory
+        types = [
+            (index, kind.propertyFlags)
+            for index, kind in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
+            if allowed >> index & 1
+            and kind.propertyFlags & self._required == self._required
+            and not kind.propertyFlags & ~(_LOCAL | _MAPPABLE | _CACHED)
+            and size <= memory.memoryHeaps[kind.heapIndex].size
+        ]
+        return sorted(types, key=lambda kind: kind[1] & self._preferred != self._preferred)
+
+    def _create(self, size: int) -> _Slab:
+        queue, api, new = self._queue, self._queue.api, Structures()
+        info = new("VkBufferCreateInfo", size=size, usage=_USAGE)
+        buffer = queue.create(api.vkCreateBuffer, "VkBuffer", info)
+        memory = 0
+        try:
+            needs = new("VkMemoryRequirements")
+            api.vkGetBufferMemoryRequirements(queue.device, buffer, needs)
+            memory, flags = self._allocate(needs)
+            check(api.vkBindBufferMemory(queue.device, buffer, memory, 0), "binding memory")
+            host = None
+            if self._mapped and flags & _MAPPABLE == _MAPPABLE:
+                pointer = create(api.vkMapMemory, "void*", queue.device, memory, 0, size, 0)
+                host = np.frombuffer(ffi.buffer(pointer, size), np.uint8)
+        except BaseException:
+            self._destroy(_Slab(buffer, memory, 0, None))
+            raise
+        query = new("VkBufferDeviceAddressInfo", buffer=buffer)
+        return _Slab(buffer, memory, api.vkGetBufferDeviceAddress(queue.device, query), host)
+
+    def _allocate(self, needs: Any) -> tuple[int, int]:
+        queue, new = self._queue, Structures()
+        flag = new("VkMemoryAllocateFlagsInfo", flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+        for index, flags in self._candidates(needs.memoryTypeBits, needs.size):
+            info = new(
+                "VkMemoryAllocateInfo", pNext=flag, allocationSize=needs.size, memoryTypeIndex=index
+            )
+            try:
+                return queue.create(queue.api.vkAllocateMemory, "VkDeviceMemory", info), flags
+            except OutOfMemoryError:
+                continue
+        name = self._physical.info.id
+        raise OutOfMemoryError(f"{name} has no room for another {format_bytes(needs.size)}")
+
+    def _destroy(self, slab: _Slab) -> None:
+        if self._queue.is_usable:
+            self._queue.api.vkDestroyBuffer(self._queue.device, slab.buffer, NULL)
+            self._queue.api.vkFreeMemory(self._queue.device, slab.memory, NULL)
+
+    @staticmethod
+    def _carve(slab: _Slab, offset: int, size: int) -> Buffer:
+        host = None if slab.host is None else slab.host[offset : offset + size]
+        return Buffer(size, Location(slab.buffer, offset, slab.address + offset), host)

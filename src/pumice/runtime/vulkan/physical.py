@@ -1,0 +1,233 @@
+"""Asks a driver what its device can do."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pumice.core import dtypes
+from pumice.core.errors import UnsupportedError
+from pumice.core.features import Features, MatrixShape
+from pumice.runtime.device import DeviceInfo, Kind
+from pumice.runtime.vulkan import declarations as vk
+from pumice.runtime.vulkan.api import NULL, Functions, Structures, text, version
+
+_KINDS: dict[int, Kind] = {
+    vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
+    vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
+    vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
+}
+_FEATURES = {  # each structure, its extension, and the members that we turn on where offered
+    "VkPhysicalDeviceVulkan11Features": (None, ["storageBuffer16BitAccess"]),
+    "VkPhysicalDeviceVulkan12Features": (
+        None,
+        [
+            "bufferDeviceAddress",
+            "storageBuffer8BitAccess",
+            "shaderFloat16",
+            "shaderInt8",
+            "vulkanMemoryModel",
+        ],
+    ),
+    "VkPhysicalDeviceSubgroupSizeControlFeatures": (
+        "VK_EXT_subgroup_size_control",
+        ["subgroupSizeControl", "computeFullSubgroups"],
+    ),
+    "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": (
+        "VK_KHR_cooperative_matrix",
+        ["cooperativeMatrix"],
+    ),
+    "VkPhysicalDeviceCooperativeMatrix2FeaturesNV": (
+        "VK_NV_cooperative_matrix2",
+        [
+            "cooperativeMatrixWorkgroupScope",
+            "cooperativeMatrixFlexibleDimensions",
+            "cooperativeMatrixPerElementOperations",
+            "cooperativeMatrixTensorAddressing",
+        ],
+    ),
+}
+_CORE_FEATURES = ["shaderInt16", "shaderInt64", "shaderFloat64"]
+_PROPERTIES = {
+    "VkPhysicalDeviceVulkan11Properties": None,
+    "VkPhysicalDeviceVulkan12Properties": None,
+    "VkPhysicalDeviceSubgroupSizeControlProperties": "VK_EXT_subgroup_size_control",
+    "VkPhysicalDeviceCooperativeMatrix2PropertiesNV": "VK_NV_cooperative_matrix2",
+    "VkPhysicalDeviceShaderIntegerDotProductProperties": "VK_KHR_shader_integer_dot_product",
+    "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
+    "VkPhysicalDeviceShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
+}
+_DTYPES = {
+    (dtypes.BOOL, dtypes.INT8, dtypes.UINT8): {"shaderInt8", "storageBuffer8BitAccess"},
+    (dtypes.INT16, dtypes.UINT16, dtypes.BFLOAT16): {"shaderInt16", "storageBuffer16BitAccess"},
+    (dtypes.INT32, dtypes.UINT32, dtypes.FLOAT32): set(),
+    (dtypes.INT64, dtypes.UINT64): {"shaderInt64"},
+    (dtypes.FLOAT16,): {"shaderFloat16", "storageBuffer16BitAccess"},
+    (dtypes.FLOAT64,): {"shaderFloat64"},
+}
+
+
+def _before_xe2(properties: dict[str, Any]) -> bool:
+    return bool(properties["minSubgroupSize"] < 16)
+
+
+def _before_rdna3(properties: dict[str, Any]) -> bool:
+    return not properties.get("integerDotProduct4x8BitPackedMixedSignednessAccelerated")
+
+
+_POOR_MATRICES: dict[int, Callable[[dict[str, Any]], bool]] = {
+    # Drivers that offer cooperative matrices on chips where they are slower than registers.
+    vk.VK_DRIVER_ID_INTEL_PROPRIETARY_WINDOWS: _before_xe2,
+    vk.VK_DRIVER_ID_INTEL_OPEN_SOURCE_MESA: _before_xe2,
+    vk.VK_DRIVER_ID_AMD_PROPRIETARY: _before_rdna3,
+    vk.VK_DRIVER_ID_AMD_OPEN_SOURCE: _before_rdna3,
+}
+
+
+class PhysicalDevice:
+    def __init__(self, api: Functions, handle: Any, name: str) -> None:
+        self.api, self.handle = api, handle
+        self._new = new = Structures()
+        self.core = new("VkPhysicalDeviceProperties")
+        api.vkGetPhysicalDeviceProperties(handle, self.core)
+        title = text(self.core.deviceName)
+        if self.core.apiVersion < version(1, 2):
+            raise UnsupportedError(f"{title} has no Vulkan 1.2. A newer driver may add it.")
+        listed = new.listing(
+            api.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, NULL
+        )
+        self._offered = {None, *(text(extension.extensionName) for extension in listed)}
+        self.enabled = self._ask_features()
+        if "bufferDeviceAddress" not in self.enabled:
+            raise UnsupportedError(f"{title} has no buffer addresses. A newer driver may add them.")
+        self.properties = self._ask_properties()
+        self.memory = new("VkPhysicalDeviceMemoryProperties")
+        api.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
+        kind = _KINDS.get(self.core.deviceType, "virtual")
+        self.features = self._summarise(kind)
+        driver = " ".join(text(self.properties[key]) for key in ("driverName", "driverInfo"))
+        self.info = DeviceInfo(name, title, kind, self._local_bytes(), self._labels(), driver)
+
+    @property
+    def extensions(self) -> list[str]:
+        wanted = [*(extension for extension, _ in _FEATURES.values()), "VK_KHR_portability_subset"]
+        return [name for name in wanted if name and name in self._offered]
+
+    def feature_chain(self, new: Structures, enabled: set[str]) -> list[Any]:
+        """The structures of features that the driver knows. The last is the head of their chain."""
+        chain = [NULL]
+        for structure, (extension, members) in _FEATURES.items():
+            if extension in self._offered:
+                fields = {member: member in enabled for member in members}
+                chain.append(new(structure, pNext=chain[-1], **fields))
+        core = {member: member in enabled for member in _CORE_FEATURES}
+        return [*chain[1:], new("VkPhysicalDeviceFeatures2", pNext=chain[-1], features=core)]
+
+    def _ask_features(self) -> set[str]:
+        *chain, head = self.feature_chain(self._new, set())
+        self.api.vkGetPhysicalDeviceFeatures2(self.handle, head)
+        wanted = [*_CORE_FEATURES, *(name for _, names in _FEATURES.values() for name in names)]
+        return {name for name in wanted for s in (*chain, head.features) if getattr(s, name, 0)}
+
+    def _ask_properties(self) -> dict[str, Any]:
+        chain = [NULL]
+        for structure, extension in _PROPERTIES.items():
+            if extension in self._offered:
+                chain.append(self._new(structure, pNext=chain[-1]))
+        head = self._new("VkPhysicalDeviceProperties2", pNext=chain[-1])
+        self.api.vkGetPhysicalDeviceProperties2(self.handle, head)
+        return {name: getattr(part, name) for part in chain[1:] for name in dir(part)}
+
+    def _summarise(self, kind: Kind) -> Features:
+        limits, properties = self.core.limits, self.properties
+        offered = [group for group, needs in _DTYPES.items() if self.enabled.issuperset(needs)]
+        strict = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
+        preserve = "shaderSignedZeroInfNanPreserveFloat"
+        subgroup = self._subgroup_size()
+        matrix = self._subgroup_matrix(subgroup)
+        cores = properties.get("shaderSMCount") or properties.get("activeComputeUnitCount")
+        return Features(
+            dtypes=frozenset(dtype for group in offered for dtype in group),
+            max_threads=min(
+                limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
+            ),
+            max_groups=limits.maxComputeWorkGroupCount[0],
+            shared_bytes=limits.maxComputeSharedMemorySize,
+            argument_bytes=min(256, limits.maxPushConstantsSize),
+            max_bindings=24,  # addresses have no limit, but each takes registers
+            max_allocation=properties["maxMemoryAllocationSize"],
+            multiprocessors=cores or {"discrete": 32, "software": 2}.get(kind, 8),
+            unified_memory=kind in ("integrated", "software"),
+            strict_floats=frozenset(d for d in strict if properties[f"{preserve}{8 * d.itemsize}"]),
+            subgroup_size=subgroup,
+            subgroup_matrix=matrix,
+            workgroup_matrices=self._workgroup_matrices() if matrix else (),
+            workgroup_matrix_bytes=properties.get(
+                "cooperativeMatrixWorkgroupScopeReservedSharedMemory", 0
+            ),
+        )
+
+    @property
+    def can_pin_subgroups(self) -> bool:
+        stages = self.properties.get("requiredSubgroupSizeStages", 0)
+        return "subgroupSizeControl" in self.enabled and bool(
+            stages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+        )
+
+    def _subgroup_size(self) -> int:
+        properties = self.properties
+        shuffles = properties["subgroupSupportedOperations"] & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+        if not shuffles or "computeFullSubgroups" not in self.enabled:
+            return 0
+        least, most = int(properties["minSubgroupSize"]), int(properties["maxSubgroupSize"])
+        return max(least, min(32, most)) if self.can_pin_subgroups or least == most else 0
+
+    def _subgroup_matrix(self, threads: int) -> MatrixShape | None:
+        needs = {"cooperativeMatrix", "vulkanMemoryModel", *_DTYPES[dtypes.FLOAT16,]}
+        is_poor = _POOR_MATRICES.get(self.properties["driverID"], lambda _: False)
+        if not threads or not needs <= self.enabled or is_poor(self.properties):
+            return None
+        offers = self._new.listing(
+            self.api.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR,
+            "VkCooperativeMatrixPropertiesKHR",
+            self.handle,
+        )
+        shapes = [
+            MatrixShape(offer.MSize, offer.NSize, offer.KSize, threads)
+            for offer in offers
+            if _is_half_product(offer, vk.VK_SCOPE_SUBGROUP_KHR)
+            and {offer.MSize, offer.NSize, offer.KSize} <= {8, 16}
+            and offer.MSize * offer.NSize >= 4 * threads
+        ]
+        return max(shapes, key=lambda s: s.rows * s.columns * s.depth, default=None)
+
+    def _workgroup_matrices(self) -> tuple[MatrixShape, ...]:
+        needs = _FEATURES["VkPhysicalDeviceCooperativeMatrix2FeaturesNV"][1]
+        if not self.enabled.issuperset(needs) or self.core.apiVersion < version(1, 3):
+            return ()
+        offers = self._new.listing(
+            self.api.vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV,
+            "VkCooperativeMatrixFlexibleDimensionsPropertiesNV",
+            self.handle,
+        )
+        return tuple(
+            MatrixShape(o.MGranularity, o.NGranularity, o.KGranularity, o.workgroupInvocations)
+            for o in offers
+            if _is_half_product(o, vk.VK_SCOPE_WORKGROUP_KHR)
+        )
+
+    def _local_bytes(self) -> int:
+        heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
+        return max(int(h.size) for h in heaps if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+
+    def _labels(self) -> frozenset[str]:
+        features = self.features
+        labels = {str(d) for d in features.dtypes if d.kind not in "ub" and d.itemsize != 4}
+        labels |= {"subgroup matrices"} if features.subgroup_matrix else set()
+        return frozenset(
+            labels | ({"workgroup matrices"} if features.workgroup_matrices else set())
+        )
+
+
+def _is_half_product(offer: Any, scope: int) -> bool:
+    half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+    types = (offer.AType, offer.BType, offer.CType, offer.ResultType)
+    return bool(offer.scope == scope and types == (half, half, single, single))

@@ -1,0 +1,113 @@
+"""Turns SPIR-V into pipelines, on threads and through the disk cache."""
+
+import struct
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from pumice.codegen import spirv
+from pumice.core.counters import count
+from pumice.core.errors import CompileError, DeviceError
+from pumice.core.features import Features
+from pumice.ir.kernel import Kernel
+from pumice.runtime import cache, workers
+from pumice.runtime.vulkan import declarations as vk
+from pumice.runtime.vulkan.api import NULL, Structures, check, create, ffi
+from pumice.runtime.vulkan.physical import PhysicalDevice
+from pumice.runtime.vulkan.queue import Queue
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    handle: int
+    arguments: struct.Struct
+    spills: bool
+    """Whether the arguments go through a buffer."""
+    max_groups: int
+
+
+class Pipelines:
+    def __init__(self, physical: PhysicalDevice, queue: Queue) -> None:
+        self._physical, self._queue = physical, queue
+        self._known: dict[tuple[bytes, int], Future[Pipeline]] = {}
+        self._lock = threading.Lock()
+        core = physical.core
+        numbers = struct.pack("3I", core.vendorID, core.deviceID, core.driverVersion)
+        self._driver = numbers + bytes(core.pipelineCacheUUID)
+        new = Structures()
+        pushed = new(
+            "VkPushConstantRange",
+            stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            size=physical.features.argument_bytes,
+        )
+        info = new(
+            "VkPipelineLayoutCreateInfo", pushConstantRangeCount=1, pPushConstantRanges=pushed
+        )
+        self.layout = queue.create(queue.api.vkCreatePipelineLayout, "VkPipelineLayout", info)
+
+    def compile(self, kernel: Kernel, features: Features) -> Future[Pipeline]:
+        code = spirv.emit(kernel, features)
+        key = (code, features.max_groups)
+        with self._lock:
+            known = self._known.get(key)
+            if known is None or (known.done() and known.exception()):
+                known = self._known[key] = workers.start(
+                    workers.compilers, lambda: self._build(kernel, features, code)
+                )
+                count(kernels_compiled=1)
+            return known
+
+    def _build(self, kernel: Kernel, features: Features, code: bytes) -> Pipeline:
+        queue, api, new = self._queue, self._queue.api, Structures()
+        subgroup = features.subgroup_size if kernel.uses_subgroups else 0
+        key = self._driver + bytes([subgroup]) + code
+        stored = cache.read(key) or b""
+        info = new(
+            "VkPipelineCacheCreateInfo",
+            initialDataSize=len(stored),
+            pInitialData=new.array("char", stored),
+        )
+        holder = queue.create(api.vkCreatePipelineCache, "VkPipelineCache", info)
+        try:
+            handle = self._create(code, subgroup, holder)
+            if not stored:
+                cache.write(key, self._contents(holder))
+        except DeviceError as error:
+            raise CompileError(f"the driver cannot compile kernel {kernel.name}: {error}") from None
+        finally:
+            api.vkDestroyPipelineCache(queue.device, holder, NULL)
+        arguments, spills = spirv.argument_format(kernel), spirv.spills_arguments(kernel, features)
+        return Pipeline(handle, arguments, spills, features.max_groups)
+
+    def _create(self, code: bytes, subgroup: int, holder: int) -> Any:
+        queue, api, new = self._queue, self._queue.api, Structures()
+        words = ffi.from_buffer("uint32_t[]", code)
+        source = new("VkShaderModuleCreateInfo", codeSize=len(code), pCode=words)
+        module = queue.create(api.vkCreateShaderModule, "VkShaderModule", source)
+        stage = new(
+            "VkPipelineShaderStageCreateInfo",
+            stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=module,
+            pName=new.array("char", b"main"),
+        )
+        if subgroup:
+            stage.flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        if subgroup and self._physical.can_pin_subgroups:
+            stage.pNext = new(
+                "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=subgroup
+            )
+        info = new("VkComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
+        try:
+            function = api.vkCreateComputePipelines
+            return create(function, "VkPipeline", queue.device, holder, 1, info, NULL)
+        finally:
+            api.vkDestroyShaderModule(queue.device, module, NULL)
+
+    def _contents(self, holder: int) -> bytes:
+        read, device = self._queue.api.vkGetPipelineCacheData, self._queue.device
+        size = ffi.new("size_t*")
+        check(read(device, holder, size, NULL), "reading a pipeline")
+        data = ffi.new("char[]", size[0])
+        check(read(device, holder, size, data), "reading a pipeline")
+        return bytes(ffi.buffer(data, size[0]))

@@ -1,0 +1,91 @@
+"""A logical device and its one queue: submitting, waiting, and stopping at exit."""
+
+import atexit
+import os
+import threading
+import time
+from typing import Any
+
+from pumice.core.errors import DeviceError
+from pumice.runtime.vulkan import declarations as vk
+from pumice.runtime.vulkan.api import NULL, Functions, Structures, check, create
+from pumice.runtime.vulkan.physical import PhysicalDevice
+
+FORKED = (
+    "a GPU cannot be used in a process that was forked after Pumice first looked for one; "
+    'start workers with multiprocessing\'s "spawn" method'
+)
+_POLL_SECONDS = 0.002  # waking from a blocking wait costs about 30 µs
+_FOREVER = 2**64 - 1
+
+
+class Queue:
+    def __init__(self, physical: PhysicalDevice) -> None:
+        new = Structures()
+        families = new.listing(
+            physical.api.vkGetPhysicalDeviceQueueFamilyProperties,
+            "VkQueueFamilyProperties",
+            physical.handle,
+        )
+        self.family = [bool(f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT) for f in families].index(True)
+        queue = new(
+            "VkDeviceQueueCreateInfo",
+            queueFamilyIndex=self.family,
+            queueCount=1,
+            pQueuePriorities=new.array("float", [1.0]),
+        )
+        info = new(
+            "VkDeviceCreateInfo",
+            pNext=physical.feature_chain(new, physical.enabled)[-1],
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queue,
+            enabledExtensionCount=len(physical.extensions),
+            ppEnabledExtensionNames=new.strings(physical.extensions),
+        )
+        self.device = create(physical.api.vkCreateDevice, "VkDevice", physical.handle, info, NULL)
+        self.api = Functions(physical.api.vkGetDeviceProcAddr, self.device)
+        self._queue = create(self.api.vkGetDeviceQueue, "VkQueue", self.device, self.family, 0)
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+        self._closed = False
+        atexit.register(self._close)
+
+    @property
+    def is_usable(self) -> bool:
+        return not self._closed and self._process == os.getpid()
+
+    def require(self) -> None:
+        if not self.is_usable:
+            raise DeviceError("Python is shutting down" if self._closed else FORKED)
+
+    def create(self, function: Any, ctype: str, info: Any) -> Any:
+        return create(function, ctype, self.device, info, NULL)
+
+    def run(self, submit: Any, fence: Any) -> None:
+        """Submit and wait. Even when interrupted, it returns only once the device is done."""
+        self.require()
+        api, device = self.api, self.device
+        try:
+            with self._lock:
+                self.require()
+                check(api.vkResetFences(device, 1, fence), "resetting a fence")
+                check(api.vkQueueSubmit(self._queue, 1, submit, fence[0]), "submitting work")
+            deadline = time.perf_counter() + _POLL_SECONDS
+            while api.vkGetFenceStatus(device, fence[0]) == vk.VK_NOT_READY:
+                if time.perf_counter() > deadline:
+                    break
+            check(api.vkWaitForFences(device, 1, fence, True, _FOREVER), "running kernels")
+        except KeyboardInterrupt:
+            self._drain()
+            raise
+
+    def _drain(self) -> None:
+        with self._lock:
+            self.api.vkQueueWaitIdle(self._queue)
+
+    def _close(self) -> None:
+        # Nothing is destroyed: daemon threads may still be inside the driver, and the system
+        # takes it all back. But no kernel may still be writing to the process's memory.
+        if self.is_usable:
+            self._closed = True
+            self._drain()
