@@ -1,0 +1,59 @@
+"""What is paid for each dispatch, and for each new shape."""
+
+import statistics
+import time
+
+import numpy as np
+import onnxruntime as ort
+from onnx import TensorProto, helper, numpy_helper
+
+import pumice
+from benchmarks import models
+from benchmarks.networks import TOLERANCES, exported
+from benchmarks.timing import median_seconds, relative_error
+
+NODES = 10_000
+
+
+def _chain(device, optimize):
+    nodes = [helper.make_node("Add", [f"x{i}", f"c{i}"], [f"x{i + 1}"]) for i in range(NODES)]
+    steps = [numpy_helper.from_array(np.float32([2 + i % 7]), f"c{i}") for i in range(NODES)]
+    ends = [[helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, [1])] for i in (0, NODES)]
+    model = helper.make_model(helper.make_graph(nodes, "chain", *ends, steps))
+    feed, start = {"x0": np.float32([1])}, time.perf_counter()
+    session = pumice.InferenceSession(model.SerializeToString(), device=device, optimize=optimize)
+    before = pumice.stats()["dispatches"]
+    (total,) = session.run(None, feed)
+    first, dispatches = time.perf_counter() - start, pumice.stats()["dispatches"] - before
+    assert total == 1 + sum(2 + i % 7 for i in range(NODES)), "the chain's sum is wrong"
+    each = median_seconds(lambda: session.run(None, feed)) / NODES
+    figure = f"{each * 1e6:.3f} µs a node; {dispatches} dispatches; first result after {first:.1f} s"
+    return f"{NODES} Add nodes, optimize={optimize}", figure
+
+
+def _new_lengths(options, batch):
+    path = exported(options.folder, "minilm", "float32")
+    session = pumice.InferenceSession(path, device=options.device)
+    for tokens in (12, 20, 31):
+        session.run(None, models.feeds("minilm", "float32", batch, tokens))
+    before, extra, checks = pumice.stats()["kernels_compiled"], [], []
+    for tokens in np.random.default_rng(0).permutation(range(32, 513))[:40].tolist():
+        feed, start = models.feeds("minilm", "float32", batch, tokens), time.perf_counter()
+        (result,) = session.run(None, feed)
+        first = time.perf_counter() - start
+        extra.append(first - median_seconds(lambda feed=feed: session.run(None, feed), 0, 0))
+        checks.append((feed, result))
+    reference = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for feed, result in checks[::8]:
+        assert relative_error(result, reference.run(None, feed)[0]) < TOLERANCES["float32"]
+    compiled = pumice.stats()["kernels_compiled"] - before
+    figure = f"{statistics.median(extra) * 1e3:.1f} ms more, at most {max(extra) * 1e3:.1f}"
+    return f"minilm, batch {batch}, 40 new lengths", f"{figure}; {compiled} kernels compiled"
+
+
+def run(options):
+    yield "what", "cost"
+    yield _chain(options.device, optimize=False)
+    yield _chain(options.device, optimize=True)
+    yield _new_lengths(options, batch=1)
+    yield _new_lengths(options, batch=8)
