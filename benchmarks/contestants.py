@@ -68,7 +68,9 @@ def webgpu(case):
         shape = next(iter(case.feeds.values())).shape
         options.add_free_dimension_override_by_name("batch", shape[0])
         options.add_free_dimension_override_by_name("tokens", shape[1])
-        options.add_provider_for_devices(_webgpu_device(), {"validationMode": "disabled", **settings})
+        options.add_provider_for_devices(
+            _webgpu_device(), {"validationMode": "disabled", **settings}
+        )
         return ort.InferenceSession(case.path, options)
 
     plain = open_session()

@@ -27,7 +27,9 @@ def _chain(device, optimize):
     first, dispatches = time.perf_counter() - start, pumice.stats()["dispatches"] - before
     assert total == 1 + sum(2 + i % 7 for i in range(NODES)), "the chain's sum is wrong"
     each = median_seconds(lambda: session.run(None, feed)) / NODES
-    figure = f"{each * 1e6:.3f} µs a node; {dispatches} dispatches; first result after {first:.1f} s"
+    figure = (
+        f"{each * 1e6:.3f} µs a node; {dispatches} dispatches; first result after {first:.1f} s"
+    )
     return f"{NODES} Add nodes, optimize={optimize}", figure
 
 

@@ -34,7 +34,9 @@ class Stopwatch:
         return getattr(self._device, name)
 
     def record(self, levels):
-        kernels = ([command for command in level if isinstance(command, Dispatch)] for level in levels)
+        kernels = (
+            [command for command in level if isinstance(command, Dispatch)] for level in levels
+        )
         self.levels = [level for level in kernels if level]
         return self._device.record(levels)
 

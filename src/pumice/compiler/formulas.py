@@ -84,7 +84,11 @@ class FormulaWriter:
             return self.add(f.Read(self._slot(tensor), ravel(position, terms(view.shape)), mask))
         if value is not view:
             position = unravel(ravel(position, terms(view.shape)), terms(value.shape))
+        step = self._compute(value, position, mask, operand)
         self.inlined[value] = None
+        return step
+
+    def _compute(self, value: Value, position: Position, mask: int | None, operand: bool) -> int:
         match value.primitive:
             case p.Elementwise() | p.Cast():
                 return self.operation(value, [self.load(x, position, mask) for x in value.inputs])

@@ -122,7 +122,9 @@ class _Fuser:
             self._pin_source(value.inputs[0], unless_below=2)
         if self.optimize and self._join(value):
             return
-        load = self._fit(value)
+        groups, load = len(self.groups), self._fit(value)
+        if self.optimize and len(self.groups) > groups and self._join(value):
+            return
         if (
             is_product(value)
             or isinstance(value.primitive, p.Reduce)

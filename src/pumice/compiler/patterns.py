@@ -71,7 +71,7 @@ def _extend(affine: _Affine, function: str, factor: Value, on_left: bool) -> _Af
 def _stays_in_range(weights: Value, factor: Value) -> bool:
     """Whether each scaled filter is stored as precisely as it was: no overflow, no subnormals."""
     filters, scale = (array.astype(np.float64) for array in evaluate([weights, factor], {}))
-    limits = ml_dtypes.finfo(weights.dtype)
+    limits = ml_dtypes.finfo(weights.dtype)  # type: ignore[no-untyped-call]
     with np.errstate(all="ignore"):
         peaks = np.abs(filters).reshape(-1, filters.shape[-1]).max(axis=0) * np.abs(scale)
     fits = (peaks >= 16 * float(limits.smallest_normal)) & (peaks <= float(limits.max))

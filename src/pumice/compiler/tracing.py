@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from pumice.core.dtypes import DType, NDArray
 from pumice.core.sizes import LEAST_SYMBOLIC, Bindings, Scope
+from pumice.core.text import printable
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, originating
 
@@ -20,6 +21,13 @@ class Parameter:
     dtype: DType
     shape: tuple[int | str | None, ...] | None
     """Fixed sizes, named ones and unnamed ones. None leaves even the rank open."""
+
+    def __str__(self) -> str:
+        """For example "int64 [batch, sequence]"."""
+        if self.shape is None:
+            return str(self.dtype)
+        sizes = ", ".join("?" if size is None else printable(str(size)) for size in self.shape)
+        return f"{self.dtype} [{sizes}]"
 
 
 def name_sizes(

@@ -357,15 +357,10 @@ def recombine(term: Term) -> Term:
         ]
         for upper, whole in joins:
             joined = term + size * (whole - of(low) - low.divisor * upper)
-            if _divisions(joined) < _divisions(term):
+            gone = {(low,), *(varying for varying, _ in by_position(upper) if varying)}
+            if gone.isdisjoint(varying for varying, _ in by_position(joined - size * whole)):
                 return recombine(joined)
     return term
-
-
-@lru_cache(maxsize=8192)
-def _divisions(term: Term) -> int:
-    varying = (atom for factors, _ in by_position(term) for atom in factors)
-    return sum(1 + _divisions(a.dividend) for a in varying if isinstance(a, Quotient | Remainder))
 
 
 def ceil_divide(dividend: Term, divisor: Term) -> Term:

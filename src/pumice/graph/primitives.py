@@ -317,7 +317,8 @@ class Gather(View):
         for size, index in zip(x.shape[self.axis :], indices, strict=False):
             if index.size and not -size <= int(index.min()) <= int(index.max()) < size:
                 raise out_of_range(x.shape)
-        return x[(*[slice(None)] * self.axis, *indices, ...)]
+        key: tuple[Any, ...] = (*[slice(None)] * self.axis, *indices, ...)
+        return x[key]
 
 
 def out_of_range(shape: Shape) -> OutOfRangeError:

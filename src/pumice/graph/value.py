@@ -236,7 +236,7 @@ def permute(x: Value, axes: Sequence[int]) -> Value:
     if sorted(axes) != list(range(x.ndim)):
         raise ShapeError(f"{list(axes)} is not a permutation of {x.ndim} axes")
     if isinstance(x.primitive, p.Permute):
-        x, axes = x.inputs[0], [x.primitive.axes[axis] for axis in axes]
+        axes, x = [x.primitive.axes[axis] for axis in axes], x.inputs[0]
     if list(axes) == sorted(axes):
         return x
     if isinstance(x.primitive, p.Broadcast):

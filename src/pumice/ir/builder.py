@@ -53,7 +53,7 @@ class Builder:
         """Add an instruction whose value depends on its operands alone."""
         if folded := self._fold(op, type_, operands, attribute):
             return folded
-        key = (op, type(type_), type_, operands, attribute)
+        key = (op, type(type_).__name__, type_, operands, attribute)
         if key not in self._known:
             self._known[key] = self.emit(op, type_, *operands, attribute=attribute)
         return self._known[key]
@@ -64,7 +64,7 @@ class Builder:
             value = int(value) % (1 << 8 * dtype.itemsize)
         with np.errstate(over="ignore"):
             exact = dtype.type(value)
-        key = (type(type_), type_, exact.tobytes())
+        key = (type(type_).__name__, type_, exact.tobytes())
         everywhere = self._known.maps[-1]
         if key not in everywhere:
             everywhere[key] = self.emit(Op.CONSTANT, type_, attribute=exact.item())

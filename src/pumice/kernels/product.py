@@ -20,8 +20,16 @@ from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import PARTS, SCRATCH, Built, is_ragged, launch
 from pumice.kernels.tilings import Choice
 from pumice.lang.frontend import rolled
-from pumice.lang.tiles import STAGES, Method, Panel, RegisterSum, SubgroupSum, Tiling
-from pumice.lang.tiles import Window, WorkgroupSum
+from pumice.lang.tiles import (
+    STAGES,
+    Method,
+    Panel,
+    RegisterSum,
+    SubgroupSum,
+    Tiling,
+    Window,
+    WorkgroupSum,
+)
 from pumice.lang.value import Position, Value
 
 BATCH, ROW, COLUMN, DEPTH = range(4)
@@ -184,7 +192,8 @@ class Product:
         right = Panel(tiling, tiling.columns, self._along_depth[1])
         total = _SUMS[tiling.method](tiling)
         slabs = ceil_divide(self.formula.extents[DEPTH], tiling.depth)
-        first, stop = 0, pl.size(slabs)
+        first: Position = 0
+        stop = pl.size(slabs)
         if choice.split:
             first, stop = [(tile.part + i) * stop // pl.size(PARTS) for i in (0, 1)]
 
@@ -198,7 +207,8 @@ class Product:
                 self._fetch(tile, (left, right), slab + 1)
             total.add(left, right, stage)
         if isinstance(total, WorkgroupSum):
-            self._store(tile, total, clamped=any(self._edges(tiling, ROW, COLUMN)))
+            corner = (tile.row * tiling.rows, tile.column * tiling.columns)
+            self._store(tile, total, corner, clamped=any(self._edges(tiling, ROW, COLUMN)))
         else:
             total.drain(partial(self._park if choice.split else self._finish, tile))
 
@@ -238,53 +248,59 @@ class Product:
             Lanes(self.formula, Span(position, COLUMN, 4, [False] * 4), [sums]).write(self.writes)
 
     def _window(self, tile: Tile, strided: Strided, rows: int, columns: int) -> Window:
-        lanes = Lanes(self.formula, Span((tile.batch, 0, 0, 0), BATCH, 1, [False] * 4))
         dtype, extents = self.formula.dtypes[strided.slot], self.formula.extents
-        # Drivers use wide accesses only where they can see that a number is a multiple.
-        unit = VECTOR_BYTES // dtype.itemsize
-
-        def evident(term: Term) -> Value:
-            step = unit if algebra.is_multiple(term, unit) else 1
-            return lanes.position(algebra.divide(term, step)[0]) * step
-
-        numbers = map(evident, (strided.start, extents[rows], extents[columns], strided.stride))
-        return Window(pl.tensor(strided.slot, dtype), *numbers, transposed=strided.transposed)
+        terms = (strided.start, extents[rows], extents[columns], strided.stride)
+        start, height, width, stride = (self._evident(tile, term) for term in terms)
+        return Window(
+            pl.tensor(strided.slot, dtype), start, height, width, stride, strided.transposed
+        )
 
     @pl.function
     def _direct(self, choice: Choice, group: Value) -> None:
-        """The driver stages the operands. Only tiles on an edge pay for clamping."""
-        tile = self._locate(choice, group)
-        tiling, total = tile.tiling, WorkgroupSum(tile.tiling)
-        _, rows, columns, _ = map(pl.size, self.formula.extents)
-        _, past_rows, past_columns, _ = self._edges(tiling, ROW, COLUMN)
-        if (past_rows and (tile.row + 1) * tiling.rows > rows) or (
-            past_columns and (tile.column + 1) * tiling.columns > columns
-        ):
-            self._multiply(tile, total, clamped=True)
-        else:
-            self._multiply(tile, total, clamped=False)
+        """The driver stages the operands.
 
-    @pl.function
-    def _multiply(self, tile: Tile, total: WorkgroupSum, clamped: bool) -> None:
+        Clamping is many times slower, so a tile that would cross an edge moves back to end on it.
+        Two workgroups then store the same values where they overlap.
+        """
         assert self._sources
-        tiling, depth = tile.tiling, self.formula.extents[DEPTH]
+        tile = self._locate(choice, group)
+        tiling, total, depth = tile.tiling, WorkgroupSum(tile.tiling), self.formula.extents[DEPTH]
         left = self._window(tile, self._sources[0], ROW, DEPTH)
         right = self._window(tile, self._sources[1], DEPTH, COLUMN)
-        corner = (tile.row * tiling.rows, tile.column * tiling.columns)
-        rounds = algebra.divide(depth, tiling.depth * _UNROLLED_SLABS)[0]
-        for turn in rolled(0, pl.size(rounds)):
+        top = self._start(tile, ROW, tile.row, tiling.rows)
+        side = self._start(tile, COLUMN, tile.column, tiling.columns)
+        slabs = algebra.divide(depth, tiling.depth)[0]
+        rounds = pl.size(algebra.divide(slabs, _UNROLLED_SLABS)[0])
+        for turn in rolled(0, rounds):
             for step in pl.unrolled(_UNROLLED_SLABS):
                 at = (turn * _UNROLLED_SLABS + step) * tiling.depth
-                total.add_windows(left, right, (*corner, at), clamped)
-        past_depth = is_ragged(depth, tiling.depth)
-        slabs = pl.size(ceil_divide(depth, tiling.depth))
-        for slab in range(pl.size(rounds) * _UNROLLED_SLABS, slabs):
-            total.add_windows(left, right, (*corner, slab * tiling.depth), clamped or past_depth)
-        self._store(tile, total, clamped)
+                total.add_windows(left, right, (top, side, at), clamped=False)
+        for slab in range(rounds * _UNROLLED_SLABS, pl.size(slabs)):
+            total.add_windows(left, right, (top, side, slab * tiling.depth), clamped=False)
+        rest = pl.size(slabs * tiling.depth)
+        if is_ragged(depth, tiling.depth) and rest < pl.size(depth):
+            total.add_windows(left, right, (top, side, rest), clamped=True)
+        self._store(tile, total, (top, side), clamped=False)
 
-    def _store(self, tile: Tile, total: WorkgroupSum, clamped: bool) -> None:
+    def _evident(self, tile: Tile, term: Term) -> Value:
+        """Drivers use wide accesses only where they can see that a number is a multiple."""
+        lanes = Lanes(self.formula, Span((tile.batch, 0, 0, 0), BATCH, 1, [False] * 4))
+        step = next(step for step in (8, 4, 1) if algebra.is_multiple(term, step))
+        return lanes.position(algebra.divide(term, step)[0]) * step
+
+    def _start(self, tile: Tile, axis: int, number: Position, length: int) -> Position:
+        extent = self.formula.extents[axis]
+        if not is_ragged(extent, length):
+            return number * length
+        step = next(step for step in (8, 4, 1) if algebra.is_multiple(extent, step))
+        last, start = pl.size(algebra.divide(extent - length, step)[0]), number * (length // step)
+        return pl.select(start < last, start, last) * step
+
+    def _store(
+        self, tile: Tile, total: WorkgroupSum, corner: tuple[Position, Position], clamped: bool
+    ) -> None:
         assert self._targets
-        top, left = tile.row * tile.tiling.rows, tile.column * tile.tiling.columns
+        top, left = corner
         edges = self._edges(tile.tiling, ROW, COLUMN) if clamped else [False] * 4
 
         def finish(write: Write, row: Value, column: Value, sum_: Value) -> Value:

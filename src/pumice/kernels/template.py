@@ -34,6 +34,8 @@ class Built:
 class Template(Protocol):
     """Fused work. Each of its variants is right for all sizes, and fastest for some."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def formula(self) -> Formula: ...
 

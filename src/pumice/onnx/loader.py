@@ -79,7 +79,7 @@ def _parse(name: str, data: bytes) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{name} is empty")
     try:
-        proto = onnx.ModelProto.FromString(data)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError):
         proto = onnx.ModelProto()
     if not proto.graph.output or not proto.opset_import:
@@ -93,7 +93,7 @@ def _label(node: onnx.NodeProto) -> str:
 
 def _find_handlers(name: str, proto: onnx.ModelProto) -> list[registry.Handler]:
     opset = max((o.version for o in proto.opset_import if o.domain in _DEFAULT_DOMAINS), default=0)
-    handlers, missing = [], {}
+    handlers, missing = [], dict[str, str]()
     for node in proto.graph.node:
         is_default = node.domain in _DEFAULT_DOMAINS
         if is_default and opset < registry.OLDEST_OPSET:

@@ -12,7 +12,6 @@ from pumice.compiler import Function, Options, Parameter, Precision, Report
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import InputError
-from pumice.core.text import printable
 from pumice.onnx.loader import load
 from pumice.onnx.tensors import type_name
 from pumice.onnx.translate import translate
@@ -94,9 +93,7 @@ class InferenceSession:
         if unknown := [name for name in feed if name not in names]:
             raise InputError(f"the model has no input {unknown[0]!r}; it has {_listed(names)}")
         if len(feed) < len(names):
-            missing = ", ".join(
-                f"{p.name!r} ({spell(p)})" for p in parameters if p.name not in feed
-            )
+            missing = ", ".join(f"{p.name!r} ({p})" for p in parameters if p.name not in feed)
             raise InputError(f"no value was given for input {missing}")
         return [_checked(parameter, feed[parameter.name]) for parameter in parameters]
 
@@ -107,14 +104,6 @@ def _listed(names: Sequence[str]) -> str:
 
 def _describe(parameter: Parameter) -> NodeArg:
     return NodeArg(parameter.name, type_name(parameter.dtype), list(parameter.shape or ()))
-
-
-def spell(parameter: Parameter) -> str:
-    """For example "int64 [batch, sequence]"."""
-    if parameter.shape is None:
-        return str(parameter.dtype)
-    sizes = ", ".join("?" if size is None else printable(str(size)) for size in parameter.shape)
-    return f"{parameter.dtype} [{sizes}]"
 
 
 def _checked(parameter: Parameter, given: Any) -> NDArray:
@@ -128,7 +117,7 @@ def _checked(parameter: Parameter, given: Any) -> NDArray:
     )
     if array.dtype != parameter.dtype or not fits:
         found = f"{array.dtype} {list(array.shape)}"
-        raise InputError(f"input {parameter.name!r} must be {spell(parameter)}, got {found}")
+        raise InputError(f"input {parameter.name!r} must be {parameter}, got {found}")
     return array
 
 

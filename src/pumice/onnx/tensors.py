@@ -13,7 +13,15 @@ from pumice.core import dtypes
 from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import MissingFileError, ModelError, UnsupportedError
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.ALL}
+_DTYPES: dict[int, DType] = {
+    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.ALL
+}
+
+
+class MissingWeightsError(MissingFileError):
+    def __init__(self, path: Path, location: str) -> None:
+        super().__init__(f"the model's weights are in {str(path)!r}, which does not exist")
+        self.location = location
 
 
 def dtype_of(element_type: int) -> DType:
@@ -61,7 +69,7 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) 
         raise ModelError(f"the weights' file {location!r} lies outside the model's folder")
     path = folder / relative
     if not path.is_file():
-        raise MissingFileError(f"the model's weights are in {str(path)!r}, which does not exist")
+        raise MissingWeightsError(path, relative.as_posix())
     count, offset = math.prod(tensor.dims), int(entries.get("offset", 0))
     if offset < 0 or offset + count * dtype.itemsize > path.stat().st_size:
         raise ValueError(f"{location!r} is too short")

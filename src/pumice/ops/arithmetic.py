@@ -6,8 +6,16 @@ from pumice.core import dtypes
 from pumice.core.dtypes import DType
 from pumice.core.errors import UnsupportedError
 from pumice.graph import primitives as p
-from pumice.graph.value import Operand, Value, apply, at_hand, broadcast_shapes, broadcast_to
-from pumice.graph.value import elementwise, full
+from pumice.graph.value import (
+    Operand,
+    Value,
+    apply,
+    at_hand,
+    broadcast_shapes,
+    broadcast_to,
+    elementwise,
+    full,
+)
 
 _MOST_MULTIPLIES = 16
 

@@ -41,6 +41,7 @@ class Buffer:
     """Memory that goes back to its device's pool when the last reference to it dies."""
 
     size: int
+    place: Place
     handle: Any
     host: NDArray | None
     """The bytes themselves, where the host can reach them."""

@@ -114,7 +114,7 @@ class Module:
         return result
 
     def type(self, type_: Type) -> int:
-        key = ("type", type(type_), type_)
+        key = ("type", type(type_).__name__, type_)
         if key not in self._ids:
             self._ids[key] = self._declare_type(type_)
         return self._ids[key]

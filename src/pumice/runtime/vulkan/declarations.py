@@ -9,6 +9,7 @@ VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT = 131072
 VK_BUFFER_USAGE_STORAGE_BUFFER_BIT = 32
 VK_BUFFER_USAGE_TRANSFER_DST_BIT = 2
 VK_BUFFER_USAGE_TRANSFER_SRC_BIT = 1
+VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT = 2
 VK_COMPONENT_TYPE_FLOAT16_KHR = 0
 VK_COMPONENT_TYPE_FLOAT32_KHR = 1
 VK_DRIVER_ID_AMD_OPEN_SOURCE = 2
@@ -991,11 +992,6 @@ typedef VkResult (*PFN_vkQueueSubmit)(
     VkFence fence);
 typedef VkResult (*PFN_vkQueueWaitIdle)(
     VkQueue queue);
-typedef uint32_t VkCommandPoolResetFlags;
-typedef VkResult (*PFN_vkResetCommandPool)(
-    VkDevice device,
-    VkCommandPool commandPool,
-    VkCommandPoolResetFlags flags);
 typedef VkResult (*PFN_vkResetFences)(
     VkDevice device,
     uint32_t fenceCount,

@@ -17,7 +17,7 @@ from pumice.runtime.vulkan.memory import Heap
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.pipelines import Pipelines
 from pumice.runtime.vulkan.queue import Queue
-from pumice.runtime.vulkan.recording import Commands, VulkanRecording
+from pumice.runtime.vulkan.recording import Recorder, VulkanRecording
 
 _STAGING_BYTES = 8 << 20
 
@@ -28,7 +28,8 @@ class VulkanDevice:
         self._queue = Queue(physical)
         self._pipelines = Pipelines(physical, self._queue)
         self._heaps = {place: Heap(physical, self._queue, place) for place in Place}
-        self._spare_commands: list[Commands] = []
+        on_host = partial(self.allocate, place=Place.HOST)
+        self._recorder = Recorder(self._queue, self._pipelines.layout, on_host)
 
     def allocate(self, size: int, place: Place) -> Buffer:
         self._queue.require()
@@ -61,6 +62,4 @@ class VulkanDevice:
 
     def record(self, levels: Sequence[Level]) -> Recording:
         self._queue.require()
-        allocate = partial(self.allocate, place=Place.HOST)
-        layout = self._pipelines.layout
-        return VulkanRecording(self._queue, layout, self._spare_commands, allocate, levels)
+        return VulkanRecording(self._recorder, levels)

@@ -47,7 +47,7 @@ class Heap:
     """The memory of one place."""
 
     def __init__(self, physical: PhysicalDevice, queue: Queue, place: Place) -> None:
-        self._physical, self._queue = physical, queue
+        self._physical, self._queue, self._place = physical, queue, place
         unified = physical.features.unified_memory
         # An integrated GPU's local heap can be tiny, and its other memory is as fast.
         self._required = _MAPPABLE if place is Place.HOST else 0 if unified else _LOCAL
@@ -107,7 +107,6 @@ class Heap:
             self._queue.api.vkDestroyBuffer(self._queue.device, slab.buffer, NULL)
             self._queue.api.vkFreeMemory(self._queue.device, slab.memory, NULL)
 
-    @staticmethod
-    def _carve(slab: _Slab, offset: int, size: int) -> Buffer:
+    def _carve(self, slab: _Slab, offset: int, size: int) -> Buffer:
         host = None if slab.host is None else slab.host[offset : offset + size]
-        return Buffer(size, Location(slab.buffer, offset, slab.address + offset), host)
+        return Buffer(size, self._place, Location(slab.buffer, offset, slab.address + offset), host)

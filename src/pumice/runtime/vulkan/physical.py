@@ -182,8 +182,8 @@ class PhysicalDevice:
 
     def _subgroup_matrix(self, threads: int) -> MatrixShape | None:
         needs = {"cooperativeMatrix", "vulkanMemoryModel", *_DTYPES[dtypes.FLOAT16,]}
-        is_poor = _POOR_MATRICES.get(self.properties["driverID"], lambda _: False)
-        if not threads or not needs <= self.enabled or is_poor(self.properties):
+        is_poor = _POOR_MATRICES.get(self.properties["driverID"])
+        if not threads or not needs <= self.enabled or (is_poor and is_poor(self.properties)):
             return None
         offers = self._new.listing(
             self.api.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR,

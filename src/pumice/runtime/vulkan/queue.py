@@ -8,7 +8,7 @@ from typing import Any
 
 from pumice.core.errors import DeviceError
 from pumice.runtime.vulkan import declarations as vk
-from pumice.runtime.vulkan.api import NULL, Functions, Structures, check, create
+from pumice.runtime.vulkan.api import NULL, Functions, Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
 
 FORKED = (
@@ -46,6 +46,7 @@ class Queue:
         self.api = Functions(physical.api.vkGetDeviceProcAddr, self.device)
         self._queue = create(self.api.vkGetDeviceQueue, "VkQueue", self.device, self.family, 0)
         self._lock = threading.Lock()
+        self._fences: list[Any] = []
         self._process = os.getpid()
         self._closed = False
         atexit.register(self._close)
@@ -61,10 +62,10 @@ class Queue:
     def create(self, function: Any, ctype: str, info: Any) -> Any:
         return create(function, ctype, self.device, info, NULL)
 
-    def run(self, submit: Any, fence: Any) -> None:
+    def run(self, submit: Any) -> None:
         """Submit and wait. Even when interrupted, it returns only once the device is done."""
         self.require()
-        api, device = self.api, self.device
+        api, device, fence = self.api, self.device, self._take_fence()
         try:
             with self._lock:
                 self.require()
@@ -78,6 +79,15 @@ class Queue:
         except KeyboardInterrupt:
             self._drain()
             raise
+        finally:
+            self._fences.append(fence)
+
+    def _take_fence(self) -> Any:
+        try:
+            return self._fences.pop()
+        except IndexError:
+            info = Structures()("VkFenceCreateInfo")
+            return ffi.new("VkFence[]", [self.create(self.api.vkCreateFence, "VkFence", info)])
 
     def _drain(self) -> None:
         with self._lock:

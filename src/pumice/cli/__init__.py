@@ -1,0 +1,38 @@
+"""The `pumice` command."""
+
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from pumice.cli import bench, devices, inspect, run
+from pumice.cli.terminal import messages
+from pumice.core.errors import Error
+from pumice.core.text import printable
+
+app = typer.Typer(
+    help="GPU compute for Python on any vendor's card.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for _command in (devices.devices, run.run, bench.bench, inspect.inspect):
+    app.command()(_command)
+
+
+def _say(kind: str, message: object) -> None:
+    messages.print(f"{kind}: {printable(str(message))}", soft_wrap=True)
+
+
+def _warn(message: Warning | str, *_: Any, **__: Any) -> None:
+    _say("warning", message)
+
+
+def main() -> None:
+    warnings.showwarning = _warn
+    try:
+        app(prog_name="pumice")
+    except (Error, MemoryError) as error:
+        _say("error", str(error) or "out of memory")
+        sys.exit(1)

@@ -1,0 +1,58 @@
+"""`pumice bench`."""
+
+import time
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from pumice.cli import models
+from pumice.cli.inputs import Files, SizeOption, complete, describe, read_inputs
+from pumice.cli.pictures import Fitting
+from pumice.cli.terminal import progress, say
+from pumice.core.counters import stats
+from pumice.core.text import format_bytes
+
+_LEAST_RUNS = 3
+
+
+def bench(
+    model: models.Model,
+    files: Files = None,
+    size: SizeOption = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to measure.")] = 2,
+    device: models.DeviceOption = "auto",
+    precision: models.PrecisionOption = models.Precision.high,
+    optimize: models.OptimizeOption = True,
+) -> None:
+    """Time a model, from host arrays to host arrays. Missing inputs are made up."""
+    session = models.open_session(model, device, precision, optimize)
+    parameters = session._model.inputs
+    feeds = complete(read_inputs(files or (), parameters, Fitting()), parameters, size or ())
+
+    def timed() -> float:
+        start = time.perf_counter()
+        session.run(None, feeds)
+        return time.perf_counter() - start
+
+    def repeat(duration: float, least: int) -> list[float]:
+        times: list[float] = []
+        end = time.perf_counter() + duration
+        while len(times) < least or time.perf_counter() < end:
+            times.append(timed())
+        return times
+
+    say(f"Device: {session.device.id} ({session.device.name})")
+    say(f"Inputs: {describe(feeds)}")
+    with progress("Compiling"):
+        first = timed()
+    after = stats()
+    with progress("Measuring"):
+        repeat(seconds / 4, least=0)  # an idle GPU takes a while to raise its clocks
+        times = repeat(seconds, _LEAST_RUNS)
+    fast, median, slow = np.percentile(times, (10, 50, 90)) * 1e3
+    say(f"First call: {first:.2f} s, compiling {after['kernels_compiled']} kernels")
+    say(f"Median: {median:.3f} ms over {len(times)} calls; 80% took {fast:.3f} to {slow:.3f} ms")
+    if session.device.id != "cpu":
+        work = f"{after['dispatches']} dispatches and {after['barriers']} barriers"
+        say(f"A call: {work}, in {format_bytes(after['device_bytes'])} of memory")

@@ -1,0 +1,67 @@
+"""The arguments that name a model and say how to run it."""
+
+import posixpath
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import pumice
+from pumice.cli.terminal import progress
+from pumice.core.errors import InputError, MissingFileError, UnsupportedError
+
+if TYPE_CHECKING:
+    from pumice.onnx import InferenceSession
+
+_HUB = "hf:"
+
+
+class Precision(StrEnum):
+    exact = "exact"
+    high = "high"
+    half = "half"
+
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf:owner/repo/file.onnx.")
+]
+DeviceOption = Annotated[str, typer.Option(help='"auto", or an id from `pumice devices`.')]
+PrecisionOption = Annotated[Precision, typer.Option(help="Of float32 products.")]
+OptimizeOption = Annotated[bool, typer.Option(help="Fuse nodes into kernels.")]
+
+
+def open_session(
+    model: str, device: str, precision: Precision, optimize: bool
+) -> "InferenceSession":
+    from pumice.onnx.tensors import MissingWeightsError
+
+    path = _download(model) if model.startswith(_HUB) else Path(model)
+    fetched = {model}
+    while True:
+        try:
+            with progress(f"Loading {path.name}"):
+                return pumice.InferenceSession(
+                    path, device=device, precision=precision.value, optimize=optimize
+                )
+        except MissingWeightsError as missing:
+            weights = posixpath.join(posixpath.dirname(model), missing.location)
+            if not model.startswith(_HUB) or weights in fetched:
+                raise
+            fetched.add(weights)
+            _download(weights)
+
+
+def _download(name: str) -> Path:
+    parts = name.removeprefix(_HUB).split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise InputError(f"{name!r} must have the form hf:owner/repo/file.onnx")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise UnsupportedError("hf: models need `pip install huggingface_hub`") from None
+    try:
+        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+    except Exception as error:  # the hub's client raises those of several libraries
+        reason = " ".join(str(error).split())
+        raise MissingFileError(f"cannot download {name!r}: {reason}") from None

@@ -1,0 +1,110 @@
+"""Fits a picture to a model's input."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pumice.compiler import Parameter
+from pumice.core import dtypes
+from pumice.core.dtypes import NDArray
+from pumice.core.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+class Layout(StrEnum):
+    chw = "chw"
+    hwc = "hwc"
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """The input becomes `(pixel * scale - mean) / deviation`, with pixels from 0 to 255."""
+
+    scale: float | None = None
+    mean: tuple[float, ...] = (0,)
+    deviation: tuple[float, ...] = (1,)
+    layout: Layout | None = None
+    size: tuple[int, int] | None = None
+    """Height and width."""
+    crop: bool = False
+
+
+def read_picture(path: Path, parameter: Parameter, fitting: Fitting) -> NDArray:
+    axes, declared = _axes(parameter, fitting.layout)
+    fixed = {axis: size for axis, size in zip(axes, declared, strict=True) if isinstance(size, int)}
+    channels = fixed.get("c", 3 if "c" in axes else 1)
+    if channels not in _MODES or fixed.get("n", 1) != 1:
+        raise InputError(f"input {parameter.name!r} is {parameter}, which one picture cannot fill")
+    picture = _open(path, _MODES[channels])
+    height, width = fitting.size or (fixed.get("h", picture.height), fixed.get("w", picture.width))
+    pixels = _resized(picture, (width, height), fitting.crop).reshape(height, width, channels)
+
+    is_float = dtypes.is_float(parameter.dtype)
+    for name, numbers in (("mean", fitting.mean), ("deviation", fitting.deviation)):
+        if len(numbers) not in (1, channels):
+            raise InputError(f"--{name} has {len(numbers)} numbers, for {channels} channels")
+    scale = fitting.scale if fitting.scale is not None else 1 / 255 if is_float else 1
+    values = (pixels * scale - fitting.mean) / fitting.deviation
+    if not is_float:
+        values, (least, greatest) = np.rint(values), dtypes.limits(parameter.dtype)
+        if values.min() < least or values.max() > greatest:
+            raise InputError(f"the picture's values do not fit {parameter.dtype}: set --mean")
+    order = [axis for axis in "nc" if axis not in axes] + list(axes)
+    arranged = values[None].transpose(["nhwc".index(axis) for axis in order])
+    return np.asarray(arranged.reshape(arranged.shape[-len(axes) :]), parameter.dtype)
+
+
+def _axes(parameter: Parameter, layout: Layout | None) -> tuple[str, tuple[int | str | None, ...]]:
+    """A letter for each axis of the input, and the sizes that the model declares for them."""
+    shape = (None,) * 4 if parameter.shape is None else parameter.shape
+    if len(shape) == 2:
+        return "hw", shape
+    if len(shape) not in (3, 4):
+        raise InputError(f"input {parameter.name!r} is {parameter}, which is no picture")
+    if layout is None:
+        first, last = shape[-3] in _MODES, shape[-1] in _MODES
+        if first and last:
+            raise InputError(f"input {parameter.name!r} is {parameter}: say which --layout it has")
+        if len(shape) == 3 and not first and not last:
+            return "nhw", shape
+        layout = Layout.hwc if last else Layout.chw
+    return f"n{layout}"[-len(shape) :], shape
+
+
+def _open(path: Path, mode: str) -> "Image":
+    try:
+        from PIL import Image, ImageOps
+    except ImportError:
+        raise UnsupportedError(
+            f"reading {str(path)!r} as a picture needs `pip install pillow`"
+        ) from None
+    try:
+        with Image.open(path) as stored:
+            picture = ImageOps.exif_transpose(stored)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"{str(path)!r} is not .npy, .npz or a readable picture: {error}"
+        ) from None
+    if picture.mode.startswith("I;16"):  # `convert` would clip these to 255
+        picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+    elif picture.mode in ("I", "F"):
+        raise InputError(f"{str(path)!r} has 32-bit pixels of unknown range: pass them as .npy")
+    if mode != "RGBA" and picture.has_transparency_data:
+        picture = Image.alpha_composite(
+            Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
+        )
+    return picture.convert(mode)
+
+
+def _resized(picture: "Image", size: tuple[int, int], crop: bool) -> NDArray:
+    from PIL import Image, ImageOps
+
+    method = Image.Resampling.BILINEAR
+    return np.asarray(ImageOps.fit(picture, size, method) if crop else picture.resize(size, method))

@@ -1,0 +1,50 @@
+"""Every test runs with the validation layer on, and every GPU is a `CheckedDevice`."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import devices
+
+_FOLDER = Path(tempfile.mkdtemp(prefix="pumice-tests-"))
+_LOG = _FOLDER / "validation.log"
+os.environ.update(
+    PUMICE_CACHE_DIR=str(_FOLDER / "cache"),
+    VK_INSTANCE_LAYERS="VK_LAYER_KHRONOS_validation",
+    VK_KHRONOS_VALIDATION_DEBUG_ACTION="VK_DBG_LAYER_ACTION_LOG_MSG",
+    VK_KHRONOS_VALIDATION_REPORT_FLAGS="error",
+    VK_KHRONOS_VALIDATION_LOG_FILENAME=str(_LOG),
+    VK_KHRONOS_VALIDATION_CHECK_SHADERS_CACHING="false",
+)
+
+
+def pytest_sessionstart():
+    if not shutil.which("spirv-val"):
+        pytest.exit("spirv-val is missing: run the tests with `make test`", returncode=1)
+    if devices.vulkan_id() is None:
+        pytest.exit("there is no Vulkan device: run the tests with `make test`", returncode=1)
+    # The layer has opened its log. A child process would truncate it, so it gets standard output.
+    del os.environ["VK_KHRONOS_VALIDATION_LOG_FILENAME"]
+    os.environ.pop("PUMICE_DEVICE", None)
+
+
+def pytest_report_header():
+    info = devices.real().info
+    return f"Vulkan device: {info.name} ({info.driver})"
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_FOLDER, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def validation_errors():
+    """Gives a function that takes the layer's new messages. Any left at the end fail the test."""
+    with _LOG.open(errors="replace") as log:
+        log.seek(0, os.SEEK_END)
+        yield log.read
+        messages = log.read()
+    assert not messages, messages
