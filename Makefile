@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint
 
 demo: .venv/demo
 	$(BIN)/python examples/rank_sentences.py
@@ -14,9 +14,6 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-bench: .venv/bench
-	$(BIN)/python -m benchmarks $(ARGS)
 
 # One stamp for each extra that is installed.
 .venv/%: pyproject.toml

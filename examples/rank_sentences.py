@@ -39,7 +39,7 @@ def embed(session, tokenizer, texts):
 
 def main(question=QUESTION, *sentences):
     sentences = sentences or SENTENCES
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     session = pumice.InferenceSession(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
     print(f"Running {REPOSITORY} on {session.device.id} ({session.device.name}).")
 

@@ -31,6 +31,14 @@ def test_functions_over_their_range(profile, name, exact, bound):
     np.testing.assert_allclose(result, expected, rtol=bound)
 
 
+def test_log_in_float64(profile):
+    x = np.array([*np.geomspace(1e-300, 1e300, 999), *np.linspace(0.5, 2, 999), *SPECIAL])
+    with np.errstate(all="ignore"):
+        expected = np.log(x)
+    result = Compiled(lambda v: ops.elementwise("log", v), profile)(x)
+    np.testing.assert_allclose(result, expected, rtol=1e-15)
+
+
 def test_exp_in_float64(profile):
     x = np.array([*np.linspace(-700, 709.7, 3001), -1e4, 710, *SPECIAL])
     with np.errstate(over="ignore"):

@@ -37,8 +37,8 @@ def cases():
     found = {}
     with warnings.catch_warnings(action="ignore"):
         for case in collect_testcases():
-            nodes, opset = case.model.graph.node, case.model.opset_import[0].version
-            if len(nodes) == 1 and opset >= registry.OLDEST_OPSET and is_numeric(case):
+            nodes = case.model.graph.node
+            if len(nodes) == 1 and is_numeric(case):
                 found.setdefault(nodes[0].op_type, []).append(case)
     return found
 

@@ -129,9 +129,15 @@ class _Guarded:
         self._recording = real().record([[move(command) for command in level] for level in levels])
 
     def run(self):
-        for buffer in self._buffers:
-            buffer.host[:] = POISON
+        # Each buffer has a NaN of its own, so one that a kernel passes on does not look untouched.
+        fills = [
+            np.resize(np.uint8([0xC1 + number % 60, 0x7F]), buffer.size)
+            for number, buffer in enumerate(self._buffers)
+        ]
+        for buffer, fill in zip(self._buffers, fills, strict=True):
+            buffer.host[:] = fill
         self._recording.run()
-        for buffer in self._buffers:
-            edges = np.concatenate([buffer.host[:_GUARD], buffer.host[-_GUARD:]])
-            assert (edges == POISON).all(), "a kernel wrote outside its tensor"
+        for buffer, fill in zip(self._buffers, fills, strict=True):
+            changed = buffer.host != fill
+            assert not changed[:_GUARD].any(), "a kernel wrote before its tensor"
+            assert not changed[-_GUARD:].any(), "a kernel wrote outside its tensor"

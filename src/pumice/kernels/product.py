@@ -112,6 +112,13 @@ class Product:
         ]
         return None if None in found or len(found) < 2 else [s for s in found if s]
 
+    def _suits(self, tiling: Tiling, extents: Sequence[Term]) -> bool:
+        """A tile that the driver stages must lie within the result."""
+        if tiling.method is not Method.WORKGROUP or not self._sources:
+            return True
+        pairs = ((extents[ROW], tiling.rows), (extents[COLUMN], tiling.columns))
+        return not any(isinstance(extent, int) and extent < tile for extent, tile in pairs)
+
     def variants(self, device: Features) -> Sequence[Choice]:
         whole = staged = []
         if self.half:
@@ -119,7 +126,8 @@ class Product:
         if staged and self._targets and self._sources:
             whole = tilings.candidates(device, Method.WORKGROUP, None)
         staged = staged or tilings.candidates(device, Method.REGISTERS, self._along_depth)
-        choices = [Choice(candidate, split=False) for candidate in whole or staged]
+        whole = [c for c in whole if self._suits(c.tiling, self.formula.extents)]
+        choices = [Choice(c, split=False) for c in ([*whole, *staged[-2:]] if whole else staged)]
         depth = self.formula.extents[DEPTH]
         if isinstance(depth, int) and depth >= _LEAST_SPLIT_DEPTH:
             choices += [Choice(candidate, split=True) for candidate in staged[-2:]]
@@ -127,7 +135,11 @@ class Product:
 
     def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
         extents = tuple(algebra.evaluate(extent, sizes) for extent in self.formula.extents)
-        costs = [(*tilings.estimate(c, extents, device), c) for c in self.variants(device)]
+        costs = [
+            (*tilings.estimate(choice, extents, device), choice)
+            for choice in self.variants(device)
+            if self._suits(choice.candidate.tiling, extents)
+        ]
         _, parts, choice = min(costs, key=lambda cost: cost[0])
         return choice, parts
 

@@ -24,12 +24,13 @@ _CANDIDATES = (
     Candidate(Tiling(_WORKGROUP, 128, 256, 64, 256), 520, 900),
     Candidate(Tiling(_WORKGROUP, 128, 128, 64, 256), 450, 700),
     Candidate(Tiling(_WORKGROUP, 64, 64, 64, 128), 340, 500),
-    Candidate(Tiling(_SUBGROUP, 128, 128, 32, 128, 64, 64), 380, 1000),
+    Candidate(Tiling(_SUBGROUP, 128, 128, 32, 256, 64, 32), 380, 1000),
     Candidate(Tiling(_SUBGROUP, 64, 64, 32, 128, 32, 32), 260, 600),
-    Candidate(Tiling(_SUBGROUP, 32, 32, 32, 128, 16, 16), 120, 500),
-    Candidate(Tiling(_REGISTERS, 128, 128, 8, 256, 8, 8), 95, 1500),
-    Candidate(Tiling(_REGISTERS, 64, 64, 16, 256, 4, 4), 65, 1100),
-    Candidate(Tiling(_REGISTERS, 32, 32, 16, 64, 4, 4), 50, 700),
+    Candidate(Tiling(_SUBGROUP, 32, 32, 64, 128, 16, 16), 120, 500),
+    Candidate(Tiling(_REGISTERS, 128, 128, 16, 256, 8, 8), 95, 2500),
+    Candidate(Tiling(_REGISTERS, 128, 64, 8, 128, 8, 8), 90, 900),
+    Candidate(Tiling(_REGISTERS, 64, 64, 16, 128, 8, 4), 75, 1000),
+    Candidate(Tiling(_REGISTERS, 32, 32, 16, 64, 4, 4), 55, 600),
 )
 _JOIN_CLOCKS = 5000  # one more dispatch, and its barrier
 _MOST_PARTS = 16

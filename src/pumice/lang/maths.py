@@ -108,20 +108,22 @@ def exp(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     """Vulkan's own has only an absolute bound near 1, and no rule for 0 and below."""
-    _single("log", x)
-    tiny = x < 2.0**-126
-    bits = select(tiny, x * 2.0**24, x).bitcast(INT32)
-    exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between √½ and √2
-    mantissa = (bits - (exponent << 23)).bitcast(FLOAT32)
+    single = x.dtype == FLOAT32
+    whole, fraction, least = (INT32, 23, 2.0**-126) if single else (INT64, 52, 2.0**-1022)
+    tiny = x < least
+    bits = select(tiny, x * 2.0**fraction, x).bitcast(whole)
+    # This leaves a mantissa between the roots of 1/2 and of 2.
+    exponent = (bits - constant(math.sqrt(0.5), x.dtype).bitcast(whole)) >> fraction
+    mantissa = (bits - (exponent << fraction)).bitcast(x.dtype)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    octaves = exponent.cast(FLOAT32) - select(tiny, 24.0, 0.0)
-    result = fma(octaves, math.log(2), ratio * _polynomial(ratio * ratio, _TWICE_ATANH))
+    series = _TWICE_ATANH if single else [2 / (2 * n + 1) for n in range(11)]
+    octaves = select(tiny, exponent - fraction, exponent).cast(x.dtype)
+    result = fma(octaves, math.log(2), ratio * _polynomial(ratio * ratio, series))
     special = select(x == 0.0, -math.inf, select(x < 0.0, math.nan, x))
     return select((x > 0.0) & (x < math.inf), result, special)
 
 
 def power(x: Value, y: Value) -> Value:
-    _single("power", x)
     magnitude, is_whole = absolute(x), floor(y) == y
     result = select((y == 0.0) | (magnitude == 1.0), 1.0, exp(y * log(magnitude)))
     result = select(is_whole & (floor(y * 0.5) != y * 0.5), copysign(result, x), result)

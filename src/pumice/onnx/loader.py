@@ -91,15 +91,22 @@ def _label(node: onnx.NodeProto) -> str:
     return f"node {node.name or next(iter(node.output), '')!r}"
 
 
+def _changed_since(operator: str, opset: int) -> bool:
+    oldest = registry.OLDEST_OPSET
+    if operator not in registry.HANDLERS or not onnx.defs.has(operator, oldest):
+        return False
+    return bool(onnx.defs.get_schema(operator, oldest).since_version > opset)
+
+
 def _find_handlers(name: str, proto: onnx.ModelProto) -> list[registry.Handler]:
     opset = max((o.version for o in proto.opset_import if o.domain in _DEFAULT_DOMAINS), default=0)
     handlers, missing = [], dict[str, str]()
     for node in proto.graph.node:
         is_default = node.domain in _DEFAULT_DOMAINS
-        if is_default and opset < registry.OLDEST_OPSET:
+        if is_default and opset < registry.OLDEST_OPSET and _changed_since(node.op_type, opset):
             raise UnsupportedError(
-                f"{name} uses opset {opset}, and Pumice needs {registry.OLDEST_OPSET} or later: "
-                "onnx.version_converter can upgrade it"
+                f"{name} uses {node.op_type} as it was in opset {opset}, and Pumice needs "
+                f"{registry.OLDEST_OPSET} or later: onnx.version_converter can upgrade it"
             )
         if is_default and (handler := registry.find(node.op_type, opset)):
             handlers.append(handler)

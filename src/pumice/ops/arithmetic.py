@@ -45,6 +45,13 @@ def exp(x: Value) -> Value:
     return elementwise("exp", x)
 
 
+def log1p(x: Value) -> Value:
+    """For finite `x`. The last factor undoes the rounding of `1 + x`."""
+    rounded = x + 1
+    kept = rounded - 1
+    return where(elementwise("equal", kept, 0), x, elementwise("log", rounded) * (x / kept))
+
+
 def clip(x: Value, least: Operand | None, greatest: Operand | None) -> Value:
     x = x if least is None else maximum(x, least)
     return x if greatest is None else minimum(x, greatest)

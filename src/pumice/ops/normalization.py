@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pumice.graph.value import Value, elementwise
-from pumice.ops.arithmetic import exp
+from pumice.ops.arithmetic import convert, exp, log1p, where
 from pumice.ops.reduction import mean, reduce
 
 
@@ -14,7 +14,10 @@ def softmax(x: Value, axes: Sequence[int]) -> Value:
 
 def log_softmax(x: Value, axes: Sequence[int]) -> Value:
     shifted = x - reduce("maximum", x, axes)
-    return shifted - elementwise("log", reduce("add", exp(shifted), axes))
+    # The sum is 1 and a rest, which decides the result where one class is nearly certain.
+    is_top = shifted >= 0
+    others = reduce("add", where(is_top, 0, exp(shifted)), axes)
+    return shifted - log1p(others + (reduce("add", convert(is_top, x.dtype), axes) - 1))
 
 
 def standardize(x: Value, average: Value, variance: Value, epsilon: float) -> tuple[Value, Value]:

@@ -51,17 +51,16 @@ def slice_axis(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> V
 
 def pad(x: Value, widths: Sequence[tuple[Size, Size]], fill: Operand = 0) -> Value:
     """A negative width crops."""
+    if any(size + sum(pair) < 0 for size, pair in zip(x.shape, widths, strict=True)):
+        raise ShapeError(f"cannot crop more than there is from {describe(x.shape)}")
+    added = tuple((max(before, 0), max(after, 0)) for before, after in widths)
+    if any(sizes.terms(pair) != (0, 0) for pair in added):
+        fill = reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype)
+        padded = apply(p.Pad(added), x, fill)
+        x = full(padded.shape, fill, x.dtype) if x.is_empty else padded
     for axis, (before, after) in enumerate(widths):
-        if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
-            raise ShapeError(f"cannot crop more than there is from {describe(x.shape)}")
         x = slice_axis(x, axis, -min(before, 0), x.shape[axis] + min(after, 0))
-    widths = tuple((max(before, 0), max(after, 0)) for before, after in widths)
-    if all(sizes.terms(pair) == (0, 0) for pair in widths):
-        return x
-    fill = reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype)
-    if x.is_empty:
-        return full(p.Pad(widths).infer([x, fill])[0], fill, x.dtype)
-    return apply(p.Pad(widths), x, fill)
+    return x
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

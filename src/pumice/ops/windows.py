@@ -57,13 +57,13 @@ def max_pool(x: Value, sliding: Sliding) -> Value:
     return _pool("maximum", x, sliding, identity("maximum", x.dtype), identity("maximum", x.dtype))
 
 
-def average_pool(x: Value, sliding: Sliding, *, count_padding: bool) -> Value:
+def average_pool(x: Value, sliding: Sliding, *, count_padding: bool, count_overhang: bool) -> Value:
     total = _pool("add", x, sliding, 0, 0)
     padded = any(pair != _NONE for pair in sliding.padding)
-    if not sliding.overhang and (count_padding or not padded):
+    if (count_padding or not padded) and (count_overhang or not sliding.overhang):
         return total / sizes.product(sliding.extents)
     ones = full((1, 1, *x.shape[2:]), 1, x.dtype)
-    return total / _pool("add", ones, sliding, int(count_padding), 0)
+    return total / _pool("add", ones, sliding, int(count_padding), int(count_overhang))
 
 
 def _pool(function: str, x: Value, sliding: Sliding, padding: float, beyond: float) -> Value:

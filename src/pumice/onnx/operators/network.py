@@ -32,9 +32,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ShapeError(f"needs two matrices, got {describe(a.shape)} and {describe(b.shape)}")
-    product = ops.matmul(ops.transpose(a) if transA else a, ops.transpose(b) if transB else b)
+    if a.ndim < 1 or b.ndim != 2:
+        raise ShapeError(f"cannot multiply {describe(a.shape)} by the matrix {describe(b.shape)}")
+    a = ops.transpose(a) if transA and a.ndim > 1 else a
+    product = ops.matmul(a, ops.transpose(b) if transB else b)
     product = _scaled(product, alpha)
     if c is None or beta == 0:
         return product

@@ -34,9 +34,8 @@ def _sliding(
         raise ModelError(f"{auto_pad!r} is not a kind of padding")
     elif pads and auto_pad != "VALID":
         padding = list(zip(pads[:rank], pads[rank:], strict=True))
-    return Sliding(
-        tuple(extents), tuple(strides), tuple(dilations), tuple(padding), bool(ceil_mode)
-    )
+    overhang = bool(ceil_mode) and auto_pad in ("NOTSET", "")
+    return Sliding(tuple(extents), tuple(strides), tuple(dilations), tuple(padding), overhang)
 
 
 @operator("Conv")
@@ -91,7 +90,11 @@ def average_pool(
     strides: Ints = (),
 ) -> Value:
     sliding = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return ops.average_pool(x, sliding, count_padding=bool(count_include_pad))
+    # The specification does not say whether what `ceil_mode` adds counts as padding. PyTorch, which
+    # writes such nodes, leaves it out. It has no dilated form, and there ONNX's own test counts it.
+    padding = bool(count_include_pad)
+    overhang = padding and any(dilation > 1 for dilation in dilations)
+    return ops.average_pool(x, sliding, count_padding=padding, count_overhang=overhang)
 
 
 @operator("GlobalAveragePool")

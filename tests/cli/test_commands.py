@@ -1,0 +1,152 @@
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from pumice import cli
+from tests.support import devices
+from tests.support.running import assert_close, model, normal
+
+A, B = normal(3, 4), normal(4)
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+
+
+@pytest.fixture
+def pumice(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder with a model and its inputs, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PUMICE_DEVICE", "cpu")
+    text = "(float[n,4] a, float[4] b) => (float[n,4] y) { d = Sub(a, b)  y = Relu(d) }"
+    Path("m.onnx").write_bytes(model(text))
+    np.save("a.npy", A), np.save("b.npy", B), np.savez("both.npz", b=B, a=A)
+
+    def command(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["pumice", *line.split()])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        printed = capsys.readouterr()
+        assert stopped.value.code == status, printed.err
+        return printed.err if status else printed.out
+
+    return command
+
+
+def fitted(pumice, declared, picture, options="", name="p.png", **saving):
+    Path("p.onnx").write_bytes(model(f"({declared} x) => ({declared} y) {{ y = Identity(x) }}"))
+    picture.save(name, **saving)
+    pumice(f"run p.onnx {name} --output out.npz {options}")
+    return np.load("out.npz")["y"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    ["a.npy b.npy", "b=b.npy a.npy", "both.npz", "a=both.npz b.npy", "plain.npz", "k=1.npy b.npy"],
+)
+def test_run_matches_files_to_inputs(pumice, files):
+    np.savez("plain.npz", A, B), np.save("k=1.npy", np.asfortranarray(A.astype(">f4")))
+    assert "y: float32[3, 4]" in pumice(f"run m.onnx {files} --output out.npz")
+    assert_close(np.load("out.npz")["y"], np.maximum(A - B, 0))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run none.onnx a.npy", "'none.onnx' does not exist"),
+        ("run a.npy a.npy", "a.npy is not an ONNX model"),
+        ("run m.onnx a.npy none.npy", "'none.npy' does not exist"),
+        ("run m.onnx a.npy", "no value was given for input 'b'"),
+        ("run m.onnx b.npy a.npy", "input 'a' must be float32 [n, 4], got float32 [4]"),
+        ("run m.onnx c=a.npy", "no input 'c'; it has 'a', 'b'"),
+        ("run m.onnx both.npz a.npy", "too many inputs"),
+        ("run m.onnx both.npz a=a.npy", "'a' is given twice"),
+        ("run m.onnx short.npy b.npy", "cannot read 'short.npy'"),
+        ("run m.onnx objects.npy b.npy", "Python objects"),
+        ("run m.onnx m.onnx b.npy", "not .npy, .npz or a readable picture"),
+        ("run m.onnx both.npz --device cuda:3", "no device 'cuda:3'"),
+        ("run m.onnx both.npz --output both.npz", "would overwrite"),
+        ("run m.onnx both.npz --output no/out.npz", "folder that exists"),
+        ("run m.onnx both.npz --mean 1;2", "--mean takes numbers"),
+        ("run hf:model.onnx", "hf:owner/repo/file.onnx"),
+        ("bench m.onnx --size m=3", "a name among ['n']"),
+    ],
+)
+def test_a_mistake_is_one_line(pumice, line, message):
+    Path("short.npy").write_bytes(Path("a.npy").read_bytes()[:-5])
+    np.save("objects.npy", np.array([{}]))
+    (error,) = pumice(line, status=1).splitlines()
+    assert error.startswith("error: ") and message in error
+
+
+def test_the_installed_command_prints_no_traceback(tmp_path):
+    command = [sys.executable, "-m", "pumice", "run", tmp_path / "none.onnx"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and len(done.stderr.splitlines()) == 1
+
+
+def test_a_hub_model_brings_its_weights(pumice):
+    source = onnx.load_from_string(model("(float[4] b) => (float[3,4] y) { y = Add(a, b) }", a=A))
+    Path("remote").mkdir(), Path("local").mkdir()
+    onnx.save(
+        source, "remote/m.onnx", save_as_external_data=True, location="m.data", size_threshold=0
+    )
+
+    def download(repository, file):
+        assert (repository, Path(file).parent.name) == ("owner/repo", "onnx")
+        return Path("remote", Path(file).name).rename(Path("local", Path(file).name))
+
+    with mock.patch("huggingface_hub.hf_hub_download", download):
+        pumice("run hf:owner/repo/onnx/m.onnx b.npy --output out.npz")
+        assert "cannot download" in pumice("run hf:owner/repo/onnx/other.onnx", status=1)
+    assert_close(np.load("out.npz")["y"], A + B)
+
+
+def test_pictures_take_the_inputs_layout_and_statistics(pumice):
+    picture = Image.fromarray(PIXELS)
+    planes = fitted(pumice, "float[n,3,h,w]", picture, "--mean 0.1,0.2,0.3 --deviation 0.5")
+    assert_close(planes, ((PIXELS / 255 - [0.1, 0.2, 0.3]) / 0.5).transpose(2, 0, 1)[None])
+    assert_close(fitted(pumice, "uint8[1,6,8,3]", picture), PIXELS[None])
+    assert_close(
+        fitted(pumice, "float[6,8]", picture, "--scale 1"), np.asarray(picture.convert("L"))
+    )
+    assert_close(fitted(pumice, "uint8[6,6,3]", picture, "--crop"), PIXELS[:, 1:7])
+    assert fitted(pumice, "float16[1,1,28,20]", picture).shape == (1, 1, 28, 20)
+    assert fitted(pumice, "float[n,c,h,w]", picture, "--resize 10x12").shape == (1, 3, 10, 12)
+
+
+def test_pictures_as_people_save_them(pumice):
+    grey, declared = PIXELS[..., 0], "uint8[h,w]"
+    assert_close(fitted(pumice, declared, Image.fromarray(grey.astype(np.uint16) * 257)), grey)
+    assert_close(fitted(pumice, declared, Image.fromarray(grey).convert("P")), grey)
+    assert_close(
+        fitted(pumice, declared, Image.fromarray(grey).convert("CMYK"), name="p.tif"), grey
+    )
+    assert (fitted(pumice, declared, Image.new("RGBA", (8, 6), (9, 9, 9, 0))) == 255).all()
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be shown turned clockwise
+    assert_close(fitted(pumice, declared, Image.fromarray(np.rot90(grey)), exif=exif), grey)
+
+
+def test_names_from_a_model_stay_text(pumice):
+    name = "[bold]\x1b[31m/../y"
+    proto = onnx.load("m.onnx")
+    proto.graph.node[1].output[0] = proto.graph.node[1].name = proto.graph.output[0].name = name
+    onnx.save(proto, "m.onnx")
+    for line in ("run m.onnx both.npz --output out.npz", "inspect m.onnx --nodes"):
+        printed = pumice(line)
+        assert r"[bold]\x1b[31m/../y" in printed and "\x1b" not in printed
+
+
+def test_inspect_bench_and_devices(pumice):
+    gpu = devices.vulkan_id()
+    report = pumice(f"inspect m.onnx --size n=5 --device {gpu}")
+    assert "subtract, maximum" in report and "float32[5, 4]" in report
+    assert "2 nodes became 1 dispatches" in report and "Memory: " in report
+    assert "2 NumPy operations" in pumice("inspect m.onnx")
+    assert "Median: " in pumice(f"bench m.onnx a.npy --seconds 0.01 --device {gpu}")
+    listing = pumice("devices")
+    assert gpu in listing and '"auto" is cpu' in listing

@@ -1,0 +1,157 @@
+import numpy as np
+import pytest
+
+from pumice import ops
+from pumice.ops import Sliding
+from tests.support.running import Compiled, assert_close, counted, model, normal, reference, session
+
+SAME = Sliding((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
+FEW_CORES = {"multiprocessors": 1}
+
+
+def test_elementwise_work_and_views_are_one_kernel():
+    x, y = normal(6, 8), normal(8, 6)
+    compiled = Compiled(lambda a, b: ops.relu(ops.transpose(a) * b + 1) / ops.exp(b), "gpu")
+    assert_close(compiled(x, y), np.maximum(x.T * y + 1, 0) / np.exp(y))
+    assert compiled.kernels(x, y) == ["map"]
+
+
+def test_independent_kernels_share_a_level():
+    def heads(x):
+        return [ops.matmul(x, ops.constant(normal(16, 16, seed=seed))) + 1 for seed in range(3)]
+
+    compiled, x = Compiled(heads, "gpu", features={"unified_memory": True}), normal(9, 16)
+    work = counted(lambda: compiled(x))
+    assert (work["dispatches"], compiled.report(x).barriers) == (3, 0)
+    assert work["kernels_compiled"] <= 1
+
+
+def test_memory_is_reused_by_lifetime():
+    def chain(x):
+        for _ in range(20):
+            x = ops.softmax(ops.softmax(x, [0]), [1])
+        return x
+
+    x = normal(64, 64)
+    report = Compiled(chain, "gpu").report(x)
+    assert len(report.operations) == 40
+    assert report.arena_bytes <= 2 * x.nbytes < report.unplanned_bytes / 10
+
+
+def test_tensors_spread_over_blocks_where_allocations_are_capped():
+    x = normal(64, 64)
+    compiled = Compiled(
+        lambda v: [ops.softmax(ops.softmax(v * n, [0]), [1]) for n in (2, 3, 4)],
+        "subgroup",
+        features={"max_allocation": x.nbytes + 1000},
+    )
+    for result, expected in zip(compiled(x), Compiled(compiled._python, "cpu")(x), strict=True):
+        assert_close(result, expected)
+    regions = {
+        r for level in compiled.device.levels for c in level for r in getattr(c, "regions", ())
+    }
+    assert len({region.buffer for region in regions}) >= 3
+
+
+def test_constants_are_folded_and_broadcasts_are_not_stored():
+    x, table = normal(100, 100), normal(100, 100, seed=1)
+
+    def function(v):
+        return (
+            v + ops.transpose(ops.exp(ops.constant(table))) * 2 + ops.full((100, 100), 3, v.dtype)
+        )
+
+    compiled = Compiled(function, "gpu")
+    assert_close(compiled(x), x + np.exp(table).T * 2 + 3)
+    report = compiled.report(x)
+    assert [operation.fused for operation in report.operations] == [("add", "add")]
+    assert report.weight_bytes == table.nbytes
+
+
+def test_convolutions_stay_channels_last_through_what_lies_between():
+    def network(x):
+        first = ops.relu(ops.conv(x, ops.constant(normal(8, 3, 3, 3)), SAME))
+        pooled = ops.max_pool(ops.concat([first, first * 2], 1), SAME)
+        second = ops.conv(pooled, ops.constant(normal(8, 16, 3, 3)), SAME) + first
+        return ops.mean(second, (2, 3), keepdims=False)
+
+    x, compiled = normal(2, 3, 6, 7), Compiled(network, "gpu", features=FEW_CORES)
+    assert_close(compiled(x), Compiled(network, "cpu")(x))
+    written = [
+        result for operation in compiled.report(x).operations for result in operation.results
+    ]
+    assert all(result.startswith("float32[2, 6, 7, ") for result in written[:-1])
+    assert compiled.kernels(x).count("map") <= 1
+
+
+def batch_norm(outputs="float[1,8,5,5] y", dtype="float32", scale=1):
+    kind = {"float32": "float", "float16": "float16"}[dtype]
+    text = f"""({kind}[1,4,5,5] x) => ({outputs.replace("float", kind)}) {{
+        c = Conv<pads=[1,1,1,1]>(x, w, b)
+        y = BatchNormalization(c, scale, shift, mean, variance)
+    }}"""
+    small = {name: normal(8, seed=len(name)) for name in ("b", "shift", "mean")}
+    weights = {"w": normal(8, 4, 3, 3) * scale, "scale": normal(8) * scale, **small}
+    weights["variance"] = np.full(8, 0.3)
+    return model(text, **{name: array.astype(dtype) for name, array in weights.items()})
+
+
+@pytest.mark.parametrize(
+    ("outputs", "fused"),
+    [
+        ("float[1,8,5,5] y", ("conv", "add")),
+        ("float[1,8,5,5] y, float[1,8,5,5] c", ("conv", "add", "subtract", "multiply", "add")),
+    ],
+)
+def test_batch_norm_folds_into_a_convolution_that_nothing_else_reads(outputs, fused):
+    source, feeds = batch_norm(outputs), {"x": normal(1, 4, 5, 5)}
+    loaded = session(source, "gpu")
+    for result, expected in zip(loaded.run(None, feeds), reference(source, feeds), strict=True):
+        assert_close(result, expected)
+    assert loaded._report(feeds).operations[0].fused == fused
+
+
+def test_batch_norm_is_not_folded_where_the_weights_would_overflow():
+    source = batch_norm(dtype="float16", scale=300)
+    feeds = {"x": normal(1, 4, 5, 5, dtype="float16") / np.float16(5000)}
+    (result,) = session(source, "gpu").run(None, feeds)
+    assert np.isfinite(result).all()
+    assert_close(result, *session(source, "cpu").run(None, feeds))
+
+
+@pytest.mark.parametrize("profile", ["gpu", "small"])
+def test_more_operands_and_results_than_a_kernel_can_bind(profile):
+    arrays = [normal(3, 5, seed=seed) for seed in range(60)]
+
+    def function(*values):
+        sums = [values[0]]
+        for value in values[1:]:
+            sums.append(sums[-1] + value)
+        return [ops.concat(values, 1), *sums[1:]]
+
+    joined, *sums = Compiled(function, profile)(*arrays)
+    assert_close(joined, np.concatenate(arrays, 1))
+    assert_close(np.array(sums), np.cumsum(arrays, 0, np.float64)[1:])
+
+
+def test_a_stencil_that_doubles_at_each_step_does_not_explode():
+    def smooth(x):
+        for _ in range(40):
+            size = x.shape[0]
+            x = (ops.slice_axis(x, 0, 0, size - 1) + ops.slice_axis(x, 0, 1, size)) * 0.5
+        return x
+
+    x = normal(64)
+    assert_close(Compiled(smooth, "gpu")(x), Compiled(smooth, "cpu")(x))
+
+
+@pytest.mark.parametrize(("profile", "optimize"), [("cpu", True), ("gpu", True), ("gpu", False)])
+def test_a_chain_of_ten_thousand_nodes(profile, optimize):
+    nodes = " ".join(f"x{i + 1} = Add(x{i}, c{i % 7})" for i in range(10_000))
+    steps = {f"c{i}": np.float32([i + 2]) for i in range(7)}
+    source = model(f"(float[1] x0) => (float[1] x10000) {{ {nodes} }}", **steps)
+    loaded, results = session(source, profile, optimize=optimize), []
+    work = counted(lambda: results.extend(loaded.run(None, {"x0": np.float32([1])})))
+    assert results[0] == 1 + sum(i % 7 + 2 for i in range(10_000))
+    assert work["dispatches"] == 10_000 if not optimize else work["dispatches"] < 100
+    assert work["kernels_compiled"] <= 3

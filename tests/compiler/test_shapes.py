@@ -1,0 +1,75 @@
+"""One plan serves every shape that passes its guards."""
+
+import numpy as np
+import pytest
+
+import pumice
+from pumice import ops
+from tests.support.devices import EVERYWHERE
+from tests.support.running import Compiled, assert_close, model, normal, reference, session
+
+
+@pytest.mark.parametrize("profile", EVERYWHERE)
+def test_only_a_failed_guard_or_a_size_of_0_or_1_traces_again(profile):
+    def function(x):
+        return ops.slice_axis(x, 0, 0, min(x.shape[0], 5)) * x.shape[0]
+
+    compiled, traces = Compiled(function, profile, symbolic=True), []
+    for size in (3, 5, 2, 9, 70, 1, 0, 4, 6):
+        x = normal(size)
+        assert_close(compiled(x), x[:5] * size)
+        traces.append(compiled.traces)
+    assert traces == [1, 1, 1, 2, 2, 3, 4, 4, 4]
+
+
+@pytest.mark.parametrize("profile", EVERYWHERE)
+def test_sizes_that_were_equal_by_chance_are_checked_again(profile):
+    compiled = Compiled(lambda a, b: ops.softmax(a + b, [1]), profile, symbolic=True)
+    for left, right in (((4, 4), (4, 4)), ((3, 5), (3, 5)), ((3, 5), (1, 5)), ((6, 2), (6, 2))):
+        a, b = normal(*left), normal(*right, seed=1)
+        assert_close(compiled(a, b), np.exp(a + b) / np.exp(a + b).sum(1, keepdims=True))
+    with pytest.raises(ValueError, match=r"cannot broadcast \[3, 5\] with \[3, 4\]"):
+        compiled(normal(3, 5), normal(3, 4))
+
+
+@pytest.mark.parametrize("profile", EVERYWHERE)
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Shape(x) n = Slice(s, zero, one) m = Sub(n, two) y = Slice(x, one, m)",
+        "y = Slice(x, minus, least, zero, minus)",
+        "y = Slice(x, least, most, one, two)",
+        "s = Shape<end=1>(x) n = Div(s, two) t = Concat<axis=0>(n, one) y = Expand(one_f, t)",
+        "s = Shape(x) f = Cast<to=1>(s) r = Sqrt(f) g = Gather(r, one) y = Div(x, g)",
+        "n = Size(x) z = Squeeze(zero) o = Squeeze(two) r = Range(z, n, o) f = Cast<to=1>(r) y = Unsqueeze(f, zero)",
+        "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, half) i = Cast<to=7>(h) y = ConstantOfShape(i)",
+        "a, b = Split<axis=1, num_outputs=2>(x) y = Concat<axis=1>(b, x, a)",
+        "t = Concat<axis=0>(minus, one) r = Reshape(x, t) y = Transpose(r)",
+    ],
+)
+def test_shape_arithmetic_across_sizes(profile, body):
+    numbers = {"zero": 0, "one": 1, "two": 2, "minus": -1, "least": -(2**63), "most": 2**63 - 1}
+    weights = {name: np.int64([number]) for name, number in numbers.items()}
+    weights |= {"one_f": np.float32([1]), "half": np.float32([0.5])}
+    source = model(f"(float[n,m] x) => (float[?,?] y) {{ {body} }}", **weights)
+    loaded = session(source, profile)
+    for shape in ((8, 6), (9, 7), (3, 2), (4, 3), (2, 9), (1, 4)):
+        feeds = {"x": normal(*shape)}
+        assert_close(*loaded.run(None, feeds), *reference(source, feeds))
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_a_shape_that_is_an_input_is_read_at_every_call(profile):
+    loaded = session(
+        model("(float[12] x, int64[2] s) => (float[?,?] y) { r = Relu(x) y = Reshape(r, s) }"),
+        profile,
+    )
+    x = normal(12)
+    for shape in ([3, 4], [2, -1], [3, 4]):
+        assert_close(*loaded.run(None, {"x": x, "s": shape}), np.maximum(x, 0).reshape(shape))
+
+
+def test_a_tensor_past_the_limit_is_refused_before_anything_is_allocated():
+    compiled = Compiled(lambda x: ops.broadcast_to(x, (40_000, 20_000)) + 1, "gpu")
+    with pytest.raises(pumice.UnsupportedError, match=r"3\.0 GiB is over the limit of 2\.0 GiB"):
+        compiled(normal(1, 20_000))

@@ -1,0 +1,78 @@
+"""The checks that the other tests lean on can fail."""
+
+from dataclasses import replace
+
+import pytest
+
+import pumice
+from pumice import ops
+from pumice.codegen import spirv
+from pumice.runtime.device import Copy, Dispatch, Place, Region
+from pumice.runtime.verifier import verify_levels
+from tests.support import devices
+from tests.support.running import Compiled, normal
+
+
+@pytest.fixture(scope="module")
+def levels():
+    def chain(x):
+        for axis in (0, 1, 0, 1):
+            x = ops.softmax(x, [axis])
+        return x
+
+    compiled = Compiled(chain, "subgroup")
+    compiled(normal(16, 16))
+    return compiled.device.levels
+
+
+@pytest.mark.parametrize("barrier", range(5))
+def test_every_deleted_barrier_is_caught(levels, barrier):
+    assert len(levels) == 6
+    merged = [*levels[:barrier], [*levels[barrier], *levels[barrier + 1]], *levels[barrier + 2 :]]
+    with pytest.raises(pumice.CompileError, match="no barrier between them"):
+        verify_levels(merged)
+
+
+def test_levels_out_of_order_are_caught(levels):
+    with pytest.raises(pumice.CompileError, match="not yet written"):
+        verify_levels([levels[0], levels[2], levels[1], *levels[3:]])
+
+
+def test_memory_that_is_reused_too_early_is_caught():
+    buffer = devices.real().allocate(4096, Place.DEVICE)
+    given, first, second, result = (
+        Region(buffer, at, 512, n) for n, at in enumerate((0, 1024, 1280, 2048))
+    )
+    verify_levels([[Copy(given, first)], [Copy(first, result)], [Copy(given, second)]])
+    with pytest.raises(pumice.CompileError, match="already overwritten"):
+        verify_levels([[Copy(given, first)], [Copy(given, second)], [Copy(first, result)]])
+
+
+def test_a_write_past_a_tensor_is_caught(levels):
+    def shrunk(region):
+        return region._replace(size=region.size - 16)
+
+    broken = [
+        [
+            c._replace(regions=[*map(shrunk, c.regions)])
+            if isinstance(c, Dispatch)
+            else Copy(*map(shrunk, c))
+            for c in level
+        ]
+        for level in levels
+    ]
+    with pytest.raises(AssertionError, match="wrote outside its tensor"):
+        devices.device("small").record(broken).run()
+
+
+def test_spirv_val_rejects_a_broken_kernel(levels):
+    kernel = levels[1][0].program.kernel
+    with pytest.raises(AssertionError):
+        devices.validate(spirv.emit(replace(kernel, threads=0), devices.real().features))
+
+
+def test_the_validation_layer_is_listening(validation_errors):
+    device = devices.real()
+    source, target = (device.allocate(256, Place.DEVICE) for _ in range(2))
+    device.record([[Copy(Region(source, 0, 0, 0), Region(target, 0, 0, 1))]])
+    assert "VUID-VkBufferCopy-size" in validation_errors()

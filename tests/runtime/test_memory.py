@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+import pumice
+from pumice.runtime import cache, workers
+from pumice.runtime.allocator import Pool
+from pumice.runtime.device import Buffer, Copy, Place, Region
+from tests.support import devices
+
+
+class Driver:
+    def __init__(self, capacity):
+        self.capacity, self.slabs = capacity, []
+        self.pool = Pool(4096, self.create, self.slabs.remove, self.carve)
+
+    def create(self, size):
+        if size + sum(slab["size"] for slab in self.slabs) > self.capacity:
+            raise pumice.OutOfMemoryError("full")
+        self.slabs.append({"size": size, "identity": object()})
+        return self.slabs[-1]
+
+    def carve(self, slab, offset, size):
+        return Buffer(size, Place.DEVICE, (slab["identity"], offset), None)
+
+
+def test_small_buffers_share_a_slab_and_one_empty_slab_is_kept():
+    driver = Driver(capacity=100_000)
+    buffers = [driver.pool.allocate(size) for size in [1000] * 9 + [20_000]]
+    assert len({buffer.handle for buffer in buffers}) == 10
+    assert len(driver.slabs) == 4
+    buffers.clear()
+    assert [slab["size"] for slab in driver.slabs] == [4096]
+
+
+def test_spare_memory_is_given_up_before_failing():
+    driver = Driver(capacity=10_000)
+    driver.pool.allocate(10)
+    large, small = driver.pool.allocate(8000), driver.pool.allocate(1000)
+    with pytest.raises(MemoryError):
+        driver.pool.allocate(2000)
+    del large, small
+    assert driver.pool.allocate(2000).size == 2000
+
+
+def test_an_allocation_past_the_drivers_cap_is_refused_by_name():
+    with pytest.raises(pumice.OutOfMemoryError, match="cannot allocate"):
+        devices.real().allocate(devices.real().features.max_allocation + 1, Place.DEVICE)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_an_upload_larger_than_the_staging_buffer(monkeypatch, staged):
+    device, data = devices.real(), np.random.default_rng(0).integers(0, 256, 20_000_001, np.uint8)
+    if staged:
+        allocate = device.allocate
+
+        def unmapped(size, place):
+            buffer = allocate(size, place)
+            buffer.host = buffer.host if place is Place.HOST else None
+            return buffer
+
+        monkeypatch.setattr(device, "allocate", unmapped)
+    source, target = device.upload(data), device.allocate(data.size, Place.HOST)
+    device.record([[Copy(Region(source, 0, data.size, 0), Region(target, 0, data.size, 1))]]).run()
+    np.testing.assert_array_equal(target.host, data)
+
+
+def test_a_large_copy_from_any_layout():
+    source = np.arange(3_000_003, dtype=np.int32).reshape(3, -1)
+    for array in (source, source.T):
+        workers.copy(target := np.zeros(array.shape, array.dtype), array)
+        np.testing.assert_array_equal(target, array)
+
+
+def test_a_damaged_or_unwritable_cache_is_only_a_miss(tmp_path, monkeypatch):
+    monkeypatch.setenv("PUMICE_CACHE_DIR", str(tmp_path))
+    cache.write(b"key", b"contents")
+    assert (cache.read(b"key"), cache.read(b"other")) == (b"contents", None)
+    (entry,) = tmp_path.glob("*/*")
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert cache.read(b"key") is None
+    monkeypatch.setenv("PUMICE_CACHE_DIR", str(entry))
+    cache.write(b"key", b"contents")
+    assert cache.read(b"key") is None

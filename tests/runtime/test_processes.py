@@ -1,0 +1,141 @@
+"""Finding devices, and starting and ending the process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pumice.runtime import discovery
+from pumice.runtime.vulkan import diagnosis
+from pumice.runtime.vulkan.instance import Survey
+from tests.support import devices
+
+NO_DRIVER = {"VK_DRIVER_FILES": os.devnull, "VK_INSTANCE_LAYERS": ""}
+PRELUDE = """
+import os, threading, numpy as np, pumice
+from tests.support.running import model
+source = model("(float[n] x) => (float[n] y) { y = Softmax(x) }")
+feeds = {"x": np.zeros(4, np.float32)}
+"""
+
+
+def python(script, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
+        env=os.environ | {"PUMICE_DEVICE": devices.vulkan_id()} | environment,
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0 and "VUID" not in done.stdout, done.stdout + done.stderr
+    return done
+
+
+def test_exit_with_live_sessions_and_a_busy_daemon_thread():
+    done = python("""
+        session = pumice.InferenceSession(source)
+        print(*session.run(None, feeds)[0])
+        def spin():
+            try:
+                while True:
+                    session.run(None, feeds)
+            except pumice.DeviceError:
+                pass
+        threading.Thread(target=spin, daemon=True).start()
+    """)
+    assert "0.25 0.25 0.25 0.25" in done.stdout
+    assert "Traceback" not in done.stderr
+
+
+def test_a_thread_can_compile_after_the_main_one_has_ended():
+    done = python("""
+        session = pumice.InferenceSession(source)
+        def late():
+            threading.main_thread().join()
+            print(*session.run(None, feeds)[0])
+        threading.Thread(target=late).start()
+    """)
+    assert "0.25 0.25 0.25 0.25" in done.stdout
+
+
+def test_a_forked_worker_is_told_what_to_do():
+    done = python("""
+        session = pumice.InferenceSession(source)
+        session.run(None, feeds)
+        if not (child := os.fork()):
+            for attempt in (lambda: session.run(None, feeds), lambda: pumice.InferenceSession(source)):
+                try:
+                    attempt()
+                except pumice.DeviceError as error:
+                    print(error, flush=True)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        print(*session.run(None, feeds)[0])
+    """)
+    assert done.stdout.count('"spawn" method') == 2
+    assert "0.25 0.25 0.25 0.25" in done.stdout
+
+
+def test_pipelines_are_cached_on_disk_and_damage_costs_only_time(tmp_path):
+    script = "print(*pumice.InferenceSession(source).run(None, feeds)[0])"
+    python(script, PUMICE_CACHE_DIR=str(tmp_path))
+    (entry,) = tmp_path.glob("pipelines/*")
+    written = entry.stat().st_mtime_ns
+    python(script, PUMICE_CACHE_DIR=str(tmp_path))
+    assert entry.stat().st_mtime_ns == written
+    entry.write_bytes(b"damaged" * 20)
+    assert "0.25 0.25" in python(script, PUMICE_CACHE_DIR=str(tmp_path)).stdout
+    assert b"damaged" not in entry.read_bytes()
+
+
+def test_with_no_gpu_auto_warns_once_and_runs_on_the_cpu():
+    script = """
+        import warnings
+        warnings.simplefilter("always")
+        for device in ("cpu", "auto", "auto"):
+            session = pumice.InferenceSession(source, device=device)
+            print(session.device.id, session.run(None, feeds)[0][0])
+    """
+    done = python(script, PUMICE_DEVICE="", **NO_DRIVER)
+    assert done.stdout.splitlines() == ["cpu 0.25"] * 3
+    assert done.stderr.count("found no GPU") == 1
+
+
+def test_auto_prefers_a_discrete_gpu_and_never_a_software_one(monkeypatch):
+    kinds = ["software", "integrated", "discrete"]
+    found = [replace(devices.real().info, id=f"vulkan:{i}", kind=k) for i, k in enumerate(kinds)]
+    for count, expected in ((3, "vulkan:2"), (2, "vulkan:1"), (1, "cpu")):
+        monkeypatch.setattr(discovery, "devices", lambda n=count: [*found[:n], discovery.CPU])
+        assert discovery.resolve("auto").id == expected
+    monkeypatch.setenv("PUMICE_DEVICE", "vulkan:0")
+    assert (discovery.resolve("auto").id, discovery.resolve("cpu").id) == ("vulkan:0", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("has_loader", "files", "capabilities", "advice", "not_advised"),
+    [
+        (False, [], None, "apt install libvulkan1", "mesa-vulkan-drivers"),
+        (True, [], None, "mesa-vulkan-drivers", "libvulkan1"),
+        (True, ["dri/renderD128"], None, "usermod -aG render", "shows no GPU"),
+        (True, ["nvidia0"], "compute,utility", "CAPABILITIES=graphics", "usermod"),
+        (True, ["nvidia0"], "all", "install the full driver", "CAPABILITIES"),
+    ],
+)
+def test_a_missing_gpu_is_explained(
+    tmp_path, monkeypatch, has_loader, files, capabilities, advice, not_advised
+):
+    (tmp_path / "dri").mkdir()
+    for name in files:
+        (tmp_path / name).touch()
+    monkeypatch.setattr(diagnosis, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    monkeypatch.setattr(
+        os, "environ", {"NVIDIA_DRIVER_CAPABILITIES": capabilities} if capabilities else {}
+    )
+    explanation = " ".join(diagnosis.explain_absence(Survey(has_loader)))
+    assert advice in explanation and not_advised not in explanation
