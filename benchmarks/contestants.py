@@ -54,7 +54,7 @@ def _webgpu_device():
     import onnxruntime as ort
     import onnxruntime_ep_webgpu as plugin
 
-    ort.set_default_logger_severity(3)
+    ort.set_default_logger_severity(4)
     ort.register_execution_provider_library("webgpu", plugin.get_library_path())
     return [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()][:1]
 

@@ -19,7 +19,10 @@ class Encoder(torch.nn.Module):
         self.bert = bert
 
     def forward(self, input_ids, attention_mask):
-        return self.bert(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        # transformers' own way to this mask uses the host, and no peer could capture a graph.
+        dtype = self.bert.dtype
+        mask = (1 - attention_mask.to(dtype)[:, None, None]) * torch.finfo(dtype).min
+        return self.bert(input_ids=input_ids, attention_mask=mask).last_hidden_state
 
 
 def build(name, dtype, attention="eager"):

@@ -1,6 +1,5 @@
 """What is paid for each dispatch, and for each new shape."""
 
-import statistics
 import time
 
 import numpy as np
@@ -49,7 +48,8 @@ def _new_lengths(options, batch):
     for feed, result in checks[::8]:
         assert relative_error(result, reference.run(None, feed)[0]) < TOLERANCES["float32"]
     compiled = pumice.stats()["kernels_compiled"] - before
-    figure = f"{statistics.median(extra) * 1e3:.1f} ms more, at most {max(extra) * 1e3:.1f}"
+    median, most, worst = np.percentile(extra, (50, 90, 100)) * 1e3
+    figure = f"{median:.1f} ms more (90%: {most:.1f}, worst: {worst:.1f})"
     return f"minilm, batch {batch}, 40 new lengths", f"{figure}; {compiled} kernels compiled"
 
 

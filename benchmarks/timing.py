@@ -9,7 +9,8 @@ from pumice.runtime.device import Dispatch
 
 
 def median_seconds(action, budget=0.5, warmups=3):
-    for _ in range(warmups):
+    deadline = time.perf_counter() + budget / 2  # an idle GPU takes a while to raise its clocks
+    while (warmups := warmups - 1) >= 0 or time.perf_counter() < deadline:
         action()
     times, deadline = [], time.perf_counter() + budget
     while len(times) < 5 or time.perf_counter() < deadline:

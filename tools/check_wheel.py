@@ -1,4 +1,4 @@
-"""Installs Pumice, with no extras, into a new environment, and runs a model outside the checkout."""
+"""Installs Pumice with no extras in a new environment, and runs a model outside the checkout."""
 
 import subprocess
 import tempfile

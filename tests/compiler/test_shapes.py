@@ -41,7 +41,8 @@ def test_sizes_that_were_equal_by_chance_are_checked_again(profile):
         "y = Slice(x, least, most, one, two)",
         "s = Shape<end=1>(x) n = Div(s, two) t = Concat<axis=0>(n, one) y = Expand(one_f, t)",
         "s = Shape(x) f = Cast<to=1>(s) r = Sqrt(f) g = Gather(r, one) y = Div(x, g)",
-        "n = Size(x) z = Squeeze(zero) o = Squeeze(two) r = Range(z, n, o) f = Cast<to=1>(r) y = Unsqueeze(f, zero)",
+        "n = Size(x) z = Squeeze(zero) o = Squeeze(two) r = Range(z, n, o)"
+        " f = Cast<to=1>(r) y = Unsqueeze(f, zero)",
         "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, half) i = Cast<to=7>(h) y = ConstantOfShape(i)",
         "a, b = Split<axis=1, num_outputs=2>(x) y = Concat<axis=1>(b, x, a)",
         "t = Concat<axis=0>(minus, one) r = Reshape(x, t) y = Transpose(r)",

@@ -99,7 +99,8 @@ def test_casts(profile, source):
 
 @pytest.mark.parametrize("narrow", [dtypes.FLOAT16, dtypes.BFLOAT16], ids=str)
 def test_a_cast_rounds_even_inside_a_kernel(profile, narrow):
-    x = np.float32([*normal(500), 1e5, np.nan])
+    ties = 1 + np.arange(40) / 2048
+    x = np.float32([*normal(500), *normal(500) * 1e-5, *ties, 65519, 65520, -1e5, np.inf, np.nan])
     there_and_back = Compiled(lambda v: ops.cast(ops.cast(v, narrow), dtypes.FLOAT32) * 2, profile)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(there_and_back(x), x.astype(narrow).astype(np.float32) * 2)

@@ -11,7 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 import pumice
 from pumice.core import dtypes
 from pumice.onnx import operators, registry  # noqa: F401
-from tests.support.running import session
+from tests.support.running import reference, session
 
 REFUSED = {  # the parts of operators that are refused by name, as the error words them
     "BatchNormalization": "training mode",
@@ -20,6 +20,8 @@ REFUSED = {  # the parts of operators that are refused by name, as the error wor
     "Pad": "padding in mode",
     "Pow": "a power of int",
 }
+# The expected values of this one differ between releases of onnx, so onnxruntime gives them.
+UNSETTLED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 
 def as_array(data):
@@ -50,8 +52,11 @@ def test_operator(name, profile):
     for case in cases()[name]:
         inputs, outputs = (map(as_array, data) for data in case.data_sets[0])
         feeds = {info.name: x for info, x in zip(case.model.graph.input, inputs, strict=True)}
+        source = case.model.SerializeToString()
+        if case.name in UNSETTLED:
+            outputs = reference(source, feeds)
         try:
-            results = session(case.model.SerializeToString(), profile).run(None, feeds)
+            results = session(source, profile).run(None, feeds)
         except pumice.UnsupportedError as error:
             assert name in REFUSED and REFUSED[name] in str(error), case.name
             continue

@@ -89,7 +89,8 @@ def test_bad_input_is_named_and_the_session_works_afterwards(lookup, names, chan
 
 @pytest.mark.parametrize("profile", ["cpu", "subgroup"])
 def test_outputs_that_need_no_kernel(profile):
-    text = """(float[n,2] x) => (float[n,2] same, int64[2] shape, float[10,4] fixed, float[0,2] none) {
+    text = """(float[n,2] x)
+    => (float[n,2] same, int64[2] shape, float[10,4] fixed, float[0,2] none) {
         same = Identity(x)  shape = Shape(x)  fixed = Neg(table)  none = Slice(x, zero, zero)
     }"""
     loaded = session(model(text, table=TABLE, zero=[0]), profile)

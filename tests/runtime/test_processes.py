@@ -68,7 +68,8 @@ def test_a_forked_worker_is_told_what_to_do():
         session = pumice.InferenceSession(source)
         session.run(None, feeds)
         if not (child := os.fork()):
-            for attempt in (lambda: session.run(None, feeds), lambda: pumice.InferenceSession(source)):
+            attempts = lambda: session.run(None, feeds), lambda: pumice.InferenceSession(source)
+            for attempt in attempts:
                 try:
                     attempt()
                 except pumice.DeviceError as error:

@@ -1,6 +1,6 @@
 """A graph compiled for a GPU. It holds for every shape that passes the guards of its trace."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import cast
@@ -70,7 +70,7 @@ class Plan:
         outputs: Sequence[Value],
         device: Device,
         options: Options,
-        weights: dict[Tensor, Buffer],
+        weights: MutableMapping[Tensor, Buffer],
     ) -> None:
         self.device = device
         if options.optimize:
@@ -161,11 +161,12 @@ class Plan:
     def _upload(self) -> None:
         for number, key in enumerate(self.tensors):
             if isinstance(key, Tensor) and key.value.folds:
-                if key not in self._weights:
+                buffer = self._weights.get(key)
+                if buffer is None:
                     with np.errstate(over="ignore"):
                         array = evaluate([key.value], {})[0].astype(key.dtype, "C", copy=False)
-                    self._weights[key] = self.device.upload(array)
-                self.constants[number] = self._weights[key]
+                    buffer = self._weights[key] = self.device.upload(array)
+                self.constants[number] = buffer
 
     def measure(self, bindings: Bindings) -> list[int]:
         """The bytes of each tensor."""

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -63,19 +63,21 @@ class Runner(Protocol):
 
 class CpuRunner:
     def __init__(self) -> None:
-        self._constants: dict[Value, NDArray] = {}
+        self._constants: WeakValueDictionary[Value, NDArray] = WeakValueDictionary()
         self._prepared: WeakKeyDictionary[Trace, dict[Value, NDArray]] = WeakKeyDictionary()
         self._lock = threading.Lock()
+
+    def _constant(self, value: Value) -> NDArray:
+        array = self._constants.get(value)
+        if array is None:
+            array = np.asarray(evaluate([value], {})[0], dtypes.working(value.dtype), "C")
+        return self._constants.setdefault(value, array)
 
     def _fold(self, trace: Trace) -> dict[Value, NDArray]:
         with self._lock:
             if trace not in self._prepared:
-                folded = [value for value in nodes(trace.outputs) if value.folds]
-                for value in folded:
-                    if value not in self._constants:
-                        (array,) = evaluate([value], {})
-                        self._constants[value] = np.asarray(array, dtypes.working(value.dtype), "C")
-                self._prepared[trace] = {value: self._constants[value] for value in folded}
+                folded = (value for value in nodes(trace.outputs) if value.folds)
+                self._prepared[trace] = {value: self._constant(value) for value in folded}
             return self._prepared[trace]
 
     def run(self, shaped: Shaped, arrays: Sequence[NDArray]) -> list[NDArray]:
@@ -123,7 +125,7 @@ class _Workspace:
 class GpuRunner:
     def __init__(self, device: Device, options: Options) -> None:
         self._device, self._options = device, options
-        self._weights: dict[Tensor, Buffer] = {}
+        self._weights: WeakValueDictionary[Tensor, Buffer] = WeakValueDictionary()
         self._plans: WeakKeyDictionary[Trace, Plan] = WeakKeyDictionary()
         self._idle: list[_Workspace] = []
         self._lock = threading.Lock()

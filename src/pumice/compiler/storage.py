@@ -33,7 +33,7 @@ class Storage:
 
     def dtype(self, value: Value, *, as_operand: bool = False) -> DType:
         """A constant is kept once for products, `as_operand`, and once for other uses."""
-        if isinstance(value.primitive, p.Input) or value in self._outputs and not value.folds:
+        if isinstance(value.primitive, p.Input) or (value in self._outputs and not value.folds):
             return value.dtype
         if as_operand if value.folds else value in self._operands:
             return FLOAT16 if self.is_half(value.dtype) else value.dtype

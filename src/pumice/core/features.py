@@ -37,6 +37,8 @@ class Features:
     """Whether kernels read host memory at full speed, so that nothing needs staging."""
     strict_floats: frozenset[DType] = frozenset()
     """The float types for which the driver can be told to preserve NaN, infinities and -0."""
+    rounds_halves: bool = False
+    """Whether the driver can be told to round float16 to nearest. Some truncate unless told."""
     subgroup_size: int = 0
     """The size that pipelines pin. It is 0 where the driver cannot pin one."""
     subgroup_matrix: MatrixShape | None = None

@@ -103,9 +103,12 @@ class Builder:
             lanes = [(lane.op, lane.operands, lane.attribute) for lane in operands]
             if lanes == [(Op.EXTRACT, first.operands, i) for i in range(len(operands))]:
                 return first.operands[0]
-        if op is Op.CAST and first.op is Op.CAST and same(first.operands[0].type, type_):
-            if (dtype_of(type_), first.type) == (dtypes.FLOAT16, dtypes.FLOAT32):
-                return first.operands[0]
+        if op is Op.CAST and first.op is Op.CAST and same(type_, dtypes.FLOAT16):
+            return (
+                first.operands[0]
+                if same(first.operands[0].type, type_) and same(first.type, dtypes.FLOAT32)
+                else None
+            )
         if op is Op.SELECT and first.op is Op.CONSTANT:
             return operands[1 if first.attribute else 2]
         if len(operands) == 2 and (same(first.type, UINT32) or same(first.type, BOOL)):

@@ -14,7 +14,7 @@ from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT32
 from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels import formula as f
 from pumice.lang import maths
-from pumice.lang.memory import from_storage, to_storage
+from pumice.lang.memory import rounded
 from pumice.lang.value import Condition, Position, Value
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
@@ -131,7 +131,7 @@ class Lanes:
             case f.Convert(operand, dtype, rounds):
                 values = [value.cast(dtypes.working(dtype)) for value in self._values[operand]]
                 if rounds and dtypes.working(dtype) != dtype:
-                    return [from_storage(to_storage(value, dtype), dtype) for value in values]
+                    return [rounded(value, dtype) for value in values]
                 return values
             case f.Result(position):
                 return list(self._results[position])

@@ -33,6 +33,7 @@ from pumice.lang.tiles import (
 from pumice.lang.value import Position, Value
 
 BATCH, ROW, COLUMN, DEPTH = range(4)
+_INSIDE = (False,) * 4
 _BAND = 8  # tiles are walked in bands of this many rows, so that neighbours share the cache
 _LEAST_SPLIT_DEPTH = 256
 _UNROLLED_SLABS = 4
@@ -114,7 +115,7 @@ class Product:
 
     def _suits(self, tiling: Tiling, extents: Sequence[Term]) -> bool:
         """A tile that the driver stages must lie within the result."""
-        if tiling.method is not Method.WORKGROUP or not self._sources:
+        if tiling.method is not Method.WORKGROUP:
             return True
         pairs = ((extents[ROW], tiling.rows), (extents[COLUMN], tiling.columns))
         return not any(isinstance(extent, int) and extent < tile for extent, tile in pairs)
@@ -127,10 +128,10 @@ class Product:
             whole = tilings.candidates(device, Method.WORKGROUP, None)
         staged = staged or tilings.candidates(device, Method.REGISTERS, self._along_depth)
         whole = [c for c in whole if self._suits(c.tiling, self.formula.extents)]
-        choices = [Choice(c, split=False) for c in ([*whole, *staged[-2:]] if whole else staged)]
+        choices = [Choice(c, split=False) for c in ([*whole, *staged[-1:]] if whole else staged)]
         depth = self.formula.extents[DEPTH]
         if isinstance(depth, int) and depth >= _LEAST_SPLIT_DEPTH:
-            choices += [Choice(candidate, split=True) for candidate in staged[-2:]]
+            choices += [Choice(candidate, split=True) for candidate in staged if candidate.splits]
         return choices
 
     def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
@@ -147,8 +148,7 @@ class Product:
         assert isinstance(variant, Choice)
         tiling, (batch, rows, columns, _) = variant.candidate.tiling, self.formula.extents
         tiles = batch * ceil_divide(rows, tiling.rows) * ceil_divide(columns, tiling.columns)
-        direct = tiling.method is Method.WORKGROUP and self._sources
-        body = partial(self._direct if direct else self._staged, variant)
+        body = partial(self._direct if tiling.method is Method.WORKGROUP else self._staged, variant)
         if not variant.split:
             return Built((launch(self.name, tiling.threads, tiles, device, body),))
         vectors = batch * rows * self._scratch_pitch
@@ -202,7 +202,7 @@ class Product:
         tiling = tile.tiling
         left = Panel(tiling, tiling.rows, self._along_depth[0])
         right = Panel(tiling, tiling.columns, self._along_depth[1])
-        total = _SUMS[tiling.method](tiling)
+        total = SubgroupSum(tiling) if tiling.method is Method.SUBGROUP else RegisterSum(tiling)
         slabs = ceil_divide(self.formula.extents[DEPTH], tiling.depth)
         first: Position = 0
         stop = pl.size(slabs)
@@ -218,11 +218,7 @@ class Product:
             if slab + 1 < stop:
                 self._fetch(tile, (left, right), slab + 1)
             total.add(left, right, stage)
-        if isinstance(total, WorkgroupSum):
-            corner = (tile.row * tiling.rows, tile.column * tiling.columns)
-            self._store(tile, total, corner, clamped=any(self._edges(tiling, ROW, COLUMN)))
-        else:
-            total.drain(partial(self._park if choice.split else self._finish, tile))
+        total.drain(partial(self._park if choice.split else self._finish, tile))
 
     def _finish(self, tile: Tile, row: Position, vector: Position, sums: list[Value]) -> None:
         tiling, width = tile.tiling, len(sums)
@@ -257,7 +253,7 @@ class Product:
                 sums = [a + b for a, b in zip(sums, parked, strict=True)]
             line = index // pitch
             position = (line // pl.size(rows), line % pl.size(rows), index % pitch, 0)
-            Lanes(self.formula, Span(position, COLUMN, 4, [False] * 4), [sums]).write(self.writes)
+            Lanes(self.formula, Span(position, COLUMN, 4, _INSIDE), [sums]).write(self.writes)
 
     def _window(self, tile: Tile, strided: Strided, rows: int, columns: int) -> Window:
         dtype, extents = self.formula.dtypes[strided.slot], self.formula.extents
@@ -286,17 +282,17 @@ class Product:
         for turn in rolled(0, rounds):
             for step in pl.unrolled(_UNROLLED_SLABS):
                 at = (turn * _UNROLLED_SLABS + step) * tiling.depth
-                total.add_windows(left, right, (top, side, at), clamped=False)
+                total.add(left, right, (top, side, at), clamped=False)
         for slab in range(rounds * _UNROLLED_SLABS, pl.size(slabs)):
-            total.add_windows(left, right, (top, side, slab * tiling.depth), clamped=False)
+            total.add(left, right, (top, side, slab * tiling.depth), clamped=False)
         rest = pl.size(slabs * tiling.depth)
         if is_ragged(depth, tiling.depth) and rest < pl.size(depth):
-            total.add_windows(left, right, (top, side, rest), clamped=True)
-        self._store(tile, total, (top, side), clamped=False)
+            total.add(left, right, (top, side, rest), clamped=True)
+        self._store(tile, total, top, side)
 
     def _evident(self, tile: Tile, term: Term) -> Value:
         """Drivers use wide accesses only where they can see that a number is a multiple."""
-        lanes = Lanes(self.formula, Span((tile.batch, 0, 0, 0), BATCH, 1, [False] * 4))
+        lanes = Lanes(self.formula, Span((tile.batch, 0, 0, 0), BATCH, 1, _INSIDE))
         step = next(step for step in (8, 4, 1) if algebra.is_multiple(term, step))
         return lanes.position(algebra.divide(term, step)[0]) * step
 
@@ -308,24 +304,14 @@ class Product:
         last, start = pl.size(algebra.divide(extent - length, step)[0]), number * (length // step)
         return pl.select(start < last, start, last) * step
 
-    def _store(
-        self, tile: Tile, total: WorkgroupSum, corner: tuple[Position, Position], clamped: bool
-    ) -> None:
+    def _store(self, tile: Tile, total: WorkgroupSum, top: Position, side: Position) -> None:
         assert self._targets
-        top, left = corner
-        edges = self._edges(tile.tiling, ROW, COLUMN) if clamped else [False] * 4
 
         def finish(write: Write, row: Value, column: Value, sum_: Value) -> Value:
-            span = Span((tile.batch, top + row, left + column, 0), COLUMN, 1, edges)
+            span = Span((tile.batch, top + row, side + column, 0), COLUMN, 1, _INSIDE)
             return Lanes(self.formula, span, [[sum_]]).values(write.value)[0]
 
         for write, target in zip(self.writes, self._targets, strict=True):
-            window = self._window(tile, target, ROW, COLUMN)
-            total.store(window, (top, left), clamped, partial(finish, write))
-
-
-_SUMS: dict[Method, type[RegisterSum | SubgroupSum | WorkgroupSum]] = {
-    Method.REGISTERS: RegisterSum,
-    Method.SUBGROUP: SubgroupSum,
-    Method.WORKGROUP: WorkgroupSum,
-}
+            total.store(
+                self._window(tile, target, ROW, COLUMN), (top, side), partial(finish, write)
+            )

@@ -15,25 +15,30 @@ class Candidate:
     """Multiply-adds a clock, on a multiprocessor that is kept full."""
     latency: float
     """Clocks for one slab, on a multiprocessor that has nothing else to do."""
+    splits: bool = False
+    """Whether it is worth a second kernel that splits the depth over workgroups."""
 
 
 _REGISTERS, _SUBGROUP, _WORKGROUP = Method.REGISTERS, Method.SUBGROUP, Method.WORKGROUP
 
-# Measured on an H100. Other cards use only the ratios.
+# Rates and latencies are a least-squares fit of `estimate` to an H100's times for the products and
+# convolutions of ResNet-50 and BERT. On other cards only their ratios matter.
 _CANDIDATES = (
-    Candidate(Tiling(_WORKGROUP, 128, 256, 64, 256), 520, 900),
-    Candidate(Tiling(_WORKGROUP, 128, 128, 64, 256), 450, 700),
-    Candidate(Tiling(_WORKGROUP, 64, 64, 64, 128), 340, 500),
-    Candidate(Tiling(_SUBGROUP, 128, 128, 32, 256, 64, 32), 380, 1000),
-    Candidate(Tiling(_SUBGROUP, 64, 64, 32, 128, 32, 32), 260, 600),
-    Candidate(Tiling(_SUBGROUP, 32, 32, 64, 128, 16, 16), 120, 500),
-    Candidate(Tiling(_REGISTERS, 128, 128, 16, 256, 8, 8), 95, 2500),
-    Candidate(Tiling(_REGISTERS, 128, 64, 8, 128, 8, 8), 90, 900),
-    Candidate(Tiling(_REGISTERS, 64, 64, 16, 128, 8, 4), 75, 1000),
-    Candidate(Tiling(_REGISTERS, 32, 32, 16, 64, 4, 4), 55, 600),
+    Candidate(Tiling(_WORKGROUP, 128, 256, 64, 256), 530, 1000),
+    Candidate(Tiling(_WORKGROUP, 64, 64, 64, 128), 345, 550),
+    Candidate(Tiling(_SUBGROUP, 128, 128, 32, 256, 64, 32), 400, 300),
+    Candidate(Tiling(_SUBGROUP, 64, 64, 64, 128, 32, 32), 295, 300, splits=True),
+    Candidate(Tiling(_SUBGROUP, 64, 64, 32, 128, 32, 32), 260, 400),
+    Candidate(Tiling(_SUBGROUP, 32, 32, 64, 128, 16, 16), 170, 340, splits=True),
+    Candidate(Tiling(_REGISTERS, 128, 128, 16, 256, 8, 8), 101, 900),
+    Candidate(Tiling(_REGISTERS, 64, 128, 8, 128, 8, 8), 98, 610, splits=True),
+    Candidate(Tiling(_REGISTERS, 128, 64, 8, 128, 8, 8), 94, 610),
+    Candidate(Tiling(_REGISTERS, 32, 64, 32, 128, 4, 4), 54, 290, splits=True),
 )
-_JOIN_CLOCKS = 5000  # one more dispatch, and its barrier
-_MOST_PARTS = 16
+_JOIN_CLOCKS = 4500  # one more dispatch, and its barrier
+_PARKING_CLOCKS = 0.5  # for each partial sum, on one multiprocessor
+_FIXED_DEPTH = 32  # starting and storing a tile cost as much as this much more depth
+_PARTS = (2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -97,10 +102,13 @@ def estimate(choice: Choice, sizes: tuple[int, ...], device: Features) -> tuple[
     batch, rows, columns, depth = sizes
     candidate, tiling = choice.candidate, choice.candidate.tiling
     tiles = batch * -(-rows // tiling.rows) * -(-columns // tiling.columns)
-    slabs, parts, overhead = -(-depth // tiling.depth), 1, 0.0
-    if choice.split:
-        parts = max(1, min(_MOST_PARTS, 3 * device.multiprocessors // tiles, slabs // 4))
-        overhead = _JOIN_CLOCKS + parts * batch * rows * columns / device.multiprocessors
-    queued = -(-tiles * parts // device.multiprocessors)
-    busy = queued * tiling.rows * tiling.columns * tiling.depth / candidate.rate
-    return (-(-slabs // parts) + 2) * math.hypot(busy, candidate.latency) + overhead, parts
+    slabs, cores = -(-depth // tiling.depth), device.multiprocessors
+
+    def clocks(parts: int) -> float:
+        busy = -(-tiles * parts // cores) * tiling.rows * tiling.columns * tiling.depth
+        slab = math.hypot(busy / candidate.rate, candidate.latency)
+        joining = _JOIN_CLOCKS + _PARKING_CLOCKS * parts * batch * rows * columns / cores
+        return (-(-slabs // parts) + _FIXED_DEPTH / tiling.depth) * slab + joining * choice.split
+
+    options = [parts for parts in _PARTS if 2 * parts <= slabs] if choice.split else [1]
+    return min(((clocks(parts), parts) for parts in options), default=(math.inf, 1))

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from pumice.core import dtypes
-from pumice.core.dtypes import BFLOAT16, BOOL, FLOAT32, UINT8, UINT16, UINT32, DType
+from pumice.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, UINT16, UINT32, DType
 from pumice.ir.kernel import Instruction, Op
 from pumice.ir.types import Element, Memory, Vector, dtype_of, vector, width_of
 from pumice.lang.tracing import active, builder
@@ -13,15 +13,29 @@ from pumice.lang.value import Condition, Number, Position, Value, constant, sele
 _STORED_AS = {BOOL: UINT8, BFLOAT16: UINT16}
 
 
-def to_storage(value: Value, dtype: DType) -> Value:
-    if dtype != BFLOAT16:
-        return value.cast(dtype).cast(_STORED_AS.get(dtype, dtype))
-    bits = value.cast(FLOAT32).bitcast(UINT32)
-    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return select((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, nearest_even).cast(UINT16)
+def rounded(value: Value, dtype: DType) -> Value:
+    """A float32 rounded to the nearest 16-bit float, ties to even.
+
+    It works on the bits because drivers drop a conversion that is converted back.
+    """
+    dropped = 16 if dtype == BFLOAT16 else 13
+    bits = value.bitcast(UINT32)
+    magnitude = bits & 0x7FFFFFFF
+    result = magnitude + ((1 << dropped - 1) - 1) + (magnitude >> dropped & 1) >> dropped << dropped
+    if dtype == FLOAT16:
+        subnormal = (magnitude.bitcast(FLOAT32) + 0.5) - 0.5  # steps near 0.5 are float16's least
+        result = select(magnitude < 0x38800000, subnormal.bitcast(UINT32), result)
+        result = select(result > 0x477FE000, 0x7F800000, result)
+    return select(magnitude > 0x7F800000, 0x7FC00000, result | bits & 0x80000000).bitcast(FLOAT32)
 
 
-def from_storage(value: Value, dtype: DType) -> Value:
+def _to_storage(value: Value, dtype: DType) -> Value:
+    if dtype == BFLOAT16:
+        return (rounded(value, dtype).bitcast(UINT32) >> 16).cast(UINT16)
+    return value.cast(dtype).cast(_STORED_AS.get(dtype, dtype))
+
+
+def _from_storage(value: Value, dtype: DType) -> Value:
     if dtype == BFLOAT16:
         return (value.cast(UINT32) << 16).bitcast(FLOAT32)
     return value.cast(dtypes.working(dtype))
@@ -59,10 +73,10 @@ class Tensor:
         masks = [] if test.op is Op.CONSTANT and test.attribute else [test]
         type_ = vector(dtype_of(self.buffer.result), width)
         loaded = Value(builder().pure(Op.LOAD, type_, self.buffer, word(index), *masks))
-        return [from_storage(lane, self.dtype) for lane in unpack(loaded)]
+        return [_from_storage(lane, self.dtype) for lane in unpack(loaded)]
 
     def store(self, index: Position, lanes: Sequence[Value]) -> None:
-        value = pack([to_storage(lane, self.dtype) for lane in lanes])
+        value = pack([_to_storage(lane, self.dtype) for lane in lanes])
         builder().emit(Op.STORE, None, self.buffer, word(index), value.instruction)
 
 

@@ -1,7 +1,7 @@
 """The tile-level matrix product, on registers, subgroup matrices or workgroup matrices.
 
-A workgroup multiplies slabs of its two operands, which `Panel`s stage in shared memory, into
-one of the three kinds of sum.
+A workgroup multiplies slabs of its two operands into one of three kinds of sum. For the first two,
+`Panel`s stage the slabs in shared memory. Workgroup matrices load theirs from `Window`s.
 """
 
 from collections.abc import Callable
@@ -262,11 +262,7 @@ class WorkgroupSum:
         self.left, self.right, self.sum = _matrices(tiling, Scope.WORKGROUP)
         self.total = _zeros(self.sum, 1)
 
-    def add(self, left: Panel, right: Panel, stage: Position) -> None:
-        a, b = left.matrix(self.left, stage, 0, 0), right.matrix(self.right, stage, 0, 0)
-        self.total[0] = _multiply_add(a, b, self.total[0])
-
-    def add_windows(
+    def add(
         self, left: Window, right: Window, at: tuple[Position, Position, Position], clamped: bool
     ) -> None:
         row, column, depth = at
@@ -278,7 +274,6 @@ class WorkgroupSum:
         self,
         target: Window,
         at: tuple[Position, Position],
-        clamped: bool,
         finish: Callable[[Value, Value, Value], Value],
     ) -> None:
         """Store `finish(row, column, sum)` for every element of the tile."""
@@ -291,4 +286,4 @@ class WorkgroupSum:
         if target.tensor.dtype != FLOAT32:
             narrow = Matrix(target.tensor.dtype, sum_.rows, sum_.columns, Role.SUM, sum_.scope)
             tile = build.emit(Op.CAST, narrow, tile)
-        target.access(Op.TILE_STORE, Value(tile), *at, clamped)
+        target.access(Op.TILE_STORE, Value(tile), *at, clamped=False)

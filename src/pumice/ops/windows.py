@@ -54,19 +54,19 @@ def conv(x: Value, weights: Value, sliding: Sliding, groups: int = 1) -> Value:
 
 
 def max_pool(x: Value, sliding: Sliding) -> Value:
-    return _pool("maximum", x, sliding, identity("maximum", x.dtype), identity("maximum", x.dtype))
+    return _pool("maximum", x, sliding, identity("maximum", x.dtype))
 
 
-def average_pool(x: Value, sliding: Sliding, *, count_padding: bool, count_overhang: bool) -> Value:
-    total = _pool("add", x, sliding, 0, 0)
+def average_pool(x: Value, sliding: Sliding, *, count_padding: bool) -> Value:
+    """What overhangs the padding is never counted, as in PyTorch and onnxruntime."""
+    total = _pool("add", x, sliding, 0)
     padded = any(pair != _NONE for pair in sliding.padding)
-    if (count_padding or not padded) and (count_overhang or not sliding.overhang):
+    if not sliding.overhang and (count_padding or not padded):
         return total / sizes.product(sliding.extents)
-    ones = full((1, 1, *x.shape[2:]), 1, x.dtype)
-    return total / _pool("add", ones, sliding, int(count_padding), int(count_overhang))
+    return total / _pool("add", full((1, 1, *x.shape[2:]), 1, x.dtype), sliding, int(count_padding))
 
 
-def _pool(function: str, x: Value, sliding: Sliding, padding: float, beyond: float) -> Value:
+def _pool(function: str, x: Value, sliding: Sliding, padding: float) -> Value:
     window = sliding.window(x, first_axis=2)
     padded = pad(x, (_NONE, _NONE, *sliding.padding), padding)
     if sliding.overhang:
@@ -76,6 +76,6 @@ def _pool(function: str, x: Value, sliding: Sliding, padding: float, beyond: flo
             last = sizes.ceil_divide(size - span, stride) * stride
             starts_inside = last < size - sliding.padding[axis - 2][1]
             extra.append((0, last + span - size if starts_inside else 0))
-        padded = pad(padded, extra, beyond)
+        padded = pad(padded, extra, identity(function, x.dtype))
     within = range(x.ndim, x.ndim + len(window.axes))
     return reduce(function, apply(window, padded), within, keepdims=False)

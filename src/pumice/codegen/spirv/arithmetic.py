@@ -45,7 +45,7 @@ _CONVERSIONS = {
     "if": Opcode.ConvertSToF,
     "uf": Opcode.ConvertUToF,
 }
-_CONTRACTIBLE = {Opcode.FAdd, Opcode.FSub, Opcode.FMul, Opcode.FDiv, Opcode.FConvert}
+_CONTRACTIBLE = {Opcode.FAdd, Opcode.FSub, Opcode.FMul, Opcode.FDiv}
 
 
 def opcode_for(op: Op, dtype: DType) -> Opcode:

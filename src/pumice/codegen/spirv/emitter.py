@@ -18,7 +18,7 @@ from pumice.codegen.spirv.grammar import (
 )
 from pumice.codegen.spirv.interface import Interface
 from pumice.codegen.spirv.module import SCOPES, Function, Module, Section, text
-from pumice.core.dtypes import BOOL, UINT32
+from pumice.core.dtypes import BOOL, FLOAT16, UINT32
 from pumice.core.features import Features
 from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, TileAccess, walk
 from pumice.ir.types import VECTOR_BYTES, Element, Matrix, Memory, Scope, bytes_of, dtype_of
@@ -49,6 +49,9 @@ def emit(kernel: Kernel, features: Features) -> bytes:
     for size in sorted(dtype.itemsize for dtype in kernel.dtypes & features.strict_floats):
         module.require(Capability.SignedZeroInfNanPreserve)
         state(Opcode.ExecutionMode, main.id, ExecutionMode.SignedZeroInfNanPreserve, 8 * size)
+    if FLOAT16 in kernel.dtypes and features.rounds_halves:
+        module.require(Capability.RoundingModeRTE)
+        state(Opcode.ExecutionMode, main.id, ExecutionMode.RoundingModeRTE, 16)
     return module.assemble()
 
 

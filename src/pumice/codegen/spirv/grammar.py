@@ -137,6 +137,7 @@ class Capability(IntEnum):
     StorageBuffer16BitAccess = 4433
     StorageBuffer8BitAccess = 4448
     SignedZeroInfNanPreserve = 4466
+    RoundingModeRTE = 4467
     VulkanMemoryModel = 5345
     PhysicalStorageBufferAddresses = 5347
     CooperativeMatrixPerElementOperationsNV = 5432
@@ -161,6 +162,7 @@ class Decoration(IntEnum):
 class ExecutionMode(IntEnum):
     LocalSize = 17
     SignedZeroInfNanPreserve = 4461
+    RoundingModeRTE = 4462
 
 
 class ExecutionModel(IntEnum):

@@ -90,11 +90,7 @@ def average_pool(
     strides: Ints = (),
 ) -> Value:
     sliding = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    # The specification does not say whether what `ceil_mode` adds counts as padding. PyTorch, which
-    # writes such nodes, leaves it out. It has no dilated form, and there ONNX's own test counts it.
-    padding = bool(count_include_pad)
-    overhang = padding and any(dilation > 1 for dilation in dilations)
-    return ops.average_pool(x, sliding, count_padding=padding, count_overhang=overhang)
+    return ops.average_pool(x, sliding, count_padding=bool(count_include_pad))
 
 
 @operator("GlobalAveragePool")

@@ -157,6 +157,9 @@ class PhysicalDevice:
             multiprocessors=cores or {"discrete": 32, "software": 2}.get(kind, 8),
             unified_memory=kind in ("integrated", "software"),
             strict_floats=frozenset(d for d in strict if properties[f"{preserve}{8 * d.itemsize}"]),
+            rounds_halves=bool(properties["shaderRoundingModeRTEFloat16"])
+            and properties["roundingModeIndependence"]
+            != vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE,
             subgroup_size=subgroup,
             subgroup_matrix=matrix,
             workgroup_matrices=self._workgroup_matrices() if matrix else (),

@@ -47,7 +47,7 @@ class Recorder:
 class VulkanRecording:
     def __init__(self, recorder: Recorder, levels: Sequence[Level]) -> None:
         self._recorder, self._queue = recorder, recorder.queue
-        self._alive: list[object] = [levels]
+        self._alive: set[Buffer] = set()
         self._barriers = max(0, len(levels) - 1)
         programs = [c.program for level in levels for c in level if isinstance(c, Dispatch)]
         self._dispatches = len(programs)
@@ -89,6 +89,7 @@ class VulkanRecording:
         check(ended, "recording")
 
     def _copy(self, copy: Copy, new: Structures) -> None:
+        self._alive.update(region.buffer for region in copy)
         source, target = copy.source.buffer.handle, copy.target.buffer.handle
         span = new(
             "VkBufferCopy",
@@ -101,12 +102,13 @@ class VulkanRecording:
     def _dispatch(self, dispatch: Dispatch, pipeline: Pipeline) -> None:
         api, buffer = self._queue.api, self._buffer
         addresses = [region.buffer.handle.address + region.offset for region in dispatch.regions]
+        self._alive.update([region.buffer for region in dispatch.regions])
         arguments = pipeline.arguments.pack(*addresses, *dispatch.scalars)
         if pipeline.spills:
             block = self._recorder.allocate(len(arguments))
             assert block.host is not None
             block.host.data[:] = arguments
-            self._alive.append(block)
+            self._alive.add(block)
             arguments = _ADDRESS.pack(block.handle.address)
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
         api.vkCmdPushConstants(buffer, self._recorder.layout, stage, 0, len(arguments), arguments)
