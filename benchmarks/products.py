@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.timing import Stopwatch, median_seconds, relative_error
 from pumice import ops
 from pumice.compiler import Function, Options, Parameter
-from pumice.runtime.discovery import open_device
+from pumice.runtime.discovery import open_device, resolve
 
 _REPEATS = 10
 _TOLERANCES = {"float32": 3e-6, "float16": 1e-3}
@@ -41,7 +41,7 @@ def _ours(device, features, a, b):
 
 
 def run(options):
-    device, size = open_device(options.device), options.size
+    device, size = open_device(resolve(options.device)), options.size
     whole = device.features
     smaller = [replace(whole, workgroup_matrices=())]
     smaller.append(replace(smaller[0], subgroup_matrix=None))

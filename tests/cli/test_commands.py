@@ -66,7 +66,11 @@ def test_run_matches_files_to_inputs(pumice, files):
         ("run m.onnx both.npz a=a.npy", "'a' is given twice"),
         ("run m.onnx short.npy b.npy", "cannot read 'short.npy'"),
         ("run m.onnx objects.npy b.npy", "Python objects"),
-        ("run m.onnx m.onnx b.npy", "not .npy, .npz or a readable picture"),
+        ("run m.onnx b.png b.npy", "float32 [n, 4], which is no picture"),
+        ("run open.onnx b.png", "--layout chw or --layout hwc"),
+        ("run open.onnx m.onnx --layout chw", "not .npy, .npz or a readable picture"),
+        ("run m.onnx both.npz --output out.npy", "must be a .npz file"),
+        ("run m.onnx both.npz --scale nan", "--scale takes numbers"),
         ("run m.onnx both.npz --device cuda:3", "no device 'cuda:3'"),
         ("run m.onnx both.npz --output both.npz", "would overwrite"),
         ("run m.onnx both.npz --output no/out.npz", "folder that exists"),
@@ -77,6 +81,8 @@ def test_run_matches_files_to_inputs(pumice, files):
 )
 def test_a_mistake_is_one_line(pumice, line, message):
     Path("short.npy").write_bytes(Path("a.npy").read_bytes()[:-5])
+    Image.fromarray(PIXELS).save("b.png")
+    Path("open.onnx").write_bytes(model("(float[n,h,w,c] x) => (float[n,h,w,c] y) { y = Neg(x) }"))
     np.save("objects.npy", np.array([{}]))
     (error,) = pumice(line, status=1).splitlines()
     assert error.startswith("error: ") and message in error
@@ -111,15 +117,20 @@ def test_pictures_take_the_inputs_layout_and_statistics(pumice):
     assert_close(planes, ((PIXELS / 255 - [0.1, 0.2, 0.3]) / 0.5).transpose(2, 0, 1)[None])
     assert_close(fitted(pumice, "uint8[1,6,8,3]", picture), PIXELS[None])
     assert_close(
-        fitted(pumice, "float[6,8]", picture, "--scale 1"), np.asarray(picture.convert("L"))
+        fitted(pumice, "float[6,8]", picture, "--scale 2/2"), np.asarray(picture.convert("L"))
     )
     assert_close(fitted(pumice, "uint8[6,6,3]", picture, "--crop"), PIXELS[:, 1:7])
     assert fitted(pumice, "float16[1,1,28,20]", picture).shape == (1, 1, 28, 20)
-    assert fitted(pumice, "float[n,c,h,w]", picture, "--resize 10x12").shape == (1, 3, 10, 12)
+    assert fitted(pumice, "float[n,c,h,w]", picture, "--resize 10x12 --layout chw").shape == (
+        1,
+        3,
+        10,
+        12,
+    )
 
 
 def test_pictures_as_people_save_them(pumice):
-    grey, declared = PIXELS[..., 0], "uint8[h,w]"
+    grey, declared = PIXELS[..., 0], "uint8[6,8]"
     assert_close(fitted(pumice, declared, Image.fromarray(grey.astype(np.uint16) * 257)), grey)
     assert_close(fitted(pumice, declared, Image.fromarray(grey).convert("P")), grey)
     assert_close(

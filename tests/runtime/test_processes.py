@@ -65,10 +65,10 @@ def test_a_thread_can_compile_after_the_main_one_has_ended():
 
 def test_a_forked_worker_is_told_what_to_do():
     done = python("""
-        session = pumice.InferenceSession(source)
-        session.run(None, feeds)
+        session, large = pumice.InferenceSession(source), {"x": np.zeros(2**21, np.float32)}
+        session.run(None, large)
         if not (child := os.fork()):
-            attempts = lambda: session.run(None, feeds), lambda: pumice.InferenceSession(source)
+            attempts = lambda: session.run(None, large), lambda: pumice.InferenceSession(source)
             for attempt in attempts:
                 try:
                     attempt()

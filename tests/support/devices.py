@@ -73,7 +73,7 @@ class CheckedDevice:
 
     def __init__(self, features, guarded):
         self.features, self.info, self._guarded = features, real().info, guarded
-        self.allocate, self.upload = real().allocate, real().upload
+        self.require, self.allocate, self.upload = real().require, real().allocate, real().upload
         self.levels = None
 
     def compile(self, kernel, features):

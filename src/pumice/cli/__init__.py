@@ -1,5 +1,6 @@
 """The `pumice` command."""
 
+import io
 import sys
 import warnings
 from typing import Any
@@ -31,8 +32,10 @@ def _warn(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main() -> None:
     warnings.showwarning = _warn
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's names may be in any script
     try:
         app(prog_name="pumice")
-    except (Error, MemoryError) as error:
+    except (Error, MemoryError, OSError) as error:
         _say("error", str(error) or "out of memory")
         sys.exit(1)

@@ -1,11 +1,8 @@
 """Turns the command line's files and sizes into a model's inputs."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from tokenize import TokenError
 from typing import Annotated
 
 import numpy as np
@@ -14,7 +11,7 @@ import typer
 from pumice.cli.pictures import Fitting, read_picture
 from pumice.compiler import Parameter
 from pumice.core import dtypes
-from pumice.core.dtypes import NDArray
+from pumice.core.dtypes import BFLOAT16, FLOAT32, NDArray
 from pumice.core.errors import InputError, MissingFileError
 
 Feeds = dict[str, NDArray]
@@ -41,7 +38,7 @@ def split_name(argument: str, parameters: Sequence[Parameter]) -> tuple[str | No
     """Both a name and a path may hold "=", so the model's names and the disk decide."""
     for parameter in sorted(parameters, key=lambda parameter: -len(parameter.name)):
         if argument.startswith(f"{parameter.name}=") and not os.path.exists(argument):
-            return parameter.name, Path(argument[len(parameter.name) + 1 :]).expanduser()
+            return parameter.name, Path(os.path.expanduser(argument[len(parameter.name) + 1 :]))
     name, _, rest = argument.partition("=")
     if rest and not os.path.exists(argument) and os.path.exists(rest):
         known = ", ".join(repr(parameter.name) for parameter in parameters)
@@ -59,7 +56,11 @@ def read_inputs(
     def give(name: str, data: NDArray | Path) -> None:
         if name in feeds:
             raise InputError(f"input {name!r} is given twice")
-        feeds[name] = read_picture(data, by_name[name], fitting) if isinstance(data, Path) else data
+        if isinstance(data, Path):
+            data = read_picture(data, by_name[name], fitting)
+        elif name in by_name and (by_name[name].dtype, data.dtype) == (BFLOAT16, FLOAT32):
+            data = data.astype(BFLOAT16)  # NumPy's files have no bfloat16
+        feeds[name] = data
 
     for name, path in (split_name(argument, parameters) for argument in arguments):
         if not os.path.exists(path):
@@ -94,8 +95,10 @@ def _read_arrays(path: Path) -> NDArray | Feeds:
     try:
         with path.open("rb") as file:
             stored = np.load(file)
-            return stored if isinstance(stored, np.ndarray) else dict(stored)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenError) as error:
+            if isinstance(stored, np.ndarray):
+                return stored
+            return {key: np.asarray(stored[key]) for key in stored}
+    except Exception as error:  # from the zip, zlib and header parsers
         reason = "it holds something else, or Python objects" if "pickle" in str(error) else error
         raise InputError(f"cannot read {str(path)!r} as NumPy arrays: {reason}") from None
 

@@ -27,7 +27,7 @@ class Layout(StrEnum):
 class Fitting:
     """The input becomes `(pixel * scale - mean) / deviation`, with pixels from 0 to 255."""
 
-    scale: float | None = None
+    scale: tuple[float, ...] | None = None
     mean: tuple[float, ...] = (0,)
     deviation: tuple[float, ...] = (1,)
     layout: Layout | None = None
@@ -47,11 +47,12 @@ def read_picture(path: Path, parameter: Parameter, fitting: Fitting) -> NDArray:
     pixels = _resized(picture, (width, height), fitting.crop).reshape(height, width, channels)
 
     is_float = dtypes.is_float(parameter.dtype)
-    for name, numbers in (("mean", fitting.mean), ("deviation", fitting.deviation)):
+    scale = fitting.scale or (1 / 255 if is_float else 1,)
+    settings = {"scale": scale, "mean": fitting.mean, "deviation": fitting.deviation}
+    for name, numbers in settings.items():
         if len(numbers) not in (1, channels):
             raise InputError(f"--{name} has {len(numbers)} numbers, for {channels} channels")
-    scale = fitting.scale if fitting.scale is not None else 1 / 255 if is_float else 1
-    values = (pixels * scale - fitting.mean) / fitting.deviation
+    values = (pixels * np.array(scale) - fitting.mean) / fitting.deviation
     if not is_float:
         values, (least, greatest) = np.rint(values), dtypes.limits(parameter.dtype)
         if values.min() < least or values.max() > greatest:
@@ -64,16 +65,17 @@ def read_picture(path: Path, parameter: Parameter, fitting: Fitting) -> NDArray:
 def _axes(parameter: Parameter, layout: Layout | None) -> tuple[str, tuple[int | str | None, ...]]:
     """A letter for each axis of the input, and the sizes that the model declares for them."""
     shape = (None,) * 4 if parameter.shape is None else parameter.shape
-    if len(shape) == 2:
+    if len(shape) == 2 and all(isinstance(size, int) and size > 1 for size in shape):
         return "hw", shape
-    if len(shape) not in (3, 4):
+    if len(shape) not in (3, 4) or 0 in shape:
         raise InputError(f"input {parameter.name!r} is {parameter}, which is no picture")
     if layout is None:
         first, last = shape[-3] in _MODES, shape[-1] in _MODES
-        if first and last:
-            raise InputError(f"input {parameter.name!r} is {parameter}: say which --layout it has")
-        if len(shape) == 3 and not first and not last:
-            return "nhw", shape
+        if first == last:
+            raise InputError(
+                f"input {parameter.name!r} is {parameter}: "
+                "say where its channels are, with --layout chw or --layout hwc"
+            )
         layout = Layout.hwc if last else Layout.chw
     return f"n{layout}"[-len(shape) :], shape
 
@@ -88,19 +90,19 @@ def _open(path: Path, mode: str) -> "Image":
     try:
         with Image.open(path) as stored:
             picture = ImageOps.exif_transpose(stored)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        if picture.mode.startswith("I;16") or (picture.mode, stored.format) == ("I", "PPM"):
+            # `convert` would clip these to 255.
+            picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+        elif picture.mode in ("I", "F"):
+            raise ValueError("its 32-bit pixels have no known range")
+        if mode != "RGBA" and picture.has_transparency_data:
+            white = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        return picture.convert(mode)
+    except Exception as error:  # each decoder has errors of its own
         raise InputError(
             f"{str(path)!r} is not .npy, .npz or a readable picture: {error}"
         ) from None
-    if picture.mode.startswith("I;16"):  # `convert` would clip these to 255
-        picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
-    elif picture.mode in ("I", "F"):
-        raise InputError(f"{str(path)!r} has 32-bit pixels of unknown range: pass them as .npy")
-    if mode != "RGBA" and picture.has_transparency_data:
-        picture = Image.alpha_composite(
-            Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
-        )
-    return picture.convert(mode)
 
 
 def _resized(picture: "Image", size: tuple[int, int], crop: bool) -> NDArray:

@@ -1,8 +1,8 @@
 """`pumice run`."""
 
-import math
 import os
 import zipfile
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
 
@@ -38,7 +38,9 @@ def run(
     ] = None,
     precision: models.PrecisionOption = models.Precision.high,
     optimize: models.OptimizeOption = True,
-    scale: Annotated[float | None, _picture_option("1/255 for a float input, else 1.")] = None,
+    scale: Annotated[
+        str | None, _picture_option("1/255 for a float input, else 1.", "NUMBER")
+    ] = None,
     mean: Annotated[str, _picture_option("One number, or one a channel.", "R,G,B")] = "0",
     deviation: Annotated[str, _picture_option("One number, or one a channel.", "R,G,B")] = "1",
     layout: Annotated[Layout | None, _picture_option("Where the shape leaves it open.")] = None,
@@ -49,7 +51,8 @@ def run(
     means, deviations = _numbers("--mean", mean), _numbers("--deviation", deviation)
     if 0 in deviations:
         raise InputError("--deviation cannot be 0")
-    fitting = Fitting(scale, means, deviations, layout, _size(resize), crop)
+    scales = None if scale is None else _numbers("--scale", scale)
+    fitting = Fitting(scales, means, deviations, layout, _size(resize), crop)
     session = models.open_session(model, device, precision, optimize)
     parameters = session._model.inputs
     if output is not None:
@@ -70,12 +73,9 @@ def run(
 
 def _numbers(option: str, text: str) -> tuple[float, ...]:
     try:
-        numbers = tuple(map(float, text.split(",")))
-    except ValueError:
-        numbers = (math.nan,)
-    if not all(map(math.isfinite, numbers)):
-        raise InputError(f"{option} takes numbers with commas between them, got {text!r}")
-    return numbers
+        return tuple(float(Fraction(part)) for part in text.split(","))
+    except (ValueError, ArithmeticError):
+        raise InputError(f"{option} takes numbers with commas between them, got {text!r}") from None
 
 
 def _size(text: str | None) -> tuple[int, int] | None:
@@ -105,14 +105,16 @@ def _summary(array: NDArray) -> str:
 
 
 def _check_target(target: Path, sources: list[Path]) -> None:
-    if not os.path.isdir(target.parent) or os.path.isdir(target):
-        raise InputError(f"--output {str(target)!r} must name a file in a folder that exists")
+    is_other = os.path.exists(target) and not os.path.isfile(target)
+    if target.suffix.lower() != ".npz" or is_other or not os.path.isdir(target.parent):
+        raise InputError(f"--output {str(target)!r} must be a .npz file in a folder that exists")
     if os.path.exists(target) and any(os.path.exists(s) and s.samefile(target) for s in sources):
         raise InputError(f"--output {str(target)!r} would overwrite the model or an input")
 
 
 def _save(target: Path, outputs: Feeds) -> None:
     """As `np.savez`, which cannot take every name; and an older file survives a failure."""
+    target = Path(os.path.realpath(target))
     draft = target.with_name(f".{os.getpid()}.npz.tmp")
     try:
         with zipfile.ZipFile(draft, "w") as archive:

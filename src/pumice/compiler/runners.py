@@ -119,7 +119,10 @@ class _Workspace:
                 self.blocks.pop(block, None)
                 # Growing by half at least, sizes that creep up do not record everything each time.
                 roomy = max(size, min(held * 3 // 2, device.features.max_allocation))
-                self.blocks[block] = device.allocate(roomy, block[0])
+                try:
+                    self.blocks[block] = device.allocate(roomy, block[0])
+                except OutOfMemoryError:
+                    self.blocks[block] = device.allocate(size, block[0])
 
 
 class GpuRunner:
@@ -141,6 +144,7 @@ class GpuRunner:
         return report_gpu(self.schedule(shaped), shaped.shape)
 
     def run(self, shaped: Shaped, arrays: Sequence[NDArray]) -> list[NDArray]:
+        self._device.require()  # a forked process shares its parent's mapped memory
         try:
             workspace = self._idle.pop()
         except IndexError:

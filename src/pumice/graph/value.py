@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import numpy as np
 
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import INT32, INT64, DType, NDArray
-from pumice.core.errors import ShapeError
+from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import Shape, Size, Sym, describe
 from pumice.graph import primitives as p
 from pumice.graph.functions import FUNCTIONS
@@ -20,6 +21,8 @@ from pumice.graph.functions import FUNCTIONS
 SMALL = 4096
 """A constant of up to this many elements is computed as soon as it is described."""
 _MOST_SIZES = 64
+_MOST_AXES = 32
+_MOST_ELEMENTS = 2**48
 
 _origin: ContextVar[str] = ContextVar("origin", default="")
 _known: weakref.WeakValueDictionary[Hashable, Value] = weakref.WeakValueDictionary()
@@ -40,6 +43,10 @@ class Value:
     def __init__(self, primitive: p.Primitive, inputs: tuple[Value, ...]) -> None:
         self.primitive, self.inputs = primitive, inputs
         self.shape, self.dtype = primitive.infer(inputs)
+        if len(self.shape) > _MOST_AXES:
+            raise UnsupportedError(f"a tensor may have {_MOST_AXES} axes, not {len(self.shape)}")
+        if math.prod(max(1, sizes.current(size)) for size in self.shape) > _MOST_ELEMENTS:
+            raise UnsupportedError(f"a tensor of shape {describe(self.shape)} is too large")
         self.origin = _origin.get()
         self.footprint = self._footprint()
         """For a constant, how many stored elements it comes from. Otherwise None."""

@@ -2,6 +2,7 @@
 
 import graphlib
 import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,16 +62,14 @@ def load(source: str | os.PathLike[str] | bytes) -> Model:
 
 def _read(path: Path) -> bytes:
     try:
-        if path.stat().st_size >= _LARGEST_FILE:
-            raise ModelError(f"{str(path)!r} is not an ONNX file: those are under 2 GiB")
-        return path.read_bytes()
+        if path.stat().st_size < _LARGEST_FILE:
+            return path.read_bytes()
     except FileNotFoundError:
         raise MissingFileError(f"the model file {str(path)!r} does not exist") from None
     except (OSError, ValueError) as error:
-        if isinstance(error, ModelError):
-            raise
         reason = getattr(error, "strerror", None) or error
         raise ModelError(f"cannot read the model {str(path)!r}: {reason}") from None
+    raise ModelError(f"{str(path)!r} is not an ONNX file: those are under 2 GiB")
 
 
 def _parse(name: str, data: bytes) -> onnx.ModelProto:
@@ -103,6 +102,8 @@ def _find_handlers(name: str, proto: onnx.ModelProto) -> list[registry.Handler]:
     handlers, missing = [], dict[str, str]()
     for node in proto.graph.node:
         is_default = node.domain in _DEFAULT_DOMAINS
+        if is_default and not opset:
+            raise ModelError(f"{name} does not say which opset it uses")
         if is_default and opset < registry.OLDEST_OPSET and _changed_since(node.op_type, opset):
             raise UnsupportedError(
                 f"{name} uses {node.op_type} as it was in opset {opset}, and Pumice needs "
@@ -125,6 +126,10 @@ def _convert(
 ) -> Model:
     if graph.sparse_initializer:
         raise UnsupportedError("sparse initialisers are not supported")
+    for declared in (graph.initializer, graph.input):
+        for tensor_name, times in Counter(item.name for item in declared).items():
+            if times > 1:
+                raise ModelError(f"{tensor_name!r} is defined {times} times")
     initializers = {t.name: constant(read_tensor(t, folder)) for t in graph.initializer}
     inputs = tuple(_parameter(info) for info in graph.input if info.name not in initializers)
     outputs = tuple(map(_parameter, graph.output))
@@ -136,6 +141,8 @@ def _convert(
 
 
 def _parameter(info: onnx.ValueInfoProto) -> Parameter:
+    if not isinstance(info.name, str):  # protobuf gives bytes for what is not UTF-8
+        raise ModelError(f"the name {info.name!r} is damaged")
     if not info.type.HasField("tensor_type"):
         kind = info.type.WhichOneof("value")
         if kind is None:
@@ -174,6 +181,8 @@ def _trimmed(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _attribute(attribute: AttributeProto, label: str, folder: Path | None) -> Any:
+    if attribute.ref_attr_name:
+        raise ModelError(f"{label} refers to an attribute of a function, but is in none")
     match attribute.type:
         case AttributeProto.INT | AttributeProto.FLOAT:
             return onnx.helper.get_attribute_value(attribute)

@@ -11,7 +11,7 @@ import numpy as np
 from pumice.compiler import Function, Options, Parameter, Precision, Report
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
-from pumice.core.errors import InputError
+from pumice.core.errors import InputError, UnsupportedError
 from pumice.onnx.loader import load
 from pumice.onnx.tensors import type_name
 from pumice.onnx.translate import translate
@@ -46,10 +46,10 @@ class InferenceSession:
         optimize: bool = True,
     ) -> None:
         options = Options(precision, optimize)
-        self._device = discovery.resolve(device)
         self._model = load(model)
+        self._device = discovery.resolve(device, warn=True)
         self._names = tuple(output.name for output in self._model.outputs)
-        gpu = discovery.open_device(device)
+        gpu = discovery.open_device(self._device)
         self._function = Function(partial(translate, self._model), self._model.inputs, gpu, options)
 
     @property
@@ -64,9 +64,14 @@ class InferenceSession:
         return [_describe(parameter) for parameter in self._model.outputs]
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: None = None,
     ) -> list[NDArray]:
         """The named outputs, or all of them for None, as new arrays."""
+        if run_options is not None:
+            raise UnsupportedError("run_options must be None")
         return self._function(self._select(output_names), self._arrays(input_feed))
 
     def _report(self, input_feed: Mapping[str, Any]) -> Report:
@@ -91,6 +96,8 @@ class InferenceSession:
             )
         names = [parameter.name for parameter in parameters]
         if unknown := [name for name in feed if name not in names]:
+            if unknown[0] in self._model.initializers:
+                raise UnsupportedError(f"{unknown[0]!r} is a weight, which a feed cannot override")
             raise InputError(f"the model has no input {unknown[0]!r}; it has {_listed(names)}")
         if len(feed) < len(names):
             missing = ", ".join(f"{p.name!r} ({p})" for p in parameters if p.name not in feed)

@@ -19,9 +19,8 @@ _DTYPES: dict[int, DType] = {
 
 
 class MissingWeightsError(MissingFileError):
-    def __init__(self, path: Path, location: str) -> None:
-        super().__init__(f"the model's weights are in {str(path)!r}, which does not exist")
-        self.location = location
+    location = ""
+    """Relative to the model's folder."""
 
 
 def dtype_of(element_type: int) -> DType:
@@ -43,22 +42,20 @@ def type_name(dtype: DType) -> str:
 
 def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> NDArray:
     dtype = dtype_of(tensor.data_type)
-    try:
-        if min(tensor.dims, default=0) < 0:
-            raise ValueError("a size is negative")
-        if uses_external_data(tensor):
-            return _read_external(tensor, dtype, folder)
-        return numpy_helper.to_array(tensor)
-    except (ValueError, OverflowError, OSError) as error:
-        if isinstance(error, ModelError | MissingFileError):
-            raise
-        shape = f"{dtype}{list(tensor.dims)}"
-        raise ModelError(f"the data of tensor {tensor.name!r} is not a {shape}: {error}") from None
-
-
-def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) -> NDArray:
+    problem = f"the data of tensor {tensor.name!r} is not a {dtype}{list(tensor.dims)}"
+    if min(tensor.dims, default=0) < 0:
+        raise ModelError(f"{problem}: a size is negative")
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
+    path = _locate(entries.get("location", ""), folder) if uses_external_data(tensor) else None
+    try:
+        if path is None:
+            return numpy_helper.to_array(tensor)
+        return _read_external(path, entries, dtype, math.prod(tensor.dims)).reshape(tensor.dims)
+    except (ValueError, OverflowError, OSError) as error:
+        raise ModelError(f"{problem}: {error}") from None
+
+
+def _locate(location: str, folder: Path | None) -> Path:
     if folder is None:
         raise ModelError(
             f"the weights are in another file, {location!r}: load the model by its path"
@@ -68,9 +65,19 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) 
     if relative.anchor or ".." in relative.parts:
         raise ModelError(f"the weights' file {location!r} lies outside the model's folder")
     path = folder / relative
-    if not path.is_file():
-        raise MissingWeightsError(path, relative.as_posix())
-    count, offset = math.prod(tensor.dims), int(entries.get("offset", 0))
-    if offset < 0 or offset + count * dtype.itemsize > path.stat().st_size:
-        raise ValueError(f"{location!r} is too short")
-    return np.fromfile(path, dtype, count, offset=offset).reshape(tensor.dims)
+    if not os.path.isfile(path):
+        error = MissingWeightsError(f"the model's weights are in {str(path)!r}, which is missing")
+        error.location = relative.as_posix()
+        raise error
+    return path
+
+
+def _read_external(path: Path, entries: dict[str, str], dtype: DType, count: int) -> NDArray:
+    offset, length = int(entries.get("offset", 0)), count * dtype.itemsize
+    if int(entries.get("length", length)) != length:
+        raise ValueError(f"the model gives it {entries['length']} bytes")
+    if offset < 0 or offset + length > path.stat().st_size:
+        raise ValueError(
+            f"{path.name!r} is too short: an unfinished download, or a Git LFS pointer"
+        )
+    return np.fromfile(path, dtype, count, offset=offset)

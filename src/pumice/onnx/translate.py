@@ -29,6 +29,9 @@ def translate(model: Model, selection: tuple[str, ...], inputs: list[Value]) -> 
         if any(name and name in needed for name in node.outputs[len(results) :]):
             raise UnsupportedError(f"{node.label}: output {len(results)} is not supported")
         values.update(zip(node.outputs, results, strict=False))
+    for output in model.outputs:
+        if output.name in selection and (found := values[output.name].dtype) != output.dtype:
+            raise ModelError(f"output {output.name!r} is declared {output.dtype}, but is {found}")
     return [values[name] for name in selection]
 
 

@@ -33,8 +33,8 @@ class Sliding:
                 f"the window {list(self.extents)}, its strides, dilations and padding "
                 f"do not match the spatial axes of {describe(x.shape)}"
             )
-        if min(map(min, settings)) < 1:
-            raise ShapeError("a window's sizes, strides and dilations must be positive")
+        if not all(0 < number < 2**31 for setting in settings for number in setting):
+            raise ShapeError("a window's sizes, strides and dilations must be from 1 to 2^31 - 1")
         return p.Window(tuple(range(first_axis, first_axis + rank)), *settings)
 
 

@@ -89,6 +89,9 @@ class Device(Protocol):
     @property
     def features(self) -> Features: ...
 
+    def require(self) -> None:
+        """Raise unless this process may use the device. A forked one may not."""
+
     def allocate(self, size: int, place: Place) -> Buffer: ...
 
     def upload(self, array: NDArray) -> Buffer:

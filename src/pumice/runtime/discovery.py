@@ -39,7 +39,7 @@ def problems() -> list[str]:
     return [*survey.problems, *([] if best_gpu() else vulkan.explain_absence(survey))]
 
 
-def resolve(name: str) -> DeviceInfo:
+def resolve(name: str, *, warn: bool = False) -> DeviceInfo:
     """The device that `name` stands for. "auto" follows PUMICE_DEVICE where that is set."""
     origin = ""
     if name == "auto" and (chosen := os.environ.get("PUMICE_DEVICE", "").strip()):
@@ -47,7 +47,11 @@ def resolve(name: str) -> DeviceInfo:
     if name == "cpu":
         return CPU
     if name == "auto":
-        return best_gpu() or CPU
+        gpu = best_gpu()
+        if gpu is None and warn and _first_warning.acquire(blocking=False):
+            message = "Pumice found no GPU, and runs on the CPU. `pumice devices` says why."
+            warnings.warn(message, NoGpuWarning, stacklevel=3)
+        return gpu or CPU
     for device in devices():
         if device.id == name:
             return device
@@ -58,13 +62,6 @@ def resolve(name: str) -> DeviceInfo:
     )
 
 
-def open_device(name: str) -> Device | None:
-    """The GPU that `name` stands for, or None for `cpu`."""
-    info = resolve(name)
-    if info is not CPU:
-        return vulkan.open_device(info.id)
-    asked_for = name == "cpu" or os.environ.get("PUMICE_DEVICE", "").strip() == "cpu"
-    if not asked_for and _first_warning.acquire(blocking=False):
-        message = "Pumice found no GPU, and runs on the CPU. `pumice devices` says why."
-        warnings.warn(message, NoGpuWarning, stacklevel=3)
-    return None
+def open_device(info: DeviceInfo) -> Device | None:
+    """None for `cpu`, which needs no runtime."""
+    return None if info is CPU else vulkan.open_device(info.id)

@@ -18,7 +18,7 @@ from pumice.codegen.spirv.grammar import (
 )
 from pumice.codegen.spirv.interface import Interface
 from pumice.codegen.spirv.module import SCOPES, Function, Module, Section, text
-from pumice.core.dtypes import BOOL, FLOAT16, UINT32
+from pumice.core.dtypes import BOOL, FLOAT16, FLOAT64, UINT32
 from pumice.core.features import Features
 from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, TileAccess, walk
 from pumice.ir.types import VECTOR_BYTES, Element, Matrix, Memory, Scope, bytes_of, dtype_of
@@ -51,7 +51,8 @@ def emit(kernel: Kernel, features: Features) -> bytes:
         state(Opcode.ExecutionMode, main.id, ExecutionMode.SignedZeroInfNanPreserve, 8 * size)
     if FLOAT16 in kernel.dtypes and features.rounds_halves:
         module.require(Capability.RoundingModeRTE)
-        state(Opcode.ExecutionMode, main.id, ExecutionMode.RoundingModeRTE, 16)
+        for bits in (16, 64) if FLOAT64 in kernel.dtypes else (16,):  # some devices tie the two
+            state(Opcode.ExecutionMode, main.id, ExecutionMode.RoundingModeRTE, bits)
     return module.assemble()
 
 

@@ -31,8 +31,11 @@ class VulkanDevice:
         on_host = partial(self.allocate, place=Place.HOST)
         self._recorder = Recorder(self._queue, self._pipelines.layout, on_host)
 
-    def allocate(self, size: int, place: Place) -> Buffer:
+    def require(self) -> None:
         self._queue.require()
+
+    def allocate(self, size: int, place: Place) -> Buffer:
+        self.require()
         if size > self.features.max_allocation:
             raise OutOfMemoryError(
                 f"{self.info.id} cannot allocate {format_bytes(size)} at once: "
@@ -57,9 +60,9 @@ class VulkanDevice:
         return buffer
 
     def compile(self, kernel: Kernel, features: Features) -> Program:
-        self._queue.require()
+        self.require()
         return Program(kernel, self._pipelines.compile(kernel, features))
 
     def record(self, levels: Sequence[Level]) -> Recording:
-        self._queue.require()
+        self.require()
         return VulkanRecording(self._recorder, levels)

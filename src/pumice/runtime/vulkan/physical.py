@@ -157,9 +157,7 @@ class PhysicalDevice:
             multiprocessors=cores or {"discrete": 32, "software": 2}.get(kind, 8),
             unified_memory=kind in ("integrated", "software"),
             strict_floats=frozenset(d for d in strict if properties[f"{preserve}{8 * d.itemsize}"]),
-            rounds_halves=bool(properties["shaderRoundingModeRTEFloat16"])
-            and properties["roundingModeIndependence"]
-            != vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE,
+            rounds_halves=self._rounds_halves(),
             subgroup_size=subgroup,
             subgroup_matrix=matrix,
             workgroup_matrices=self._workgroup_matrices() if matrix else (),
@@ -167,6 +165,12 @@ class PhysicalDevice:
                 "cooperativeMatrixWorkgroupScopeReservedSharedMemory", 0
             ),
         )
+
+    def _rounds_halves(self) -> bool:
+        widths = (16, 64) if "shaderFloat64" in self.enabled else (16,)
+        tied = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
+        offered = all(self.properties[f"shaderRoundingModeRTEFloat{bits}"] for bits in widths)
+        return offered and self.properties["roundingModeIndependence"] != tied
 
     @property
     def can_pin_subgroups(self) -> bool:

@@ -72,11 +72,12 @@ class Queue:
                 check(api.vkResetFences(device, 1, fence), "resetting a fence")
                 check(api.vkQueueSubmit(self._queue, 1, submit, fence[0]), "submitting work")
             deadline = time.perf_counter() + _POLL_SECONDS
-            while api.vkGetFenceStatus(device, fence[0]) == vk.VK_NOT_READY:
+            while (status := api.vkGetFenceStatus(device, fence[0])) == vk.VK_NOT_READY:
                 if time.perf_counter() > deadline:
-                    break
-            check(api.vkWaitForFences(device, 1, fence, True, _FOREVER), "running kernels")
-        except KeyboardInterrupt:
+                    # A wait may succeed on a lost device, so the status has the last word.
+                    check(api.vkWaitForFences(device, 1, fence, True, _FOREVER), "running kernels")
+            check(status, "running kernels")
+        except BaseException:  # also whatever a signal handler raises
             self._drain()
             raise
         finally:

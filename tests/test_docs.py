@@ -1,0 +1,35 @@
+"""The docs' examples run, and what they list is current."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pumice.onnx import operators, registry  # noqa: F401
+from tests.support.running import model
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = [
+    pytest.param(code, id=page.name)
+    for page in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_example(code, tmp_path):
+    text = """(float[n,3,224,224] input) => (float[n,3] logits) {
+        pooled = GlobalAveragePool(input)  logits = Flatten(pooled)
+    }"""
+    (tmp_path / "model.onnx").write_bytes(model(text))
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_list_of_operators():
+    listed = (ROOT / "docs/onnx.md").read_text("utf-8").split("From opset 7 on:\n\n")[1]
+    assert re.findall(r"\w+", listed.split("\n\n")[0]) == sorted(registry.HANDLERS)
