@@ -25,6 +25,12 @@ class Encoder(torch.nn.Module):
         return self.bert(input_ids=input_ids, attention_mask=mask).last_hidden_state
 
 
+def _pictures(random, count):
+    """Noise around a colour for each picture. Pure noise would give them all the same result."""
+    colours = random.standard_normal((count, 3, 1, 1), np.float32)
+    return colours + random.standard_normal((count, 3, 224, 224), np.float32)
+
+
 def build(name, dtype, attention="eager"):
     """Eager attention makes the export that onnxruntime runs fastest."""
     torch.manual_seed(0)
@@ -46,14 +52,14 @@ def build(name, dtype, attention="eager"):
             torch.nn.init.uniform_(module.weight, 0.2, 0.4)
             torch.nn.init.uniform_(module.bias, 0.1, 0.5)
     with torch.no_grad():
-        model(torch.randn(4, 3, 224, 224))
+        model(torch.from_numpy(_pictures(np.random.default_rng(0), 8)))
     return model.eval().to(getattr(torch, dtype))
 
 
 def feeds(name, dtype, batch, tokens=TOKENS):
     random = np.random.default_rng(batch)
     if name not in _TEXT:
-        return {"x": random.standard_normal((batch, 3, 224, 224)).astype(dtype)}
+        return {"x": _pictures(random, batch).astype(dtype)}
     mask = np.arange(tokens) < random.integers(tokens // 2, tokens + 1, (batch, 1))
     return {
         "input_ids": random.integers(0, 30000, (batch, tokens)),

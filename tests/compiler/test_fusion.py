@@ -155,3 +155,13 @@ def test_a_chain_of_ten_thousand_nodes(profile, optimize):
     assert results[0] == 1 + sum(i % 7 + 2 for i in range(10_000))
     assert work["dispatches"] == 10_000 if not optimize else work["dispatches"] < 100
     assert work["kernels_compiled"] <= 3
+
+
+def test_operands_that_are_pinned_late_still_count_against_the_budget():
+    def function(x):
+        parts = [x * (n + 2) for n in range(12)]
+        weights = ops.constant(normal(4, 4))
+        return ops.concat([ops.concat(parts, 0), *(ops.matmul(part, weights) for part in parts)], 0)
+
+    x = normal(2, 4)
+    assert_close(Compiled(function, "small")(x), Compiled(function, "cpu")(x))

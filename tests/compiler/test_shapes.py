@@ -74,3 +74,31 @@ def test_a_tensor_past_the_limit_is_refused_before_anything_is_allocated():
     compiled = Compiled(lambda x: ops.broadcast_to(x, (40_000, 20_000)) + 1, "gpu")
     with pytest.raises(pumice.UnsupportedError, match=r"3\.0 GiB is over the limit of 2\.0 GiB"):
         compiled(normal(1, 20_000))
+
+
+def test_an_input_that_decides_a_shape_is_known_by_its_own_shape_too():
+    body = (
+        "r = ReduceMin<axes=[0]>(s)  m = ReduceMax(r)  u = Reshape(m, one)  y = ConstantOfShape(u)"
+    )
+    loaded = session(model(f"(int64[a,b] s) => (float[?] y) {{ {body} }}", 13, one=[1]), "cpu")
+    for shape in ((2, 3), (3, 2)):
+        assert loaded.run(None, {"s": np.arange(1, 7).reshape(shape)})[0].shape == shape[1:]
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_sizes_as_data_and_deeply_nested_sizes(profile):
+    def function(x):
+        size, rest = x.shape[0], x
+        for _ in range(30):
+            rest = ops.slice_axis(rest, 0, rest.shape[0] // 10, rest.shape[0])
+        large = ops.constant([size], x.dtype) * 10**9 + 2**40
+        return size - x + large, rest + 1, ops.slice_axis(x, 0, 1, size, 2**40) + 1
+
+    compiled = Compiled(function, profile, symbolic=True)
+    for size in (900, 1000):
+        x = rest = np.arange(size)
+        for _ in range(30):
+            rest = rest[len(rest) // 10 :]
+        expected = (size - x + size * 10**9 + 2**40, rest + 1, x[1:2] + 1)
+        for result, right in zip(compiled(x), expected, strict=True):
+            assert_close(result, right)

@@ -109,3 +109,12 @@ def test_a_cast_rounds_even_inside_a_kernel(profile, narrow):
 def test_more_workgroups_than_one_axis_holds(profile):
     x = np.arange(65_540 * 256 + 1, dtype=np.int32) if profile == "gpu" else np.arange(9999)
     assert_close(Compiled(lambda v: v + 1, profile)(x), x + 1)
+
+
+def test_whole_results_are_exact(profile):
+    n, k = np.arange(1, 400, dtype=np.float32)[:, None], np.arange(1, 320, dtype=np.float32)
+    assert (Compiled(lambda a, b: a / b, profile)(n * k, k) == n).all()
+    assert (Compiled(lambda v: ops.elementwise("sqrt", v), profile)(k * k) == k).all()
+    power = Compiled(ops.power, profile)
+    assert power(np.float32([10] * 8), k[:8] - 1).tolist() == [10**i for i in range(8)]
+    assert (power(k[:8] ** 2, np.float32([0.5] * 8)) == k[:8]).all()

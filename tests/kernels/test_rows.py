@@ -98,3 +98,17 @@ def test_reducing_nothing_gives_the_identity(profile):
     compiled = Compiled(lambda v: [ops.reduce(name, v, [1]) for name in names], profile)
     results = compiled(np.zeros((2, 0), np.float32))
     np.testing.assert_array_equal(results, [[[n]] * 2 for n in (0, 1, -np.inf, np.inf)])
+
+
+def test_the_mean_of_large_integers(profile):
+    assert Compiled(lambda v: ops.mean(v, [0]), profile)(np.int32([2**30] * 4)) == 2**30
+
+
+def test_squares_of_a_float16_product_do_not_overflow(profile):
+    def norm(a, b):
+        product = ops.matmul(a, b)
+        return ops.elementwise("sqrt", ops.reduce("add", product * product, [1]))
+
+    a, b = normal(2, 8, dtype="float16") * 100, normal(8, 16, dtype="float16")
+    expected = np.linalg.norm(a.astype(float) @ b, axis=1, keepdims=True)
+    assert_close(Compiled(norm, profile)(a, b), expected)

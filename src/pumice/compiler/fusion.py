@@ -72,6 +72,8 @@ class Group:
     """For each member that may have to be stored, its uses from outside the group."""
     per_element: set[Value] = field(default_factory=set)
     """The members of a reduction's group that have the size of its input, not of its result."""
+    only_reduced: set[Value] = field(default_factory=set)
+    """The members that feed nothing but reductions."""
 
 
 @dataclass
@@ -109,6 +111,8 @@ class _Fuser:
                 self.only_reduced.add(value)
         for value in order:
             self._visit(value)
+        for group in self.groups:
+            group.only_reduced = self.only_reduced.intersection(group.members)
 
     def _only_reduces(self, user: Value) -> bool:
         reduces = isinstance(user.primitive, p.Reduce)
@@ -179,6 +183,7 @@ class _Fuser:
             self._pin(value)
 
     def _pin(self, value: Value) -> None:
+        self._fit(value)  # what it is made of may have been pinned since, each a buffer more
         load = self._load([value])
         group = Group(
             len(self.groups), value, [value], load.reads, load.size, {value: self.uses[value]}

@@ -25,7 +25,9 @@ class Storage:
         self._outputs = {base(output) for output in outputs}
         products = [group for group in groups if is_product(group.anchor)]
         self._operands = {source(x) for group in products for x in group.anchor.inputs}
-        self._results = {member for group in products for member in group.members}
+        self._results = {
+            member for group in products for member in set(group.members) - group.only_reduced
+        }
 
     def is_half(self, dtype: DType) -> bool:
         """Whether a product of `dtype` may round its operands to float16."""

@@ -48,6 +48,10 @@ def name_sizes(
     return pattern, {symbol: size for (_, size), symbol in symbols.items()}
 
 
+def _contents(array: NDArray) -> tuple[tuple[int, ...], bytes]:
+    return array.shape, array.tobytes()
+
+
 class Trace:
     def __init__(
         self,
@@ -57,14 +61,14 @@ class Trace:
     ) -> None:
         self.pattern, _ = name_sizes(parameters, [array.shape for array in arrays])
         self.scope = Scope()
-        self.peeked: dict[int, bytes] = {}
+        self.peeked: dict[int, tuple[tuple[int, ...], bytes]] = {}
         """The data of the inputs that the trace depends on."""
         self.inputs = []
         held = list(arrays)
         peeked = self.peeked
 
         def peek(position: int) -> NDArray:
-            peeked[position] = held[position].tobytes()
+            peeked[position] = _contents(held[position])
             return held[position]
 
         for position, (parameter, array) in enumerate(zip(parameters, arrays, strict=True)):
@@ -79,7 +83,7 @@ class Trace:
         held.clear()
 
     def agrees(self, arrays: Sequence[NDArray]) -> bool:
-        return all(arrays[position].tobytes() == data for position, data in self.peeked.items())
+        return all(_contents(arrays[position]) == data for position, data in self.peeked.items())
 
     def admits(self, pattern: Pattern, bindings: Bindings, arrays: Sequence[NDArray]) -> bool:
         return pattern == self.pattern and self.scope.admits(bindings) and self.agrees(arrays)

@@ -177,16 +177,21 @@ def by_position(term: Term) -> tuple[tuple[Monomial, Term], ...]:
 
 def evaluate(term: Term, values: Mapping[str | int, int]) -> int:
     """The value of `term`, given that of each symbol and index by name."""
-    if isinstance(term, int):
-        return term
+    return term if isinstance(term, int) else _evaluate(term, values, {})
+
+
+def _evaluate(term: Term, values: Mapping[str | int, int], known: dict[Atom, int]) -> int:
     total = 0
-    for factors, coefficient in term.terms:
+    for factors, coefficient in terms(term):
         for atom in factors:
             if isinstance(atom, Symbol | Index):
                 coefficient *= values[atom.name]
-            else:
-                both = divmod(evaluate(atom.dividend, values), evaluate(atom.divisor, values))
-                coefficient *= both[isinstance(atom, Remainder)]
+                continue
+            if atom not in known:  # `n - n // 10`, nested, holds each level twice
+                dividend = _evaluate(atom.dividend, values, known)
+                both = divmod(dividend, _evaluate(atom.divisor, values, known))
+                known[atom] = both[isinstance(atom, Remainder)]
+            coefficient *= known[atom]
         total += coefficient
     return total
 

@@ -8,13 +8,14 @@ call whose sizes pass the same guards.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from pumice.core import algebra
 from pumice.core.algebra import Expr, Term
 
+T = TypeVar("T")
 Bindings: TypeAlias = Mapping[str | int, int]
 
 LEAST_SYMBOLIC = 2
@@ -62,7 +63,16 @@ class Scope:
         return answer
 
     def admits(self, bindings: Bindings) -> bool:
-        return all(guard.holds(bindings) for guard in self.guards)
+        return all(guard.holds(bindings) for guard in list(self.guards))  # compiling adds some
+
+
+def _on_sizes(method: Callable[[Sym, Size], T]) -> Callable[[Sym, Size], T]:
+    """Leave an operand that is no size, such as a tensor, to its own reflected method."""
+
+    def checked(self: Sym, other: Size) -> Any:
+        return method(self, other) if isinstance(other, int | Sym) else NotImplemented
+
+    return checked
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,27 +99,34 @@ class Sym:
             return NotImplemented
         return self.scope.decide(self.expr - term(other), equality=True)
 
+    @_on_sizes
     def __ge__(self, other: Size) -> bool:
         return self.scope.decide(self.expr - term(other), equality=False)
 
+    @_on_sizes
     def __le__(self, other: Size) -> bool:
         return self.scope.decide(term(other) - self.expr, equality=False)
 
+    @_on_sizes
     def __lt__(self, other: Size) -> bool:
         return not self >= other
 
+    @_on_sizes
     def __gt__(self, other: Size) -> bool:
         return not self <= other
 
+    @_on_sizes
     def __add__(self, other: Size) -> Size:
         return self.scope.wrap(self.expr + term(other))
 
+    @_on_sizes
     def __sub__(self, other: Size) -> Size:
         return self.scope.wrap(self.expr - term(other))
 
     def __rsub__(self, other: int) -> Size:
         return self.scope.wrap(other - self.expr)
 
+    @_on_sizes
     def __mul__(self, other: Size) -> Size:
         return self.scope.wrap(self.expr * term(other))
 
@@ -122,12 +139,14 @@ class Sym:
     def __abs__(self) -> Size:
         return self if self >= 0 else -self
 
+    @_on_sizes
     def __floordiv__(self, other: Size) -> Size:
         return self._divide(self, other)[0]
 
     def __rfloordiv__(self, other: int) -> Size:
         return self._divide(other, self)[0]
 
+    @_on_sizes
     def __mod__(self, other: Size) -> Size:
         return self._divide(self, other)[1]
 

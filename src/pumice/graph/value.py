@@ -21,6 +21,7 @@ from pumice.graph.functions import FUNCTIONS
 SMALL = 4096
 """A constant of up to this many elements is computed as soon as it is described."""
 _MOST_SIZES = 64
+_MOST_SCALE = 2**20
 _MOST_AXES = 32
 _MOST_ELEMENTS = 2**48
 
@@ -205,6 +206,9 @@ def _fold(value: Value) -> Value | None:
             result = primitive.evaluate(arrays, int)
         case _:
             return None
+    symbols = (size.expr for size in np.ravel(result) if isinstance(size, Sym))
+    if any(abs(scale) > _MOST_SCALE for expr in symbols for _, scale in expr.terms):
+        return None  # that is data, not a size, and may need more than a size's 32 bits
     return constant(result, value.dtype)
 
 
@@ -213,11 +217,9 @@ def apply(primitive: p.Primitive, *inputs: Value) -> Value:
     if (known := _known.get(key)) is not None:
         return known
     value = Value(primitive, inputs)
-    if not isinstance(primitive, p.Elementwise) and any(size == 0 for size in value.shape):
+    if value.is_empty or (not isinstance(primitive, p.Elementwise) and 0 in value.shape):
         shape = tuple(0 if size == 0 else size for size in value.shape)
         return Value(p.Broadcast(shape), (constant(np.zeros((1,) * len(shape), value.dtype)),))
-    if value.is_empty:
-        return full(value.shape, 0, value.dtype)
     return _fold(value) or _known.setdefault(key, value)
 
 

@@ -12,6 +12,7 @@ from pumice.ir.kernel import Op
 from pumice.lang.value import Number, Value, apply, constant, fma, select
 
 _LOG2_E = math.log2(math.e)
+_MULTIPLIED_BITS = 5
 _TANH = (-0.333333284, 0.133327827, -0.0538524948, 0.0210036356, -0.00610494148)
 _ERF = (
     *(1.12837911, -0.37612626, 0.112835974, -0.0268543288),
@@ -71,17 +72,25 @@ def minimum(a: Value, b: Value) -> Value:
     return select((a < b) | isnan(a) if a.dtype.kind == "f" else a < b, a, b)
 
 
+def _refined(estimate: Value, residual: Value, slope: Value) -> Value:
+    """One Newton step. A GPU's 21 / 7 may be just under 3, which `floor` then turns into 2."""
+    better = fma(residual, slope, estimate)
+    return select((residual != 0.0) & (absolute(better) < math.inf), better, estimate)
+
+
 def divide(a: Value, b: Value) -> Value:
     """Integers round towards zero, and a zero divisor gives 0."""
     if a.dtype.kind == "f":
-        return a / b
+        quotient = a / b
+        return _refined(quotient, fma(-quotient, b, a), 1.0 / b)
     minus_one = b == -1 if a.dtype.kind == "i" else False  # the least integer would overflow
     quotient = apply(Op.DIVIDE, a, select((b == 0) | minus_one, 1, b))
     return select(b == 0, 0, select(minus_one, -a, quotient))
 
 
 def sqrt(x: Value) -> Value:
-    return apply(Op.SQRT, x)
+    root = apply(Op.SQRT, x)
+    return _refined(root, fma(-root, root, x), 0.5 / root)
 
 
 def floor(x: Value) -> Value:
@@ -126,6 +135,16 @@ def log(x: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     magnitude, is_whole = absolute(x), floor(y) == y
     result = select((y == 0.0) | (magnitude == 1.0), 1.0, exp(y * log(magnitude)))
+    # The common powers come out exact where they can: 10^3 must not be 999.9999.
+    count, product, square = absolute(y).cast(UINT32), constant(1.0, x.dtype), magnitude
+    for bit in range(_MULTIPLIED_BITS):
+        product, square = (
+            select((count >> bit & 1) == 1, product * square, product),
+            square * square,
+        )
+    product = select(y < 0.0, divide(constant(1.0, x.dtype), product), product)
+    result = select(is_whole & (absolute(y) < 2.0**_MULTIPLIED_BITS), product, result)
+    result = select(y == 0.5, sqrt(magnitude), result)
     result = select(is_whole & (floor(y * 0.5) != y * 0.5), copysign(result, x), result)
     return select((x < 0.0) & (x > -math.inf) & ~is_whole, math.nan, result)
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
-from pumice.core import sizes
+from pumice.core import dtypes, sizes
+from pumice.core.dtypes import INT64
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, full, identity
+from pumice.ops.arithmetic import convert
 from pumice.ops.shaping import normalize_axes, squeeze
 
 
@@ -20,5 +22,7 @@ def reduce(function: str, x: Value, axes: Iterable[int], *, keepdims: bool = Tru
 
 def mean(x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Value:
     axes = normalize_axes(axes, x.ndim)
-    result = reduce("add", x, axes) / sizes.product(x.shape[axis] for axis in axes)
+    wide = convert(x, INT64) if dtypes.is_integer(x.dtype) and x.dtype.itemsize < 8 else x
+    total = reduce("add", wide, axes)
+    result = convert(total / sizes.product(x.shape[axis] for axis in axes), x.dtype)
     return result if keepdims else squeeze(result, axes)

@@ -42,8 +42,8 @@ def slice_axis(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> V
     """The elements that `range(start, stop, step)` names. Nothing is clamped or wrapped."""
     distance = stop - start if step > 0 else start - stop
     length = sizes.ceil_divide(distance, abs(step)) if distance > 0 else 0
-    if sizes.term(length) == 1:
-        step = 1
+    if abs(step) > 1 and length == 1:  # a step that is never taken may be of any size
+        length = step = 1
     if step == 1 and sizes.term(length) == sizes.term(x.shape[axis]):
         return x
     return apply(p.Slice(axis, start, step, length), x)

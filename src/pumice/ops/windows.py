@@ -47,9 +47,12 @@ def conv(x: Value, weights: Value, sliding: Sliding, groups: int = 1) -> Value:
         )
     space = range(2, x.ndim)
     x = pad(permute(x, (0, *space, 1)), (_NONE, *sliding.padding, _NONE))
-    result = apply(p.Conv(window, groups), x, permute(weights, (*space, 1, 0)))
-    if x.is_empty:
-        result = full(result.shape, 0, x.dtype)
+    primitive, operands = p.Conv(window, groups), (x, permute(weights, (*space, 1, 0)))
+    result = (
+        full(primitive.infer(operands)[0], 0, x.dtype)
+        if x.is_empty
+        else apply(primitive, *operands)
+    )
     return permute(result, (0, x.ndim - 1, *range(1, x.ndim - 1)))
 
 

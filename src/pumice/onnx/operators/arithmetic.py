@@ -74,7 +74,7 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
 
 @operator("Clip", since=11)
 def clip(x: Value, least: Value | None = None, greatest: Value | None = None) -> Value:
-    return ops.clip(x, least, greatest)
+    return ops.clip(x, *(bound and ops.reshape(bound, ()) for bound in (least, greatest)))
 
 
 @operator("Clip", until=10)
