@@ -1,5 +1,6 @@
 """What is paid for each dispatch, and for each new shape."""
 
+import gc
 import time
 
 import numpy as np
@@ -37,6 +38,7 @@ def _new_lengths(options, batch):
     session = pumice.InferenceSession(path, device=options.device)
     for tokens in (12, 20, 31):
         session.run(None, models.feeds("minilm", "float32", batch, tokens))
+    gc.collect()  # or a full collection, of all that PyTorch imports, falls due in one timed call
     before, extra, checks = pumice.stats()["kernels_compiled"], [], []
     for tokens in np.random.default_rng(0).permutation(range(32, 513))[:40].tolist():
         feed, start = models.feeds("minilm", "float32", batch, tokens), time.perf_counter()
