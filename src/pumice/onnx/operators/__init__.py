@@ -1,5 +1,7 @@
 """What ONNX adds to `ops`: names, attributes, and the differences between opsets."""
 
-from pumice.onnx.operators import arithmetic, indexing, network, reduction, shaping, windows
+import importlib
+import pkgutil
 
-__all__ = ["arithmetic", "indexing", "network", "reduction", "shaping", "windows"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
