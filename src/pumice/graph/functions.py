@@ -28,6 +28,13 @@ def _divide(a: NDArray, b: NDArray) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _power(x: NDArray, y: NDArray) -> Any:
+    """A negative power of an integer rounds towards zero."""
+    if x.dtype.kind != "i":
+        return np.power(x, y)
+    return np.where(y < 0, np.where(abs(x) == 1, np.power(x, y & 1), 0), np.power(x, y * (y > 0)))
+
+
 def _divide_sizes(a: Size, b: Size) -> Size:
     if b == 0:
         return 0
@@ -69,13 +76,20 @@ FUNCTIONS = {
     "absolute": Function(np.absolute, "if", abs),
     "maximum": Function(np.maximum, "bif", max),
     "minimum": Function(np.minimum, "bif", min),
-    "power": Function(np.power, "f"),
+    "power": Function(_power, "if"),
     "sqrt": Function(np.sqrt, "f"),
     "exp": Function(np.exp, "f"),
     "log": Function(np.log, "f"),
     "tanh": Function(np.tanh, "f"),
     "erf": Function(_erf, "f"),
+    "sin": Function(np.sin, "f"),
+    "cos": Function(np.cos, "f"),
+    "atan": Function(np.arctan, "f"),
     "floor": Function(np.floor, "f"),
+    "round": Function(np.rint, "f"),
+    "fmod": Function(np.fmod, "f"),
+    "shift_left": Function(np.left_shift, "i"),
+    "shift_right": Function(np.right_shift, "i"),
     "isnan": Function(np.isnan, "f", is_test=True),
     "equal": Function(np.equal, "bif", operator.eq, is_test=True),
     "less": Function(np.less, "if", operator.lt, is_test=True),

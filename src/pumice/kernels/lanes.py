@@ -13,7 +13,7 @@ from pumice.core.algebra import Atom, Index, Monomial, Quotient, Symbol, Term
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT32
 from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels import formula as f
-from pumice.lang import maths
+from pumice.lang import maths, trigonometry
 from pumice.lang.memory import rounded
 from pumice.lang.value import Condition, Position, Value
 
@@ -32,7 +32,14 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "log": maths.log,
     "tanh": maths.tanh,
     "erf": maths.erf,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "atan": trigonometry.atan,
     "floor": maths.floor,
+    "round": maths.round_even,
+    "fmod": maths.fmod,
+    "shift_left": maths.shift_left,
+    "shift_right": maths.shift_right,
     "isnan": maths.isnan,
     "equal": operator.eq,
     "less": operator.lt,

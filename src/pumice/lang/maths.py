@@ -7,12 +7,13 @@ import math
 from collections.abc import Sequence
 
 from pumice.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64
-from pumice.core.errors import UnsupportedError
 from pumice.ir.kernel import Op
+from pumice.lang.frontend import function
 from pumice.lang.value import Number, Value, apply, constant, fma, select
 
 _LOG2_E = math.log2(math.e)
 _MULTIPLIED_BITS = 5
+_ERF_TERMS = 110
 _TANH = (-0.333333284, 0.133327827, -0.0538524948, 0.0210036356, -0.00610494148)
 _ERF = (
     *(1.12837911, -0.37612626, 0.112835974, -0.0268543288),
@@ -25,39 +26,38 @@ _LOG2_ERFC = (
 _TWICE_ATANH = (2.0, 0.666668177, 0.399747878, 0.299258947)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total
 
 
-def _single(name: str, x: Value) -> None:
-    if x.dtype != FLOAT32:
-        raise UnsupportedError(f"{name} of {x.dtype} on a GPU")
+def fraction_bits(x: Value) -> int:
+    return 23 if x.dtype == FLOAT32 else 52
 
 
-def _bits(x: Value) -> tuple[Value, int]:
+def bits_of(x: Value) -> tuple[Value, int]:
     """A float as an unsigned integer, and the mask of its sign."""
     return x.bitcast(UINT32 if x.dtype == FLOAT32 else UINT64), 1 << 8 * x.dtype.itemsize - 1
 
 
 def isnan(x: Value) -> Value:
     """By its bits: a driver may assume that `x != x` is false."""
-    bits, sign = _bits(x)
+    bits, sign = bits_of(x)
     return (bits & sign - 1) > (0x7F800000 if x.dtype == FLOAT32 else 0x7FF << 52)
 
 
 def absolute(x: Value) -> Value:
     if x.dtype.kind != "f":
         return select(x < 0, -x, x)
-    bits, sign = _bits(x)
+    bits, sign = bits_of(x)
     return (bits & sign - 1).bitcast(x.dtype)
 
 
 def copysign(magnitude: Value, x: Value) -> Value:
-    bits, sign = _bits(x)
-    return (_bits(absolute(magnitude))[0] | bits & sign).bitcast(x.dtype)
+    bits, sign = bits_of(x)
+    return (bits_of(absolute(magnitude))[0] | bits & sign).bitcast(x.dtype)
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -97,6 +97,53 @@ def floor(x: Value) -> Value:
     return apply(Op.FLOOR, x)
 
 
+def round_even(x: Value) -> Value:
+    """By adding a number that has no fraction. Lavapipe's own is wrong for large float64."""
+    magnitude, whole = absolute(x), 2.0 ** fraction_bits(x)
+    return select(magnitude < whole, copysign((magnitude + whole) - whole, x), x)
+
+
+@function
+def fmod(a: Value, b: Value) -> Value:
+    """Exact, by long division: `a - trunc(a / b) * b` is not."""
+    rest, unit, fraction = absolute(a), absolute(b), fraction_bits(a)
+    high, low = ((bits_of(x)[0] >> fraction).cast(UINT32) for x in (rest, unit))
+    steps = select(rest >= unit, high - low + select(low == 0, fraction, 1), 0)
+    multiple = unit
+    for _ in range(steps):
+        multiple = multiple * 2.0 if multiple * 2.0 <= rest else multiple
+    for _ in range(steps):
+        rest = rest - multiple if rest >= multiple else rest
+        multiple = multiple * 0.5 if multiple > unit else unit
+    return select(absolute(a) < math.inf and unit > 0.0, copysign(rest, a), math.nan)
+
+
+def _shift_count(count: Value) -> tuple[Value, Value]:
+    """Whether `count` is within the width, and a count that is. Others are undefined on a GPU."""
+    most = 8 * count.dtype.itemsize - 1
+    valid = (count >= 0) & (count <= most)
+    return valid, select(valid, count, most)
+
+
+def shift_left(x: Value, count: Value) -> Value:
+    valid, count = _shift_count(count)
+    return select(valid, x << count, 0)
+
+
+def shift_right(x: Value, count: Value) -> Value:
+    valid, count = _shift_count(count)
+    return select(valid, x >> count, x >> count >> 1)
+
+
+@function
+def _integer_power(x: Value, y: Value) -> Value:
+    result, square, count = constant(1, x.dtype), x, y
+    for _ in range(8 * x.dtype.itemsize):
+        result = result * square if (count & 1) == 1 else result
+        square, count = square * square, count >> 1
+    return select(y < 0 and absolute(x) != 1, 0, result)
+
+
 def exp2(x: Number) -> Value:
     return apply(Op.EXP2, x)
 
@@ -108,7 +155,7 @@ def exp(x: Value) -> Value:
     whole = floor(fma(bounded, _LOG2_E, 0.5))
     # ln 2 in two parts, the first so short that its product is exact.
     rest = fma(whole, -1.9082149292705877e-10, fma(whole, -0.6931471803691238, bounded))
-    result = _polynomial(rest, [1 / math.factorial(n) for n in range(14)])
+    result = polynomial(rest, [1 / math.factorial(n) for n in range(14)])
     exponent = whole.cast(INT32)
     for part in (exponent >> 1, exponent - (exponent >> 1)):  # 2^exponent may not be normal
         result *= ((part + 1023).cast(INT64) << 52).bitcast(FLOAT64)
@@ -118,7 +165,10 @@ def exp(x: Value) -> Value:
 def log(x: Value) -> Value:
     """Vulkan's own has only an absolute bound near 1, and no rule for 0 and below."""
     single = x.dtype == FLOAT32
-    whole, fraction, least = (INT32, 23, 2.0**-126) if single else (INT64, 52, 2.0**-1022)
+    (whole, least), fraction = (
+        (INT32, 2.0**-126) if single else (INT64, 2.0**-1022),
+        fraction_bits(x),
+    )
     tiny = x < least
     bits = select(tiny, x * 2.0**fraction, x).bitcast(whole)
     # This leaves a mantissa between the roots of 1/2 and of 2.
@@ -127,12 +177,14 @@ def log(x: Value) -> Value:
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     series = _TWICE_ATANH if single else [2 / (2 * n + 1) for n in range(11)]
     octaves = select(tiny, exponent - fraction, exponent).cast(x.dtype)
-    result = fma(octaves, math.log(2), ratio * _polynomial(ratio * ratio, series))
+    result = fma(octaves, math.log(2), ratio * polynomial(ratio * ratio, series))
     special = select(x == 0.0, -math.inf, select(x < 0.0, math.nan, x))
     return select((x > 0.0) & (x < math.inf), result, special)
 
 
 def power(x: Value, y: Value) -> Value:
+    if x.dtype.kind != "f":
+        return _integer_power(x, y)
     magnitude, is_whole = absolute(x), floor(y) == y
     result = select((y == 0.0) | (magnitude == 1.0), 1.0, exp(y * log(magnitude)))
     # The common powers come out exact where they can: 10^3 must not be 999.9999.
@@ -150,15 +202,27 @@ def power(x: Value, y: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    _single("tanh", x)
     magnitude, square = absolute(x), x * x
-    near = fma(magnitude * square, _polynomial(square, _TANH), magnitude)
-    far = 1.0 - 2.0 / (exp2(select(magnitude > 10.0, 10.0, magnitude) * (2 * _LOG2_E)) + 1.0)
+    if x.dtype == FLOAT32:
+        near = fma(magnitude * square, polynomial(square, _TANH), magnitude)
+    else:
+        near = constant(19.0, x.dtype)
+        for odd in range(17, 0, -2):  # Lambert's continued fraction
+            near = square / near + float(odd)
+        near = magnitude / near
+    far = 1.0 - 2.0 / (exp(select(magnitude > 20.0, 20.0, magnitude) * 2.0) + 1.0)
     return select(isnan(x), x, copysign(select(magnitude < 0.625, near, far), x))
 
 
+@function
 def erf(x: Value) -> Value:
-    _single("erf", x)
     magnitude = absolute(x)
-    far = 1.0 - exp2(_polynomial(select(magnitude > 4.0, 4.0, magnitude), _LOG2_ERFC))
-    return select(magnitude >= 1.0, copysign(far, x), x * _polynomial(x * x, _ERF))
+    if x.dtype == FLOAT32:
+        far = 1.0 - exp2(polynomial(select(magnitude > 4.0, 4.0, magnitude), _LOG2_ERFC))
+        return select(magnitude >= 1.0, copysign(far, x), x * polynomial(x * x, _ERF))
+    # The series that has only positive terms, from its last one.
+    square, total = x * x, constant(1.0, x.dtype)
+    for step in range(_ERF_TERMS):
+        total = fma(total, square / (constant(_ERF_TERMS - step, UINT32).cast(x.dtype) + 0.5), 1.0)
+    series = x * total * exp(-square) * (2 / math.sqrt(math.pi))
+    return select(magnitude > 6.0, copysign(constant(1.0, x.dtype), x), series)

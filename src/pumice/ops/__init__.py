@@ -1,17 +1,15 @@
 """Tensor functions, composed from the primitives. Every front door uses these."""
 
 from pumice.graph.value import Value, broadcast_to, constant, elementwise, full, permute, reshape
+from pumice.ops.activation import gelu, relu, sigmoid
 from pumice.ops.arithmetic import (
     cast,
     clip,
     convert,
     exp,
-    gelu,
     maximum,
     minimum,
     power,
-    relu,
-    sigmoid,
     where,
 )
 from pumice.ops.indexing import arange, gather, positions, take, take_along_axis

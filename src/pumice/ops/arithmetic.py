@@ -1,10 +1,7 @@
 """Functions of each element."""
 
-import math
-
 from pumice.core import dtypes
 from pumice.core.dtypes import DType
-from pumice.core.errors import UnsupportedError
 from pumice.graph import primitives as p
 from pumice.graph.value import (
     Operand,
@@ -45,30 +42,47 @@ def exp(x: Value) -> Value:
     return elementwise("exp", x)
 
 
-def log1p(x: Value) -> Value:
-    """For finite `x`. The last factor undoes the rounding of `1 + x`."""
-    rounded = x + 1
-    kept = rounded - 1
-    return where(elementwise("equal", kept, 0), x, elementwise("log", rounded) * (x / kept))
+def log(x: Value) -> Value:
+    return elementwise("log", x)
+
+
+def sqrt(x: Value) -> Value:
+    return elementwise("sqrt", x)
+
+
+def absolute(x: Value) -> Value:
+    return elementwise("absolute", x)
+
+
+def equal(a: Operand, b: Operand) -> Value:
+    return elementwise("equal", a, b)
+
+
+def ceil(x: Value) -> Value:
+    return -elementwise("floor", -x)
+
+
+def sign(x: Value) -> Value:
+    return where(x > 0, 1, where(x < 0, full((), 0, x.dtype) - 1, x))
+
+
+def fmod(a: Value, b: Value) -> Value:
+    """The remainder with the sign of `a`. For integers, a zero divisor gives 0."""
+    if dtypes.is_float(a.dtype):
+        return elementwise("fmod", a, b)
+    return where(equal(b, 0), b, a - a / b * b)
+
+
+def remainder(a: Value, b: Value) -> Value:
+    """The remainder with the sign of `b`."""
+    rest = fmod(a, b)
+    zero = where(b < 0, -absolute(rest), absolute(rest))
+    return where(equal(rest, 0), zero, where((rest < 0) ^ (b < 0), rest + b, rest))
 
 
 def clip(x: Value, least: Operand | None, greatest: Operand | None) -> Value:
     x = x if least is None else maximum(x, least)
     return x if greatest is None else minimum(x, greatest)
-
-
-def relu(x: Value) -> Value:
-    return maximum(x, 0)
-
-
-def sigmoid(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
-
-
-def gelu(x: Value, *, approximate: bool = False) -> Value:
-    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the left tail
-        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x)))
-    return 0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5)))
 
 
 def power(x: Value, exponent: Value) -> Value:
@@ -77,9 +91,10 @@ def power(x: Value, exponent: Value) -> Value:
     if known is not None and known.size == 1 and known.item() in range(_MOST_MULTIPLIES + 1):
         result = _whole_power(x, int(known.item()))
         return broadcast_to(result, broadcast_shapes(x.shape, exponent.shape))
-    if not dtypes.is_float(x.dtype):
-        raise UnsupportedError(f"a power of {x.dtype}, unless to a small constant")
-    return elementwise("power", x, convert(exponent, x.dtype))
+    if dtypes.is_float(x.dtype) or exponent.dtype == x.dtype:
+        return elementwise("power", x, convert(exponent, x.dtype))
+    wide = dtypes.FLOAT64 if dtypes.is_float(exponent.dtype) else dtypes.INT64
+    return cast(elementwise("power", cast(x, wide), cast(exponent, wide)), x.dtype)
 
 
 def _whole_power(x: Value, exponent: int) -> Value:

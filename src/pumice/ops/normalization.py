@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from pumice.graph.value import Value, elementwise
-from pumice.ops.arithmetic import convert, exp, log1p, where
+from pumice.ops.arithmetic import convert, exp, where
+from pumice.ops.elementary import log1p
 from pumice.ops.reduction import mean, reduce
 
 

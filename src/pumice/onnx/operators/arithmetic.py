@@ -1,5 +1,6 @@
 """Operators on each element."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
 
@@ -7,10 +8,13 @@ from pumice import ops
 from pumice.core.errors import ModelError
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
-from pumice.ops import Value
+from pumice.ops import Value, arithmetic, elementary
 
 _UNARY = {
     "Abs": "absolute",
+    "Atan": "atan",
+    "BitwiseNot": "not",
+    "Cos": "cos",
     "Erf": "erf",
     "Exp": "exp",
     "Floor": "floor",
@@ -18,12 +22,17 @@ _UNARY = {
     "Log": "log",
     "Neg": "negative",
     "Not": "not",
+    "Round": "round",
+    "Sin": "sin",
     "Sqrt": "sqrt",
     "Tanh": "tanh",
 }
 _BINARY = {
     "Add": "add",
     "And": "and",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
     "Div": "divide",
     "Equal": "equal",
     "Less": "less",
@@ -56,8 +65,18 @@ operator("Greater")(lambda a, b: a > b)
 operator("GreaterOrEqual")(lambda a, b: a >= b)
 operator("Reciprocal")(lambda x: 1 / x)
 operator("Pow")(ops.power)
-operator("Relu")(ops.relu)
-operator("Sigmoid")(ops.sigmoid)
+operator("Ceil")(arithmetic.ceil)
+operator("Sign")(arithmetic.sign)
+operator("Log1p")(elementary.log1p)
+operator("Expm1")(elementary.expm1)
+operator("Tan")(elementary.tan)
+operator("Asin")(elementary.asin)
+operator("Acos")(elementary.acos)
+operator("Sinh")(elementary.sinh)
+operator("Cosh")(elementary.cosh)
+operator("Asinh")(elementary.asinh)
+operator("Acosh")(elementary.acosh)
+operator("Atanh")(elementary.atanh)
 operator("Where")(ops.where)
 
 
@@ -82,23 +101,24 @@ def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None 
     return ops.clip(x, min, max)
 
 
-@operator("Gelu")
-def gelu(x: Value, *, approximate: str = "none") -> Value:
-    if approximate not in ("none", "tanh"):
-        raise ModelError(f"{approximate!r} is not an approximation")
-    return ops.gelu(x, approximate=approximate == "tanh")
+@operator("Mod")
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return arithmetic.fmod(a, b) if fmod else arithmetic.remainder(a, b)
 
 
-@operator("LeakyRelu")
-def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return ops.where(x < 0, x * alpha, x)
+@operator("BitShift")
+def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ModelError(f"{direction!r} is not a direction")
+    return ops.elementwise(f"shift_{direction.lower()}", x, count)
 
 
-@operator("HardSigmoid")
-def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return ops.clip(x * alpha + beta, 0, 1)
+@operator("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    below, above = (arithmetic.equal(x, sign * math.inf) for sign in (-1, 1))
+    return (below & bool(detect_negative)) | (above & bool(detect_positive))
 
 
-@operator("HardSwish")
-def hard_swish(x: Value) -> Value:
-    return x * hard_sigmoid(x, alpha=1 / 6)
+@operator("Mean")
+def mean(first: Value, *others: Value) -> Value:
+    return sum(others, first) / (1 + len(others))
