@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pumice.onnx import operators, registry  # noqa: F401
+from pumice.onnx import functions, operators, registry  # noqa: F401
 from tests.support.running import model
 
 ROOT = Path(__file__).parents[1]
@@ -32,4 +32,6 @@ def test_example(code, tmp_path):
 
 def test_the_list_of_operators():
     listed = (ROOT / "docs/onnx.md").read_text("utf-8").split("From opset 7 on:\n\n")[1]
-    assert re.findall(r"\w+", listed.split("\n\n")[0]) == sorted(registry.HANDLERS)
+    assert re.findall(r"\w+", listed.split("\n\n")[0]) == sorted(
+        {*registry.HANDLERS, *functions.BY_BODY}
+    )

@@ -10,7 +10,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import pumice
 from pumice.core import dtypes
-from pumice.onnx import operators, registry  # noqa: F401
+from pumice.onnx import functions, operators, registry  # noqa: F401
 from tests.support.running import reference, session
 
 REFUSED = {  # the parts of operators that are refused by name, as the error words them
@@ -18,7 +18,6 @@ REFUSED = {  # the parts of operators that are refused by name, as the error wor
     "Dropout": "training mode",
     "MaxPool": "output 1",
     "Pad": "padding in mode",
-    "Pow": "a power of int",
 }
 # The expected values of this one differ between releases of onnx, so onnxruntime gives them.
 UNSETTLED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
@@ -46,8 +45,10 @@ def cases():
 
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
-@pytest.mark.parametrize("name", sorted(registry.HANDLERS))
+@pytest.mark.parametrize("name", sorted({*registry.HANDLERS, *functions.BY_BODY}))
 def test_operator(name, profile):
+    if not onnx.defs.has(name):
+        pytest.skip(f"onnx {onnx.__version__} does not have {name}")
     passed = 0
     for case in cases()[name]:
         inputs, outputs = (map(as_array, data) for data in case.data_sets[0])

@@ -52,7 +52,7 @@ def inspect(
     if session.device.id == "cpu":
         say(f"{len(report.operations)} NumPy operations, none fused; {weights}.")
         return
-    count = len(session._model.nodes)
+    count = len(session._model.graph.nodes)
     say(f"{count} nodes became {len(report.operations)} dispatches and {report.barriers} barriers.")
     say(
         f"Memory: {weights}; {format_bytes(report.arena_bytes)} between kernels "

@@ -96,7 +96,7 @@ class InferenceSession:
             )
         names = [parameter.name for parameter in parameters]
         if unknown := [name for name in feed if name not in names]:
-            if unknown[0] in self._model.initializers:
+            if unknown[0] in self._model.graph.initializers:
                 raise UnsupportedError(f"{unknown[0]!r} is a weight, which a feed cannot override")
             raise InputError(f"the model has no input {unknown[0]!r}; it has {_listed(names)}")
         if len(feed) < len(names):

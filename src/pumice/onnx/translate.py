@@ -1,8 +1,11 @@
 """Turns a model's nodes into the graph."""
 
+from functools import partial
+
 from pumice.core.errors import Error, ModelError, UnsupportedError
 from pumice.graph.value import Value, originating
-from pumice.onnx.loader import Model, Node
+from pumice.onnx.graphs import Graph, Node
+from pumice.onnx.loader import Model
 
 _MALFORMED = (
     AttributeError,
@@ -16,29 +19,52 @@ _MALFORMED = (
 
 
 def translate(model: Model, selection: tuple[str, ...], inputs: list[Value]) -> list[Value]:
-    """The outputs that `selection` names. Nodes that they do not need are passed over."""
-    values = dict(model.initializers)
-    values.update((p.name, value) for p, value in zip(model.inputs, inputs, strict=True))
+    """The outputs that `selection` names."""
+    results = _run(model.graph, selection, {}, *inputs)
+    declared = {output.name: output.dtype for output in model.outputs}
+    for name, result in zip(selection, results, strict=True):
+        if result.dtype != declared[name]:
+            raise ModelError(f"output {name!r} is declared {declared[name]}, but is {result.dtype}")
+    return results
+
+
+def _run(
+    graph: Graph,
+    selection: tuple[str, ...],
+    outer: dict[str, Value],
+    *inputs: Value,
+    within: str = "",
+) -> list[Value]:
+    """Nodes that `selection` does not need are passed over. `within` labels them all."""
+    values = {name: outer[name] for name in graph.captures} | graph.initializers
+    values.update(zip(graph.inputs, inputs, strict=True))
     needed, nodes = set(selection), []
-    for node in reversed(model.nodes):
-        if not needed.isdisjoint(filter(None, node.outputs)):
-            needed.update(node.inputs)
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.needs)
             nodes.append(node)
     for node in reversed(nodes):
-        results = _call(node, [values[name] if name else None for name in node.inputs])
-        if any(name and name in needed for name in node.outputs[len(results) :]):
+        results = _call(node, values, within or node.label)
+        if not needed.isdisjoint(node.outputs[len(results) :]):
             raise UnsupportedError(f"{node.label}: output {len(results)} is not supported")
-        values.update(zip(node.outputs, results, strict=False))
-    for output in model.outputs:
-        if output.name in selection and (found := values[output.name].dtype) != output.dtype:
-            raise ModelError(f"output {output.name!r} is declared {output.dtype}, but is {found}")
+        values.update(
+            (name, x) for name, x in zip(node.outputs, results, strict=False) if x is not None
+        )
     return [values[name] for name in selection]
 
 
-def _call(node: Node, operands: list[Value | None]) -> list[Value]:
+def _call(node: Node, values: dict[str, Value], origin: str) -> list[Value | None]:
+    operands = [values[name] if name else None for name in node.inputs]
+    attributes = {
+        name: partial(_run, value, value.outputs, values) if isinstance(value, Graph) else value
+        for name, value in node.attributes.items()
+    }
     try:
-        with originating(node.label):
-            results = node.handler.function(*operands, **node.attributes)
+        with originating(origin):
+            results = node.handler(*operands, **attributes)
+        if isinstance(results, Graph):
+            inner = iter(_run(results, results.outputs, {}, *filter(None, operands), within=origin))
+            return [next(inner) if name else None for name in node.outputs]
     except Error as error:
         raise type(error)(f"{node.label}: {error}") from None
     except _MALFORMED as error:  # handlers trust the specification, and a file need not follow it

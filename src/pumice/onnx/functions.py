@@ -1,0 +1,180 @@
+"""Expands functions: those that a model defines, and the bodies that define some operators."""
+
+import graphlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from pumice.core.errors import ModelError, UnsupportedError
+from pumice.graph.value import Value
+
+_Key = tuple[str, str, str]
+
+MOST_NODES = 1_000_000
+"""After expansion. Functions that call each other twice double a model at each level."""
+MOST_NESTED = 100
+
+BY_BODY = frozenset(
+    {
+        "BlackmanWindow",
+        "HammingWindow",
+        "HannWindow",
+        "Shrink",
+        "NegativeLogLikelihoodLoss",
+        "SoftmaxCrossEntropyLoss",
+        "GeGLU",
+        "SwiGLU",
+        "GroupedMatMul",
+        "CausalConvWithState",
+        "Pack",
+        "Unpack",
+    }
+)
+"""The operators that fuse as well from ONNX's own definition as they would from a handler."""
+
+
+def has_body(operator: str, opset: int) -> bool:
+    return operator in BY_BODY and onnx.defs.has(
+        operator, min(opset, onnx.defs.onnx_opset_version())
+    )
+
+
+def default_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    return max((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default=0)
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those of subgraphs, which protobuf lets nest only some thirty deep."""
+    for node in nodes:
+        yield node
+        for inner in _subgraphs(node):
+            yield from all_nodes(inner.node)
+
+
+def inline(graph: onnx.GraphProto, functions: Sequence[onnx.FunctionProto]) -> None:
+    """Replace each call of one of `functions` by its nodes.
+
+    onnx's own inliner drops the defaults of attributes.
+    """
+    if functions:
+        table = {(f.domain, f.name, f.overload): f for f in functions}
+        _check_expansion(graph, table)
+        _Inliner(table).expand(graph)
+
+
+def _callee(node: onnx.NodeProto) -> _Key:
+    return node.domain, node.op_type, node.overload
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (
+        a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH and not a.ref_attr_name
+    )
+
+
+class _Inliner:
+    def __init__(self, table: dict[_Key, onnx.FunctionProto]) -> None:
+        self._table, self._serial = table, itertools.count()
+
+    def expand(self, graph: onnx.GraphProto) -> None:
+        pending, done = list(reversed(graph.node)), []
+        while pending:
+            node = pending.pop()
+            if _callee(node) in self._table:
+                pending += reversed(self._instance(node).node)
+                continue
+            for inner in _subgraphs(node):
+                self.expand(inner)
+            done.append(node)
+        flat = onnx.GraphProto(node=done)
+        del graph.node[:]
+        graph.node.extend(flat.node)
+
+    def _instance(self, call: onnx.NodeProto) -> onnx.GraphProto:
+        """The function's nodes, with the call's operands and attributes, and names of their own."""
+        function = self._table[_callee(call)]
+        if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+            raise ModelError(f"a call of {function.name!r} has too many inputs or outputs")
+        prefix = f"{call.name or function.name}#{next(self._serial)}/"
+        names = {"": "", **dict(itertools.zip_longest(function.input, call.input, fillvalue=""))}
+        given = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
+
+        def rename(name: str) -> str:
+            return names.get(name, f"{prefix}{name}")
+
+        body = onnx.GraphProto(node=function.node)
+        for node in list(all_nodes(body.node)):
+            node.name = f"{prefix}{node.name or node.op_type}"
+            node.input[:], node.output[:] = (
+                map(rename, list(node.input)),
+                map(rename, list(node.output)),
+            )
+            for inner in _subgraphs(node):
+                items: list[Any] = [*inner.input, *inner.output, *inner.initializer]
+                for item in items:
+                    item.name = rename(item.name)
+            for attribute in [a for a in node.attribute if a.ref_attr_name]:
+                if (value := given.get(attribute.ref_attr_name)) is None:
+                    node.attribute.remove(attribute)
+                else:
+                    name = attribute.name
+                    attribute.CopyFrom(value)
+                    attribute.name = name
+        for inner_name, outer_name in zip(function.output, call.output, strict=False):
+            if outer_name:
+                body.node.append(helper.make_node("Identity", [rename(inner_name)], [outer_name]))
+        return body
+
+
+def _check_expansion(graph: onnx.GraphProto, table: dict[_Key, onnx.FunctionProto]) -> None:
+    bodies = {key: [*map(_callee, all_nodes(function.node))] for key, function in table.items()}
+    counts: dict[_Key, int] = {}
+    depths: dict[_Key, int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(bodies).static_order():
+            counts[key] = 1 + sum(counts[callee] for callee in bodies.get(key, ()))
+            depths[key] = 1 + max((depths[callee] for callee in bodies.get(key, ())), default=0)
+    except graphlib.CycleError as error:
+        raise ModelError(f"function {error.args[1][0][1]!r} calls itself") from None
+    if max(depths.values()) > MOST_NESTED:
+        raise UnsupportedError(f"its functions nest more than {MOST_NESTED} deep")
+    if sum(counts.get(key, 1) for key in map(_callee, all_nodes(graph.node))) > MOST_NODES:
+        raise UnsupportedError(f"its functions expand to more than {MOST_NODES:,} nodes")
+
+
+def body(
+    node: onnx.NodeProto, opset: int, operands: Sequence[Value | None]
+) -> tuple[onnx.GraphProto, int]:
+    """The graph that defines `node`, with an input for each operand given, and its opset."""
+    schema: Any = onnx.defs.get_schema(node.op_type, min(opset, onnx.defs.onnx_opset_version()))
+    given = {attribute.name for attribute in node.attribute}
+    defaults = (a.default_value for name, a in schema.attributes.items() if name not in given)
+    node.attribute.extend(default for default in defaults if default.name)
+    if schema.has_context_dependent_function:
+        types = [onnx.TypeProto() if x is None else _type_of(x) for x in operands]
+        data = schema.get_context_dependent_function(
+            node.SerializeToString(), [type_.SerializeToString() for type_ in types]
+        )
+        function = onnx.FunctionProto.FromString(data)
+    else:
+        function = schema.function_body
+    if not function or not function.node:
+        raise ModelError("ONNX's definition does not cover these inputs and attributes")
+
+    node.domain = function.domain = "operator"
+    node.input[:] = [f"input{i}" if name else "" for i, name in enumerate(node.input)]
+    inputs, outputs = (
+        [onnx.ValueInfoProto(name=n) for n in names if n] for names in (node.input, node.output)
+    )
+    graph = helper.make_graph([node], node.op_type, inputs, outputs)
+    inline(graph, [function])
+    return graph, default_opset(function.opset_import)
+
+
+def _type_of(value: Value) -> onnx.TypeProto:
+    """Symbolic sizes are left open, so that the body does not depend on this call's."""
+    shape = [size if isinstance(size, int) else None for size in value.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)

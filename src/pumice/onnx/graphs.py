@@ -1,0 +1,184 @@
+"""Turns ONNX's graphs into checked ones: every operator known, every name defined, no cycle."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import AttributeProto
+
+from pumice.core.errors import ModelError, UnsupportedError
+from pumice.core.text import printable
+from pumice.graph.value import Value, constant
+from pumice.onnx import functions, operators, registry  # noqa: F401 (importing registers them)
+from pumice.onnx.tensors import read_tensor
+
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+
+
+@dataclass(frozen=True)
+class Node:
+    label: str
+    handler: Callable[..., Any]
+    """It returns the node's results, or a graph that computes them from the node's inputs."""
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+
+    @property
+    def needs(self) -> list[str]:
+        """Its inputs, and what its subgraphs use from around them."""
+        inner = (value.captures for value in self.attributes.values() if isinstance(value, Graph))
+        return [name for names in (self.inputs, *inner) for name in names if name]
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    initializers: dict[str, Value]
+    nodes: tuple[Node, ...]
+    """Each after those that it needs."""
+    captures: tuple[str, ...]
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return f"node {node.name or next(iter(node.output), '')!r}"
+
+
+def _changed_since(operator: str, opset: int) -> bool:
+    oldest = registry.OLDEST_OPSET
+    if operator not in registry.HANDLERS or not onnx.defs.has(operator, oldest):
+        return False
+    return bool(onnx.defs.get_schema(operator, oldest).since_version > opset)
+
+
+@dataclass(frozen=True)
+class Reader:
+    opset: int
+    folder: Path | None
+
+    def read(self, graph: onnx.GraphProto) -> Graph:
+        self._require_operators(functions.all_nodes(graph.node))
+        return self._graph(graph, outer=())
+
+    def _require_operators(self, nodes: Iterator[onnx.NodeProto]) -> None:
+        missing: dict[str, str] = {}
+        for node in nodes:
+            is_default = node.domain in _DEFAULT_DOMAINS
+            if is_default and not self.opset:
+                raise ModelError("it does not say which opset it uses")
+            if (
+                is_default
+                and self.opset < registry.OLDEST_OPSET
+                and _changed_since(node.op_type, self.opset)
+            ):
+                raise UnsupportedError(
+                    f"it uses {node.op_type} as it was in opset {self.opset}, and Pumice needs "
+                    f"{registry.OLDEST_OPSET} or later: onnx.version_converter can upgrade it"
+                )
+            known = registry.find(node.op_type, self.opset) or functions.has_body(
+                node.op_type, self.opset
+            )
+            if not is_default or not known:
+                kind = f"{node.op_type}" if is_default else f"{node.domain}.{node.op_type}"
+                missing.setdefault(printable(kind), _label(node))
+        if missing:
+            count = "1 operator" if len(missing) == 1 else f"{len(missing)} operators"
+            listed = ", ".join(f"{kind} ({label})" for kind, label in missing.items())
+            raise UnsupportedError(f"it needs {count} that Pumice lacks: {listed}")
+
+    def _graph(self, graph: onnx.GraphProto, outer: Sequence[Container[str]]) -> Graph:
+        if graph.sparse_initializer:
+            raise UnsupportedError("sparse initialisers are not supported")
+        for declared in (graph.initializer, graph.input):
+            for name, times in Counter(item.name for item in declared).items():
+                if times > 1:
+                    raise ModelError(f"{name!r} is defined {times} times")
+        initializers = {t.name: constant(read_tensor(t, self.folder)) for t in graph.initializer}
+        inputs = tuple(info.name for info in graph.input if info.name not in initializers)
+        outputs = tuple(info.name for info in graph.output)
+
+        makers: dict[str, int | None] = dict.fromkeys([*initializers, *inputs])
+        for number, proto in enumerate(graph.node):
+            for name in filter(None, proto.output):
+                if name in makers:
+                    raise ModelError(f"{_label(proto)} defines {name!r} a second time")
+                makers[name] = number
+        scopes = (makers, *outer)
+        nodes = [self._node(proto, scopes) for proto in graph.node]
+        readers = {name: node.label for node in nodes for name in node.needs}
+        captures = tuple(name for name in dict.fromkeys([*readers, *outputs]) if name not in makers)
+        for name in captures:
+            if not any(name in scope for scope in outer):
+                if name in readers:
+                    raise ModelError(f"{readers[name]} reads {name!r}, which nothing defines")
+                raise ModelError(f"nothing computes the output {name!r}")
+        return Graph(inputs, outputs, initializers, _sorted(nodes, makers), captures)
+
+    def _node(self, node: onnx.NodeProto, scopes: Sequence[Container[str]]) -> Node:
+        label = f"{node.op_type} {_label(node)}"
+        inputs, outputs = _trimmed(node.input), _trimmed(node.output)
+        handler = registry.find(node.op_type, self.opset)
+        if handler is None:
+            # A copy, since a part of a message keeps all of it in memory.
+            return Node(label, partial(self._body, node.SerializeToString()), inputs, outputs, {})
+        attributes = {a.name: self._attribute(a, label, scopes) for a in node.attribute}
+        if registry.OUTPUT_COUNT in handler.signature.parameters:
+            attributes[registry.OUTPUT_COUNT] = len(outputs)
+        try:
+            handler.signature.bind(*inputs, **attributes)
+        except TypeError as error:
+            raise ModelError(f"{label} has the wrong inputs or attributes: {error}") from None
+        return Node(label, handler.function, inputs, outputs, attributes)
+
+    def _body(self, node: bytes, *operands: Value | None) -> Graph:
+        graph, opset = functions.body(onnx.NodeProto.FromString(node), self.opset, operands)
+        return Reader(opset, None).read(graph)
+
+    def _attribute(
+        self, attribute: AttributeProto, label: str, scopes: Sequence[Container[str]]
+    ) -> Any:
+        if attribute.ref_attr_name:
+            raise ModelError(f"{label} refers to an attribute of a function, but is in none")
+        match attribute.type:
+            case AttributeProto.INT | AttributeProto.FLOAT:
+                return onnx.helper.get_attribute_value(attribute)
+            case AttributeProto.INTS | AttributeProto.FLOATS:
+                return tuple(onnx.helper.get_attribute_value(attribute))
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="replace") for text in attribute.strings)
+            case AttributeProto.TENSOR:
+                return constant(read_tensor(attribute.t, self.folder))
+            case AttributeProto.GRAPH:
+                return self._graph(attribute.g, scopes)
+        raise UnsupportedError(
+            f"{label} has an attribute of a kind not supported: {attribute.name!r}"
+        )
+
+
+def _trimmed(names: Iterable[str]) -> tuple[str, ...]:
+    """Without the omitted optional ones at the end."""
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return tuple(kept)
+
+
+def _sorted(nodes: list[Node], makers: dict[str, int | None]) -> tuple[Node, ...]:
+    needs = {
+        number: [maker for name in node.needs if (maker := makers.get(name)) is not None]
+        for number, node in enumerate(nodes)
+    }
+    try:
+        return tuple(nodes[number] for number in graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        raise ModelError(f"{nodes[error.args[1][0]].label} is part of a cycle") from None
