@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pumice import ops
+from pumice.ops.scan import scan
 from tests.support.running import Compiled, normal
 
 SEEDS = range(int(os.environ.get("PUMICE_TEST_GRAPHS", "40")))
@@ -68,6 +69,7 @@ def draw(rng, arrays):
             lambda a: np.exp(centered(a[i])) / np.exp(centered(a[i])).sum(axes, keepdims=True),
         ),
         (lambda v: ops.matmul(v[i], ops.constant(weights)) + 1, lambda a: a[i] @ weights + 1),
+        (lambda v: scan("maximum", v[i], axis), lambda a: np.maximum.accumulate(a[i], axis)),
     ]
     if axis < last:
         steps.append(

@@ -1,6 +1,6 @@
 """Groups the nodes of a graph into kernels.
 
-A product or a reduction anchors a group. An elementwise node joins the latest group that it
+A product, reduction or scan anchors a group. An elementwise node joins the latest group that it
 depends on, if it needs that group's values only at its own position. Any other node floats:
 each kernel that uses it computes it while loading. A floating node that would be too costly to
 repeat is pinned, which makes it the anchor of a group of its own. Groups are numbered as they
@@ -131,7 +131,7 @@ class _Fuser:
             return
         if (
             is_product(value)
-            or isinstance(value.primitive, p.Reduce)
+            or isinstance(value.primitive, p.Reduce | p.Scan)
             or value in self.outputs
             or (self.uses[value] > 1 and load.operations >= _MOST_REPEATED)
             or not (self.optimize or _is_plain_view(value))

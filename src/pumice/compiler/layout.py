@@ -48,7 +48,7 @@ def _beneath(primitive: p.Primitive, axes: Sequence[int]) -> p.Primitive | None:
     match primitive:
         case p.Elementwise() | p.Cast():
             return primitive
-        case p.Slice() | p.Concat():
+        case p.Slice() | p.Concat() | p.Scan():
             return replace(primitive, axis=axes[primitive.axis])
         case p.Pad(widths):
             return p.Pad(tuple(widths[axis] for axis in _inverse(axes)))

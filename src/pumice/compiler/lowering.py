@@ -17,6 +17,7 @@ from pumice.kernels import formula as f
 from pumice.kernels.map import Map
 from pumice.kernels.product import Product
 from pumice.kernels.rows import Fold, Rows
+from pumice.kernels.scan import Scan
 from pumice.kernels.template import Template
 
 _THIN = 4  # a product with this few rows or columns would leave a tile nearly empty
@@ -71,7 +72,9 @@ class _Lowering:
         if is_product(anchor):
             return self._product(anchor)
         if isinstance(anchor.primitive, p.Reduce):
-            return self._rows(anchor, anchor.primitive.axes)
+            return self._rows(anchor, anchor.primitive)
+        if isinstance(anchor.primitive, p.Scan):
+            return self._scan(anchor, anchor.primitive)
         shape = terms(anchor.shape)
         domain, (element,) = _axes(element=algebra.product(shape))
         self.steps[anchor] = self.writer.load(anchor, unravel(element, shape))
@@ -105,20 +108,32 @@ class _Lowering:
         self.folds.append(Fold(function, step, identity(function, dtype), dtype))
         return self.writer.add(f.Result(len(self.folds) - 1))
 
-    def _rows(self, anchor: Value, axes: Sequence[int]) -> Rows:
-        (x,), group = anchor.inputs, self.group
-        shape, kept = terms(x.shape), terms(anchor.shape)
+    def _fold_rows(
+        self, anchor: Value, function: str, axes: Sequence[int]
+    ) -> tuple[list[Index], Term, Term]:
+        """Fold the anchor's input. Returns the domain, the row, and the element's offset."""
+        (x,) = anchor.inputs
+        shape = terms(x.shape)
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
         folded = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
         domain, (row, element) = _axes(row=algebra.product(kept), element=algebra.product(folded))
         parts = zip(unravel(row, kept), unravel(element, folded), strict=True)
         position = tuple(outer + inner for outer, inner in parts)
-        assert isinstance(anchor.primitive, p.Reduce)
-        first = self.writer.load(x, position)
-        self.steps[anchor] = self._fold(anchor, anchor.primitive.function, first)
+        self.steps[anchor] = self._fold(anchor, function, self.writer.load(x, position))
+        return domain, row, ravel(position, shape)
+
+    def _scan(self, anchor: Value, scan: p.Scan) -> Scan:
+        domain, _, offset = self._fold_rows(anchor, scan.function, [scan.axis])
+        writes = tuple(self._members(lambda _: offset).values())
+        return Scan(self.writer.finish(domain), self.folds[0], writes)
+
+    def _rows(self, anchor: Value, reduce: p.Reduce) -> Rows:
+        group = self.group
+        domain, row, offset = self._fold_rows(anchor, reduce.function, reduce.axes)
 
         def offset_of(value: Value) -> Term:
             is_row = value in group.members and value not in group.per_element
-            return row if is_row else ravel(position, shape)
+            return row if is_row else offset
 
         writes = self._members(offset_of)
         return Rows(

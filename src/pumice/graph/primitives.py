@@ -328,6 +328,11 @@ def out_of_range(shape: Shape) -> OutOfRangeError:
 # Those that combine many elements
 
 
+def _accumulator(function: str, x: NDArray) -> DType:
+    """NumPy sums pairwise only along a contiguous axis, and never in a scan."""
+    return dtypes.FLOAT64 if x.dtype.kind == "f" and function == "add" else x.dtype
+
+
 @dataclass(frozen=True)
 class Reduce(Primitive):
     """Folds `axes`, in ascending order, to size 1 with one of `REDUCTIONS`."""
@@ -341,14 +346,30 @@ class Reduce(Primitive):
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         (x,) = inputs
-        # NumPy sums pairwise only along a contiguous axis.
-        wide = np.float64 if x.dtype.kind == "f" and self.function == "add" else x.dtype
-        total = REDUCTIONS[self.function].reduce(x, self.axes, wide, keepdims=True)
+        total = REDUCTIONS[self.function].reduce(
+            x, self.axes, _accumulator(self.function, x), keepdims=True
+        )
         return total.astype(x.dtype, copy=False)
 
     @property
     def name(self) -> str:
         return {"add": "sum", "multiply": "product"}.get(self.function, f"reduce {self.function}")
+
+
+@dataclass(frozen=True)
+class Scan(Primitive):
+    """The running total along `axis`, by one of `REDUCTIONS`."""
+
+    function: str
+    axis: int
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return Elementwise(self.function).infer(inputs)
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        (x,) = inputs
+        totals = REDUCTIONS[self.function].accumulate(x, self.axis, _accumulator(self.function, x))
+        return totals.astype(x.dtype, copy=False)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from pumice.lang.frontend import function, static, unrolled
 from pumice.lang.memory import Array, Tensor, local, shared, tensor
-from pumice.lang.threads import barrier, group_index, reduce_lanes, thread_index
+from pumice.lang.threads import barrier, group_index, reduce_lanes, scan_lanes, thread_index
 from pumice.lang.tracing import Traced, features, trace
 from pumice.lang.value import Number, Value, argument, constant, fma, select, size
 
@@ -21,6 +21,7 @@ __all__ = [
     "group_index",
     "local",
     "reduce_lanes",
+    "scan_lanes",
     "select",
     "shared",
     "size",

@@ -57,3 +57,24 @@ def reduce_lanes(
             for member in static(range(1, count)):
                 value = combine(value, board[first + member * distance])
     return value
+
+
+@function
+def scan_lanes(
+    value: Value, combine: Callable[[Value, Value], Value], nothing: Value, lanes: int, stride: int
+) -> tuple[Value, Value]:
+    """For teams as in `reduce_lanes`: the total of the lanes before this one, and that of all."""
+    if lanes == 1:
+        return nothing, value
+    thread, board = thread_index(), shared(value.dtype, builder().threads)
+    lane = thread // stride % lanes
+    for bit in static(range(lanes.bit_length())):
+        barrier()
+        board[thread] = value
+        barrier()
+        if 1 << bit < lanes and lane >= 1 << bit:
+            value = combine(board[thread - (stride << bit)], value)
+    before = nothing
+    if lane > 0:
+        before = board[thread - stride]
+    return before, board[thread + (lanes - 1 - lane) * stride]

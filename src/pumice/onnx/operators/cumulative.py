@@ -1,0 +1,20 @@
+"""Running totals."""
+
+from collections.abc import Callable
+
+from pumice.graph.evaluation import host_number
+from pumice.onnx.registry import operator
+from pumice.ops import Value
+from pumice.ops.scan import scan
+
+
+def _handler(function: str) -> Callable[..., Value]:
+    def cumulate(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        along = int(host_number(axis))
+        return scan(function, x, along, exclusive=bool(exclusive), reverse=bool(reverse))
+
+    return cumulate
+
+
+operator("CumSum")(_handler("add"))
+operator("CumProd")(_handler("multiply"))
