@@ -7,14 +7,16 @@ from itertools import accumulate, pairwise
 from pumice import ops
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32, INT64
-from pumice.core.errors import ModelError, ShapeError, UnsupportedError
+from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph.evaluation import host_number, host_sizes
 from pumice.graph.value import broadcast_shapes
 from pumice.onnx.registry import operator
 from pumice.ops import Value
+from pumice.ops.borders import Border, extend
 
 Ints = Sequence[int]
+_BORDERS: dict[str, Border] = {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}
 
 
 def given_ints(attribute: Ints | None, operand: Value | None) -> list[int] | None:
@@ -177,12 +179,12 @@ def pad_by_attributes(x: Value, *, pads: Ints, value: float = 0, mode: str = "co
 def _pad(
     x: Value, pads: Sequence[Size], fill: Value | float, axes: Ints | None, mode: str
 ) -> Value:
-    if mode != "constant":
-        raise UnsupportedError(f"padding in mode {mode!r} is not supported")
+    if mode != "constant" and mode not in _BORDERS:
+        raise ModelError(f"{mode!r} is not a mode of padding")
     axes = range(x.ndim) if axes is None else axes
     if len(pads) != 2 * len(axes):
         raise ModelError(f"{len(pads)} widths cannot pad {len(axes)} axes")
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         widths[ops.normalize_axis(axis, x.ndim)] = before, after
-    return ops.pad(x, widths, fill)
+    return ops.pad(x, widths, fill) if mode == "constant" else extend(x, widths, _BORDERS[mode])
