@@ -1,0 +1,271 @@
+"""Resampling on a regular grid, one axis at a time.
+
+Positions are quotients of integers. Floats would land just under a whole number on some devices,
+and lose the fraction on a long axis.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, assert_never
+
+from pumice.core import algebra, sizes
+from pumice.core.dtypes import FLOAT32, INT32, INT64, DType
+from pumice.core.errors import ShapeError, UnsupportedError
+from pumice.core.sizes import Size, describe
+from pumice.graph.value import Value, constant, elementwise, full, reshape
+from pumice.ops.arithmetic import clip, convert, where
+from pumice.ops.filters import Filter, blending_dtype, from_blend
+from pumice.ops.indexing import arange, gather
+from pumice.ops.rearranging import repeat
+from pumice.ops.reduction import reduce
+from pumice.ops.shaping import expand_dims, slice_axis, squeeze
+
+Rounding: TypeAlias = Literal["floor", "ceil", "half_down", "half_up"]
+Alignment: TypeAlias = Literal["edges", "middles", "corners", "starts", "edge_to_start"]
+"""What of the result lies on what of the source.
+
+- edges: the leading edges of the first elements, as in most image libraries
+- middles: the middles of the axes; this differs from "edges" only if the length was rounded
+- corners: the centres of the first elements, and those of the last
+- starts: the centres of the first elements
+- edge_to_start: the result's leading edge, on the centre of the source's first element
+"""
+
+
+@dataclass(frozen=True)
+class Scale:
+    """`new` elements take the place of `old` ones."""
+
+    new: Size
+    old: Size
+
+    def reduced(self) -> "Scale":
+        """A whole factor between symbolic sizes becomes a plain number."""
+        new, old = sizes.term(self.new), sizes.term(self.old)
+        if isinstance(factor := algebra.exact_quotient(new, old), int):
+            return Scale(factor, 1)
+        if isinstance(factor := algebra.exact_quotient(old, new), int):
+            return Scale(1, factor)
+        return self
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where the first and last samples lie, as scalars: 0 and 1 are the source's end elements."""
+
+    start: Value
+    end: Value
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """What becomes of one axis."""
+
+    length: Size
+    scale: Scale
+    placement: Alignment | Region = "edges"
+
+
+def resize_nearest(
+    x: Value, axes: Mapping[int, Resampling], rounding: Rounding = "half_down", fill: float = 0
+) -> Value:
+    """`fill` is the result where a `Region` leaves the source."""
+    if (empty := _empty_result(x, axes)) is not None:
+        return empty
+    result = x
+    for axis, how in axes.items():
+        size = x.shape[axis]
+        if _changes_nothing(size, how):
+            continue
+        if isinstance(how.placement, Region):
+            index = _round(_points(how.placement, size, how.length, FLOAT32), rounding)
+        else:
+            line = _line(how.placement, size, how).rounded(rounding)
+            if (times := line.repeats()) and size * times == how.length:
+                result = repeat(result, times, axis)
+                continue
+            index, _ = line.split(how.length)
+        result = gather(result, [clip(index, 0, size - 1)], axis)
+    return _fill_outside(result, x, axes, fill, FLOAT32)
+
+
+def resize(
+    x: Value,
+    axes: Mapping[int, Resampling],
+    kernel: Filter,
+    *,
+    antialias: bool = False,
+    exclude_outside: bool = False,
+    fill: float = 0,
+) -> Value:
+    """Beyond its ends the source repeats its edge, or with `exclude_outside` has no weight.
+
+    `antialias` widens the filter by as much as an axis shrinks. `fill` is the result where a
+    `Region` leaves the source.
+    """
+    if (empty := _empty_result(x, axes)) is not None:
+        return empty
+    dtype = blending_dtype(x.dtype)
+    result = convert(x, dtype)
+    for axis, how in axes.items():
+        if not _changes_nothing(x.shape[axis], how):
+            result = _blend(result, axis, how, kernel, antialias, exclude_outside)
+    return from_blend(_fill_outside(result, x, axes, fill, dtype), x.dtype)
+
+
+def _empty_result(x: Value, axes: Mapping[int, Resampling]) -> Value | None:
+    shape = tuple(axes[axis].length if axis in axes else size for axis, size in enumerate(x.shape))
+    if any(size < 0 for size in shape) or (x.is_empty and 0 not in shape):
+        raise ShapeError(f"cannot resize {describe(x.shape)} to {describe(shape)}")
+    return full(shape, 0, x.dtype) if 0 in shape else None
+
+
+def _changes_nothing(size: Size, how: Resampling) -> bool:
+    """Skipping such an axis also keeps a NaN from reaching the next channel, or picture."""
+    if isinstance(how.placement, Region) or how.placement == "edge_to_start":
+        return False
+    return how.scale.new == how.scale.old and how.length == size
+
+
+# Where the samples lie
+
+
+@dataclass(frozen=True)
+class _Line:
+    """Sample `i` lies at `(i * step + start) / unit - 1`.
+
+    The 1 keeps all three from being negative, where a device's division would round up.
+    """
+
+    step: Size
+    start: Size
+    unit: Size
+
+    def rounded(self, rounding: Rounding) -> "_Line":
+        """The line whose floors are the roundings of this one."""
+        unit = self.unit
+        shift = {"floor": 0, "ceil": 2 * unit - 1, "half_down": unit - 1, "half_up": unit}[rounding]
+        return _Line(2 * self.step, 2 * self.start + shift, 2 * unit)
+
+    def repeats(self) -> int | None:
+        """The `n` for which the floor of sample `i` is `i // n`, if there evidently is one."""
+        step, start, unit = self.step, self.start, self.unit
+        if not (isinstance(step, int) and isinstance(start, int) and isinstance(unit, int)):
+            return None
+        return unit // step if 0 <= start - unit < step and unit % step == 0 else None
+
+    def split(self, length: Size, dtype: DType = FLOAT32) -> tuple[Value, Value]:
+        """The floor of each sample's position, and the fraction that is left."""
+        greatest = length * self.step + self.start + self.unit
+        if greatest >= 2**63:
+            raise UnsupportedError("a scale this far from 1 is not supported")
+        whole = INT32 if greatest < 2**31 else INT64
+        step, start, unit = (  # a symbolic size has 32 bits on the device
+            constant(size if size < 2**31 else int(size), whole)
+            for size in (self.step, self.start, self.unit)
+        )
+        numerator = arange(length, whole) * step + start
+        quotient = numerator / unit
+        fraction = convert(numerator - quotient * unit, dtype) / convert(unit, dtype)
+        return convert(quotient, INT32) - 1, fraction
+
+
+def _line(alignment: Alignment, size: Size, how: Resampling) -> _Line:
+    scale = how.scale.reduced()
+    new, old = scale.new, scale.old
+    match alignment:
+        case "edges":
+            return _Line(2 * old, old + new, 2 * new)
+        case "middles":
+            return _Line(2 * old, old + new + size * new - how.length * old, 2 * new)
+        case "corners" if how.length == 1:
+            return _Line(0, 1, 1)
+        case "corners":
+            return _Line(size - 1, how.length - 1, how.length - 1)
+        case "starts":
+            return _Line(old, new, new)
+        case "edge_to_start":
+            return _Line(2 * old, old + 2 * new, 2 * new)
+    assert_never(alignment)
+
+
+def _points(region: Region, size: Size, length: Size, dtype: DType) -> Value:
+    start, end = (convert(bound, dtype) * (size - 1) for bound in (region.start, region.end))
+    if length == 1:
+        return reshape((start + end) * 0.5, (1,))
+    between = start + arange(length, dtype) * (end - start) / (length - 1)
+    return where(arange(length) < length - 1, between, end)  # rounding must not push it outside
+
+
+def _split(points: Value) -> tuple[Value, Value]:
+    points = clip(points, -(2**30), 2**30)
+    below = elementwise("floor", points)
+    return convert(below, INT32), points - below
+
+
+def _round(points: Value, rounding: Rounding) -> Value:
+    below, fraction = _split(points)
+    if rounding == "floor":
+        return below
+    up = {"ceil": fraction > 0, "half_down": fraction > 0.5, "half_up": fraction >= 0.5}[rounding]
+    return where(up, below + 1, below)
+
+
+def _fill_outside(
+    result: Value, x: Value, axes: Mapping[int, Resampling], fill: float, dtype: DType
+) -> Value:
+    for axis, how in axes.items():
+        if isinstance(how.placement, Region):
+            points = _points(how.placement, x.shape[axis], how.length, dtype)
+            inside = (points >= 0) & (points <= x.shape[axis] - 1)
+            result = where(_along(inside, axis, x.ndim), result, fill)
+    return result
+
+
+# Weighted sums
+
+
+def _along(table: Value, axis: int, rank: int) -> Value:
+    """Line up the first axis of `table` with `axis` of a tensor of `rank`."""
+    return reshape(table, (*table.shape, *(1,) * (rank - axis - 1)))
+
+
+def _blend(
+    x: Value, axis: int, how: Resampling, kernel: Filter, antialias: bool, exclude_outside: bool
+) -> Value:
+    size, scale = x.shape[axis], how.scale.reduced()
+    if isinstance(how.placement, Region):
+        below, fraction = _split(_points(how.placement, size, how.length, x.dtype))
+    else:
+        below, fraction = _line(how.placement, size, how).split(how.length, x.dtype)
+    widens = antialias and scale.new < scale.old
+    reach = sizes.ceil_divide(kernel.radius * scale.old, scale.new) if widens else kernel.radius
+
+    # The tables are [samples, taps].
+    taps = arange(2 * reach) - (reach - 1)
+    index = expand_dims(below, [1]) + taps
+    distance = elementwise("absolute", convert(taps, x.dtype) - expand_dims(fraction, [1]))
+    weights = kernel.weight(distance * scale.new / scale.old if widens else distance)
+    if exclude_outside:
+        weights = where((index >= 0) & (index < size), weights, 0)
+    if widens or exclude_outside:
+        total = reduce("add", weights, [1])
+        weights = weights / where(elementwise("equal", total, 0), 1, total)
+    index = clip(index, 0, size - 1)
+
+    def weighted(index: Value, weights: Value) -> Value:
+        weights = _along(weights, axis, x.ndim)
+        product = gather(x, [index], axis) * weights
+        if isinstance(how.placement, Region):
+            # It may be all of the batch axis, along which one picture's NaN must not spread.
+            return where(elementwise("equal", weights, 0), 0, product)
+        return product
+
+    if widens:
+        return reduce("add", weighted(index, weights), [axis + 1], keepdims=False)
+    columns = (
+        [squeeze(slice_axis(table, 1, tap, tap + 1), [1]) for table in (index, weights)]
+        for tap in range(2 * kernel.radius)
+    )
+    first, *others = (weighted(*column) for column in columns)
+    return sum(others, first)

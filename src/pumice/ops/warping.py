@@ -1,0 +1,89 @@
+"""Sampling at arbitrary points, on tensors of [batch, channels, *space].
+
+A grid is [batch, *space of the result, coordinates]. Its coordinates run from -1 to 1, and name the
+last axis first. With `align_corners` these ends are the centres of the outermost elements, and
+otherwise their outer edges.
+"""
+
+from collections.abc import Sequence
+
+from pumice.core import dtypes
+from pumice.core.dtypes import FLOAT64, INT32, DType
+from pumice.core.errors import ShapeError
+from pumice.core.sizes import Size, describe
+from pumice.graph.value import Value, broadcast_to, elementwise, reshape
+from pumice.ops.arithmetic import clip, convert, where
+from pumice.ops.borders import Border, fold_index
+from pumice.ops.filters import Filter, blending_dtype, from_blend, round_to_even
+from pumice.ops.indexing import gather, positions
+from pumice.ops.reduction import reduce
+from pumice.ops.shaping import slice_axis
+
+_FARTHEST = 2**30  # a position and its neighbours must fit in an int32
+
+
+def grid_sample(
+    x: Value, grid: Value, kernel: Filter | None, border: Border | None, *, align_corners: bool
+) -> Value:
+    """Without a `kernel` it takes the nearest element, and without a `border` the outside is 0."""
+    rank = x.ndim - 2
+    if rank < 1 or grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
+        raise ShapeError(f"cannot sample {describe(x.shape)} on a grid of {describe(grid.shape)}")
+    # All is laid out as [batch, channels, *space of the result, *taps of each axis].
+    taps = range(x.ndim, x.ndim + (rank if kernel else 0))
+    layout = (grid.shape[0], 1, *grid.shape[1:-1], *(1 for _ in taps))
+    grid = convert(grid, FLOAT64 if x.dtype == FLOAT64 else dtypes.working(grid.dtype))
+    indices, weights = [], []
+    for axis, size in enumerate(x.shape[2:]):
+        coordinate = reshape(slice_axis(grid, rank + 1, rank - axis - 1, rank - axis), layout)
+        point = (coordinate + 1) * (size - 1) if align_corners else (coordinate + 1) * size - 1
+        point = clip(point * 0.5, -_FARTHEST, _FARTHEST)
+        if kernel is None:
+            indices.append(convert(round_to_even(point), INT32))
+            continue
+        below = elementwise("floor", point)
+        steps = positions(2 * kernel.radius, taps[axis], len(layout)) - (kernel.radius - 1)
+        indices.append(convert(below, INT32) + steps)
+        distance = elementwise("absolute", convert(steps, point.dtype) - (point - below))
+        weights.append(kernel.weight(distance))
+    samples = _read(x, indices, border)
+    if kernel is None:
+        return samples
+    samples = convert(samples, blending_dtype(x.dtype))
+    for weight in weights:
+        samples = samples * convert(weight, samples.dtype)
+    return from_blend(reduce("add", samples, taps, keepdims=False), x.dtype)
+
+
+def _read(x: Value, indices: Sequence[Value], border: Border | None) -> Value:
+    pairs = list(zip(indices, x.shape[2:], strict=True))
+    leading = (positions(x.shape[axis], axis, indices[0].ndim) for axis in (0, 1))
+    samples = gather(x, [*leading, *(fold_index(i, size, border or "edge") for i, size in pairs)])
+    if border is None:
+        for index, size in pairs:
+            samples = where((index >= 0) & (index < size), samples, 0)
+    return samples
+
+
+def affine_grid(matrices: Value, space: Sequence[Size], *, align_corners: bool) -> Value:
+    """The grid that [batch, coordinates, coordinates + 1] `matrices` make of a regular one."""
+    rank = len(space)
+    if matrices.shape[1:] != (rank, rank + 1) or any(size < 0 for size in space):
+        raise ShapeError(f"{describe(matrices.shape)} cannot transform a {describe(space)} grid")
+    batch, dtype = matrices.shape[0], dtypes.working(matrices.dtype)
+
+    def column(number: int) -> Value:
+        entries = convert(slice_axis(matrices, 2, number, number + 1), dtype)
+        return reshape(entries, (batch, *(1,) * rank, rank))
+
+    grid = column(rank)
+    for axis, size in enumerate(space):
+        steps = positions(size, axis + 1, rank + 2)
+        grid = grid + column(rank - axis - 1) * _centres(steps, size, dtype, align_corners)
+    return broadcast_to(convert(grid, matrices.dtype), (batch, *space, rank))
+
+
+def _centres(steps: Value, size: Size, dtype: DType, align_corners: bool) -> Value:
+    if align_corners and size == 1:
+        return convert(steps - 1, dtype)
+    return convert(2 * steps + 1 - size, dtype) / (size - 1 if align_corners else size)
