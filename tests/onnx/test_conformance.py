@@ -17,7 +17,6 @@ REFUSED = {  # the parts of operators that are refused by name, as the error wor
     "BatchNormalization": "training mode",
     "Dropout": "training mode",
     "MaxPool": "output 1",
-    "Pad": "padding in mode",
 }
 # The expected values of this one differ between releases of onnx, so onnxruntime gives them.
 UNSETTLED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}

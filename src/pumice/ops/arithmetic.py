@@ -10,6 +10,7 @@ from pumice.graph.value import (
     at_hand,
     broadcast_shapes,
     broadcast_to,
+    constant,
     elementwise,
     full,
 )
@@ -66,15 +67,17 @@ def sign(x: Value) -> Value:
     return where(x > 0, 1, where(x < 0, full((), 0, x.dtype) - 1, x))
 
 
-def fmod(a: Value, b: Value) -> Value:
+def fmod(a: Value, b: Operand) -> Value:
     """The remainder with the sign of `a`. For integers, a zero divisor gives 0."""
     if dtypes.is_float(a.dtype):
         return elementwise("fmod", a, b)
+    b = b if isinstance(b, Value) else constant(b, a.dtype)
     return where(equal(b, 0), b, a - a / b * b)
 
 
-def remainder(a: Value, b: Value) -> Value:
+def remainder(a: Value, b: Operand) -> Value:
     """The remainder with the sign of `b`."""
+    b = b if isinstance(b, Value) else constant(b, a.dtype)
     rest = fmod(a, b)
     zero = where(b < 0, -absolute(rest), absolute(rest))
     return where(equal(rest, 0), zero, where((rest < 0) ^ (b < 0), rest + b, rest))

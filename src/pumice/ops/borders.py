@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph.value import Value, broadcast_to, elementwise, full
-from pumice.ops.arithmetic import clip, minimum, where
+from pumice.ops.arithmetic import clip, minimum, remainder
 from pumice.ops.indexing import arange, gather
 from pumice.ops.shaping import concat, pad, slice_axis
 
@@ -19,17 +19,12 @@ def fold_index(index: Value, size: Size, border: Border) -> Value:
     if border == "edge" or size == 1:
         return clip(index, 0, size - 1)
     if border == "wrap":
-        return _modulo(index, size)
+        return remainder(index, size)
     if border == "reflect":
-        phase = _modulo(elementwise("absolute", index), 2 * size - 2)
+        phase = remainder(elementwise("absolute", index), 2 * size - 2)
         return minimum(phase, 2 * size - 2 - phase)
-    phase = _modulo(index, 2 * size)
+    phase = remainder(index, 2 * size)
     return minimum(phase, 2 * size - 1 - phase)
-
-
-def _modulo(index: Value, period: Size) -> Value:
-    rest = index - index / period * period
-    return where(rest < 0, rest + period, rest)
 
 
 def extend(x: Value, widths: Sequence[tuple[Size, Size]], border: Border) -> Value:

@@ -47,11 +47,5 @@ def blending_dtype(dtype: DType) -> DType:
 def from_blend(x: Value, dtype: DType) -> Value:
     """Integers are rounded, and saturate where a cubic overshoots."""
     if dtypes.is_integer(dtype):
-        x = clip(round_to_even(x), *dtypes.limits(dtype))
+        x = clip(elementwise("round", x), *dtypes.limits(dtype))
     return convert(x, dtype)
-
-
-def round_to_even(x: Value) -> Value:
-    below = elementwise("floor", x)
-    is_odd = elementwise("floor", below * 0.5) * 2 < below
-    return where((x - below > 0.5) | ((x - below >= 0.5) & is_odd), below + 1, below)

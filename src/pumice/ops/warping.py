@@ -14,7 +14,7 @@ from pumice.core.sizes import Size, describe
 from pumice.graph.value import Value, broadcast_to, elementwise, reshape
 from pumice.ops.arithmetic import clip, convert, where
 from pumice.ops.borders import Border, fold_index
-from pumice.ops.filters import Filter, blending_dtype, from_blend, round_to_even
+from pumice.ops.filters import Filter, blending_dtype, from_blend
 from pumice.ops.indexing import gather, positions
 from pumice.ops.reduction import reduce
 from pumice.ops.shaping import slice_axis
@@ -39,7 +39,7 @@ def grid_sample(
         point = (coordinate + 1) * (size - 1) if align_corners else (coordinate + 1) * size - 1
         point = clip(point * 0.5, -_FARTHEST, _FARTHEST)
         if kernel is None:
-            indices.append(convert(round_to_even(point), INT32))
+            indices.append(convert(elementwise("round", point), INT32))
             continue
         below = elementwise("floor", point)
         steps = positions(2 * kernel.radius, taps[axis], len(layout)) - (kernel.radius - 1)
