@@ -12,10 +12,30 @@ from pumice.ops.arithmetic import (
     power,
     where,
 )
+from pumice.ops.attention import (
+    attention_scores,
+    attention_weights,
+    grouped_matmul,
+    mask_scores,
+    rotary_embedding,
+)
+from pumice.ops.contraction import einsum
+from pumice.ops.extrema import argmax, argmin, hardmax, max_pool_indices
 from pumice.ops.indexing import arange, gather, positions, take, take_along_axis
 from pumice.ops.linalg import matmul, transpose
-from pumice.ops.normalization import layer_norm, log_softmax, softmax, standardize
-from pumice.ops.reduction import mean, reduce
+from pumice.ops.normalization import (
+    group_norm,
+    instance_norm,
+    layer_norm,
+    local_response_norm,
+    log_softmax,
+    rms_norm,
+    softmax,
+    split_channels,
+    standardize,
+    unit_norm,
+)
+from pumice.ops.reduction import log_sum, log_sum_exp, mean, reduce, sum_of_powers, vector_norm
 from pumice.ops.shaping import (
     concat,
     expand_dims,
@@ -25,12 +45,17 @@ from pumice.ops.shaping import (
     slice_axis,
     squeeze,
 )
-from pumice.ops.windows import Sliding, average_pool, conv, max_pool
+from pumice.ops.transposed import conv_transpose
+from pumice.ops.windows import Sliding, average_pool, conv, lp_pool, max_pool
 
 __all__ = [
     "Sliding",
     "Value",
     "arange",
+    "argmax",
+    "argmin",
+    "attention_scores",
+    "attention_weights",
     "average_pool",
     "broadcast_to",
     "cast",
@@ -38,17 +63,29 @@ __all__ = [
     "concat",
     "constant",
     "conv",
+    "conv_transpose",
     "convert",
+    "einsum",
     "elementwise",
     "exp",
     "expand_dims",
     "full",
     "gather",
     "gelu",
+    "group_norm",
+    "grouped_matmul",
+    "hardmax",
+    "instance_norm",
     "layer_norm",
+    "local_response_norm",
     "log_softmax",
+    "log_sum",
+    "log_sum_exp",
+    "lp_pool",
+    "mask_scores",
     "matmul",
     "max_pool",
+    "max_pool_indices",
     "maximum",
     "mean",
     "minimum",
@@ -61,13 +98,19 @@ __all__ = [
     "reduce",
     "relu",
     "reshape",
+    "rms_norm",
+    "rotary_embedding",
     "sigmoid",
     "slice_axis",
     "softmax",
+    "split_channels",
     "squeeze",
     "standardize",
+    "sum_of_powers",
     "take",
     "take_along_axis",
     "transpose",
+    "unit_norm",
+    "vector_norm",
     "where",
 ]

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
-from pumice.graph.value import Value, elementwise
+from pumice.core.errors import ShapeError
+from pumice.core.sizes import describe
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply, elementwise, reshape
 from pumice.ops.arithmetic import convert, exp, where
 from pumice.ops.elementary import log1p
-from pumice.ops.reduction import mean, reduce
+from pumice.ops.reduction import mean, reduce, vector_norm
+from pumice.ops.shaping import pad
 
 
 def softmax(x: Value, axes: Sequence[int]) -> Value:
@@ -33,3 +37,41 @@ def layer_norm(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Va
     centered = x - average
     result, factor = standardize(x, average, mean(centered * centered, axes), epsilon)
     return result, average, factor
+
+
+def instance_norm(x: Value, epsilon: float) -> Value:
+    """Standardises each channel of [batch, channels, *space]."""
+    return layer_norm(x, range(2, x.ndim), epsilon)[0]
+
+
+def group_norm(x: Value, groups: int, epsilon: float) -> Value:
+    return reshape(instance_norm(split_channels(x, groups), epsilon), x.shape)
+
+
+def split_channels(x: Value, groups: int) -> Value:
+    """[batch, groups, channels of a group, *space]."""
+    if x.ndim < 2 or groups < 1 or x.shape[1] % groups != 0:
+        raise ShapeError(f"cannot split the channels of {describe(x.shape)} into {groups} groups")
+    return reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+
+
+def rms_norm(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    return x * (1 / elementwise("sqrt", mean(x * x, axes) + epsilon))
+
+
+def unit_norm(x: Value, axes: Sequence[int], order: float) -> Value:
+    """`x` over its norm, or zeros where that is 0."""
+    norm = vector_norm(x, axes, order)
+    return where(elementwise("equal", norm, 0), 0, x / norm)
+
+
+def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: float) -> Value:
+    """Damps each element by the mean square of the `size` channels around it."""
+    if x.ndim < 2 or size < 1:
+        raise ShapeError(f"cannot slide {size} channels over {describe(x.shape)}")
+    if x.is_empty:
+        return x
+    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
+    near = apply(p.Window((1,), (size,), (1,), (1,)), pad(x, widths))
+    energy = mean(near * near, [-1], keepdims=False)
+    return x * elementwise("power", bias + alpha * energy, -beta)

@@ -1,12 +1,14 @@
 """Functions that fold axes."""
 
+import math
 from collections.abc import Iterable
 
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import INT64
+from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.graph import primitives as p
-from pumice.graph.value import Value, apply, full, identity
-from pumice.ops.arithmetic import convert
+from pumice.graph.value import Value, apply, constant, elementwise, full, identity
+from pumice.ops.arithmetic import convert, exp, power, where
 from pumice.ops.shaping import normalize_axes, squeeze
 
 
@@ -26,3 +28,39 @@ def mean(x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Value:
     total = reduce("add", wide, axes)
     result = convert(total / sizes.product(x.shape[axis] for axis in axes), x.dtype)
     return result if keepdims else squeeze(result, axes)
+
+
+def sum_of_powers(x: Value, axes: Iterable[int], order: float, *, keepdims: bool = True) -> Value:
+    """The sum of `|x| ** order`."""
+    magnitude = x if order % 2 == 0 else elementwise("absolute", x)
+    return reduce("add", power(magnitude, constant(order, x.dtype)), axes, keepdims=keepdims)
+
+
+def vector_norm(x: Value, axes: Iterable[int], order: float, *, keepdims: bool = True) -> Value:
+    if not 0 < order < math.inf:
+        raise ShapeError(f"the order of a norm must be positive and finite, not {order}")
+    if order != 1:
+        _require_floats(x, f"a norm of order {order}")
+    total = sum_of_powers(x, axes, order, keepdims=keepdims)
+    if order == 1:
+        return total
+    return elementwise("sqrt", total) if order == 2 else elementwise("power", total, 1 / order)
+
+
+def log_sum(x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Value:
+    _require_floats(x, "a logarithm")
+    return elementwise("log", reduce("add", x, axes, keepdims=keepdims))
+
+
+def log_sum_exp(x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Value:
+    _require_floats(x, "a logarithm")
+    axes = normalize_axes(axes, x.ndim)
+    top = reduce("maximum", x, axes)
+    shift = where(elementwise("absolute", top) < math.inf, top, 0)  # inf - inf would be NaN
+    result = log_sum(exp(x - shift), axes) + shift
+    return result if keepdims else squeeze(result, axes)
+
+
+def _require_floats(x: Value, what: str) -> None:
+    if not dtypes.is_float(x.dtype):
+        raise UnsupportedError(f"{what} of {x.dtype}")

@@ -6,8 +6,8 @@ from pumice.core import sizes
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph import primitives as p
-from pumice.graph.value import Value, apply, full, identity, permute
-from pumice.ops.reduction import reduce
+from pumice.graph.value import Operand, Value, apply, full, identity, permute
+from pumice.ops.reduction import reduce, vector_norm
 from pumice.ops.shaping import pad
 
 Widths = tuple[tuple[Size, Size], ...]
@@ -69,7 +69,18 @@ def average_pool(x: Value, sliding: Sliding, *, count_padding: bool) -> Value:
     return total / _pool("add", full((1, 1, *x.shape[2:]), 1, x.dtype), sliding, int(count_padding))
 
 
+def lp_pool(x: Value, sliding: Sliding, order: float) -> Value:
+    windows = pooling_windows(x, sliding, 0, 0)
+    return vector_norm(windows, range(x.ndim, windows.ndim), order, keepdims=False)
+
+
 def _pool(function: str, x: Value, sliding: Sliding, padding: float) -> Value:
+    windows = pooling_windows(x, sliding, padding, identity(function, x.dtype))
+    return reduce(function, windows, range(x.ndim, windows.ndim), keepdims=False)
+
+
+def pooling_windows(x: Value, sliding: Sliding, padding: Operand, beyond: Operand) -> Value:
+    """[batch, channels, *steps, *window]. `beyond` fills what overhangs the padding."""
     window = sliding.window(x, first_axis=2)
     padded = pad(x, (_NONE, _NONE, *sliding.padding), padding)
     if sliding.overhang:
@@ -79,6 +90,5 @@ def _pool(function: str, x: Value, sliding: Sliding, padding: float) -> Value:
             last = sizes.ceil_divide(size - span, stride) * stride
             starts_inside = last < size - sliding.padding[axis - 2][1]
             extra.append((0, last + span - size if starts_inside else 0))
-        padded = pad(padded, extra, identity(function, x.dtype))
-    within = range(x.ndim, x.ndim + len(window.axes))
-    return reduce(function, apply(window, padded), within, keepdims=False)
+        padded = pad(padded, extra, beyond)
+    return apply(window, padded)
