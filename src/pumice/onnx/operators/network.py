@@ -1,7 +1,7 @@
 """Products, softmax and the norms."""
 
 from pumice import ops
-from pumice.core import dtypes
+from pumice.core import dtypes, sizes
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import describe
@@ -42,6 +42,11 @@ def gemm(
     return product + ops.broadcast_to(_scaled(c, beta), product.shape)
 
 
+@operator("Einsum")
+def einsum(*operands: Value, equation: str) -> Value:
+    return ops.einsum(equation, *operands)
+
+
 def _trailing_axes(x: Value, axis: int) -> range:
     return range(ops.normalize_axis(axis, x.ndim), x.ndim)
 
@@ -65,6 +70,18 @@ def log_softmax(x: Value, *, axis: int = -1) -> Value:
 @operator("LogSoftmax", until=12)
 def flat_log_softmax(x: Value, *, axis: int = 1) -> Value:
     return ops.log_softmax(x, _trailing_axes(x, axis))
+
+
+@operator("Hardmax", since=13)
+def hardmax(x: Value, *, axis: int = -1) -> Value:
+    return ops.hardmax(x, axis)
+
+
+@operator("Hardmax", until=12)
+def flat_hardmax(x: Value, *, axis: int = 1) -> Value:
+    axis = ops.normalize_axis(axis, x.ndim)
+    rows = ops.reshape(x, (*x.shape[:axis], sizes.product(x.shape[axis:])))
+    return ops.reshape(ops.hardmax(rows, axis), x.shape)
 
 
 @operator("LayerNormalization")

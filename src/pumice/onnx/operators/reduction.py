@@ -9,11 +9,16 @@ from pumice.onnx.registry import operator
 from pumice.ops import Value
 
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
+    "ReduceL1": partial(ops.vector_norm, order=1),
+    "ReduceL2": partial(ops.vector_norm, order=2),
+    "ReduceLogSum": ops.log_sum,
+    "ReduceLogSumExp": ops.log_sum_exp,
     "ReduceMax": partial(ops.reduce, "maximum"),
     "ReduceMean": ops.mean,
     "ReduceMin": partial(ops.reduce, "minimum"),
     "ReduceProd": partial(ops.reduce, "multiply"),
     "ReduceSum": partial(ops.reduce, "add"),
+    "ReduceSumSquare": partial(ops.sum_of_powers, order=2),
 }
 
 
@@ -34,3 +39,13 @@ def _handler(fold: Callable[..., Value]) -> Callable[..., Value]:
 
 for _name, _fold in _REDUCTIONS.items():
     operator(_name)(_handler(_fold))
+
+
+@operator("ArgMax")
+def argmax(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    return ops.argmax(x, axis, keepdims=bool(keepdims), last=bool(select_last_index))
+
+
+@operator("ArgMin")
+def argmin(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    return ops.argmin(x, axis, keepdims=bool(keepdims), last=bool(select_last_index))

@@ -1,9 +1,12 @@
 """Convolution and pooling."""
 
+from dataclasses import replace
+
 from pumice import ops
 from pumice.core import sizes
+from pumice.core.dtypes import INT64
 from pumice.core.errors import ModelError, ShapeError
-from pumice.core.sizes import Size, describe
+from pumice.core.sizes import Shape, Size, describe
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.ops import Sliding, Value
@@ -51,21 +54,64 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
+    sliding = _sliding(x, _extents(weights, kernel_shape), strides, dilations, pads, auto_pad)
+    return _biased(ops.conv(x, weights, sliding, group), bias)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """Odd padding is split as opset 11 says. The text before it contradicts itself."""
+    is_same = auto_pad in ("SAME_UPPER", "SAME_LOWER")
+    extents = _extents(weights, kernel_shape)
+    sliding = _sliding(x, extents, strides, dilations, pads, "VALID" if is_same else auto_pad)
+    spans, rank = sliding.window(x, first_axis=2).spans, len(extents)
+    if len(output_padding) not in (0, rank) or len(output_shape) not in (0, rank, rank + 2):
+        raise ShapeError(f"the output's padding or shape does not match {describe(x.shape)}")
+    padding = []
+    for i, (size, stride) in enumerate(zip(x.shape[2:], sliding.strides, strict=True)):
+        (before, after), extra = sliding.padding[i], output_padding[i] if output_padding else 0
+        if output_shape or is_same:
+            length = output_shape[i - rank] if output_shape else size * stride
+            total = (size - 1) * stride + spans[i] + extra - length
+            cut = max(total, 0)  # a result that is too short grows only at its end
+            before = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
+            after = total - before
+        padding.append((before, after - extra))
+    sliding = replace(sliding, padding=tuple(padding))
+    return _biased(ops.conv_transpose(x, weights, sliding, group), bias)
+
+
+def _extents(weights: Value, kernel_shape: Ints) -> Ints:
     extents = [int(size) for size in weights.shape[2:]]
     if kernel_shape and list(kernel_shape) != extents:
         raise ShapeError(
             f"weights of {describe(weights.shape)} are no window of {list(kernel_shape)}"
         )
-    result = ops.conv(x, weights, _sliding(x, extents, strides, dilations, pads, auto_pad), group)
-    if bias is None:
-        return result
-    return result + ops.reshape(bias, (weights.shape[0], *[1] * len(extents)))
+    return extents
+
+
+def _biased(x: Value, bias: Value | None) -> Value:
+    return x if bias is None else x + ops.reshape(bias, (x.shape[1], *[1] * (x.ndim - 2)))
 
 
 @operator("MaxPool")
 def max_pool(
     x: Value,
     *,
+    outputs: int,
     kernel_shape: Ints,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
@@ -73,8 +119,24 @@ def max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
-) -> Value:
-    return ops.max_pool(x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode))
+) -> list[Value]:
+    sliding = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if outputs < 2:
+        return [ops.max_pool(x, sliding)]
+    indices, space = ops.max_pool_indices(x, sliding), x.shape[2:]
+    if storage_order:
+        indices = _column_major(indices, space)
+    planes = ops.arange(x.shape[0] * x.shape[1], INT64) * sizes.product(space)
+    starts = ops.reshape(planes, (*x.shape[:2], *[1] * len(space)))
+    return [ops.max_pool(x, sliding), starts + indices]
+
+
+def _column_major(indices: Value, shape: Shape) -> Value:
+    result = ops.constant(0, indices.dtype)
+    for size in reversed(shape):
+        outer = indices / size
+        result, indices = result * size + (indices - outer * size), outer
+    return result
 
 
 @operator("AveragePool")
@@ -91,6 +153,27 @@ def average_pool(
 ) -> Value:
     sliding = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return ops.average_pool(x, sliding, count_padding=bool(count_include_pad))
+
+
+@operator("LpPool")
+def lp_pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    sliding = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return ops.lp_pool(x, sliding, p)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return ops.vector_norm(x, range(2, x.ndim), p)
 
 
 @operator("GlobalAveragePool")
