@@ -269,3 +269,10 @@ def test_attention_mask_of_one_column():
 def test_refusals(node, x, message):
     with pytest.raises(pumice.Error, match=message):
         run(f"y = {node}", "cpu", x=x)
+
+
+@BOTH
+def test_float16_attention_overflows_neither_scores_nor_sums(profile):
+    q, k, v = (np.full((1, 2, n, 8), x, "float16") for n, x in ((8, 300), (256, 300), (256, 1000)))
+    result = run("y = Attention(q, k, v)", profile, "float16 y", 23, q=q, k=k, v=v)
+    assert_close(result, np.full(q.shape, 1000))

@@ -13,9 +13,8 @@ from pumice.ops.arithmetic import (
     where,
 )
 from pumice.ops.attention import (
+    attend,
     attention_scores,
-    attention_weights,
-    grouped_matmul,
     mask_scores,
     rotary_embedding,
 )
@@ -54,8 +53,8 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "attend",
     "attention_scores",
-    "attention_weights",
     "average_pool",
     "broadcast_to",
     "cast",
@@ -73,7 +72,6 @@ __all__ = [
     "gather",
     "gelu",
     "group_norm",
-    "grouped_matmul",
     "hardmax",
     "instance_norm",
     "layer_norm",

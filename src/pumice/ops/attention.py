@@ -2,6 +2,7 @@
 
 import math
 
+from pumice.core import dtypes
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import describe
@@ -14,8 +15,9 @@ from pumice.ops.shaping import concat, expand_dims, slice_axis
 
 
 def attention_scores(queries: Value, keys: Value, scale: float | None = None) -> Value:
+    """Scores are at least float32: softmax turns their absolute error into a relative one."""
     scale = 1 / math.sqrt(int(queries.shape[-1])) if scale is None else scale
-    return grouped_matmul(queries, transpose(keys)) * scale
+    return convert(_grouped_matmul(queries, transpose(keys)), dtypes.working(queries.dtype)) * scale
 
 
 def mask_scores(scores: Value, mask: Value) -> Value:
@@ -25,13 +27,18 @@ def mask_scores(scores: Value, mask: Value) -> Value:
     return scores + broadcast_to(convert(mask, scores.dtype), scores.shape)
 
 
-def attention_weights(scores: Value) -> Value:
-    """Softmax, except that a wholly masked row gives zeros."""
+def attend(scores: Value, values: Value) -> tuple[Value, Value]:
+    """`values` averaged by the softmax of `scores`, and that softmax.
+
+    A wholly masked row gives zeros. The product has the dtype of the scores: weights that are
+    rounded to float16 put the result outside the tolerance of ONNX's own tests.
+    """
     is_masked = elementwise("equal", reduce("maximum", scores, [-1]), -math.inf)
-    return where(is_masked, 0, softmax(scores, [-1]))
+    weights = where(is_masked, 0, softmax(scores, [-1]))
+    return convert(_grouped_matmul(weights, convert(values, scores.dtype)), values.dtype), weights
 
 
-def grouped_matmul(a: Value, b: Value) -> Value:
+def _grouped_matmul(a: Value, b: Value) -> Value:
     """Each head of `b` serves a run of the heads of `a`, which become more rows of one product."""
     if a.ndim != 4 or b.ndim != 4 or a.shape[0] != b.shape[0] or a.shape[1] % b.shape[1] != 0:
         raise ShapeError(f"cannot share the heads of {describe(b.shape)} among {describe(a.shape)}")

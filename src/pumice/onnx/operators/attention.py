@@ -91,10 +91,10 @@ def attention(
     for distance, most in ((key_at - query_at, ahead), (query_at - key_at, left_window_size)):
         if 0 <= most < 2**31:
             masked = ops.mask_scores(masked, distance <= most)
-    weights = ops.attention_weights(masked)
-    result = ops.grouped_matmul(ops.convert(weights, values.dtype), values)
+    result, weights = ops.attend(masked, values)
     result = ops.convert(result if q.ndim == 4 else _join_heads(result), q.dtype)
-    return [result, keys, values, (scores, capped, masked, weights)[qk_matmul_output_mode]]
+    shown = (scores, capped, masked, weights)[qk_matmul_output_mode]
+    return [result, keys, values, ops.convert(shown, q.dtype)]
 
 
 @operator("Attention", until=23)
