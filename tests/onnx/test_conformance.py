@@ -16,7 +16,6 @@ from tests.support.running import reference, session
 REFUSED = {  # the parts of operators that are refused by name, as the error words them
     "BatchNormalization": "training mode",
     "Dropout": "training mode",
-    "MaxPool": "output 1",
 }
 # The expected values of this one differ between releases of onnx, so onnxruntime gives them.
 UNSETTLED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
