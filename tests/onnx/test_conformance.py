@@ -17,8 +17,12 @@ REFUSED = {  # the parts of operators that are refused by name, as the error wor
     "BatchNormalization": "training mode",
     "Dropout": "training mode",
 }
-# The expected values of this one differ between releases of onnx, so onnxruntime gives them.
-UNSETTLED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+# The expected values of these differ between releases of onnx, so onnxruntime gives them.
+UNSETTLED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 
 
 def as_array(data):
@@ -45,8 +49,8 @@ def cases():
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
 @pytest.mark.parametrize("name", sorted({*registry.HANDLERS, *functions.BY_BODY}))
 def test_operator(name, profile):
-    if not onnx.defs.has(name):
-        pytest.skip(f"onnx {onnx.__version__} does not have {name}")
+    if name not in cases():
+        pytest.skip(f"onnx {onnx.__version__} has no node test of {name}")
     passed = 0
     for case in cases()[name]:
         inputs, outputs = (map(as_array, data) for data in case.data_sets[0])

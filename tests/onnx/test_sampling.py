@@ -66,7 +66,7 @@ CASES = {
     "upsample 9": case("y = Upsample(x, s)", 9, s=floats(1, 1, 2, 2.5)),
     "edge": case('y = Pad<mode="edge">(x, p)', p=ints(0, 0, 3, -2, 0, 1, 0, 4)),
     "reflect": case('y = Pad<mode="reflect", pads=[0,0,1,3,0,0,2,0]>(x)', 10),
-    "wrap": case('y = Pad<mode="wrap">(x, p)', p=ints(0, 0, 2, 40, 0, 0, 3, 19)),
+    "wrap": case('y = Pad<mode="wrap">(x, p)', p=ints(0, 0, 2, 4, 0, 0, 3, 1)),
     "tile": case("y = Tile(x, r)", r=ints(2, 1, 1, 3)),
     "depth to space": case('y = DepthToSpace<blocksize=2, mode="CRD">(x)'),
     "space to depth": case("y = SpaceToDepth<blocksize=2>(x)"),
@@ -99,6 +99,16 @@ def test_one_trace_serves_other_sizes(profile, name):
             feeds = {"x": normal(*shape)}
             assert_close(loaded.run(None, feeds)[0], reference(CASES[name], feeds)[0])
     assert traces.call_count == 1
+
+
+def test_padding_that_wraps_several_times(profile):
+    """Against NumPy: some releases of onnxruntime read outside the tensor here."""
+    source, x = (
+        case('y = Pad<mode="wrap">(x, p)', p=ints(0, 0, 2, 40, 0, 0, 3, 19)),
+        normal(*SHAPES[0]),
+    )
+    expected = np.pad(x, [(0, 0), (0, 0), (2, 3), (40, 19)], "wrap")
+    assert_close(*session(source, profile).run(None, {"x": x}), expected)
 
 
 @pytest.mark.parametrize(("scale", "times", "every"), [(300, 300, 1), (300.5, 601, 2)])
