@@ -38,7 +38,6 @@ def load_library() -> Any | None:
         except OSError:
             continue
         ffi.cdef(vk.SOURCE)
-        ffi.pinned = library  # unloading it while a driver's threads run would crash at exit
         return library
     return None
 
