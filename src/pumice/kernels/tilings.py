@@ -21,8 +21,9 @@ class Candidate:
 
 _REGISTERS, _SUBGROUP, _WORKGROUP = Method.REGISTERS, Method.SUBGROUP, Method.WORKGROUP
 
-# Rates and latencies are a least-squares fit of `estimate` to an H100's times for the products and
-# convolutions of ResNet-50 and BERT. On other cards only their ratios matter.
+# Rates and latencies come from a fit of `estimate` to an H100's times for the products and
+# convolutions of ResNet-50 and BERT, adjusted so that near ties fall as they were measured.
+# On other cards only their ratios matter.
 _CANDIDATES = (
     Candidate(Tiling(_WORKGROUP, 128, 256, 64, 256), 530, 1000),
     Candidate(Tiling(_WORKGROUP, 64, 64, 64, 128), 345, 550),

@@ -13,6 +13,7 @@ from pumice.graph.value import Value
 
 _Key = tuple[str, str, str]
 
+DEFAULT_DOMAINS = ("", "ai.onnx")
 MOST_NODES = 1_000_000
 """After expansion. Functions that call each other twice double a model at each level."""
 MOST_NESTED = 100
@@ -43,7 +44,7 @@ def has_body(operator: str, opset: int) -> bool:
 
 
 def default_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
-    return max((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default=0)
+    return max((entry.version for entry in imports if entry.domain in DEFAULT_DOMAINS), default=0)
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -19,8 +19,6 @@ from pumice.graph.value import Value, constant
 from pumice.onnx import functions, operators, registry  # noqa: F401 (importing registers them)
 from pumice.onnx.tensors import read_tensor
 
-_DEFAULT_DOMAINS = ("", "ai.onnx")
-
 
 @dataclass(frozen=True)
 class Node:
@@ -71,7 +69,7 @@ class Reader:
     def _require_operators(self, nodes: Iterator[onnx.NodeProto]) -> None:
         missing: dict[str, str] = {}
         for node in nodes:
-            is_default = node.domain in _DEFAULT_DOMAINS
+            is_default = node.domain in functions.DEFAULT_DOMAINS
             if is_default and not self.opset:
                 raise ModelError("it does not say which opset it uses")
             if (

@@ -2,11 +2,7 @@
 
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, identity
-from pumice.ops.shaping import normalize_axis, pad, slice_axis
-
-
-def _flip(x: Value, axis: int) -> Value:
-    return slice_axis(x, axis, x.shape[axis] - 1, -1, -1)
+from pumice.ops.shaping import flip, normalize_axis, pad
 
 
 def scan(
@@ -15,7 +11,7 @@ def scan(
     """With `exclusive`, an element is not part of its own total."""
     axis = normalize_axis(axis, x.ndim)
     if reverse:
-        return _flip(scan(function, _flip(x, axis), axis, exclusive=exclusive), axis)
+        return flip(scan(function, flip(x, axis), axis, exclusive=exclusive), axis)
     if exclusive:
         widths = [(1, -1) if other == axis else (0, 0) for other in range(x.ndim)]
         x = pad(x, widths, identity(function, x.dtype))

@@ -49,6 +49,10 @@ def slice_axis(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> V
     return apply(p.Slice(axis, start, step, length), x)
 
 
+def flip(x: Value, axis: int) -> Value:
+    return slice_axis(x, axis, x.shape[axis] - 1, -1, -1)
+
+
 def pad(x: Value, widths: Sequence[tuple[Size, Size]], fill: Operand = 0) -> Value:
     """A negative width crops."""
     if any(size + sum(pair) < 0 for size, pair in zip(x.shape, widths, strict=True)):

@@ -7,7 +7,7 @@ from pumice.core import sizes
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph.value import Value, full, permute, reshape
-from pumice.ops.shaping import expand_dims, pad, slice_axis
+from pumice.ops.shaping import expand_dims, flip, pad, slice_axis
 from pumice.ops.windows import Sliding, conv
 
 
@@ -83,7 +83,7 @@ def _filters(weights: Value, taps: Sequence[int], phases: Sequence[int], groups:
     weights = reshape(weights, (groups, depth, features, *(n for pair in pairs for n in pair)))
     tap_axes, phase_axes = range(3, weights.ndim, 2), range(4, weights.ndim, 2)
     for axis in tap_axes:
-        weights = slice_axis(weights, axis, weights.shape[axis] - 1, -1, -1)
+        weights = flip(weights, axis)
     weights = permute(weights, (0, *phase_axes, 2, 1, *tap_axes))
     return reshape(weights, (groups * math.prod(phases) * features, depth, *taps))
 

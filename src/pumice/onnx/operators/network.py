@@ -6,6 +6,7 @@ from pumice.core.dtypes import BOOL
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import describe
 from pumice.graph.evaluation import host_number
+from pumice.onnx.operators.shaping import trailing_axes
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
 from pumice.ops import Value
@@ -47,10 +48,6 @@ def einsum(*operands: Value, equation: str) -> Value:
     return ops.einsum(equation, *operands)
 
 
-def _trailing_axes(x: Value, axis: int) -> range:
-    return range(ops.normalize_axis(axis, x.ndim), x.ndim)
-
-
 @operator("Softmax", since=13)
 def softmax(x: Value, *, axis: int = -1) -> Value:
     return ops.softmax(x, [axis])
@@ -59,7 +56,7 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
 @operator("Softmax", until=12)
 def flat_softmax(x: Value, *, axis: int = 1) -> Value:
     """Before opset 13, all axes from `axis` on are normalised together."""
-    return ops.softmax(x, _trailing_axes(x, axis))
+    return ops.softmax(x, trailing_axes(x, axis))
 
 
 @operator("LogSoftmax", since=13)
@@ -69,7 +66,7 @@ def log_softmax(x: Value, *, axis: int = -1) -> Value:
 
 @operator("LogSoftmax", until=12)
 def flat_log_softmax(x: Value, *, axis: int = 1) -> Value:
-    return ops.log_softmax(x, _trailing_axes(x, axis))
+    return ops.log_softmax(x, trailing_axes(x, axis))
 
 
 @operator("Hardmax", since=13)
@@ -94,7 +91,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    result, *statistics = ops.layer_norm(x, _trailing_axes(x, axis), epsilon)
+    result, *statistics = ops.layer_norm(x, trailing_axes(x, axis), epsilon)
     result = result * scale if bias is None else result * scale + bias
     return [result, *(ops.cast(value, dtype_of(stash_type)) for value in statistics)]
 

@@ -1,15 +1,13 @@
 """The norms that have no running statistics and give none."""
 
 from pumice import ops
-from pumice.onnx.operators.shaping import Ints
+from pumice.onnx.operators.shaping import Ints, along_channels, trailing_axes
 from pumice.onnx.registry import operator
 from pumice.ops import Value
 
 
 def _affine(x: Value, scale: Value, bias: Value) -> Value:
-    """Scale and shift along axis 1."""
-    shape = (x.shape[1], *[1] * (x.ndim - 2))
-    return x * ops.reshape(scale, shape) + ops.reshape(bias, shape)
+    return x * along_channels(scale, x) + along_channels(bias, x)
 
 
 @operator("InstanceNormalization")
@@ -43,7 +41,7 @@ def group_normalization_scaled_by_group(
 def rms_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    result = ops.rms_norm(x, range(ops.normalize_axis(axis, x.ndim), x.ndim), epsilon)
+    result = ops.rms_norm(x, trailing_axes(x, axis), epsilon)
     return ops.convert(result, scale.dtype) * ops.broadcast_to(scale, x.shape)
 
 

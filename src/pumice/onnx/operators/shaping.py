@@ -26,6 +26,15 @@ def given_ints(attribute: Ints | None, operand: Value | None) -> list[int] | Non
     return None if attribute is None else list(attribute)
 
 
+def trailing_axes(x: Value, axis: int) -> range:
+    return range(ops.normalize_axis(axis, x.ndim), x.ndim)
+
+
+def along_channels(vector: Value, x: Value) -> Value:
+    """Line `vector` up with axis 1 of `x`."""
+    return ops.reshape(vector, (x.shape[1], *[1] * (x.ndim - 2)))
+
+
 def _shape(operand: Value) -> tuple[Size, ...]:
     shape = tuple(host_sizes(operand))
     if any(size < 0 for size in shape):

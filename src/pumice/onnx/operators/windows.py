@@ -7,7 +7,7 @@ from pumice.core import sizes
 from pumice.core.dtypes import INT64
 from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import Shape, Size, describe
-from pumice.onnx.operators.shaping import Ints
+from pumice.onnx.operators.shaping import Ints, along_channels
 from pumice.onnx.registry import operator
 from pumice.ops import Sliding, Value
 
@@ -104,7 +104,7 @@ def _extents(weights: Value, kernel_shape: Ints) -> Ints:
 
 
 def _biased(x: Value, bias: Value | None) -> Value:
-    return x if bias is None else x + ops.reshape(bias, (x.shape[1], *[1] * (x.ndim - 2)))
+    return x if bias is None else x + along_channels(bias, x)
 
 
 @operator("MaxPool")
