@@ -14,6 +14,7 @@ from pumice.core.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.discovery import devices
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CompileError",
+    "DeviceArray",
     "DeviceError",
     "Error",
     "InferenceSession",

@@ -4,35 +4,37 @@ from pumice.core.ranges import ALIGNMENT, Ranges
 from pumice.core.sizes import Scope, current
 
 
-def test_arithmetic_and_provable_questions_record_no_guard():
+def size(value):
     scope = Scope()
-    n = scope.size("n", 10)
+    scope.bindings["n"] = value
+    return scope.named("n")
+
+
+def admitted(n, values):
+    return [all(guard.holds({"n": value}) for guard in n.scope.guards) for value in values]
+
+
+def test_arithmetic_and_provable_questions_record_no_guard():
+    n = size(10)
     assert current((n * 12 + 4) // 4) == 31
     assert n * 384 // (n * 12) == 32
     assert n > 1 and n != 0 and n + 1 > n
-    assert not scope.guards
+    assert not n.scope.guards
 
 
 def test_a_branch_holds_for_the_sizes_that_take_it():
-    scope = Scope()
-    assert min(scope.size("n", 10), 512) is not None
-    assert [scope.admits({"n": n}) for n in (2, 512, 513)] == [True, True, False]
+    assert min(n := size(10), 512) is n
+    assert admitted(n, (2, 512, 513)) == [True, True, False]
 
 
 def test_turning_a_size_into_an_int_specialises_it():
-    scope = Scope()
-    assert list(range(scope.size("n", 7) // 2)) == [0, 1, 2]
-    assert [scope.admits({"n": n}) for n in (5, 6, 7, 8)] == [False, True, True, False]
-
-
-@pytest.mark.parametrize("value", [0, 1])
-def test_zero_and_one_are_never_symbolic(value):
-    assert type(Scope().size("n", value)) is int
+    assert list(range((n := size(7)) // 2)) == [0, 1, 2]
+    assert admitted(n, (5, 6, 7, 8)) == [False, True, True, False]
 
 
 @pytest.mark.parametrize("divisor", [3, -3])
 def test_division_floors_as_python_does(divisor):
-    n = Scope().size("n", 7)
+    n = size(7)
     assert (current(-n // divisor), current(-n % divisor)) == divmod(-7, divisor)
 
 

@@ -74,7 +74,7 @@ class CheckedDevice:
     def __init__(self, features, guarded):
         self.features, self.info, self._guarded = features, real().info, guarded
         self.require, self.allocate, self.upload = real().require, real().allocate, real().upload
-        self.levels = None
+        self.download, self.levels = real().download, None
 
     def compile(self, kernel, features):
         validate(spirv.emit(kernel, features))
@@ -92,7 +92,10 @@ def _temporaries(levels):
     born, last_read = {}, {}
     for number, level in enumerate(levels):
         for region, writes in (access for command in level for access in accesses(command)):
-            (born if writes else last_read)[region] = number
+            if writes:
+                born.setdefault(region, number)
+            else:
+                last_read[region] = number
     return {region: (number, last_read.get(region)) for region, number in born.items()}
 
 
@@ -123,7 +126,7 @@ class _Guarded:
         def move(command):
             if isinstance(command, Dispatch):
                 return command._replace(regions=[moved.get(r, r) for r in command.regions])
-            return Copy(*(moved.get(region, region) for region in command))
+            return Copy(*(moved.get(region, region) for region in command[:2]), command.offset)
 
         self._buffers = [region.buffer for region in moved.values()]
         self._recording = real().record([[move(command) for command in level] for level in levels])

@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 
 import pumice
-from pumice.compiler import Function, Options, Parameter
+from pumice.compiler import Function, Options, Parameter, runner
 from pumice.runtime import discovery
 from tests.support import devices
 
@@ -53,7 +53,7 @@ class Compiled:
         if self._function is None:
             shapes = [(None,) * x.ndim if self._symbolic else x.shape for x in arrays]
             parameters = [Parameter("x", x.dtype, s) for x, s in zip(arrays, shapes, strict=True)]
-            self._function = Function(self._build, parameters, self.device, self._options)
+            self._function = Function(self._build, parameters, runner(self.device, self._options))
         return self._function
 
     def __call__(self, *arrays):

@@ -9,7 +9,7 @@ from pumice.compiler.fusion import Group, base, is_scalar, is_stored
 from pumice.compiler.storage import Storage
 from pumice.core import algebra, dtypes
 from pumice.core.algebra import Index, Term, ravel, unravel
-from pumice.core.dtypes import FLOAT32, UINT32, DType
+from pumice.core.dtypes import FLOAT32, UINT32, DType, NDArray
 from pumice.core.sizes import Size, Sym, term, terms
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
@@ -29,10 +29,11 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Flag:
-    """Set by the kernel of one group when `gather` meets an index that is out of range."""
+    """Set by the kernel of one group when a gather or scatter meets an index out of range."""
 
-    gather: Value
+    indexing: Value
     group: int
+    dtype: DType = UINT32
 
 
 class FormulaWriter:
@@ -45,21 +46,22 @@ class FormulaWriter:
         self.inlined: dict[Value, None] = {}
 
     def finish(self, domain: Sequence[Index]) -> f.Formula:
-        held = (key.dtype if isinstance(key, Tensor) else UINT32 for key in self.slots)
-        return f.Formula(tuple(domain), tuple(held), tuple(self._steps))
+        return f.Formula(tuple(domain), tuple(key.dtype for key in self.slots), tuple(self._steps))
 
     def add(self, step: f.Step) -> int:
         return self._steps.setdefault(step, len(self._steps))
 
-    def _slot(self, key: Tensor | Flag) -> int:
+    def slot(self, key: Tensor | Flag) -> int:
         return self.slots.setdefault(key, len(self.slots))
 
     def write(self, value: Value, offset: Term, step: int) -> f.Write:
-        return f.Write(self._slot(Tensor(value, self._storage.dtype(value))), offset, step)
+        return f.Write(self.slot(Tensor(value, self._storage.dtype(value))), offset, step)
 
     def operation(self, value: Value, operands: Sequence[int]) -> int:
         if isinstance(value.primitive, p.Cast):
             return self.add(f.Convert(operands[0], value.dtype, value.primitive.rounds))
+        if isinstance(value.primitive, p.Bitcast):
+            return self.add(f.Bitcast(operands[0], value.primitive.source, value.dtype))
         return self.add(f.Call(value.primitive.name, tuple(operands)))
 
     def load(
@@ -77,11 +79,11 @@ class FormulaWriter:
     def _load(self, view: Value, position: Position, mask: int | None, operand: bool) -> int:
         value = base(view)
         if is_scalar(value):
-            return self._scalar(evaluate([value], {})[0].item(), value.dtype)
+            return self._scalar(evaluate([value], {})[0], value.dtype)
         home = self._home.get(value)
         if is_stored(value) or (home is not None and home.number < self._group.number):
             tensor = Tensor(value, self._storage.dtype(value, as_operand=operand))
-            return self.add(f.Read(self._slot(tensor), ravel(position, terms(view.shape)), mask))
+            return self.add(f.Read(self.slot(tensor), ravel(position, terms(view.shape)), mask))
         if value is not view:
             position = unravel(ravel(position, terms(view.shape)), terms(value.shape))
         step = self._compute(value, position, mask, operand)
@@ -90,7 +92,7 @@ class FormulaWriter:
 
     def _compute(self, value: Value, position: Position, mask: int | None, operand: bool) -> int:
         match value.primitive:
-            case p.Elementwise() | p.Cast():
+            case p.Elementwise() | p.Cast() | p.Bitcast():
                 return self.operation(value, [self.load(x, position, mask) for x in value.inputs])
             case p.Iota():
                 return self._coordinate(position[0], value.dtype)
@@ -104,11 +106,11 @@ class FormulaWriter:
                 return self._gather(value, axis, position, mask)
         return self.load(value.inputs[0], _beneath(value, position), mask, operand=operand)
 
-    def _scalar(self, number: float, dtype: DType) -> int:
-        dtype = dtypes.working(dtype)
-        if dtype != FLOAT32 or number in (0, 1):
-            return self.add(f.Literal(np.array(number, dtype).tobytes(), dtype))
-        self.scalars.append(number)
+    def _scalar(self, number: NDArray | int, dtype: DType) -> int:
+        array = np.asarray(number, dtypes.working(dtype))
+        if array.dtype != FLOAT32 or array.item() in (0, 1):
+            return self.add(f.Literal(array.tobytes(), array.dtype))
+        self.scalars.append(array.item())
         return self.add(f.Scalar(len(self.scalars) - 1))
 
     def _coordinate(self, position: Term, dtype: DType) -> int:
@@ -163,12 +165,23 @@ class FormulaWriter:
 
     def _gather(self, value: Value, axis: int, position: Position, mask: int | None) -> int:
         x, *indices = value.inputs
-        stop, flag = axis + indices[0].ndim, self._slot(Flag(value, self._group.number))
+        return self.load(x, self.looked_up(value, axis, indices, position, mask), mask)
+
+    def looked_up(
+        self,
+        value: Value,
+        axis: int,
+        indices: Sequence[Value],
+        position: Position,
+        mask: int | None,
+    ) -> Position:
+        """Where `indices` lead in the first input of `value`, a gather or a scatter."""
+        stop, flag = axis + indices[0].ndim, self.slot(Flag(value, self._group.number))
         picked = []
-        for index, extent in zip(indices, terms(x.shape[axis:]), strict=False):
+        for index, extent in zip(indices, terms(value.inputs[0].shape[axis:]), strict=False):
             raw = self.load(index, position[axis:stop], mask)
             picked.append(algebra.of(Index(self.add(f.Checked(raw, extent, mask, flag)), extent)))
-        return self.load(x, (*position[:axis], *picked, *position[stop:]), mask)
+        return (*position[:axis], *picked, *position[stop:])
 
 
 def _beneath(view: Value, position: Position) -> Position:

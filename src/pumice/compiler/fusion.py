@@ -1,22 +1,26 @@
 """Groups the nodes of a graph into kernels.
 
-A product, reduction or scan anchors a group. An elementwise node joins the latest group that it
-depends on, if it needs that group's values only at its own position. Any other node floats:
+A node that combines many elements anchors a group. An elementwise node joins the latest group that
+it depends on, if it needs that group's values only at its own position. Any other node floats:
 each kernel that uses it computes it while loading. A floating node that would be too costly to
 repeat is pinned, which makes it the anchor of a group of its own. Groups are numbered as they
 are made, and depend only on earlier ones, so there are no cycles to look for.
+
+Weights that are decoded from a smaller form always float, or they would take their full size.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from pumice.compiler.rewrite import nodes
 from pumice.core import sizes
 from pumice.core.features import Features
 from pumice.graph import primitives as p
-from pumice.graph.value import Value, keeps_order
+from pumice.graph.loops import Pick, Repeat
+from pumice.graph.rewrite import nodes
+from pumice.graph.value import Value, is_plain_view, keeps_order
 
+_CLOSED = p.Sort | p.Fourier | p.Scatter | Repeat  # anchors that nothing joins
 _MOST_FLOATING = 32  # nodes in one load, counted along every path
 _MOST_IN_GROUP = 160
 _MOST_REPEATED = 4  # operations that several consumers may each compute
@@ -33,7 +37,7 @@ def base(value: Value) -> Value:
 
 def source(value: Value) -> Value:
     """The node that `value` is a view of."""
-    while _is_plain_view(value) and not value.folds:
+    while is_plain_view(value) and not value.folds:
         value = value.inputs[0]
     return value
 
@@ -51,14 +55,8 @@ def is_product(value: Value) -> bool:
     return isinstance(value.primitive, p.Matmul | p.Conv) and not value.folds
 
 
-def _is_plain_view(value: Value) -> bool:
-    return isinstance(value.primitive, p.View) and not isinstance(
-        value.primitive, p.Concat | p.Gather
-    )
-
-
 def _is_elementwise(value: Value) -> bool:
-    return isinstance(value.primitive, p.Elementwise | p.Cast)
+    return isinstance(value.primitive, p.Elementwise | p.Cast | p.Bitcast)
 
 
 @dataclass(eq=False)
@@ -109,6 +107,7 @@ class _Fuser:
         for value in reversed(order):
             if value not in self.outputs and all(map(self._only_reduces, users[value])):
                 self.only_reduced.add(value)
+        self.decoded: set[Value] = set()
         for value in order:
             self._visit(value)
         for group in self.groups:
@@ -119,7 +118,17 @@ class _Fuser:
         return reduces or (_is_elementwise(user) and user in self.only_reduced)
 
     def _visit(self, value: Value) -> None:
-        if is_product(value):
+        if isinstance(value.primitive, Pick):
+            self.home[value] = self.home[value.inputs[0]]
+            self.home[value].members.append(value)
+            return
+        if self._decodes(value):
+            self.decoded.add(value)
+        elif isinstance(value.primitive, Repeat):
+            for operand in map(base, value.inputs):
+                if self._floats(operand):
+                    self._pin(operand)
+        elif is_product(value):
             for operand in value.inputs:  # each tile reads them again
                 self._pin_source(operand, unless_below=0)
         elif isinstance(value.primitive, p.Broadcast | p.Window | p.Gather):
@@ -129,14 +138,22 @@ class _Fuser:
         groups, load = len(self.groups), self._fit(value)
         if self.optimize and len(self.groups) > groups and self._join(value):
             return
+        is_costly = self.uses[value] > 1 and load.operations >= _MOST_REPEATED
         if (
             is_product(value)
-            or isinstance(value.primitive, p.Reduce | p.Scan)
+            or isinstance(value.primitive, p.Reduce | p.Scan | _CLOSED)
             or value in self.outputs
-            or (self.uses[value] > 1 and load.operations >= _MOST_REPEATED)
-            or not (self.optimize or _is_plain_view(value))
+            or (is_costly and value not in self.decoded)
+            or not (self.optimize or is_plain_view(value))
         ):
             self._pin(value)
+
+    def _decodes(self, value: Value) -> bool:
+        if isinstance(value.primitive, p.Keep):
+            return value.inputs[0].footprint is not None
+        varying = [base(operand) for operand in value.inputs if operand.footprint is None]
+        is_cheap = _is_elementwise(value) or isinstance(value.primitive, p.View)
+        return is_cheap and bool(varying) and self.decoded.issuperset(varying)
 
     # Floating nodes
 
@@ -156,7 +173,7 @@ class _Fuser:
                 continue
             reshapes += value is not view
             load.size += 1
-            load.operations += not _is_plain_view(value)
+            load.operations += not is_plain_view(value)
             load.reshapes = max(load.reshapes, reshapes)
             if isinstance(value.primitive, p.Gather):
                 load.reads.add(value)  # stands for its out-of-range flag
@@ -177,9 +194,11 @@ class _Fuser:
             self._pin(max(floating, key=lambda operand: self._load([operand]).size))
 
     def _pin_source(self, value: Value, unless_below: int) -> None:
-        while self._floats(value := base(value)) and _is_plain_view(value):
+        while self._floats(value := base(value)) and is_plain_view(value):
             value = value.inputs[0]
-        if self._floats(value) and self._load([value]).operations >= unless_below:
+        if not self._floats(value) or value in self.decoded:
+            return
+        if self._load([value]).operations >= unless_below:
             self._pin(value)
 
     def _pin(self, value: Value) -> None:
@@ -198,7 +217,7 @@ class _Fuser:
         if not is_reduce and not _is_elementwise(value):
             return False
         latest = self._load(value.inputs).latest
-        if latest < 0:
+        if latest < 0 or isinstance(self.groups[latest].anchor.primitive, _CLOSED):
             return False
         group = self.groups[latest]
         found = {operand: self._member(group, operand) for operand in value.inputs}

@@ -8,8 +8,8 @@ channels-last too.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pumice.compiler.rewrite import nodes, rewrite
 from pumice.graph import primitives as p
+from pumice.graph.rewrite import nodes, rewrite
 from pumice.graph.value import Value, apply, permute
 
 
@@ -46,7 +46,7 @@ def _inverse(axes: Sequence[int]) -> list[int]:
 def _beneath(primitive: p.Primitive, axes: Sequence[int]) -> p.Primitive | None:
     """What does the same to a tensor before it is permuted by `axes`."""
     match primitive:
-        case p.Elementwise() | p.Cast():
+        case p.Elementwise() | p.Cast() | p.Bitcast():
             return primitive
         case p.Slice() | p.Concat() | p.Scan():
             return replace(primitive, axis=axes[primitive.axis])

@@ -1,7 +1,10 @@
 """Turns each fused group into a template with its formula."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
 
 from pumice import ops
 from pumice.compiler.formulas import Flag, FormulaWriter, Position, Tensor
@@ -9,15 +12,18 @@ from pumice.compiler.fusion import Group, base, is_product
 from pumice.compiler.storage import Storage
 from pumice.core import algebra, dtypes, sizes
 from pumice.core.algebra import Index, Term, ravel, unravel
-from pumice.core.dtypes import FLOAT32
+from pumice.core.dtypes import FLOAT32, INT32
 from pumice.core.sizes import terms
 from pumice.graph import primitives as p
+from pumice.graph.loops import Pick, Repeat
 from pumice.graph.value import Value, apply, identity
 from pumice.kernels import formula as f
+from pumice.kernels.fourier import Fourier
 from pumice.kernels.map import Map
 from pumice.kernels.product import Product
 from pumice.kernels.rows import Fold, Rows
 from pumice.kernels.scan import Scan
+from pumice.kernels.sort import Sort
 from pumice.kernels.template import Template
 
 _THIN = 4  # a product with this few rows or columns would leave a tile nearly empty
@@ -34,28 +40,61 @@ class Step:
     """All that it computes, for reports."""
 
 
-def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -> list[Step]:
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A `Repeat`. Its buffers are its inputs, then the results at the positions in `picks`."""
+
+    repeat: Repeat
+    buffers: tuple[Tensor, ...]
+    picks: tuple[int, ...]
+
+
+def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -> list[Step | Loop]:
     """Later groups go first, so that each stores only what is really read."""
     home = {member: group for group in groups for member in group.members}
     needed = {base(output) for output in outputs}
     templates: dict[Template, Template] = {}
-    steps = []
+    steps: list[Step | Loop] = []
     for group in reversed(groups):
         if needed.isdisjoint(group.members):
             continue
-        lowering = _Lowering(group, home, storage, needed)
-        template, writer = lowering.template(), lowering.writer
-        needed.update(key.value for key in writer.slots if isinstance(key, Tensor))
-        computed = tuple({**writer.inlined, **dict.fromkeys(group.members)})
-        template = templates.setdefault(template, template)
-        steps.append(Step(template, tuple(writer.slots), tuple(writer.scalars), computed))
+        primitive = group.anchor.primitive
+        if isinstance(primitive, Repeat):
+            steps.append(_loop(primitive, group))
+            needed.update(map(base, group.anchor.inputs))
+            continue
+        # A scatter copies its tensor, and then stores over the copy.
+        is_scatter = isinstance(primitive, p.Scatter)
+        for make in (_Lowering.template, _Lowering.copy)[: 1 + is_scatter]:
+            lowering = _Lowering(group, home, storage, needed)
+            template, writer = make(lowering), lowering.writer
+            needed.update(key.value for key in writer.slots if isinstance(key, Tensor))
+            computed = tuple({**writer.inlined, **dict.fromkeys(group.members)})
+            template = templates.setdefault(template, template)
+            steps.append(Step(template, tuple(writer.slots), tuple(writer.scalars), computed))
     return steps[::-1]
+
+
+def _loop(repeat: Repeat, group: Group) -> Loop:
+    anchor, *picks = group.members
+    tensors = (Tensor(base(value), value.dtype) for value in (*anchor.inputs, *picks))
+    return Loop(repeat, tuple(tensors), tuple(cast(Pick, x.primitive).position for x in picks))
 
 
 def _axes(**extents: Term) -> tuple[list[Index], list[Term]]:
     """A domain, and the position in it. An axis of extent 1 has none but 0."""
     domain = [Index(name, extent) for name, extent in extents.items()]
     return domain, [0 if index.extent == 1 else algebra.of(index) for index in domain]
+
+
+def _rows_of(x: Value, axes: Sequence[int]) -> tuple[list[Index], Term, Position]:
+    """The domain of rows that run along `axes`, the row, and the position in `x`."""
+    shape = terms(x.shape)
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    folded = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
+    domain, (row, element) = _axes(row=algebra.product(kept), element=algebra.product(folded))
+    parts = zip(unravel(row, kept), unravel(element, folded), strict=True)
+    return domain, row, tuple(outer + inner for outer, inner in parts)
 
 
 class _Lowering:
@@ -71,15 +110,57 @@ class _Lowering:
         anchor = self.group.anchor
         if is_product(anchor):
             return self._product(anchor)
-        if isinstance(anchor.primitive, p.Reduce):
-            return self._rows(anchor, anchor.primitive)
-        if isinstance(anchor.primitive, p.Scan):
-            return self._scan(anchor, anchor.primitive)
-        shape = terms(anchor.shape)
+        match anchor.primitive:
+            case p.Reduce() as reduce:
+                return self._rows(anchor, reduce)
+            case p.Scan() as scan:
+                return self._scan(anchor, scan)
+            case p.Sort() as sort:
+                return self._sort(anchor, sort)
+            case p.Fourier():
+                return self._fourier(anchor)
+            case p.Scatter(axis):
+                return self._scatter(anchor, axis)
+        return self._map(anchor)
+
+    def copy(self) -> Template:
+        return self._map(self.group.anchor.inputs[0])
+
+    def _map(self, source: Value) -> Map:
+        shape = terms(source.shape)
         domain, (element,) = _axes(element=algebra.product(shape))
-        self.steps[anchor] = self.writer.load(anchor, unravel(element, shape))
+        self.steps[self.group.anchor] = self.writer.load(source, unravel(element, shape))
         writes = self._members(lambda _: element)
         return Map(self.writer.finish(domain), tuple(writes.values()))
+
+    def _scatter(self, anchor: Value, axis: int) -> Map:
+        _, updates, chosen, *indices = anchor.inputs
+        writer, shape = self.writer, terms(updates.shape)
+        domain, (element,) = _axes(element=algebra.product(shape))
+        position = unravel(element, shape)
+        mask = writer.load(chosen, position[axis : axis + chosen.ndim])
+        target = ravel(writer.looked_up(anchor, axis, indices, position, mask), terms(anchor.shape))
+        write = writer.write(anchor, target, writer.load(updates, position))
+        return Map(writer.finish(domain), (replace(write, mask=mask),), "scatter")
+
+    def _sort(self, anchor: Value, sort: p.Sort) -> Sort:
+        (x,) = anchor.inputs
+        domain, _, position = _rows_of(x, [sort.axis])
+        value = self.writer.load(x, position)
+        write = self.writer.write(
+            anchor, ravel(position, terms(x.shape)), self.writer.add(f.Result(0))
+        )
+        return Sort(self.writer.finish(domain), value, x.dtype, sort.descending, (write,))
+
+    def _fourier(self, anchor: Value) -> Fourier:
+        writer, length, dtype = self.writer, int(anchor.shape[-2]), dtypes.working(anchor.dtype)
+        shape = (sizes.product(anchor.shape[:-2]), length, 2)
+        domain, position = _axes(row=sizes.term(shape[0]), element=length, part=2)
+        value = writer.load(ops.reshape(anchor.inputs[0], shape), tuple(position))
+        circle = np.exp(-2j * np.pi * np.arange(length) / length)
+        roots = writer.slot(Tensor(ops.constant(circle.view(np.float64).astype(dtype)), dtype))
+        write = writer.write(anchor, ravel(position, terms(shape)), writer.add(f.Result(0)))
+        return Fourier(writer.finish(domain), value, roots, length, (write,))
 
     def _members(self, offset_of: Callable[[Value], Term]) -> dict[Value, f.Write]:
         """Compute every member at its row-major offset, and write those that are needed."""
@@ -108,28 +189,18 @@ class _Lowering:
         self.folds.append(Fold(function, step, identity(function, dtype), dtype))
         return self.writer.add(f.Result(len(self.folds) - 1))
 
-    def _fold_rows(
-        self, anchor: Value, function: str, axes: Sequence[int]
-    ) -> tuple[list[Index], Term, Term]:
-        """Fold the anchor's input. Returns the domain, the row, and the element's offset."""
-        (x,) = anchor.inputs
-        shape = terms(x.shape)
-        kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-        folded = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
-        domain, (row, element) = _axes(row=algebra.product(kept), element=algebra.product(folded))
-        parts = zip(unravel(row, kept), unravel(element, folded), strict=True)
-        position = tuple(outer + inner for outer, inner in parts)
-        self.steps[anchor] = self._fold(anchor, function, self.writer.load(x, position))
-        return domain, row, ravel(position, shape)
-
     def _scan(self, anchor: Value, scan: p.Scan) -> Scan:
-        domain, _, offset = self._fold_rows(anchor, scan.function, [scan.axis])
-        writes = tuple(self._members(lambda _: offset).values())
-        return Scan(self.writer.finish(domain), self.folds[0], writes)
+        domain, _, position = _rows_of(anchor, [scan.axis])
+        value, *starts = (self.writer.load(x, position) for x in anchor.inputs)
+        self.steps[anchor] = self._fold(anchor, scan.function, value)
+        writes = tuple(self._members(lambda _: ravel(position, terms(anchor.shape))).values())
+        return Scan(self.writer.finish(domain), self.folds[0], next(iter(starts), None), writes)
 
     def _rows(self, anchor: Value, reduce: p.Reduce) -> Rows:
-        group = self.group
-        domain, row, offset = self._fold_rows(anchor, reduce.function, reduce.axes)
+        group, (x,) = self.group, anchor.inputs
+        domain, row, position = _rows_of(x, reduce.axes)
+        self.steps[anchor] = self._fold(anchor, reduce.function, self.writer.load(x, position))
+        offset = ravel(position, terms(x.shape))
 
         def offset_of(value: Value) -> Term:
             is_row = value in group.members and value not in group.per_element
@@ -151,7 +222,7 @@ class _Lowering:
         order = (1, 0, 2) if is_conv else (0, 1, 2)  # a convolution's groups lie inside its rows
         shape = tuple((batch, rows, columns)[axis] for axis in order)
         few_rows, few_columns = (isinstance(n, int) and n <= _THIN for n in (rows, columns))
-        half = self.storage.is_half(anchor.dtype)
+        half, dtype = self.storage.is_half(anchor.dtype), dtypes.working(anchor.dtype)
 
         def operands(b: Term, m: Term, n: Term, k: Term, by_depth: bool) -> tuple[int, int]:
             def load_left() -> int:
@@ -165,7 +236,7 @@ class _Lowering:
             # The larger one is read first, since the first read decides how threads are laid out.
             return (load_right(), load_left()) if few_rows else (load_left(), load_right())
 
-        if few_rows or few_columns or dtypes.working(anchor.dtype) != FLOAT32:
+        if few_rows or few_columns or dtype not in (FLOAT32, INT32):
             domain, (row, k) = _axes(row=algebra.product(shape), element=depth)
             b, m, n = (unravel(row, shape)[axis] for axis in order)
             pair = operands(b, m, n, k, by_depth=batch == 1)
@@ -181,7 +252,9 @@ class _Lowering:
         self.steps[anchor] = self.writer.add(f.Result(0))
         offset = ravel([(b, m, n)[axis] for axis in order], shape)
         writes = tuple(self._members(lambda _: offset).values())
-        return Product(self.writer.finish(domain), *pair, writes, half, anchor.primitive.name)
+        return Product(
+            self.writer.finish(domain), *pair, writes, dtype, half, anchor.primitive.name
+        )
 
 
 def _as_matrices(product: Value) -> tuple[Value, Value]:

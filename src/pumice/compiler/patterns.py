@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from pumice.compiler.rewrite import nodes, rewrite
 from pumice.core import dtypes, sizes
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
+from pumice.graph.rewrite import nodes, rewrite
 from pumice.graph.value import Value, apply, constant, reshape
 
 

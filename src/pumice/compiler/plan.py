@@ -7,10 +7,11 @@ from typing import cast
 
 import numpy as np
 
+from pumice.compiler.expansions import expand
 from pumice.compiler.formulas import Flag, Tensor
 from pumice.compiler.fusion import base, fuse, is_stored
 from pumice.compiler.layout import sink_permutations
-from pumice.compiler.lowering import Step, lower
+from pumice.compiler.lowering import Loop, Step, lower
 from pumice.compiler.options import Options
 from pumice.compiler.patterns import fold_channel_scales
 from pumice.compiler.storage import Storage
@@ -22,9 +23,9 @@ from pumice.core.sizes import Bindings
 from pumice.core.text import format_bytes
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
-from pumice.graph.value import Value
+from pumice.graph.value import Value, apply
 from pumice.kernels.formula import Scalar
-from pumice.kernels.template import PARTS_NAME, Built, Template
+from pumice.kernels.template import PARTS_NAME, PASS_NAME, Launch, Scratch, Template
 from pumice.runtime.device import Buffer, Device, Program
 
 INDEX_LIMIT = 2**31
@@ -37,8 +38,10 @@ class Call:
 
     program: Program
     groups: int
-    buffers: tuple[Hashable, ...]
+    buffers: tuple[int | Scratch, ...]
     scalars: tuple[int | Scalar, ...]
+    scratch: dict[str, int]
+    """The bytes of each scratch buffer that it writes."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,10 @@ class Chosen:
 
     variant: Hashable
     calls: tuple[Call, ...]
-    scratch_bytes: int
 
 
 @lru_cache(maxsize=1024)
-def _build(template: Template, device: Features, variant: Hashable) -> Built:
+def _build(template: Template, device: Features, variant: Hashable) -> Sequence[Launch]:
     return template.build(device, variant)
 
 
@@ -71,10 +73,15 @@ class Plan:
         device: Device,
         options: Options,
         weights: MutableMapping[Tensor, Buffer],
+        *,
+        all_on_device: bool = False,
     ) -> None:
         self.device = device
         if options.optimize:
             outputs = fold_channel_scales(sink_permutations(outputs))
+        outputs = expand(outputs)
+        if all_on_device:
+            outputs = [apply(p.Keep(), x) if stays_on_host(x) else x for x in outputs]
         self.outputs = outputs
         computed = [output for output in outputs if not stays_on_host(output)]
         groups = fuse(computed, device.features, optimize=options.optimize)
@@ -91,10 +98,15 @@ class Plan:
             for value, number in stored.items()
             if isinstance(value.primitive, p.Input)
         }
-        self.flags = {n: key.gather for key, n in numbers.items() if isinstance(key, Flag)}
-        self.templates = {id(step.template): step for step in self.steps}
+        self.flags = {n: key.indexing for key, n in numbers.items() if isinstance(key, Flag)}
+        self.templates = {id(s.template): s for s in self.steps if isinstance(s, Step)}
+        self.bodies = {
+            step: Plan(step.repeat.results, device, options, weights, all_on_device=True)
+            for step in self.steps
+            if isinstance(step, Loop)
+        }
         self._weights = weights
-        self._programs: dict[tuple[int, Hashable], tuple[Built, list[Program]]] = {}
+        self._programs: dict[tuple[int, Hashable], list[tuple[Launch, Program]]] = {}
         self._first_sizes: Bindings | None = None
         self._is_general = False
         self.constants: dict[int, Buffer] = {}
@@ -115,21 +127,21 @@ class Plan:
             if any(isinstance(extent, Expr) for extent in step.template.formula.extents):
                 for variant in step.template.variants(self.device.features):
                     self._compile(step, variant)
-        for _, programs in self._programs.values():
-            for program in programs:
+        for launches in self._programs.values():
+            for _, program in launches:
                 program.pipeline.result()
         self._is_general = True
 
-    def _compile(self, step: Step, variant: Hashable) -> tuple[Built, list[Program]]:
+    def _compile(self, step: Step, variant: Hashable) -> list[tuple[Launch, Program]]:
         key, features = (id(step.template), variant), self.device.features
         if key not in self._programs:
             try:
-                built = _build(step.template, features, variant)
+                launches = _build(step.template, features, variant)
             except UnsupportedError as error:
                 origin = step.nodes[-1].origin
                 raise UnsupportedError(f"{origin}: on {self.device.info.id}, {error}") from None
-            kernels = (launch.traced.kernel for launch in built.launches)
-            self._programs[key] = built, [self.device.compile(k, features) for k in kernels]
+            compile_ = self.device.compile
+            self._programs[key] = [(x, compile_(x.traced.kernel, features)) for x in launches]
         return self._programs[key]
 
     def _choose(self, step: Step, bindings: Bindings) -> Chosen:
@@ -145,18 +157,19 @@ class Plan:
         for extent in step.template.formula.extents:
             checked(extent)
         variant, parts = step.template.choose(self.device.features, bindings)
-        bindings = {**bindings, PARTS_NAME: parts}
-        built, programs = self._compile(step, variant)
-        calls = []
-        for launch, program in zip(built.launches, programs, strict=True):
-            scalars = (
-                checked(key) % 2**32 if isinstance(key, Expr) else cast(Scalar, key)
-                for key in launch.traced.scalars
-            )
-            calls.append(
-                Call(program, checked(launch.groups), launch.traced.buffers, tuple(scalars))
-            )
-        return Chosen(variant, tuple(calls), checked(built.scratch_bytes))
+        bindings, calls = {**bindings, PARTS_NAME: parts}, []
+        for launch, program in self._compile(step, variant):
+            buffers = cast(tuple[int | Scratch, ...], launch.traced.buffers)
+            written = (key for key in buffers if isinstance(key, Scratch))
+            scratch = {key.name: checked(key.bytes) for key in written if key.bytes is not None}
+            for number in range(checked(launch.times)):
+                bindings[PASS_NAME] = number
+                scalars = tuple(
+                    checked(key) % 2**32 if isinstance(key, Expr) else cast(Scalar, key)
+                    for key in launch.traced.scalars
+                )
+                calls.append(Call(program, checked(launch.groups), buffers, scalars, scratch))
+        return Chosen(variant, tuple(calls))
 
     def _upload(self) -> None:
         for number, key in enumerate(self.tensors):

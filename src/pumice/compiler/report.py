@@ -1,12 +1,12 @@
 """What a call does: its kernels, what was fused into each, its barriers and its memory."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from pumice.compiler.formulas import Tensor
-from pumice.compiler.rewrite import nodes
 from pumice.compiler.schedule import Schedule, Task
 from pumice.graph import primitives as p
+from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
 from pumice.runtime.device import Place
 
@@ -30,7 +30,8 @@ class Operation:
 @dataclass(frozen=True)
 class Report:
     operations: tuple[Operation, ...]
-    weight_bytes: int
+    weights: Mapping[int, int]
+    """The bytes of each, by a number that tells it from the others."""
     barriers: int = 0
     arena_bytes: int = 0
     """Device memory for the tensors between kernels, reused by lifetime."""
@@ -39,6 +40,29 @@ class Report:
     host_bytes: int = 0
     host_outputs: tuple[int, ...] = ()
     """The outputs that need no kernel: inputs, constants and sizes."""
+    round_trips: int = 0
+    """How often the host waits for data that decides what runs next."""
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.weights.values())
+
+
+def joined(segments: Sequence[Report]) -> Report:
+    operations: list[Operation] = []
+    for report in segments:
+        start = operations[-1].level + 1 if operations else 0
+        operations += (replace(x, level=start + x.level) for x in report.operations)
+    return Report(
+        tuple(operations),
+        {key: size for report in segments for key, size in report.weights.items()},
+        barriers=sum(report.barriers for report in segments),
+        arena_bytes=max(report.arena_bytes for report in segments),
+        unplanned_bytes=sum(report.unplanned_bytes for report in segments),
+        host_bytes=max(report.host_bytes for report in segments),
+        host_outputs=segments[-1].host_outputs,
+        round_trips=len(segments) - 1,
+    )
 
 
 def _computed(values: Sequence[Value]) -> list[Value]:
@@ -49,10 +73,10 @@ def _computed(values: Sequence[Value]) -> list[Value]:
     return work or list(values[:1])
 
 
-def _operation(level: int, task: Task, schedule: Schedule, shape_of: ShapeOf) -> Operation:
-    kernel, tensors = task.call.program.kernel, schedule.plan.tensors
-    written = (task.tensors[slot] for slot in sorted(kernel.writes))
-    keys = [tensors[number] for number in written if number < len(tensors)]
+def _operation(level: int, task: Task, shape_of: ShapeOf) -> Operation:
+    kernel = task.call.program.kernel
+    written = (task.call.buffers[slot] for slot in sorted(kernel.writes))
+    keys = [task.step.buffers[slot] for slot in written if isinstance(slot, int)]
     work = _computed(task.step.nodes) if task.call is task.chosen.calls[0] else []
     return Operation(
         level,
@@ -72,12 +96,12 @@ def report_gpu(schedule: Schedule, shape_of: ShapeOf) -> Report:
     }
     return Report(
         operations=tuple(
-            _operation(number, work, schedule, shape_of)
+            _operation(number, work, shape_of)
             for number, level in enumerate(schedule.levels)
             for work in level
             if isinstance(work, Task)
         ),
-        weight_bytes=sum(buffer.size for buffer in plan.constants.values()),
+        weights={id(buffer): buffer.size for buffer in schedule.constants.values()},
         barriers=max(0, len(schedule.levels) - 1),
         arena_bytes=totals[Place.DEVICE],
         unplanned_bytes=sum(schedule.lengths[tensor] for tensor in on_device),
@@ -86,7 +110,7 @@ def report_gpu(schedule: Schedule, shape_of: ShapeOf) -> Report:
     )
 
 
-def report_cpu(outputs: Sequence[Value], shape_of: ShapeOf, weight_bytes: int) -> Report:
+def report_cpu(outputs: Sequence[Value], shape_of: ShapeOf, weights: Mapping[int, int]) -> Report:
     work = _computed([value for value in nodes(outputs) if value.inputs and not value.folds])
     operations = (
         Operation(
@@ -94,4 +118,4 @@ def report_cpu(outputs: Sequence[Value], shape_of: ShapeOf, weight_bytes: int) -
         )
         for i, v in enumerate(work)
     )
-    return Report(tuple(operations), weight_bytes)
+    return Report(tuple(operations), weights)

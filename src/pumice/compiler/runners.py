@@ -1,70 +1,62 @@
-"""Runs a traced graph for one shape: on a GPU by replaying a recording, on `cpu` in NumPy."""
+"""Runs a segment for one shape: on a GPU by replaying a recording, on `cpu` in NumPy."""
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Protocol, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from pumice.compiler.formulas import Tensor
+from pumice.compiler.fusion import base
 from pumice.compiler.options import Options
 from pumice.compiler.plan import Plan
 from pumice.compiler.report import Report, report_cpu, report_gpu
-from pumice.compiler.rewrite import nodes
 from pumice.compiler.schedule import Block, Schedule
-from pumice.compiler.tracing import Trace
-from pumice.core import algebra, dtypes, sizes
+from pumice.compiler.segments import Segment, Shaped
+from pumice.core import dtypes
 from pumice.core.counters import count
 from pumice.core.dtypes import UINT32, DType, NDArray
 from pumice.core.errors import OutOfMemoryError, OutOfRangeError
-from pumice.core.sizes import Bindings, Size
+from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
-from pumice.graph.primitives import out_of_range
+from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
 from pumice.runtime import workers
-from pumice.runtime.device import Buffer, Device, Recording
+from pumice.runtime.arrays import Data, DeviceArray, memory_of
+from pumice.runtime.device import Buffer, Device, Place, Recording
 
-_MOST_RECORDINGS = 32
-
-
-@dataclass(frozen=True, eq=False)
-class Shaped:
-    """A trace, with the sizes of one call."""
-
-    trace: Trace
-    bindings: Bindings
-
-    def resolve(self, size: Size) -> int:
-        return algebra.evaluate(sizes.term(size), self.bindings)
-
-    def shape(self, value: Value) -> tuple[int, ...]:
-        return tuple(map(self.resolve, value.shape))
-
-    def on_host(
-        self, outputs: Sequence[Value], arrays: Sequence[NDArray], known: dict[Value, NDArray]
-    ) -> list[NDArray]:
-        feeds = {
-            value: array.astype(value.dtype, copy=False)
-            for value, array in zip(self.trace.inputs, arrays, strict=True)
-        }
-        results = evaluate(outputs, {**known, **feeds}, self.resolve)
-        with np.errstate(over="ignore"):
-            return [np.array(r, v.dtype, order="C") for r, v in zip(results, outputs, strict=True)]
+_MOST_REPLAYS = 128
+_MOST_PLACEMENTS = 4
 
 
 class Runner(Protocol):
-    def run(self, shaped: Shaped, arrays: Sequence[NDArray]) -> list[NDArray]: ...
+    @property
+    def device(self) -> Device | None: ...
+
+    def prepare(self, segment: Segment) -> None:
+        """Do all that may still ask about sizes."""
+
+    def run(self, shaped: Shaped, data: Sequence[Data], resident: frozenset[int]) -> list[Data]:
+        """The outputs whose positions are in `resident` may stay on the device."""
 
     def report(self, shaped: Shaped) -> Report: ...
 
 
+def runner(device: Device | None, options: Options) -> Runner:
+    """Functions that share a runner share their weights and their working memory."""
+    return CpuRunner() if device is None else GpuRunner(device, options)
+
+
 class CpuRunner:
+    device = None
+
     def __init__(self) -> None:
         self._constants: WeakValueDictionary[Value, NDArray] = WeakValueDictionary()
-        self._prepared: WeakKeyDictionary[Trace, dict[Value, NDArray]] = WeakKeyDictionary()
+        self._prepared: WeakKeyDictionary[Segment, dict[Value, NDArray]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def _constant(self, value: Value) -> NDArray:
@@ -73,35 +65,44 @@ class CpuRunner:
             array = np.asarray(evaluate([value], {})[0], dtypes.working(value.dtype), "C")
         return self._constants.setdefault(value, array)
 
-    def _fold(self, trace: Trace) -> dict[Value, NDArray]:
-        with self._lock:
-            if trace not in self._prepared:
-                folded = (value for value in nodes(trace.outputs) if value.folds)
-                self._prepared[trace] = {value: self._constant(value) for value in folded}
-            return self._prepared[trace]
+    def prepare(self, segment: Segment) -> None:
+        with self._lock, _host_memory():
+            folded = (value for value in nodes(segment.outputs) if value.folds)
+            self._prepared[segment] = {value: self._constant(value) for value in folded}
 
-    def run(self, shaped: Shaped, arrays: Sequence[NDArray]) -> list[NDArray]:
-        try:
-            return shaped.on_host(shaped.trace.outputs, arrays, self._fold(shaped.trace))
-        except MemoryError as error:
-            raise OutOfMemoryError(f"cpu: {error}") from None
+    def run(self, shaped: Shaped, data: Sequence[Data], resident: frozenset[int]) -> list[Data]:
+        segment = shaped.segment
+        with _host_memory():
+            return [*shaped.on_host(segment.outputs, self._prepared[segment] | shaped.feeds(data))]
 
     def report(self, shaped: Shaped) -> Report:
-        weights = sum(array.nbytes for array in self._fold(shaped.trace).values())
-        return report_cpu(shaped.trace.outputs, shaped.shape, weights)
+        weights = {id(array): array.nbytes for array in self._prepared[shaped.segment].values()}
+        return report_cpu(shaped.segment.outputs, shaped.shape, weights)
+
+
+@contextmanager
+def _host_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise OutOfMemoryError(f"cpu: {error}") from None
 
 
 @dataclass(frozen=True)
 class _Replay:
-    """A recording, and views of the host memory that it reads and writes."""
+    """A schedule over one workspace, with views of the host memory that it reads and writes."""
 
-    plan: Plan
-    recording: Recording
+    schedule: Schedule
     inputs: dict[int, NDArray]
-    outputs: list[NDArray | None]
+    outputs: dict[int, NDArray]
+    """By their tensors."""
     flags: list[tuple[Value, NDArray]]
+    shapes: list[tuple[int, ...]]
+    """Those of the outputs."""
     uploaded: int
     downloaded: int
+    recordings: dict[Hashable, Recording] = field(default_factory=dict)
+    """By where the tensors lie that the caller lends. Those places soon repeat."""
 
 
 @dataclass
@@ -109,7 +110,7 @@ class _Workspace:
     """The memory that one call at a time works in, and what was recorded over it."""
 
     blocks: dict[Block, Buffer] = field(default_factory=dict)
-    replays: OrderedDict[Shaped, _Replay] = field(default_factory=OrderedDict)
+    replays: OrderedDict[Hashable, _Replay] = field(default_factory=OrderedDict)
 
     def reserve(self, device: Device, needs: dict[Block, int]) -> None:
         for block, size in needs.items():
@@ -127,88 +128,134 @@ class _Workspace:
 
 class GpuRunner:
     def __init__(self, device: Device, options: Options) -> None:
-        self._device, self._options = device, options
+        self.device, self._options = device, options
         self._weights: WeakValueDictionary[Tensor, Buffer] = WeakValueDictionary()
-        self._plans: WeakKeyDictionary[Trace, Plan] = WeakKeyDictionary()
+        self._plans: WeakKeyDictionary[Segment, Plan] = WeakKeyDictionary()
         self._idle: list[_Workspace] = []
         self._lock = threading.Lock()
 
-    def schedule(self, shaped: Shaped) -> Schedule:
+    def prepare(self, segment: Segment) -> None:
+        self._plans[segment] = Plan(segment.outputs, self.device, self._options, self._weights)
+
+    def schedule(
+        self, shaped: Shaped, lent: Collection[int] = (), resident: Collection[int] = ()
+    ) -> Schedule:
         with self._lock:
-            trace = shaped.trace
-            if trace not in self._plans:
-                self._plans[trace] = Plan(trace.outputs, self._device, self._options, self._weights)
-            return Schedule(self._plans[trace], shaped.bindings)
+            return Schedule(self._plans[shaped.segment], shaped.bindings, lent, resident)
 
     def report(self, shaped: Shaped) -> Report:
-        return report_gpu(self.schedule(shaped), shaped.shape)
+        segment = shaped.segment
+        return report_gpu(self.schedule(shaped, (), range(segment.kept)), shaped.shape)
 
-    def run(self, shaped: Shaped, arrays: Sequence[NDArray]) -> list[NDArray]:
-        self._device.require()  # a forked process shares its parent's mapped memory
+    def run(self, shaped: Shaped, data: Sequence[Data], resident: frozenset[int]) -> list[Data]:
+        device = self.device
+        device.require()  # a forked process shares its parent's mapped memory
+        memories = {i: memory_of(data[i], device) for i in shaped.segment.inputs}
+        lent = tuple(i for i, memory in memories.items() if isinstance(memory, Buffer))
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = _Workspace()
         try:
-            replays = workspace.replays
-            if shaped not in replays:
-                replay = self._record(shaped, workspace)
-                replays[shaped] = replay
-                if len(replays) > _MOST_RECORDINGS:
+            replays, key = workspace.replays, (shaped, lent, resident)
+            if key not in replays:
+                replay = self._replay(shaped, self.schedule(shaped, lent, resident), workspace)
+                replays[key] = replay
+                if len(replays) > _MOST_REPLAYS:
                     replays.popitem(last=False)
-            replays.move_to_end(shaped)
-            return self._replay(replays[shaped], shaped, arrays)
+            replays.move_to_end(key)
+            buffers = self._submit(replays[key], shaped, memories, workspace)
+            return self._results(replays[key], shaped, data, buffers, resident)
         finally:
             self._idle.append(workspace)
 
-    def _record(self, shaped: Shaped, workspace: _Workspace) -> _Replay:
-        schedule = self.schedule(shaped)
+    def _replay(self, shaped: Shaped, schedule: Schedule, workspace: _Workspace) -> _Replay:
         plan = schedule.plan
-        workspace.reserve(self._device, schedule.arena.blocks)
-        regions = schedule.regions(workspace.blocks)
+        workspace.reserve(self.device, schedule.arena.blocks)
 
-        def view(tensor: int, dtype: DType, shape: tuple[int, ...]) -> NDArray:
-            buffer, offset, size, _ = regions[tensor]
-            assert buffer.host is not None
-            return buffer.host[offset : offset + size].view(dtype).reshape(shape)
+        def view(tensor: int, dtype: DType, shape: tuple[int, ...] = (-1,)) -> NDArray:
+            block, offset = schedule.arena.spots[tensor]
+            memory = workspace.blocks[block].host
+            assert memory is not None
+            return memory[offset : offset + schedule.lengths[tensor]].view(dtype).reshape(shape)
 
         inputs = {
             position: view(tensor, value.dtype, shaped.shape(value))
-            for position, value in enumerate(shaped.trace.inputs)
+            for position, value in shaped.segment.inputs.items()
             if (tensor := schedule.inputs.get(position)) is not None
         }
-        outputs = [
-            None if n is None else view(schedule.results[n], value.dtype, shaped.shape(value))
-            for n, value in zip(plan.results, plan.outputs, strict=True)
-        ]
+        outputs = {n: view(copy, plan.tensors[n].dtype) for n, copy in schedule.results.items()}
         return _Replay(
-            plan,
-            self._device.record(schedule.commands(regions)),
+            schedule,
             inputs,
             outputs,
-            [(gather, view(tensor, UINT32, (1,))) for tensor, gather in plan.flags.items()],
+            [(indexing, view(tensor, UINT32)) for tensor, indexing in schedule.flags.items()],
+            [shaped.shape(output) for output in plan.outputs],
             uploaded=sum(array.nbytes for array in inputs.values()),
-            downloaded=sum(array.nbytes for array in outputs if array is not None),
+            downloaded=sum(array.nbytes for array in outputs.values()),
         )
 
-    @staticmethod
-    def _replay(replay: _Replay, shaped: Shaped, arrays: Sequence[NDArray]) -> list[NDArray]:
+    def _submit(
+        self,
+        replay: _Replay,
+        shaped: Shaped,
+        memories: dict[int, Buffer | NDArray],
+        workspace: _Workspace,
+    ) -> dict[int, Buffer]:
+        """Returns the buffers of the tensors that outlive the call."""
+        schedule, recordings = replay.schedule, replay.recordings
+        buffers = {n: cast(Buffer, memories[position]) for position, n in schedule.lent.items()}
+        for tensor in schedule.resident:
+            buffers[tensor] = self.device.allocate(schedule.lengths[tensor], Place.DEVICE)
+        places = tuple(buffer.handle for buffer in buffers.values())
+        if places not in recordings:
+            if len(recordings) == _MOST_PLACEMENTS:
+                del recordings[next(iter(recordings))]
+            # A recording keeps its buffers alive, so it gets copies that own nothing.
+            loans = {tensor: replace(buffer) for tensor, buffer in buffers.items()}
+            recordings[places] = self.device.record(schedule.commands(workspace.blocks, loans))
+
         for position, target in replay.inputs.items():
-            workers.copy(target, arrays[position])
+            workers.copy(target, cast(NDArray, memories[position]))
         for _, flag in replay.flags:
             flag[0] = 0
-        replay.recording.run()
+        recordings[places].run()
         count(bytes_uploaded=replay.uploaded, bytes_downloaded=replay.downloaded)
-        for gather, flag in replay.flags:
+        for indexing, flag in replay.flags:
             if flag[0]:
-                raise OutOfRangeError(
-                    f"{gather.origin}: {out_of_range(shaped.shape(gather.inputs[0]))}"
-                )
-        results = []
-        for value, source in zip(replay.plan.outputs, replay.outputs, strict=True):
-            if source is None:
-                results += shaped.on_host([value], arrays, {})
+                error = p.out_of_range(shaped.shape(indexing.inputs[0]))
+                raise OutOfRangeError(f"{indexing.origin}: {error}")
+        return buffers
+
+    def _results(
+        self,
+        replay: _Replay,
+        shaped: Shaped,
+        data: Sequence[Data],
+        buffers: dict[int, Buffer],
+        resident: frozenset[int],
+    ) -> list[Data]:
+        plan, results = replay.schedule.plan, list[Data]()
+        for position, (value, tensor) in enumerate(zip(plan.outputs, plan.results, strict=True)):
+            shape = replay.shapes[position]
+            if tensor is None:
+                results.append(self._without_kernel(value, shaped, data, position in resident))
+            elif position in resident:
+                results.append(DeviceArray(buffers[tensor], shape, value.dtype, self.device))
             else:
-                results.append(np.empty_like(source))
-                workers.copy(results[-1], source)
+                results.append(result := np.empty(shape, value.dtype))
+                workers.copy(result.reshape(-1), replay.outputs[tensor])
         return results
+
+    def _without_kernel(
+        self, output: Value, shaped: Shaped, data: Sequence[Data], resident: bool
+    ) -> Data:
+        source = base(output).primitive
+        if not isinstance(source, p.Input):
+            return shaped.on_host([output], {})[0]
+        given, shape = data[source.position], shaped.shape(output)
+        if resident and isinstance(given, DeviceArray):
+            memory = memory_of(given, self.device)
+            memory = memory if isinstance(memory, Buffer) else memory.reshape(shape)
+            return DeviceArray(memory, shape, output.dtype, self.device)
+        return np.array(np.asarray(given), output.dtype, order="C").reshape(shape)

@@ -8,6 +8,7 @@ from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT16, FLOAT32, DType
 from pumice.core.features import Features
 from pumice.graph import primitives as p
+from pumice.graph.loops import Repeat
 from pumice.graph.value import SMALL, Value
 
 
@@ -22,7 +23,9 @@ class Storage:
         self, groups: Sequence[Group], outputs: Sequence[Value], options: Options, device: Features
     ) -> None:
         self._halves = options.precision == "half" and FLOAT16 in device.dtypes
-        self._outputs = {base(output) for output in outputs}
+        loops = [group for group in groups if isinstance(group.anchor.primitive, Repeat)]
+        crossing = (value for loop in loops for value in (*loop.anchor.inputs, *loop.members))
+        self._outputs = {base(value) for value in (*outputs, *crossing)}
         products = [group for group in groups if is_product(group.anchor)]
         self._operands = {source(x) for group in products for x in group.anchor.inputs}
         self._results = {

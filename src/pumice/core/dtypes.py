@@ -1,4 +1,4 @@
-"""Element types. They are NumPy's own, with ml_dtypes' bfloat16."""
+"""Element types. They are NumPy's own, with ml_dtypes' bfloat16 and narrow types."""
 
 from typing import Any
 
@@ -25,10 +25,18 @@ FLOAT64: DType = np.dtype(np.float64)
 INTEGERS = (INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
 FLOATS = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)
 ALL = (BOOL, *INTEGERS, *FLOATS)
+NARROW: tuple[DType, ...] = tuple(
+    np.dtype(getattr(ml_dtypes, name))
+    for name in (
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+        *("float4_e2m1fn", "int4", "uint4", "int2", "uint2"),
+    )
+)
+"""For storage only, one to a byte: they can be moved and bitcast, but not computed with."""
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype in FLOATS
 
 
 def is_integer(dtype: DType) -> bool:
@@ -38,6 +46,18 @@ def is_integer(dtype: DType) -> bool:
 def working(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is done in: 16-bit floats are for storage only."""
     return FLOAT32 if dtype.itemsize == 2 and is_float(dtype) else dtype
+
+
+def carrier(dtype: DType) -> DType:
+    """The type of the registers that hold `dtype` in a kernel."""
+    return UINT8 if dtype in NARROW else working(dtype)
+
+
+def bits(dtype: DType) -> int:
+    """What one element takes when packed."""
+    return {"float4_e2m1fn": 4, "int4": 4, "uint4": 4, "int2": 2, "uint2": 2}.get(
+        dtype.name, 8 * dtype.itemsize
+    )
 
 
 def limits(dtype: DType) -> tuple[float, float]:

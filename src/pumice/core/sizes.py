@@ -42,10 +42,8 @@ class Scope:
         self.bindings: dict[str | int, int] = {}
         self.guards: dict[Guard, None] = {}
 
-    def size(self, name: str, value: int) -> Size:
-        if value < LEAST_SYMBOLIC:
-            return value
-        self.bindings[name] = value
+    def named(self, name: str) -> Size:
+        """The size that `bindings` has under `name`."""
         return Sym(algebra.of(algebra.Symbol(name, LEAST_SYMBOLIC)), self)
 
     def wrap(self, term: Term) -> Size:
@@ -61,9 +59,6 @@ class Scope:
         answer = Guard(term, equality, expected=True).holds(self.bindings)
         self.guards[Guard(term, equality, answer)] = None
         return answer
-
-    def admits(self, bindings: Bindings) -> bool:
-        return all(guard.holds(bindings) for guard in list(self.guards))  # compiling adds some
 
 
 def _on_sizes(method: Callable[[Sym, Size], T]) -> Callable[[Sym, Size], T]:

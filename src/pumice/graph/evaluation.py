@@ -3,17 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from pumice.core import sizes
 from pumice.core.dtypes import NDArray
-from pumice.core.errors import OutOfRangeError, UnsupportedError
-from pumice.core.sizes import Size
+from pumice.core.errors import OutOfRangeError
 from pumice.graph import primitives as p
-from pumice.graph.value import Value, at_hand, compute, in_order
-
-MOST_PEEKED = 64
-"""An input of up to this many elements may decide shapes: each value gets a plan of its own."""
+from pumice.graph.value import Value, compute, in_order
 
 
 def evaluate(
@@ -34,23 +27,3 @@ def evaluate(
             if not users[operand]:
                 del arrays[operand]
     return [arrays[output] for output in outputs]
-
-
-def host_array(value: Value) -> NDArray:
-    """The elements of `value` while tracing. Sizes stay symbolic where they can."""
-    if (array := at_hand(value)) is not None:
-        return array
-    for source in in_order([value]):
-        count = sizes.current(sizes.product(source.shape))
-        if isinstance(source.primitive, p.Input) and count > MOST_PEEKED:
-            raise UnsupportedError("a size or an option that depends on computed data")
-    return evaluate([value], {})[0]
-
-
-def host_sizes(value: Value) -> list[Size]:
-    return list(host_array(value).reshape(-1).tolist())
-
-
-def host_number(value: Value) -> float:
-    (element,) = np.ravel(host_array(value)).tolist()
-    return element if isinstance(element, float) else int(element)

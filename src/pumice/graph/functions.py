@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pumice.core import philox
 from pumice.core.dtypes import NDArray
 from pumice.core.sizes import Size
 
@@ -67,6 +68,17 @@ def _erf(x: NDArray) -> Any:
     return np.copysign(total, x)
 
 
+def _philox(*words: NDArray) -> Any:
+    """Philox4x32-10 of a counter of four words and a key of two. The last picks a word of it."""
+    a, b, c, d, first, second, pick = words
+    for _ in range(philox.ROUNDS):
+        p, q = (x * np.uint64(m) for x, m in zip((a, c), philox.MULTIPLIERS, strict=True))
+        high_p, high_q, d_next, b_next = (x.astype(np.uint32) for x in (p >> 32, q >> 32, p, q))
+        a, b, c, d = high_q ^ b ^ first, b_next, high_p ^ d ^ second, d_next
+        first, second = first + np.uint32(philox.BUMPS[0]), second + np.uint32(philox.BUMPS[1])
+    return np.choose(pick & 3, (a, b, c, d))
+
+
 FUNCTIONS = {
     "add": Function(np.add, "if", operator.add),
     "subtract": Function(np.subtract, "if", operator.sub),
@@ -90,6 +102,7 @@ FUNCTIONS = {
     "fmod": Function(np.fmod, "f"),
     "shift_left": Function(np.left_shift, "i"),
     "shift_right": Function(np.right_shift, "i"),
+    "philox": Function(_philox, "i"),
     "isnan": Function(np.isnan, "f", is_test=True),
     "equal": Function(np.equal, "bif", operator.eq, is_test=True),
     "less": Function(np.less, "if", operator.lt, is_test=True),

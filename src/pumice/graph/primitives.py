@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import BOOL, DType, NDArray
+from pumice.core.dtypes import BOOL, INT32, DType, NDArray
 from pumice.core.errors import OutOfRangeError, ShapeError
 from pumice.core.sizes import Shape, Size, describe
 from pumice.graph.functions import FUNCTIONS, REDUCTIONS
@@ -32,6 +32,9 @@ class Typed(Protocol):
 
 
 class Primitive:
+    foldable: ClassVar[bool] = True
+    """Whether constant inputs make it a constant."""
+
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         raise NotImplementedError
 
@@ -64,17 +67,13 @@ def _replaced(shape: Shape, changes: dict[int, Size]) -> Shape:
 
 @dataclass(frozen=True, eq=False)
 class Input(Primitive):
+    foldable = False
     position: int
     shape: Shape
     dtype: DType
-    peek: Callable[[], NDArray] = field(repr=False)
-    """This call's data. What is then built holds only for calls with the same data."""
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         return self.shape, self.dtype
-
-    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
-        return self.peek()
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +136,7 @@ class Elementwise(Primitive):
                 raise ShapeError(f"where needs a bool condition, got {condition.dtype}")
         dtype = _same_dtype(self.function, operands)
         kind = "f" if dtypes.is_float(dtype) else "b" if dtype == BOOL else "i"
-        if kind not in function.kinds:
+        if kind not in function.kinds or (dtype in dtypes.NARROW and self.function != "where"):
             raise ShapeError(f"{self.function} is not defined for {dtype}")
         return inputs[0].shape, BOOL if function.is_test else dtype
 
@@ -156,6 +155,9 @@ class Cast(Primitive):
     """False lets a 16-bit float keep its working precision, as any intermediate result does."""
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        for dtype in (inputs[0].dtype, self.dtype):
+            if dtype in dtypes.NARROW:
+                raise ShapeError(f"arithmetic is not defined for {dtype}")
         return inputs[0].shape, self.dtype
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
@@ -163,11 +165,41 @@ class Cast(Primitive):
         return rounded.astype(dtypes.working(self.dtype), copy=False)
 
 
+@dataclass(frozen=True)
+class Bitcast(Primitive):
+    """The bits of `source` as another type of the same size. Neither is bool."""
+
+    source: DType
+    dtype: DType
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        if self.source.itemsize != self.dtype.itemsize:
+            raise ShapeError(f"cannot read the bits of {self.source} as {self.dtype}")
+        return inputs[0].shape, self.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        bits = inputs[0].astype(self.source, copy=False).view(self.dtype)
+        return bits.astype(dtypes.working(self.dtype), copy=False)
+
+
 # Views
 
 
 class View(Primitive):
     """Picks or repeats the elements of its inputs, and computes nothing."""
+
+
+@dataclass(frozen=True)
+class Keep(View):
+    """Its input, but never a constant: what is made from it is computed at each call."""
+
+    foldable = False
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return inputs[0].shape, inputs[0].dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return inputs[0]
 
 
 @dataclass(frozen=True)
@@ -314,11 +346,44 @@ class Gather(View):
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         x, *indices = inputs
-        for size, index in zip(x.shape[self.axis :], indices, strict=False):
-            if index.size and not -size <= int(index.min()) <= int(index.max()) < size:
-                raise out_of_range(x.shape)
-        key: tuple[Any, ...] = (*[slice(None)] * self.axis, *indices, ...)
-        return x[key]
+        return x[_key(x, self.axis, indices)]
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """The reverse of `Gather`. Its inputs are a tensor, updates, a mask and the indices.
+
+    Where the mask holds, updates replace elements, or join them by one of `REDUCTIONS`. Of several
+    that replace one element, any may win.
+    """
+
+    axis: int
+    function: str | None
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        x, updates, _, *indices = inputs
+        Gather(self.axis).infer([x, *indices])
+        if self.function:
+            Elementwise(self.function).infer([x, updates])
+        return x.shape, _same_dtype("scatter", [x, updates])
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        x, updates, mask, *indices = inputs
+        chosen: tuple[Any, ...] = (*[slice(None)] * self.axis, mask)
+        result, updates = x.copy(), updates[chosen]
+        key = _key(x, self.axis, [index[mask] for index in indices])
+        if self.function:
+            REDUCTIONS[self.function].at(result, key[:-1], updates)
+        else:
+            result[key] = updates
+        return result
+
+
+def _key(x: NDArray, axis: int, indices: Sequence[NDArray]) -> tuple[Any, ...]:
+    for size, index in zip(x.shape[axis:], indices, strict=False):
+        if index.size and not -size <= int(index.min()) <= int(index.max()) < size:
+            raise out_of_range(x.shape)
+    return (*[slice(None)] * axis, *indices, ...)
 
 
 def out_of_range(shape: Shape) -> OutOfRangeError:
@@ -358,18 +423,59 @@ class Reduce(Primitive):
 
 @dataclass(frozen=True)
 class Scan(Primitive):
-    """The running total along `axis`, by one of `REDUCTIONS`."""
+    """The running total along `axis`, by one of `REDUCTIONS`.
+
+    A second input, of bools, marks the elements at which the total starts again.
+    """
 
     function: str
     axis: int
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
-        return Elementwise(self.function).infer(inputs)
+        return Elementwise(self.function).infer(inputs[:1])
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        x, *marks = inputs
+        combine, wide = REDUCTIONS[self.function], _accumulator(self.function, x)
+        if not marks:
+            return combine.accumulate(x, self.axis, wide).astype(x.dtype, copy=False)
+        totals, started = (a.swapaxes(0, self.axis) for a in (x.astype(wide), marks[0].copy()))
+        for step in (1 << bit for bit in range((len(totals) - 1).bit_length())):
+            joined = combine(totals[:-step], totals[step:])
+            totals[step:] = np.where(started[step:], totals[step:], joined)
+            started[step:] |= started[:-step]
+        return totals.swapaxes(0, self.axis).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class Sort(Primitive):
+    """The positions that sort `axis`. Equal elements keep their order, and NaN is the greatest."""
+
+    axis: int
+    descending: bool
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return Elementwise("maximum").infer(inputs)[0], INT32
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         (x,) = inputs
-        totals = REDUCTIONS[self.function].accumulate(x, self.axis, _accumulator(self.function, x))
-        return totals.astype(x.dtype, copy=False)
+        if not self.descending:
+            return np.argsort(x, self.axis, kind="stable").astype(INT32)
+        backwards = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
+        return (x.shape[self.axis] - 1 - np.flip(backwards, self.axis)).astype(INT32)
+
+
+@dataclass(frozen=True)
+class Fourier(Primitive):
+    """The discrete Fourier transform of [..., n, real and imaginary part]. `n` is fixed."""
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return Elementwise("sin").infer(inputs)
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        pairs = np.ascontiguousarray(inputs[0], dtypes.FLOAT64).view(np.complex128)
+        spectrum = np.ascontiguousarray(np.fft.fft(pairs, axis=-2))
+        return spectrum.view(dtypes.FLOAT64).astype(inputs[0].dtype, copy=False)
 
 
 @dataclass(frozen=True)

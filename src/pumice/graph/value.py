@@ -20,7 +20,8 @@ from pumice.graph.functions import FUNCTIONS
 
 SMALL = 4096
 """A constant of up to this many elements is computed as soon as it is described."""
-_MOST_SIZES = 64
+MOST_SIZES = 64
+"""A tensor of up to this many integers may be a shape, and is worked out on the host."""
 _MOST_SCALE = 2**20
 _MOST_AXES = 32
 _MOST_ELEMENTS = 2**48
@@ -56,7 +57,7 @@ class Value:
         count = sizes.fixed_count(self.shape)
         known = [value.footprint for value in self.inputs if value.footprint is not None]
         fixed = count is not None and sizes.fixed_count(self.primitive.offsets) is not None
-        if not fixed or len(known) < len(self.inputs) or isinstance(self.primitive, p.Input):
+        if not fixed or len(known) < len(self.inputs) or not self.primitive.foldable:
             return None
         if isinstance(self.primitive, p.Constant):
             return count
@@ -180,7 +181,9 @@ def compute(value: Value, inputs: Sequence[NDArray], resolve: p.Resolve) -> NDAr
 
 def _fold(value: Value) -> Value | None:
     count, primitive = sizes.fixed_count(value.shape), value.primitive
-    if count is None or count > SMALL or isinstance(primitive, p.Broadcast | p.Input | p.Sizes):
+    if count is None or count > SMALL or not primitive.foldable:
+        return None
+    if isinstance(primitive, p.Broadcast | p.Sizes):
         return None
     arrays = [array for operand in value.inputs if (array := at_hand(operand)) is not None]
     if len(arrays) < len(value.inputs) or sizes.fixed_count(primitive.offsets) is None:
@@ -188,7 +191,7 @@ def _fold(value: Value) -> Value | None:
     symbolic = [array.dtype == object for array in arrays]
     if not any(symbolic):
         return constant(compute(value, arrays, int), value.dtype)
-    if count > _MOST_SIZES or dtypes.is_float(value.dtype):
+    if count > MOST_SIZES or dtypes.is_float(value.dtype):
         return None
     match primitive:
         case p.Elementwise(name) if rule := FUNCTIONS[name].on_sizes:
@@ -233,6 +236,12 @@ def keeps_order(value: Value) -> bool:
         moved = [axis for axis in value.primitive.axes if shape[axis] != 1]
         return moved == sorted(moved)
     return isinstance(value.primitive, p.Reshape)
+
+
+def is_plain_view(value: Value) -> bool:
+    """Whether `value` is a view of one tensor, at positions that do not depend on data."""
+    primitive = value.primitive
+    return isinstance(primitive, p.View) and not isinstance(primitive, p.Concat | p.Gather)
 
 
 def reshape(x: Value, shape: Shape) -> Value:

@@ -75,13 +75,22 @@ class Convert:
 
 
 @dataclass(frozen=True)
+class Bitcast:
+    operand: int
+    source: DType
+    dtype: DType
+
+
+@dataclass(frozen=True)
 class Result:
     """What the template itself computed: a product, or its n-th reduction."""
 
     position: int
 
 
-Step: TypeAlias = Read | Literal | Scalar | Coordinate | Within | Checked | Call | Convert | Result
+Step: TypeAlias = (
+    Read | Literal | Scalar | Coordinate | Within | Checked | Call | Convert | Bitcast | Result
+)
 
 
 @dataclass(frozen=True)
@@ -89,9 +98,10 @@ class Write:
     slot: int
     offset: Term
     value: int
+    mask: int | None = None
 
 
-def needs(step: Step) -> list[int]:
+def needs(step: Step | Write) -> list[int]:
     """The earlier steps that `step` uses."""
     term: Term = 0
     direct: tuple[int | None, ...] = ()
@@ -104,7 +114,9 @@ def needs(step: Step) -> list[int]:
             direct = (index, mask)
         case Call(_, operands):
             direct = operands
-        case Convert(operand):
+        case Write(_, offset, value, mask):
+            term, direct = offset, (value, mask)
+        case Convert(operand) | Bitcast(operand):
             direct = (operand,)
     names = (*direct, *(index.name for index in algebra.indices(term)))
     return [name for name in names if isinstance(name, int)]

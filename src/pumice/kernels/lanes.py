@@ -13,8 +13,8 @@ from pumice.core.algebra import Atom, Index, Monomial, Quotient, Symbol, Term
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT32
 from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels import formula as f
-from pumice.lang import maths, trigonometry
-from pumice.lang.memory import rounded
+from pumice.lang import maths, random, trigonometry
+from pumice.lang.memory import reinterpreted, rounded
 from pumice.lang.value import Condition, Position, Value
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
@@ -40,6 +40,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "fmod": maths.fmod,
     "shift_left": maths.shift_left,
     "shift_right": maths.shift_right,
+    "philox": random.philox,
     "isnan": maths.isnan,
     "equal": operator.eq,
     "less": operator.lt,
@@ -102,12 +103,13 @@ class Lanes:
     @pl.function
     def write(self, writes: Sequence[f.Write]) -> None:
         # Every load comes before the first store, so that the driver need not order them.
-        results = [self.values(write.value) for write in writes]
-        for write, values in zip(writes, results, strict=True):
-            tensor = self._tensor(write.slot)
-            for first, count, index in self._accesses(tensor, write.offset, self.masks):
-                if self.masks[first]:
-                    tensor.store(index, values[first : first + count])
+        for root in [root for write in writes for root in f.needs(write)]:
+            self.values(root)
+        for write in writes:
+            tensor, masks = self._tensor(write.slot), self._masks(write.mask)
+            for first, count, index in self._accesses(tensor, write.offset, masks):
+                if masks[first]:
+                    tensor.store(index, self._values[write.value][first : first + count])
 
     def _evaluate(self, step: f.Step) -> list[Value]:
         match step:
@@ -119,6 +121,7 @@ class Lanes:
                     for value in tensor.load(index, count, masks[first])
                 ]
             case f.Literal(data, dtype):
+                dtype = dtypes.carrier(dtype)
                 return [pl.constant(np.frombuffer(data, dtype).item(), dtype)] * self._width
             case f.Scalar():
                 return [pl.argument(step, FLOAT32)] * self._width
@@ -140,6 +143,8 @@ class Lanes:
                 if rounds and dtypes.working(dtype) != dtype:
                     return [rounded(value, dtype) for value in values]
                 return values
+            case f.Bitcast(operand, source, dtype):
+                return [reinterpreted(value, source, dtype) for value in self._values[operand]]
             case f.Result(position):
                 return list(self._results[position])
 
@@ -147,7 +152,11 @@ class Lanes:
         return pl.tensor(slot, self._formula.dtypes[slot])
 
     def _masks(self, mask: int | None) -> list[Value]:
-        return self.masks if mask is None else self._values[mask]
+        if mask is None:
+            return self.masks
+        if isinstance(self._formula.steps[mask], f.Within):
+            return self._values[mask]
+        return [a & b for a, b in zip(self.masks, self._values[mask], strict=True)]
 
     @pl.function
     def _check(self, step: f.Checked, index: Value, mask: Value) -> Value:

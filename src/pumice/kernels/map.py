@@ -9,7 +9,7 @@ from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.template import Built, is_ragged, launch
+from pumice.kernels.template import Launch, is_ragged, launch
 from pumice.lang.value import Value
 
 
@@ -25,7 +25,7 @@ class Map:
     def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
         return "", 1
 
-    def build(self, device: Features, variant: Hashable) -> Built:
+    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         (count,), width = self.formula.extents, self.formula.widest(0)
         threads = min(256, device.max_threads)
         if isinstance(count, int):
@@ -36,6 +36,4 @@ class Map:
             span = Span(position, 0, width, [is_ragged(count, threads * width)])
             Lanes(self.formula, span).write(self.writes)
 
-        return Built(
-            (launch(self.name, threads, ceil_divide(count, threads * width), device, body),)
-        )
+        return [launch(self.name, threads, ceil_divide(count, threads * width), device, body)]

@@ -10,14 +10,14 @@ from functools import cached_property, partial
 from pumice import lang as pl
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
-from pumice.core.dtypes import FLOAT16, FLOAT32
+from pumice.core.dtypes import FLOAT16, FLOAT32, DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels import tilings
 from pumice.kernels.formula import Formula, Read, Write
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.template import PARTS, SCRATCH, Built, is_ragged, launch
+from pumice.kernels.template import PARTS, Launch, is_ragged, launch, scratch_in, scratch_out
 from pumice.kernels.tilings import Choice
 from pumice.lang.frontend import rolled
 from pumice.lang.tiles import (
@@ -67,6 +67,8 @@ class Product:
     left: int
     right: int
     writes: tuple[Write, ...]
+    dtype: DType
+    """That of the sums: float32 or int32."""
     half: bool
     """Whether the operands may be rounded to float16, as tensor cores need."""
     name: str
@@ -144,19 +146,18 @@ class Product:
         _, parts, choice = min(costs, key=lambda cost: cost[0])
         return choice, parts
 
-    def build(self, device: Features, variant: Hashable) -> Built:
+    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Choice)
         tiling, (batch, rows, columns, _) = variant.candidate.tiling, self.formula.extents
         tiles = batch * ceil_divide(rows, tiling.rows) * ceil_divide(columns, tiling.columns)
         body = partial(self._direct if tiling.method is Method.WORKGROUP else self._staged, variant)
         if not variant.split:
-            return Built((launch(self.name, tiling.threads, tiles, device, body),))
+            return [launch(self.name, tiling.threads, tiles, device, body)]
         vectors = batch * rows * self._scratch_pitch
-        launches = (
+        return (
             launch(self.name, tiling.threads, tiles * PARTS, device, body),
             launch("join", _JOIN_THREADS, ceil_divide(vectors, _JOIN_THREADS), device, self._join),
         )
-        return Built(launches, vectors * PARTS * VECTOR_BYTES)
 
     # The kernels
 
@@ -200,9 +201,13 @@ class Product:
     def _staged(self, choice: Choice, group: Value) -> None:
         tile = self._locate(choice, group)
         tiling = tile.tiling
-        left = Panel(tiling, tiling.rows, self._along_depth[0])
-        right = Panel(tiling, tiling.columns, self._along_depth[1])
-        total = SubgroupSum(tiling) if tiling.method is Method.SUBGROUP else RegisterSum(tiling)
+        left = Panel(tiling, tiling.rows, self._along_depth[0], self.dtype)
+        right = Panel(tiling, tiling.columns, self._along_depth[1], self.dtype)
+        total = (
+            SubgroupSum(tiling)
+            if tiling.method is Method.SUBGROUP
+            else RegisterSum(tiling, self.dtype)
+        )
         slabs = ceil_divide(self.formula.extents[DEPTH], tiling.depth)
         first: Position = 0
         stop = pl.size(slabs)
@@ -235,11 +240,13 @@ class Product:
     def _park(self, tile: Tile, row: Position, vector: Position, sums: list[Value]) -> None:
         batch, rows, _, _ = map(pl.size, self.formula.extents)
         row, pitch = tile.row * tile.tiling.rows + row, pl.size(self._scratch_pitch)
+        lines = self.formula.extents[BATCH] * self.formula.extents[ROW] * PARTS
+        scratch = scratch_out(self.dtype, lines * self._scratch_pitch * 4)
         line = (tile.part * batch + tile.batch) * rows + row
         for i in pl.static(range(len(sums) // 4)):
             column = tile.column * (tile.tiling.columns // 4) + vector * (len(sums) // 4) + i
             if row < rows and column < pitch:
-                pl.tensor(SCRATCH, FLOAT32).store(line * pitch + column, sums[4 * i : 4 * i + 4])
+                scratch.store(line * pitch + column, sums[4 * i : 4 * i + 4])
 
     @pl.function
     def _join(self, group: Value) -> None:
@@ -247,9 +254,9 @@ class Product:
         index, pitch = group * _JOIN_THREADS + pl.thread_index(), pl.size(self._scratch_pitch)
         count = pl.size(batch * rows * self._scratch_pitch)
         if index < count:
-            sums = [pl.constant(0.0, FLOAT32)] * 4
+            sums = [pl.constant(0, self.dtype)] * 4
             for part in range(pl.size(PARTS)):
-                parked = pl.tensor(SCRATCH, FLOAT32).load(part * count + index, 4)
+                parked = scratch_in(self.dtype).load(part * count + index, 4)
                 sums = [a + b for a, b in zip(sums, parked, strict=True)]
             line = index // pitch
             position = (line // pl.size(rows), line % pl.size(rows), index % pitch, 0)

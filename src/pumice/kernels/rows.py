@@ -17,7 +17,7 @@ from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import FUNCTIONS, Lanes, Span
-from pumice.kernels.template import PARTS, SCRATCH, Built, is_ragged, launch
+from pumice.kernels.template import PARTS, Launch, is_ragged, launch, scratch_in, scratch_out
 from pumice.lang.value import Position, Value
 
 ROW, ELEMENT = 0, 1
@@ -110,19 +110,18 @@ class Rows:
         parts = min(wanted, length // (_SPLIT_STEPS * teams.lanes))
         return Teams(teams.lanes, teams.threads, split=True), parts
 
-    def build(self, device: Features, variant: Hashable) -> Built:
+    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Teams)
         groups = ceil_divide(self.steps[ROW], variant.count)
         if not variant.split:
             body = partial(self._whole, variant)
-            return Built((launch(self.name, variant.threads, groups, device, body),))
+            return [launch(self.name, variant.threads, groups, device, body)]
         rows, joiners = self.formula.extents[ROW], Teams(32, 128)
         first, second = partial(self._part, variant), partial(self._join, joiners)
-        launches = (
+        return (
             launch(self.name, variant.threads, groups * PARTS, device, first),
             launch("join", joiners.threads, ceil_divide(rows, joiners.count), device, second),
         )
-        return Built(launches, rows * PARTS * self.folds[0].dtype.itemsize)
 
     def _place(self, teams: Teams, group: Position) -> tuple[Value, Value]:
         """This thread's row, and its lane in that row's team."""
@@ -188,8 +187,9 @@ class Rows:
         sweep = partial(self._sweep, teams, row, part * teams.lanes + lane, PARTS * teams.lanes)
         totals = self._fold(teams, fold, sweep, [])
         if lane == 0 and row < pl.size(self.steps[ROW]):
+            scratch = scratch_out(fold.dtype, self.formula.extents[ROW] * PARTS)
             for i, total in enumerate(totals[:width]):
-                pl.tensor(SCRATCH, fold.dtype).store((row * width + i) * parts + part, [total])
+                scratch.store((row * width + i) * parts + part, [total])
 
     @pl.function
     def _join(self, teams: Teams, group: Value) -> None:
@@ -199,7 +199,7 @@ class Rows:
         total = pl.constant(fold.identity, fold.dtype)
         if inside:
             for part in range(lane, parts, teams.lanes):
-                total = combine(total, *pl.tensor(SCRATCH, fold.dtype).load(row * parts + part))
+                total = combine(total, *scratch_in(fold.dtype).load(row * parts + part))
         total = pl.reduce_lanes(total, combine, teams.lanes, 1)
         if inside and lane == 0:
             span = Span((row, 0), ROW, 1, (False, False))

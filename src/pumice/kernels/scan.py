@@ -13,24 +13,29 @@ from itertools import accumulate
 from pumice import lang as pl
 from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
+from pumice.core.dtypes import UINT32
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import FUNCTIONS, Lanes, Span
 from pumice.kernels.rows import ELEMENT, ROW, Fold, Teams
-from pumice.kernels.template import PARTS, SCRATCH, Built, launch
+from pumice.kernels.template import PARTS, Launch, launch, scratch_in, scratch_out
+from pumice.lang.threads import Item
 from pumice.lang.value import Position, Value
 
 _THREADS = 128
 _WIDTH = 4
 _SHORT = 32  # a row of up to this length is left to one thread
 _LEAST_PART = 4096
+_SCRATCH = ("totals", "starts")
 
 
 @dataclass(frozen=True)
 class Scan:
     formula: Formula
     fold: Fold
+    starts: int | None
+    """The step that says where a total starts again."""
     writes: tuple[Write, ...]
     name: str = "scan"
 
@@ -57,15 +62,15 @@ class Scan:
             else (self._teams(length), 1)
         )
 
-    def build(self, device: Features, variant: Hashable) -> Built:
+    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Teams)
         rows = self.formula.extents[ROW]
         groups = rows * PARTS if variant.split else ceil_divide(rows, variant.count)
         scan = launch(self.name, _THREADS, groups, device, partial(self._scan, variant))
         if not variant.split:
-            return Built((scan,))
+            return [scan]
         totals = launch("totals", _THREADS, groups, device, partial(self._total, variant))
-        return Built((totals, scan), groups * self.fold.dtype.itemsize)
+        return [totals, scan]
 
     def _stretches(self, teams: Teams, part: Position) -> tuple[Position, Position]:
         """The first stretch of a part, and the end. The last parts may be empty."""
@@ -76,38 +81,71 @@ class Scan:
     def _span(self, row: Position, vector: Position) -> Span:
         return Span((row, vector), ELEMENT, _WIDTH, (True, True))
 
-    def _values(self, span: Span) -> list[Value]:
-        return Lanes(self.formula, span).values_or(self.fold.value, self.fold.identity)
+    # An item is a total and, if totals start again, whether one did within it.
+
+    def _nothing(self) -> Item:
+        total = pl.constant(self.fold.identity, self.fold.dtype)
+        return [total] if self.starts is None else [total, pl.constant(0, UINT32)]
+
+    def _items(self, span: Span) -> list[Item]:
+        lanes = Lanes(self.formula, span)
+        values = lanes.values_or(self.fold.value, self.fold.identity)
+        if self.starts is None:
+            return [[value] for value in values]
+        starts = lanes.values_or(self.starts, False)
+        return [[x, start.cast(UINT32)] for x, start in zip(values, starts, strict=True)]
+
+    def _combine(self, first: Item, second: Item) -> Item:
+        total = FUNCTIONS[self.fold.function](first[0], second[0])
+        if self.starts is None:
+            return [total]
+        return [pl.select(second[1] == 0, total, second[0]), first[1] | second[1]]
+
+    def _across(self, item: Item, lanes: int, stride: int = 1) -> tuple[Item, Item]:
+        return pl.scan_lanes(item, self._combine, self._nothing(), lanes, stride)
 
     @pl.function
     def _total(self, teams: Teams, group: Value) -> None:
-        fold, combine, lane = self.fold, FUNCTIONS[self.fold.function], pl.thread_index()
+        total, lane = self._nothing(), pl.thread_index()
         row, (first, stop) = group // pl.size(PARTS), self._stretches(teams, group % pl.size(PARTS))
-        total = pl.constant(fold.identity, fold.dtype)
         for stretch in range(first, stop):
-            total = reduce(combine, self._values(self._span(row, stretch * _THREADS + lane)), total)
-        total = pl.reduce_lanes(total, combine, _THREADS, 1)
+            item = reduce(self._combine, self._items(self._span(row, stretch * _THREADS + lane)))
+            in_order = item if self.starts is None else self._across(item, _THREADS)[1]
+            total = self._combine(total, in_order)
+        if self.starts is None:
+            total = [pl.reduce_lanes(total[0], FUNCTIONS[self.fold.function], _THREADS, 1)]
         if lane == 0:
-            pl.tensor(SCRATCH, fold.dtype).store(group, [total])
+            count = self.formula.extents[ROW] * PARTS
+            for name, value in zip(_SCRATCH, total, strict=False):
+                scratch_out(value.dtype, count, name).store(group, [value])
+
+    @pl.function
+    def _before(self, group: Value, part: Value) -> Item:
+        """The total of the parts of a row before this workgroup's."""
+        total = self._nothing()
+        for first in range(group - part, group, _THREADS):
+            item, earlier = self._nothing(), first + pl.thread_index()
+            if earlier < group:
+                pairs = zip(_SCRATCH, item, strict=False)
+                item = [scratch_in(value.dtype, name).load(earlier)[0] for name, value in pairs]
+            total = self._combine(total, self._across(item, _THREADS)[1])
+        return total
 
     @pl.function
     def _scan(self, teams: Teams, group: Value) -> None:
-        fold, combine, thread = self.fold, FUNCTIONS[self.fold.function], pl.thread_index()
-        stride = 1 if self._is_contiguous else teams.count
+        thread, stride = pl.thread_index(), 1 if self._is_contiguous else teams.count
         lane = thread // stride % teams.lanes
         team = thread // teams.lanes if self._is_contiguous else thread % teams.count
-        carried = nothing = pl.constant(fold.identity, fold.dtype)
-        row, part = group * teams.count + team, pl.constant(0, thread.dtype)
+        row, part, carried = group * teams.count + team, pl.index(0), self._nothing()
         if teams.split:
             row, part = group // pl.size(PARTS), group % pl.size(PARTS)
-            for earlier in range(group - part + lane, group, _THREADS):
-                carried = combine(carried, *pl.tensor(SCRATCH, fold.dtype).load(earlier))
-            carried = pl.reduce_lanes(carried, combine, _THREADS, 1)
+            carried = self._before(group, part)
         first, stop = self._stretches(teams, part)
         for stretch in range(first, stop):
             span = self._span(row, stretch * teams.lanes + lane)
-            running = list(accumulate(self._values(span), combine))
-            before, total = pl.scan_lanes(running[-1], combine, nothing, teams.lanes, stride)
-            start = combine(carried, before)
-            Lanes(self.formula, span, [[combine(start, x) for x in running]]).write(self.writes)
-            carried = combine(carried, total)
+            running = list(accumulate(self._items(span), self._combine))
+            before, total = self._across(running[-1], teams.lanes, stride)
+            start = self._combine(carried, before)
+            totals = [self._combine(start, item)[0] for item in running]
+            Lanes(self.formula, span, [totals]).write(self.writes)
+            carried = self._combine(carried, total)

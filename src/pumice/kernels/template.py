@@ -7,6 +7,7 @@ from typing import Protocol
 from pumice import lang as pl
 from pumice.core import algebra
 from pumice.core.algebra import Term
+from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula
@@ -15,20 +16,40 @@ from pumice.lang.value import Value
 PARTS_NAME = "parts"
 PARTS = algebra.of(algebra.Symbol(PARTS_NAME, least=1))
 """Into how many parts a long sum is split. It is an argument, so it costs no compiling."""
-SCRATCH = "scratch"
-"""The key of the buffer that takes those parts from the first kernel to the second."""
+PASS_NAME = "pass"
+PASS = algebra.of(algebra.Symbol(PASS_NAME))
+"""The number of a launch that is repeated."""
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """The key of a buffer between the kernels of one template.
+
+    A kernel that writes it gets new memory, and one that reads it gets what was written last.
+    """
+
+    name: str
+    bytes: Term | None = None
+    """None for a reader."""
+
+    @property
+    def writes(self) -> bool:
+        return self.bytes is not None
+
+
+def scratch_in(dtype: DType, name: str = "parts") -> pl.Tensor:
+    return pl.tensor(Scratch(name), dtype)
+
+
+def scratch_out(dtype: DType, count: Term, name: str = "parts") -> pl.Tensor:
+    return pl.tensor(Scratch(name, count * dtype.itemsize), dtype)
 
 
 @dataclass(frozen=True)
 class Launch:
     traced: pl.Traced
     groups: Term
-
-
-@dataclass(frozen=True)
-class Built:
-    launches: tuple[Launch, ...]
-    scratch_bytes: Term = 0
+    times: Term = 1
 
 
 class Template(Protocol):
@@ -48,7 +69,7 @@ class Template(Protocol):
     def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
         """The variant for these sizes, and the value of `PARTS`."""
 
-    def build(self, device: Features, variant: Hashable) -> Built: ...
+    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]: ...
 
 
 def launch(

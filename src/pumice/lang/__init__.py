@@ -4,7 +4,7 @@ from pumice.lang.frontend import function, static, unrolled
 from pumice.lang.memory import Array, Tensor, local, shared, tensor
 from pumice.lang.threads import barrier, group_index, reduce_lanes, scan_lanes, thread_index
 from pumice.lang.tracing import Traced, features, trace
-from pumice.lang.value import Number, Value, argument, constant, fma, select, size
+from pumice.lang.value import Number, Value, argument, constant, fma, index, select, size
 
 __all__ = [
     "Array",
@@ -19,6 +19,7 @@ __all__ = [
     "fma",
     "function",
     "group_index",
+    "index",
     "local",
     "reduce_lanes",
     "scan_lanes",

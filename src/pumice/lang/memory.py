@@ -10,7 +10,7 @@ from pumice.ir.types import Element, Memory, Vector, dtype_of, vector, width_of
 from pumice.lang.tracing import active, builder
 from pumice.lang.value import Condition, Number, Position, Value, constant, select
 
-_STORED_AS = {BOOL: UINT8, BFLOAT16: UINT16}
+_STORED_AS = {BOOL: UINT8, BFLOAT16: UINT16, **dict.fromkeys(dtypes.NARROW, UINT8)}
 
 
 def rounded(value: Value, dtype: DType) -> Value:
@@ -32,13 +32,19 @@ def rounded(value: Value, dtype: DType) -> Value:
 def _to_storage(value: Value, dtype: DType) -> Value:
     if dtype == BFLOAT16:
         return (rounded(value, dtype).bitcast(UINT32) >> 16).cast(UINT16)
-    return value.cast(dtype).cast(_STORED_AS.get(dtype, dtype))
+    return value.cast(_STORED_AS.get(dtype, dtype))
 
 
 def _from_storage(value: Value, dtype: DType) -> Value:
     if dtype == BFLOAT16:
         return (value.cast(UINT32) << 16).bitcast(FLOAT32)
-    return value.cast(dtypes.working(dtype))
+    return value.cast(dtypes.carrier(dtype))
+
+
+def reinterpreted(value: Value, source: DType, dtype: DType) -> Value:
+    """The `dtype` whose bits are those that `value` has when stored as `source`."""
+    bits, stored = _to_storage(value, source), _STORED_AS.get(dtype, dtype)
+    return _from_storage(bits if bits.dtype == stored else bits.bitcast(stored), dtype)
 
 
 def pack(lanes: Sequence[Value]) -> Value:

@@ -59,22 +59,29 @@ def reduce_lanes(
     return value
 
 
+Item = list[Value]
+
+
 @function
 def scan_lanes(
-    value: Value, combine: Callable[[Value, Value], Value], nothing: Value, lanes: int, stride: int
-) -> tuple[Value, Value]:
-    """For teams as in `reduce_lanes`: the total of the lanes before this one, and that of all."""
+    item: Item, combine: Callable[[Item, Item], Item], nothing: Item, lanes: int, stride: int
+) -> tuple[Item, Item]:
+    """For teams as in `reduce_lanes`: the total of the lanes before this one, and that of all.
+
+    `combine` gets its operands in order, so it need not commute.
+    """
     if lanes == 1:
-        return nothing, value
-    thread, board = thread_index(), shared(value.dtype, builder().threads)
+        return nothing, item
+    thread, boards = thread_index(), [shared(value.dtype, builder().threads) for value in item]
     lane = thread // stride % lanes
     for bit in static(range(lanes.bit_length())):
         barrier()
-        board[thread] = value
+        for board, value in zip(boards, item, strict=True):
+            board[thread] = value
         barrier()
         if 1 << bit < lanes and lane >= 1 << bit:
-            value = combine(board[thread - (stride << bit)], value)
+            item = combine([board[thread - (stride << bit)] for board in boards], item)
     before = nothing
     if lane > 0:
-        before = board[thread - stride]
-    return before, board[thread + (lanes - 1 - lane) * stride]
+        before = [board[thread - stride] for board in boards]
+    return before, [board[thread + (lanes - 1 - lane) * stride] for board in boards]

@@ -69,10 +69,10 @@ class Panel:
     moves it to one of two stages. Lines are padded by one vector against bank conflicts.
     """
 
-    def __init__(self, tiling: Tiling, extent: int, along_depth: bool) -> None:
+    def __init__(self, tiling: Tiling, extent: int, along_depth: bool, dtype: DType) -> None:
         self.tiling, self.extent, self.along_depth = tiling, extent, along_depth
         width, on_registers = tiling.width, tiling.method is Method.REGISTERS
-        self.dtype = FLOAT32 if on_registers else FLOAT16
+        self.dtype = dtype if on_registers else FLOAT16
         self.per_line = (tiling.depth if along_depth else extent) // width
         self.vectors = extent * tiling.depth // width
         self.held = local(Vector(self.dtype, width), -(-self.vectors // tiling.threads))
@@ -147,12 +147,12 @@ def _zeros(element: DType | Matrix, count: int) -> Array:
 class RegisterSum:
     """Each thread sums blocks of 4x4, spread over the tile so that its loads do not conflict."""
 
-    def __init__(self, tiling: Tiling) -> None:
+    def __init__(self, tiling: Tiling, dtype: DType) -> None:
         self.tiling = tiling
         self.across = tiling.columns // tiling.part_columns
         self.down = tiling.rows // tiling.part_rows
         self.y, self.x = thread_index() // self.across, thread_index() % self.across
-        self.totals = _zeros(FLOAT32, tiling.part_rows * tiling.part_columns)
+        self.totals = _zeros(dtype, tiling.part_rows * tiling.part_columns)
 
     @function
     def add(self, left: Panel, right: Panel, stage: Position) -> None:

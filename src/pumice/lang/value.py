@@ -134,6 +134,8 @@ def select(condition: Condition, yes: Number, no: Number) -> Value:
 
 
 def fma(a: Number, b: Number, c: Number) -> Value:
+    if common_dtype(a, b, c).kind != "f":
+        return apply(Op.MULTIPLY, a, b) + c
     return apply(Op.FMA, a, b, c)
 
 
@@ -143,6 +145,11 @@ def argument(key: Hashable, dtype: DType) -> Value:
     if key not in trace.scalars:
         trace.scalars[key] = trace.builder.argument(dtype)
     return Value(trace.scalars[key])
+
+
+def index(position: Position) -> Value:
+    """`position` as a kernel value."""
+    return constant(position, UINT32)
 
 
 def size(term: Term) -> Position:

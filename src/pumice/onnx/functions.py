@@ -10,10 +10,10 @@ from onnx import helper
 
 from pumice.core.errors import ModelError, UnsupportedError
 from pumice.graph.value import Value
+from pumice.onnx.registry import DEFAULT_DOMAINS
 
 _Key = tuple[str, str, str]
 
-DEFAULT_DOMAINS = ("", "ai.onnx")
 MOST_NODES = 1_000_000
 """After expansion. Functions that call each other twice double a model at each level."""
 MOST_NESTED = 100
@@ -43,8 +43,10 @@ def has_body(operator: str, opset: int) -> bool:
     )
 
 
-def default_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
-    return max((entry.version for entry in imports if entry.domain in DEFAULT_DOMAINS), default=0)
+def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """By domain. The default one has both of its names."""
+    found = {entry.domain: entry.version for entry in sorted(imports, key=lambda e: e.version)}
+    return found | dict.fromkeys(DEFAULT_DOMAINS, max(found.get(d, 0) for d in DEFAULT_DOMAINS))
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -148,8 +150,8 @@ def _check_expansion(graph: onnx.GraphProto, table: dict[_Key, onnx.FunctionProt
 
 def body(
     node: onnx.NodeProto, opset: int, operands: Sequence[Value | None]
-) -> tuple[onnx.GraphProto, int]:
-    """The graph that defines `node`, with an input for each operand given, and its opset."""
+) -> tuple[onnx.GraphProto, dict[str, int]]:
+    """The graph that defines `node`, with an input for each operand given, and its opsets."""
     schema: Any = onnx.defs.get_schema(node.op_type, min(opset, onnx.defs.onnx_opset_version()))
     given = {attribute.name for attribute in node.attribute}
     defaults = (a.default_value for name, a in schema.attributes.items() if name not in given)
@@ -172,7 +174,7 @@ def body(
     )
     graph = helper.make_graph([node], node.op_type, inputs, outputs)
     inline(graph, [function])
-    return graph, default_opset(function.opset_import)
+    return graph, opsets(function.opset_import)
 
 
 def _type_of(value: Value) -> onnx.TypeProto:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import graphlib
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import onnx
@@ -17,7 +16,7 @@ from pumice.core.errors import ModelError, UnsupportedError
 from pumice.core.text import printable
 from pumice.graph.value import Value, constant
 from pumice.onnx import functions, operators, registry  # noqa: F401 (importing registers them)
-from pumice.onnx.tensors import read_tensor
+from pumice.onnx.tensors import WeightFiles, read_sparse, read_tensor
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,11 @@ class Node:
         inner = (value.captures for value in self.attributes.values() if isinstance(value, Graph))
         return [name for names in (self.inputs, *inner) for name in names if name]
 
+    @cached_property
+    def is_random(self) -> bool:
+        inner = (value for value in self.attributes.values() if isinstance(value, Graph))
+        return registry.STREAM in self.attributes or any(graph.is_random for graph in inner)
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -44,6 +48,12 @@ class Graph:
     nodes: tuple[Node, ...]
     """Each after those that it needs."""
     captures: tuple[str, ...]
+    declared: tuple[onnx.TypeProto, ...]
+    """What it says of its outputs, which may be nothing."""
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(node.is_random for node in self.nodes)
 
 
 def _label(node: onnx.NodeProto) -> str:
@@ -59,8 +69,16 @@ def _changed_since(operator: str, opset: int) -> bool:
 
 @dataclass(frozen=True)
 class Reader:
-    opset: int
-    folder: Path | None
+    opsets: Mapping[str, int]
+    files: WeightFiles
+
+    @property
+    def opset(self) -> int:
+        return self.opsets[""]
+
+    def _handler(self, node: onnx.NodeProto) -> registry.Handler | None:
+        name = registry.qualified(node.domain, node.op_type)
+        return registry.find(name, self.opsets.get(node.domain, 1))
 
     def read(self, graph: onnx.GraphProto) -> Graph:
         self._require_operators(functions.all_nodes(graph.node))
@@ -69,7 +87,7 @@ class Reader:
     def _require_operators(self, nodes: Iterator[onnx.NodeProto]) -> None:
         missing: dict[str, str] = {}
         for node in nodes:
-            is_default = node.domain in functions.DEFAULT_DOMAINS
+            is_default = node.domain in registry.DEFAULT_DOMAINS
             if is_default and not self.opset:
                 raise ModelError("it does not say which opset it uses")
             if (
@@ -81,25 +99,23 @@ class Reader:
                     f"it uses {node.op_type} as it was in opset {self.opset}, and Pumice needs "
                     f"{registry.OLDEST_OPSET} or later: onnx.version_converter can upgrade it"
                 )
-            known = registry.find(node.op_type, self.opset) or functions.has_body(
-                node.op_type, self.opset
-            )
-            if not is_default or not known:
-                kind = f"{node.op_type}" if is_default else f"{node.domain}.{node.op_type}"
-                missing.setdefault(printable(kind), _label(node))
+            has_body = is_default and functions.has_body(node.op_type, self.opset)
+            if not has_body and self._handler(node) is None:
+                name = registry.qualified(node.domain, node.op_type)
+                missing.setdefault(printable(name), _label(node))
         if missing:
             count = "1 operator" if len(missing) == 1 else f"{len(missing)} operators"
             listed = ", ".join(f"{kind} ({label})" for kind, label in missing.items())
             raise UnsupportedError(f"it needs {count} that Pumice lacks: {listed}")
 
     def _graph(self, graph: onnx.GraphProto, outer: Sequence[Container[str]]) -> Graph:
-        if graph.sparse_initializer:
-            raise UnsupportedError("sparse initialisers are not supported")
         for declared in (graph.initializer, graph.input):
             for name, times in Counter(item.name for item in declared).items():
                 if times > 1:
                     raise ModelError(f"{name!r} is defined {times} times")
-        initializers = {t.name: constant(read_tensor(t, self.folder)) for t in graph.initializer}
+        initializers = {t.name: constant(read_tensor(t, self.files)) for t in graph.initializer}
+        for sparse in graph.sparse_initializer:
+            initializers[sparse.values.name] = constant(read_sparse(sparse, self.files))
         inputs = tuple(info.name for info in graph.input if info.name not in initializers)
         outputs = tuple(info.name for info in graph.output)
 
@@ -118,18 +134,21 @@ class Reader:
                 if name in readers:
                     raise ModelError(f"{readers[name]} reads {name!r}, which nothing defines")
                 raise ModelError(f"nothing computes the output {name!r}")
-        return Graph(inputs, outputs, initializers, _sorted(nodes, makers), captures)
+        types = (onnx.TypeProto.FromString(x.type.SerializeToString()) for x in graph.output)
+        return Graph(inputs, outputs, initializers, _sorted(nodes, makers), captures, tuple(types))
 
     def _node(self, node: onnx.NodeProto, scopes: Sequence[Container[str]]) -> Node:
         label = f"{node.op_type} {_label(node)}"
         inputs, outputs = _trimmed(node.input), _trimmed(node.output)
-        handler = registry.find(node.op_type, self.opset)
+        handler = self._handler(node)
         if handler is None:
             # A copy, since a part of a message keeps all of it in memory.
             return Node(label, partial(self._body, node.SerializeToString()), inputs, outputs, {})
         attributes = {a.name: self._attribute(a, label, scopes) for a in node.attribute}
         if registry.OUTPUT_COUNT in handler.signature.parameters:
             attributes[registry.OUTPUT_COUNT] = len(outputs)
+        if registry.STREAM in handler.signature.parameters:
+            attributes[registry.STREAM] = None
         try:
             handler.signature.bind(*inputs, **attributes)
         except TypeError as error:
@@ -137,8 +156,8 @@ class Reader:
         return Node(label, handler.function, inputs, outputs, attributes)
 
     def _body(self, node: bytes, *operands: Value | None) -> Graph:
-        graph, opset = functions.body(onnx.NodeProto.FromString(node), self.opset, operands)
-        return Reader(opset, None).read(graph)
+        graph, opsets = functions.body(onnx.NodeProto.FromString(node), self.opset, operands)
+        return Reader(opsets, self.files).read(graph)
 
     def _attribute(
         self, attribute: AttributeProto, label: str, scopes: Sequence[Container[str]]
@@ -155,7 +174,11 @@ class Reader:
             case AttributeProto.STRINGS:
                 return tuple(text.decode(errors="replace") for text in attribute.strings)
             case AttributeProto.TENSOR:
-                return constant(read_tensor(attribute.t, self.folder))
+                return constant(read_tensor(attribute.t, self.files))
+            case AttributeProto.SPARSE_TENSOR:
+                return constant(read_sparse(attribute.sparse_tensor, self.files))
+            case AttributeProto.TYPE_PROTO:
+                return onnx.TypeProto.FromString(attribute.tp.SerializeToString())
             case AttributeProto.GRAPH:
                 return self._graph(attribute.g, scopes)
         raise UnsupportedError(

@@ -12,17 +12,33 @@ from pumice.core.errors import InputError, MissingFileError, ModelError, Unsuppo
 from pumice.core.text import printable
 from pumice.onnx import functions
 from pumice.onnx.graphs import Graph, Reader
-from pumice.onnx.tensors import dtype_of
+from pumice.onnx.tensors import WeightFiles, dtype_of
 
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_FILE = 2**31  # protobuf's own limit; larger models keep their weights in other files
 
 
 @dataclass(frozen=True)
+class Metadata:
+    """What a model says about itself, under onnxruntime's names."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Model:
     inputs: tuple[Parameter, ...]
+    overridable: tuple[Parameter, ...]
+    """The inputs that have an initialiser, and need no feed."""
     outputs: tuple[Parameter, ...]
     graph: Graph
+    metadata: Metadata
 
 
 def load(source: str | os.PathLike[str] | bytes) -> Model:
@@ -37,13 +53,27 @@ def load(source: str | os.PathLike[str] | bytes) -> Model:
     del data
     try:
         functions.inline(proto.graph, proto.functions)
-        graph = Reader(functions.default_opset(proto.opset_import), folder).read(proto.graph)
-        inputs = (info for info in proto.graph.input if info.name not in graph.initializers)
-        return Model(
-            tuple(map(_parameter, inputs)), tuple(map(_parameter, proto.graph.output)), graph
-        )
+        graph = Reader(functions.opsets(proto.opset_import), WeightFiles(folder)).read(proto.graph)
+        inputs = [info for info in proto.graph.input if info.name not in graph.initializers]
+        # Before version 4 of the format, every initialiser had to be listed as an input.
+        defaults = [info for info in proto.graph.input if info.name in graph.initializers]
+        declared = inputs, defaults if proto.ir_version >= 4 else [], proto.graph.output
+        required, overridable, outputs = (tuple(map(_parameter, infos)) for infos in declared)
+        return Model(required, overridable, outputs, graph, _metadata(proto))
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"{name}: {error}") from None
+
+
+def _metadata(proto: onnx.ModelProto) -> Metadata:
+    return Metadata(
+        proto.producer_name,
+        proto.graph.name,
+        proto.domain,
+        proto.doc_string,
+        proto.graph.doc_string,
+        proto.model_version,
+        {entry.key: entry.value for entry in proto.metadata_props},
+    )
 
 
 def _read(path: Path) -> bytes:

@@ -12,6 +12,9 @@ from typing import Any, TypeVar
 OLDEST_OPSET = 7
 OUTPUT_COUNT = "outputs"
 """A handler with a keyword of this name is told how many outputs the node has."""
+STREAM = "stream"
+"""A handler with a keyword of this name gets a `Stream` of random numbers of its own."""
+DEFAULT_DOMAINS = ("", "ai.onnx")
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,11 +33,15 @@ class Handler:
 HANDLERS: dict[str, list[Handler]] = defaultdict(list)
 
 
+def qualified(domain: str, name: str) -> str:
+    return name if domain in DEFAULT_DOMAINS else f"{domain}.{name}"
+
+
 def operator(name: str, *, since: int = 1, until: float = math.inf) -> Callable[[F], F]:
-    """Register a handler for an operator of the default domain, in opsets `since` to `until`."""
+    """Register a handler for opsets `since` to `until`. A name is "Relu" or "com.example.Warp"."""
 
     def register(function: F) -> F:
-        HANDLERS[name].append(Handler(function, since, until))
+        HANDLERS[name].insert(0, Handler(function, since, until))
         return function
 
     return register

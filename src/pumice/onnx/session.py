@@ -1,21 +1,25 @@
 """`InferenceSession`: a loaded model, on one device."""
 
+import copy
+import itertools
 import os
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from pumice.compiler import Function, Options, Parameter, Precision, Report
+from pumice.compiler import Function, Options, Parameter, Precision, Report, runner
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
-from pumice.core.errors import InputError, UnsupportedError
-from pumice.onnx.loader import load
+from pumice.core.errors import Error, InputError, UnsupportedError
+from pumice.onnx.loader import Metadata, load
 from pumice.onnx.tensors import type_name
-from pumice.onnx.translate import translate
+from pumice.onnx.translate import ENTROPY, entropy, translate
 from pumice.runtime import discovery
+from pumice.runtime.arrays import Data, DeviceArray, held
 from pumice.runtime.device import DeviceInfo
 
 
@@ -33,7 +37,8 @@ class InferenceSession:
     """Runs an ONNX model, given as a path or as bytes. Calls may come from several threads.
 
     `device` is "auto" or an id from `pumice.devices()`. `precision` is "exact", "high" or "half",
-    and bounds the error of float32 products. Without `optimize`, nothing is fused.
+    and bounds the error of float32 products. Without `optimize`, nothing is fused. With a
+    `seed`, the n-th call of every session draws the same random numbers.
     """
 
     def __init__(
@@ -44,13 +49,19 @@ class InferenceSession:
         device: str = "auto",
         precision: Precision = "high",
         optimize: bool = True,
+        seed: int | None = None,
     ) -> None:
         options = Options(precision, optimize)
+        if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
+            raise InputError(f"a seed is an integer from 0 to 2**64 - 1, got {seed!r}")
+        self._seed = secrets.randbits(64) if seed is None else int(seed)
+        self._calls = itertools.count()
         self._model = load(model)
         self._device = discovery.resolve(device, warn=True)
         self._names = tuple(output.name for output in self._model.outputs)
-        gpu = discovery.open_device(self._device)
-        self._function = Function(partial(translate, self._model), self._model.inputs, gpu, options)
+        self._runner = runner(discovery.open_device(self._device), options)
+        self._functions: dict[tuple[Parameter, ...], Function] = {}
+        """By the initialisers that the feed overrides."""
 
     @property
     def device(self) -> DeviceInfo:
@@ -63,6 +74,13 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return [_describe(parameter) for parameter in self._model.outputs]
 
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that a feed may leave out."""
+        return [_describe(parameter) for parameter in self._model.overridable]
+
+    def get_modelmeta(self) -> Metadata:
+        return copy.deepcopy(self._model.metadata)
+
     def run(
         self,
         output_names: Sequence[str] | None,
@@ -72,10 +90,26 @@ class InferenceSession:
         """The named outputs, or all of them for None, as new arrays."""
         if run_options is not None:
             raise UnsupportedError("run_options must be None")
-        return self._function(self._select(output_names), self._arrays(input_feed))
+        function, arrays = self._bind(input_feed)
+        return cast(list[NDArray], function(self._select(output_names), arrays))
+
+    def run_on_device(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        download: Sequence[str] = (),
+    ) -> list[Any]:
+        """Like `run`, but each output is a `DeviceArray`, unless `download` names it."""
+        selection, wanted = self._select(output_names), self._select(download) if download else ()
+        function, arrays = self._bind(input_feed)
+        resident = frozenset(i for i, name in enumerate(selection) if name not in wanted)
+        results, device = function(selection, arrays, resident), self._runner.device
+        return [held(x, device) if i in resident else x for i, x in enumerate(results)]
 
     def _report(self, input_feed: Mapping[str, Any]) -> Report:
-        return self._function.report(self._names, self._arrays(input_feed))
+        function, arrays = self._bind(input_feed)
+        return function.report(self._names, arrays)
 
     def _select(self, names: Sequence[str] | None) -> tuple[str, ...]:
         if names is None:
@@ -88,21 +122,36 @@ class InferenceSession:
                 raise InputError(f"the model has no output {name!r}; it has {_listed(self._names)}")
         return selection or self._names
 
-    def _arrays(self, feed: Mapping[str, Any]) -> list[NDArray]:
-        parameters = self._model.inputs
+    def _bind(self, feed: Mapping[str, Any]) -> tuple[Function, list[Data]]:
+        model = self._model
         if not isinstance(feed, Mapping):
             raise InputError(
                 f"inputs must be a dict of names and arrays, got {type(feed).__name__}"
             )
+        overridden = tuple(parameter for parameter in model.overridable if parameter.name in feed)
+        parameters = (*model.inputs, *overridden)
+        if len(feed) != len(parameters) or any(p.name not in feed for p in parameters):
+            raise self._mismatch(feed, parameters)
+        arrays = [_checked(parameter, feed[parameter.name]) for parameter in parameters]
+        if model.graph.is_random:
+            arrays.append(entropy(self._seed, next(self._calls)))
+        if overridden not in self._functions:
+            build = partial(translate, model, [parameter.name for parameter in parameters])
+            everything = [*parameters, ENTROPY][: len(arrays)]
+            self._functions.setdefault(overridden, Function(build, everything, self._runner))
+        return self._functions[overridden], arrays
+
+    def _mismatch(self, feed: Mapping[str, Any], parameters: Sequence[Parameter]) -> Error:
         names = [parameter.name for parameter in parameters]
         if unknown := [name for name in feed if name not in names]:
             if unknown[0] in self._model.graph.initializers:
-                raise UnsupportedError(f"{unknown[0]!r} is a weight, which a feed cannot override")
-            raise InputError(f"the model has no input {unknown[0]!r}; it has {_listed(names)}")
-        if len(feed) < len(names):
-            missing = ", ".join(f"{p.name!r} ({p})" for p in parameters if p.name not in feed)
-            raise InputError(f"no value was given for input {missing}")
-        return [_checked(parameter, feed[parameter.name]) for parameter in parameters]
+                return UnsupportedError(
+                    f"{unknown[0]!r} is a weight that the model does not offer as an input, "
+                    "so a feed cannot override it"
+                )
+            return InputError(f"the model has no input {unknown[0]!r}; it has {_listed(names)}")
+        missing = ", ".join(f"{p.name!r} ({p})" for p in parameters if p.name not in feed)
+        return InputError(f"no value was given for input {missing}")
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -113,10 +162,10 @@ def _describe(parameter: Parameter) -> NodeArg:
     return NodeArg(parameter.name, type_name(parameter.dtype), list(parameter.shape or ()))
 
 
-def _checked(parameter: Parameter, given: Any) -> NDArray:
-    array = given if type(given) is np.ndarray else _as_array(parameter, given)
+def _checked(parameter: Parameter, given: Any) -> Data:
+    array: Data = given if type(given) in (np.ndarray, DeviceArray) else _as_array(parameter, given)
     if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
+        array = np.asarray(array, array.dtype.newbyteorder("="))
     declared = array.shape if parameter.shape is None else parameter.shape
     fits = declared == array.shape or (
         len(declared) == array.ndim

@@ -11,11 +11,12 @@ from onnx.external_data_helper import uses_external_data
 
 from pumice.core import dtypes
 from pumice.core.dtypes import DType, NDArray
-from pumice.core.errors import MissingFileError, ModelError, UnsupportedError
+from pumice.core.errors import Error, MissingFileError, ModelError, UnsupportedError
 
 _DTYPES: dict[int, DType] = {
-    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.ALL
+    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in (*dtypes.ALL, *dtypes.NARROW)
 }
+_MOST_SPARSE = 2**31
 
 
 class MissingWeightsError(MissingFileError):
@@ -40,19 +41,62 @@ def type_name(dtype: DType) -> str:
     return f"tensor({_name(onnx.helper.np_dtype_to_tensor_dtype(dtype))})"
 
 
-def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> NDArray:
+class WeightFiles:
+    """The files beside a model. Each is mapped once, and read only as its tensors are needed."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._mapped: dict[str, NDArray] = {}
+
+    def read(self, entries: dict[str, str], length: int) -> NDArray:
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        if location not in self._mapped:
+            path = _locate(location, self._folder)
+            is_empty = not path.stat().st_size
+            data = np.empty(0, np.uint8) if is_empty else np.memmap(path, np.uint8, "r")
+            self._mapped[location] = np.asarray(data)
+        if int(entries.get("length", length)) != length:
+            raise ValueError(f"the model gives it {entries['length']} bytes")
+        if offset < 0 or offset + length > self._mapped[location].size:
+            raise ValueError(
+                f"{location!r} is too short: an unfinished download, or a Git LFS pointer"
+            )
+        return self._mapped[location][offset : offset + length]
+
+
+def read_tensor(tensor: onnx.TensorProto, files: WeightFiles) -> NDArray:
     dtype = dtype_of(tensor.data_type)
     problem = f"the data of tensor {tensor.name!r} is not a {dtype}{list(tensor.dims)}"
     if min(tensor.dims, default=0) < 0:
         raise ModelError(f"{problem}: a size is negative")
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _locate(entries.get("location", ""), folder) if uses_external_data(tensor) else None
     try:
-        if path is None:
+        if not uses_external_data(tensor):
             return numpy_helper.to_array(tensor)
-        return _read_external(path, entries, dtype, math.prod(tensor.dims)).reshape(tensor.dims)
+        entries, bits = {e.key: e.value for e in tensor.external_data}, dtypes.bits(dtype)
+        data = files.read(entries, -(-math.prod(tensor.dims) * bits // 8))
+        if bits >= 8:
+            return data.view(dtype).reshape(tensor.dims)
+        packed = onnx.TensorProto(
+            dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data)
+        )
+        return numpy_helper.to_array(packed)
+    except Error:
+        raise
     except (ValueError, OverflowError, OSError) as error:
         raise ModelError(f"{problem}: {error}") from None
+
+
+def read_sparse(tensor: onnx.SparseTensorProto, files: WeightFiles) -> NDArray:
+    values, indices = read_tensor(tensor.values, files), read_tensor(tensor.indices, files)
+    if math.prod(tensor.dims) > _MOST_SPARSE:
+        raise UnsupportedError(f"a sparse tensor may have {_MOST_SPARSE:,} elements")
+    try:
+        dense = np.zeros(tensor.dims, values.dtype)
+        flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+        dense.reshape(-1)[flat] = values
+    except (ValueError, IndexError, TypeError) as error:
+        raise ModelError(f"the sparse tensor {tensor.values.name!r} is damaged: {error}") from None
+    return dense
 
 
 def _locate(location: str, folder: Path | None) -> Path:
@@ -70,14 +114,3 @@ def _locate(location: str, folder: Path | None) -> Path:
         error.location = relative.as_posix()
         raise error
     return path
-
-
-def _read_external(path: Path, entries: dict[str, str], dtype: DType, count: int) -> NDArray:
-    offset, length = int(entries.get("offset", 0)), count * dtype.itemsize
-    if int(entries.get("length", length)) != length:
-        raise ValueError(f"the model gives it {entries['length']} bytes")
-    if offset < 0 or offset + length > path.stat().st_size:
-        raise ValueError(
-            f"{path.name!r} is too short: an unfinished download, or a Git LFS pointer"
-        )
-    return np.fromfile(path, dtype, count, offset=offset)

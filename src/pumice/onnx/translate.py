@@ -1,11 +1,27 @@
 """Turns a model's nodes into the graph."""
 
-from functools import partial
+from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pumice import ops
+from pumice.compiler import Parameter
+from pumice.core.dtypes import UINT32, NDArray
 from pumice.core.errors import Error, ModelError, UnsupportedError
+from pumice.graph.host import keeping
 from pumice.graph.value import Value, originating
+from pumice.onnx import registry
+from pumice.onnx.containers import Object, tensors_in
 from pumice.onnx.graphs import Graph, Node
 from pumice.onnx.loader import Model
+from pumice.ops.random import Stream
+
+ENTROPY = Parameter("entropy", UINT32, (4,))
+"""The last input of a model that draws random numbers."""
 
 _MALFORMED = (
     AttributeError,
@@ -18,55 +34,116 @@ _MALFORMED = (
 )
 
 
-def translate(model: Model, selection: tuple[str, ...], inputs: list[Value]) -> list[Value]:
-    """The outputs that `selection` names."""
-    results = _run(model.graph, selection, {}, *inputs)
-    declared = {output.name: output.dtype for output in model.outputs}
-    for name, result in zip(selection, results, strict=True):
-        if result.dtype != declared[name]:
-            raise ModelError(f"output {name!r} is declared {declared[name]}, but is {result.dtype}")
-    return results
+def entropy(seed: int, call: int) -> NDArray:
+    return np.array([seed & 0xFFFFFFFF, seed >> 32, call & 0xFFFFFFFF, 0], UINT32)
 
 
-def _run(
-    graph: Graph,
-    selection: tuple[str, ...],
-    outer: dict[str, Value],
-    *inputs: Value,
-    within: str = "",
+def translate(
+    model: Model, names: Sequence[str], selection: tuple[str, ...], inputs: list[Value]
 ) -> list[Value]:
+    """The outputs that `selection` names. `names` are those of `inputs`."""
+    stream = None
+    if model.graph.is_random:
+        low, high, call = (ops.take(inputs[-1], ops.constant(i), 0) for i in range(3))
+        stream = Stream((low, high), call, ops.constant(0, UINT32))
+    results = run(model.graph, selection, dict(zip(names, inputs, strict=False)), stream)
+    declared, tensors = {output.name: output.dtype for output in model.outputs}, []
+    for name, result in zip(selection, results, strict=True):
+        if not isinstance(result, Value) or result.dtype != declared[name]:
+            found = result.dtype if isinstance(result, Value) else "no tensor"
+            raise ModelError(f"output {name!r} is declared {declared[name]}, but is {found}")
+        tensors.append(result)
+    return tensors
+
+
+def run(
+    graph: Graph,
+    selection: Sequence[str],
+    given: Mapping[str, Object],
+    stream: Stream | None,
+    within: str = "",
+) -> list[Object]:
     """Nodes that `selection` does not need are passed over. `within` labels them all."""
-    values = {name: outer[name] for name in graph.captures} | graph.initializers
-    values.update(zip(graph.inputs, inputs, strict=True))
-    needed, nodes = set(selection), []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.needs)
-            nodes.append(node)
-    for node in reversed(nodes):
-        results = _call(node, values, within or node.label)
-        if not needed.isdisjoint(node.outputs[len(results) :]):
-            raise UnsupportedError(f"{node.label}: output {len(results)} is not supported")
-        values.update(
-            (name, x) for name, x in zip(node.outputs, results, strict=False) if x is not None
-        )
+    values: dict[str, Object] = {**graph.initializers, **given}
+    last_use, nodes = dict.fromkeys(selection, len(graph.nodes)), []
+    for number, node in reversed(list(enumerate(graph.nodes))):
+        if not last_use.keys().isdisjoint(node.outputs):
+            last_use.update((name, number) for name in node.needs if name not in last_use)
+            nodes.append((number, node))
+
+    def still_needed() -> Iterator[Value]:
+        return (tensor for item in values.values() for tensor in tensors_in(item))
+
+    with keeping(still_needed):
+        for number, node in reversed(nodes):
+            own = stream.branch(number) if stream and node.is_random else None
+            results = _call(node, values, own, within or node.label)
+            if not last_use.keys().isdisjoint(node.outputs[len(results) :]):
+                raise UnsupportedError(f"{node.label}: output {len(results)} is not supported")
+            for name, result in zip(node.outputs, results, strict=False):
+                if name in last_use:
+                    if result is None:
+                        raise ModelError(f"{node.label} has no output {name!r} with these inputs")
+                    values[name] = result
+            for name in node.needs:
+                if last_use[name] == number:
+                    values.pop(name, None)
     return [values[name] for name in selection]
 
 
-def _call(node: Node, values: dict[str, Value], origin: str) -> list[Value | None]:
+def _call(
+    node: Node, values: dict[str, Object], stream: Stream | None, origin: str
+) -> list[Object | None]:
     operands = [values[name] if name else None for name in node.inputs]
-    attributes = {
-        name: partial(_run, value, value.outputs, values) if isinstance(value, Graph) else value
-        for name, value in node.attributes.items()
-    }
+    attributes = dict(node.attributes)
+    for name, graph in node.attributes.items():
+        if isinstance(graph, Graph):
+            captured = {name: values[name] for name in graph.captures}
+            attributes[name] = _Subgraph(graph, captured, stream if graph.is_random else None)
+    if registry.STREAM in attributes:
+        attributes[registry.STREAM] = stream
     try:
         with originating(origin):
             results = node.handler(*operands, **attributes)
         if isinstance(results, Graph):
-            inner = iter(_run(results, results.outputs, {}, *filter(None, operands), within=origin))
+            given = dict(zip(results.inputs, filter(None, operands), strict=True))
+            inner = iter(run(results, results.outputs, given, stream, within=origin))
             return [next(inner) if name else None for name in node.outputs]
     except Error as error:
         raise type(error)(f"{node.label}: {error}") from None
     except _MALFORMED as error:  # handlers trust the specification, and a file need not follow it
         raise ModelError(f"{node.label} has invalid inputs or attributes: {error}") from error
-    return [results] if isinstance(results, Value) else list(results)
+    return [results] if isinstance(results, Object) else list(results)
+
+
+@dataclass(frozen=True)
+class _Subgraph:
+    """See `containers.Subgraph`."""
+
+    graph: Graph
+    captured: dict[str, Object]
+    stream: Stream | None
+
+    def __call__(self, *inputs: Object) -> list[Any]:
+        if len(inputs) != len(self.graph.inputs):
+            raise ModelError(f"its graph takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
+        given = {**self.captured, **dict(zip(self.graph.inputs, inputs, strict=True))}
+        return run(self.graph, self.graph.outputs, given, self.stream)
+
+    @property
+    def declared(self) -> Sequence[Any]:
+        return self.graph.declared
+
+    @property
+    def context(self) -> list[Object]:
+        words = (*self.stream.key, self.stream.call, self.stream.path) if self.stream else ()
+        return [*self.captured.values(), *words]
+
+    def within(self, context: Sequence[Any]) -> _Subgraph:
+        captured, words = dict(zip(self.captured, context, strict=False)), context[-4:]
+        return _Subgraph(
+            self.graph, captured, self.stream and Stream((words[0], words[1]), *words[2:])
+        )
+
+    def at(self, step: Value | int) -> _Subgraph:
+        return replace(self, stream=self.stream and self.stream.branch(step))

@@ -27,6 +27,22 @@ def convert(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else apply(p.Cast(dtype, rounds=False), x)
 
 
+def bitcast(x: Value, dtype: DType) -> Value:
+    """The same bits as another type of the same size. A byte other than 0 is True."""
+    if x.dtype == dtype:
+        return x
+    if dtype == dtypes.BOOL:
+        return cast(bitcast(x, dtypes.UINT8), dtype)
+    if x.dtype == dtypes.BOOL:
+        return bitcast(cast(x, dtypes.UINT8), dtype)
+    return apply(p.Bitcast(x.dtype, dtype), x)
+
+
+def keep(x: Value) -> Value:
+    """Store a constant as it is: nothing is computed from it ahead of a call."""
+    return x if x.footprint is None else apply(p.Keep(), x)
+
+
 def maximum(a: Operand, b: Operand) -> Value:
     return elementwise("maximum", a, b)
 

@@ -6,7 +6,15 @@ from pumice.core.dtypes import INT32, DType
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph import primitives as p
-from pumice.graph.value import Value, apply, at_hand, broadcast_shapes, broadcast_to, reshape
+from pumice.graph.value import (
+    Value,
+    apply,
+    at_hand,
+    broadcast_shapes,
+    broadcast_to,
+    constant,
+    reshape,
+)
 from pumice.ops.shaping import normalize_axis, slice_axis, squeeze
 
 
@@ -23,6 +31,32 @@ def gather(x: Value, indices: Sequence[Value], axis: int = 0) -> Value:
     if x.is_empty and not result.is_empty:
         raise p.out_of_range(x.shape)
     return result
+
+
+def scatter(
+    x: Value,
+    indices: Sequence[Value],
+    updates: Value,
+    axis: int = 0,
+    *,
+    function: str | None = None,
+    mask: Value | None = None,
+) -> Value:
+    """A copy of `x` after NumPy's `x[:, ..., i, j] = updates`, where `i` indexes `axis`.
+
+    With `function`, such as "add", updates join what is there. Indices where `mask` is false
+    are passed over, and need not be in range.
+    """
+    if axis + len(indices) > x.ndim:
+        raise ShapeError(f"too many indices for a tensor of shape {describe(x.shape)}")
+    mask = constant(True) if mask is None else mask
+    shape = broadcast_shapes(mask.shape, *(index.shape for index in indices))
+    updates = broadcast_to(updates, (*x.shape[:axis], *shape, *x.shape[axis + len(indices) :]))
+    spread = (broadcast_to(index, shape) for index in (mask, *indices))
+    result = apply(p.Scatter(axis, function), x, updates, *spread)
+    if x.is_empty and not updates.is_empty and mask.footprint is not None:
+        raise p.out_of_range(x.shape)
+    return x if updates.is_empty else result
 
 
 def take(x: Value, indices: Value, axis: int) -> Value:

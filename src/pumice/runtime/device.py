@@ -43,6 +43,7 @@ class Buffer:
     size: int
     place: Place
     handle: Any
+    """Equal only for buffers that start at the same place in the same allocation."""
     host: NDArray | None
     """The bytes themselves, where the host can reach them."""
 
@@ -71,6 +72,8 @@ class Dispatch(NamedTuple):
 class Copy(NamedTuple):
     source: Region
     target: Region
+    offset: int = 0
+    """Where in `target` the source goes."""
 
 
 Level: TypeAlias = Sequence[Dispatch | Copy]
@@ -96,6 +99,9 @@ class Device(Protocol):
 
     def upload(self, array: NDArray) -> Buffer:
         """A new buffer on the device, holding `array` in row-major order."""
+
+    def download(self, buffer: Buffer) -> NDArray:
+        """A copy of its bytes."""
 
     def compile(self, kernel: Kernel, features: Features) -> Program:
         """Start to compile `kernel`, which was built for `features`, on another thread."""

@@ -1,15 +1,12 @@
 """Control flow."""
 
-from collections.abc import Callable
-
-from pumice.graph.evaluation import host_number
+from pumice.graph.host import host_number
+from pumice.onnx.containers import Subgraph
 from pumice.onnx.registry import operator
 from pumice.ops import Value
 
-Branch = Callable[[], list[Value]]
-
 
 @operator("If")
-def if_(condition: Value, *, then_branch: Branch, else_branch: Branch) -> list[Value]:
+def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
     """The branch is chosen while tracing, and guards the trace."""
     return then_branch() if host_number(condition) else else_branch()

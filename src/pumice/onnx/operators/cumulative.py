@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pumice.graph.evaluation import host_number
+from pumice.graph.host import host_number
 from pumice.onnx.registry import operator
 from pumice.ops import Value
 from pumice.ops.scan import scan

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pumice import ops
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size
-from pumice.graph.evaluation import host_sizes
+from pumice.graph.host import host_sizes
 from pumice.onnx.operators.shaping import Ints, given_ints
 from pumice.onnx.registry import operator
 from pumice.ops import Value

@@ -5,7 +5,7 @@ from pumice.core import dtypes, sizes
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import describe
-from pumice.graph.evaluation import host_number
+from pumice.graph.host import host_number
 from pumice.onnx.operators.shaping import trailing_axes
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of

@@ -3,7 +3,7 @@
 from pumice import ops
 from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import describe
-from pumice.graph.evaluation import host_sizes
+from pumice.graph.host import host_sizes
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of

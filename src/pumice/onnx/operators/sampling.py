@@ -10,7 +10,7 @@ import numpy as np
 from pumice import ops
 from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import Size, describe
-from pumice.graph.evaluation import host_array, host_sizes
+from pumice.graph.host import host_array, host_sizes
 from pumice.graph.value import at_hand
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator

@@ -9,7 +9,7 @@ from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32, INT64
 from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import Size, describe
-from pumice.graph.evaluation import host_number, host_sizes
+from pumice.graph.host import host_number, host_sizes
 from pumice.graph.value import broadcast_shapes
 from pumice.onnx.registry import operator
 from pumice.ops import Value
@@ -51,6 +51,7 @@ def identity(x: Value) -> Value:
 def constant(
     *,
     value: Value | None = None,
+    sparse_value: Value | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
@@ -63,7 +64,7 @@ def constant(
         (value_ints, INT64),
     )
     given = [ops.constant(data, dtype) for data, dtype in numbers if data is not None]
-    (result,) = given if value is None else [value, *given]
+    (result,) = filter(None, [value, sparse_value, *given])
     return result
 
 

@@ -59,6 +59,22 @@ class VulkanDevice:
             self.record([[copy]]).run()
         return buffer
 
+    def download(self, buffer: Buffer) -> NDArray:
+        self.require()
+        data = np.empty(buffer.size, np.uint8)
+        count(bytes_downloaded=data.size)
+        if buffer.host is not None:
+            workers.copy(data, buffer.host)
+            return data
+        staging = self.allocate(min(data.size, _STAGING_BYTES), Place.HOST)
+        assert staging.host is not None
+        for start in range(0, data.size, _STAGING_BYTES):
+            part = data[start : start + _STAGING_BYTES]
+            copy = Copy(Region(buffer, start, part.size, 0), Region(staging, 0, part.size, 1))
+            self.record([[copy]]).run()
+            workers.copy(part, staging.host[: part.size])
+        return data
+
     def compile(self, kernel: Kernel, features: Features) -> Program:
         self.require()
         return Program(kernel, self._pipelines.compile(kernel, features))

@@ -1,6 +1,7 @@
 """Slabs of Vulkan memory, each under one buffer with a device address."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,8 @@ class Location(NamedTuple):
     buffer: int
     offset: int
     address: int
+    serial: int
+    """Tells slabs apart, since a driver gives a new one the handle of one that was destroyed."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class _Slab:
     memory: int
     address: int
     host: NDArray | None
+    serial: int = field(default_factory=itertools.count().__next__)
 
 
 class Heap:
@@ -109,4 +113,5 @@ class Heap:
 
     def _carve(self, slab: _Slab, offset: int, size: int) -> Buffer:
         host = None if slab.host is None else slab.host[offset : offset + size]
-        return Buffer(size, self._place, Location(slab.buffer, offset, slab.address + offset), host)
+        location = Location(slab.buffer, offset, slab.address + offset, slab.serial)
+        return Buffer(size, self._place, location, host)

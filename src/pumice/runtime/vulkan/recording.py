@@ -89,12 +89,12 @@ class VulkanRecording:
         check(ended, "recording")
 
     def _copy(self, copy: Copy, new: Structures) -> None:
-        self._alive.update(region.buffer for region in copy)
+        self._alive.update((copy.source.buffer, copy.target.buffer))
         source, target = copy.source.buffer.handle, copy.target.buffer.handle
         span = new(
             "VkBufferCopy",
             srcOffset=source.offset + copy.source.offset,
-            dstOffset=target.offset + copy.target.offset,
+            dstOffset=target.offset + copy.target.offset + copy.offset,
             size=copy.source.size,
         )
         self._queue.api.vkCmdCopyBuffer(self._buffer, source.buffer, target.buffer, 1, span)

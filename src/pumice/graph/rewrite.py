@@ -1,6 +1,6 @@
 """Rebuilds a graph node by node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, in_order, originating, permute, reshape
@@ -14,11 +14,18 @@ def nodes(outputs: Sequence[Value]) -> list[Value]:
     return in_order(outputs, lambda value: value.folds)
 
 
-def rewrite(outputs: Sequence[Value], rule: Rule) -> list[Value]:
-    replaced: dict[Value, Value] = {}
-    for value in nodes(outputs):
-        if value.folds or not value.inputs:
-            replaced[value] = value
+def substitute(outputs: Sequence[Value], known: Mapping[Value, Value]) -> list[Value]:
+    """`outputs`, with each of `known` in the place of its key."""
+    return rewrite(outputs, lambda *_: None, known) if known else list(outputs)
+
+
+def rewrite(
+    outputs: Sequence[Value], rule: Rule, known: Mapping[Value, Value] | None = None
+) -> list[Value]:
+    replaced = dict(known or {})
+    for value in in_order(outputs, lambda value: value.folds or value in replaced):
+        if value.folds or not value.inputs or value in replaced:
+            replaced.setdefault(value, value)
             continue
         inputs = [replaced[operand] for operand in value.inputs]
         with originating(value.origin):

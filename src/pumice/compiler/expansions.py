@@ -1,0 +1,77 @@
+"""The cases of primitives that a GPU runs as several others."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pumice import ops
+from pumice.core import dtypes, sizes
+from pumice.core.dtypes import DType, NDArray
+from pumice.graph import primitives as p
+from pumice.graph.rewrite import nodes, rewrite
+from pumice.graph.value import Value, apply
+from pumice.kernels.fourier import radices
+from pumice.ops.arithmetic import equal
+from pumice.ops.fourier import fft
+from pumice.ops.indexing import scatter
+from pumice.ops.sorting import argsort
+
+
+def expand(outputs: Sequence[Value]) -> Sequence[Value]:
+    def rule(value: Value, inputs: list[Value]) -> Value | None:
+        match value.primitive:
+            case p.Scatter(axis, str(function)):
+                return _scatter_in_order(axis, function, *inputs)
+            case p.Fourier() if radices(int(value.shape[-2])) is None:
+                return _by_convolution(*inputs)
+        return None
+
+    needed = any(isinstance(value.primitive, p.Scatter | p.Fourier) for value in nodes(outputs))
+    return rewrite(outputs, rule) if needed else outputs
+
+
+def _scatter_in_order(
+    axis: int, function: str, x: Value, updates: Value, mask: Value, *indices: Value
+) -> Value:
+    """Sort the updates by their target, total each run, and let its last member store.
+
+    Unlike atomics, this takes every dtype, and gives the same bits in every call.
+    """
+    stop, count = axis + len(indices), sizes.product(mask.shape)
+    before, targets, after = map(
+        sizes.product, (x.shape[:axis], x.shape[axis:stop], x.shape[stop:])
+    )
+    numbered = ops.reshape(ops.arange(targets), x.shape[axis:stop])
+    flat = ops.gather(numbered, [ops.where(mask, index, 0) for index in indices])
+    flat = ops.reshape(ops.where(mask, flat, -1), (count,))
+    order = argsort(flat, 0)
+    flat = ops.gather(flat, [order])
+    starts, ends = (~equal(flat, ops.pad(flat, [(by, -by)], -1)) for by in (1, -1))
+
+    updates = ops.gather(ops.reshape(updates, (before, count, after)), [order], 1)
+    starts = ops.broadcast_to(ops.reshape(starts, (count, 1)), updates.shape)
+    rows = ops.reshape(x, (before, targets, after))
+    totals = apply(p.Scan(function, 1), updates, starts)
+    totals = ops.elementwise(function, ops.gather(rows, [flat], 1), totals)
+    return ops.reshape(scatter(rows, [flat], totals, 1, mask=ends & (flat >= 0)), x.shape)
+
+
+def _by_convolution(x: Value) -> Value:
+    """Bluestein's transform, for a length with a large prime factor."""
+    length, dtype = int(x.shape[-2]), dtypes.working(x.dtype)
+    padded = 1 << (2 * length - 2).bit_length()
+    chirp = np.exp(-1j * np.pi * (np.arange(length) ** 2 % (2 * length)) / length)
+    gap = np.zeros(padded - 2 * length + 1)
+    response = np.fft.fft(np.concatenate([chirp, gap, chirp[:0:-1]]).conj())
+    widths = [*[(0, 0)] * (x.ndim - 2), (0, padded - length), (0, 0)]
+    spectrum = fft(ops.pad(_times(ops.convert(x, dtype), chirp, dtype), widths))
+    result = fft(_times(spectrum, response, dtype), inverse=True)
+    return ops.convert(_times(ops.slice_axis(result, x.ndim - 2, 0, length), chirp, dtype), x.dtype)
+
+
+def _times(x: Value, factors: NDArray, dtype: DType) -> Value:
+    real, imaginary = (ops.slice_axis(x, x.ndim - 1, part, part + 1) for part in (0, 1))
+    plain, turned = (
+        ops.constant(np.stack([z.real, z.imag], -1).astype(dtype)) for z in (factors, 1j * factors)
+    )
+    return real * plain + imaginary * turned

@@ -1,0 +1,39 @@
+"""Random numbers, from Philox: each is a function of a stream and a position."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from pumice.core import sizes
+from pumice.core.dtypes import UINT32
+from pumice.core.sizes import Shape
+from pumice.graph.value import Value, constant, elementwise, reshape
+from pumice.ops.arithmetic import cast
+from pumice.ops.indexing import arange
+from pumice.ops.shaping import slice_axis
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Scalars of uint32. Streams that differ in any of them are independent."""
+
+    key: tuple[Value, Value]
+    call: Value
+    path: Value
+
+    def branch(self, label: Value | int) -> Stream:
+        """Another stream for each label: a node, a step of a loop, or one of several draws."""
+        label = cast(label, UINT32) if isinstance(label, Value) else constant(label, UINT32)
+        return replace(self, path=elementwise("philox", self.path, label, 0, 0, 0, 0, 0))
+
+    def seeded(self, seed: int) -> Stream:
+        low, high = (constant(seed >> shift & 0xFFFFFFFF, UINT32) for shift in (0, 32))
+        return replace(self, key=(low, high))
+
+    def bits(self, shape: Shape) -> Value:
+        """Uniform uint32. They are the same on every device."""
+        count = sizes.product(shape)
+        blocks = sizes.ceil_divide(count, 4)
+        counter = (reshape(arange(blocks, UINT32), (blocks, 1)), self.call, self.path, 0)
+        words = elementwise("philox", *counter, *self.key, arange(4, UINT32))
+        return reshape(slice_axis(reshape(words, (4 * blocks,)), 0, 0, count), shape)

@@ -1,0 +1,97 @@
+"""Tensors that stay on a device between calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pumice.core.dtypes import DType, NDArray
+from pumice.runtime.device import Buffer, Copy, Device, Place, Region
+
+
+class DeviceArray:
+    """A result that stays on its device. It never changes, and is fed to a call like an array.
+
+    Its memory is given back when it is collected. `np.asarray` copies it to the host.
+    """
+
+    __slots__ = ("_device", "_dtype", "_memory", "_shape")
+
+    def __init__(
+        self, memory: Buffer | NDArray, shape: tuple[int, ...], dtype: DType, device: Device | None
+    ) -> None:
+        self._memory, self._shape, self._dtype, self._device = memory, shape, dtype, device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def device(self) -> str:
+        """An id from `pumice.devices()`."""
+        return "cpu" if self._device is None else self._device.info.id
+
+    def numpy(self) -> NDArray:
+        """A new array on the host."""
+        if not isinstance(self._memory, Buffer):
+            return self._memory.copy()
+        assert self._device is not None
+        return self._device.download(self._memory).view(self._dtype).reshape(self._shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        if copy is False:
+            raise ValueError("a DeviceArray reaches the host only as a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self._dtype}{list(self._shape)} on {self.device})"
+
+
+Data: TypeAlias = NDArray | DeviceArray
+
+
+def held(data: Data, device: Device | None) -> DeviceArray:
+    """What needed no kernel stays in host memory until one reads it. `data` must not change."""
+    if isinstance(data, DeviceArray):
+        return data
+    return DeviceArray(data, data.shape, data.dtype, device)
+
+
+def memory_of(data: Data, device: Device | None) -> Buffer | NDArray:
+    """Its buffer if it lies on `device`, and otherwise its elements."""
+    if not isinstance(data, DeviceArray):
+        return data
+    if isinstance(data._memory, Buffer) and (device is None or data.device != device.info.id):
+        return data.numpy()
+    return data._memory
+
+
+def stack(parts: Sequence[Data], device: Device | None) -> Data:
+    """Along a new first axis. The parts have one shape and dtype."""
+    memories = [memory_of(part, device) for part in parts]
+    if device is None or not any(isinstance(memory, Buffer) for memory in memories):
+        return np.stack([np.asarray(memory) for memory in memories])
+    buffers = [m if isinstance(m, Buffer) else device.upload(m) for m in memories]
+    shape, dtype = parts[0].shape, parts[0].dtype
+    size = math.prod(shape) * dtype.itemsize
+    whole = device.allocate(size * len(parts), Place.DEVICE)
+    copies = [
+        Copy(Region(buffer, 0, size, -1), Region(whole, number * size, size, number))
+        for number, buffer in enumerate(buffers)
+    ]
+    device.record([copies]).run()
+    return DeviceArray(whole, (len(parts), *shape), dtype, device)

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from pumice.ops.sorting import argsort
+from tests.support.running import Compiled, normal
+
+
+def expected(x, axis, descending=False):
+    if not descending:
+        return np.argsort(x, axis, kind="stable")
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)  # NaN ranks last
+    return np.argsort(-ranks, axis, kind="stable")
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu", "small"])
+def test_any_length_with_many_ties(profile):
+    compiled = Compiled(lambda x: argsort(x, 1), profile, symbolic=True)
+    for shape in [(3, 2), (70, 31), (2, 33), (3, 1024), (2, 1025), (3, 5000), (2, 40_001)]:
+        x = np.round(normal(*shape) * 20)
+        np.testing.assert_array_equal(compiled(x), expected(x, 1))
+    assert compiled.traces == 1
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_nan_is_greatest_and_the_zeros_tie(profile, descending, dtype):
+    x = np.array([0.0, np.nan, -0.0, np.inf, -1, -np.nan, 0.0, -np.inf, 1e-4, -0.0], dtype)
+    result = Compiled(lambda x: argsort(x, 0, descending=descending), profile)(x)
+    np.testing.assert_array_equal(result, expected(x, 0, descending))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_integers_over_their_whole_range_along_the_first_axis(dtype):
+    x = np.random.default_rng(0).integers(-(2**63), 2**63, (50, 3)).astype(dtype)
+    if dtype != "bool":
+        x[:2] = [[np.iinfo(dtype).max], [np.iinfo(dtype).min]]
+    result = Compiled(lambda x: argsort(x, 0, descending=True), "gpu")(x)
+    np.testing.assert_array_equal(result, expected(x, 0, descending=True))
