@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from pumice.core import sizes
 from pumice.core.dtypes import INT32, DType
-from pumice.core.errors import ShapeError
-from pumice.core.sizes import Size, describe
+from pumice.core.errors import ShapeError, UnsupportedError
+from pumice.core.sizes import Shape, Size, describe
 from pumice.graph import primitives as p
 from pumice.graph.value import (
     Value,
@@ -82,3 +83,20 @@ def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
 def positions(length: Size, axis: int, rank: int) -> Value:
     """0, 1, 2 and so on along one axis of `rank`."""
     return reshape(arange(length), tuple(length if other == axis else 1 for other in range(rank)))
+
+
+def flat_positions(shape: Shape) -> Value:
+    """Each element's position in row-major order."""
+    if (count := sizes.product(shape)) >= 2**31:
+        raise UnsupportedError("numbering 2^31 elements or more")
+    return reshape(arange(count), shape)
+
+
+def flatten(x: Value) -> Value:
+    return reshape(x, (sizes.product(x.shape),))
+
+
+def unstack(x: Value, axis: int = -1) -> list[Value]:
+    """The slices along a short axis, without it."""
+    axis = normalize_axis(axis, x.ndim)
+    return [squeeze(slice_axis(x, axis, i, i + 1), [axis]) for i in range(x.shape[axis])]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from pumice.core import sizes
-from pumice.core.dtypes import UINT32
+from pumice.core.dtypes import FLOAT32, FLOAT64, UINT32, DType
 from pumice.core.sizes import Shape
 from pumice.graph.value import Value, constant, elementwise, reshape
-from pumice.ops.arithmetic import cast
+from pumice.ops.arithmetic import cast, log, sqrt
 from pumice.ops.indexing import arange
 from pumice.ops.shaping import slice_axis
 
@@ -37,3 +38,19 @@ class Stream:
         counter = (reshape(arange(blocks, UINT32), (blocks, 1)), self.call, self.path, 0)
         words = elementwise("philox", *counter, *self.key, arange(4, UINT32))
         return reshape(slice_axis(reshape(words, (4 * blocks,)), 0, 0, count), shape)
+
+
+def uniform(stream: Stream, shape: Shape, dtype: DType = FLOAT32) -> Value:
+    """From 0 up to but not including 1, in float32 or float64."""
+    coarse = cast(elementwise("shift_right", stream.bits(shape), 8), dtype) * 2.0**-24
+    if dtype != FLOAT64:
+        return coarse
+    return (
+        coarse + cast(elementwise("shift_right", stream.branch(0).bits(shape), 3), dtype) * 2.0**-53
+    )
+
+
+def normal(stream: Stream, shape: Shape, dtype: DType = FLOAT32) -> Value:
+    """Box and Muller's transform, in float32 or float64."""
+    radial, angular = (uniform(stream.branch(label), shape, dtype) for label in (1, 2))
+    return sqrt(-2 * log(1 - radial)) * elementwise("cos", 2 * math.pi * angular)

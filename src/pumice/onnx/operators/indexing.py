@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from pumice import ops
-from pumice.core.errors import ShapeError
-from pumice.core.sizes import Size
+from pumice.core.errors import ModelError, ShapeError
+from pumice.core.sizes import Size, describe
 from pumice.graph.host import host_sizes
 from pumice.onnx.operators.shaping import Ints, given_ints
 from pumice.onnx.registry import operator
-from pumice.ops import Value
+from pumice.ops import Value, selection
+from pumice.ops.indexing import scatter, unstack
+
+_REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @operator("Slice", since=10)
@@ -56,5 +59,24 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     rank = indices.ndim - 1
     batch = [ops.positions(indices.shape[axis], axis, rank) for axis in range(batch_dims)]
-    columns = (ops.slice_axis(indices, rank, i, i + 1) for i in range(indices.shape[-1]))
-    return ops.gather(x, [*batch, *(ops.squeeze(column, [rank]) for column in columns)])
+    return ops.gather(x, [*batch, *unstack(indices)])
+
+
+@operator("ScatterND", since=11)
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    columns = unstack(indices)
+    if updates.shape != (*indices.shape[:-1], *x.shape[len(columns) :]):
+        raise ShapeError(
+            f"updates {describe(updates.shape)} do not fit indices {describe(indices.shape)} "
+            f"into {describe(x.shape)}"
+        )
+    return scatter(x, columns, updates, function=_joining(reduction))
+
+
+def _joining(reduction: str) -> str | None:
+    if reduction not in _REDUCTIONS:
+        raise ModelError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}")
+    return _REDUCTIONS[reduction]
+
+
+operator("NonZero", since=9)(selection.nonzero)
