@@ -1,6 +1,5 @@
-"""ONNX's own node tests, for every operator that Pumice has."""
+"""ONNX's own node tests: every one whose inputs and outputs are numeric tensors."""
 
-import functools
 import warnings
 
 import numpy as np
@@ -10,67 +9,68 @@ from onnx.backend.test.case.node import collect_testcases
 
 import pumice
 from pumice.core import dtypes
-from pumice.onnx import functions, operators, registry  # noqa: F401
+from tests.onnx import unpassed
 from tests.support.running import reference, session
 
-REFUSED = {  # the parts of operators that are refused by name, as the error words them
-    "BatchNormalization": "training mode",
-    "Dropout": "training mode",
-}
-# The expected values of these differ between releases of onnx, so onnxruntime gives them.
-UNSETTLED = {
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    "test_resize_downsample_scales_cubic_align_corners",
-    "test_resize_downsample_scales_linear_align_corners",
-}
+
+def is_numeric(info):
+    return info.type.tensor_type.elem_type not in (
+        onnx.TensorProto.UNDEFINED,
+        onnx.TensorProto.STRING,
+    )
+
+
+def collect():
+    with warnings.catch_warnings(action="ignore"):
+        found = collect_testcases()
+    numeric = (
+        c for c in found if all(map(is_numeric, [*c.model.graph.input, *c.model.graph.output]))
+    )
+    return {case.name.removeprefix("test_"): case for case in numeric}
+
+
+CASES = collect()
 
 
 def as_array(data):
-    return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
+    return (
+        onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
+    )
 
 
-def is_numeric(case):
-    inputs, outputs = case.data_sets[0]
-    arrays = [as_array(data) for data in (*inputs, *outputs)]
-    return all(isinstance(x, np.ndarray | np.generic) and x.dtype in dtypes.ALL for x in arrays)
-
-
-@functools.cache
-def cases():
-    found = {}
-    with warnings.catch_warnings(action="ignore"):
-        for case in collect_testcases():
-            nodes = case.model.graph.node
-            if len(nodes) == 1 and is_numeric(case):
-                found.setdefault(nodes[0].op_type, []).append(case)
-    return found
+def compare(result, expected, case):
+    """As ONNX's own runner does, where bfloat16 may be one step off."""
+    if result.dtype.kind in "biu":
+        np.testing.assert_array_equal(result, expected)
+        return
+    rtol = max(case.rtol, 2**-6) if result.dtype == dtypes.BFLOAT16 else case.rtol
+    with np.errstate(invalid="ignore"):
+        wide = result.astype(np.float64), expected.astype(np.float64)
+    np.testing.assert_allclose(*wide, rtol, case.atol)
 
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
-@pytest.mark.parametrize("name", sorted({*registry.HANDLERS, *functions.BY_BODY}))
-def test_operator(name, profile):
-    if name not in cases():
-        pytest.skip(f"onnx {onnx.__version__} has no node test of {name}")
-    passed = 0
-    for case in cases()[name]:
-        inputs, outputs = (map(as_array, data) for data in case.data_sets[0])
-        feeds = {info.name: x for info, x in zip(case.model.graph.input, inputs, strict=True)}
-        source = case.model.SerializeToString()
-        if case.name in UNSETTLED:
-            outputs = reference(source, feeds)
-        try:
-            results = session(source, profile).run(None, feeds)
-        except pumice.UnsupportedError as error:
-            assert name in REFUSED and REFUSED[name] in str(error), case.name
-            continue
-        for result, expected in zip(results, outputs, strict=True):
-            assert (result.dtype, result.shape) == (expected.dtype, expected.shape), case.name
-            if dtypes.is_float(result.dtype):
-                # As in ONNX's own runner, bfloat16 may be one step off.
-                rtol = max(case.rtol, 2**-6) if result.dtype == dtypes.BFLOAT16 else case.rtol
-                wide = result.astype(np.float64), expected.astype(np.float64)
-                np.testing.assert_allclose(*wide, rtol, case.atol, err_msg=case.name)
-            else:
-                np.testing.assert_array_equal(result, expected, err_msg=case.name)
-        passed += 1
-    assert passed
+@pytest.mark.parametrize("name", sorted(CASES))
+def test_node(name, profile):
+    case = CASES[name]
+    inputs, outputs = ([*map(as_array, data)] for data in case.data_sets[0])
+    feeds = {info.name: x for info, x in zip(case.model.graph.input, inputs, strict=True)}
+    source = case.model.SerializeToString()
+    if name in unpassed.REFUSED:
+        with pytest.raises(pumice.UnsupportedError, match=unpassed.REFUSED[name]):
+            session(source, profile).run(None, feeds)
+        return
+    results = session(source, profile).run(None, feeds)
+    assert [(x.dtype, x.shape) for x in results] == [(x.dtype, x.shape) for x in outputs]
+    if name in unpassed.RANDOM:
+        assert not np.array_equal(results[0], outputs[0]) or results[0].size < 64
+        return
+    if name in unpassed.UNSETTLED:
+        outputs = reference(source, feeds)
+    for result, expected in zip(results, outputs, strict=True):
+        compare(result, expected, case)
+
+
+def test_at_least_95_in_100_pass():
+    listed = {*unpassed.REFUSED, *unpassed.RANDOM, *unpassed.UNSETTLED}
+    assert len(listed & CASES.keys()) <= 0.05 * len(CASES)

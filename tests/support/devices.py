@@ -3,6 +3,7 @@
 import functools
 import os
 import subprocess
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -35,6 +36,7 @@ EVERYWHERE = ("cpu", "gpu", "small")
 POISON = 0xFF  # NaN in every float type
 _GUARD = 256
 _validated = set()
+_allocated = weakref.WeakSet()  # a buffer that is not here is lent, and outlives the call
 
 
 @functools.cache
@@ -73,8 +75,13 @@ class CheckedDevice:
 
     def __init__(self, features, guarded):
         self.features, self.info, self._guarded = features, real().info, guarded
-        self.require, self.allocate, self.upload = real().require, real().allocate, real().upload
-        self.download, self.levels = real().download, None
+        self.require, self.upload, self.download = real().require, real().upload, real().download
+        self.levels = None
+
+    def allocate(self, size, place):
+        buffer = real().allocate(size, place)
+        _allocated.add(buffer)
+        return buffer
 
     def compile(self, kernel, features):
         validate(spirv.emit(kernel, features))
@@ -94,7 +101,7 @@ def _temporaries(levels):
         for region, writes in (access for command in level for access in accesses(command)):
             if writes:
                 born.setdefault(region, number)
-            else:
+            elif region.buffer in _allocated:
                 last_read[region] = number
     return {region: (number, last_read.get(region)) for region, number in born.items()}
 

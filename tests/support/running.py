@@ -8,6 +8,7 @@ import onnxruntime
 
 import pumice
 from pumice.compiler import Function, Options, Parameter, runner
+from pumice.compiler.tracing import Trace
 from pumice.runtime import discovery
 from tests.support import devices
 
@@ -94,3 +95,8 @@ def counted(action):
     before = pumice.stats()
     action()
     return {name: total - before[name] for name, total in pumice.stats().items()}
+
+
+def traces():
+    """A context whose `call_count` says how many traces were made within it."""
+    return mock.patch.object(Trace, "run", autospec=True, side_effect=Trace.run)

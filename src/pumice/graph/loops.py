@@ -75,6 +75,9 @@ def repeat(count: Size, states: Sequence[Value], step: Step) -> tuple[list[Value
     It may use any value from around it, which is then computed once. It raises `VariesError` if
     a state changes its shape, or if a shape depends on a state or on the number of the step.
     """
+    if count == 1:
+        after, parts = step(constant(0, INT32), list(states))
+        return list(after), [reshape(part, (1, *part.shape)) for part in parts]
     first = [constant(0, INT32), *(state for state in states if not state.is_empty)]
     carried = [apply(p.Input(i, x.shape, x.dtype)) for i, x in enumerate(first)]
     remaining = iter(carried[1:])

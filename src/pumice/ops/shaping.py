@@ -6,7 +6,7 @@ from pumice.core import sizes
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph import primitives as p
-from pumice.graph.value import Operand, Value, apply, constant, full, reshape
+from pumice.graph.value import Operand, Value, apply, constant, full, permute, reshape
 
 _CONCAT_WIDTH = 4  # wider ones become a tree, which fusion can cut to fit a kernel's bindings
 
@@ -78,3 +78,13 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         runs = (parts[i : i + _CONCAT_WIDTH] for i in range(0, len(parts), _CONCAT_WIDTH))
         parts = [apply(p.Concat(axis), *run) if len(run) > 1 else run[0] for run in runs]
     return parts[0]
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    return concat([expand_dims(part, [axis]) for part in parts], axis)
+
+
+def move_axis(x: Value, source: int, target: int) -> Value:
+    axes = list(range(x.ndim))
+    axes.insert(normalize_axis(target, x.ndim), axes.pop(normalize_axis(source, x.ndim)))
+    return permute(x, axes)

@@ -1,0 +1,105 @@
+"""Sequences and optionals. Their structure is worked out while tracing, and costs no kernel."""
+
+from itertools import accumulate, pairwise
+
+import onnx
+
+from pumice import ops
+from pumice.core.dtypes import INT64
+from pumice.core.errors import InputError, OutOfRangeError, ShapeError
+from pumice.core.sizes import Size, describe
+from pumice.graph.host import host_number, host_sizes
+from pumice.onnx.containers import Nothing, Object, Subgraph, Tensors
+from pumice.onnx.registry import operator
+from pumice.ops import Value
+from pumice.ops.shaping import stack
+
+
+def _position(sequence: Tensors, position: Value, *, past_end: bool = False) -> int:
+    index, length = int(host_number(position)), len(sequence.items)
+    if not -length <= index < length + past_end:
+        raise OutOfRangeError(f"position {index} is out of range for a sequence of {length}")
+    return index + length if index < 0 else index
+
+
+@operator("SequenceEmpty")
+def sequence_empty(*, dtype: int = 1) -> Tensors:
+    return Tensors(())
+
+
+@operator("SequenceConstruct")
+def sequence_construct(*items: Value) -> Tensors:
+    return Tensors(items)
+
+
+@operator("SequenceLength")
+def sequence_length(sequence: Tensors) -> Value:
+    return ops.constant(len(sequence.items), INT64)
+
+
+@operator("SequenceAt")
+def sequence_at(sequence: Tensors, position: Value) -> Value:
+    return sequence.items[_position(sequence, position)]
+
+
+@operator("SequenceInsert")
+def sequence_insert(sequence: Tensors, item: Value, position: Value | None = None) -> Tensors:
+    items = sequence.items
+    index = len(items) if position is None else _position(sequence, position, past_end=True)
+    return Tensors((*items[:index], item, *items[index:]))
+
+
+@operator("SequenceErase")
+def sequence_erase(sequence: Tensors, position: Value | None = None) -> Tensors:
+    index = _position(sequence, position or ops.constant(-1))
+    return Tensors(sequence.items[:index] + sequence.items[index + 1 :])
+
+
+@operator("SplitToSequence")
+def split_to_sequence(
+    x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
+) -> Tensors:
+    axis = ops.normalize_axis(axis, x.ndim)
+    total = x.shape[axis]
+    lengths: list[Size] = [1] if split is None else host_sizes(split)
+    if (split is None or not split.ndim) and lengths[0] > 0:
+        whole, rest = total // lengths[0], total % lengths[0]
+        lengths = lengths * int(whole) + [rest] * (rest > 0)
+    if sum(lengths) != total or any(length < 0 for length in lengths):
+        raise ShapeError(f"cannot split {describe(x.shape)} into {describe(lengths)}")
+    parts = (ops.slice_axis(x, axis, *ends) for ends in pairwise([0, *accumulate(lengths)]))
+    return Tensors(
+        tuple(part if split or keepdims else ops.squeeze(part, [axis]) for part in parts)
+    )
+
+
+@operator("ConcatFromSequence")
+def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Value:
+    if not sequence.items:
+        raise ShapeError("an empty sequence has no shape to concatenate")
+    return (stack if new_axis else ops.concat)(sequence.items, axis)
+
+
+@operator("SequenceMap")
+def sequence_map(first: Tensors, *others: Object, body: Subgraph) -> list[Tensors]:
+    count = len(first.items)
+    columns = (x.items if isinstance(x, Tensors) else [x] * count for x in (first, *others))
+    rows = [body.at(i)(*row) for i, row in enumerate(zip(*columns, strict=True))]
+    return [Tensors(tuple(row[i] for row in rows)) for i in range(len(body.declared))]
+
+
+@operator("Optional")
+def optional(content: Object | None = None, *, type: onnx.TypeProto | None = None) -> Object:
+    return content or Nothing()
+
+
+@operator("OptionalHasElement")
+def optional_has_element(content: Object | None = None) -> Value:
+    return ops.constant(not isinstance(content, Nothing | None))
+
+
+@operator("OptionalGetElement")
+def optional_get_element(content: Object) -> Object:
+    if isinstance(content, Nothing):
+        raise InputError("the optional is empty")
+    return content
