@@ -7,7 +7,6 @@ from functools import reduce
 from pumice import ops
 from pumice.core.errors import ModelError
 from pumice.onnx.registry import operator
-from pumice.onnx.tensors import dtype_of
 from pumice.ops import Value, arithmetic, elementary
 
 _UNARY = {
@@ -78,17 +77,6 @@ operator("Asinh")(elementary.asinh)
 operator("Acosh")(elementary.acosh)
 operator("Atanh")(elementary.atanh)
 operator("Where")(ops.where)
-
-
-@operator("Cast")
-def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """The last two concern only 8-bit floats."""
-    return ops.cast(x, dtype_of(to))
-
-
-@operator("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return ops.cast(x, like.dtype)
 
 
 @operator("Clip", since=11)

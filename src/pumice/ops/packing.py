@@ -1,0 +1,33 @@
+"""Small integers, several to a word along the last axis. The first has the lowest bits."""
+
+from functools import reduce
+from operator import or_
+
+from pumice.core.dtypes import UINT32
+from pumice.graph.value import Operand, Value, constant, elementwise, reshape
+from pumice.ops.arithmetic import convert
+from pumice.ops.shaping import expand_dims, pad, slice_axis
+
+
+def shift_left(x: Value, count: Operand) -> Value:
+    return elementwise("shift_left", x, count)
+
+
+def shift_right(x: Value, count: Operand) -> Value:
+    return elementwise("shift_right", x, count)
+
+
+def pack(fields: Value, bits: int) -> Value:
+    """The low `bits` of each of `fields`, in words of uint32. Zeros fill the last of a row."""
+    count, axis = 32 // bits, fields.ndim - 1
+    fields = pad(fields & (2**bits - 1), [(0, 0)] * axis + [(0, -fields.shape[axis] % count)])
+    columns = (slice_axis(fields, axis, i, fields.shape[axis], count) for i in range(count))
+    return reduce(or_, (shift_left(convert(x, UINT32), i * bits) for i, x in enumerate(columns)))
+
+
+def unpack(words: Value, bits: int) -> Value:
+    """The fields have the dtype of `words`, and a sign if that has one."""
+    spare = 8 * words.dtype.itemsize - bits
+    above = constant(list(range(spare, -1, -bits)), words.dtype)
+    fields = shift_right(shift_left(expand_dims(words, [-1]), above), spare)
+    return reshape(fields, (*words.shape[:-1], words.shape[-1] * above.shape[0]))
