@@ -23,6 +23,10 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
 
+def swish(x: Value, alpha: float = 1) -> Value:
+    return x * sigmoid(x if alpha == 1 else x * alpha)
+
+
 def softplus(x: Value) -> Value:
     return relu(x) + log1p(exp(-absolute(x)))
 

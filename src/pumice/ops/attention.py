@@ -1,17 +1,62 @@
 """The steps of attention, on tensors of [batch, heads, sequence, features]."""
 
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from pumice.core import dtypes
-from pumice.core.dtypes import BOOL
+from pumice.core.dtypes import BOOL, INT32
 from pumice.core.errors import ShapeError
-from pumice.core.sizes import describe
-from pumice.graph.value import Value, broadcast_to, elementwise, reshape
-from pumice.ops.arithmetic import convert, where
+from pumice.core.sizes import Size, describe
+from pumice.graph.value import Value, broadcast_to, elementwise, permute, reshape
+from pumice.ops.arithmetic import convert, exp, maximum, remainder, where
+from pumice.ops.indexing import positions, scatter, take
 from pumice.ops.linalg import matmul, transpose
 from pumice.ops.normalization import softmax
 from pumice.ops.reduction import reduce
 from pumice.ops.shaping import concat, expand_dims, slice_axis
+
+
+def split_heads(x: Value, heads: Size) -> Value:
+    """[batch, heads, sequence, features], from that or from [batch, sequence, all features]."""
+    if x.ndim == 4:
+        return x
+    if x.ndim != 3 or heads < 1 or x.shape[2] % heads != 0:
+        raise ShapeError(f"cannot split {describe(x.shape)} into {heads} heads")
+    return permute(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
+
+
+def join_heads(x: Value) -> Value:
+    batch, heads, length, features = x.shape
+    return reshape(permute(x, (0, 2, 1, 3)), (batch, length, heads * features))
+
+
+class Attended(NamedTuple):
+    """The result of attention, and its scores after each stage."""
+
+    result: Value
+    scores: Value
+    capped: Value
+    masked: Value
+    weights: Value
+
+
+def attention(
+    queries: Value,
+    keys: Value,
+    values: Value,
+    masks: Iterable[Value | None] = (),
+    *,
+    scale: float | None = None,
+    softcap: float = 0,
+    sink: Value | None = None,
+) -> Attended:
+    scores = attention_scores(queries, keys, scale)
+    masked = capped = softcap * elementwise("tanh", scores / softcap) if softcap else scores
+    for mask in filter(None, masks):
+        masked = mask_scores(masked, mask)
+    result, weights = attend(masked, values, sink)
+    return Attended(result, scores, capped, masked, weights)
 
 
 def attention_scores(queries: Value, keys: Value, scale: float | None = None) -> Value:
@@ -27,15 +72,28 @@ def mask_scores(scores: Value, mask: Value) -> Value:
     return scores + broadcast_to(convert(mask, scores.dtype), scores.shape)
 
 
-def attend(scores: Value, values: Value) -> tuple[Value, Value]:
+def attend(scores: Value, values: Value, sink: Value | None = None) -> tuple[Value, Value]:
     """`values` averaged by the softmax of `scores`, and that softmax.
 
-    A wholly masked row gives zeros. The product has the dtype of the scores: weights that are
-    rounded to float16 put the result outside the tolerance of ONNX's own tests.
+    A wholly masked row gives zeros. `sink` is the score of one more key, whose value is 0.
     """
-    is_masked = elementwise("equal", reduce("maximum", scores, [-1]), -math.inf)
-    weights = where(is_masked, 0, softmax(scores, [-1]))
-    return convert(_grouped_matmul(weights, convert(values, scores.dtype)), values.dtype), weights
+    top = reduce("maximum", scores, [-1])
+    if sink is None:
+        weights = softmax(scores, [-1])
+    else:
+        sink = convert(sink, scores.dtype)
+        shift = maximum(top, sink)
+        weights = exp(scores - shift)
+        weights = weights / (reduce("add", weights, [-1]) + exp(sink - shift))
+    weights = where(elementwise("equal", top, -math.inf), 0, weights)
+    return weigh(weights, values), weights
+
+
+def weigh(weights: Value, values: Value) -> Value:
+    """The product has the dtype of the weights: if they are rounded to float16, the result is
+    outside the tolerance of ONNX's own tests.
+    """
+    return convert(_grouped_matmul(weights, convert(values, weights.dtype)), values.dtype)
 
 
 def _grouped_matmul(a: Value, b: Value) -> Value:
@@ -62,3 +120,29 @@ def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = Fa
     cos, sin = (expand_dims(broadcast_to(t, (*x.shape[:-1], count)), [axis]) for t in (cos, sin))
     rotated = reshape(pairs * cos + turned * sin, rotated.shape)
     return concat([rotated, slice_axis(x, last, 2 * count, x.shape[-1])], last)
+
+
+def look_up(table: Value, rows: Value) -> Value:
+    """Rows of `table`. Unlike in `take`, a negative one is out of range."""
+    return take(table, where(rows < 0, table.shape[0], rows), 0)
+
+
+def write_cache(
+    cache: Value, update: Value, starts: Value, axis: int = 2, *, wrap: bool = False
+) -> Value:
+    """A copy of `cache` with `update` laid along `axis`, from a start for each of the batch.
+
+    What runs past the end goes to the beginning with `wrap`, and is otherwise out of range.
+    """
+    room, length = cache.shape[axis], update.shape[axis]
+    fitting = (*cache.shape[:axis], length, *cache.shape[axis + 1 :])
+    if update.shape != fitting or length > room:
+        raise ShapeError(f"cannot write {describe(update.shape)} into {describe(cache.shape)}")
+    starts = expand_dims(broadcast_to(starts, cache.shape[:1]), range(1, axis + 1))
+    if wrap:
+        starts = remainder(starts, room)
+    else:
+        starts = where((starts < 0) | (starts > room), room, starts)
+    *before, steps = (positions(update.shape[i], i, axis + 1) for i in range(axis + 1))
+    places = convert(starts, INT32) + steps
+    return scatter(cache, [*before, remainder(places, room) if wrap else places], update)

@@ -1,4 +1,4 @@
-"""Attention, and the rotary embedding of its positions."""
+"""Attention, its cache, and the rotary embedding of its positions."""
 
 import math
 from typing import Any
@@ -6,23 +6,17 @@ from typing import Any
 from pumice import ops
 from pumice.core.dtypes import BOOL, INT32
 from pumice.core.errors import ModelError, ShapeError
-from pumice.core.sizes import describe
+from pumice.core.sizes import Size, describe
+from pumice.onnx.containers import Subgraph
 from pumice.onnx.registry import operator
+from pumice.onnx.tensors import dtype_of
 from pumice.ops import Value
+from pumice.ops.attention import attention, join_heads, split_heads, weigh, write_cache
 
 
-def _split_heads(x: Value, heads: int) -> Value:
-    """[batch, heads, sequence, features], from that or from [batch, sequence, all features]."""
-    if x.ndim == 4:
-        return x
-    if x.ndim != 3 or heads < 1 or x.shape[2] % heads != 0:
-        raise ShapeError(f"cannot split {describe(x.shape)} into {heads} heads")
-    return ops.permute(ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
-
-
-def _join_heads(x: Value) -> Value:
-    batch, heads, length, features = x.shape
-    return ops.reshape(ops.permute(x, (0, 2, 1, 3)), (batch, length, heads * features))
+def require_together(**inputs: Value | None) -> None:
+    if len({value is None for value in inputs.values()}) > 1:
+        raise ModelError(f"{' and '.join(inputs)} must be given together")
 
 
 @operator("RotaryEmbedding")
@@ -36,18 +30,18 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Value:
-    heads = _split_heads(x, num_heads)
+    heads = split_heads(x, num_heads)
     if 2 * cos.shape[-1] != (rotary_embedding_dim or heads.shape[-1]):
         raise ShapeError(f"{describe(cos.shape)} needs one angle for two rotated features")
     if position_ids is not None:
         cos, sin = ops.take(cos, position_ids, 0), ops.take(sin, position_ids, 0)
     cos, sin = ops.expand_dims(cos, [-3]), ops.expand_dims(sin, [-3])
     result = ops.rotary_embedding(heads, cos, sin, interleaved=bool(interleaved))
-    return result if x.ndim == 4 else _join_heads(result)
+    return result if x.ndim == 4 else join_heads(result)
 
 
 @operator("Attention", since=24)
-def attention(
+def attention_(
     q: Value,
     k: Value,
     v: Value,
@@ -67,11 +61,10 @@ def attention(
     softmax_precision: int = 1,
 ) -> list[Value]:
     """Whatever `softmax_precision` says, softmax is in float32, or in float64 for such inputs."""
-    queries = _split_heads(q, q_num_heads)
-    keys, values = _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
+    queries = split_heads(q, q_num_heads)
+    keys, values = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     query_at = ops.positions(queries.shape[2], 2, 4)
-    if (past_key is None) != (past_value is None):
-        raise ModelError("past keys and past values must be given together")
+    require_together(past_key=past_key, past_value=past_value)
     if key_counts is not None:
         key_counts = ops.expand_dims(ops.convert(key_counts, INT32), [1, 2, 3])
     if past_key is not None and past_value is not None:
@@ -81,20 +74,14 @@ def attention(
         query_at = query_at + (key_counts - queries.shape[2])
     key_at = ops.positions(keys.shape[2], 3, 4)
 
-    scores = ops.attention_scores(queries, keys, scale)
-    masked = capped = softcap * ops.elementwise("tanh", scores / softcap) if softcap else scores
-    if mask is not None:
-        masked = ops.mask_scores(masked, _pad_mask(mask, scores))
-    if key_counts is not None:
-        masked = ops.mask_scores(masked, key_at < key_counts)
+    masks = [mask and _pad_mask(mask, keys.shape[2]), key_counts and key_at < key_counts]
     ahead = 0 if is_causal else right_window_size
     for distance, most in ((key_at - query_at, ahead), (query_at - key_at, left_window_size)):
         if 0 <= most < 2**31:
-            masked = ops.mask_scores(masked, distance <= most)
-    result, weights = ops.attend(masked, values)
-    result = ops.convert(result if q.ndim == 4 else _join_heads(result), q.dtype)
-    shown = (scores, capped, masked, weights)[qk_matmul_output_mode]
-    return [result, keys, values, ops.convert(shown, q.dtype)]
+            masks.append(distance <= most)
+    result, *stages = attention(queries, keys, values, masks, scale=scale, softcap=softcap)
+    result = ops.convert(result if q.ndim == 4 else join_heads(result), q.dtype)
+    return [result, keys, values, ops.convert(stages[qk_matmul_output_mode], q.dtype)]
 
 
 @operator("Attention", until=23)
@@ -111,13 +98,57 @@ def attention_with_broadcast_mask(
     if mask is not None:
         length = k.shape[-2] + (0 if past_key is None else past_key.shape[-2])
         mask = ops.broadcast_to(mask, (*mask.shape[:-1], length))
-    return attention(q, k, v, mask, past_key, past_value, **attributes)
+    return attention_(q, k, v, mask, past_key, past_value, **attributes)
 
 
-def _pad_mask(mask: Value, scores: Value) -> Value:
+def _pad_mask(mask: Value, length: Size) -> Value:
     """Keys past the end of a mask take no part."""
-    if not mask.ndim or mask.shape[-1] >= scores.shape[-1]:
+    if not mask.ndim or mask.shape[-1] >= length:
         return mask
     widths = [(0, 0)] * (mask.ndim - 1)
     fill = False if mask.dtype == BOOL else -math.inf
-    return ops.pad(mask, [*widths, (0, scores.shape[-1] - mask.shape[-1])], fill)
+    return ops.pad(mask, [*widths, (0, length - mask.shape[-1])], fill)
+
+
+@operator("TensorScatter", since=24)
+def tensor_scatter(
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    if mode not in ("linear", "circular"):
+        raise ModelError(f"mode must be linear or circular, not {mode!r}")
+    axis = ops.normalize_axis(axis, cache.ndim)
+    if axis == 0:
+        raise ModelError("the axis of the sequence cannot be that of the batch")
+    starts = starts or ops.constant(0, INT32)
+    return write_cache(cache, update, starts, axis, wrap=mode == "circular")
+
+
+@operator("ai.onnx.preview.FlexAttention")
+def flex_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    *,
+    prob_mod: Subgraph | None = None,
+    scale: float | None = None,
+    score_mod: Subgraph | None = None,
+    softmax_precision: int | None = None,
+) -> Value:
+    """Unlike in Attention, a wholly masked row gives NaN."""
+    scores = ops.attention_scores(q, k, scale)
+    if softmax_precision is not None:
+        scores = ops.convert(scores, dtype_of(softmax_precision))
+    weights = ops.softmax(_modified(scores, score_mod), [-1])
+    return weigh(_modified(weights, prob_mod), v)
+
+
+def _modified(x: Value, modifier: Subgraph | None) -> Value:
+    match [x] if modifier is None else modifier(x):
+        case [Value() as result] if result.dtype == x.dtype and result.shape == x.shape:
+            return result
+    raise ModelError(f"a modifier must give one tensor of {x.dtype} {describe(x.shape)}")
