@@ -170,7 +170,9 @@ def _attend(
     if mask is not None:
         penalty = ops.where(_is_kept(mask, queries, start, total), penalty, mask_filter_value)
     if unidirectional:
-        is_ahead = ops.positions(total, 3, 4) > ops.positions(queries.shape[2], 2, 4) + start
+        # The last query sees every key, even where there are more new keys than queries.
+        row, last = ops.positions(queries.shape[2], 2, 4), queries.shape[2] - 1
+        is_ahead = (ops.positions(total, 3, 4) > row + start) & (row < last)
         penalty = ops.where(is_ahead, _LOWEST, penalty)
     keys, values = (ops.slice_axis(cache, 2, 0, total) for cache in caches)
     masks = bias, penalty if mask or unidirectional else None

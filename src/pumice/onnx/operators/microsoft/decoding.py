@@ -1,5 +1,7 @@
 """The attention of language models, and the rotary embedding of its positions."""
 
+import math
+
 from pumice import ops
 from pumice.core.dtypes import INT32
 from pumice.core.errors import ModelError, ShapeError, UnsupportedError
@@ -110,6 +112,10 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
+        if position_ids is not None and query_counts is None and total == length > 0:
+            # A first prompt counts on from the first position, and ignores the others.
+            first = ops.gather(position_ids, [ops.constant(0)] * position_ids.ndim)
+            position_ids = first + ops.convert(query_at, first.dtype)
         angles = [ops.expand_dims(look_up(x, position_ids or query_at), [1]) for x in (cos, sin)]
         queries, keys = (
             x
@@ -131,7 +137,8 @@ def group_query_attention(
     sink = head_sink or (ops.constant(0, q.dtype) if smooth_softmax == 1 else None)
     keys, values = (_first(cache, 2, total) for cache in caches)
     done = attention(queries, keys, values, masks, scale=scale or None, softcap=softcap, sink=sink)
-    shown = (None, done.masked, done.weights)[qk_output]
+    scores = ops.where(ops.elementwise("equal", done.masked, -math.inf), 0, done.masked)
+    shown = (None, scores, done.weights)[qk_output]
     return [join_heads(done.result), *caches, shown and ops.convert(shown, q.dtype)]
 
 
