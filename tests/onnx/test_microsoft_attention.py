@@ -1,11 +1,12 @@
 """The attention operators of com.microsoft, against onnxruntime."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 import pumice
-from tests.support.running import assert_close, counted, model, normal, reference, session
+from tests.support.running import assert_close, model, normal, reference, session, traces
 from tests.support.single import Single
 
 BOTH = pytest.mark.parametrize("profile", ["cpu", "gpu"])
@@ -98,6 +99,21 @@ def test_attention_rotates_as_gpt_neox(width):
     options = {"num_heads": 2, "do_rotary": 1, "rotary_embedding_dim": width}
     node = Single(ATTENTION, [x, weights, bias, None, past], **options)
     assert_close(node.run("cpu")[0], expected)
+
+
+@pytest.mark.parametrize(("profile", "columns"), [("cpu", ()), ("cpu", (48,)), ("gpu", (48,))])
+def test_quantized_attention(profile, columns):
+    """The codes are small, since onnxruntime's sums of two products saturate on some CPUs."""
+    random = np.random.default_rng(0)
+    codes = (
+        random.integers(0, 128, (2, 2, 12), np.uint8),
+        random.integers(-64, 64, (12, 48), np.int8),
+    )
+    scales = np.float32(0.02), random.uniform(0.005, 0.01, columns).astype(np.float32)
+    zeros = np.uint8(60), random.integers(-5, 5, columns, np.int8)
+    inputs = [*codes, normal(48), *scales, ints([5, 4]), *zeros, normal(2, 2, 2, 3, 8)]
+    options = {"results": ["float32"] * 2, "fixed": True, "num_heads": 2, "unidirectional": 1}
+    Single("com.microsoft.QAttention", inputs, **options).check(profile)
 
 
 Q, K, V = normal(2, 3, 16), normal(2, 5, 16), normal(2, 5, 16, seed=1)
@@ -282,12 +298,18 @@ def test_decoding_compiles_nothing_and_downloads_only_its_outputs(profile):
     }"""
     cos, sin = tables()
     source = model(text, axes=[1], one=ints(1), cos=cos, sin=sin)
-    source += b"B\x11\n\rcom.microsoft\x10\x01"  # one more opset_import
+    proto = onnx.load_from_string(source)
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    source = proto.SerializeToString()
     ours, results = session(source, profile), [None, *normal(2, 1, 2, 2, 16)]
     for total in range(3, 9):
         feeds = {"x": normal(1, 1, 128, seed=total), "mask": ints([[1] * total])}
         feeds |= {"k": results[1], "v": results[2]}
-        added = counted(lambda feeds=feeds: results.__setitem__(slice(None), ours.run(None, feeds)))
+        before = pumice.stats()
+        with traces() as traced:
+            results = ours.run(None, feeds)
+        added = {name: count - before[name] for name, count in pumice.stats().items()}
+        assert traced.called == (total == 3)
         for pair in zip(results, reference(source, feeds), strict=True):
             assert_close(*pair)
         assert added["bytes_downloaded"] <= sum(x.nbytes for x in results)

@@ -64,6 +64,18 @@ def test_skip_norm_of_large_float16(profile):
         node(name, *inputs).check(profile, [inputs[0][:, :2], inputs[1][:, :2], inputs[2]])
 
 
+@BOTH
+@pytest.mark.parametrize("has_segments", [True, False])
+def test_quantized_embedding(profile, has_segments):
+    random = np.random.default_rng(0)
+    codes = [random.integers(0, 256, shape, np.uint8) for shape in [(600, 8), (5, 8), (2, 8), 8, 8]]
+    scales, zeros = [*np.float32([1, 2, 3, 4, 5]) / 100], [*np.uint8([128, 100, 7, 90, 200])]
+    if not has_segments:
+        codes[2] = scales[2] = zeros[2] = None
+    inputs = IDS, IDS % 2 if has_segments else None, *codes, IDS % 2, *scales, *zeros
+    node("QEmbedLayerNormalization", *inputs, results=EMBEDDED[:2], fixed=True).check(profile)
+
+
 def test_empty():
     assert node("SkipLayerNormalization", X[:0], SKIP[:0], GAMMA).run("cpu")[0].shape == (0, 3, 8)
     result, counts, _ = embedding(IDS[:, :0], IDS[:, :0], IDS[:, :0]).run("cpu")

@@ -1,12 +1,9 @@
 """Models of one node, for operators whose types ONNX cannot infer."""
 
-from unittest import mock
-
 import numpy as np
 from onnx import helper
 
-from pumice.onnx import translate
-from tests.support.running import assert_close, reference, session
+from tests.support.running import assert_close, reference, session, traces
 
 
 class Single:
@@ -54,7 +51,7 @@ class Single:
         """It agrees with onnxruntime, and the `later` inputs do so without another trace."""
         ours = session(self.source, profile)
         for number, feeds in enumerate(map(self.feeds, (self.inputs, *later))):
-            with mock.patch.object(translate, "_call", wraps=translate._call) as traced:
+            with traces() as traced:
                 results = ours.run(None, feeds)
             assert traced.called == (number == 0)
             for result, expected in zip(results, reference(self.source, feeds), strict=True):

@@ -13,6 +13,7 @@ from pumice.core.sizes import Size, describe
 from pumice.graph.host import host_sizes
 from pumice.onnx.operators.attention import require_together
 from pumice.onnx.operators.microsoft.activation import plus
+from pumice.onnx.operators.quantization import matmul_integer, product_scale
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.ops import Value
@@ -44,10 +45,28 @@ def attention_(
     **attributes: Any,
 ) -> list[Value | None]:
     packed = plus(ops.matmul(x, weights), bias)
-    return self_attention(packed, mask, past, attention_bias, past_length, **attributes)
+    return _self_attention(packed, mask, past, attention_bias, past_length, **attributes)
 
 
-def self_attention(
+@operator("com.microsoft.QAttention")
+def quantized_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> list[Value | None]:
+    steps = ops.convert(matmul_integer(x, weights, x_zero, weight_zero), FLOAT32)
+    product = ops.convert(steps * product_scale(x, x_scale, weights, weight_scale), bias.dtype)
+    return _self_attention(plus(product, bias), mask, past, **attributes)
+
+
+def _self_attention(
     packed: Value,
     mask: Value | None,
     past: Value | None,

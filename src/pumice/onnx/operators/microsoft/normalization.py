@@ -16,6 +16,7 @@ from pumice.onnx.tensors import dtype_of
 from pumice.ops import Value
 from pumice.ops.activation import swish
 from pumice.ops.attention import look_up
+from pumice.ops.quantization import dequantize
 
 
 @operator("SimplifiedLayerNormalization")
@@ -67,18 +68,59 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Value]:
-    """The second result counts the ones in each row of `mask`."""
+    rows = _embeddings(ids, position_ids, segment_ids, words, positions, segments)
+    total = plus(*rows)
+    return [layer_normalization(total, gamma, beta, epsilon=epsilon)[0], _ones(mask, ids), total]
+
+
+@operator("com.microsoft.QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    *parameters: Value,
+    epsilon: float = 1e-12,
+) -> list[Value]:
+    """`parameters` are the scales of the five tensors from `words` on, then their zero points."""
+    rows = _embeddings(ids, None, segment_ids, words, positions, segments)
+    word, *others, gamma, beta = (
+        dequantize(codes, ops.reshape(scale, ()), ops.reshape(zero, ()))
+        for codes, scale, zero in zip(
+            (*rows, gamma, beta), parameters[:5], parameters[5:], strict=True
+        )
+        if codes is not None
+    )
+    result = layer_normalization(plus(word, *others), gamma, beta, epsilon=epsilon)[0]
+    return [result, _ones(mask, ids)]
+
+
+def _embeddings(
+    ids: Value,
+    position_ids: Value | None,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+) -> tuple[Value, Value, Value | None]:
     require_together(segment_ids=segment_ids, segment_embedding=segments)
-    batch, length = ids.shape
-    total = plus(
+    _, length = ids.shape
+    return (
         look_up(words, ids),
         look_up(positions, position_ids or ops.arange(length)),
         segments and segment_ids and look_up(segments, segment_ids),
     )
-    mask = ops.broadcast_to(mask or ops.constant(0, INT32), (batch, length))
+
+
+def _ones(mask: Value | None, ids: Value) -> Value:
+    """How many each row of `mask` has. Without a mask there are none, as in onnxruntime."""
+    mask = ops.broadcast_to(mask or ops.constant(0, INT32), ids.shape)
     ones = ops.convert(ops.elementwise("equal", mask, 1), INT32)
-    result = layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
-    return [result, ops.reduce("add", ones, [1], keepdims=False), total]
+    return ops.reduce("add", ones, [1], keepdims=False)
 
 
 @operator("com.microsoft.GroupNorm")
