@@ -92,6 +92,7 @@ FUNCTIONS = {
     "sqrt": Function(np.sqrt, "f"),
     "exp": Function(np.exp, "f"),
     "log": Function(np.log, "f"),
+    "logaddexp": Function(np.logaddexp, "f"),
     "tanh": Function(np.tanh, "f"),
     "erf": Function(_erf, "f"),
     "sin": Function(np.sin, "f"),
@@ -119,4 +120,5 @@ REDUCTIONS: dict[str, np.ufunc] = {
     "multiply": np.multiply,
     "maximum": np.maximum,
     "minimum": np.minimum,
+    "logaddexp": np.logaddexp,
 }

@@ -302,4 +302,11 @@ def elementwise(function: str, *operands: Operand) -> Value:
 def identity(function: str, dtype: DType) -> float:
     """The result of reducing no elements."""
     least, greatest = dtypes.limits(dtype)
-    return {"add": 0, "multiply": 1, "maximum": least, "minimum": greatest}[function]
+    identities = {
+        "add": 0,
+        "multiply": 1,
+        "maximum": least,
+        "minimum": greatest,
+        "logaddexp": least,
+    }
+    return identities[function]

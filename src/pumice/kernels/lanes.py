@@ -30,6 +30,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sqrt": maths.sqrt,
     "exp": maths.exp,
     "log": maths.log,
+    "logaddexp": maths.logaddexp,
     "tanh": maths.tanh,
     "erf": maths.erf,
     "sin": trigonometry.sin,

@@ -182,6 +182,15 @@ def log(x: Value) -> Value:
     return select((x > 0.0) & (x < math.inf), result, special)
 
 
+def logaddexp(a: Value, b: Value) -> Value:
+    # Lavapipe loses the sign of -|a - b| where `a` is the constant -inf. And inf - inf is NaN.
+    top = maximum(a, b)
+    ratio = exp(select(a == b, 0.0, minimum(a, b) - top))
+    rounded = ratio + 1.0
+    # The last term gives back what that sum rounded away.
+    return top + (log(rounded) + (ratio - (rounded - 1.0)) / rounded)
+
+
 def power(x: Value, y: Value) -> Value:
     if x.dtype.kind != "f":
         return _integer_power(x, y)

@@ -1,9 +1,13 @@
 """Fourier transforms. A complex tensor has a last axis of two: real part, imaginary part."""
 
+from pumice.core import dtypes
 from pumice.core.errors import ShapeError
-from pumice.core.sizes import describe
+from pumice.core.sizes import Size, describe
 from pumice.graph import primitives as p
-from pumice.graph.value import Value, apply, constant, reshape
+from pumice.graph.value import Value, apply, constant, permute, reshape
+from pumice.ops.arithmetic import convert
+from pumice.ops.linalg import transpose
+from pumice.ops.shaping import concat, pad, slice_axis
 
 
 def conjugate(x: Value) -> Value:
@@ -20,3 +24,43 @@ def fft(x: Value, *, inverse: bool = False) -> Value:
     if inverse:
         return conjugate(fft(conjugate(x))) / length
     return apply(p.Fourier(), reshape(x, (*x.shape[:-2], length, 2)))
+
+
+def dft(x: Value, axis: int, length: Size, *, inverse: bool, onesided: bool) -> Value:
+    """Of a complex `x`, or a real one with a last axis of one, cut or padded to `length`.
+
+    With `onesided`, a spectrum is only its first `length // 2 + 1` elements, and the result of the
+    inverse is real.
+    """
+    if x.ndim < 2 or x.shape[-1] not in (1, 2):
+        raise ShapeError(f"{describe(x.shape)} holds neither real nor complex numbers")
+    if length < 1:
+        raise ShapeError(f"a transform cannot have a length of {int(length)}")
+    inner, half = x.ndim - 2, length // 2 + 1
+    swap = [{axis: inner, inner: axis}.get(other, other) for other in range(x.ndim)]
+    rows = permute(convert(x, dtypes.working(x.dtype)), swap)
+    if inverse and onesided:
+        rows = _fit(rows, half)
+        rows = concat([rows, conjugate(slice_axis(rows, inner, length - half, 0, -1))], inner)
+    rows = fft(_fit(rows, length), inverse=inverse)
+    if onesided:
+        rows = slice_axis(rows, inner + 1, 0, 1) if inverse else slice_axis(rows, inner, 0, half)
+    return permute(convert(rows, x.dtype), swap)
+
+
+def _fit(x: Value, length: Size) -> Value:
+    return pad(x, [*[(0, 0)] * (x.ndim - 2), (0, length - x.shape[-2]), (0, 2 - x.shape[-1])])
+
+
+def stft(signal: Value, length: int, hop: int, window: Value | None, *, onesided: bool) -> Value:
+    """From [batch, samples, 1 or 2] to [batch, frames, frequencies, 2]."""
+    if signal.ndim != 3 or not (0 < length < 2**31 and 0 < hop < 2**31):
+        raise ShapeError(f"cannot cut {describe(signal.shape)} into frames of {length} every {hop}")
+    frames = transpose(apply(p.Window((1,), (length,), (hop,), (1,)), signal))
+    if window is not None:
+        if window.shape != (length,):
+            raise ShapeError(
+                f"a window of {describe(window.shape)} does not fit frames of {length}"
+            )
+        frames = frames * reshape(window, (length, 1))
+    return dft(frames, 2, length, inverse=False, onesided=onesided)

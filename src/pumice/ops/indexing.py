@@ -1,9 +1,10 @@
 """Functions that pick elements by index."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
-from pumice.core import sizes
-from pumice.core.dtypes import INT32, DType
+from pumice.core import dtypes, sizes
+from pumice.core.dtypes import INT32, INT64, UINT64, DType
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import Shape, Size, describe
 from pumice.graph import primitives as p
@@ -14,8 +15,10 @@ from pumice.graph.value import (
     broadcast_shapes,
     broadcast_to,
     constant,
+    full,
     reshape,
 )
+from pumice.ops.arithmetic import convert, fmod, remainder
 from pumice.ops.shaping import normalize_axis, slice_axis, squeeze
 
 
@@ -60,6 +63,26 @@ def scatter(
     return x if updates.is_empty else result
 
 
+def scatter_mean(x: Value, indices: Sequence[Value], updates: Value) -> Value:
+    """The mean of each element and its updates. Integers round down.
+
+    Each is divided before the sum, which therefore cannot overflow.
+    """
+    wide = INT64 if dtypes.is_integer(x.dtype) and x.dtype != UINT64 else dtypes.working(x.dtype)
+    counts = scatter(full(x.shape, 1, INT32), indices, constant(1, INT32), function="add")
+    counts = convert(counts, wide)
+
+    def total(part: Callable[[Value, Value], Value]) -> Value:
+        shares = part(convert(updates, wide), gather(counts, indices))
+        return scatter(part(convert(x, wide), counts), indices, shares, function="add")
+
+    result = total(operator.truediv)
+    if dtypes.is_integer(wide):
+        rest = total(fmod)
+        result = result + (rest - remainder(rest, counts)) / counts
+    return convert(result, x.dtype)
+
+
 def take(x: Value, indices: Value, axis: int) -> Value:
     axis = normalize_axis(axis, x.ndim)
     known = at_hand(indices)
@@ -73,11 +96,16 @@ def take(x: Value, indices: Value, axis: int) -> Value:
 
 
 def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
+    return gather(x, along_axis(x, indices, axis))
+
+
+def along_axis(x: Value, indices: Value, axis: int) -> list[Value]:
+    """An index for each axis of `x`: `indices` for `axis`, and their own position for the rest."""
     if indices.ndim != x.ndim:
         raise ShapeError(f"indices {describe(indices.shape)} need the rank of {describe(x.shape)}")
     grid = [positions(indices.shape[other], other, x.ndim) for other in range(x.ndim)]
     grid[normalize_axis(axis, x.ndim)] = indices
-    return gather(x, grid)
+    return grid
 
 
 def positions(length: Size, axis: int, rank: int) -> Value:

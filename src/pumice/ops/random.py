@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from pumice.core import sizes
+from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32, FLOAT64, UINT32, DType
-from pumice.core.sizes import Shape
+from pumice.core.errors import ShapeError
+from pumice.core.sizes import Shape, Size, describe
 from pumice.graph.value import Value, constant, elementwise, reshape
-from pumice.ops.arithmetic import cast, log, sqrt
+from pumice.ops.arithmetic import cast, convert, exp, log, sqrt, where
 from pumice.ops.indexing import arange
-from pumice.ops.shaping import slice_axis
+from pumice.ops.reduction import reduce
+from pumice.ops.scan import scan
+from pumice.ops.shaping import expand_dims, slice_axis
 
 
 @dataclass(frozen=True)
@@ -54,3 +57,22 @@ def normal(stream: Stream, shape: Shape, dtype: DType = FLOAT32) -> Value:
     """Box and Muller's transform, in float32 or float64."""
     radial, angular = (uniform(stream.branch(label), shape, dtype) for label in (1, 2))
     return sqrt(-2 * log(1 - radial)) * elementwise("cos", 2 * math.pi * angular)
+
+
+def bernoulli(stream: Stream, chances: Value) -> Value:
+    dtype = dtypes.working(chances.dtype)
+    return uniform(stream, chances.shape, dtype) < convert(chances, dtype)
+
+
+def categorical(stream: Stream, logits: Value, count: Size) -> Value:
+    """`count` classes for each row of `logits`, as int32."""
+    if logits.ndim != 2 or logits.shape[1] == 0 or count < 0:
+        raise ShapeError(f"cannot draw {count} classes from logits of {describe(logits.shape)}")
+    logits = expand_dims(convert(logits, dtypes.working(logits.dtype)), [1])
+    weights = exp(logits - reduce("maximum", logits, [2]))
+    points = uniform(stream, (logits.shape[0], count, 1), logits.dtype) * reduce(
+        "add", weights, [2]
+    )
+    # A parallel scan rounds unevenly, so even a class of no weight may seem to have a share.
+    reached = (scan("add", weights, 2, exclusive=True) <= points) & (weights > 0)
+    return reduce("maximum", where(reached, arange(logits.shape[2]), 0), [2], keepdims=False)

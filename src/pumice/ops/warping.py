@@ -15,7 +15,7 @@ from pumice.graph.value import Value, broadcast_to, elementwise, reshape
 from pumice.ops.arithmetic import clip, convert, where
 from pumice.ops.borders import Border, fold_index
 from pumice.ops.filters import Filter, blending_dtype, from_blend
-from pumice.ops.indexing import gather, positions
+from pumice.ops.indexing import gather, positions, unstack
 from pumice.ops.reduction import reduce
 from pumice.ops.shaping import slice_axis
 
@@ -29,15 +29,25 @@ def grid_sample(
     rank = x.ndim - 2
     if rank < 1 or grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
         raise ShapeError(f"cannot sample {describe(x.shape)} on a grid of {describe(grid.shape)}")
-    # All is laid out as [batch, channels, *space of the result, *taps of each axis].
-    taps = range(x.ndim, x.ndim + (rank if kernel else 0))
-    layout = (grid.shape[0], 1, *grid.shape[1:-1], *(1 for _ in taps))
     grid = convert(grid, FLOAT64 if x.dtype == FLOAT64 else dtypes.working(grid.dtype))
+    points = [
+        ((coordinate + 1) * (size - 1) if align_corners else (coordinate + 1) * size - 1) * 0.5
+        for coordinate, size in zip(reversed(unstack(grid)), x.shape[2:], strict=True)
+    ]
+    return sample(x, points, kernel, border)
+
+
+def sample(
+    x: Value, points: Sequence[Value], kernel: Filter | None, border: Border | None
+) -> Value:
+    """`points` are [batch, *space of the result], one for each axis, and count in elements."""
+    batch, *space = points[0].shape
+    # All is laid out as [batch, channels, *space of the result, *taps of each axis].
+    taps = range(2 + len(space), 2 + len(space) + (len(points) if kernel else 0))
+    layout = (batch, 1, *space, *(1 for _ in taps))
     indices, weights = [], []
-    for axis, size in enumerate(x.shape[2:]):
-        coordinate = reshape(slice_axis(grid, rank + 1, rank - axis - 1, rank - axis), layout)
-        point = (coordinate + 1) * (size - 1) if align_corners else (coordinate + 1) * size - 1
-        point = clip(point * 0.5, -_FARTHEST, _FARTHEST)
+    for axis, coordinate in enumerate(points):
+        point = clip(reshape(coordinate, layout), -_FARTHEST, _FARTHEST)
         if kernel is None:
             indices.append(convert(elementwise("round", point), INT32))
             continue

@@ -18,3 +18,8 @@ def _handler(function: str) -> Callable[..., Value]:
 
 operator("CumSum")(_handler("add"))
 operator("CumProd")(_handler("multiply"))
+
+
+@operator("LogCumSumExp")
+def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    return scan("logaddexp", x, axis)

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 
 from pumice import ops
-from pumice.core.errors import ModelError, ShapeError
+from pumice.core.dtypes import BOOL, INT32
+from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph.host import host_sizes
+from pumice.onnx.attributes import choice
 from pumice.onnx.operators.shaping import Ints, given_ints
 from pumice.onnx.registry import operator
-from pumice.ops import Value, selection
-from pumice.ops.indexing import scatter, unstack
+from pumice.ops import Value
+from pumice.ops.indexing import along_axis, scatter, scatter_mean, unstack
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_LOGICAL = {**_REDUCTIONS, "add": "maximum", "mul": "minimum"}
 
 
 @operator("Slice", since=10)
@@ -70,13 +73,25 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
             f"updates {describe(updates.shape)} do not fit indices {describe(indices.shape)} "
             f"into {describe(x.shape)}"
         )
-    return scatter(x, columns, updates, function=_joining(reduction))
+    if not columns:  # each of the updates is for all of `x`
+        first = ops.full(indices.shape[:-1], 0, INT32)
+        return ops.squeeze(_scatter(ops.expand_dims(x, [0]), [first], updates, reduction), [0])
+    return _scatter(x, columns, updates, reduction)
 
 
-def _joining(reduction: str) -> str | None:
-    if reduction not in _REDUCTIONS:
-        raise ModelError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}")
-    return _REDUCTIONS[reduction]
+@operator("ScatterElements", since=11)
+@operator("Scatter", since=9)
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    if updates.shape != indices.shape:
+        shapes = f"{describe(updates.shape)} and {describe(indices.shape)}"
+        raise ShapeError(f"updates and indices must have one shape, not {shapes}")
+    return _scatter(x, along_axis(x, indices, axis), updates, reduction)
 
 
-operator("NonZero", since=9)(selection.nonzero)
+def _scatter(x: Value, indices: Sequence[Value], updates: Value, reduction: str) -> Value:
+    if x.dtype != BOOL and reduction == "mean":
+        return scatter_mean(x, indices, updates)
+    function = choice("reduction", reduction, _LOGICAL if x.dtype == BOOL else _REDUCTIONS)
+    return scatter(x, indices, updates, function=function)

@@ -2,16 +2,16 @@
 
 from pumice import ops
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import BOOL
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import describe
-from pumice.graph.host import host_number
 from pumice.onnx.operators.shaping import trailing_axes
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
 from pumice.ops import Value
+from pumice.ops.elimination import determinant
 
 operator("MatMul")(ops.matmul)
+operator("Det", since=11)(determinant)
 
 
 def _scaled(x: Value, factor: float) -> Value:
@@ -96,8 +96,24 @@ def layer_normalization(
     return [result, *(ops.cast(value, dtype_of(stash_type)) for value in statistics)]
 
 
-@operator("BatchNormalization")
+@operator("BatchNormalization", since=14)
 def batch_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    average: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> list[Value]:
+    operands = (x, scale, bias, average, variance)
+    return _batch_norm(*operands, epsilon, momentum if training_mode else None)[:3]
+
+
+@operator("BatchNormalization", until=13)
+def batch_normalization_by_outputs(
     x: Value,
     scale: Value,
     bias: Value,
@@ -108,28 +124,36 @@ def batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: int = 1,
-    training_mode: int = 0,
-) -> Value:
-    if training_mode or outputs > 1:
-        raise UnsupportedError("training mode is not supported")
+) -> list[Value]:
+    """Before opset 14, a node with more than one output is in training mode."""
+    return _batch_norm(
+        x, scale, bias, average, variance, epsilon, momentum if outputs > 1 else None
+    )
+
+
+def _batch_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    average: Value,
+    variance: Value,
+    epsilon: float,
+    momentum: float | None,
+) -> list[Value]:
+    """With a `momentum` it trains, and adds the running statistics and those of this batch."""
 
     def per_channel(value: Value) -> Value:
         shape = value.shape + (1,) * (x.ndim - 1 - value.ndim)
         return ops.reshape(ops.convert(value, x.dtype), shape)
 
+    statistics = []
+    if momentum is not None:
+        axes, before = [0, *range(1 + scale.ndim, x.ndim)], (average, variance)
+        centre = ops.mean(x, axes)
+        measured = (centre, ops.mean((x - centre) * (x - centre), axes))
+        average, variance = (ops.reshape(value, scale.shape) for value in measured)
+        for old, new in zip(before, (average, variance), strict=True):
+            statistics.append(old * momentum + ops.convert(new, old.dtype) * (1 - momentum))
+        statistics += [average, variance]
     factor = per_channel(scale) / ops.elementwise("sqrt", per_channel(variance) + epsilon)
-    return (x - per_channel(average)) * factor + per_channel(bias)
-
-
-@operator("Dropout")
-def dropout(
-    x: Value,
-    rate: Value | None = None,
-    training: Value | None = None,
-    *,
-    ratio: float = 0.5,
-    seed: int = 0,
-) -> list[Value]:
-    if training is not None and host_number(training) and (rate is None or host_number(rate)):
-        raise UnsupportedError("training mode is not supported")
-    return [x, ops.full(x.shape, True, BOOL)]
+    return [(x - per_channel(average)) * factor + per_channel(bias), *statistics]

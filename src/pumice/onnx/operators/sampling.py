@@ -1,9 +1,8 @@
 """Operators that resample pictures."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,14 +11,13 @@ from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph.host import host_array, host_sizes
 from pumice.graph.value import at_hand
+from pumice.onnx.attributes import choice
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.ops import Value, resizing, warping
 from pumice.ops.borders import Border
 from pumice.ops.filters import Cubic, Filter, Linear
 from pumice.ops.resizing import Alignment, Region, Resampling, Rounding, Scale
-
-T = TypeVar("T")
 
 _ALIGNMENTS: dict[str, Alignment] = {
     "half_pixel": "edges",
@@ -36,12 +34,6 @@ _ROUNDINGS: dict[str, Rounding] = {
     "floor": "floor",
     "ceil": "ceil",
 }
-
-
-def _choice(attribute: str, name: str, options: Mapping[str, T]) -> T:
-    if name not in options:
-        raise ModelError(f"{attribute} must be one of {', '.join(options)}, not {name!r}")
-    return options[name]
 
 
 @operator("Resize", since=11)
@@ -74,7 +66,7 @@ def resize(
         raise ModelError("exactly one of scales and sizes must be given")
 
     transformation = coordinate_transformation_mode
-    alignment = _choice("coordinate_transformation_mode", transformation, _ALIGNMENTS)
+    alignment = choice("coordinate_transformation_mode", transformation, _ALIGNMENTS)
     plan = {}
     for number, (axis, (length, scale)) in enumerate(zip(axes, targets, strict=True)):
         placement: Alignment | Region = alignment
@@ -88,8 +80,8 @@ def resize(
 
     kernels: dict[str, Filter | None]
     kernels = {"nearest": None, "linear": Linear(), "cubic": Cubic(cubic_coeff_a)}
-    if (kernel := _choice("mode", mode, kernels)) is None:
-        rounding = _choice("nearest_mode", nearest_mode, _ROUNDINGS)
+    if (kernel := choice("mode", mode, kernels)) is None:
+        rounding = choice("nearest_mode", nearest_mode, _ROUNDINGS)
         return resizing.resize_nearest(x, plan, rounding, extrapolation_value)
     return resizing.resize(
         x,
@@ -112,7 +104,7 @@ def upsample(x: Value, *, scales: Sequence[float], mode: str = "nearest") -> Val
     """These opsets do not say where samples lie, or how they round. This is onnxruntime's way."""
     targets = enumerate(_by_scales(x.shape, scales))
     plan = {axis: Resampling(length, scale, "starts") for axis, (length, scale) in targets}
-    if kernel := _choice("mode", mode, {"nearest": None, "linear": Linear()}):
+    if kernel := choice("mode", mode, {"nearest": None, "linear": Linear()}):
         return resizing.resize(x, plan, kernel)
     for axis, how in plan.items():
         x = resizing.resize_nearest(x, {axis: how}, "ceil" if scales[axis] < 1 else "floor")
@@ -134,7 +126,7 @@ def _by_sizes(old: Sequence[Size], new: Sequence[Size], policy: str) -> list[tup
         raise ShapeError(f"cannot resize {describe(old)} to {describe(new)}")
     scales = [Scale(*pair) for pair in zip(new, old, strict=True)]
     policies = {"stretch": 0, "not_larger": -1, "not_smaller": 1}
-    if not (sign := _choice("keep_aspect_ratio_policy", policy, policies)):
+    if not (sign := choice("keep_aspect_ratio_policy", policy, policies)):
         return list(zip(new, scales, strict=True))
     if 0 in old:
         raise ShapeError(f"{describe(old)} has no aspect ratio")
@@ -201,8 +193,8 @@ def grid_sample(
         "border": "edge",
         "reflection": "reflect" if align_corners else "symmetric",
     }
-    kernel = _choice("mode", mode.removeprefix("bi"), kernels)
-    border = _choice("padding_mode", padding_mode, borders)
+    kernel = choice("mode", mode.removeprefix("bi"), kernels)
+    border = choice("padding_mode", padding_mode, borders)
     return warping.grid_sample(x, grid, kernel, border, align_corners=bool(align_corners))
 
 

@@ -1,0 +1,92 @@
+"""One step of an optimiser. The tensors are all parameters, then all gradients, and so on."""
+
+from collections.abc import Callable, Sequence
+
+from pumice import ops
+from pumice.core.errors import ModelError
+from pumice.onnx.attributes import choice
+from pumice.onnx.registry import operator
+from pumice.ops import Value
+from pumice.ops.arithmetic import log, sqrt
+from pumice.ops.elementary import expm1
+
+
+def _each(
+    update: Callable[..., Sequence[Value]],
+    rate: Value,
+    step: Value,
+    tensors: Sequence[Value],
+    kinds: int,
+    decay: float,
+) -> list[Value]:
+    """`update` takes the rate, the step, a parameter, its gradient with `decay`, and its states."""
+    count, rest = divmod(len(tensors), kinds)
+    if rest or not count:
+        raise ModelError(f"it takes {kinds} tensors for each parameter, but has {len(tensors)}")
+    results = []
+    for x, gradient, *states in (tensors[i::count] for i in range(count)):
+        scalars = (ops.convert(ops.reshape(value, ()), x.dtype) for value in (rate, step))
+        results.append(update(*scalars, x, decay * x + gradient, *states))
+    return [value for kind in zip(*results, strict=True) for value in kind]
+
+
+@operator("ai.onnx.preview.training.Adagrad")
+def adagrad(
+    rate: Value,
+    step: Value,
+    *tensors: Value,
+    decay_factor: float = 0,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0,
+) -> list[Value]:
+    def update(rate: Value, step: Value, x: Value, gradient: Value, squares: Value) -> list[Value]:
+        squares = squares + gradient * gradient
+        return [
+            x - rate / (1 + step * decay_factor) * gradient / (sqrt(squares) + epsilon),
+            squares,
+        ]
+
+    return _each(update, rate, step, tensors, 3, norm_coefficient)
+
+
+@operator("ai.onnx.preview.training.Adam")
+def adam(
+    rate: Value,
+    step: Value,
+    *tensors: Value,
+    alpha: float = 0.9,
+    beta: float = 0.999,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0,
+    norm_coefficient_post: float = 0,
+) -> list[Value]:
+    def update(
+        rate: Value, step: Value, x: Value, gradient: Value, velocity: Value, squares: Value
+    ) -> list[Value]:
+        velocity = alpha * velocity + (1 - alpha) * gradient
+        squares = beta * squares + (1 - beta) * gradient * gradient
+        first, second = (-expm1(step * log(ops.constant(k, x.dtype))) for k in (alpha, beta))
+        rate = ops.where(step > 0, rate * sqrt(second) / first, rate)
+        moved = x - rate * velocity / (sqrt(squares) + epsilon)
+        return [(1 - norm_coefficient_post) * moved, velocity, squares]
+
+    return _each(update, rate, step, tensors, 4, norm_coefficient)
+
+
+@operator("ai.onnx.preview.training.Momentum")
+def momentum(
+    rate: Value,
+    step: Value,
+    *tensors: Value,
+    alpha: float,
+    beta: float,
+    mode: str,
+    norm_coefficient: float,
+) -> list[Value]:
+    looks_ahead = choice("mode", mode, {"standard": False, "nesterov": True})
+
+    def update(rate: Value, step: Value, x: Value, gradient: Value, velocity: Value) -> list[Value]:
+        velocity = alpha * velocity + ops.where(step > 0, beta * gradient, gradient)
+        return [x - rate * (gradient + alpha * velocity if looks_ahead else velocity), velocity]
+
+    return _each(update, rate, step, tensors, 3, norm_coefficient)
