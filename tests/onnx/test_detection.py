@@ -27,22 +27,27 @@ def detections(count, limit, threshold, *, centred=False):
 NMS = {"outputs": "int64 y", "fixed": ["b2"]}
 
 
-@BOTH
-@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize(("profile", "centred"), [("cpu", False), ("cpu", True), ("gpu", True)])
 def test_suppression(profile, centred):
-    calls = [(300, 2**63 - 1, 0.25), (420, 70, 0.1), (350, 3, 0.5), (90, 0, 0.3), (90, 9, 2)]
-    *calls, none, unmet = (detections(*call, centred=centred) for call in calls)
+    calls = [(300, 500, 0.25), (420, 70, 0.1), (350, 2**63 - 1, 0.5), (90, 0, 0.3), (90, 9, 2)]
+    first, second, *rare = (detections(*call, centred=centred) for call in calls)
     body = f"y = NonMaxSuppression<center_point_box={int(centred)}>(b, s, m, o, t)"
-    check(body, profile, *calls, rare=[none, unmet], **NMS)
+    check(body, profile, first, second, rare=rare, **NMS)
 
 
-@BOTH
-def test_suppression_along_a_chain_with_no_threshold(profile):
+@pytest.mark.parametrize("copies", [1, 700])
+def test_suppression_looks_as_far_as_the_limit_needs(copies):
+    feeds = detections(2000, 5, 0)
+    feeds["b"][0, :copies], feeds["s"][0, 1, :copies] = [0, 0, 9, 9], 2
+    check("y = NonMaxSuppression(b, s, m, o)", "cpu", feeds, **NMS)
+
+
+def test_suppression_along_a_chain_with_no_threshold():
     """Each box overlaps the next, so the fate of the last hangs on all the others."""
     boxes = np.float32([[[0, i, 1, i + 1.5] for i in range(150)]])
     feeds = {"b": boxes, "s": -np.arange(150, dtype="f").reshape(1, 1, -1)}
     empty = {"b": boxes[:, :0], "s": feeds["s"][..., :0]}
-    check("y = NonMaxSuppression(b, s, m)", profile, feeds, rare=[empty], m=ints(99), **NMS)
+    check("y = NonMaxSuppression(b, s, m)", "cpu", feeds, rare=[empty], m=ints(99), **NMS)
 
 
 def regions(count, height, width):

@@ -4,7 +4,7 @@ from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, INT32, INT64
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
-from pumice.graph.host import host_sizes, keeping
+from pumice.graph.host import host_number, host_sizes, keeping
 from pumice.graph.loops import iterate
 from pumice.graph.value import Value, full, reshape
 from pumice.ops.arithmetic import cast, clip, maximum, minimum, where
@@ -25,6 +25,7 @@ from pumice.ops.shaping import concat, expand_dims, slice_axis
 from pumice.ops.sorting import argsort
 
 _BLOCK = 64  # a turn settles at most this many boxes of a class, and compares them with the rest
+_GROWTH = 4
 
 
 def suppress(
@@ -43,14 +44,28 @@ def suppress(
     numbers, pending = _candidates(scores, threshold)
     if numbers.is_empty:
         return full((0, 3), 0, INT64)
-    ranked = gather(boxes, [positions(boxes.shape[0], 0, 3), numbers])
-    with keeping(lambda: [numbers]):
-        (_, kept), _ = iterate(
-            [pending, full(numbers.shape, False, BOOL)], [ranked, limit, overlap], _turn
-        )
-        places = transpose(nonzero(kept & (_ranks(kept) <= limit)))
+    with keeping(lambda: [numbers, pending]):
+        places = transpose(nonzero(_kept(boxes, numbers, pending, limit, overlap)))
     chosen = expand_dims(gather(numbers, unstack(places)), [1])
     return concat([slice_axis(places, 1, 0, 2), cast(chosen, INT64)], 1)
+
+
+def _kept(boxes: Value, numbers: Value, pending: Value, limit: Value, overlap: Value) -> Value:
+    """A box depends only on better ones, so the rest are ignored if the best reach the limit."""
+    count, width = numbers.shape[2], host_sizes(limit)[0] + _BLOCK
+    while True:
+        width = min(_GROWTH * width, count)
+        best, start = (slice_axis(x, 2, 0, width) for x in (numbers, pending))
+        ranked = gather(boxes, [positions(boxes.shape[0], 0, 3), best])
+        states = [start, full(start.shape, False, BOOL)]
+        (_, kept), _ = iterate(states, [ranked, limit, overlap], _turn)
+        if width == count or not host_number(_falls_short(kept, pending, width, limit)):
+            return kept & (_ranks(kept) <= limit)
+
+
+def _falls_short(kept: Value, pending: Value, width: Size, limit: Value) -> Value:
+    has_more = slice_axis(pending, 2, width, width + 1)
+    return reduce("maximum", has_more & (reduce("add", cast(kept, INT32), [2]) < limit), range(3))
 
 
 def _candidates(scores: Value, threshold: Value | None) -> tuple[Value, Value]:
