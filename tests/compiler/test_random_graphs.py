@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 
 from pumice import ops
+from pumice.core import sizes
+from pumice.core.dtypes import INT64
+from pumice.graph.host import host_sizes, keeping
+from pumice.graph.loops import repeat
+from pumice.ops.indexing import scatter
 from pumice.ops.scan import scan
+from pumice.ops.sorting import argsort
 from tests.support.running import Compiled, normal
 
 SEEDS = range(int(os.environ.get("PUMICE_TEST_GRAPHS", "40")))
@@ -40,6 +46,30 @@ def draw(rng, arrays):
     def centered(x):
         return x - x.mean(axes, keepdims=True)
 
+    def scattered(x):
+        x = x.copy()
+        np.add.at(x, (*[slice(None)] * axis, picks), x.take(picks[::-1], axis))
+        return x
+
+    def looped(x, y):
+        def step(number, states):
+            return [ops.sigmoid(states[0]) + y * 0.5], [states[0] * ops.convert(number, x.dtype)]
+
+        (last,), (stacked,) = repeat(3, [x], step)
+        return last + ops.reduce("add", stacked, [0], keepdims=False)
+
+    def looped_arrays(x, y):
+        states = [x]
+        for _ in range(3):
+            states.append(1 / (1 + np.exp(-states[-1])) + y * 0.5)
+        return states[3] + states[1] + 2 * states[2]
+
+    def cut(values):
+        """Ends a segment, which keeps some of the values and computes the others again."""
+        with keeping(lambda: values[seed % 2 :: 2]):
+            count = ops.reduce("add", ops.cast(values[i] < 1e30, INT64), range(rank))
+            return values[j] * (host_sizes(count)[0] // sizes.product(values[i].shape))
+
     key = (*[slice(None)] * axis, slice(shape[axis] // 3 if step > 0 else None, None, step))
     flipped = (*shape[::-1],)
     steps = [
@@ -70,6 +100,22 @@ def draw(rng, arrays):
         ),
         (lambda v: ops.matmul(v[i], ops.constant(weights)) + 1, lambda a: a[i] @ weights + 1),
         (lambda v: scan("maximum", v[i], axis), lambda a: np.maximum.accumulate(a[i], axis)),
+        (
+            lambda v: ops.take_along_axis(v[i], argsort(v[i], axis), axis),
+            lambda a: np.sort(a[i], axis),
+        ),
+        (
+            lambda v: scatter(
+                v[i],
+                [ops.constant(picks)],
+                ops.take(v[i], ops.constant(picks[::-1]), axis),
+                axis,
+                function="add",
+            ),
+            lambda a: scattered(a[i]),
+        ),
+        (lambda v: looped(v[i], v[j]), lambda a: looped_arrays(a[i], a[j])),
+        (cut, lambda a: a[j]),
     ]
     if axis < last:
         steps.append(
@@ -116,8 +162,9 @@ def random_graph(seed):
         ("gpu", {}),
         ("gpu", {"optimize": False}),
         ("small", {"symbolic": True}),
+        ("wide", {"symbolic": True}),
     ],
-    ids=["cpu", "fused", "unfused", "small-symbolic"],
+    ids=["cpu", "fused", "unfused", "small-symbolic", "wide-symbolic"],
 )
 def test_random_graph(seed, profile, options):
     build, inputs, expected = random_graph(seed)

@@ -5,6 +5,8 @@ import pytest
 
 import pumice
 from pumice import ops
+from pumice.ops.indexing import scatter
+from tests.support import devices
 from tests.support.devices import EVERYWHERE
 from tests.support.running import Compiled, assert_close, model, normal, reference, session
 
@@ -70,10 +72,42 @@ def test_a_shape_that_is_an_input_is_read_at_every_call(profile):
         assert_close(*loaded.run(None, {"x": x, "s": shape}), np.maximum(x, 0).reshape(shape))
 
 
-def test_a_tensor_past_the_limit_is_refused_before_anything_is_allocated():
-    compiled = Compiled(lambda x: ops.broadcast_to(x, (40_000, 20_000)) + 1, "gpu")
-    with pytest.raises(pumice.UnsupportedError, match=r"3\.0 GiB is over the limit of 2\.0 GiB"):
+def test_a_tensor_past_the_largest_allocation_is_refused_before_anything_is_allocated():
+    compiled = Compiled(
+        lambda x: ops.broadcast_to(x, (40_000, 20_000)) + 1,
+        "gpu",
+        features={"max_allocation": 2**31},
+    )
+    with pytest.raises(pumice.UnsupportedError, match=r"3\.0 GiB is over .* allocation, 2\.0 GiB"):
         compiled(normal(1, 20_000))
+
+
+def test_positions_past_32_bits_in_a_view_that_is_never_stored():
+    def pick(x, indices):
+        flat = ops.reshape(ops.broadcast_to(x, (2**20, 10_007)), (2**20 * 10_007,))
+        return ops.take(flat, indices, 0)
+
+    x, indices = normal(1, 10_007), np.array([5, 2**31 + 7, 2**33 + 11, -1])
+    for symbolic in (False, True):
+        result = Compiled(pick, "gpu", symbolic=symbolic)(x, indices)
+        np.testing.assert_array_equal(result, x[0, indices % 10_007])
+
+
+def test_tensors_of_over_4_gib_and_over_2_to_the_32_elements():
+    rows, columns = 2**16 + 9, 2**16 + 3
+    features, memory = devices.real().features, devices.real().info.memory
+    if features.max_allocation < rows * columns or memory < 4 * rows * columns:
+        pytest.skip("this device cannot hold such a tensor")
+
+    def checksums(a, b):
+        table = scatter(a + b, [ops.constant([rows - 1])], b * 3)
+        return [ops.reduce("add", ops.cast(table, np.dtype("int64")), [axis]) for axis in (0, 1)]
+
+    a, b = (np.random.default_rng(n).integers(0, 40, n, np.uint8) for n in (rows, columns))
+    down, across = Compiled(checksums, "gpu")(a[:, None], b[None])
+    a, b = a.astype(np.int64), b.astype(np.int64)
+    np.testing.assert_array_equal(down[0], a[:-1].sum() + b * (rows + 2))
+    np.testing.assert_array_equal(across[:, 0], [*(a[:-1] * columns + b.sum()), 3 * b.sum()])
 
 
 def test_an_input_that_decides_a_shape_is_known_by_its_own_shape_too():

@@ -18,6 +18,8 @@ PROFILES = {
     # Many multiprocessors make the rules pick small tiles and splits, and one the largest tiles.
     "subgroup": {"workgroup_matrices": (), "unified_memory": False, "multiprocessors": 132},
     "one-core": {"multiprocessors": 1},
+    # What tensors of over 2 GiB get.
+    "wide": {"workgroup_matrices": (), "index": np.dtype("uint64"), "multiprocessors": 132},
     # Vulkan 1.2's guaranteed limits, with a tiny grid and few bindings.
     "small": {
         "workgroup_matrices": (),

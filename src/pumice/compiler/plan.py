@@ -1,8 +1,8 @@
 """A graph compiled for a GPU. It holds for every shape that passes the guards of its trace."""
 
 from collections.abc import Hashable, MutableMapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import cast
 
 import numpy as np
@@ -17,7 +17,8 @@ from pumice.compiler.patterns import fold_channel_scales
 from pumice.compiler.storage import Storage
 from pumice.core import algebra, sizes
 from pumice.core.algebra import Expr, Term
-from pumice.core.errors import UnsupportedError
+from pumice.core.dtypes import UINT64
+from pumice.core.errors import TooLargeError, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.core.text import format_bytes
@@ -26,10 +27,12 @@ from pumice.graph.evaluation import evaluate
 from pumice.graph.value import Value, apply
 from pumice.kernels.formula import Scalar
 from pumice.kernels.template import PARTS_NAME, PASS_NAME, Launch, Scratch, Template
+from pumice.lang.value import Word
 from pumice.runtime.device import Buffer, Device, Program
 
+_MOST_ROWS = 65535  # of a grid that is folded into two axes
 INDEX_LIMIT = 2**31
-"""Kernels index with 32 bits, and drivers may scale an index to bytes in as few."""
+"""Below this, kernels index with 32 bits. Drivers may scale an index to bytes in as few."""
 
 
 @dataclass(frozen=True)
@@ -106,14 +109,20 @@ class Plan:
             if isinstance(step, Loop)
         }
         self._weights = weights
-        self._programs: dict[tuple[int, Hashable], list[tuple[Launch, Program]]] = {}
+        self._programs: dict[Hashable, list[tuple[Launch, Program]]] = {}
         self._first_sizes: Bindings | None = None
         self._is_general = False
         self.constants: dict[int, Buffer] = {}
 
-    def choose(self, bindings: Bindings) -> dict[int, Chosen]:
-        """The kernels for these sizes, by the id of each template. They may still be compiling."""
-        chosen = {key: self._choose(step, bindings) for key, step in self.templates.items()}
+    def choose(self, bindings: Bindings, largest: int) -> dict[int, Chosen]:
+        """The kernels for these sizes, by the id of each template. They may still be compiling.
+
+        `largest` is the size of the largest tensor, in bytes.
+        """
+        is_large = largest >= INDEX_LIMIT
+        chosen = {
+            key: self._choose(step, bindings, is_large) for key, step in self.templates.items()
+        }
         if self._first_sizes is None:
             self._upload()
             self._first_sizes = bindings
@@ -126,14 +135,16 @@ class Plan:
         for step in self.templates.values():
             if any(isinstance(extent, Expr) for extent in step.template.formula.extents):
                 for variant in step.template.variants(self.device.features):
-                    self._compile(step, variant)
+                    self._compile(step, variant, self.device.features)
         for launches in self._programs.values():
             for _, program in launches:
                 program.pipeline.result()
         self._is_general = True
 
-    def _compile(self, step: Step, variant: Hashable) -> list[tuple[Launch, Program]]:
-        key, features = (id(step.template), variant), self.device.features
+    def _compile(
+        self, step: Step, variant: Hashable, features: Features
+    ) -> list[tuple[Launch, Program]]:
+        key = (id(step.template), variant, features.index)
         if key not in self._programs:
             try:
                 launches = _build(step.template, features, variant)
@@ -144,31 +155,37 @@ class Plan:
             self._programs[key] = [(x, compile_(x.traced.kernel, features)) for x in launches]
         return self._programs[key]
 
-    def _choose(self, step: Step, bindings: Bindings) -> Chosen:
-        def checked(term: Term) -> int:
-            number = algebra.evaluate(term, bindings)
-            if abs(number) >= INDEX_LIMIT:
-                raise UnsupportedError(
-                    f"{step.nodes[-1].origin}: a GPU kernel cannot count to {number:,}; "
-                    f"the limit is {INDEX_LIMIT - 1:,}"
-                )
-            return number
+    def _choose(self, step: Step, bindings: Bindings, is_large: bool) -> Chosen:
+        features = self.device.features
+        reach = step.template.formula.reach | {*map(_length, step.buffers if is_large else ())}
+        if all(algebra.evaluate(term, bindings) < INDEX_LIMIT for term in reach):
+            chosen = self._calls(step, bindings, features)
+            if all(n < INDEX_LIMIT for call in chosen.calls for n in call.scratch.values()):
+                return chosen
+        return self._calls(step, bindings, replace(features, index=UINT64, workgroup_matrices=()))
 
-        for extent in step.template.formula.extents:
-            checked(extent)
-        variant, parts = step.template.choose(self.device.features, bindings)
-        bindings, calls = {**bindings, PARTS_NAME: parts}, []
-        for launch, program in self._compile(step, variant):
+    def _calls(self, step: Step, bindings: Bindings, features: Features) -> Chosen:
+        variant, parts = step.template.choose(features, bindings)
+        values, calls = {**bindings, PARTS_NAME: parts}, []
+        size = partial(algebra.evaluate, values=values)
+        for launch, program in self._compile(step, variant, features):
             buffers = cast(tuple[int | Scratch, ...], launch.traced.buffers)
             written = (key for key in buffers if isinstance(key, Scratch))
-            scratch = {key.name: checked(key.bytes) for key in written if key.bytes is not None}
-            for number in range(checked(launch.times)):
-                bindings[PASS_NAME] = number
+            scratch = {key.name: size(key.bytes) for key in written if key.bytes is not None}
+            if (groups := size(launch.groups)) >= min(
+                INDEX_LIMIT, features.max_groups * _MOST_ROWS
+            ):
+                origin = step.nodes[-1].origin
+                raise UnsupportedError(f"{origin}: a GPU cannot start {groups:,} workgroups")
+            for number in range(size(launch.times)):
+                values[PASS_NAME] = number
                 scalars = tuple(
-                    checked(key) % 2**32 if isinstance(key, Expr) else cast(Scalar, key)
+                    size(key.size) >> 32 * key.number & 0xFFFFFFFF
+                    if isinstance(key, Word)
+                    else cast(Scalar, key)
                     for key in launch.traced.scalars
                 )
-                calls.append(Call(program, checked(launch.groups), buffers, scalars, scratch))
+                calls.append(Call(program, groups, buffers, scalars, scratch))
         return Chosen(variant, tuple(calls))
 
     def _upload(self) -> None:
@@ -185,11 +202,12 @@ class Plan:
         """The bytes of each tensor."""
         known = {length: algebra.evaluate(length, bindings) for length in set(self.lengths)}
         lengths = [known[length] for length in self.lengths]
+        most = self.device.features.max_allocation
         for key, length in zip(self.tensors, lengths, strict=True):
-            if length > INDEX_LIMIT and isinstance(key, Tensor):
-                raise UnsupportedError(
-                    f"{key.value.origin}: a tensor of {format_bytes(length)} is over the limit "
-                    f"of {format_bytes(INDEX_LIMIT)} for one tensor on a GPU"
+            if length > most and isinstance(key, Tensor):
+                raise TooLargeError(
+                    f"{key.value.origin}: a tensor of {format_bytes(length)} is over "
+                    f"{self.device.info.id}'s largest allocation, {format_bytes(most)}"
                 )
         return lengths
 

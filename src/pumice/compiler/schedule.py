@@ -111,8 +111,10 @@ class Schedule:
 
     def _size(self, plan: Plan) -> _Sized:
         if plan not in self._sized:
-            tensors = [self._new_tensor(length) for length in plan.measure(self._bindings)]
-            self._sized[plan] = _Sized(plan.choose(self._bindings), tensors)
+            lengths = plan.measure(self._bindings)
+            tensors = [self._new_tensor(length) for length in lengths]
+            choices = plan.choose(self._bindings, max(lengths, default=0))
+            self._sized[plan] = _Sized(choices, tensors)
             self.constants.update((tensors[n], buffer) for n, buffer in plan.constants.items())
             for number, indexing in plan.flags.items():
                 self.flags[tensors[number]] = indexing

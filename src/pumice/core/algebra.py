@@ -235,6 +235,11 @@ def is_below(term: Term, limit: Term) -> bool:
     return is_nonnegative(limit - term - 1)
 
 
+def greatest(term: Term) -> Term | None:
+    """An upper bound over all values of its indices, if one is found."""
+    return _extreme(term, greatest=True)
+
+
 def _least_size(atom: Atom) -> int | None:
     if isinstance(atom, Symbol):
         return atom.least

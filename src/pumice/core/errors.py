@@ -41,6 +41,10 @@ class OutOfMemoryError(Error, MemoryError):
     """The device has too little memory for the work."""
 
 
+class TooLargeError(UnsupportedError, OutOfMemoryError):
+    """One tensor is larger than the device can allocate."""
+
+
 class CompileError(Error, RuntimeError):
     """A kernel or a plan is malformed."""
 

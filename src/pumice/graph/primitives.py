@@ -14,8 +14,8 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 import numpy as np
 
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import BOOL, INT32, DType, NDArray
-from pumice.core.errors import OutOfRangeError, ShapeError
+from pumice.core.dtypes import BOOL, INT32, UINT32, DType, NDArray
+from pumice.core.errors import OutOfRangeError, ShapeError, UnsupportedError
 from pumice.core.sizes import Shape, Size, describe
 from pumice.graph.functions import FUNCTIONS, REDUCTIONS
 
@@ -56,6 +56,11 @@ def _same_dtype(name: str, inputs: Sequence[Typed]) -> DType:
         found = " and ".join(str(other.dtype) for other in inputs)
         raise ShapeError(f"{name} needs operands of one dtype, got {found}")
     return inputs[0].dtype
+
+
+def _require_countable(length: Size) -> None:
+    if length >= 2**31:
+        raise UnsupportedError(f"it cannot number {sizes.current(length):,} elements in 32 bits")
 
 
 def _replaced(shape: Shape, changes: dict[int, Size]) -> Shape:
@@ -113,6 +118,8 @@ class Iota(Primitive):
     dtype: DType
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        if self.dtype in (INT32, UINT32):
+            _require_countable(self.length)
         return (self.length,), self.dtype
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
@@ -455,6 +462,7 @@ class Sort(Primitive):
     descending: bool
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        _require_countable(inputs[0].shape[self.axis])
         return Elementwise("maximum").infer(inputs)[0], INT32
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pumice.core import dtypes
-from pumice.core.dtypes import BOOL, UINT32
+from pumice.core.dtypes import BOOL, UINT32, UINT64
 from pumice.core.errors import CompileError, UnsupportedError
 from pumice.core.features import Features
 from pumice.ir.kernel import Block, Instruction, Kernel, Op
@@ -79,7 +79,9 @@ def _is_scalar(type_: Type | None, kinds: str = "biuf") -> bool:
     return isinstance(type_, np.dtype) and type_.kind in kinds
 
 
-def _can_access(memory: Instruction, value: Type | None) -> bool:
+def _can_access(memory: Instruction, index: Type | None, value: Type | None) -> bool:
+    if not same(index, UINT32) and not (same(index, UINT64) and memory.op is Op.BUFFER):
+        return False
     if not isinstance(memory.type, Memory) or value is None:
         return False
     if memory.op is Op.BUFFER and isinstance(value, Vector):
@@ -111,9 +113,9 @@ def _is_well_typed(instruction: Instruction) -> bool:
         case Op.EXTRACT, [Vector(dtype, width)]:
             return same(result, dtype) and 0 <= instruction.attribute < width
         case Op.LOAD, [_, index, *mask]:
-            return _can_access(operands[0], result) and same(index, UINT32) and _all(BOOL, *mask)
+            return _can_access(operands[0], index, result) and _all(BOOL, *mask)
         case Op.STORE, [_, index, value]:
-            return _can_access(operands[0], value) and same(index, UINT32)
+            return _can_access(operands[0], index, value)
         case Op.IF, [condition]:
             return same(condition, BOOL) and len(instruction.blocks) == 2
         case Op.FOR, [_, _, _]:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from pumice.core import algebra
-from pumice.core.algebra import Index, Remainder, Term
+from pumice.core.algebra import Index, Quotient, Remainder, Term
 from pumice.core.dtypes import DType
 
 
@@ -37,7 +37,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Coordinate:
-    """The value of an index expression, as an int32."""
+    """The value of an index expression, as a signed integer."""
 
     term: Term
 
@@ -139,6 +139,19 @@ class Formula:
     @property
     def extents(self) -> tuple[Term, ...]:
         return tuple(index.extent for index in self.domain)
+
+    @cached_property
+    def reach(self) -> frozenset[Term]:
+        """Bounds on what it counts to, apart from offsets. Sums may wrap, but dividends may not."""
+        exact = {step.term for step in self.steps if isinstance(step, Within | Coordinate)}
+        pending = [*exact, *(step.offset for step in self.steps if isinstance(step, Read))]
+        while pending:
+            atoms = algebra.atoms(pending.pop())
+            dividends = {atom.dividend for atom in atoms if isinstance(atom, Quotient | Remainder)}
+            pending += (new := set(filter(algebra.indices, dividends)) - exact)
+            exact |= new
+        bounds = map(algebra.greatest, exact)
+        return frozenset([*self.extents, *(bound for bound in bounds if bound is not None)])
 
     def behind(self, *roots: int) -> list[int]:
         """`roots` and the steps that they need, in order."""

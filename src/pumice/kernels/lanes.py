@@ -10,7 +10,7 @@ import numpy as np
 from pumice import lang as pl
 from pumice.core import algebra, dtypes
 from pumice.core.algebra import Atom, Index, Monomial, Quotient, Symbol, Term
-from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT32
+from pumice.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32
 from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels import formula as f
 from pumice.lang import maths, random, trigonometry
@@ -128,7 +128,7 @@ class Lanes:
                 return [pl.argument(step, FLOAT32)] * self._width
             case f.Coordinate(term):
                 lanes = enumerate(self._spread(term))
-                return [self._emit(part, lane).bitcast(INT32) for lane, part in lanes]
+                return [_signed(self._emit(part, lane)) for lane, part in lanes]
             case f.Within(term, extent, mask):
                 return self._within(term, extent, self._masks(mask))
             case f.Checked(index, _, mask):
@@ -161,13 +161,14 @@ class Lanes:
 
     @pl.function
     def _check(self, step: f.Checked, index: Value, mask: Value) -> Value:
-        index = index if index.dtype.itemsize == 8 else index.cast(INT32)
-        extent = pl.constant(pl.size(step.extent), UINT32).cast(index.dtype)
+        size = pl.index(pl.size(step.extent))
+        index = index if index.dtype.itemsize == 8 else index.cast(_signed(size).dtype)
+        extent = size.cast(index.dtype)
         wrapped = pl.select(index < 0, index + extent, index)
         valid = wrapped >= 0 and wrapped < extent
         if mask and not valid:
             self._tensor(step.slot).store(0, [pl.constant(1, UINT32)])
-        return pl.select(valid, wrapped.cast(UINT32), 0)
+        return pl.select(valid, wrapped.cast(size.dtype), 0)
 
     # Index arithmetic. It is unsigned: a negative position wraps, and then fails `<`.
 
@@ -220,7 +221,7 @@ class Lanes:
             factors = (self._atom(atom, lane) for atom in varying)
             depth = self._depth(varying)
             sums[depth] = sums.get(depth, 0) + reduce(operator.mul, factors, pl.size(size))
-        return pl.constant(sum(sums[depth] for depth in sorted(sums)), UINT32)
+        return pl.index(sum(sums[depth] for depth in sorted(sums)))
 
     def _depth(self, varying: Monomial) -> int:
         domain = self._formula.domain
@@ -237,6 +238,10 @@ class Lanes:
             return self._values[name][lane] if isinstance(name, int) else self._coordinates[atom]
         dividend, divisor = self._emit(atom.dividend, lane), pl.size(atom.divisor)
         return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
+
+
+def _signed(position: Value) -> Value:
+    return position.bitcast(INT32 if position.dtype == UINT32 else INT64)
 
 
 def _is_uniform(values: Sequence[Value], lanes: range) -> bool:

@@ -96,7 +96,7 @@ class Sort:
 
     def _lanes(self, row: Position, element: Position, *order: Value) -> Lanes:
         span = Span((row, element), ELEMENT, 1, (True, True))
-        return Lanes(self.formula, span, [[position.bitcast(INT32) for position in order]])
+        return Lanes(self.formula, span, [[position.cast(INT32) for position in order]])
 
     def _put(self, offset: Position, key: Value, position: Value) -> None:
         count = algebra.product(self.formula.extents)

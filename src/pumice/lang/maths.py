@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pumice.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64
 from pumice.ir.kernel import Op
 from pumice.lang.frontend import function
-from pumice.lang.value import Number, Value, apply, constant, fma, select
+from pumice.lang.value import Number, Value, apply, constant, fma, index, select
 
 _LOG2_E = math.log2(math.e)
 _MULTIPLIED_BITS = 5
@@ -108,7 +108,7 @@ def fmod(a: Value, b: Value) -> Value:
     """Exact, by long division: `a - trunc(a / b) * b` is not."""
     rest, unit, fraction = absolute(a), absolute(b), fraction_bits(a)
     high, low = ((bits_of(x)[0] >> fraction).cast(UINT32) for x in (rest, unit))
-    steps = select(rest >= unit, high - low + select(low == 0, fraction, 1), 0)
+    steps = select(rest >= unit, high - low + select(low == 0, fraction, constant(1, low.dtype)), 0)
     multiple = unit
     for _ in range(steps):
         multiple = multiple * 2.0 if multiple * 2.0 <= rest else multiple
@@ -232,6 +232,6 @@ def erf(x: Value) -> Value:
     # The series that has only positive terms, from its last one.
     square, total = x * x, constant(1.0, x.dtype)
     for step in range(_ERF_TERMS):
-        total = fma(total, square / (constant(_ERF_TERMS - step, UINT32).cast(x.dtype) + 0.5), 1.0)
+        total = fma(total, square / (index(_ERF_TERMS - step).cast(x.dtype) + 0.5), 1.0)
     series = x * total * exp(-square) * (2 / math.sqrt(math.pi))
     return select(magnitude > 6.0, copysign(constant(1.0, x.dtype), x), series)

@@ -7,7 +7,7 @@ from pumice.core import dtypes
 from pumice.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, UINT16, UINT32, DType
 from pumice.ir.kernel import Instruction, Op
 from pumice.ir.types import Element, Memory, Vector, dtype_of, vector, width_of
-from pumice.lang.tracing import active, builder
+from pumice.lang.tracing import active, builder, features
 from pumice.lang.value import Condition, Number, Position, Value, constant, select
 
 _STORED_AS = {BOOL: UINT8, BFLOAT16: UINT16, **dict.fromkeys(dtypes.NARROW, UINT8)}
@@ -63,7 +63,13 @@ def unpack(value: Value) -> list[Value]:
 
 
 def word(position: Position) -> Instruction:
-    return constant(position, UINT32).instruction
+    """A position in anything but a buffer."""
+    narrow = position.cast(UINT32) if isinstance(position, Value) else constant(position, UINT32)
+    return narrow.instruction
+
+
+def _address(position: Position) -> Instruction:
+    return constant(position, features().index).instruction
 
 
 @dataclass(frozen=True)
@@ -78,12 +84,12 @@ class Tensor:
         test = constant(mask, BOOL).instruction
         masks = [] if test.op is Op.CONSTANT and test.attribute else [test]
         type_ = vector(dtype_of(self.buffer.result), width)
-        loaded = Value(builder().pure(Op.LOAD, type_, self.buffer, word(index), *masks))
+        loaded = Value(builder().pure(Op.LOAD, type_, self.buffer, _address(index), *masks))
         return [_from_storage(lane, self.dtype) for lane in unpack(loaded)]
 
     def store(self, index: Position, lanes: Sequence[Value]) -> None:
         value = pack([_to_storage(lane, self.dtype) for lane in lanes])
-        builder().emit(Op.STORE, None, self.buffer, word(index), value.instruction)
+        builder().emit(Op.STORE, None, self.buffer, _address(index), value.instruction)
 
 
 def tensor(key: Hashable, dtype: DType) -> Tensor:

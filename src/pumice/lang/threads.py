@@ -12,11 +12,11 @@ from pumice.lang.value import Value
 
 
 def thread_index() -> Value:
-    return Value(builder().pure(Op.THREAD, UINT32))
+    return Value(builder().pure(Op.THREAD, UINT32)).cast(features().index)
 
 
 def group_index() -> Value:
-    return Value(builder().pure(Op.GROUP, UINT32))
+    return Value(builder().pure(Op.GROUP, UINT32)).cast(features().index)
 
 
 def barrier(scope: Scope = Scope.WORKGROUP) -> None:
