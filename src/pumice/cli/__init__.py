@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from pumice.cli import bench, devices, inspect, run
+from pumice.cli import bench, devices, execute, inspect, run
 from pumice.cli.terminal import messages
 from pumice.core.errors import Error
 from pumice.core.text import printable
@@ -20,6 +20,8 @@ app = typer.Typer(
 )
 for _command in (devices.devices, run.run, bench.bench, inspect.inspect):
     app.command()(_command)
+# All that follows the script's name belongs to the script.
+app.command("exec", context_settings={"allow_interspersed_args": False})(execute.execute)
 
 
 def _say(kind: str, message: object) -> None:
@@ -35,7 +37,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's names may be in any script
     try:
-        app(prog_name="pumice")
+        app(prog_name="pumice", windows_expand_args=sys.argv[1:2] != ["exec"])
     except (Error, MemoryError, OSError) as error:
         _say("error", str(error) or "out of memory")
         sys.exit(1)
