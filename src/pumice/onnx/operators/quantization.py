@@ -4,13 +4,14 @@ from typing import Any
 
 from pumice import ops
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import FLOAT32, INT8, UINT8
-from pumice.core.errors import ModelError, ShapeError
+from pumice.core.dtypes import FLOAT32, INT8, UINT8, DType
+from pumice.core.errors import ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import describe
 from pumice.onnx.operators import windows
+from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
-from pumice.ops import Value, narrow
+from pumice.ops import Value, gguf, narrow
 from pumice.ops.quantization import (
     centered,
     dequantize,
@@ -37,9 +38,15 @@ def spread(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
     return ops.reshape(parameter, (x.shape[axis], *[1] * (x.ndim - 1 - axis)))
 
 
-def _require_dtype(zero: Value | None, dtype: dtypes.DType) -> None:
+def _require_dtype(zero: Value | None, dtype: DType) -> None:
     if zero is not None and zero.dtype != dtype:
         raise ShapeError(f"a zero point of {zero.dtype} does not fit codes of {dtype}")
+
+
+def _float_dtype(dtype: DType) -> DType:
+    if not dtypes.is_float(dtype):
+        raise ModelError(f"cannot dequantise to {dtype}")
+    return dtype
 
 
 @operator("QuantizeLinear")
@@ -81,10 +88,16 @@ def dequantize_linear(
 ) -> Value:
     _require_dtype(zero, x.dtype)
     scale = spread(scale, x, axis, block_size)
-    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    if not dtypes.is_float(dtype):
-        raise ModelError(f"cannot dequantise to {dtype}")
+    dtype = _float_dtype(dtype_of(output_dtype) if output_dtype else scale.dtype)
     return dequantize(x, ops.convert(scale, dtype), zero and spread(zero, x, axis, block_size))
+
+
+@operator("DequantizePacked")
+def dequantize_packed(x: Value, *, format: str, shape: Ints, output_dtype: int = 1) -> Value:
+    family, _, name = format.partition(":")
+    if family != "gguf" or name not in gguf.FORMATS:
+        raise UnsupportedError(f"the format {format!r} is not supported")
+    return ops.cast(gguf.decode(x, name, tuple(shape)), _float_dtype(dtype_of(output_dtype)))
 
 
 @operator("DynamicQuantizeLinear")
