@@ -20,7 +20,7 @@ from pumice.ops.arithmetic import bitcast, cast, convert
 from pumice.ops.indexing import gather
 from pumice.ops.narrow import encode
 from pumice.ops.packing import pack, shift_left, shift_right
-from pumice.ops.quantization import widen
+from pumice.ops.quantization import over_blocks, widen
 from pumice.ops.shaping import concat, expand_dims, slice_axis
 
 _INT2, _INT4, _UINT2, _UINT4 = map(
@@ -118,6 +118,11 @@ def _iq4_xs(b: Value) -> _Runs:
     return _Runs(_nibbles(b, 8, 128, 16), _times(_half(b, 0), scales - 32), levels=_NONLINEAR)
 
 
+def _less_one(codes: Value, scale: Value) -> _Runs:
+    """-1 to 2 fit in two bits only if they are negated."""
+    return _Runs(encode(1 - codes, _INT2), -scale)
+
+
 def _tq1_0(b: Value) -> _Runs:
     """A byte is a fraction of 256, and its digits in base 3 are the codes."""
     parts = []
@@ -142,7 +147,7 @@ def _nvfp4(b: Value) -> _Runs:
 
 FORMATS: dict[str, tuple[int, int, Callable[[Value], _Runs]]] = {
     "q1_0": (128, 18, lambda b: _Runs(encode(_planes(b, 2, 16, 1, 1) * 2 - 1, _INT2), _half(b, 0))),
-    "q2_0": (64, 18, lambda b: _Runs(encode(_planes(b, 2, 16, 2, 1) - 1, _INT4), _half(b, 0))),
+    "q2_0": (64, 18, lambda b: _less_one(_planes(b, 2, 16, 2, 1), _half(b, 0))),
     "q4_0": (32, 18, lambda b: _Runs(encode(_planes(b, 2, 16, 4, 16) - 8, _INT4), _half(b, 0))),
     "q4_1": (32, 20, lambda b: _Runs(_nibbles(b, 4, 16, 16), _half(b, 0), _half(b, 2))),
     "q5_0": (32, 22, lambda b: _Runs(_five_bits(b, 2) - 16, _half(b, 0))),
@@ -158,7 +163,7 @@ FORMATS: dict[str, tuple[int, int, Callable[[Value], _Runs]]] = {
     "iq4_nl": (32, 18, lambda b: _Runs(_nibbles(b, 2, 16, 16), _half(b, 0), levels=_NONLINEAR)),
     "iq4_xs": (256, 136, _iq4_xs),
     "tq1_0": (256, 54, _tq1_0),
-    "tq2_0": (256, 66, lambda b: _Runs(encode(_planes(b, 0, 64, 2, 32) - 1, _INT4), _half(b, 64))),
+    "tq2_0": (256, 66, lambda b: _less_one(_planes(b, 0, 64, 2, 32), _half(b, 64))),
     "mxfp4": (32, 17, _mxfp4),
     "nvfp4": (64, 36, _nvfp4),
 }
@@ -177,10 +182,9 @@ def decode(data: Value, name: str, shape: Shape) -> Value:
             f"got {data.dtype} {describe(data.shape)}"
         )
     runs = read(reshape(data, (count, length)))
-    codes, parts = widen(runs.codes), runs.scale.shape[1]
+    codes, run = widen(runs.codes), elements // int(runs.scale.shape[1])
     numbers = codes if runs.levels is None else gather(constant(runs.levels), [codes])
-    numbers = reshape(convert(numbers, FLOAT32), (count, parts, elements // parts))
-    numbers *= expand_dims(runs.scale, [2])
-    return reshape(
-        numbers if runs.offset is None else numbers + expand_dims(runs.offset, [2]), shape
-    )
+    numbers = convert(numbers, FLOAT32) * over_blocks(runs.scale, 1, run, elements)
+    if runs.offset is not None:
+        numbers += over_blocks(runs.offset, 1, run, elements)
+    return reshape(numbers, shape)

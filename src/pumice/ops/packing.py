@@ -3,10 +3,10 @@
 from functools import reduce
 from operator import or_
 
-from pumice.core.dtypes import UINT32
+from pumice.core.dtypes import INT32, UINT32
 from pumice.graph.value import Operand, Value, constant, elementwise, reshape
 from pumice.ops.arithmetic import convert
-from pumice.ops.shaping import expand_dims, pad, slice_axis
+from pumice.ops.shaping import pad, slice_axis
 
 
 def shift_left(x: Value, count: Operand) -> Value:
@@ -26,8 +26,8 @@ def pack(fields: Value, bits: int) -> Value:
 
 
 def unpack(words: Value, bits: int) -> Value:
-    """The fields have the dtype of `words`, and a sign if that has one."""
+    """[..., n, 1] gives int32 [..., n * fields], with a sign if the dtype of `words` has one."""
     spare = 8 * words.dtype.itemsize - bits
     above = constant(list(range(spare, -1, -bits)), words.dtype)
-    fields = shift_right(shift_left(expand_dims(words, [-1]), above), spare)
-    return reshape(fields, (*words.shape[:-1], words.shape[-1] * above.shape[0]))
+    fields = convert(shift_right(shift_left(words, above), spare), INT32)
+    return reshape(fields, (*words.shape[:-2], words.shape[-2] * above.shape[0]))

@@ -11,13 +11,17 @@ from pumice.ops.indexing import take
 from pumice.ops.packing import pack, unpack
 from pumice.ops.rearranging import repeat
 from pumice.ops.reduction import reduce
-from pumice.ops.shaping import slice_axis
+from pumice.ops.shaping import expand_dims, slice_axis
 
 _WIDEST_WINDOW = 15
 
 
 def _is_weight(x: Value) -> bool:
     return (x.footprint or 0) > SMALL
+
+
+def _kept(x: Value) -> Value:
+    return keep(x) if _is_weight(x) else x
 
 
 def pick_rows(x: Value, rows: Value | None) -> Value:
@@ -49,21 +53,22 @@ def _decode_weight(x: Value, rows: Value | None) -> Value:
     if bits >= 8:
         return _decode(pick_rows(keep(x), rows))
     words = bitcast(pack(bitcast(x, UINT8), bits), INT32 if narrow.is_signed(x.dtype) else UINT32)
-    codes = _fields(pick_rows(keep(words), rows), bits, x.shape[-1])
+    codes = _fields(words, bits, x.shape[-1], rows)
     return codes if narrow.is_integer(x.dtype) else narrow.look_up(codes, x.dtype)
 
 
 def widen_packed(data: Value, bits: int, length: Size, rows: Value | None = None) -> Value:
     """As `widen`, for bytes whose last axis holds `length` unsigned codes of `bits` each."""
-    if bits < 8 and _is_weight(data):
-        data = pack(data, 8)  # one load of a word serves all the neighbours that a thread takes
-        return _fields(pick_rows(keep(data), rows), bits, length)
-    return _fields(widen(data, rows) if bits == 8 else pick_rows(data, rows), bits, length)
+    if bits == 8:
+        return widen(slice_axis(data, data.ndim - 1, 0, length), rows)
+    # One load of a word serves all the neighbours that a thread takes.
+    return _fields(pack(data, 8) if _is_weight(data) else data, bits, length, rows)
 
 
-def _fields(words: Value, bits: int, length: Size) -> Value:
-    fields = words if bits == 8 else unpack(words, bits)
-    return convert(slice_axis(fields, fields.ndim - 1, 0, length), INT32)
+def _fields(words: Value, bits: int, length: Size, rows: Value | None) -> Value:
+    words = _kept(expand_dims(words, [-1]))  # in this order, since a load allows few reshapes
+    fields = unpack(pick_rows(words, rows), bits)
+    return slice_axis(fields, fields.ndim - 1, 0, length)
 
 
 def over_blocks(x: Value, axis: int, block: int, length: Size) -> Value:
@@ -71,6 +76,7 @@ def over_blocks(x: Value, axis: int, block: int, length: Size) -> Value:
     count = x.shape[axis]
     if block < 1 or count != (length + block - 1) // block:
         raise ShapeError(f"{count} blocks of {block} do not cover a size of {length}")
+    x = _kept(x)  # a part of a large constant would be folded, repeats and all
     return slice_axis(repeat(x, length if count == 1 else block, axis), axis, 0, length)
 
 

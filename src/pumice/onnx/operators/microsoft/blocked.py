@@ -6,6 +6,7 @@ from pumice import ops
 from pumice.core import sizes
 from pumice.core.dtypes import FLOAT32, UINT8
 from pumice.core.errors import ModelError, ShapeError, UnsupportedError
+from pumice.core.sizes import describe
 from pumice.onnx.registry import operator
 from pumice.ops import Value
 from pumice.ops.packing import shift_left, shift_right
@@ -52,7 +53,9 @@ def matmul_n_bits(
     if weight_prepacked:
         raise UnsupportedError("weights that are prepacked for CUDA are not supported")
     _require_packed(b, bits, block_size)
-    blocks = sizes.ceil_divide(K, block_size)
+    if a.shape[-1:] != (K,):
+        raise ShapeError(f"cannot multiply {describe(a.shape)} by weights of depth {K}")
+    a, blocks = ops.reshape(a, (*a.shape[:-1], K)), sizes.ceil_divide(K, block_size)
 
     def along_depth(parameter: Value) -> Value:
         parameter = ops.reshape(parameter, (N, blocks))
