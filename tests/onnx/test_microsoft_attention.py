@@ -12,7 +12,7 @@ from tests.support.single import Single
 BOTH = pytest.mark.parametrize("profile", ["cpu", "gpu"])
 NEWEST = pytest.mark.skipif(
     tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32),
-    reason="this onnxruntime lacks that part of the operator",
+    reason="before 1.32, onnxruntime lacks this part of the operator or gives other values",
 )
 ATTENTION = "com.microsoft.Attention"
 MULTI_HEAD = "com.microsoft.MultiHeadAttention"
@@ -213,7 +213,7 @@ def test_grouped_with_positions_and_a_bias(step):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-@pytest.mark.parametrize("step", ["prompt", "ragged token"])
+@pytest.mark.parametrize("step", ["prompt", pytest.param("ragged token", marks=NEWEST)])
 def test_grouped_shows_its_scores(step, stage):
     counts, length, _ = STEPS[step]
     more = [None, None, None, normal(1, 4, length, max(counts))]
