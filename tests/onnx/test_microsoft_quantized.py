@@ -67,7 +67,9 @@ def test_quantize_and_dequantize(profile):
     check("DequantizeLinear", "float32", profile, codes(9, 4, dtype="int16"), *parameters)
 
 
-def test_convolution_with_channels_last(profile):
+def test_windows_with_channels_last(profile):
+    pool = "NhwcMaxPool<kernel_shape=[3,2], pads=[1,1,0,0], strides=[2,1]>"
+    check(pool, "int8", profile, codes(2, 6, 7, 5, dtype="int8"))
     weights = codes(4, 5, 3, 3), scales(4), np.uint8(128)
     rest = np.float32(0.3), np.uint8(100), np.arange(4, dtype=np.int32) * 999
     call = "QLinearConv<channels_last=1, pads=[1,1,0,0]>"

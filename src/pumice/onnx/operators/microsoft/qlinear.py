@@ -90,6 +90,12 @@ for _name, _handler in {
     operator(f"com.microsoft.QLinear{_name}")(_handler)
 
 
+@operator("com.microsoft.NhwcMaxPool")
+def nhwc_max_pool(x: Value, **attributes: Any) -> Value:
+    pool = _in_either_layout(lambda x: windows.max_pool(x, outputs=1, **attributes)[0])
+    return pool(x, channels_last=1)
+
+
 @operator("com.microsoft.QLinearConcat")
 def qlinear_concat(y_scale: Value, y_zero: Value, *operands: Value, axis: int) -> Value:
     if not operands or len(operands) % 3:
