@@ -147,6 +147,23 @@ def test_workers_get_the_stand_in_and_its_options(python):
     assert {*python(code, *EXEC, *options, "app/main.py").stdout.splitlines()} == {f"{device} real"}
 
 
+def test_threads_that_import_at_once_all_get_the_stand_in(python):
+    code = """
+        import sys, threading, time
+
+        def latecomer():
+            while "onnxruntime.capi" not in sys.modules:
+                time.sleep(0.001)
+            print(where())
+
+        thread = threading.Thread(target=latecomer)
+        thread.start()
+        import onnxruntime
+        thread.join()
+    """
+    assert python(code, *EXEC, "app/main.py").stdout == "cpu\n"
+
+
 @pytest.mark.parametrize("target", [("app/main.py",), ("-m", "app.main")])
 def test_a_program_runs_as_under_python(python, target):
     code = """

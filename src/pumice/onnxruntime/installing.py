@@ -56,6 +56,18 @@ def install(
     settings.displaced, settings.is_installed = real, True
 
 
+def install_while_importing(**arguments: Any) -> None:
+    """Another thread that imports onnxruntime meanwhile is handed the real module, as it loads.
+
+    So that module takes the stand-in's names, and a copy keeps its own.
+    """
+    install(**arguments)
+    if real := settings.displaced:
+        package, settings.displaced = sys.modules[__package__], ModuleType(real.__name__)
+        vars(settings.displaced).update(vars(real))
+        vars(real).update((name, getattr(package, name)) for name in package.__all__)
+
+
 def checked_patterns(exclude: Iterable[str]) -> tuple[str, ...]:
     patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
     for pattern in patterns:

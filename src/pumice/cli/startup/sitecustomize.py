@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
-from importlib import machinery, util
+from importlib import import_module, machinery, util
 
 _ARGUMENTS = os.environ.get("_PUMICE_INSTALL", "{}")
 
@@ -25,7 +25,7 @@ class _OnFirstUse:
         if getattr(context, "name", None) == "onnxruntime" and util.find_spec("pumice"):
             from importlib import metadata
 
-            self.install()
+            import_module("onnxruntime")
             return [*metadata.distributions(name="onnxruntime")]
         return []
 
@@ -42,9 +42,9 @@ class _OnFirstUse:
 
         # A new list, since the caller may be going through the old one.
         sys.meta_path = [finder for finder in sys.meta_path if id(finder) != id(self)]
-        from pumice.onnxruntime import install
+        from pumice.onnxruntime.installing import install_while_importing
 
-        install(**json.loads(_ARGUMENTS))
+        install_while_importing(**json.loads(_ARGUMENTS))
 
 
 def _run_the_hidden_one() -> None:
