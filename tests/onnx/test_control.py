@@ -68,6 +68,19 @@ def test_a_computed_length_is_a_named_size(profile):
     check(source, profile, {"durations": np.float32([0, 0])}, {"durations": np.float32([0, 1])})
 
 
+@pytest.mark.parametrize(("step", "traced"), [(0.5, 1), (-1, 1), (0.1, 2)])
+def test_a_range_of_floats_up_to_a_computed_limit(step, traced):
+    text = """(float[n] x) => (float[?] y) {
+        longest = ReduceMax<keepdims = 0>(x)
+        limit = Mul(longest, step)
+        y = Range(zero, limit, step)
+    }"""
+    source = model(text, zero=np.float32(0), step=np.float32(step))
+    with traces() as count:
+        check(source, "gpu", {"x": np.float32([3, 1])}, {"x": np.float32([2, 40.5, 7])})
+    assert count.call_count == traced
+
+
 def test_a_small_input_that_decides_a_shape_is_traced_once_and_costs_no_round_trip():
     text = """(float[n] x, int64[1] start) => (float[?] y) {
         end = Add(start, width)

@@ -61,6 +61,8 @@ def inspect(
     )
     direct = "".join(f", output {outputs[position].name}" for position in report.host_outputs)
     say(f"On the host: size arithmetic{direct}.")
+    if report.round_trips:
+        say(f"Round trips to the host, for data that decides what runs: {report.round_trips}.")
 
 
 def _runs(names: tuple[str, ...]) -> str:

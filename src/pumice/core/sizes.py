@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 from pumice.core import algebra
@@ -61,6 +62,11 @@ class Scope:
         return answer
 
 
+@lru_cache(maxsize=4096)
+def _difference(a: Term, b: Term) -> Term:
+    return a - b
+
+
 def _on_sizes(method: Callable[[Sym, Size], T]) -> Callable[[Sym, Size], T]:
     """Leave an operand that is no size, such as a tensor, to its own reflected method."""
 
@@ -92,15 +98,15 @@ class Sym:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, int | Sym):
             return NotImplemented
-        return self.scope.decide(self.expr - term(other), equality=True)
+        return self.scope.decide(_difference(self.expr, term(other)), equality=True)
 
     @_on_sizes
     def __ge__(self, other: Size) -> bool:
-        return self.scope.decide(self.expr - term(other), equality=False)
+        return self.scope.decide(_difference(self.expr, term(other)), equality=False)
 
     @_on_sizes
     def __le__(self, other: Size) -> bool:
-        return self.scope.decide(term(other) - self.expr, equality=False)
+        return self.scope.decide(_difference(term(other), self.expr), equality=False)
 
     @_on_sizes
     def __lt__(self, other: Size) -> bool:

@@ -13,6 +13,7 @@ from pumice.graph.host import host_number, host_sizes
 from pumice.graph.value import broadcast_shapes
 from pumice.onnx.registry import operator
 from pumice.ops import Value
+from pumice.ops.arithmetic import ceil
 from pumice.ops.borders import Border, extend
 
 Ints = Sequence[int]
@@ -79,10 +80,12 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     step = host_number(delta)
     if step == 0:
         raise ShapeError("the step of a range cannot be 0")
-    if dtypes.is_float(start.dtype):
-        count: Size = math.ceil((host_number(limit) - host_number(start)) / step)
-    else:
+    if not dtypes.is_float(start.dtype):
         count = -((host_sizes(start)[0] - host_sizes(limit)[0]) // int(step))
+    elif abs(math.frexp(step)[0]) == 0.5:  # only a power of two divides exactly on every device
+        (count,) = host_sizes(ops.cast(ceil((limit - start) / step), INT64))
+    else:
+        count = math.ceil(host_number(limit - start) / step)
     steps = ops.arange(max(count, 0), start.dtype)
     return ops.reshape(start, ()) + steps * ops.reshape(delta, ())
 
