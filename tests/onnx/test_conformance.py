@@ -30,12 +30,19 @@ def collect():
 
 
 CASES = collect()
+IS_OLD = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
 
 
 def as_array(data):
     return (
         onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
     )
+
+
+def parts(case):
+    inputs, outputs = ([*map(as_array, data)] for data in case.data_sets[0])
+    feeds = {info.name: x for info, x in zip(case.model.graph.input, inputs, strict=True)}
+    return case.model.SerializeToString(), feeds, outputs
 
 
 def compare(result, expected, case):
@@ -53,9 +60,7 @@ def compare(result, expected, case):
 @pytest.mark.parametrize("name", sorted(CASES))
 def test_node(name, profile):
     case = CASES[name]
-    inputs, outputs = ([*map(as_array, data)] for data in case.data_sets[0])
-    feeds = {info.name: x for info, x in zip(case.model.graph.input, inputs, strict=True)}
-    source = case.model.SerializeToString()
+    source, feeds, outputs = parts(case)
     if name in unpassed.REFUSED:
         with pytest.raises(pumice.UnsupportedError, match=unpassed.REFUSED[name]):
             session(source, profile).run(None, feeds)
@@ -63,14 +68,26 @@ def test_node(name, profile):
     results = session(source, profile).run(None, feeds)
     assert [(x.dtype, x.shape) for x in results] == [(x.dtype, x.shape) for x in outputs]
     if name in unpassed.RANDOM:
-        assert not np.array_equal(results[0], outputs[0]) or results[0].size < 64
-        return
-    if name in unpassed.UNSETTLED:
+        return  # test_random.py checks their distributions
+    if name in unpassed.DISPUTED or (name in unpassed.CORRECTED and IS_OLD):
         outputs = reference(source, feeds)
     for result, expected in zip(results, outputs, strict=True):
-        compare(result, expected, case)
+        if name in unpassed.ROUNDING:
+            noise = np.finfo(expected.dtype).eps * abs(expected).max()
+            np.testing.assert_allclose(result, expected, case.rtol, noise)
+        else:
+            compare(result, expected, case)
+
+
+@pytest.mark.parametrize("name", sorted((unpassed.ROUNDING | unpassed.DISPUTED) & CASES.keys()))
+@pytest.mark.skipif(IS_OLD, reason="the list is that of onnx 1.24")
+def test_what_is_listed_as_off_is_so_in_onnxruntime_too(name):
+    source, feeds, outputs = parts(CASES[name])
+    for results in (session(source, "cpu").run(None, feeds), reference(source, feeds)):
+        with pytest.raises(AssertionError):
+            compare(results[0], outputs[0], CASES[name])
 
 
 def test_at_least_95_in_100_pass():
-    listed = {*unpassed.REFUSED, *unpassed.RANDOM, *unpassed.UNSETTLED}
+    listed = {*unpassed.REFUSED, *unpassed.RANDOM, *unpassed.ROUNDING, *unpassed.DISPUTED}
     assert len(listed & CASES.keys()) <= 0.05 * len(CASES)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 import pumice
 from tests.support.running import assert_close, model, normal, reference, session, traces
@@ -68,3 +69,15 @@ def test_float16_stays_close_over_many_steps(profile):
 def test_a_state_of_the_wrong_shape_is_named():
     with pytest.raises(pumice.InputError, match=r"GRU node 'y': a state must be \[1, 3, 6\]"):
         session(layer("GRU", "layout = 0", 1), "cpu").run(None, feeds(4, 2))
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_an_lstm_from_onnxruntimes_dynamic_quantiser(profile, per_channel, tmp_path):
+    paths = tmp_path / "float.onnx", tmp_path / "quantised.onnx"
+    paths[0].write_bytes(layer("LSTM", 'direction = "bidirectional"', 2))
+    quantize_dynamic(*paths, per_channel=per_channel, reduce_range=True)
+    source, call = paths[1].read_bytes(), feeds(5, 2) | {"lengths": np.int32([5, 5, 5])}
+    assert b"DynamicQuantizeLSTM" in source
+    for pair in zip(session(source, profile).run(None, call), reference(source, call), strict=True):
+        assert_close(*pair)

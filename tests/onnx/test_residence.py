@@ -111,6 +111,11 @@ def test_external_weights_are_mapped_from_any_offset_of_a_file_of_over_4_gib(pro
     assert not loaded._model.graph.initializers["w"].primitive.array.flags.writeable
     assert_close(*loaded.run(None, {"i": [2999, 0]}), weights[[2999, 0]])
 
+    fresh = session(tmp_path / "model.onnx", profile)
+    (tmp_path / "weights").write_bytes(b"exported again")
+    with pytest.raises(pumice.ModelError, match="has changed: load the model again"):
+        fresh.run(None, {"i": [2999, 0]})
+
 
 @pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
 def test_sparse_weights(indices):

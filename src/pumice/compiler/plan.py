@@ -1,5 +1,6 @@
 """A graph compiled for a GPU. It holds for every shape that passes the guards of its trace."""
 
+import math
 from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -53,6 +54,8 @@ class Chosen:
 
     variant: Hashable
     calls: tuple[Call, ...]
+    work: int
+    """The points of its domain."""
 
 
 @lru_cache(maxsize=1024)
@@ -186,7 +189,7 @@ class Plan:
                     for key in launch.traced.scalars
                 )
                 calls.append(Call(program, groups, buffers, scalars, scratch))
-        return Chosen(variant, tuple(calls))
+        return Chosen(variant, tuple(calls), math.prod(map(size, step.template.formula.extents)))
 
     def _upload(self) -> None:
         for number, key in enumerate(self.tensors):

@@ -219,6 +219,7 @@ class Schedule:
                 return Copy(regions[work.source], regions[work.target], work.offset)
             call, constants = work.call, work.step.scalars
             scalars = [constants[x.position] if isinstance(x, Scalar) else x for x in call.scalars]
-            return Dispatch(call.program, [regions[n] for n in work.tensors], scalars, call.groups)
+            tensors = [regions[n] for n in work.tensors]
+            return Dispatch(call.program, tensors, scalars, call.groups, work.chosen.work)
 
         return [[command(work) for work in level] for level in self.levels]

@@ -402,7 +402,7 @@ def out_of_range(shape: Shape) -> OutOfRangeError:
 
 def _accumulator(function: str, x: NDArray) -> DType:
     """NumPy sums pairwise only along a contiguous axis, and never in a scan."""
-    return dtypes.FLOAT64 if x.dtype.kind == "f" and function == "add" else x.dtype
+    return dtypes.FLOAT64 if x.dtype.kind == "f" and function in ("add", "logaddexp") else x.dtype
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Model:
     outputs: tuple[Parameter, ...]
     graph: Graph
     metadata: Metadata
+    files: WeightFiles
 
 
 def load(source: str | os.PathLike[str] | bytes) -> Model:
@@ -53,13 +54,14 @@ def load(source: str | os.PathLike[str] | bytes) -> Model:
     del data
     try:
         functions.inline(proto.graph, proto.functions)
-        graph = Reader(functions.opsets(proto.opset_import), WeightFiles(folder)).read(proto.graph)
+        files = WeightFiles(folder)
+        graph = Reader(functions.opsets(proto.opset_import), files).read(proto.graph)
         inputs = [info for info in proto.graph.input if info.name not in graph.initializers]
         # Before version 4 of the format, every initialiser had to be listed as an input.
         defaults = [info for info in proto.graph.input if info.name in graph.initializers]
         declared = inputs, defaults if proto.ir_version >= 4 else [], proto.graph.output
         required, overridable, outputs = (tuple(map(_parameter, infos)) for infos in declared)
-        return Model(required, overridable, outputs, graph, _metadata(proto))
+        return Model(required, overridable, outputs, graph, _metadata(proto), files)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"{name}: {error}") from None
 

@@ -133,6 +133,8 @@ class InferenceSession:
         if len(feed) != len(parameters) or any(p.name not in feed for p in parameters):
             raise self._mismatch(feed, parameters)
         arrays = [_checked(parameter, feed[parameter.name]) for parameter in parameters]
+        if self._runner.device is None:  # a GPU has its own copy of the weights
+            model.files.verify()
         if model.graph.is_random:
             arrays.append(entropy(self._seed, next(self._calls)))
         if overridden not in self._functions:

@@ -1,5 +1,6 @@
 """ONNX's element types and stored tensors."""
 
+import contextlib
 import math
 import os
 from pathlib import Path
@@ -17,6 +18,7 @@ _DTYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in (*dtypes.ALL, *dtypes.NARROW)
 }
 _MOST_SPARSE = 2**31
+_LEAST_MAPPED = 16 << 20  # each map holds a file open, and a model may have a file for each tensor
 
 
 class MissingWeightsError(MissingFileError):
@@ -42,26 +44,39 @@ def type_name(dtype: DType) -> str:
 
 
 class WeightFiles:
-    """The files beside a model. Each is mapped once, and read only as its tensors are needed."""
+    """The files beside a model. A large one is mapped, and read only as its tensors are needed."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._mapped: dict[str, NDArray] = {}
+        self._contents: dict[str, NDArray] = {}
+        self._mapped: dict[Path, os.stat_result] = {}
+
+    def verify(self) -> None:
+        """A file that was written over shows through its map, and a shorter one would crash."""
+        for path, then in self._mapped.items():
+            with contextlib.suppress(OSError):  # a map outlives its file's name
+                now = path.stat()
+                changed = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+                if changed and os.path.samestat(now, then):
+                    raise ModelError(f"{str(path)!r} has changed: load the model again")
+
+    def _open(self, path: Path) -> NDArray:
+        if (status := path.stat()).st_size < _LEAST_MAPPED:
+            return np.fromfile(path, np.uint8)
+        self._mapped[path.absolute()] = status
+        return np.asarray(np.memmap(path, np.uint8, "r"))
 
     def read(self, entries: dict[str, str], length: int) -> NDArray:
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
-        if location not in self._mapped:
-            path = _locate(location, self._folder)
-            is_empty = not path.stat().st_size
-            data = np.empty(0, np.uint8) if is_empty else np.memmap(path, np.uint8, "r")
-            self._mapped[location] = np.asarray(data)
+        if location not in self._contents:
+            self._contents[location] = self._open(_locate(location, self._folder))
         if int(entries.get("length", length)) != length:
             raise ValueError(f"the model gives it {entries['length']} bytes")
-        if offset < 0 or offset + length > self._mapped[location].size:
+        if offset < 0 or offset + length > self._contents[location].size:
             raise ValueError(
                 f"{location!r} is too short: an unfinished download, or a Git LFS pointer"
             )
-        return self._mapped[location][offset : offset + length]
+        return self._contents[location][offset : offset + length]
 
 
 def read_tensor(tensor: onnx.TensorProto, files: WeightFiles) -> NDArray:

@@ -42,6 +42,7 @@ def translate(
     model: Model, names: Sequence[str], selection: tuple[str, ...], inputs: list[Value]
 ) -> list[Value]:
     """The outputs that `selection` names. `names` are those of `inputs`."""
+    model.files.verify()
     stream = None
     if model.graph.is_random:
         low, high, call = (ops.take(inputs[-1], ops.constant(i), 0) for i in range(3))

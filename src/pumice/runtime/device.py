@@ -67,6 +67,8 @@ class Dispatch(NamedTuple):
     regions: Sequence[Region]
     scalars: Sequence[float]
     groups: int
+    work: int = 0
+    """About how many multiply-adds it takes."""
 
 
 class Copy(NamedTuple):
@@ -107,4 +109,7 @@ class Device(Protocol):
         """Start to compile `kernel`, which was built for `features`, on another thread."""
 
     def record(self, levels: Sequence[Level]) -> Recording:
-        """The recording keeps its buffers alive. It may be run by one thread at a time."""
+        """The recording keeps its buffers alive. It may be run by one thread at a time.
+
+        Long work is cut into several submits, between which Ctrl-C takes effect.
+        """

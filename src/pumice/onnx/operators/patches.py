@@ -6,7 +6,7 @@ from pumice.core.errors import ShapeError
 from pumice.core.sizes import describe
 from pumice.graph.host import host_sizes
 from pumice.onnx.operators.shaping import Ints
-from pumice.onnx.operators.windows import _biased, _extents, _sliding
+from pumice.onnx.operators.windows import sliding_of, window_extents, with_bias
 from pumice.onnx.registry import operator
 from pumice.ops import Value, patches
 from pumice.ops.indexing import scatter
@@ -22,7 +22,7 @@ def max_unpool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    sliding = _sliding(x, kernel_shape, strides, (), pads, "NOTSET")
+    sliding = sliding_of(x, kernel_shape, strides, (), pads, "NOTSET")
     settings = zip(
         x.shape[2:], sliding.window(x, 2).strides, kernel_shape, sliding.padding, strict=True
     )
@@ -51,7 +51,7 @@ def col2im(
     space, extents = host_sizes(image_shape), [int(size) for size in host_sizes(block_shape)]
     if any(size < 0 for size in space) or any(width < 0 for width in pads):
         raise ShapeError(f"{describe(space)} with pads {list(pads)} is not a shape")
-    return patches.fold(x, space, _sliding(x, extents, strides, dilations, pads, "NOTSET"))
+    return patches.fold(x, space, sliding_of(x, extents, strides, dilations, pads, "NOTSET"))
 
 
 @operator("DeformConv", since=19)
@@ -69,6 +69,8 @@ def deform_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    sliding = _sliding(x, _extents(weights, kernel_shape), strides, dilations, pads, "NOTSET")
+    sliding = sliding_of(
+        x, window_extents(weights, kernel_shape), strides, dilations, pads, "NOTSET"
+    )
     result = patches.deformable_conv(x, weights, offsets, mask, sliding, group, offset_group)
-    return _biased(result, bias)
+    return with_bias(result, bias)

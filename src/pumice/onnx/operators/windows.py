@@ -12,7 +12,7 @@ from pumice.onnx.registry import operator
 from pumice.ops import Sliding, Value
 
 
-def _sliding(
+def sliding_of(
     x: Value,
     extents: Ints,
     strides: Ints,
@@ -54,8 +54,10 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    sliding = _sliding(x, _extents(weights, kernel_shape), strides, dilations, pads, auto_pad)
-    return _biased(ops.conv(x, weights, sliding, group), bias)
+    sliding = sliding_of(
+        x, window_extents(weights, kernel_shape), strides, dilations, pads, auto_pad
+    )
+    return with_bias(ops.conv(x, weights, sliding, group), bias)
 
 
 @operator("ConvTranspose")
@@ -75,8 +77,8 @@ def conv_transpose(
 ) -> Value:
     """Odd padding is split as opset 11 says. The text before it contradicts itself."""
     is_same = auto_pad in ("SAME_UPPER", "SAME_LOWER")
-    extents = _extents(weights, kernel_shape)
-    sliding = _sliding(x, extents, strides, dilations, pads, "VALID" if is_same else auto_pad)
+    extents = window_extents(weights, kernel_shape)
+    sliding = sliding_of(x, extents, strides, dilations, pads, "VALID" if is_same else auto_pad)
     spans, rank = sliding.window(x, first_axis=2).spans, len(extents)
     if len(output_padding) not in (0, rank) or len(output_shape) not in (0, rank, rank + 2):
         raise ShapeError(f"the output's padding or shape does not match {describe(x.shape)}")
@@ -91,10 +93,10 @@ def conv_transpose(
             after = total - before
         padding.append((before, after - extra))
     sliding = replace(sliding, padding=tuple(padding))
-    return _biased(ops.conv_transpose(x, weights, sliding, group), bias)
+    return with_bias(ops.conv_transpose(x, weights, sliding, group), bias)
 
 
-def _extents(weights: Value, kernel_shape: Ints) -> Ints:
+def window_extents(weights: Value, kernel_shape: Ints) -> Ints:
     extents = [int(size) for size in weights.shape[2:]]
     if kernel_shape and list(kernel_shape) != extents:
         raise ShapeError(
@@ -103,7 +105,7 @@ def _extents(weights: Value, kernel_shape: Ints) -> Ints:
     return extents
 
 
-def _biased(x: Value, bias: Value | None) -> Value:
+def with_bias(x: Value, bias: Value | None) -> Value:
     return x if bias is None else x + along_channels(bias, x)
 
 
@@ -120,7 +122,7 @@ def max_pool(
     storage_order: int = 0,
     strides: Ints = (),
 ) -> list[Value]:
-    sliding = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding = sliding_of(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if outputs < 2:
         return [ops.max_pool(x, sliding)]
     indices, space = ops.max_pool_indices(x, sliding), x.shape[2:]
@@ -151,7 +153,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    sliding = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding = sliding_of(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return ops.average_pool(x, sliding, count_padding=bool(count_include_pad))
 
 
@@ -167,7 +169,7 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    sliding = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding = sliding_of(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return ops.lp_pool(x, sliding, p)
 
 

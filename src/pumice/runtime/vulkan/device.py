@@ -81,4 +81,4 @@ class VulkanDevice:
 
     def record(self, levels: Sequence[Level]) -> Recording:
         self.require()
-        return VulkanRecording(self._recorder, levels)
+        return VulkanRecording(self._recorder, levels, self.features.multiprocessors)

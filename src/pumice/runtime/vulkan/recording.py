@@ -1,4 +1,4 @@
-"""Command buffers: recorded once, replayed with one submit."""
+"""Command buffers: recorded once, replayed with one submit unless they are long."""
 
 import struct
 import threading
@@ -18,6 +18,8 @@ _WRITES = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
 _READS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _ADDRESS = struct.Struct("Q")
+_WORK_OF_A_SUBMIT = 4 * 10**9  # for each multiprocessor: a fifth of a second on a slow one
+_MOST_COMMANDS = 50_000
 
 
 class Recorder:
@@ -45,6 +47,32 @@ class Recorder:
 
 
 class VulkanRecording:
+    """A display's driver resets the device when one submit takes about two seconds."""
+
+    def __init__(self, recorder: Recorder, levels: Sequence[Level], multiprocessors: int) -> None:
+        most = _WORK_OF_A_SUBMIT * multiprocessors
+        parts: list[list[list[Dispatch | Copy]]] = [[]]
+        work = 0
+        for level in levels:
+            parts[-1].append([])
+            for command in level:
+                cost = most // _MOST_COMMANDS + (
+                    command.work if isinstance(command, Dispatch) else 0
+                )
+                if work and work + cost > most:
+                    parts[-1] = [level for level in parts[-1] if level]
+                    parts.append([[]])
+                    work = 0
+                parts[-1][-1].append(command)
+                work += cost
+        self._submits = [_Submit(recorder, part) for part in parts]
+
+    def run(self) -> None:
+        for submit in self._submits:
+            submit.run()
+
+
+class _Submit:
     def __init__(self, recorder: Recorder, levels: Sequence[Level]) -> None:
         self._recorder, self._queue = recorder, recorder.queue
         self._alive: set[Buffer] = set()
