@@ -49,9 +49,10 @@ def test_conv_transpose_doubles_a_length(profile):
 
 
 def test_no_pooling_window_starts_in_the_end_padding(profile):
-    body = "y = MaxPool<kernel_shape = [3], strides = [3], pads = [1, 1], ceil_mode = 1>(x)"
-    x = floats(1, 2, 3, 6, 5).reshape(1, 1, 5)
-    assert run(body, profile, {"x": x}).tolist() == [[[2, 6]]]
+    body = """y = MaxPool<kernel_shape = [3, 3, 3], strides = [3, 3, 3], pads = [1, 1, 1, 1, 1, 1],
+        ceil_mode = 1>(x)"""
+    y = run(body, profile, {"x": normal(1, 2, 3, 6, 5)})
+    assert y.shape == (1, 2, 2, 3, 2) and np.isfinite(y).all()
 
 
 def test_a_spelled_out_float16_layer_norm_with_deviations_near_800(profile):

@@ -9,7 +9,7 @@ from pumice.compiler.fusion import Group, base, is_scalar, is_stored
 from pumice.compiler.storage import Storage
 from pumice.core import algebra, dtypes
 from pumice.core.algebra import Index, Term, ravel, unravel
-from pumice.core.dtypes import FLOAT32, UINT32, DType, NDArray
+from pumice.core.dtypes import FLOAT32, UINT8, UINT32, DType, NDArray
 from pumice.core.sizes import Size, Sym, term, terms
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
@@ -176,10 +176,11 @@ class FormulaWriter:
         mask: int | None,
     ) -> Position:
         """Where `indices` lead in the first input of `value`, a gather or a scatter."""
-        stop, flag = axis + indices[0].ndim, self.slot(Flag(value, self._group.number))
-        picked = []
+        stop, picked = axis + indices[0].ndim, []
         for index, extent in zip(indices, terms(value.inputs[0].shape[axis:]), strict=False):
             raw = self.load(index, position[axis:stop], mask)
+            is_safe = index.dtype == UINT8 and algebra.is_below(255, extent)
+            flag = None if is_safe else self.slot(Flag(value, self._group.number))
             picked.append(algebra.of(Index(self.add(f.Checked(raw, extent, mask, flag)), extent)))
         return (*position[:axis], *picked, *position[stop:])
 

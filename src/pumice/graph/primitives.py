@@ -7,6 +7,7 @@ the working dtype, so 16-bit floats are rounded only where a `Cast` says so.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -486,6 +487,20 @@ class Fourier(Primitive):
         return spectrum.view(dtypes.FLOAT64).astype(inputs[0].dtype, copy=False)
 
 
+def _for_blas(left: NDArray, right: NDArray, depth: int) -> tuple[NDArray, NDArray]:
+    """Integers as floats where every sum is still exact: NumPy's own loop is very slow."""
+    if left.dtype.kind != "f":
+        bound = depth * math.prod(max(-int(x.min()), int(x.max())) for x in (left, right))
+        if bound < 2**53:
+            dtype = dtypes.FLOAT32 if bound < 2**24 else dtypes.FLOAT64
+            return left.astype(dtype), right.astype(dtype)
+    return left, right
+
+
+def _wrapped(total: NDArray, dtype: DType) -> NDArray:
+    return total if total.dtype == dtype else total.astype(dtypes.INT64).astype(dtype)
+
+
 @dataclass(frozen=True)
 class Matmul(Primitive):
     """[..., m, k] by [..., k, n], with the same leading axes."""
@@ -496,7 +511,8 @@ class Matmul(Primitive):
         return (*left.shape[:-1], right.shape[-1]), dtype
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
-        return np.matmul(*inputs)
+        left, right = _for_blas(*inputs, depth=inputs[0].shape[-1])
+        return _wrapped(left @ right, inputs[0].dtype)
 
 
 @dataclass(frozen=True)
@@ -512,7 +528,7 @@ class Conv(Primitive):
         return (x.shape[0], *self.window.counts(x.shape).values(), weights.shape[-1]), dtype
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
-        x, weights = inputs
+        x, weights = _for_blas(*inputs, depth=inputs[1][..., 0].size)
         windows = self.window.evaluate([x], resolve)
         *_, depth, features = weights.shape
         total = np.zeros((*windows.shape[: x.ndim - 1], features), x.dtype)
@@ -524,4 +540,4 @@ class Conv(Primitive):
             left = left.reshape(-1, self.groups, depth).swapaxes(0, 1)
             right = np.ascontiguousarray(right.reshape(depth, self.groups, -1).swapaxes(0, 1))
             total += (left @ right).swapaxes(0, 1).reshape(total.shape)
-        return total
+        return _wrapped(total, inputs[0].dtype)

@@ -58,7 +58,8 @@ class Checked:
     index: int
     extent: Term
     mask: int | None
-    slot: int
+    slot: int | None
+    """None where the index's type holds nothing out of range."""
 
 
 @dataclass(frozen=True)

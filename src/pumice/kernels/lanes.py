@@ -162,6 +162,8 @@ class Lanes:
     @pl.function
     def _check(self, step: f.Checked, index: Value, mask: Value) -> Value:
         size = pl.index(pl.size(step.extent))
+        if step.slot is None:
+            return index.cast(size.dtype)
         index = index if index.dtype.itemsize == 8 else index.cast(_signed(size).dtype)
         extent = size.cast(index.dtype)
         wrapped = pl.select(index < 0, index + extent, index)

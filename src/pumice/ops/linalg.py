@@ -16,7 +16,8 @@ def matmul(a: Value, b: Value) -> Value:
     """NumPy's: vectors are promoted, and the leading axes broadcast."""
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
         raise ShapeError(f"cannot multiply matrices {describe(a.shape)} and {describe(b.shape)}")
-    depth, rows, columns = a.shape[-1], a.shape[-2:-1], b.shape[1:][-1:]
+    rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
+    depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[-min(2, b.ndim)]
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape, width = (*batch, *rows, *columns), sizes.product(columns)
     if a.is_empty or b.is_empty:

@@ -68,7 +68,7 @@ def look_up(codes: Value, dtype: DType) -> Value:
     """
     with np.errstate(invalid="ignore"):
         table = np.arange(256, dtype=UINT8).view(dtype).astype(FLOAT32)
-    return gather(constant(table), [codes])
+    return gather(constant(table), [convert(codes, UINT8)])
 
 
 def encode(x: Value, dtype: DType, *, saturate: bool = True, rounding: Rounding = "up") -> Value:

@@ -53,7 +53,7 @@ def selu(
 
 @operator("Swish")
 def swish(x: Value, *, alpha: float = 1) -> Value:
-    return x * activation.sigmoid(x if alpha == 1 else x * alpha)
+    return activation.swish(x, alpha)
 
 
 @operator("HardSigmoid")
