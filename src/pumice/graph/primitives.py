@@ -487,7 +487,7 @@ class Fourier(Primitive):
         return spectrum.view(dtypes.FLOAT64).astype(inputs[0].dtype, copy=False)
 
 
-def _for_blas(left: NDArray, right: NDArray, depth: int) -> tuple[NDArray, NDArray]:
+def _for_blas(left: NDArray, right: NDArray, *, depth: int) -> tuple[NDArray, NDArray]:
     """Integers as floats where every sum is still exact: NumPy's own loop is very slow."""
     if left.dtype.kind != "f":
         bound = depth * math.prod(max(-int(x.min()), int(x.max())) for x in (left, right))
