@@ -9,7 +9,7 @@ import platformdirs
 from benchmarks import models
 from pumice.runtime import discovery
 
-SUITES = ("networks", "products", "overheads")
+SUITES = ("networks", "products", "operators", "speech", "overheads")
 
 
 def main():
@@ -18,6 +18,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--size", type=int, default=4096, help="of the square products")
+    parser.add_argument("--voice", type=Path, help="a piper voice's .onnx file, for speech")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--alone", action="store_true", help="time the networks without peers")
     cache = Path(platformdirs.user_cache_dir("pumice-benchmarks"))
@@ -28,7 +29,7 @@ def main():
     device = discovery.resolve(options.device)
     if device is discovery.CPU:
         parser.error("the benchmarks need a GPU; `pumice devices` says why there is none")
-    print(f"{device.name}, {device.driver}. Times of networks are medians, in milliseconds.")
+    print(f"{device.name}, {device.driver}. Times are medians, in milliseconds unless marked.")
     for suite in options.suites:
         print(flush=True)
         for number, row in enumerate(importlib.import_module(f"benchmarks.{suite}").run(options)):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from pumice.onnx import functions, operators, registry  # noqa: F401
 from tests.support.running import model
 
 ROOT = Path(__file__).parents[1]
@@ -30,8 +29,8 @@ def test_example(code, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def test_the_list_of_operators():
-    listed = (ROOT / "docs/onnx.md").read_text("utf-8").split("From opset 7 on:\n\n")[1]
-    assert re.findall(r"\w+", listed.split("\n\n")[0]) == sorted(
-        {*registry.HANDLERS, *functions.BY_BODY}
+def test_the_table_of_operators_is_current():
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "tools/generate_operators.py"], text=True
     )
+    assert (ROOT / "docs/operators.md").read_text("utf-8") == printed

@@ -93,8 +93,9 @@ def test_positions_past_32_bits_in_a_view_that_is_never_stored():
         np.testing.assert_array_equal(result, x[0, indices % 10_007])
 
 
-def test_tensors_of_over_4_gib_and_over_2_to_the_32_elements():
-    rows, columns = 2**16 + 9, 2**16 + 3
+@pytest.mark.parametrize("rows", [2**15 + 2**14, 2**16 + 9], ids=["3 GiB", "over 4 GiB"])
+def test_tensors_of_over_2_to_the_31_elements(rows):
+    columns = 2**16 + 3
     features, memory = devices.real().features, devices.real().info.memory
     if features.max_allocation < rows * columns or memory < 4 * rows * columns:
         pytest.skip("this device cannot hold such a tensor")

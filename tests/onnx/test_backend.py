@@ -54,7 +54,7 @@ def test_run_node():
     assert_close(backend.run_node(old, [A], opset_version=11)[0], A[None])
     info = [(np.dtype(np.float32), (3, 4))]
     assert_close(backend.run_node(make_node("Neg", ["a"], ["y"]), A, outputs_info=info)[0], -A)
-    with pytest.raises(pumice.InputError, match="outputs_info"):
+    with pytest.raises(pumice.UnsupportedError, match="Unknown"):
         backend.run_node(make_node("Unknown", ["a"], ["y"], domain="com.example"), [A])
 
 

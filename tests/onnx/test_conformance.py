@@ -13,23 +13,20 @@ from tests.onnx import unpassed
 from tests.support.running import reference, session
 
 
-def is_numeric(info):
-    return info.type.tensor_type.elem_type not in (
-        onnx.TensorProto.UNDEFINED,
-        onnx.TensorProto.STRING,
-    )
-
-
 def collect():
+    """Those whose inputs and outputs are numeric tensors, and those with containers of them."""
     with warnings.catch_warnings(action="ignore"):
         found = collect_testcases()
-    numeric = (
-        c for c in found if all(map(is_numeric, [*c.model.graph.input, *c.model.graph.output]))
-    )
-    return {case.name.removeprefix("test_"): case for case in numeric}
+    plain, contained = {}, {}
+    for case in found:
+        types = [info.type for info in (*case.model.graph.input, *case.model.graph.output)]
+        if not any(f"elem_type: {onnx.TensorProto.STRING}\n" in str(type_) for type_ in types):
+            kind = plain if all(type_.HasField("tensor_type") for type_ in types) else contained
+            kind[case.name.removeprefix("test_")] = case
+    return plain, contained
 
 
-CASES = collect()
+CASES, WITH_CONTAINERS = collect()
 IS_OLD = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
 
 
@@ -39,8 +36,8 @@ def as_array(data):
     )
 
 
-def parts(case):
-    inputs, outputs = ([*map(as_array, data)] for data in case.data_sets[0])
+def parts(case, convert=as_array):
+    inputs, outputs = ([*map(convert, data)] for data in case.data_sets[0])
     feeds = {info.name: x for info, x in zip(case.model.graph.input, inputs, strict=True)}
     return case.model.SerializeToString(), feeds, outputs
 
@@ -86,6 +83,24 @@ def test_what_is_listed_as_off_is_so_in_onnxruntime_too(name):
     for results in (session(source, "cpu").run(None, feeds), reference(source, feeds)):
         with pytest.raises(AssertionError):
             compare(results[0], outputs[0], CASES[name])
+
+
+def as_object(data):
+    return data and [*map(as_array, data)] if isinstance(data, list | None) else as_array(data)
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+@pytest.mark.parametrize("name", sorted(WITH_CONTAINERS))
+def test_node_with_sequences_or_optionals(name, profile):
+    case = WITH_CONTAINERS[name]
+    source, feeds, outputs = parts(case, as_object)
+    for result, expected in zip(session(source, profile).run(None, feeds), outputs, strict=True):
+        assert type(result) is type(expected)
+        for pair in zip(
+            *(x if isinstance(x, list) else [x] for x in (result, expected)), strict=True
+        ):
+            assert pair[0].shape == pair[1].shape
+            compare(*pair, case)
 
 
 def test_at_least_95_in_100_pass():

@@ -81,3 +81,8 @@ def test_an_lstm_from_onnxruntimes_dynamic_quantiser(profile, per_channel, tmp_p
     assert b"DynamicQuantizeLSTM" in source
     for pair in zip(session(source, profile).run(None, call), reference(source, call), strict=True):
         assert_close(*pair)
+
+
+def test_a_sequence_too_long_to_record_is_refused_at_once():
+    with pytest.raises(pumice.UnsupportedError, match="RNN node 'y': its steps come to over"):
+        session(layer("RNN", "layout = 0", 1), "gpu").run(None, feeds(600_000, 1))

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import pumice
@@ -223,3 +224,25 @@ def test_external_weights(tmp_path):
     (store / "w.bin").write_bytes(bytes(10))
     with pytest.raises(pumice.ModelError, match=r"'table' is not a float32\[10, 4\].*too short"):
         load(folder / "m.onnx")
+
+
+def test_an_output_that_is_added_by_name_alone():
+    proto = onnx.load_from_string(model("(float[2] x) => (float[2] y) { t = Neg(x) y = Abs(t) }"))
+    proto.graph.output.add(name="t")
+    loaded = session(proto.SerializeToString(), "cpu")
+    assert (loaded.get_outputs()[1].type, loaded.get_outputs()[1].shape) == ("tensor(float)", [2])
+    assert loaded.run(["t"], {"x": [1.0, -2.0]})[0].tolist() == [-1, 2]
+
+
+def test_sequences_are_lists_and_an_optional_may_be_left_out():
+    text = """(seq(float[n]) xs, optional(float[2]) extra) => (seq(float[n]) ys, bool has) {
+        has = OptionalHasElement(extra)
+        ys = SequenceErase(xs)
+    }"""
+    loaded, peer = session(model(text), "cpu"), onnxruntime.InferenceSession(model(text))
+    assert [x.type for x in loaded.get_inputs()] == [x.type for x in peer.get_inputs()]
+    (kept,), has = loaded.run(None, {"xs": [normal(3), normal(5)]})
+    assert np.array_equal(kept, normal(3)) and not has
+    assert loaded.run(None, {"xs": [normal(3)], "extra": normal(2)}) == [[], True]
+    with pytest.raises(pumice.InputError, match="'xs' must be a list of float32"):
+        loaded.run(None, {"xs": normal(3)})

@@ -34,6 +34,7 @@ DISPUTED = {"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_
 
 # These pass. Before 1.24 they expected other values, so there they are compared with onnxruntime.
 CORRECTED = {
+    "maxunpool_export_with_output_shape",
     "resize_downsample_scales_cubic_align_corners",
     "resize_downsample_scales_linear_align_corners",
 }

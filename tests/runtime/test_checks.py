@@ -56,7 +56,7 @@ def test_a_write_past_a_tensor_is_caught(levels):
         [
             c._replace(regions=[*map(shrunk, c.regions)])
             if isinstance(c, Dispatch)
-            else Copy(*map(shrunk, c))
+            else Copy(*map(shrunk, c[:2]))
             for c in level
         ]
         for level in levels

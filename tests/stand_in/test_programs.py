@@ -50,7 +50,7 @@ def python(tmp_path, monkeypatch):
     Path("app").mkdir(), Path("hide").mkdir()
     Path("hide/sitecustomize.py").write_text(HIDE)
     monkeypatch.setenv("PUMICE_DEVICE", "cpu")
-    monkeypatch.setenv("PYTHONPATH", str(Path(pumice.__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(pumice.__file__).parents[1]), prepend=os.pathsep)
 
     def run(code, *arguments, has_real=True, status=0, **variables):
         Path("app/main.py").write_text(WHERE + textwrap.dedent(code))

@@ -41,15 +41,20 @@ def open_session(
     while True:
         try:
             with progress(f"Loading {path.name}"):
-                return pumice.InferenceSession(
+                session = pumice.InferenceSession(
                     path, device=device, precision=precision.value, optimize=optimize
                 )
+            break
         except MissingWeightsError as missing:
             weights = posixpath.join(posixpath.dirname(model), missing.location)
             if not model.startswith(_HUB) or weights in fetched:
                 raise
             fetched.add(weights)
             _download(weights)
+    for port in (*session._model.inputs, *session._model.outputs):
+        if not port.is_tensor:
+            raise UnsupportedError(f"{port.name!r} is not a tensor: run this model from Python")
+    return session
 
 
 def _download(name: str) -> Path:

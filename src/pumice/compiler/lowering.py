@@ -47,6 +47,7 @@ class Loop:
     repeat: Repeat
     buffers: tuple[Tensor, ...]
     picks: tuple[int, ...]
+    origin: str
 
 
 def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -> list[Step | Loop]:
@@ -78,7 +79,8 @@ def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -
 def _loop(repeat: Repeat, group: Group) -> Loop:
     anchor, *picks = group.members
     tensors = (Tensor(base(value), value.dtype) for value in (*anchor.inputs, *picks))
-    return Loop(repeat, tuple(tensors), tuple(cast(Pick, x.primitive).position for x in picks))
+    positions = (cast(Pick, pick.primitive).position for pick in picks)
+    return Loop(repeat, tuple(tensors), tuple(positions), anchor.origin)
 
 
 def _axes(**extents: Term) -> tuple[list[Index], list[Term]]:

@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 from pumice.compiler.lowering import Loop, Step
 from pumice.compiler.plan import Call, Chosen, Plan
 from pumice.core import algebra
+from pumice.core.errors import UnsupportedError
 from pumice.core.ranges import Ranges, aligned
 from pumice.core.sizes import Bindings, term
 from pumice.graph.value import Value
@@ -17,6 +18,7 @@ from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Region
 Block = tuple[Place, int]
 
 _BLOCK_BYTES = 1 << 30
+_MOST_STEPS = 1_000_000
 
 
 class Task(NamedTuple):
@@ -67,6 +69,17 @@ class Arena:
         self._ranges[block].give_back(offset, self._lengths[tensor])
 
 
+def _count_steps(plan: Plan, bindings: Bindings) -> int:
+    total = len(plan.steps)
+    for loop, body in plan.bodies.items():
+        total += algebra.evaluate(term(loop.repeat.count), bindings) * _count_steps(body, bindings)
+        if total > _MOST_STEPS:
+            raise UnsupportedError(
+                f"{loop.origin}: its steps come to over {_MOST_STEPS:,} kernels, too many to record"
+            )
+    return total
+
+
 class Schedule:
     """`lent` names the inputs that are on the device already, and `resident` the outputs that stay.
 
@@ -86,6 +99,7 @@ class Schedule:
         self._born: dict[int, int] = {}
         self._written: dict[int, int] = {}
         self._last_used: dict[int, int] = {}
+        _count_steps(plan, bindings)
         sized = self._size(plan)
 
         results = [(i, n) for i, n in enumerate(plan.results) if n is not None]

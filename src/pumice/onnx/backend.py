@@ -96,18 +96,7 @@ def run_node(
             output.CopyFrom(_declared(output.name, dtype, None))
     imports = [helper.make_opsetid(*entry) for entry in versions.items()]
     model = helper.make_model(graph, opset_imports=imports)
-    return run_model(model if outputs_info else _with_types(model), feed, device, **kwargs)
-
-
-def _with_types(model: onnx.ModelProto) -> onnx.ModelProto:
-    reason = "ONNX does not know the operator"
-    try:
-        model = onnx.shape_inference.infer_shapes(model, strict_mode=True)
-    except onnx.shape_inference.InferenceError as error:
-        reason = str(error).strip()
-    if not all(output.type.ListFields() for output in model.graph.output):
-        raise InputError(f"the outputs' dtypes cannot be inferred, so give outputs_info: {reason}")
-    return model
+    return run_model(model, feed, device, **kwargs)
 
 
 def _declared(name: str, dtype: Any, shape: Sequence[int] | None) -> onnx.ValueInfoProto:

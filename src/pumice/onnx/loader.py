@@ -1,18 +1,21 @@
 """Reads an ONNX file."""
 
+import contextlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from pumice.compiler import Parameter
 from pumice.core.errors import InputError, MissingFileError, ModelError, UnsupportedError
 from pumice.core.text import printable
 from pumice.onnx import functions
 from pumice.onnx.graphs import Graph, Reader
-from pumice.onnx.tensors import WeightFiles, dtype_of
+from pumice.onnx.ports import Port, read_port
+from pumice.onnx.tensors import WeightFiles
 
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_FILE = 2**31  # protobuf's own limit; larger models keep their weights in other files
@@ -33,13 +36,17 @@ class Metadata:
 
 @dataclass(frozen=True)
 class Model:
-    inputs: tuple[Parameter, ...]
-    overridable: tuple[Parameter, ...]
+    inputs: tuple[Port, ...]
+    overridable: tuple[Port, ...]
     """The inputs that have an initialiser, and need no feed."""
-    outputs: tuple[Parameter, ...]
+    outputs: tuple[Port, ...]
     graph: Graph
     metadata: Metadata
     files: WeightFiles
+
+    @cached_property
+    def gives_tensors(self) -> bool:
+        return all(port.is_tensor for port in self.outputs)
 
 
 def load(source: str | os.PathLike[str] | bytes) -> Model:
@@ -59,8 +66,8 @@ def load(source: str | os.PathLike[str] | bytes) -> Model:
         inputs = [info for info in proto.graph.input if info.name not in graph.initializers]
         # Before version 4 of the format, every initialiser had to be listed as an input.
         defaults = [info for info in proto.graph.input if info.name in graph.initializers]
-        declared = inputs, defaults if proto.ir_version >= 4 else [], proto.graph.output
-        required, overridable, outputs = (tuple(map(_parameter, infos)) for infos in declared)
+        declared = inputs, defaults if proto.ir_version >= 4 else [], _outputs(proto)
+        required, overridable, outputs = (tuple(map(read_port, infos)) for infos in declared)
         return Model(required, overridable, outputs, graph, _metadata(proto), files)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"{name}: {error}") from None
@@ -104,20 +111,11 @@ def _parse(name: str, data: bytes) -> onnx.ModelProto:
     return proto
 
 
-def _parameter(info: onnx.ValueInfoProto) -> Parameter:
-    if not isinstance(info.name, str):  # protobuf gives bytes for what is not UTF-8
-        raise ModelError(f"the name {info.name!r} is damaged")
-    if not info.type.HasField("tensor_type"):
-        kind = info.type.WhichOneof("value")
-        if kind is None:
-            raise ModelError(f"{info.name!r} has no type")
-        raise UnsupportedError(f"{info.name!r} is a {kind.removesuffix('_type')}, not a tensor")
-    tensor = info.type.tensor_type
-
-    def size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return int(dim.dim_value)
-        return None if dim.dim_param in ("", "?") else str(dim.dim_param)
-
-    shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Parameter(info.name, dtype_of(tensor.elem_type), shape)
+def _outputs(proto: onnx.ModelProto) -> Sequence[onnx.ValueInfoProto]:
+    """People add outputs by name alone, to look inside a model."""
+    if not all(info.type.WhichOneof("value") for info in proto.graph.output):
+        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            inferred = onnx.shape_inference.infer_shapes(proto).graph
+            known = {x.name: x for x in (*inferred.output, *inferred.value_info, *inferred.input)}
+            return [x if x.type.WhichOneof("value") else known[x.name] for x in proto.graph.output]
+    return proto.graph.output

@@ -4,33 +4,22 @@ import copy
 import itertools
 import os
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from pumice.compiler import Function, Options, Parameter, Precision, Report, runner
-from pumice.core import dtypes
-from pumice.core.dtypes import NDArray
-from pumice.core.errors import Error, InputError, UnsupportedError
+from pumice.core.errors import InputError, UnsupportedError
 from pumice.onnx.loader import Metadata, load
-from pumice.onnx.tensors import type_name
+from pumice.onnx.ports import Count, NodeArg, Port, gathered, tensor_count
 from pumice.onnx.translate import ENTROPY, entropy, translate
 from pumice.runtime import discovery
-from pumice.runtime.arrays import Data, DeviceArray, held
+from pumice.runtime.arrays import Data, held
 from pumice.runtime.device import DeviceInfo
 
-
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or an output, as onnxruntime describes one."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-    """A size that varies is its name, or None. A shape of unknown rank is empty."""
+_MOST_FUNCTIONS = 16
 
 
 class InferenceSession:
@@ -60,8 +49,8 @@ class InferenceSession:
         self._device = discovery.resolve(device, warn=True)
         self._names = tuple(output.name for output in self._model.outputs)
         self._runner = runner(discovery.open_device(self._device), options)
-        self._functions: dict[tuple[Parameter, ...], Function] = {}
-        """By the initialisers that the feed overrides."""
+        self._functions: dict[Hashable, Function] = {}
+        """By the initialisers that the feed overrides, and the lengths of its sequences."""
 
     @property
     def device(self) -> DeviceInfo:
@@ -69,14 +58,14 @@ class InferenceSession:
         return self._device
 
     def get_inputs(self) -> list[NodeArg]:
-        return [_describe(parameter) for parameter in self._model.inputs]
+        return [port.describe() for port in self._model.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_describe(parameter) for parameter in self._model.outputs]
+        return [port.describe() for port in self._model.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that a feed may leave out."""
-        return [_describe(parameter) for parameter in self._model.overridable]
+        return [port.describe() for port in self._model.overridable]
 
     def get_modelmeta(self) -> Metadata:
         return copy.deepcopy(self._model.metadata)
@@ -86,12 +75,15 @@ class InferenceSession:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: None = None,
-    ) -> list[NDArray]:
-        """The named outputs, or all of them for None, as new arrays."""
+    ) -> list[Any]:
+        """The named outputs, or all of them for None, as new arrays. A sequence is a list."""
         if run_options is not None:
             raise UnsupportedError("run_options must be None")
         function, arrays = self._bind(input_feed)
-        return cast(list[NDArray], function(self._select(output_names), arrays))
+        results = function(self._select(output_names), arrays)
+        if self._model.gives_tensors:
+            return results
+        return gathered(np.asarray(results.pop()).tolist(), iter(results))
 
     def run_on_device(
         self,
@@ -101,6 +93,8 @@ class InferenceSession:
         download: Sequence[str] = (),
     ) -> list[Any]:
         """Like `run`, but each output is a `DeviceArray`, unless `download` names it."""
+        if not self._model.gives_tensors:
+            raise UnsupportedError("sequences and optionals cannot stay on the device")
         selection, wanted = self._select(output_names), self._select(download) if download else ()
         function, arrays = self._bind(input_feed)
         resident = frozenset(i for i, name in enumerate(selection) if name not in wanted)
@@ -128,67 +122,42 @@ class InferenceSession:
             raise InputError(
                 f"inputs must be a dict of names and arrays, got {type(feed).__name__}"
             )
-        overridden = tuple(parameter for parameter in model.overridable if parameter.name in feed)
-        parameters = (*model.inputs, *overridden)
-        if len(feed) != len(parameters) or any(p.name not in feed for p in parameters):
-            raise self._mismatch(feed, parameters)
-        arrays = [_checked(parameter, feed[parameter.name]) for parameter in parameters]
+        overridden = tuple(port for port in model.overridable if port.name in feed)
+        ports = (*model.inputs, *overridden)
+        self._check_names(feed, ports)
+        arrays: list[Data] = []
+        counts = tuple([port.take(feed.get(port.name), arrays) for port in ports])
         if self._runner.device is None:  # a GPU has its own copy of the weights
             model.files.verify()
         if model.graph.is_random:
             arrays.append(entropy(self._seed, next(self._calls)))
-        if overridden not in self._functions:
-            build = partial(translate, model, [parameter.name for parameter in parameters])
-            everything = [*parameters, ENTROPY][: len(arrays)]
-            self._functions.setdefault(overridden, Function(build, everything, self._runner))
-        return self._functions[overridden], arrays
+        function = self._functions.get((overridden, counts))
+        return function or self._new_function(overridden, counts), arrays
 
-    def _mismatch(self, feed: Mapping[str, Any], parameters: Sequence[Parameter]) -> Error:
-        names = [parameter.name for parameter in parameters]
-        if unknown := [name for name in feed if name not in names]:
-            if unknown[0] in self._model.graph.initializers:
-                return UnsupportedError(
-                    f"{unknown[0]!r} is a weight that the model does not offer as an input, "
+    def _new_function(self, overridden: tuple[Port, ...], counts: tuple[Count, ...]) -> Function:
+        given = dict(zip((*self._model.inputs, *overridden), counts, strict=True))
+        parameters: list[Parameter] = [x for x, n in given.items() for _ in range(tensor_count(n))]
+        parameters += [ENTROPY] * self._model.graph.is_random
+        function = Function(partial(translate, self._model, given), parameters, self._runner)
+        # A new dict, since other threads read this one.
+        recent = list(self._functions.items())[1 - _MOST_FUNCTIONS :]
+        self._functions = {**dict(recent), (overridden, counts): function}
+        return function
+
+    def _check_names(self, feed: Mapping[str, Any], ports: Sequence[Port]) -> None:
+        absent = [port for port in ports if port.name not in feed]
+        if len(feed) + len(absent) > len(ports):
+            names = [port.name for port in ports]
+            unknown = next(name for name in feed if name not in names)
+            if unknown in self._model.graph.initializers:
+                raise UnsupportedError(
+                    f"{unknown!r} is a weight that the model does not offer as an input, "
                     "so a feed cannot override it"
                 )
-            return InputError(f"the model has no input {unknown[0]!r}; it has {_listed(names)}")
-        missing = ", ".join(f"{p.name!r} ({p})" for p in parameters if p.name not in feed)
-        return InputError(f"no value was given for input {missing}")
+            raise InputError(f"the model has no input {unknown!r}; it has {_listed(names)}")
+        if absent and (missing := [f"{x.name!r} ({x})" for x in absent if not x.is_optional]):
+            raise InputError(f"no value was given for input {', '.join(missing)}")
 
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names)) or "none"
-
-
-def _describe(parameter: Parameter) -> NodeArg:
-    return NodeArg(parameter.name, type_name(parameter.dtype), list(parameter.shape or ()))
-
-
-def _checked(parameter: Parameter, given: Any) -> Data:
-    array: Data = given if type(given) in (np.ndarray, DeviceArray) else _as_array(parameter, given)
-    if not array.dtype.isnative:
-        array = np.asarray(array, array.dtype.newbyteorder("="))
-    declared = array.shape if parameter.shape is None else parameter.shape
-    fits = declared == array.shape or (
-        len(declared) == array.ndim
-        and all(a == b for a, b in zip(declared, array.shape, strict=True) if isinstance(a, int))
-    )
-    if array.dtype != parameter.dtype or not fits:
-        found = f"{array.dtype} {list(array.shape)}"
-        raise InputError(f"input {parameter.name!r} must be {parameter}, got {found}")
-    return array
-
-
-def _as_array(parameter: Parameter, given: Any) -> NDArray:
-    """Python's own numbers have no dtype, so they take the input's where it holds them."""
-    try:
-        array = np.asarray(given)
-        if isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic):
-            kinds = "biuf" if dtypes.is_float(parameter.dtype) else "biu"
-            if not array.size or array.dtype.kind in kinds:
-                converted = array.astype(parameter.dtype)
-                if dtypes.is_float(parameter.dtype) or np.array_equal(converted, array):
-                    return converted
-        return array
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"input {parameter.name!r} is not an array: {error}") from None

@@ -10,14 +10,15 @@ import numpy as np
 
 from pumice import ops
 from pumice.compiler import Parameter
-from pumice.core.dtypes import UINT32, NDArray
+from pumice.core.dtypes import INT64, UINT32, NDArray
 from pumice.core.errors import Error, ModelError, UnsupportedError
 from pumice.graph.host import keeping
 from pumice.graph.value import Value, originating
 from pumice.onnx import registry
-from pumice.onnx.containers import Object, tensors_in
+from pumice.onnx.containers import Nothing, Object, Tensors, tensors_in
 from pumice.onnx.graphs import Graph, Node
 from pumice.onnx.loader import Model
+from pumice.onnx.ports import NOTHING, TENSOR, Count, Port, gathered
 from pumice.ops.random import Stream
 
 ENTROPY = Parameter("entropy", UINT32, (4,))
@@ -39,22 +40,41 @@ def entropy(seed: int, call: int) -> NDArray:
 
 
 def translate(
-    model: Model, names: Sequence[str], selection: tuple[str, ...], inputs: list[Value]
+    model: Model, given: Mapping[Port, Count], selection: tuple[str, ...], inputs: list[Value]
 ) -> list[Value]:
-    """The outputs that `selection` names. `names` are those of `inputs`."""
+    """The tensors of the outputs that `selection` names.
+
+    If the model has outputs other than tensors, the `Count` of each follows.
+    """
     model.files.verify()
     stream = None
     if model.graph.is_random:
         low, high, call = (ops.take(inputs[-1], ops.constant(i), 0) for i in range(3))
         stream = Stream((low, high), call, ops.constant(0, UINT32))
-    results = run(model.graph, selection, dict(zip(names, inputs, strict=False)), stream)
-    declared, tensors = {output.name: output.dtype for output in model.outputs}, []
-    for name, result in zip(selection, results, strict=True):
-        if not isinstance(result, Value) or result.dtype != declared[name]:
-            found = result.dtype if isinstance(result, Value) else "no tensor"
-            raise ModelError(f"output {name!r} is declared {declared[name]}, but is {found}")
-        tensors.append(result)
-    return tensors
+    feeds: dict[str, Object] = {
+        port.name: Tensors(tuple(item)) if isinstance(item, list) else item or Nothing()
+        for port, item in zip(given, gathered([*given.values()], iter(inputs)), strict=True)
+    }
+    results, ports = run(model.graph, selection, feeds, stream), {x.name: x for x in model.outputs}
+    counts = [_count(ports[name], item) for name, item in zip(selection, results, strict=True)]
+    tensors = [tensor for result in results for tensor in tensors_in(result)]
+    return tensors if model.gives_tensors else [*tensors, ops.constant(counts, INT64)]
+
+
+def _count(port: Port, result: Object) -> Count:
+    for tensor in tensors_in(result):
+        if tensor.dtype != port.dtype:
+            raise ModelError(
+                f"output {port.name!r} is declared {port.dtype}, but is {tensor.dtype}"
+            )
+    match result:
+        case Value() if not port.is_sequence:
+            return TENSOR
+        case Tensors(items) if port.is_sequence:
+            return len(items)
+        case Nothing() if port.is_optional:
+            return NOTHING
+    raise ModelError(f"output {port.name!r} is not the {port.describe().type} that it is declared")
 
 
 def run(

@@ -3,7 +3,7 @@
 from functools import partial as _partial
 
 from pumice.onnx.loader import Metadata as ModelMetadata
-from pumice.onnx.session import NodeArg
+from pumice.onnx.ports import NodeArg
 from pumice.onnxruntime import capi
 from pumice.onnxruntime.binding import IOBinding
 from pumice.onnxruntime.environment import (

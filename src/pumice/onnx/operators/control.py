@@ -20,7 +20,7 @@ from pumice.onnx.tensors import dtype_of
 from pumice.ops import Value
 from pumice.ops.shaping import flip, move_axis, stack
 
-_MOST_RECORDED = 4096  # a longer Loop is driven by the host, where Ctrl-C can stop it
+_MOST_RECORDED = 4096  # a longer loop is driven by the host, where Ctrl-C can stop it
 _MOST_UNROLLED = 10_000
 
 _Results = tuple[Sequence[Object], list[Value]]
@@ -45,8 +45,7 @@ def loop(
     def turn(body: Subgraph, number: Value, states: Sequence[Any], _: object) -> list[Any]:
         return body(ops.cast(number, INT64), true, *states)
 
-    is_short = count is not None and count <= _MOST_RECORDED
-    finals, stacks = _run(body, turn, count, states, [], recorded=is_short)
+    finals, stacks = _run(body, turn, count, states, [])
     return [*finals, *stacks]
 
 
@@ -77,7 +76,7 @@ def scan(
         )
         return [ops.constant(True), *body(*states, *items)]
 
-    finals, stacks = _run(body, turn, count, states, scanned, recorded=True)
+    finals, stacks = _run(body, turn, count, states, scanned)
     for i, backwards in enumerate(scan_output_directions):
         stacks[i] = flip(stacks[i], 0) if backwards else stacks[i]
     for i, axis in enumerate(scan_output_axes):
@@ -117,8 +116,6 @@ def _run(
     count: Size | None,
     states: Sequence[Object],
     scanned: Sequence[Value],
-    *,
-    recorded: bool,
 ) -> _Results:
     """In the fastest way that the body allows."""
     if count == 0:
@@ -126,7 +123,7 @@ def _run(
     context = body.context
     if not _are_tensors(states) or not _are_tensors(context):
         return _unrolled(body, turn, count, states, scanned)
-    if recorded and count is not None:
+    if count is not None and count <= _MOST_RECORDED:
         try:
             return _recorded(body, turn, count, states, scanned)
         except VariesError:

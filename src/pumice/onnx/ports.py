@@ -1,0 +1,124 @@
+"""A model's inputs and outputs: what it declares of them, and what a caller may give."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import onnx
+
+from pumice.compiler import Parameter
+from pumice.core import dtypes
+from pumice.core.dtypes import NDArray
+from pumice.core.errors import InputError, ModelError, UnsupportedError
+from pumice.onnx.tensors import dtype_of, type_name
+from pumice.runtime.arrays import Data, DeviceArray
+
+T = TypeVar("T")
+Count: TypeAlias = int
+"""How a value is made of tensors: the length of a sequence, or one of these two."""
+TENSOR, NOTHING = -1, -2
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output, as onnxruntime describes one."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+    """A size that varies is its name, or None. A shape of unknown rank is empty."""
+
+
+@dataclass(frozen=True)
+class Port(Parameter):
+    """Its dtype and shape are those of each tensor in it."""
+
+    is_sequence: bool = False
+    is_optional: bool = False
+
+    @property
+    def is_tensor(self) -> bool:
+        return not self.is_sequence and not self.is_optional
+
+    def describe(self) -> NodeArg:
+        kind = f"seq({type_name(self.dtype)})" if self.is_sequence else type_name(self.dtype)
+        shape = [] if self.is_sequence else list(self.shape or ())
+        return NodeArg(self.name, f"optional({kind})" if self.is_optional else kind, shape)
+
+    def take(self, given: Any, arrays: list[Data]) -> Count:
+        """Check `given`, and add its tensors to `arrays`."""
+        if given is None and self.is_optional:
+            return NOTHING
+        if not self.is_sequence:
+            arrays.append(self._checked(given))
+            return TENSOR
+        if not isinstance(given, list | tuple):
+            raise InputError(f"input {self.name!r} must be a list of {self}")
+        arrays += map(self._checked, given)
+        return len(given)
+
+    def _checked(self, given: Any) -> Data:
+        array: Data = given if type(given) in (np.ndarray, DeviceArray) else self._as_array(given)
+        if not array.dtype.isnative:
+            array = np.asarray(array, array.dtype.newbyteorder("="))
+        declared = array.shape if self.shape is None else self.shape
+        fits = declared == array.shape or (
+            len(declared) == array.ndim
+            and all(
+                a == b for a, b in zip(declared, array.shape, strict=True) if isinstance(a, int)
+            )
+        )
+        if array.dtype != self.dtype or not fits:
+            found = f"{array.dtype} {list(array.shape)}"
+            raise InputError(f"input {self.name!r} must be {self}, got {found}")
+        return array
+
+    def _as_array(self, given: Any) -> NDArray:
+        """Python's own numbers have no dtype, so they take the input's where it holds them."""
+        try:
+            array = np.asarray(given)
+            if isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic):
+                kinds = "biuf" if dtypes.is_float(self.dtype) else "biu"
+                if not array.size or array.dtype.kind in kinds:
+                    converted = array.astype(self.dtype)
+                    if dtypes.is_float(self.dtype) or np.array_equal(converted, array):
+                        return converted
+            return array
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"input {self.name!r} is not an array: {error}") from None
+
+
+def tensor_count(count: Count) -> int:
+    return {TENSOR: 1, NOTHING: 0}.get(count, count)
+
+
+def gathered(counts: Sequence[Count], tensors: Iterator[T]) -> list[T | list[T] | None]:
+    return [
+        None if n == NOTHING else next(tensors) if n == TENSOR else list(islice(tensors, n))
+        for n in counts
+    ]
+
+
+def read_port(info: onnx.ValueInfoProto) -> Port:
+    if not isinstance(info.name, str):  # protobuf gives bytes for what is not UTF-8
+        raise ModelError(f"the name {info.name!r} is damaged")
+    type_ = info.type
+    if is_optional := type_.HasField("optional_type"):
+        type_ = type_.optional_type.elem_type
+    if is_sequence := type_.HasField("sequence_type"):
+        type_ = type_.sequence_type.elem_type
+    if not type_.HasField("tensor_type"):
+        if (kind := type_.WhichOneof("value")) is None:
+            raise ModelError(f"{info.name!r} has no type, and ONNX cannot infer one")
+        raise UnsupportedError(f"{info.name!r} holds a {kind.removesuffix('_type')}, not tensors")
+    tensor = type_.tensor_type
+
+    def size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return int(dim.dim_value)
+        return None if dim.dim_param in ("", "?") else str(dim.dim_param)
+
+    shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return Port(info.name, dtype_of(tensor.elem_type), shape, is_sequence, is_optional)
