@@ -69,7 +69,7 @@ def test_node(name, profile):
     if name in unpassed.DISPUTED or (name in unpassed.CORRECTED and IS_OLD):
         outputs = reference(source, feeds)
     for result, expected in zip(results, outputs, strict=True):
-        if name in unpassed.ROUNDING:
+        if name in unpassed.ROUNDING or (name in unpassed.ROUNDING_ON_GPU and profile == "gpu"):
             noise = np.finfo(expected.dtype).eps * abs(expected).max()
             np.testing.assert_allclose(result, expected, case.rtol, noise)
         else:
@@ -104,5 +104,6 @@ def test_node_with_sequences_or_optionals(name, profile):
 
 
 def test_at_least_95_in_100_pass():
-    listed = {*unpassed.REFUSED, *unpassed.RANDOM, *unpassed.ROUNDING, *unpassed.DISPUTED}
+    listed = {*unpassed.REFUSED, *unpassed.RANDOM, *unpassed.DISPUTED}
+    listed |= unpassed.ROUNDING | unpassed.ROUNDING_ON_GPU
     assert len(listed & CASES.keys()) <= 0.05 * len(CASES)

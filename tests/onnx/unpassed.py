@@ -28,6 +28,9 @@ ROUNDING = {
     "dft_inverse_opset19",
 }
 
+# It expects a rounding to float16 after every node. We round less often, and end two steps away.
+ROUNDING_ON_GPU = {"attention_4d_causal_fp16_expanded"}
+
 # It counts as padding what ceil_mode adds beyond the pads. PyTorch, onnxruntime and the same test
 # in onnx 1.23 do not, and models were trained without. It is compared with onnxruntime here.
 DISPUTED = {"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
