@@ -8,7 +8,7 @@ from pumice import ops
 from pumice.ops.indexing import scatter
 from tests.support import devices
 from tests.support.devices import EVERYWHERE
-from tests.support.running import Compiled, assert_close, model, normal, reference, session
+from tests.support.running import Compiled, assert_close, model, normal, reference, session, traces
 
 
 @pytest.mark.parametrize("profile", EVERYWHERE)
@@ -137,3 +137,17 @@ def test_sizes_as_data_and_deeply_nested_sizes(profile):
         expected = (size - x + size * 10**9 + 2**40, rest + 1, x[1:2] + 1)
         for result, right in zip(compiled(x), expected, strict=True):
             assert_close(result, right)
+
+
+def test_padding_of_no_width_needs_no_trace_of_its_own():
+    body = """c = Conv<auto_pad = "SAME_UPPER", strides = [2]>(x, w)
+        s = Shape<start = 2>(c)  r = Mod(s, four)  p = Concat<axis = 0>(r, k)
+        y = Pad(c, p, , last)"""
+    weights = {"w": normal(1, 1, 3), "four": [4], "last": [2]}
+    source = model(f"(float[1,1,n] x, int64[1] k) => (float[1,1,?] y) {{ {body} }}", **weights)
+    loaded = session(source, "gpu")
+    with traces() as count:
+        for length in range(20, 30):
+            feeds = {"x": normal(1, 1, length), "k": np.array([length % 3])}
+            assert_close(*loaded.run(None, feeds), *reference(source, feeds))
+    assert count.call_count == 1

@@ -192,7 +192,7 @@ def test_a_loop_that_slices_by_its_counter(profile):
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
 def test_a_loop_that_appends_to_a_sequence(profile):
     text = """(float[n, 3] x) => (float[3, ?] y, int64 length) {
-        rows = SplitToSequence<keepdims = 0>(x)
+        rows = SplitToSequence<keepdims = 0>(x, one)
         count = SequenceLength(rows)
         empty = SequenceEmpty()
         list = Loop(count, yes, empty) <body = g (int64 i, bool c, seq(float[3]) a)
@@ -211,7 +211,7 @@ def test_a_loop_that_appends_to_a_sequence(profile):
     stops = normal(6, 3)
     stops[2, 1] = -20
     check(
-        model(text, yes=True, zero=0, floor=np.float32(-9)),
+        model(text, yes=True, zero=0, one=1, floor=np.float32(-9)),
         profile,
         {"x": normal(6, 3)},
         {"x": stops},
@@ -278,3 +278,77 @@ def test_optionals():
     proto.graph.node[-1].input[0] = "none"
     with pytest.raises(pumice.InputError, match="node 'y': the optional is empty"):
         session(proto.SerializeToString(), "cpu").run(None, {"x": normal(2)})
+
+
+@pytest.mark.parametrize("profile", EVERYWHERE)
+def test_a_count_agrees_with_its_mask_however_they_round(profile):
+    text = """(float[10] p, float t) => (int64[1, ?] chosen, bool[10] mask) {
+        sums = CumSum(p, zero)
+        mask = LessOrEqual(sums, t)
+        chosen = NonZero(mask)
+    }"""
+    loaded = session(model(text, zero=0), profile)
+    for t in np.arange(1, 11, dtype="f") / 10:
+        chosen, mask = loaded.run(None, {"p": np.full(10, 0.1, "f"), "t": t})
+        np.testing.assert_array_equal(chosen, np.nonzero(mask))
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_a_loop_that_takes_no_turn_runs_nothing_of_its_body(profile):
+    text = """(float[n] x, int64 k) => (float[?, 2] y) {
+        y = Loop(zero, yes) <body = g (int64 i, bool c) => (bool d, float[2] s) {
+            d = Identity(c)
+            picked = Gather(x, k)
+            flag = Cast<to = 9>(picked)
+            s = If(flag) <
+                then_branch = a () => (float[2] p) { p = Identity(pair) },
+                else_branch = b () => (float[2] q) { q = Neg(pair) }
+            >
+        }>
+    }"""
+    calls = [{"x": normal(n), "k": np.array(k)} for n, k in ((3, 1), (3, 7), (4, 7))]
+    check(model(text, zero=0, yes=True, pair=normal(2)), profile, *calls)
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_the_counter_has_its_declared_rank_and_float16_states_round(profile):
+    text = """(float16[1] x) => (float16[1] y, int64[?, 1] numbers) {
+        y, numbers = Loop(nine, yes, x) <body = g (int64[1] i, bool c, float16[1] a)
+                => (bool d, float16[1] b, int64[1] j) {
+            d = Identity(c)
+            b = Add(a, one)
+            j = Identity(i)
+        }>
+    }"""
+    check(model(text, nine=9, yes=True, one=np.float16(1)), profile, {"x": np.float16([2045])})
+
+
+def test_nested_loops_are_not_recorded_whole_where_they_come_to_many_turns():
+    text = """(float[2] x) => (float[2] y) {
+        y = Loop(n, yes, x) <body = g (int64 i, bool c, float[2] a) => (bool d, float[2] b) {
+            d = Identity(c)
+            b = Loop(n, yes, a) <body = h (int64 j, bool e, float[2] p) => (bool f, float[2] q) {
+                f = Identity(e)
+                q = Add(p, x)
+            }>
+        }>
+    }"""
+    feeds = {"x": np.float32([1, -2])}
+    assert check(model(text, n=130, yes=True), "cpu", feeds)._report(feeds).round_trips == 1
+
+
+def test_an_error_in_a_driven_loop_names_its_node_in_every_call():
+    text = """(float[n] x, int64 count) => (float[?, ?] y) {
+        y = Loop(count, yes) <body = g (int64 i, bool c) => (bool d, float[?] s) {
+            d = Identity(c)
+            end = Unsqueeze(i, zero)
+            s = Slice(x, zero, end)
+        }>
+    }"""
+    loaded = session(model(text, yes=True, zero=[0]), "cpu")
+    for _ in range(2):
+        with pytest.raises(pumice.InputError, match=r"^Loop node 'y': a loop cannot stack"):
+            loaded.run(None, {"x": normal(5), "count": 3})
+        assert loaded.run(None, {"x": normal(0), "count": 3})[0].shape == (3, 0)
+        with pytest.raises(pumice.InputError, match=r"^Loop node 'y': a loop cannot stack"):
+            loaded.run(None, {"x": normal(5), "count": 4})

@@ -98,3 +98,12 @@ def test_bad_input(body, message):
     weights = {"zero": 0, "two": 2, "w": normal(9), "f": np.float32(50)}
     with pytest.raises(pumice.Error, match=message):
         run(f"y = {body}", "cpu", {"x": normal(2, 8, 1)}, **weights)
+
+
+@BOTH
+def test_the_phase_of_flat_frames_is_a_number(profile):
+    body = """z = STFT(x, hop, window)  real, imaginary = Split<axis = -1, num_outputs = 2>(z)
+        slope = Div(imaginary, real)  y = Atan(slope)"""
+    window = np.float32(0.5 - 0.5 * np.cos(2 * np.pi * np.arange(20) / 20))
+    flat = np.repeat(normal(50, 1, 1) / 100, 40, 1)
+    assert np.isfinite(run(body, profile, {"x": flat}, hop=np.array(5), window=window)).all()

@@ -74,7 +74,7 @@ class Function:
                     self._shapes[key] = shaped
             if shaped.segment.ending is None:
                 return shaped
-            key = (shaped, progress.advance(shaped))
+            key = (shaped, progress.advance(shaped, replayed=True))
 
     def _fork(self, selection: tuple[str, ...], progress: Progress) -> _Fork:
         if progress.done:
@@ -85,8 +85,7 @@ class Function:
         pattern: Hashable
         bindings: Bindings
         if progress.done:
-            previous, seen = progress.done[-1]
-            pattern, bindings = name_seen(seen, previous.bindings)
+            pattern, bindings = name_seen(*progress.done[-1])
         else:
             pattern, bindings = name_sizes(self._parameters, tuple(x.shape for x in progress.data))
         for wanted, segment in self._fork(selection, progress):

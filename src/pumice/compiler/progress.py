@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from pumice.compiler.runners import Runner
-from pumice.compiler.segments import Drive, Numbers, Pattern, Read, Shaped
+from pumice.compiler.segments import Drive, Named, Numbers, Pattern, Read, Shaped
+from pumice.core.errors import Error
 from pumice.core.sizes import LEAST_SYMBOLIC, Bindings
 from pumice.runtime.arrays import Data
 
@@ -24,20 +25,28 @@ Seen: TypeAlias = Numbers | Exactly
 """What the host learns at the end of a segment."""
 
 
-def name_seen(seen: Seen, known: Bindings) -> tuple[Pattern | Exactly, Bindings]:
-    """Give each number a new symbol, for its magnitude. A negative one is marked by its name."""
-    if isinstance(seen, Exactly):
-        return seen, known
-    bindings = dict(known)
+def name_seen(shaped: Shaped, seen: Seen) -> tuple[Pattern | Exactly, Bindings]:
+    """Give each number that the end of `shaped` has shown a new symbol, for its magnitude.
 
-    def name(number: int) -> int | str:
-        if not LEAST_SYMBOLIC <= abs(number) < _LARGEST_SIZE:
+    Among several numbers, as in a shape, 0 and 1 stay what they are. A number that is read alone
+    is a count, a width or a position, which forks the trace only where something asks about it.
+    """
+    if isinstance(seen, Exactly):
+        return seen, shaped.bindings
+    bindings, is_read = dict(shaped.bindings), isinstance(shaped.segment.ending, Read)
+
+    def name(number: int, least: int) -> int | Named:
+        if not least <= abs(number) < _LARGEST_SIZE:
             return number
         symbol = f"size{len(bindings)}"
         bindings[symbol] = abs(number)
-        return symbol if number > 0 else f"-{symbol}"
+        return Named(symbol, least, is_negative=number < 0)
 
-    return tuple(tuple(map(name, numbers)) for numbers in seen), bindings
+    def names(numbers: Sequence[int]) -> tuple[int | Named, ...]:
+        is_alone = is_read and len(numbers) == 1
+        return tuple(name(x, 0 if is_alone and x >= 0 else LEAST_SYMBOLIC) for x in numbers)
+
+    return tuple(map(names, seen)), bindings
 
 
 class Progress:
@@ -47,14 +56,17 @@ class Progress:
         """The inputs, then what each segment has left."""
         self.done: list[tuple[Shaped, Seen]] = []
 
-    def advance(self, shaped: Shaped) -> Seen:
-        """Run a segment that is not the last."""
+    def advance(self, shaped: Shaped, *, replayed: bool = False) -> Seen:
+        """Run a segment that is not the last. While tracing, the front door labels errors."""
         segment = shaped.segment
         assert segment.ending is not None
         match segment.ending:
-            case Drive(function):
+            case Drive(function, origin):
                 operands = self._run(shaped, resident=len(segment.outputs))
-                self.data += (results := function(operands))
+                try:
+                    self.data += (results := function(operands))
+                except Error as error:
+                    raise type(error)(f"{origin}: {error}" if replayed else error) from None
                 seen: Seen = tuple(result.shape for result in results)
             case Read(on_host=False) as read:
                 seen = _seen(read, self._run(shaped, resident=segment.kept))
@@ -62,10 +74,12 @@ class Progress:
                 feeds = shaped.feeds(self.data)
                 contents: Hashable = tuple(array.tobytes() for array in feeds.values())
                 if (known := shaped.answers.get(contents)) is None:
-                    known = _seen(read, shaped.on_host(segment.outputs, feeds))
+                    arrays = shaped.on_host(segment.outputs, feeds)
+                    known = arrays[: segment.kept], _seen(read, arrays[segment.kept :])
                     shaped.answers.clear()
                     shaped.answers[contents] = known
-                seen = known
+                kept, seen = known
+                self.data += kept
         self.done.append((shaped, seen))
         return seen
 

@@ -30,6 +30,7 @@ from pumice.runtime.arrays import Data, DeviceArray, memory_of
 from pumice.runtime.device import Buffer, Device, Place, Recording
 
 _MOST_REPLAYS = 128
+_MOST_LEVELS = 100_000  # of all replays, at a few kilobytes each
 _MOST_PLACEMENTS = 4
 
 
@@ -112,6 +113,13 @@ class _Workspace:
     blocks: dict[Block, Buffer] = field(default_factory=dict)
     replays: OrderedDict[Hashable, _Replay] = field(default_factory=OrderedDict)
 
+    def forget_oldest(self) -> None:
+        levels = sum(len(replay.schedule.levels) for replay in self.replays.values())
+        while len(self.replays) > _MOST_REPLAYS or (
+            levels > _MOST_LEVELS and len(self.replays) > 1
+        ):
+            levels -= len(self.replays.popitem(last=False)[1].schedule.levels)
+
     def reserve(self, device: Device, needs: dict[Block, int]) -> None:
         for block, size in needs.items():
             held = self.blocks[block].size if block in self.blocks else 0
@@ -161,8 +169,7 @@ class GpuRunner:
             if key not in replays:
                 replay = self._replay(shaped, self.schedule(shaped, lent, resident), workspace)
                 replays[key] = replay
-                if len(replays) > _MOST_REPLAYS:
-                    replays.popitem(last=False)
+                workspace.forget_oldest()
             replays.move_to_end(key)
             buffers = self._submit(replays[key], shaped, memories, workspace)
             return self._results(replays[key], shaped, data, buffers, resident)

@@ -4,21 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pumice.core import algebra, sizes
 from pumice.core.dtypes import NDArray
-from pumice.core.sizes import Bindings, Guard, Size
+from pumice.core.sizes import LEAST_SYMBOLIC, Bindings, Guard, Size
 from pumice.graph.evaluation import evaluate
 from pumice.graph.value import Value
 from pumice.runtime.arrays import Data
 
+
+class Named(NamedTuple):
+    """A number that a plan leaves open."""
+
+    symbol: str
+    least: int = LEAST_SYMBOLIC
+    is_negative: bool = False
+
+
 Numbers: TypeAlias = tuple[tuple[int, ...], ...]
 """The shapes of some tensors, or their elements."""
-Pattern: TypeAlias = tuple[tuple[int | str, ...], ...]
-"""`Numbers`, with a symbol's name for each that a plan leaves open."""
+Pattern: TypeAlias = tuple[tuple[int | Named, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Drive:
     """Ends a segment by handing its last outputs to a function, which returns more tensors."""
 
     function: Callable[[list[Data]], list[Data]]
+    origin: str
 
 
 @dataclass(eq=False)
@@ -48,7 +57,7 @@ class Segment:
     """The sizes that it was traced with."""
     ending: Read | Drive | None = None
     kept: int = 0
-    """How many outputs, from the first, stay on the device for later segments."""
+    """How many outputs, from the first, are left for later segments."""
     guards: Sequence[Guard] = ()
     following: list[tuple[Hashable, Segment]] = field(default_factory=list)
     """Each with the pattern of what the host must see for it to be next."""
@@ -61,7 +70,7 @@ class Shaped:
     segment: Segment
     bindings: Bindings
     answers: dict[Hashable, Any] = field(default_factory=dict)
-    """For size arithmetic, its last result, by the contents of its inputs."""
+    """For size arithmetic, its last results, by the contents of its inputs."""
 
     def resolve(self, size: Size) -> int:
         return algebra.evaluate(sizes.term(size), self.bindings)

@@ -10,16 +10,24 @@ import numpy as np
 
 from pumice.compiler.driving import DrivenLoop
 from pumice.compiler.progress import Exactly, Progress, name_seen
-from pumice.compiler.segments import Drive, Numbers, Pattern, Read, Segment, Shaped
+from pumice.compiler.segments import Drive, Named, Numbers, Pattern, Read, Segment, Shaped
 from pumice.core import sizes
 from pumice.core.dtypes import INT64, DType, NDArray
 from pumice.core.sizes import LEAST_SYMBOLIC, Bindings, Scope, Shape, Size
 from pumice.core.text import printable
 from pumice.graph import host
 from pumice.graph import primitives as p
-from pumice.graph.loops import Pick, Repeat
+from pumice.graph.loops import Pick
 from pumice.graph.rewrite import nodes, substitute
-from pumice.graph.value import MOST_SIZES, Value, apply, in_order, is_plain_view, originating
+from pumice.graph.value import (
+    MOST_SIZES,
+    Value,
+    apply,
+    in_order,
+    is_plain_view,
+    origin,
+    originating,
+)
 from pumice.runtime.arrays import Data
 
 
@@ -42,10 +50,10 @@ def name_sizes(parameters: Sequence[Parameter], shapes: Numbers) -> tuple[Patter
     """Sizes share a symbol where they have both the same declared name and the same value."""
     symbols: dict[tuple[object, int], str] = {}
 
-    def name(declared: int | str | None, size: int) -> int | str:
+    def name(declared: int | str | None, size: int) -> int | Named:
         if isinstance(declared, int) or size < LEAST_SYMBOLIC:
             return size
-        return symbols.setdefault((declared or object(), size), f"size{len(symbols)}")
+        return Named(symbols.setdefault((declared or object(), size), f"size{len(symbols)}"))
 
     pattern = tuple(
         tuple(map(name, parameter.shape or [None] * len(shape), shape))
@@ -70,6 +78,7 @@ class Trace:
         """The new ones, in order, each with the pattern that leads to it."""
         self._scope = Scope()
         self._slots: list[Value] = []
+        self._on_host: set[Value] = set()
         self._stored: dict[Value, Value] = {}
         self._answers: dict[tuple[Value, bool], NDArray | list[Size]] = {}
         self._ended, self._guards = 0, 0
@@ -78,14 +87,14 @@ class Trace:
         self, build: Callable[[list[Value]], list[Value]], parameters: Sequence[Parameter]
     ) -> Shaped:
         """The last segment, which has not yet run."""
-        self._given = len(parameters)
-        arrays = self.progress.data[: self._given]
+        arrays = self.progress.data[: len(parameters)]
         pattern, bindings = name_sizes(parameters, tuple(array.shape for array in arrays))
         self._begin(pattern, bindings)
         inputs = []
         for parameter, shape in zip(parameters, pattern, strict=True):
             with originating(f"input {parameter.name!r}"):
                 inputs.append(self._slot(self._sizes(shape), parameter.dtype))
+        self._on_host.update(inputs)
         with host.tracing(self):
             outputs = build(inputs)
         return self._close(substitute(outputs, self._stored), None)
@@ -116,32 +125,31 @@ class Trace:
         ]
         body = self._nested(lambda _, inputs: turn(*inputs), parameters)
         loop = DrivenLoop(partial(body, ()), len(states), self.progress.runner.device)
-        pattern = cast(Pattern, self._end(operands, Drive(loop)))
+        pattern = cast(Pattern, self._end(operands, Drive(loop, origin())))
         results = self.progress.data[len(self._slots) :]
         return [self._slot(self._sizes(s), x.dtype) for s, x in zip(pattern, results, strict=False)]
 
-    def _sizes(self, pattern: Sequence[int | str]) -> Shape:
-        def size(name: str) -> Size:
-            return -size(name[1:]) if name[0] == "-" else self._scope.named(name)
+    def _sizes(self, pattern: Sequence[int | Named]) -> Shape:
+        def size(named: Named) -> Size:
+            return self._scope.named(named.symbol, named.least) * (-1 if named.is_negative else 1)
 
-        return tuple(size(item) if isinstance(item, str) else item for item in pattern)
+        return tuple(size(item) if isinstance(item, Named) else item for item in pattern)
 
     def _slot(self, shape: Shape, dtype: DType) -> Value:
         self._slots.append(apply(p.Input(len(self._slots), shape, dtype)))
         return self._slots[-1]
 
-    def _require_own(self, values: Sequence[Value]) -> list[Value]:
-        needed, own = nodes(values), set(self._slots)
+    def _require_own(self, values: Sequence[Value]) -> None:
+        own, needed = set(self._slots), in_order(values, lambda x: x.folds or x in self._stored)
         if any(isinstance(x.primitive, p.Input) and x not in own for x in needed):
             raise host.VariesError
-        return needed
 
     def _read(self, values: Sequence[Value], *, as_sizes: bool) -> Pattern | Exactly:
-        needed, given = self._require_own(values), set(self._slots[: self._given])
+        self._require_own(values)
         on_host = all(
-            x in given if isinstance(x.primitive, p.Input) else not isinstance(x.primitive, Repeat)
-            for x in needed
-        ) and all(map(_is_small, needed))
+            _is_small(x) and (x in self._on_host or x.primitive.foldable)
+            for x in nodes(substitute(values, self._stored))
+        )
         return self._end(values, Read(as_sizes, on_host))
 
     def _begin(self, pattern: Hashable, bindings: Bindings) -> None:
@@ -152,17 +160,19 @@ class Trace:
 
     def _end(self, values: Sequence[Value], ending: Read | Drive) -> Pattern | Exactly:
         on_host = isinstance(ending, Read) and ending.on_host
-        kept = [] if on_host else self._worth_keeping(values)
+        # The host's results are kept too: a kernel that computed them again could round otherwise.
+        kept = self._worth_keeping(values)
         if self._ended == len(self.progress.done):
-            outputs = list(values) if on_host else substitute([*kept, *values], self._stored)
+            outputs = substitute([*kept, *values], self._stored)
             self.progress.advance(self._close(outputs, ending, len(kept)))
         self._guards = len(self._scope.guards)
         for value in kept:
             with originating(value.origin):
                 self._stored[value] = self._slot(value.shape, value.dtype)
+        self._on_host.update(self._stored[value] for value in kept if on_host)
         shaped, seen = self.progress.done[self._ended]
         self._ended += 1
-        pattern, bindings = name_seen(seen, shaped.bindings)
+        pattern, bindings = name_seen(shaped, seen)
         self._begin(pattern, bindings)
         return pattern
 

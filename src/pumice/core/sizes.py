@@ -20,7 +20,7 @@ T = TypeVar("T")
 Bindings: TypeAlias = Mapping[str | int, int]
 
 LEAST_SYMBOLIC = 2
-"""Sizes 0 and 1 change how shapes broadcast and which kernels run, so they are never symbols."""
+"""Sizes 0 and 1 change how shapes broadcast and which kernels run, so such an axis is fixed."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ class Scope:
         self.bindings: dict[str | int, int] = {}
         self.guards: dict[Guard, None] = {}
 
-    def named(self, name: str) -> Size:
+    def named(self, name: str, least: int = LEAST_SYMBOLIC) -> Size:
         """The size that `bindings` has under `name`."""
-        return Sym(algebra.of(algebra.Symbol(name, LEAST_SYMBOLIC)), self)
+        return Sym(algebra.of(algebra.Symbol(name, least)), self)
 
     def wrap(self, term: Term) -> Size:
         return term if isinstance(term, int) else Sym(term, self)
@@ -187,6 +187,11 @@ def product(sizes: Iterable[Size]) -> Size:
     for size in sizes:
         result = result * size
     return result
+
+
+def negative_part(size: Size) -> Size:
+    """`min(size, 0)`, with a guard that lets 0 pass as a positive size does."""
+    return size if size < 0 else 0
 
 
 def ceil_divide(dividend: Size, divisor: Size) -> Size:

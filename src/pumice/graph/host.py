@@ -4,9 +4,9 @@ A value that depends on data ends a segment: the tracer runs what it has so far,
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import INT32, INT64, NDArray
@@ -14,11 +14,11 @@ from pumice.core.sizes import Size
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
 from pumice.graph.functions import FUNCTIONS
-from pumice.graph.value import MOST_SIZES, Value, apply, at_hand, constant, in_order
+from pumice.graph.value import MOST_SIZES, Value, apply, at_hand, constant, in_order, is_plain_view
 
 
 class VariesError(Exception):
-    """A value was asked for that changes from one step of a recorded loop to the next."""
+    """A value was asked for that cannot be known here, as one that changes in a recorded loop."""
 
 
 class Tracer(Protocol):
@@ -65,6 +65,18 @@ def tracing(active: Tracer) -> Iterator[None]:
         _keepers.reset(tokens[1])
 
 
+class _Blind:
+    def read(self, *_: object) -> NoReturn:
+        raise VariesError
+
+    read_sizes = iterate = read
+
+
+def without_data() -> AbstractContextManager[None]:
+    """Trace what must not run. Asking for data raises `VariesError`."""
+    return tracing(_Blind())
+
+
 def still_needed() -> list[Value]:
     return [value for values in _keepers.get() for value in values()]
 
@@ -98,6 +110,10 @@ def _is_size_arithmetic(value: Value) -> bool:
         return False
     if isinstance(value.primitive, p.Elementwise):
         return FUNCTIONS[value.primitive.function].on_sizes is not None
+    if isinstance(value.primitive, p.Slice | p.Permute):  # of a list that was put together
+        while is_plain_view(value):
+            value = value.inputs[0]
+        return isinstance(value.primitive, p.Concat)
     return isinstance(value.primitive, p.Concat | p.Reshape | p.Broadcast | p.Cast)
 
 

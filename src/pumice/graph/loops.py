@@ -49,7 +49,8 @@ class Repeat(p.Primitive):
         steps = []
         for _ in range(resolve(self.count)):
             results = evaluate(self.results, known, resolve)
-            known.update(zip(self.parameters[: self.states], results, strict=False))
+            for state, result in zip(self.parameters[: self.states], results, strict=False):
+                known[state] = p.Cast(state.dtype).evaluate([result], resolve)
             steps.append(results[self.states :])
         finals = [known[state] for state in self.parameters[: self.states]]
         stacks = [np.stack(parts) for parts in zip(*steps, strict=True)]
@@ -67,6 +68,13 @@ class Pick(p.Primitive):
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: p.Resolve) -> Any:
         return inputs[0][self.position].astype(dtypes.working(self.dtype), copy=False)
+
+
+def turns(value: Value) -> Size:
+    """The steps that computing `value` from its inputs takes, with those of nested loops."""
+    if not isinstance(loop := value.primitive, Repeat):
+        return 0
+    return loop.count * (1 + sum(map(turns, nodes(loop.results))))
 
 
 def repeat(count: Size, states: Sequence[Value], step: Step) -> tuple[list[Value], list[Value]]:

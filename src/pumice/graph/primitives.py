@@ -84,11 +84,19 @@ class Input(Primitive):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Primitive):
-    array: NDArray
+    stored: NDArray
     dtype: DType
+    verify: Callable[[], None] | None = None
+    """Raises if the memory, which may be a mapped file, no longer holds what it did."""
+
+    @property
+    def array(self) -> NDArray:
+        if self.verify:
+            self.verify()
+        return self.stored
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
-        return self.array.shape, self.dtype
+        return self.stored.shape, self.dtype
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         return self.array

@@ -99,6 +99,10 @@ class Value:
 Operand: TypeAlias = Value | Size | float
 
 
+def origin() -> str:
+    return _origin.get()
+
+
 @contextmanager
 def originating(origin: str) -> Iterator[None]:
     """Label the nodes that are made meanwhile, for errors and for `pumice inspect`."""
@@ -129,7 +133,9 @@ def in_order(
 # Constants
 
 
-def constant(data: Any, dtype: DType | None = None) -> Value:
+def constant(
+    data: Any, dtype: DType | None = None, *, verify: Callable[[], None] | None = None
+) -> Value:
     """An array that is not copied, and must not change. With `dtype`, any numbers or sizes."""
     if dtype is None:
         array = np.asarray(data)
@@ -144,7 +150,7 @@ def constant(data: Any, dtype: DType | None = None) -> Value:
             return symbolic if whole == dtype else apply(p.Cast(dtype, rounds=False), symbolic)
         array = np.array(array.tolist()).reshape(array.shape)
     if array.size > SMALL:
-        return Value(p.Constant(array, dtype), ())
+        return Value(p.Constant(array, dtype, verify), ())
     with np.errstate(all="ignore"):
         array = array.astype(dtypes.working(dtype))
     key = (dtype, array.shape, array.tobytes())
@@ -159,7 +165,7 @@ def full(shape: Shape, fill: Operand, dtype: DType) -> Value:
 def at_hand(value: Value) -> NDArray | None:
     """The elements of `value`, if they need no computing. Symbolic ones make an object array."""
     match value.primitive:
-        case p.Constant(array):
+        case p.Constant(array=array):
             return array
         case p.Sizes(elements, shape):
             return np.array(elements, object).reshape(shape)
@@ -286,7 +292,8 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
     if isinstance(x.primitive, p.Broadcast):
         x = x.inputs[0]
     own = (1,) * (len(shape) - x.ndim) + x.shape
-    own = tuple(target if size == target else 1 for size, target in zip(own, shape, strict=True))
+    pairs = zip(own, shape, strict=True)
+    own = tuple(1 if sizes.term(size) == 1 or size != target else target for size, target in pairs)
     x = reshape(x, own)
     return x if sizes.terms(own) == sizes.terms(shape) else apply(p.Broadcast(shape), x)
 

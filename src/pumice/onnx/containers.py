@@ -40,8 +40,11 @@ class Subgraph(Protocol):
         """Trace it."""
 
     @property
-    def declared(self) -> Sequence[onnx.TypeProto]:
-        """What it says of its outputs, which may be nothing."""
+    def input_types(self) -> Sequence[onnx.TypeProto]:
+        """As it declares them, which may be not at all."""
+
+    @property
+    def output_types(self) -> Sequence[onnx.TypeProto]: ...
 
     @property
     def context(self) -> list[Object]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import graphlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -48,8 +49,8 @@ class Graph:
     nodes: tuple[Node, ...]
     """Each after those that it needs."""
     captures: tuple[str, ...]
-    declared: tuple[onnx.TypeProto, ...]
-    """What it says of its outputs, which may be nothing."""
+    types: dict[str, onnx.TypeProto]
+    """What it says of its inputs and outputs, which may be nothing."""
 
     @cached_property
     def is_random(self) -> bool:
@@ -113,7 +114,7 @@ class Reader:
             for name, times in Counter(item.name for item in declared).items():
                 if times > 1:
                     raise ModelError(f"{name!r} is defined {times} times")
-        initializers = {t.name: constant(read_tensor(t, self.files)) for t in graph.initializer}
+        initializers = {t.name: self._constant(t) for t in graph.initializer}
         for sparse in graph.sparse_initializer:
             initializers[sparse.values.name] = constant(read_sparse(sparse, self.files))
         inputs = tuple(info.name for info in graph.input if info.name not in initializers)
@@ -134,8 +135,11 @@ class Reader:
                 if name in readers:
                     raise ModelError(f"{readers[name]} reads {name!r}, which nothing defines")
                 raise ModelError(f"nothing computes the output {name!r}")
-        types = (onnx.TypeProto.FromString(x.type.SerializeToString()) for x in graph.output)
-        return Graph(inputs, outputs, initializers, _sorted(nodes, makers), captures, tuple(types))
+        types = {x.name: copy.deepcopy(x.type) for x in (*graph.output, *graph.input)}
+        return Graph(inputs, outputs, initializers, _sorted(nodes, makers), captures, types)
+
+    def _constant(self, tensor: onnx.TensorProto) -> Value:
+        return constant(read_tensor(tensor, self.files), verify=self.files.verify)
 
     def _node(self, node: onnx.NodeProto, scopes: Sequence[Container[str]]) -> Node:
         label = f"{node.op_type} {_label(node)}"
@@ -174,7 +178,7 @@ class Reader:
             case AttributeProto.STRINGS:
                 return tuple(text.decode(errors="replace") for text in attribute.strings)
             case AttributeProto.TENSOR:
-                return constant(read_tensor(attribute.t, self.files))
+                return self._constant(attribute.t)
             case AttributeProto.SPARSE_TENSOR:
                 return constant(read_sparse(attribute.sparse_tensor, self.files))
             case AttributeProto.TYPE_PROTO:

@@ -127,7 +127,7 @@ class InferenceSession:
         self._check_names(feed, ports)
         arrays: list[Data] = []
         counts = tuple([port.take(feed.get(port.name), arrays) for port in ports])
-        if self._runner.device is None:  # a GPU has its own copy of the weights
+        if self._runner.device is None:  # cpu computes straight from mapped files
             model.files.verify()
         if model.graph.is_random:
             arrays.append(entropy(self._seed, next(self._calls)))

@@ -46,7 +46,6 @@ def translate(
 
     If the model has outputs other than tensors, the `Count` of each follows.
     """
-    model.files.verify()
     stream = None
     if model.graph.is_random:
         low, high, call = (ops.take(inputs[-1], ops.constant(i), 0) for i in range(3))
@@ -152,8 +151,12 @@ class _Subgraph:
         return run(self.graph, self.graph.outputs, given, self.stream)
 
     @property
-    def declared(self) -> Sequence[Any]:
-        return self.graph.declared
+    def input_types(self) -> Sequence[Any]:
+        return [self.graph.types[name] for name in self.graph.inputs]
+
+    @property
+    def output_types(self) -> Sequence[Any]:
+        return [self.graph.types[name] for name in self.graph.outputs]
 
     @property
     def context(self) -> list[Object]:

@@ -1,5 +1,7 @@
 """Functions of each element."""
 
+import numpy as np
+
 from pumice.core import dtypes
 from pumice.core.dtypes import DType
 from pumice.graph import primitives as p
@@ -94,6 +96,9 @@ def fmod(a: Value, b: Operand) -> Value:
 def remainder(a: Value, b: Operand) -> Value:
     """The remainder with the sign of `b`."""
     b = b if isinstance(b, Value) else constant(b, a.dtype)
+    dividend, divisor = at_hand(a), at_hand(b)
+    if dividend is not None and dividend.dtype == object and divisor is not None and divisor.all():
+        return constant(np.remainder(dividend, divisor.astype(object)), a.dtype)
     rest = fmod(a, b)
     zero = where(b < 0, -absolute(rest), absolute(rest))
     return where(equal(rest, 0), zero, where((rest < 0) ^ (b < 0), rest + b, rest))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from pumice.core.errors import ShapeError
-from pumice.core.sizes import Size, describe
+from pumice.core.sizes import Size, describe, negative_part
 from pumice.graph.value import Value, broadcast_to, elementwise, full
 from pumice.ops.arithmetic import clip, minimum, remainder
 from pumice.ops.indexing import arange, gather
@@ -29,7 +29,7 @@ def fold_index(index: Value, size: Size, border: Border) -> Value:
 
 def extend(x: Value, widths: Sequence[tuple[Size, Size]], border: Border) -> Value:
     """Pad `x` with its own elements. A negative width crops, before anything is added."""
-    x = pad(x, [(min(before, 0), min(after, 0)) for before, after in widths])
+    x = pad(x, [(negative_part(before), negative_part(after)) for before, after in widths])
     for axis, (before, after) in enumerate(widths):
         if before > 0 or after > 0:
             x = _extend_axis(x, axis, max(before, 0), max(after, 0), border)

@@ -1,13 +1,17 @@
 """Fourier transforms. A complex tensor has a last axis of two: real part, imaginary part."""
 
+import numpy as np
+
 from pumice.core import dtypes
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, constant, permute, reshape
 from pumice.ops.arithmetic import convert
-from pumice.ops.linalg import transpose
+from pumice.ops.linalg import matmul, transpose
 from pumice.ops.shaping import concat, pad, slice_axis
+
+_SHORT_FRAME = 64
 
 
 def conjugate(x: Value) -> Value:
@@ -57,10 +61,22 @@ def stft(signal: Value, length: int, hop: int, window: Value | None, *, onesided
     if signal.ndim != 3 or not (0 < length < 2**31 and 0 < hop < 2**31):
         raise ShapeError(f"cannot cut {describe(signal.shape)} into frames of {length} every {hop}")
     frames = transpose(apply(p.Window((1,), (length,), (hop,), (1,)), signal))
-    if window is not None:
-        if window.shape != (length,):
-            raise ShapeError(
-                f"a window of {describe(window.shape)} does not fit frames of {length}"
-            )
-        frames = frames * reshape(window, (length, 1))
-    return dft(frames, 2, length, inverse=False, onesided=onesided)
+    if window is not None and window.shape != (length,):
+        raise ShapeError(f"a window of {describe(window.shape)} does not fit frames of {length}")
+    weights = constant(1, signal.dtype) if window is None else reshape(window, (length, 1))
+    if length <= _SHORT_FRAME and signal.shape[2] == 1:
+        return _by_product(frames, weights, length // 2 + 1 if onesided else length)
+    return dft(frames * weights, 2, length, inverse=False, onesided=onesided)
+
+
+def _by_product(frames: Value, weights: Value, count: int) -> Value:
+    """Butterflies cancel a flat frame to exactly 0 + 0i, of which a vocoder takes 0 / 0.
+
+    Such models count on rounding noise, which a product with the window in its matrix leaves.
+    """
+    batch, length, dtype = frames.shape[:2], int(frames.shape[2]), dtypes.working(frames.dtype)
+    turns = np.outer(np.arange(length), np.arange(count)) % length / length
+    roots = constant(np.exp(-2j * np.pi * turns).view(np.float64).astype(dtype))
+    rows = reshape(convert(frames, dtype), (*batch, length))
+    spectra = matmul(rows, roots * convert(weights, dtype))
+    return convert(reshape(spectra, (*batch, count, 2)), frames.dtype)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pumice.core import sizes
 from pumice.core.errors import ShapeError
-from pumice.core.sizes import Size, describe
+from pumice.core.sizes import Size, describe, negative_part
 from pumice.graph import primitives as p
 from pumice.graph.value import Operand, Value, apply, constant, full, permute, reshape
 
@@ -63,7 +63,7 @@ def pad(x: Value, widths: Sequence[tuple[Size, Size]], fill: Operand = 0) -> Val
         padded = apply(p.Pad(added), x, fill)
         x = full(padded.shape, fill, x.dtype) if x.is_empty else padded
     for axis, (before, after) in enumerate(widths):
-        x = slice_axis(x, axis, -min(before, 0), x.shape[axis] + min(after, 0))
+        x = slice_axis(x, axis, -negative_part(before), x.shape[axis] + negative_part(after))
     return x
 
 

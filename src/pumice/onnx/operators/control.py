@@ -1,5 +1,6 @@
 """Control flow."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
@@ -10,8 +11,8 @@ from pumice import ops
 from pumice.core.dtypes import BOOL, INT64
 from pumice.core.errors import Error, ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size, describe
-from pumice.graph.host import VariesError, host_number, host_sizes, keeping
-from pumice.graph.loops import iterate, repeat
+from pumice.graph.host import VariesError, host_number, host_sizes, keeping, without_data
+from pumice.graph.loops import Pick, iterate, repeat, turns
 from pumice.graph.value import at_hand
 from pumice.onnx.containers import Object, Subgraph, tensors_in
 from pumice.onnx.operators.shaping import Ints
@@ -21,6 +22,7 @@ from pumice.ops import Value
 from pumice.ops.shaping import flip, move_axis, stack
 
 _MOST_RECORDED = 4096  # a longer loop is driven by the host, where Ctrl-C can stop it
+_MOST_NESTED = 4 * _MOST_RECORDED  # with the turns of the loops inside it
 _MOST_UNROLLED = 10_000
 
 _Results = tuple[Sequence[Object], list[Value]]
@@ -40,10 +42,12 @@ def loop(
 ) -> list[Object]:
     go_on = condition is None or host_number(condition)
     count = 0 if not go_on else None if limit is None else max(0, *host_sizes(limit))
-    true = ops.full(() if condition is None else condition.shape, True, BOOL)
+    counter, flag = ((1,) * len(x.tensor_type.shape.dim) for x in body.input_types[:2])
 
     def turn(body: Subgraph, number: Value, states: Sequence[Any], _: object) -> list[Any]:
-        return body(ops.cast(number, INT64), true, *states)
+        return body(
+            ops.reshape(ops.cast(number, INT64), counter), ops.full(flag, True, BOOL), *states
+        )
 
     finals, stacks = _run(body, turn, count, states, [])
     return [*finals, *stacks]
@@ -147,7 +151,11 @@ def _recorded(
             raise VariesError
         return results[: len(states)], results[len(states) :]
 
-    return repeat(count, states, step)
+    finals, stacks = repeat(count, states, step)
+    picks = (x for x in (*finals, *stacks) if isinstance(x.primitive, Pick))
+    if count > 1 and (pick := next(picks, None)) and turns(pick.inputs[0]) > _MOST_NESTED:
+        raise VariesError
+    return finals, stacks
 
 
 def _unrolled(
@@ -158,34 +166,34 @@ def _unrolled(
     scanned: Sequence[Value],
 ) -> _Results:
     """Sequences and optionals exist only while tracing, so each turn is traced."""
-    turns: list[list[Value]] = []
+    taken: list[list[Value]] = []
 
     def still_needed() -> list[Value]:
-        return [x for items in (states, *turns) for item in items for x in tensors_in(item)]
+        return [x for items in (states, *taken) for item in items for x in tensors_in(item)]
 
     with keeping(still_needed):
-        while len(turns) < (math.inf if count is None else int(count)):
-            if len(turns) == _MOST_UNROLLED:
+        while len(taken) < (math.inf if count is None else int(count)):
+            if len(taken) == _MOST_UNROLLED:
                 raise UnsupportedError(f"a loop over sequences may take {_MOST_UNROLLED:,} turns")
-            number = len(turns)
+            number = len(taken)
             go_on, *results = turn(body.at(number), ops.constant(number, INT64), states, scanned)
             states, parts = results[: len(states)], results[len(states) :]
-            turns.append(parts)
+            taken.append(parts)
             if not host_number(go_on):
                 break
-    return states, [stack(parts, 0) for parts in zip(*turns, strict=True)]
+    return states, [stack(parts, 0) for parts in zip(*taken, strict=True)]
 
 
 def _empty_stacks(
     body: Subgraph, turn: _Turn, states: Sequence[Object], scanned: Sequence[Value]
 ) -> list[Value]:
-    """Of a loop that takes no turn. The body tells their shapes, if it can be traced at all."""
-    try:
-        parts = turn(body, ops.constant(0, INT64), states, scanned)[1 + len(states) :]
-        return [ops.full((0, *part.shape), 0, part.dtype) for part in parts]
-    except Error:
-        declared = body.declared[len(states) + (not scanned) :]
-        return [_empty_stack(type_.tensor_type) for type_ in declared]
+    """Of a loop that takes no turn. The body tells their shapes, if it can be traced blind."""
+    declared = body.output_types[len(states) + (not scanned) :]
+    with contextlib.suppress(Error, VariesError), without_data():
+        if declared:
+            parts = turn(body, ops.constant(0, INT64), states, scanned)[1 + len(states) :]
+            return [ops.full((0, *part.shape), 0, part.dtype) for part in parts]
+    return [_empty_stack(type_.tensor_type) for type_ in declared]
 
 
 def _empty_stack(item: onnx.TypeProto.Tensor) -> Value:

@@ -67,10 +67,10 @@ def split_to_sequence(
         lengths = lengths * int(whole) + [rest] * (rest > 0)
     if sum(lengths) != total or any(length < 0 for length in lengths):
         raise ShapeError(f"cannot split {describe(x.shape)} into {describe(lengths)}")
+    # PyTorch writes `unbind` with a split of 1, though ONNX says that keepdims then has no effect.
+    squeezes = not keepdims and (split is None or (not split.ndim and lengths[:1] == [1]))
     parts = (ops.slice_axis(x, axis, *ends) for ends in pairwise([0, *accumulate(lengths)]))
-    return Tensors(
-        tuple(part if split or keepdims else ops.squeeze(part, [axis]) for part in parts)
-    )
+    return Tensors(tuple(ops.squeeze(part, [axis]) if squeezes else part for part in parts))
 
 
 @operator("ConcatFromSequence")
@@ -85,7 +85,7 @@ def sequence_map(first: Tensors, *others: Object, body: Subgraph) -> list[Tensor
     count = len(first.items)
     columns = (x.items if isinstance(x, Tensors) else [x] * count for x in (first, *others))
     rows = [body.at(i)(*row) for i, row in enumerate(zip(*columns, strict=True))]
-    return [Tensors(tuple(row[i] for row in rows)) for i in range(len(body.declared))]
+    return [Tensors(tuple(row[i] for row in rows)) for i in range(len(body.output_types))]
 
 
 @operator("Optional")
