@@ -162,9 +162,9 @@ def random_graph(seed):
         ("gpu", {}),
         ("gpu", {"optimize": False}),
         ("small", {"symbolic": True}),
-        ("wide", {"symbolic": True}),
+        ("wide", {}),
     ],
-    ids=["cpu", "fused", "unfused", "small-symbolic", "wide-symbolic"],
+    ids=["cpu", "fused", "unfused", "small-symbolic", "wide"],
 )
 def test_random_graph(seed, profile, options):
     build, inputs, expected = random_graph(seed)

@@ -93,18 +93,19 @@ def test_positions_past_32_bits_in_a_view_that_is_never_stored():
         np.testing.assert_array_equal(result, x[0, indices % 10_007])
 
 
-@pytest.mark.parametrize("rows", [2**15 + 2**14, 2**16 + 9], ids=["3 GiB", "over 4 GiB"])
-def test_tensors_of_over_2_to_the_31_elements(rows):
+@pytest.mark.parametrize(("rows", "dtype"), [(49_152, "uint8"), (15_360, "uint32")])
+def test_tensors_of_over_2_to_the_31_elements_or_bytes(rows, dtype):
     columns = 2**16 + 3
+    size = rows * columns * np.dtype(dtype).itemsize
     features, memory = devices.real().features, devices.real().info.memory
-    if features.max_allocation < rows * columns or memory < 4 * rows * columns:
+    if features.max_allocation < size or memory < 4 * size:
         pytest.skip("this device cannot hold such a tensor")
 
     def checksums(a, b):
         table = scatter(a + b, [ops.constant([rows - 1])], b * 3)
         return [ops.reduce("add", ops.cast(table, np.dtype("int64")), [axis]) for axis in (0, 1)]
 
-    a, b = (np.random.default_rng(n).integers(0, 40, n, np.uint8) for n in (rows, columns))
+    a, b = (np.random.default_rng(n).integers(0, 40, n, dtype) for n in (rows, columns))
     down, across = Compiled(checksums, "gpu")(a[:, None], b[None])
     a, b = a.astype(np.int64), b.astype(np.int64)
     np.testing.assert_array_equal(down[0], a[:-1].sum() + b * (rows + 2))

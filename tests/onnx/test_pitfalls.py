@@ -1,7 +1,7 @@
 """Faults that users have reported of other GPU runtimes, as models with their right results.
 
 Those about files, arrays and processes are in test_session.py and runtime/test_processes.py, and
-tensors of over 4 GiB in compiler/test_shapes.py.
+very large tensors in compiler/test_shapes.py.
 """
 
 import math

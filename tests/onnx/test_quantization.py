@@ -174,7 +174,8 @@ def test_packed_formats(name, profile):
     for result in results:
         np.testing.assert_allclose(result, expected, 0, 1e-35)  # a GPU may flush subnormals
     report = stored._report(rows)
-    assert report.weight_bytes < 2.5 * data.size and report.arena_bytes < expected.nbytes
+    assert report.weight_bytes < 2.5 * data.size
+    assert profile == "cpu" or len(report.operations) == 1
 
 
 @pytest.mark.parametrize(

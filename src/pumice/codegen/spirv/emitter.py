@@ -18,7 +18,7 @@ from pumice.codegen.spirv.grammar import (
 )
 from pumice.codegen.spirv.interface import Interface
 from pumice.codegen.spirv.module import SCOPES, Function, Module, Section, text
-from pumice.core.dtypes import BOOL, FLOAT16, FLOAT64, UINT32, UINT64
+from pumice.core.dtypes import BOOL, FLOAT16, FLOAT64, UINT32
 from pumice.core.features import Features
 from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, TileAccess, walk
 from pumice.ir.types import VECTOR_BYTES, Element, Matrix, Memory, Scope, bytes_of, dtype_of
@@ -78,10 +78,10 @@ class _Emitter:
             case Op.GROUP:
                 return self.interface.group(function)
             case Op.LOAD:
-                return self._load(instruction, *operands[2:])
+                return self._load(instruction, *operands[1:])
             case Op.STORE:
-                memory, position, value = instruction.operands
-                pointer = self._element(memory, position, value)
+                memory, _, value = instruction.operands
+                pointer = self._pointer(memory, operands[1], value)
                 access = self._access(memory, value, MemoryAccess.MakePointerAvailable)
                 function.do(Opcode.Store, pointer, operands[2], *access)
             case Op.IF:
@@ -133,19 +133,11 @@ class _Emitter:
 
     # Memory
 
-    def _element(self, memory: Instruction, index: Instruction, value: Instruction) -> int:
-        if dtype_of(index.result) != UINT64:
-            return self._pointer(memory, self.ids[index], value)
-        # A driver may take an index into an array as 32 bits, whatever its type.
-        module, make, wide = self.module, self.function.make, self.module.type(UINT64)
-        size = module.number(bytes_of(value.result), UINT64)
-        offset = make(Opcode.IMul, wide, self.ids[index], size)
-        address = make(Opcode.IAdd, wide, make(Opcode.Bitcast, wide, self.ids[memory]), offset)
-        pointer = module.pointer(module.type(value.result), Storage.PhysicalStorageBuffer)
-        return make(Opcode.ConvertUToPtr, pointer, address)
-
     def _pointer(self, memory: Instruction, index: int, value: Instruction | None = None) -> int:
-        """The address of an element of `memory`. In a buffer it has the type of `value`."""
+        """The address of an element of `memory`. In a buffer it has the type of `value`.
+
+        Never add to the address itself: NVIDIA's driver takes `i % n` and `(i + 1) % n` for one.
+        """
         module, function, base = self.module, self.function, self.ids[memory]
         assert isinstance(memory.type, Memory)
         element: Element = memory.type.element
@@ -173,11 +165,11 @@ class _Emitter:
             ]
         return []
 
-    def _load(self, instruction: Instruction, mask: int | None = None) -> int:
+    def _load(self, instruction: Instruction, index: int, mask: int | None = None) -> int:
         function, memory = self.function, instruction.operands[0]
 
         def load() -> int:
-            pointer = self._element(memory, instruction.operands[1], instruction)
+            pointer = self._pointer(memory, index, instruction)
             access = self._access(memory, instruction, MemoryAccess.MakePointerVisible)
             return self._make(Opcode.Load, instruction, pointer, *access)
 

@@ -45,7 +45,6 @@ class Opcode(IntEnum):
     UConvert = 113
     SConvert = 114
     FConvert = 115
-    ConvertUToPtr = 120
     Bitcast = 124
     SNegate = 126
     FNegate = 127

@@ -153,7 +153,8 @@ class PhysicalDevice:
             shared_bytes=limits.maxComputeSharedMemorySize,
             argument_bytes=min(256, limits.maxPushConstantsSize),
             max_bindings=24,  # addresses have no limit, but each takes registers
-            max_allocation=properties["maxMemoryAllocationSize"],
+            # Vulkan does not promise that an index reaches further into an array.
+            max_allocation=min(properties["maxMemoryAllocationSize"], 2**32),
             multiprocessors=cores or {"discrete": 32, "software": 2}.get(kind, 8),
             unified_memory=kind in ("integrated", "software"),
             strict_floats=frozenset(d for d in strict if properties[f"{preserve}{8 * d.itemsize}"]),
