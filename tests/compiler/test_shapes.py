@@ -152,3 +152,8 @@ def test_padding_of_no_width_needs_no_trace_of_its_own():
             feeds = {"x": normal(1, 1, length), "k": np.array([length % 3])}
             assert_close(*loaded.run(None, feeds), *reference(source, feeds))
     assert count.call_count == 1
+
+
+def test_neighbours_that_wrap_round_a_fixed_size_with_64_bit_indices():
+    a, b = normal(2048, 1), normal(1, 3)
+    np.testing.assert_array_equal(Compiled(lambda a, b: a + b, "wide")(a, b), a + b)

@@ -118,8 +118,3 @@ def test_whole_results_are_exact(profile):
     power = Compiled(ops.power, profile)
     assert power(np.float32([10] * 8), k[:8] - 1).tolist() == [10**i for i in range(8)]
     assert (power(k[:8] ** 2, np.float32([0.5] * 8)) == k[:8]).all()
-
-
-def test_neighbours_that_wrap_round_a_fixed_size_with_64_bit_indices():
-    a, b = normal(2048, 1), normal(1, 3)
-    np.testing.assert_array_equal(Compiled(lambda a, b: a + b, "wide")(a, b), a + b)

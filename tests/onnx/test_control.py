@@ -218,6 +218,28 @@ def test_a_loop_that_appends_to_a_sequence(profile):
     )
 
 
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+@pytest.mark.parametrize(("axis", "new_axis"), [(0, 1), (-1, 1), (0, 0), (-1, 0)])
+def test_a_loop_that_only_appends_is_traced_once_for_every_length(profile, axis, new_axis):
+    text = f"""(float[3, n] x, float[3, 1] h) => (float[] y) {{
+        columns = SplitToSequence<axis = 1>(x)
+        count = SequenceLength(columns)
+        first = SequenceConstruct(h)
+        list, last = Loop(count, yes, first, h) <body = g (int64 i, bool c, seq(float[3, 1]) a,
+                float[3, 1] p) => (bool d, seq(float[3, 1]) b, float[3, 1] q) {{
+            d = Identity(c)
+            column = SequenceAt(columns, i)
+            q = Max(p, column)
+            b = SequenceInsert(a, q)
+        }}>
+        y = ConcatFromSequence<axis = {axis}, new_axis = {new_axis}>(list)
+    }}"""
+    calls = ({"x": normal(3, n), "h": normal(3, 1)} for n in (4, 31, 2))
+    with traces() as count:
+        check(model(text, yes=True), profile, *calls)
+    assert count.call_count == 1
+
+
 @pytest.mark.parametrize("profile", EVERYWHERE)
 def test_scan_along_other_axes_and_backwards(profile):
     text = """(float[3] s, float[3, t] x, float[t, 3] z) => (float[3] last, float[3, t] y) {

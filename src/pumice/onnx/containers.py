@@ -8,14 +8,50 @@ from typing import Any, Protocol, TypeAlias
 
 import onnx
 
-from pumice.graph.value import Value
+from pumice.core.sizes import Size
+from pumice.graph.host import VariesError
+from pumice.graph.value import Value, constant
+from pumice.ops import take
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The slices along the first axis of a tensor. Their number may be symbolic."""
+
+    tensor: Value
+
+
+class Unknown:
+    """What earlier turns of a recorded loop have put in a sequence."""
 
 
 @dataclass(frozen=True)
 class Tensors:
     """ONNX's sequence."""
 
-    items: tuple[Value, ...]
+    parts: tuple[Value | Rows | Unknown, ...]
+
+    @property
+    def known(self) -> list[Value | Rows]:
+        known = [part for part in self.parts if not isinstance(part, Unknown)]
+        if len(known) < len(self.parts):
+            raise VariesError
+        return known
+
+    @property
+    def length(self) -> Size:
+        return sum(1 if isinstance(part, Value) else part.tensor.shape[0] for part in self.known)
+
+    @property
+    def items(self) -> tuple[Value, ...]:
+        """One by one, which holds only for calls with as many."""
+        found: list[Value] = []
+        for part in self.known:
+            if isinstance(part, Value):
+                found.append(part)
+            else:
+                found += (take(part.tensor, constant(i), 0) for i in range(part.tensor.shape[0]))
+        return tuple(found)
 
 
 @dataclass(frozen=True)
@@ -30,7 +66,8 @@ def tensors_in(item: Object) -> Iterator[Value]:
     if isinstance(item, Value):
         yield item
     elif isinstance(item, Tensors):
-        yield from item.items
+        parts = (part.tensor if isinstance(part, Rows) else part for part in item.parts)
+        yield from (part for part in parts if isinstance(part, Value))
 
 
 class Subgraph(Protocol):

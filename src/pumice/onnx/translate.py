@@ -55,6 +55,7 @@ def translate(
         for port, item in zip(given, gathered([*given.values()], iter(inputs)), strict=True)
     }
     results, ports = run(model.graph, selection, feeds, stream), {x.name: x for x in model.outputs}
+    results = [Tensors(x.items) if isinstance(x, Tensors) else x for x in results]
     counts = [_count(ports[name], item) for name, item in zip(selection, results, strict=True)]
     tensors = [tensor for result in results for tensor in tensors_in(result)]
     return tensors if model.gives_tensors else [*tensors, ops.constant(counts, INT64)]

@@ -11,7 +11,7 @@ from pumice.core.dtypes import INT32
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import LEAST_SYMBOLIC, Size, describe
 from pumice.graph.host import host_sizes
-from pumice.graph.value import Value, elementwise, full, reshape
+from pumice.graph.value import Value, elementwise, full, permute, reshape
 from pumice.ops.arithmetic import (
     absolute,
     ceil,
@@ -26,7 +26,7 @@ from pumice.ops.arithmetic import (
 )
 from pumice.ops.indexing import gather, positions, unstack
 from pumice.ops.reduction import reduce
-from pumice.ops.shaping import concat
+from pumice.ops.shaping import concat, move_axis, squeeze
 
 _RANK = 6
 _TAPS = (4, 5)
@@ -147,4 +147,6 @@ def _largest(counts: list[Value]) -> list[Size]:
 
 
 def _read(x: Value, images: Value, down: Value, across: Value) -> Value:
-    return gather(x, [_per_box(images), positions(x.shape[1], 1, _RANK), down, across])
+    """Whole rows of channels, which lie side by side after a convolution."""
+    rows = gather(permute(x, (0, 2, 3, 1)), [_per_box(images), down, across])
+    return move_axis(squeeze(rows, [1]), -1, 1)

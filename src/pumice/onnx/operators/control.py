@@ -14,7 +14,7 @@ from pumice.core.sizes import Size, describe
 from pumice.graph.host import VariesError, host_number, host_sizes, keeping, without_data
 from pumice.graph.loops import Pick, iterate, repeat, turns
 from pumice.graph.value import at_hand
-from pumice.onnx.containers import Object, Subgraph, tensors_in
+from pumice.onnx.containers import Object, Rows, Subgraph, Tensors, Unknown, tensors_in
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
@@ -124,14 +124,12 @@ def _run(
     """In the fastest way that the body allows."""
     if count == 0:
         return states, _empty_stacks(body, turn, states, scanned)
+    if count is not None and count <= _MOST_RECORDED:
+        with contextlib.suppress(VariesError):
+            return _recorded(body, turn, count, states, scanned)
     context = body.context
     if not _are_tensors(states) or not _are_tensors(context):
         return _unrolled(body, turn, count, states, scanned)
-    if count is not None and count <= _MOST_RECORDED:
-        try:
-            return _recorded(body, turn, count, states, scanned)
-        except VariesError:
-            pass
 
     def driven(number: Value, states: list[Value], around: list[Value]) -> Any:
         inner = body.within(around[1 : 1 + len(context)]).at(number)
@@ -143,19 +141,37 @@ def _run(
 
 
 def _recorded(
-    body: Subgraph, turn: _Turn, count: Size, states: Sequence[Value], scanned: Sequence[Value]
+    body: Subgraph, turn: _Turn, count: Size, states: Sequence[Object], scanned: Sequence[Value]
 ) -> _Results:
-    def step(number: Value, states: list[Value]) -> tuple[list[Value], list[Value]]:
-        go_on, *results = turn(body.at(number), number, states, scanned)
+    """A sequence to which each turn only appends a tensor is one more stack."""
+    tensors = {i: state for i, state in enumerate(states) if isinstance(state, Value)}
+    lists = {i: state for i, state in enumerate(states) if isinstance(state, Tensors)}
+    if len(tensors) + len(lists) < len(states):
+        raise VariesError
+
+    def step(number: Value, carried: list[Value]) -> tuple[list[Value], list[Value]]:
+        earlier = {i: Tensors((Unknown(),)) for i in lists}
+        given = _in_order(dict(zip(tensors, carried, strict=True)), earlier)
+        go_on, *results = turn(body.at(number), number, given, scanned)
         if count > 1 and ((known := at_hand(go_on)) is None or not known.all()):
             raise VariesError
-        return results[: len(states)], results[len(states) :]
+        appended = [
+            results[i].parts[-1] for i in lists if results[i].parts[:-1] == earlier[i].parts
+        ]
+        if len(appended) < len(lists) or not _are_tensors(appended):
+            raise VariesError
+        return [results[i] for i in tensors], [*appended, *results[len(states) :]]
 
-    finals, stacks = repeat(count, states, step)
+    finals, stacks = repeat(count, list(tensors.values()), step)
     picks = (x for x in (*finals, *stacks) if isinstance(x.primitive, Pick))
     if count > 1 and (pick := next(picks, None)) and turns(pick.inputs[0]) > _MOST_NESTED:
         raise VariesError
-    return finals, stacks
+    grown = {i: Tensors((*lists[i].parts, Rows(x))) for i, x in zip(lists, stacks, strict=False)}
+    return _in_order(dict(zip(tensors, finals, strict=True)), grown), stacks[len(lists) :]
+
+
+def _in_order(tensors: dict[int, Value], lists: dict[int, Tensors]) -> list[Object]:
+    return [tensors.get(i) or lists[i] for i in range(len(tensors) + len(lists))]
 
 
 def _unrolled(

@@ -9,10 +9,10 @@ from pumice.core.dtypes import INT64
 from pumice.core.errors import InputError, OutOfRangeError, ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph.host import host_number, host_sizes
-from pumice.onnx.containers import Nothing, Object, Subgraph, Tensors
+from pumice.onnx.containers import Nothing, Object, Rows, Subgraph, Tensors
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.shaping import stack
+from pumice.ops.shaping import move_axis
 
 
 def _position(sequence: Tensors, position: Value, *, past_end: bool = False) -> int:
@@ -34,18 +34,22 @@ def sequence_construct(*items: Value) -> Tensors:
 
 @operator("SequenceLength")
 def sequence_length(sequence: Tensors) -> Value:
-    return ops.constant(len(sequence.items), INT64)
+    return ops.constant(sequence.length, INT64)
 
 
 @operator("SequenceAt")
 def sequence_at(sequence: Tensors, position: Value) -> Value:
+    match sequence.parts:
+        case [Rows(tensor)]:
+            return ops.take(tensor, ops.reshape(position, ()), 0)
     return sequence.items[_position(sequence, position)]
 
 
 @operator("SequenceInsert")
 def sequence_insert(sequence: Tensors, item: Value, position: Value | None = None) -> Tensors:
-    items = sequence.items
-    index = len(items) if position is None else _position(sequence, position, past_end=True)
+    if position is None:
+        return Tensors((*sequence.parts, item))
+    items, index = sequence.items, _position(sequence, position, past_end=True)
     return Tensors((*items[:index], item, *items[index:]))
 
 
@@ -62,22 +66,33 @@ def split_to_sequence(
     axis = ops.normalize_axis(axis, x.ndim)
     total = x.shape[axis]
     lengths: list[Size] = [1] if split is None else host_sizes(split)
-    if (split is None or not split.ndim) and lengths[0] > 0:
+    is_even = split is None or not split.ndim
+    if is_even and lengths[0] == 1:
+        # PyTorch's `unbind` has a split, though ONNX says that keepdims then has no effect.
+        rows = move_axis(x, axis, 0)
+        return Tensors((Rows(ops.expand_dims(rows, [axis + 1]) if keepdims else rows),))
+    if is_even and lengths[0] > 0:
         whole, rest = total // lengths[0], total % lengths[0]
         lengths = lengths * int(whole) + [rest] * (rest > 0)
     if sum(lengths) != total or any(length < 0 for length in lengths):
         raise ShapeError(f"cannot split {describe(x.shape)} into {describe(lengths)}")
-    # PyTorch writes `unbind` with a split of 1, though ONNX says that keepdims then has no effect.
-    squeezes = not keepdims and (split is None or (not split.ndim and lengths[:1] == [1]))
-    parts = (ops.slice_axis(x, axis, *ends) for ends in pairwise([0, *accumulate(lengths)]))
-    return Tensors(tuple(ops.squeeze(part, [axis]) if squeezes else part for part in parts))
+    bounds = pairwise([0, *accumulate(lengths)])
+    return Tensors(tuple(ops.slice_axis(x, axis, *ends) for ends in bounds))
 
 
 @operator("ConcatFromSequence")
 def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Value:
-    if not sequence.items:
+    def joined(part: Value | Rows) -> Value:
+        rows = ops.expand_dims(part, [0]) if isinstance(part, Value) else part.tensor
+        if new_axis:
+            return move_axis(rows, 0, axis)
+        along, (count, *shape) = ops.normalize_axis(axis, rows.ndim - 1), rows.shape
+        shape[along] *= count
+        return ops.reshape(move_axis(rows, 0, along), tuple(shape))
+
+    if sequence.length == 0:
         raise ShapeError("an empty sequence has no shape to concatenate")
-    return (stack if new_axis else ops.concat)(sequence.items, axis)
+    return ops.concat([joined(part) for part in sequence.known], axis)
 
 
 @operator("SequenceMap")
