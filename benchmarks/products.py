@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.timing import Stopwatch, median_seconds, relative_error
 from pumice import ops
-from pumice.compiler import Function, Options, Parameter
+from pumice.compiler import Function, Options, Parameter, runner
 from pumice.runtime.discovery import open_device, resolve
 
 _REPEATS = 10
@@ -34,7 +34,7 @@ def _ours(device, features, a, b):
     watch = Stopwatch(device)
     watch.features = features
     parameters = [Parameter(name, a.dtype, a.shape) for name in "ab"]
-    product = Function(lambda _, x: [ops.matmul(*x)], parameters, watch, Options("exact"))
+    product = Function(lambda _, x: [ops.matmul(*x)], parameters, runner(watch, Options("exact")))
     (result,) = product((), [a, b])
     path = product.report((), [a, b]).operations[0].variant
     return watch.seconds(repeats=_REPEATS), result, path
