@@ -1,5 +1,7 @@
 """One plan serves every shape that passes its guards."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -82,15 +84,18 @@ def test_a_tensor_past_the_largest_allocation_is_refused_before_anything_is_allo
         compiled(normal(1, 20_000))
 
 
-def test_positions_past_32_bits_in_a_view_that_is_never_stored():
-    def pick(x, indices):
-        flat = ops.reshape(ops.broadcast_to(x, (2**20, 10_007)), (2**20 * 10_007,))
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_view_that_is_never_stored_is_counted_to_32_bits(symbolic, dtype):
+    def pick(repeats, x, indices):
+        flat = ops.reshape(ops.broadcast_to(x, (repeats, 10_007)), (repeats * 10_007,))
         return ops.take(flat, indices, 0)
 
-    x, indices = normal(1, 10_007), np.array([5, 2**31 + 7, 2**33 + 11, -1])
-    for symbolic in (False, True):
-        result = Compiled(pick, "gpu", symbolic=symbolic)(x, indices)
-        np.testing.assert_array_equal(result, x[0, indices % 10_007])
+    x, indices = normal(1, 10_007), np.array([5, 2**31 + 7, -1]).astype(dtype)
+    result = Compiled(partial(pick, 400_000), "gpu", symbolic=symbolic)(x, indices)
+    np.testing.assert_array_equal(result, x[0, indices % 10_007])
+    with pytest.raises(pumice.UnsupportedError, match="cannot count to 5,003,500,000"):
+        Compiled(partial(pick, 500_000), "gpu", symbolic=symbolic)(x, indices)
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(49_152, "uint8"), (15_360, "uint32")])

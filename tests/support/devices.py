@@ -19,7 +19,7 @@ PROFILES = {
     "subgroup": {"workgroup_matrices": (), "unified_memory": False, "multiprocessors": 132},
     "one-core": {"multiprocessors": 1},
     # What tensors of over 2 GiB get.
-    "wide": {"workgroup_matrices": (), "index": np.dtype("uint64"), "multiprocessors": 132},
+    "wide": {"workgroup_matrices": (), "far": True, "multiprocessors": 132},
     # Vulkan 1.2's guaranteed limits, with a tiny grid and few bindings.
     "small": {
         "workgroup_matrices": (),

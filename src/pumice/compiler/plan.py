@@ -18,7 +18,6 @@ from pumice.compiler.patterns import fold_channel_scales
 from pumice.compiler.storage import Storage
 from pumice.core import algebra, sizes
 from pumice.core.algebra import Expr, Term
-from pumice.core.dtypes import UINT64
 from pumice.core.errors import TooLargeError, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
@@ -28,12 +27,15 @@ from pumice.graph.evaluation import evaluate
 from pumice.graph.value import Value, apply
 from pumice.kernels.formula import Scalar
 from pumice.kernels.template import PARTS_NAME, PASS_NAME, Launch, Scratch, Template
-from pumice.lang.value import Word
 from pumice.runtime.device import Buffer, Device, Program
 
 _MOST_ROWS = 65535  # of a grid that is folded into two axes
-INDEX_LIMIT = 2**31
-"""Below this, kernels index with 32 bits. Drivers may scale an index to bytes in as few."""
+_FAR = 2**31
+_COUNT_LIMIT = 2**32 - 2**20
+"""Kernels count in 32 bits, and their last threads a little further.
+
+NVIDIA's driver miscompiles positions of 64 bits.
+"""
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class Plan:
 
         `largest` is the size of the largest tensor, in bytes.
         """
-        is_large = largest >= INDEX_LIMIT
+        is_large = largest >= _FAR
         chosen = {
             key: self._choose(step, bindings, is_large) for key, step in self.templates.items()
         }
@@ -147,7 +149,7 @@ class Plan:
     def _compile(
         self, step: Step, variant: Hashable, features: Features
     ) -> list[tuple[Launch, Program]]:
-        key = (id(step.template), variant, features.index)
+        key = (id(step.template), variant, features.far)
         if key not in self._programs:
             try:
                 launches = _build(step.template, features, variant)
@@ -160,12 +162,18 @@ class Plan:
 
     def _choose(self, step: Step, bindings: Bindings, is_large: bool) -> Chosen:
         features = self.device.features
-        reach = step.template.formula.reach | {*map(_length, step.buffers if is_large else ())}
-        if all(algebra.evaluate(term, bindings) < INDEX_LIMIT for term in reach):
+        reach = max(algebra.evaluate(term, bindings) for term in step.template.formula.reach)
+        if reach > _COUNT_LIMIT:
+            raise UnsupportedError(
+                f"{step.nodes[-1].origin}: a GPU kernel cannot count to {reach:,}; "
+                f"the limit is {_COUNT_LIMIT:,}"
+            )
+        lengths = (algebra.evaluate(_length(key), bindings) for key in step.buffers if is_large)
+        if max(reach, 0, *lengths) < _FAR:
             chosen = self._calls(step, bindings, features)
-            if all(n < INDEX_LIMIT for call in chosen.calls for n in call.scratch.values()):
+            if all(n < _FAR for call in chosen.calls for n in call.scratch.values()):
                 return chosen
-        return self._calls(step, bindings, replace(features, index=UINT64, workgroup_matrices=()))
+        return self._calls(step, bindings, replace(features, far=True, workgroup_matrices=()))
 
     def _calls(self, step: Step, bindings: Bindings, features: Features) -> Chosen:
         variant, parts = step.template.choose(features, bindings)
@@ -175,17 +183,13 @@ class Plan:
             buffers = cast(tuple[int | Scratch, ...], launch.traced.buffers)
             written = (key for key in buffers if isinstance(key, Scratch))
             scratch = {key.name: size(key.bytes) for key in written if key.bytes is not None}
-            if (groups := size(launch.groups)) >= min(
-                INDEX_LIMIT, features.max_groups * _MOST_ROWS
-            ):
+            if (groups := size(launch.groups)) >= min(_FAR, features.max_groups * _MOST_ROWS):
                 origin = step.nodes[-1].origin
                 raise UnsupportedError(f"{origin}: a GPU cannot start {groups:,} workgroups")
             for number in range(size(launch.times)):
                 values[PASS_NAME] = number
                 scalars = tuple(
-                    size(key.size) >> 32 * key.number & 0xFFFFFFFF
-                    if isinstance(key, Word)
-                    else cast(Scalar, key)
+                    size(key) % 2**32 if isinstance(key, Expr) else cast(Scalar, key)
                     for key in launch.traced.scalars
                 )
                 calls.append(Call(program, groups, buffers, scalars, scratch))

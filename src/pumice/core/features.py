@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pumice.core.dtypes import UINT32, DType
+from pumice.core.dtypes import DType
 
 
 @dataclass(frozen=True)
@@ -46,5 +46,5 @@ class Features:
     """Workgroup matrices may be any multiple of one of these."""
     workgroup_matrix_bytes: int = 0
     """Shared memory that the driver keeps for itself in a kernel with workgroup matrices."""
-    index: DType = UINT32
-    """The type of positions. The compiler widens it for a kernel whose tensors need that."""
+    far: bool = False
+    """Whether indices reach past 2 GiB. The compiler sets it for the kernels that need that."""

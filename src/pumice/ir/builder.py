@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pumice.core import dtypes
-from pumice.core.dtypes import BOOL, UINT32, UINT64, DType
+from pumice.core.dtypes import BOOL, UINT32, DType
 from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op
 from pumice.ir.types import Element, Memory, Type, dtype_of, same
 
@@ -111,7 +111,7 @@ class Builder:
             )
         if op is Op.SELECT and first.op is Op.CONSTANT:
             return operands[1 if first.attribute else 2]
-        if len(operands) == 2 and any(same(first.type, dtype) for dtype in (UINT32, UINT64, BOOL)):
+        if len(operands) == 2 and (same(first.type, UINT32) or same(first.type, BOOL)):
             return self._fold_binary(op, dtype_of(type_), *operands)
         return None
 

@@ -37,7 +37,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Coordinate:
-    """The value of an index expression, as a signed integer."""
+    """The value of an index expression, as an int32."""
 
     term: Term
 
@@ -144,7 +144,10 @@ class Formula:
     @cached_property
     def reach(self) -> frozenset[Term]:
         """Bounds on what it counts to, apart from offsets. Sums may wrap, but dividends may not."""
-        exact = {step.term for step in self.steps if isinstance(step, Within | Coordinate)}
+        exact = {step.term for step in self.steps if isinstance(step, Within)}
+        exact |= {step.extent for step in self.steps if isinstance(step, Within | Checked)}
+        # These are signed, and so have half the range.
+        exact |= {step.term * 2 for step in self.steps if isinstance(step, Coordinate)}
         pending = [*exact, *(step.offset for step in self.steps if isinstance(step, Read))]
         while pending:
             atoms = algebra.atoms(pending.pop())

@@ -128,7 +128,7 @@ class Lanes:
                 return [pl.argument(step, FLOAT32)] * self._width
             case f.Coordinate(term):
                 lanes = enumerate(self._spread(term))
-                return [_signed(self._emit(part, lane)) for lane, part in lanes]
+                return [self._emit(part, lane).bitcast(INT32) for lane, part in lanes]
             case f.Within(term, extent, mask):
                 return self._within(term, extent, self._masks(mask))
             case f.Checked(index, _, mask):
@@ -163,14 +163,18 @@ class Lanes:
     def _check(self, step: f.Checked, index: Value, mask: Value) -> Value:
         size = pl.index(pl.size(step.extent))
         if step.slot is None:
-            return index.cast(size.dtype)
-        index = index if index.dtype.itemsize == 8 else index.cast(_signed(size).dtype)
+            return index.cast(UINT32)
+        index = (
+            index
+            if index.dtype.itemsize == 8
+            else index.cast(INT64 if pl.features().far else INT32)
+        )
         extent = size.cast(index.dtype)
         wrapped = pl.select(index < 0, index + extent, index)
         valid = wrapped >= 0 and wrapped < extent
         if mask and not valid:
             self._tensor(step.slot).store(0, [pl.constant(1, UINT32)])
-        return pl.select(valid, wrapped.cast(size.dtype), 0)
+        return pl.select(valid, wrapped.cast(UINT32), 0)
 
     # Index arithmetic. It is unsigned: a negative position wraps, and then fails `<`.
 
@@ -240,10 +244,6 @@ class Lanes:
             return self._values[name][lane] if isinstance(name, int) else self._coordinates[atom]
         dividend, divisor = self._emit(atom.dividend, lane), pl.size(atom.divisor)
         return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
-
-
-def _signed(position: Value) -> Value:
-    return position.bitcast(INT32 if position.dtype == UINT32 else INT64)
 
 
 def _is_uniform(values: Sequence[Value], lanes: range) -> bool:

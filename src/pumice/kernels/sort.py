@@ -116,7 +116,7 @@ class Sort:
             row, element = self._locate(runs, group, slot)
             (x,) = self._lanes(row, element).values(self.value)
             keys[slot] = pl.select(element < length, self._key(x), ~pl.constant(0, self._key_dtype))
-            order[slot] = element.cast(UINT32)
+            order[slot] = element
         stages = runs.length.bit_length() - 1
         for stage in range(pl.index(0), stages):
             for step in range(stage + 1):

@@ -108,7 +108,7 @@ def fmod(a: Value, b: Value) -> Value:
     """Exact, by long division: `a - trunc(a / b) * b` is not."""
     rest, unit, fraction = absolute(a), absolute(b), fraction_bits(a)
     high, low = ((bits_of(x)[0] >> fraction).cast(UINT32) for x in (rest, unit))
-    steps = select(rest >= unit, high - low + select(low == 0, fraction, constant(1, low.dtype)), 0)
+    steps = select(rest >= unit, high - low + select(low == 0, fraction, 1), 0)
     multiple = unit
     for _ in range(steps):
         multiple = multiple * 2.0 if multiple * 2.0 <= rest else multiple

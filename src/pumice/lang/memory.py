@@ -4,7 +4,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from pumice.core import dtypes
-from pumice.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, UINT16, UINT32, DType
+from pumice.core.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    UINT8,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+)
 from pumice.ir.kernel import Instruction, Op
 from pumice.ir.types import Element, Memory, Vector, dtype_of, vector, width_of
 from pumice.lang.tracing import active, builder, features
@@ -63,13 +73,12 @@ def unpack(value: Value) -> list[Value]:
 
 
 def word(position: Position) -> Instruction:
-    """A position in anything but a buffer."""
-    narrow = position.cast(UINT32) if isinstance(position, Value) else constant(position, UINT32)
-    return narrow.instruction
+    return constant(position, UINT32).instruction
 
 
 def _address(position: Position) -> Instruction:
-    return constant(position, features().index).instruction
+    """A driver takes an index of 32 bits as signed, and may scale it to bytes in as few."""
+    return constant(position, UINT32).cast(UINT64 if features().far else UINT32).instruction
 
 
 @dataclass(frozen=True)

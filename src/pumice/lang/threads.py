@@ -12,11 +12,11 @@ from pumice.lang.value import Value
 
 
 def thread_index() -> Value:
-    return Value(builder().pure(Op.THREAD, UINT32)).cast(features().index)
+    return Value(builder().pure(Op.THREAD, UINT32))
 
 
 def group_index() -> Value:
-    return Value(builder().pure(Op.GROUP, UINT32)).cast(features().index)
+    return Value(builder().pure(Op.GROUP, UINT32))
 
 
 def barrier(scope: Scope = Scope.WORKGROUP) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from pumice.core.algebra import Term
 from pumice.core.dtypes import BOOL, FLOAT32, UINT32, DType
 from pumice.core.errors import CompileError
 from pumice.ir.kernel import Instruction, Op
 from pumice.ir.types import dtype_of
-from pumice.lang.tracing import active, builder, features
+from pumice.lang.tracing import active, builder
 
 
 def _operator(op: Op, *, swap: bool = False) -> Callable[[Value, Number], Value]:
@@ -112,13 +112,13 @@ def constant(value: Number, dtype: DType) -> Value:
 
 
 def common_dtype(*numbers: Number) -> DType:
-    """The dtype of the first kernel value. Alone, Python's ints are positions."""
+    """The dtype of the first kernel value. Alone, Python's ints are uint32, as positions are."""
     for number in numbers:
         if isinstance(number, Value):
             return number.dtype
     if any(isinstance(number, float) for number in numbers):
         return FLOAT32
-    return BOOL if all(isinstance(number, bool) for number in numbers) else features().index
+    return BOOL if all(isinstance(number, bool) for number in numbers) else UINT32
 
 
 def apply(op: Op, *operands: Number) -> Value:
@@ -149,21 +149,9 @@ def argument(key: Hashable, dtype: DType) -> Value:
 
 def index(position: Position) -> Value:
     """`position` as a kernel value."""
-    return constant(position, features().index)
-
-
-class Word(NamedTuple):
-    """The key of an argument that holds 32 bits of a size, counted from the lowest."""
-
-    size: Term
-    number: int
+    return constant(position, UINT32)
 
 
 def size(term: Term) -> Position:
     """A fixed size is baked in, and a symbolic one becomes an argument."""
-    if isinstance(term, int):
-        return term
-    low, dtype = argument(Word(term, 0), UINT32), features().index
-    if dtype == UINT32:
-        return low
-    return argument(Word(term, 1), UINT32).cast(dtype) << 32 | low.cast(dtype)
+    return term if isinstance(term, int) else argument(term, UINT32)

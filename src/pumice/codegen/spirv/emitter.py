@@ -134,10 +134,7 @@ class _Emitter:
     # Memory
 
     def _pointer(self, memory: Instruction, index: int, value: Instruction | None = None) -> int:
-        """The address of an element of `memory`. In a buffer it has the type of `value`.
-
-        Never add to the address itself: NVIDIA's driver takes `i % n` and `(i + 1) % n` for one.
-        """
+        """The address of an element of `memory`. In a buffer it has the type of `value`."""
         module, function, base = self.module, self.function, self.ids[memory]
         assert isinstance(memory.type, Memory)
         element: Element = memory.type.element
