@@ -1,3 +1,5 @@
+import itertools
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 from PIL import Image
 
 from pumice import cli
+from pumice.compiler.profiling import measure_ceilings
 from tests.support import devices
 from tests.support.running import assert_close, model, normal
 
@@ -161,3 +164,29 @@ def test_inspect_bench_and_devices(pumice):
     assert "Median: " in pumice(f"bench m.onnx a.npy --seconds 0.01 --device {gpu}")
     listing = pumice("devices")
     assert gpu in listing and '"auto" is cpu' in listing
+
+
+def test_profile_counts_each_kernels_work_and_writes_a_trace(pumice):
+    text = """(float[n, 64] x) => (float[n, 64] y) {
+        a = MatMul(x, w)  b = Softmax(a)  c = MatMul(b, w)  y = Softmax(c)
+    }"""
+    Path("p.onnx").write_bytes(model(text, w=normal(64, 64)))
+    printed = pumice(f"profile p.onnx --size n=32 --trace t.json --device {devices.vulkan_id()}")
+    assert "Ceilings, as measured" in printed
+    (row,) = (line.split() for line in printed.splitlines() if " matmul " in line)
+    assert row[1] == "2"
+    events = json.loads(Path("t.json").read_bytes())["traceEvents"]
+    kernels = [event for event in events if event["name"] not in ("upload", "download")]
+    assert [event["name"] for event in kernels] == ["matmul", "rows"] * 2
+    assert kernels[0]["args"]["nodes"] == ["MatMul node 'a'"]
+    assert kernels[0]["args"]["flops"] == 2 * 32 * 64 * 64
+    assert [event["args"]["bytes"] for event in kernels[:2]] == [4 * 128 * 64, 4 * 64 * 64]
+    for event, following in itertools.pairwise(events):
+        assert event["ts"] < following["ts"] == pytest.approx(event["ts"] + event["dur"])
+    assert "cpu has no kernels to profile" in pumice("profile p.onnx", status=1)
+
+
+def test_the_probes_of_the_ceilings_are_valid_kernels():
+    reach = measure_ceilings(devices.device("one-core"))
+    assert reach.bandwidth > 0 and reach.arithmetic > 0
+    assert (reach.matrices is None) == (devices.real().features.subgroup_matrix is None)

@@ -78,7 +78,7 @@ class CheckedDevice:
     def __init__(self, features, guarded):
         self.features, self.info, self._guarded = features, real().info, guarded
         self.require, self.upload, self.download = real().require, real().upload, real().download
-        self.levels = None
+        self.stopwatch, self.levels = real().stopwatch, None
 
     def allocate(self, size, place):
         buffer = real().allocate(size, place)

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from pumice.cli import bench, devices, execute, inspect, run
+from pumice.cli import bench, devices, execute, inspect, profile, run
 from pumice.cli.terminal import messages
 from pumice.core.errors import Error
 from pumice.core.text import printable
@@ -18,7 +18,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for _command in (devices.devices, run.run, bench.bench, inspect.inspect):
+for _command in (devices.devices, run.run, bench.bench, inspect.inspect, profile.profile):
     app.command()(_command)
 # All that follows the script's name belongs to the script.
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute.execute)

@@ -1,6 +1,5 @@
 """`pumice inspect`."""
 
-from itertools import groupby
 from typing import Annotated
 
 import typer
@@ -8,7 +7,7 @@ import typer
 from pumice.cli import models
 from pumice.cli.inputs import Files, SizeOption, complete, describe, read_inputs
 from pumice.cli.pictures import Fitting
-from pumice.cli.terminal import progress, say, table
+from pumice.cli.terminal import counted, progress, say, table
 from pumice.core.text import format_bytes
 
 
@@ -40,7 +39,7 @@ def inspect(
             (
                 operation.level,
                 f"{operation.kernel} {operation.variant}".strip(),
-                _runs(operation.fused),
+                counted(operation.fused),
                 ", ".join(operation.results) or "partial sums",
                 *([", ".join(operation.origins)] if nodes else []),
             )
@@ -63,8 +62,3 @@ def inspect(
     say(f"On the host: size arithmetic{direct}.")
     if report.round_trips:
         say(f"Round trips to the host, for data that decides what runs: {report.round_trips}.")
-
-
-def _runs(names: tuple[str, ...]) -> str:
-    counted = ((name, len(list(run))) for name, run in groupby(names))
-    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counted)

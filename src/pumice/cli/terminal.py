@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 
 from rich import box
 from rich.console import Console
@@ -30,6 +31,12 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
         results.print(grid)
     else:  # one line a row, for grep
         Console(width=10_000, highlight=False).print(grid)
+
+
+def counted(names: Iterable[str]) -> str:
+    """For example "sum, add x3"."""
+    runs = ((name, len(list(run))) for name, run in groupby(names))
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)
 
 
 class _Activity(ProgressColumn):

@@ -73,7 +73,7 @@ def _computed(values: Sequence[Value]) -> list[Value]:
     return work or list(values[:1])
 
 
-def _operation(level: int, task: Task, shape_of: ShapeOf) -> Operation:
+def operation_of(level: int, task: Task, shape_of: ShapeOf) -> Operation:
     kernel = task.call.program.kernel
     written = (task.call.buffers[slot] for slot in sorted(kernel.writes))
     keys = [task.step.buffers[slot] for slot in written if isinstance(slot, int)]
@@ -96,7 +96,7 @@ def report_gpu(schedule: Schedule, shape_of: ShapeOf) -> Report:
     }
     return Report(
         operations=tuple(
-            _operation(number, work, shape_of)
+            operation_of(number, work, shape_of)
             for number, level in enumerate(schedule.levels)
             for work in level
             if isinstance(work, Task)

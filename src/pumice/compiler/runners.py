@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol, cast
@@ -27,7 +27,7 @@ from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
 from pumice.runtime import workers
 from pumice.runtime.arrays import Data, DeviceArray, memory_of
-from pumice.runtime.device import Buffer, Device, Place, Recording
+from pumice.runtime.device import Buffer, Device, Level, Place, Recording
 
 _MOST_REPLAYS = 128
 _MOST_LEVELS = 100_000  # of all replays, at a few kilobytes each
@@ -215,12 +215,16 @@ class GpuRunner:
         for tensor in schedule.resident:
             buffers[tensor] = self.device.allocate(schedule.lengths[tensor], Place.DEVICE)
         places = tuple(buffer.handle for buffer in buffers.values())
+
+        def levels() -> list[Level]:
+            # A recording keeps its buffers alive, so it gets copies that own nothing.
+            loans = {tensor: replace(buffer) for tensor, buffer in buffers.items()}
+            return schedule.commands(workspace.blocks, loans)
+
         if places not in recordings:
             if len(recordings) == _MOST_PLACEMENTS:
                 del recordings[next(iter(recordings))]
-            # A recording keeps its buffers alive, so it gets copies that own nothing.
-            loans = {tensor: replace(buffer) for tensor, buffer in buffers.items()}
-            recordings[places] = self.device.record(schedule.commands(workspace.blocks, loans))
+            recordings[places] = self.device.record(levels())
 
         for position, target in replay.inputs.items():
             workers.copy(target, cast(NDArray, memories[position]))
@@ -232,7 +236,11 @@ class GpuRunner:
             if flag[0]:
                 error = p.out_of_range(shaped.shape(indexing.inputs[0]))
                 raise OutOfRangeError(f"{indexing.origin}: {error}")
+        self.ran(shaped, schedule, levels)
         return buffers
+
+    def ran(self, shaped: Shaped, schedule: Schedule, levels: Callable[[], list[Level]]) -> None:
+        """For a profiler: called after each run, while its memory is still as it left it."""
 
     def _results(
         self,

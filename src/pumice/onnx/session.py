@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pumice.compiler import Function, Options, Parameter, Precision, Report, runner
+from pumice.compiler.profiling import Ceilings, Timing, TimingRunner, measure_ceilings
 from pumice.core.errors import InputError, UnsupportedError
 from pumice.onnx.loader import Metadata, load
 from pumice.onnx.ports import Count, NodeArg, Port, gathered, tensor_count
@@ -40,7 +41,7 @@ class InferenceSession:
         optimize: bool = True,
         seed: int | None = None,
     ) -> None:
-        options = Options(precision, optimize)
+        self._options = Options(precision, optimize)
         if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
             raise InputError(f"a seed is an integer from 0 to 2**64 - 1, got {seed!r}")
         self._seed = secrets.randbits(64) if seed is None else int(seed)
@@ -48,7 +49,7 @@ class InferenceSession:
         self._model = load(model)
         self._device = discovery.resolve(device, warn=True)
         self._names = tuple(output.name for output in self._model.outputs)
-        self._runner = runner(discovery.open_device(self._device), options)
+        self._runner = runner(discovery.open_device(self._device), self._options)
         self._functions: dict[Hashable, Function] = {}
         """By the initialisers that the feed overrides, and the lengths of its sequences."""
 
@@ -104,6 +105,17 @@ class InferenceSession:
     def _report(self, input_feed: Mapping[str, Any]) -> Report:
         function, arrays = self._bind(input_feed)
         return function.report(self._names, arrays)
+
+    def _profile(self, input_feed: Mapping[str, Any]) -> tuple[list[Timing], Ceilings]:
+        if (device := self._runner.device) is None:
+            raise UnsupportedError("cpu has no kernels to profile: choose a GPU with --device")
+        twin, timer = copy.copy(self), TimingRunner(device, self._options)
+        twin._runner, twin._functions = timer, {}
+        twin.run(None, input_feed)
+        reach = measure_ceilings(device)  # after compiling, so that it also warms the device up
+        timer.timings = []
+        twin.run(None, input_feed)
+        return timer.timings, reach
 
     def _select(self, names: Sequence[str] | None) -> tuple[str, ...]:
         if names is None:

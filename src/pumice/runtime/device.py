@@ -87,6 +87,11 @@ class Recording(Protocol):
         """Replay the commands, and return when their results are visible to the host."""
 
 
+class Stopwatch(Protocol):
+    def times(self) -> list[float]:
+        """Run the commands one at a time. Each one's seconds, by the device's own clock."""
+
+
 class Device(Protocol):
     @property
     def info(self) -> DeviceInfo: ...
@@ -113,3 +118,5 @@ class Device(Protocol):
 
         Long work is cut into several submits, between which Ctrl-C takes effect.
         """
+
+    def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch: ...

@@ -32,9 +32,13 @@ VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU = 2
 VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU = 1
 VK_PIPELINE_BIND_POINT_COMPUTE = 1
 VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT = 2
+VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT = 8192
 VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT = 2048
 VK_PIPELINE_STAGE_HOST_BIT = 16384
 VK_PIPELINE_STAGE_TRANSFER_BIT = 4096
+VK_QUERY_RESULT_64_BIT = 1
+VK_QUERY_RESULT_WAIT_BIT = 2
+VK_QUERY_TYPE_TIMESTAMP = 2
 VK_QUEUE_COMPUTE_BIT = 2
 VK_SCOPE_SUBGROUP_KHR = 3
 VK_SCOPE_WORKGROUP_KHR = 2
@@ -92,6 +96,7 @@ STRUCTURE_TYPES = {
     "VkPipelineLayoutCreateInfo": 30,
     "VkPipelineShaderStageCreateInfo": 18,
     "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo": 1000225001,
+    "VkQueryPoolCreateInfo": 11,
     "VkShaderModuleCreateInfo": 16,
     "VkSubmitInfo": 4,
 }
@@ -762,6 +767,18 @@ typedef struct {
     void* pNext;
     uint32_t requiredSubgroupSize;
 } VkPipelineShaderStageRequiredSubgroupSizeCreateInfo;
+typedef uint64_t VkQueryPool;
+typedef uint32_t VkQueryPoolCreateFlags;
+typedef int32_t VkQueryType;
+typedef uint32_t VkQueryPipelineStatisticFlags;
+typedef struct {
+    VkStructureType sType;
+    void* pNext;
+    VkQueryPoolCreateFlags flags;
+    VkQueryType queryType;
+    uint32_t queryCount;
+    VkQueryPipelineStatisticFlags pipelineStatistics;
+} VkQueryPoolCreateInfo;
 typedef void* VkQueue;
 typedef uint32_t VkQueueFlags;
 typedef struct {
@@ -849,6 +866,17 @@ typedef void (*PFN_vkCmdPushConstants)(
     uint32_t offset,
     uint32_t size,
     void* pValues);
+typedef void (*PFN_vkCmdResetQueryPool)(
+    VkCommandBuffer commandBuffer,
+    VkQueryPool queryPool,
+    uint32_t firstQuery,
+    uint32_t queryCount);
+typedef int32_t VkPipelineStageFlagBits;
+typedef void (*PFN_vkCmdWriteTimestamp)(
+    VkCommandBuffer commandBuffer,
+    VkPipelineStageFlagBits pipelineStage,
+    VkQueryPool queryPool,
+    uint32_t query);
 typedef VkResult (*PFN_vkCreateBuffer)(
     VkDevice device,
     VkBufferCreateInfo* pCreateInfo,
@@ -890,6 +918,11 @@ typedef VkResult (*PFN_vkCreatePipelineLayout)(
     VkPipelineLayoutCreateInfo* pCreateInfo,
     void* pAllocator,
     VkPipelineLayout* pPipelineLayout);
+typedef VkResult (*PFN_vkCreateQueryPool)(
+    VkDevice device,
+    VkQueryPoolCreateInfo* pCreateInfo,
+    void* pAllocator,
+    VkQueryPool* pQueryPool);
 typedef VkResult (*PFN_vkCreateShaderModule)(
     VkDevice device,
     VkShaderModuleCreateInfo* pCreateInfo,
@@ -902,6 +935,10 @@ typedef void (*PFN_vkDestroyBuffer)(
 typedef void (*PFN_vkDestroyPipelineCache)(
     VkDevice device,
     VkPipelineCache pipelineCache,
+    void* pAllocator);
+typedef void (*PFN_vkDestroyQueryPool)(
+    VkDevice device,
+    VkQueryPool queryPool,
     void* pAllocator);
 typedef void (*PFN_vkDestroyShaderModule)(
     VkDevice device,
@@ -978,6 +1015,16 @@ typedef VkResult (*PFN_vkGetPipelineCacheData)(
     VkPipelineCache pipelineCache,
     size_t* pDataSize,
     void* pData);
+typedef uint32_t VkQueryResultFlags;
+typedef VkResult (*PFN_vkGetQueryPoolResults)(
+    VkDevice device,
+    VkQueryPool queryPool,
+    uint32_t firstQuery,
+    uint32_t queryCount,
+    size_t dataSize,
+    void* pData,
+    VkDeviceSize stride,
+    VkQueryResultFlags flags);
 typedef uint32_t VkMemoryMapFlags;
 typedef VkResult (*PFN_vkMapMemory)(
     VkDevice device,

@@ -12,12 +12,23 @@ from pumice.core.features import Features
 from pumice.core.text import format_bytes
 from pumice.ir.kernel import Kernel
 from pumice.runtime import workers
-from pumice.runtime.device import Buffer, Copy, Level, Place, Program, Recording, Region
+from pumice.runtime.device import (
+    Buffer,
+    Copy,
+    Dispatch,
+    Level,
+    Place,
+    Program,
+    Recording,
+    Region,
+    Stopwatch,
+)
 from pumice.runtime.vulkan.memory import Heap
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.pipelines import Pipelines
 from pumice.runtime.vulkan.queue import Queue
 from pumice.runtime.vulkan.recording import Recorder, VulkanRecording
+from pumice.runtime.vulkan.stopwatch import VulkanStopwatch
 
 _STAGING_BYTES = 8 << 20
 
@@ -25,7 +36,7 @@ _STAGING_BYTES = 8 << 20
 class VulkanDevice:
     def __init__(self, physical: PhysicalDevice) -> None:
         self.info, self.features = physical.info, physical.features
-        self._queue = Queue(physical)
+        self._physical, self._queue = physical, Queue(physical)
         self._pipelines = Pipelines(physical, self._queue)
         self._heaps = {place: Heap(physical, self._queue, place) for place in Place}
         on_host = partial(self.allocate, place=Place.HOST)
@@ -82,3 +93,7 @@ class VulkanDevice:
     def record(self, levels: Sequence[Level]) -> Recording:
         self.require()
         return VulkanRecording(self._recorder, levels, self.features.multiprocessors)
+
+    def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:
+        self.require()
+        return VulkanStopwatch(self._physical, self._recorder, commands)

@@ -28,6 +28,7 @@ class Queue:
             physical.handle,
         )
         self.family = [bool(f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT) for f in families].index(True)
+        self.timestamp_bits: int = families[self.family].timestampValidBits
         queue = new(
             "VkDeviceQueueCreateInfo",
             queueFamilyIndex=self.family,

@@ -16,6 +16,7 @@ from pumice.runtime.vulkan.queue import Queue
 _STAGES = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 _WRITES = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
 _READS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
+_DONE = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _ADDRESS = struct.Struct("Q")
 _WORK_OF_A_SUBMIT = 4 * 10**9  # for each multiprocessor: a fifth of a second on a slow one
@@ -46,34 +47,37 @@ class Recorder:
         return create(api.vkAllocateCommandBuffers, "VkCommandBuffer", device, info)
 
 
-class VulkanRecording:
+def short_parts(levels: Sequence[Level], multiprocessors: int) -> Sequence[Sequence[Level]]:
     """A display's driver resets the device when one submit takes about two seconds."""
+    most, work = _WORK_OF_A_SUBMIT * multiprocessors, 0
+    parts: list[list[list[Dispatch | Copy]]] = [[]]
+    for level in levels:
+        parts[-1].append([])
+        for command in level:
+            cost = most // _MOST_COMMANDS + (command.work if isinstance(command, Dispatch) else 0)
+            if work and work + cost > most:
+                parts[-1] = [level for level in parts[-1] if level]
+                parts.append([[]])
+                work = 0
+            parts[-1][-1].append(command)
+            work += cost
+    return parts
 
+
+class VulkanRecording:
     def __init__(self, recorder: Recorder, levels: Sequence[Level], multiprocessors: int) -> None:
-        most = _WORK_OF_A_SUBMIT * multiprocessors
-        parts: list[list[list[Dispatch | Copy]]] = [[]]
-        work = 0
-        for level in levels:
-            parts[-1].append([])
-            for command in level:
-                cost = most // _MOST_COMMANDS + (
-                    command.work if isinstance(command, Dispatch) else 0
-                )
-                if work and work + cost > most:
-                    parts[-1] = [level for level in parts[-1] if level]
-                    parts.append([[]])
-                    work = 0
-                parts[-1][-1].append(command)
-                work += cost
-        self._submits = [_Submit(recorder, part) for part in parts]
+        self._submits = [Submit(recorder, part) for part in short_parts(levels, multiprocessors)]
 
     def run(self) -> None:
         for submit in self._submits:
             submit.run()
 
 
-class _Submit:
-    def __init__(self, recorder: Recorder, levels: Sequence[Level]) -> None:
+class Submit:
+    """`queries` is a pool that takes a timestamp before the first level, and after each."""
+
+    def __init__(self, recorder: Recorder, levels: Sequence[Level], queries: int = 0) -> None:
+        self._queries = queries
         self._recorder, self._queue = recorder, recorder.queue
         self._alive: set[Buffer] = set()
         self._barriers = max(0, len(levels) - 1)
@@ -98,6 +102,9 @@ class _Submit:
         barrier = new("VkMemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
         targets, bound = _STAGES, None
         try:
+            if self._queries:
+                api.vkCmdResetQueryPool(buffer, self._queries, 0, len(levels) + 1)
+                api.vkCmdWriteTimestamp(buffer, _DONE, self._queries, 0)
             for number, level in enumerate(levels, 1):
                 for command in level:
                     if isinstance(command, Copy):
@@ -112,6 +119,8 @@ class _Submit:
                     barrier.dstAccessMask |= vk.VK_ACCESS_HOST_READ_BIT
                     targets |= vk.VK_PIPELINE_STAGE_HOST_BIT
                 api.vkCmdPipelineBarrier(buffer, _STAGES, targets, 0, 1, barrier, 0, NULL, 0, NULL)
+                if self._queries:
+                    api.vkCmdWriteTimestamp(buffer, _DONE, self._queries, number)
         finally:  # a buffer that is left open could not be begun again
             ended = api.vkEndCommandBuffer(buffer)
         check(ended, "recording")

@@ -1,0 +1,88 @@
+"""Kernels that do nothing but copy or multiply, to find what a device can reach."""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import add
+
+from pumice import lang as pl
+from pumice.core.dtypes import FLOAT32
+from pumice.core.features import Features
+from pumice.kernels import tilings
+from pumice.kernels.template import Launch, launch
+from pumice.lang.frontend import rolled
+from pumice.lang.tiles import Method, Panel, SubgroupSum, Tiling
+from pumice.lang.value import Position, Value
+
+_THREADS = 128
+_COPIED = 4 << 20  # for each multiprocessor: far more than its share of any cache
+_GROUPS = 16
+_CHAINS, _STEPS, _TURNS = 16, 16, 256
+
+
+@dataclass(frozen=True)
+class Probe:
+    launch: Launch
+    bytes: int
+    """Of each of its buffers."""
+    amount: int
+    """The bytes that it moves, or its floating-point operations."""
+
+
+def copying(device: Features) -> Probe:
+    size = min(_COPIED * device.multiprocessors, device.max_allocation // _COPIED * _COPIED)
+
+    def body(group: Value) -> None:
+        index = group * _THREADS + pl.thread_index()
+        pl.tensor("target", FLOAT32).store(index, pl.tensor("source", FLOAT32).load(index, 4))
+
+    return Probe(launch("copy", _THREADS, size // 16 // _THREADS, device, body), size, 2 * size)
+
+
+def multiplying(device: Features) -> Probe:
+    groups = _GROUPS * device.multiprocessors
+    work = groups * _THREADS * _CHAINS * _STEPS * _TURNS
+    return Probe(launch("fma", _THREADS, groups, device, _chains), 4 * groups * _THREADS, 2 * work)
+
+
+@pl.function
+def _chains(group: Value) -> None:
+    factor = pl.thread_index().cast(FLOAT32) / (2.0 * _THREADS)
+    totals = [factor + float(chain) for chain in range(_CHAINS)]
+    for _ in rolled(0, _TURNS):
+        for _step in pl.static(range(_STEPS)):
+            totals = [pl.fma(total, factor, factor) for total in totals]
+    pl.tensor("target", FLOAT32).store(group * _THREADS + pl.thread_index(), [reduce(add, totals)])
+
+
+def multiplying_matrices(device: Features) -> Probe | None:
+    """On subgroup matrices, whose operands never leave the multiprocessor."""
+    for candidate in tilings.candidates(device, Method.SUBGROUP, (True, True)):
+        tiling, groups = candidate.tiling, _GROUPS * device.multiprocessors
+        started = launch("mma", tiling.threads, groups, device, partial(_tile, tiling))
+        work = groups * tiling.rows * tiling.columns * tiling.depth * _TURNS
+        return Probe(started, 4 * tiling.rows * tiling.columns * groups, 2 * work)
+    return None
+
+
+@pl.function
+def _tile(tiling: Tiling, group: Value) -> None:
+    left, right = (Panel(tiling, n, True, FLOAT32) for n in (tiling.rows, tiling.columns))
+    for panel in (left, right):
+        panel.fetch(partial(_pattern, tiling.width))
+        panel.commit(0)
+    pl.barrier()
+    total = SubgroupSum(tiling)
+    for _ in rolled(0, _TURNS):
+        total.add(left, right, 0)
+    total.drain(partial(_store, tiling, group))
+
+
+def _pattern(width: int, line: Position, vector: Position) -> list[Value]:
+    return [pl.index(line + vector).cast(FLOAT32) / 256.0] * width
+
+
+def _store(
+    tiling: Tiling, group: Value, row: Position, vector: Position, sums: list[Value]
+) -> None:
+    index = (group * tiling.rows + row) * tiling.columns + vector * len(sums)
+    pl.tensor("target", FLOAT32).store(index, [reduce(add, sums)])
