@@ -7,8 +7,7 @@ import numpy as np
 import typer
 
 from pumice.cli import models
-from pumice.cli.inputs import Files, SizeOption, complete, describe, read_inputs
-from pumice.cli.pictures import Fitting
+from pumice.cli.inputs import Files, SizeOption, describe, given_or_invented
 from pumice.cli.terminal import progress, say
 from pumice.core.counters import stats
 from pumice.core.text import format_bytes
@@ -27,8 +26,7 @@ def bench(
 ) -> None:
     """Time a model, from host arrays to host arrays. Missing inputs are made up."""
     session = models.open_session(model, device, precision, optimize)
-    parameters = session._model.inputs
-    feeds = complete(read_inputs(files or (), parameters, Fitting()), parameters, size or ())
+    feeds = given_or_invented(files, session._model.inputs, size)
 
     def timed() -> float:
         start = time.perf_counter()

@@ -103,7 +103,13 @@ def _read_arrays(path: Path) -> NDArray | Feeds:
         raise InputError(f"cannot read {str(path)!r} as NumPy arrays: {reason}") from None
 
 
-def complete(feeds: Feeds, parameters: Sequence[Parameter], settings: Sequence[str]) -> Feeds:
+def given_or_invented(
+    files: Sequence[str] | None, parameters: Sequence[Parameter], sizes: Sequence[str] | None
+) -> Feeds:
+    return _complete(read_inputs(files or (), parameters, Fitting()), parameters, sizes or ())
+
+
+def _complete(feeds: Feeds, parameters: Sequence[Parameter], settings: Sequence[str]) -> Feeds:
     """Invent the missing inputs: normal floats, and ones for the rest, which suit indices."""
     named = {
         name: size

@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 
 from pumice.cli import models
-from pumice.cli.inputs import Files, SizeOption, complete, describe, read_inputs
-from pumice.cli.pictures import Fitting
+from pumice.cli.inputs import Files, SizeOption, describe, given_or_invented
 from pumice.cli.terminal import counted, progress, say, table
 from pumice.core.text import format_bytes
 
@@ -23,7 +22,7 @@ def inspect(
     """Show a model's kernels, what was fused into each, its barriers and its memory."""
     session = models.open_session(model, device, precision, optimize)
     parameters, outputs = session._model.inputs, session._model.outputs
-    feeds = complete(read_inputs(files or (), parameters, Fitting()), parameters, size or ())
+    feeds = given_or_invented(files, parameters, size)
     with progress("Compiling"):
         report = session._report(feeds)
 

@@ -11,8 +11,7 @@ from typing import Annotated
 import typer
 
 from pumice.cli import models
-from pumice.cli.inputs import Files, SizeOption, complete, describe, read_inputs
-from pumice.cli.pictures import Fitting
+from pumice.cli.inputs import Files, SizeOption, describe, given_or_invented
 from pumice.cli.terminal import counted, progress, say, table
 from pumice.compiler.profiling import Ceilings, Timing
 from pumice.core.text import format_bytes
@@ -31,8 +30,7 @@ def profile(
 ) -> None:
     """Time each kernel of a model on the GPU. Missing inputs are made up."""
     session = models.open_session(model, device, precision, optimize)
-    parameters = session._model.inputs
-    feeds = complete(read_inputs(files or (), parameters, Fitting()), parameters, size or ())
+    feeds = given_or_invented(files, session._model.inputs, size)
     with progress("Profiling"):
         timings, reach = session._profile(feeds)
 

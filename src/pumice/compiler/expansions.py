@@ -13,7 +13,7 @@ from pumice.graph.value import Value, apply
 from pumice.kernels.fourier import radices
 from pumice.ops.arithmetic import equal
 from pumice.ops.fourier import fft
-from pumice.ops.indexing import scatter
+from pumice.ops.indexing import flat_positions, flatten, scatter
 from pumice.ops.sorting import argsort
 
 
@@ -41,9 +41,9 @@ def _scatter_in_order(
     before, targets, after = map(
         sizes.product, (x.shape[:axis], x.shape[axis:stop], x.shape[stop:])
     )
-    numbered = ops.reshape(ops.arange(targets), x.shape[axis:stop])
+    numbered = flat_positions(x.shape[axis:stop])
     flat = ops.gather(numbered, [ops.where(mask, index, 0) for index in indices])
-    flat = ops.reshape(ops.where(mask, flat, -1), (count,))
+    flat = flatten(ops.where(mask, flat, -1))
     order = argsort(flat, 0)
     flat = ops.gather(flat, [order])
     starts, ends = (~equal(flat, ops.pad(flat, [(by, -by)], -1)) for by in (1, -1))

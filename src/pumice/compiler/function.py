@@ -8,7 +8,7 @@ from functools import partial
 from pumice.compiler.progress import Progress, name_seen
 from pumice.compiler.report import Report, joined
 from pumice.compiler.runners import Runner
-from pumice.compiler.segments import Read, Segment, Shaped
+from pumice.compiler.segments import Segment, Shaped
 from pumice.compiler.tracing import Parameter, Trace, name_sizes
 from pumice.core.sizes import Bindings
 from pumice.graph.value import Value
@@ -52,11 +52,7 @@ class Function:
     def report(self, selection: tuple[str, ...], arrays: Sequence[Data]) -> Report:
         progress = Progress(self.runner, arrays)
         last = self.last_segment(selection, progress)
-        earlier = [
-            shaped
-            for shaped, _ in progress.done
-            if not (isinstance(shaped.segment.ending, Read) and shaped.segment.ending.on_host)
-        ]
+        earlier = [shaped for shaped, _ in progress.done if not shaped.segment.is_on_host]
         return joined([self.runner.report(shaped) for shaped in (*earlier, last)])
 
     def last_segment(self, selection: tuple[str, ...], progress: Progress) -> Shaped:

@@ -62,6 +62,10 @@ class Segment:
     following: list[tuple[Hashable, Segment]] = field(default_factory=list)
     """Each with the pattern of what the host must see for it to be next."""
 
+    @property
+    def is_on_host(self) -> bool:
+        return isinstance(self.ending, Read) and self.ending.on_host
+
 
 @dataclass(frozen=True, eq=False)
 class Shaped:

@@ -180,7 +180,7 @@ class Trace:
         sources = ((x.primitive, x) for x in nodes(outputs))
         inputs = {source.position: x for source, x in sources if isinstance(source, p.Input)}
         segment = Segment(inputs, outputs, self._bindings, ending, kept)
-        if not (isinstance(ending, Read) and ending.on_host):
+        if not segment.is_on_host:
             self.progress.runner.prepare(segment)  # this may record guards too
         segment.guards = list(islice(self._scope.guards, self._guards, None))
         self.segments.append((self._pattern, segment))

@@ -10,8 +10,8 @@ import onnx
 
 from pumice.core.sizes import Size
 from pumice.graph.host import VariesError
-from pumice.graph.value import Value, constant
-from pumice.ops import take
+from pumice.graph.value import Value
+from pumice.ops.indexing import unstack
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,7 @@ class Tensors:
         """One by one, which holds only for calls with as many."""
         found: list[Value] = []
         for part in self.known:
-            if isinstance(part, Value):
-                found.append(part)
-            else:
-                found += (take(part.tensor, constant(i), 0) for i in range(part.tensor.shape[0]))
+            found += [part] if isinstance(part, Value) else unstack(part.tensor, 0)
         return tuple(found)
 
 

@@ -19,6 +19,7 @@ from pumice.onnx.containers import Nothing, Object, Tensors, tensors_in
 from pumice.onnx.graphs import Graph, Node
 from pumice.onnx.loader import Model
 from pumice.onnx.ports import NOTHING, TENSOR, Count, Port, gathered
+from pumice.ops.indexing import unstack
 from pumice.ops.random import Stream
 
 ENTROPY = Parameter("entropy", UINT32, (4,))
@@ -48,7 +49,7 @@ def translate(
     """
     stream = None
     if model.graph.is_random:
-        low, high, call = (ops.take(inputs[-1], ops.constant(i), 0) for i in range(3))
+        low, high, call, _ = unstack(inputs[-1])
         stream = Stream((low, high), call, ops.constant(0, UINT32))
     feeds: dict[str, Object] = {
         port.name: Tensors(tuple(item)) if isinstance(item, list) else item or Nothing()

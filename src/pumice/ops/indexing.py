@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import INT32, INT64, UINT64, DType
-from pumice.core.errors import ShapeError, UnsupportedError
+from pumice.core.errors import ShapeError
 from pumice.core.sizes import Shape, Size, describe
 from pumice.graph import primitives as p
 from pumice.graph.value import (
@@ -115,9 +115,7 @@ def positions(length: Size, axis: int, rank: int) -> Value:
 
 def flat_positions(shape: Shape) -> Value:
     """Each element's position in row-major order."""
-    if (count := sizes.product(shape)) >= 2**31:
-        raise UnsupportedError("numbering 2^31 elements or more")
-    return reshape(arange(count), shape)
+    return reshape(arange(sizes.product(shape)), shape)
 
 
 def flatten(x: Value) -> Value:
