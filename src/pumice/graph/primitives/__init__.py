@@ -1,0 +1,56 @@
+"""What a node of the graph can be.
+
+`infer` is a primitive's shape rule. `evaluate` is its meaning: it takes and returns arrays of
+the working dtype, so 16-bit floats are rounded only where a `Cast` says so.
+"""
+
+from pumice.graph.primitives.base import Inferred, Primitive, Resolve, Typed
+from pumice.graph.primitives.combining import Conv, Fourier, Matmul, Reduce, Scan, Sort
+from pumice.graph.primitives.elementwise import Bitcast, Cast, Elementwise
+from pumice.graph.primitives.sources import Constant, Input, Iota, Sizes
+from pumice.graph.primitives.views import (
+    Broadcast,
+    Concat,
+    Gather,
+    Keep,
+    Pad,
+    Permute,
+    Reshape,
+    Scatter,
+    Slice,
+    View,
+    Window,
+    out_of_range,
+)
+
+__all__ = [
+    "Bitcast",
+    "Broadcast",
+    "Cast",
+    "Concat",
+    "Constant",
+    "Conv",
+    "Elementwise",
+    "Fourier",
+    "Gather",
+    "Inferred",
+    "Input",
+    "Iota",
+    "Keep",
+    "Matmul",
+    "Pad",
+    "Permute",
+    "Primitive",
+    "Reduce",
+    "Reshape",
+    "Resolve",
+    "Scan",
+    "Scatter",
+    "Sizes",
+    "Slice",
+    "Sort",
+    "Typed",
+    "View",
+    "Window",
+    "out_of_range",
+]

@@ -1,0 +1,169 @@
+"""The primitives that combine many elements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pumice.core import dtypes
+from pumice.core.dtypes import INT32, DType, NDArray
+from pumice.graph.functions import REDUCTIONS
+from pumice.graph.primitives.base import (
+    Inferred,
+    Primitive,
+    Resolve,
+    Typed,
+    replaced,
+    require_countable,
+)
+from pumice.graph.primitives.elementwise import Elementwise
+from pumice.graph.primitives.views import (
+    Window,
+)
+
+
+def _accumulator(function: str, x: NDArray) -> DType:
+    """NumPy sums pairwise only along a contiguous axis, and never in a scan."""
+    return dtypes.FLOAT64 if x.dtype.kind == "f" and function in ("add", "logaddexp") else x.dtype
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Folds `axes`, in ascending order, to size 1 with one of `REDUCTIONS`."""
+
+    function: str
+    axes: tuple[int, ...]
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        _, dtype = Elementwise(self.function).infer(inputs)
+        return replaced(inputs[0].shape, dict.fromkeys(self.axes, 1)), dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        (x,) = inputs
+        total = REDUCTIONS[self.function].reduce(
+            x, self.axes, _accumulator(self.function, x), keepdims=True
+        )
+        return total.astype(x.dtype, copy=False)
+
+    @property
+    def name(self) -> str:
+        return {"add": "sum", "multiply": "product"}.get(self.function, f"reduce {self.function}")
+
+
+@dataclass(frozen=True)
+class Scan(Primitive):
+    """The running total along `axis`, by one of `REDUCTIONS`.
+
+    A second input, of bools, marks the elements at which the total starts again.
+    """
+
+    function: str
+    axis: int
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return Elementwise(self.function).infer(inputs[:1])
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        x, *marks = inputs
+        combine, wide = REDUCTIONS[self.function], _accumulator(self.function, x)
+        if not marks:
+            return combine.accumulate(x, self.axis, wide).astype(x.dtype, copy=False)
+        totals, started = (a.swapaxes(0, self.axis) for a in (x.astype(wide), marks[0].copy()))
+        for step in (1 << bit for bit in range((len(totals) - 1).bit_length())):
+            joined = combine(totals[:-step], totals[step:])
+            totals[step:] = np.where(started[step:], totals[step:], joined)
+            started[step:] |= started[:-step]
+        return totals.swapaxes(0, self.axis).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class Sort(Primitive):
+    """The positions that sort `axis`. Equal elements keep their order, and NaN is the greatest."""
+
+    axis: int
+    descending: bool
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        require_countable(inputs[0].shape[self.axis])
+        return Elementwise("maximum").infer(inputs)[0], INT32
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        (x,) = inputs
+        if not self.descending:
+            return np.argsort(x, self.axis, kind="stable").astype(INT32)
+        backwards = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
+        return (x.shape[self.axis] - 1 - np.flip(backwards, self.axis)).astype(INT32)
+
+
+@dataclass(frozen=True)
+class Fourier(Primitive):
+    """The discrete Fourier transform of [..., n, real and imaginary part]. `n` is fixed."""
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return Elementwise("sin").infer(inputs)
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        pairs = np.ascontiguousarray(inputs[0], dtypes.FLOAT64).view(np.complex128)
+        spectrum = np.ascontiguousarray(np.fft.fft(pairs, axis=-2))
+        return spectrum.view(dtypes.FLOAT64).astype(inputs[0].dtype, copy=False)
+
+
+def _for_blas(left: NDArray, right: NDArray, *, depth: int) -> tuple[NDArray, NDArray]:
+    """Integers as floats where every sum is still exact: NumPy's own loop is very slow."""
+    if left.dtype.kind != "f":
+        bound = depth * math.prod(max(-int(x.min()), int(x.max())) for x in (left, right))
+        if bound < 2**53:
+            dtype = dtypes.FLOAT32 if bound < 2**24 else dtypes.FLOAT64
+            return left.astype(dtype), right.astype(dtype)
+    return left, right
+
+
+def _wrapped(total: NDArray, dtype: DType) -> NDArray:
+    return total if total.dtype == dtype else total.astype(dtypes.INT64).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Matmul(Primitive):
+    """[..., m, k] by [..., k, n], with the same leading axes."""
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        left, right = inputs
+        _, dtype = Elementwise("multiply").infer(inputs)
+        return (*left.shape[:-1], right.shape[-1]), dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        left, right = _for_blas(*inputs, depth=inputs[0].shape[-1])
+        return _wrapped(left @ right, inputs[0].dtype)
+
+
+@dataclass(frozen=True)
+class Conv(Primitive):
+    """[batch, *space, channels], already padded, with [*window, channels of a group, features]."""
+
+    window: Window
+    groups: int
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        x, weights = inputs
+        _, dtype = Elementwise("multiply").infer(inputs)
+        return (x.shape[0], *self.window.counts(x.shape).values(), weights.shape[-1]), dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        x, weights = _for_blas(*inputs, depth=inputs[1][..., 0].size)
+        windows = self.window.evaluate([x], resolve)
+        *_, depth, features = weights.shape
+        total = np.zeros((*windows.shape[: x.ndim - 1], features), x.dtype)
+        for tap in itertools.product(*map(range, self.window.extents)):
+            left, right = windows[(..., *tap)], weights[tap]
+            if self.groups == features and depth == 1:
+                total += left * right[0]
+                continue
+            left = left.reshape(-1, self.groups, depth).swapaxes(0, 1)
+            right = np.ascontiguousarray(right.reshape(depth, self.groups, -1).swapaxes(0, 1))
+            total += (left @ right).swapaxes(0, 1).reshape(total.shape)
+        return _wrapped(total, inputs[0].dtype)
