@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 TOKENS = 128
-NAMES = ("resnet50", "mobilenet_v2", "bert-base", "minilm")
+NAMES = ("resnet50", "mobilenet_v2", "vit-base", "bert-base", "minilm")
+PAST = [f"past{i}" for i in range(24)]
 _TEXT = {
     "bert-base": {},
     "minilm": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
@@ -25,6 +26,32 @@ class Encoder(torch.nn.Module):
         return self.bert(input_ids=input_ids, attention_mask=mask).last_hidden_state
 
 
+class Classifier(torch.nn.Module):
+    def __init__(self, vit):
+        super().__init__()
+        self.vit = vit
+
+    def forward(self, x):
+        return self.vit(pixel_values=x).logits
+
+
+class Decoder(torch.nn.Module):
+    """GPT-2, with its cache as plain inputs and outputs."""
+
+    def __init__(self, gpt2):
+        super().__init__()
+        self.gpt2 = gpt2
+
+    def forward(self, ids, mask, positions, *past):
+        import transformers
+
+        cache = transformers.DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        result = self.gpt2(ids, attention_mask=mask, position_ids=positions, past_key_values=cache)
+        return result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
 def _pictures(random, count):
     """Noise around a colour for each picture. Pure noise would give them all the same result."""
     colours = random.standard_normal((count, 3, 1, 1), np.float32)
@@ -40,6 +67,12 @@ def build(name, dtype, attention="eager"):
         bert = transformers.BertModel(transformers.BertConfig(**_TEXT[name]), False)
         bert.set_attn_implementation(attention)
         return Encoder(bert).eval().to(getattr(torch, dtype))
+    if name == "vit-base":
+        import transformers
+
+        vit = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+        vit.set_attn_implementation(attention)
+        return Classifier(vit).eval().to(getattr(torch, dtype))
 
     import torchvision
 
@@ -56,6 +89,14 @@ def build(name, dtype, attention="eager"):
     return model.eval().to(getattr(torch, dtype))
 
 
+def gpt2():
+    """With the default, smaller weights, it would say one token over and over."""
+    import transformers
+
+    torch.manual_seed(0)
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(initializer_range=0.08)).eval()
+
+
 def feeds(name, dtype, batch, tokens=TOKENS):
     random = np.random.default_rng(batch)
     if name not in _TEXT:
@@ -67,8 +108,28 @@ def feeds(name, dtype, batch, tokens=TOKENS):
     }
 
 
+def _export_decoder(path):
+    ids, positions = torch.ones(2, 3, dtype=torch.long), torch.arange(5, 8).repeat(2, 1)
+    past = [torch.randn(2, 12, 5, 64) for _ in PAST]
+    axes = {"ids": {1: "new"}, "mask": {1: "total"}, "positions": {1: "new"}}
+    axes |= {name: {2: "past"} for name in PAST}
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            Decoder(gpt2()).eval(),
+            (ids, torch.ones(2, 8, dtype=torch.long), positions, *past),
+            str(path),
+            input_names=list(axes),
+            output_names=["logits", *(name.replace("past", "present") for name in PAST)],
+            dynamic_axes={name: {0: "batch", **others} for name, others in axes.items()},
+            dynamo=False,
+            opset_version=17,
+        )
+
+
 def export(name, dtype, path):
     """The batch, and the length of a text, stay open."""
+    if name == "gpt2":
+        return _export_decoder(path)
     example = feeds(name, dtype, 2)
     axes = {0: "batch", 1: "tokens"} if name in _TEXT else {0: "batch"}
     with warnings.catch_warnings(action="ignore"):
