@@ -1,41 +1,88 @@
-"""Prints each suite as a Markdown table."""
+"""Prints each suite as Markdown tables, and fails if a result of Pumice's is wrong or missing."""
 
 import argparse
-import importlib
+import json
+import os
+import sys
+import time
 from pathlib import Path
 
 import platformdirs
 
-from benchmarks import models
+from benchmarks import chart, inputs, suites, workers
+from benchmarks.cells import FAILED, attempt
 from pumice.runtime import discovery
 
-SUITES = ("networks", "products", "operators", "speech", "overheads")
+
+def _parser():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--suites", nargs="+", choices=suites.NAMES, default=suites.NAMES)
+    add("--device", default="auto")
+    add("--models", nargs="+", choices=inputs.NAMES, default=inputs.NAMES)
+    add("--batches", nargs="+", type=int, default=[1, 32])
+    add("--alone", action="store_true", help="time the networks without peers")
+    add("--unmasked", action="store_true", help="time the networks only with all GPU features")
+    add("--tune", action="store_true", help="also time the networks with tune=True")
+    add("--patience", type=float, default=240, help="seconds for a network to get ready")
+    add("--size", type=int, default=4096, help="scales products and bandwidth; 256 divides it")
+    add("--tokens", type=int, default=128, help="how many GPT-2 generates")
+    add("--voice", type=Path, help="a piper voice's .onnx file, for speech")
+    add("--mnist", type=Path, help="mnist-12.onnx of the ONNX Model Zoo, for startup")
+    cache = Path(platformdirs.user_cache_dir("pumice-benchmarks"))
+    add("--folder", type=Path, default=cache, help="keeps the exported models")
+    add("--json", type=Path, help="saves the tables, which `python -m benchmarks.chart` can draw")
+    add("--chart", type=Path, help="draws the networks, as SVG")
+    return parser
+
+
+def _print(worker, tables):
+    """Adds to `tables`, each a list of rows under their titles."""
+    table = None
+    for row in worker.rest():
+        if row is None:
+            table = None
+            continue
+        if table is None:
+            tables.append(table := [])
+            print()
+        table.append([*map(str, row), *[""] * (len(table[0]) - len(row) if table else 0)])
+        print("| " + " | ".join(table[-1]) + " |", flush=True)
+        if len(table) == 1:
+            print("| --- " * len(row) + "|")
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
-    parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
-    parser.add_argument("--size", type=int, default=4096, help="of the square products")
-    parser.add_argument("--voice", type=Path, help="a piper voice's .onnx file, for speech")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--alone", action="store_true", help="time the networks without peers")
-    cache = Path(platformdirs.user_cache_dir("pumice-benchmarks"))
-    parser.add_argument("--folder", type=Path, default=cache, help="keeps the exported models")
+    parser = _parser()
     options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-
     device = discovery.resolve(options.device)
     if device is discovery.CPU:
         parser.error("the benchmarks need a GPU; `pumice devices` says why there is none")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("OMP_NUM_THREADS", "2")  # there are more processes than cores
     print(f"{device.name}, {device.driver}. Times are medians, in milliseconds unless marked.")
-    for suite in options.suites:
-        print(flush=True)
-        for number, row in enumerate(importlib.import_module(f"benchmarks.{suite}").run(options)):
-            print("| " + " | ".join(map(str, row)) + " |", flush=True)
-            if not number:
-                print("| --- " * len(row) + "|")
+
+    saved = {"device": device.name, "driver": device.driver, "tables": {}}
+    names, failed, began = list(dict.fromkeys(options.suites)), [], time.perf_counter()
+    team = {name: workers.Worker(suites.run, name, options) for name in names}
+    try:
+        ready = [name for name in names if attempt(name, team[name].next) is None]
+        print(f"preparing took {time.perf_counter() - began:.0f} s", file=sys.stderr)
+        for name in names:
+            began, tables = time.perf_counter(), saved["tables"].setdefault(name, [])
+            ended = name in ready and attempt(name, _print, team[name], tables) is None
+            if not ended or any(FAILED in row for table in tables for row in table):
+                failed.append(name)
+            workers.dismiss([team[name]])
+            print(f"{name} took {time.perf_counter() - began:.0f} s", file=sys.stderr)
+            if options.json:
+                options.json.write_text(json.dumps(saved, indent=1))
+    finally:
+        workers.dismiss(team.values())
+    if options.chart:
+        attempt("the chart", chart.draw, saved, options.chart)
+    if failed:
+        sys.exit(f"FAILED: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

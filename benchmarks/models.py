@@ -1,14 +1,14 @@
 """The benchmark's models, with seeded random weights, and their export to ONNX."""
 
+import copy
 import warnings
 
 import numpy as np
 import torch
 
-TOKENS = 128
-NAMES = ("resnet50", "mobilenet_v2", "vit-base", "bert-base", "minilm")
-PAST = [f"past{i}" for i in range(24)]
-_TEXT = {
+from benchmarks.inputs import PAST, TEXT, feeds, pictures
+
+_SIZES = {
     "bert-base": {},
     "minilm": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
 }
@@ -29,10 +29,14 @@ class Encoder(torch.nn.Module):
 class Classifier(torch.nn.Module):
     def __init__(self, vit):
         super().__init__()
-        self.vit = vit
+        self.body, self.head = vit.vit, vit.classifier
 
     def forward(self, x):
-        return self.vit(pixel_values=x).logits
+        # When traced or captured, transformers' own forward adds a mask of zeros to every score.
+        x = self.body.embeddings(x)
+        for layer in self.body.layers:
+            x = layer(x)
+        return self.head(self.body.layernorm(x)[:, 0])
 
 
 class Decoder(torch.nn.Module):
@@ -52,26 +56,20 @@ class Decoder(torch.nn.Module):
         return result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
 
-def _pictures(random, count):
-    """Noise around a colour for each picture. Pure noise would give them all the same result."""
-    colours = random.standard_normal((count, 3, 1, 1), np.float32)
-    return colours + random.standard_normal((count, 3, 224, 224), np.float32)
-
-
-def build(name, dtype, attention="eager"):
+def build(name, dtype):
     """Eager attention makes the export that onnxruntime runs fastest."""
     torch.manual_seed(0)
-    if name in _TEXT:
+    if name in TEXT:
         import transformers
 
-        bert = transformers.BertModel(transformers.BertConfig(**_TEXT[name]), False)
-        bert.set_attn_implementation(attention)
+        bert = transformers.BertModel(transformers.BertConfig(**_SIZES[name]), False)
+        bert.set_attn_implementation("eager")
         return Encoder(bert).eval().to(getattr(torch, dtype))
     if name == "vit-base":
         import transformers
 
         vit = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
-        vit.set_attn_implementation(attention)
+        vit.set_attn_implementation("eager")
         return Classifier(vit).eval().to(getattr(torch, dtype))
 
     import torchvision
@@ -85,8 +83,17 @@ def build(name, dtype, attention="eager"):
             torch.nn.init.uniform_(module.weight, 0.2, 0.4)
             torch.nn.init.uniform_(module.bias, 0.1, 0.5)
     with torch.no_grad():
-        model(torch.from_numpy(_pictures(np.random.default_rng(0), 8)))
+        model(torch.from_numpy(pictures(np.random.default_rng(0), 8)))
     return model.eval().to(getattr(torch, dtype))
+
+
+def rearranged(model):
+    """A copy with fused attention and channels last, which PyTorch often runs faster."""
+    model = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    for child in model.children():
+        if hasattr(child, "set_attn_implementation"):
+            child.set_attn_implementation("sdpa")
+    return model
 
 
 def gpt2():
@@ -95,17 +102,6 @@ def gpt2():
 
     torch.manual_seed(0)
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(initializer_range=0.08)).eval()
-
-
-def feeds(name, dtype, batch, tokens=TOKENS):
-    random = np.random.default_rng(batch)
-    if name not in _TEXT:
-        return {"x": _pictures(random, batch).astype(dtype)}
-    mask = np.arange(tokens) < random.integers(tokens // 2, tokens + 1, (batch, 1))
-    return {
-        "input_ids": random.integers(0, 30000, (batch, tokens)),
-        "attention_mask": mask.astype(np.int64),
-    }
 
 
 def _export_decoder(path):
@@ -131,7 +127,7 @@ def export(name, dtype, path):
     if name == "gpt2":
         return _export_decoder(path)
     example = feeds(name, dtype, 2)
-    axes = {0: "batch", 1: "tokens"} if name in _TEXT else {0: "batch"}
+    axes = {0: "batch", 1: "tokens"} if name in TEXT else {0: "batch"}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             build(name, dtype),

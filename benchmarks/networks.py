@@ -1,22 +1,27 @@
 """Whole models, from host arrays to a host array, checked against onnxruntime on the CPU."""
 
 import itertools
-import multiprocessing
+import math
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+import tempfile
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import contestants, models
-from benchmarks.timing import median_seconds, relative_error
+from benchmarks import contestants, inputs, sessions, workers
+from benchmarks.cells import FAILED, attempt, checked, figure, milliseconds
+from benchmarks.contestants import COMPILED, EAGER, GRAPH, NCNN, PUMICE, TF32, TUNED, WEBGPU
+from benchmarks.timing import median_seconds
+from pumice.runtime import discovery
 
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2}
-COLUMNS = ("Pumice", "PyTorch eager", "CUDA graph", "onnxruntime WebGPU")
-_processes = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))
+TF32_TOLERANCE = TOLERANCES["float16"]  # both keep ten bits of an operand's fraction
+BEST = "PyTorch best"
+_WORKER_BYTES = 3 << 30  # of the GPU's memory
 
 
 @dataclass(frozen=True)
@@ -26,65 +31,161 @@ class Case:
     batch: int
     path: str
     device: str
-    feeds: dict
-    expected: np.ndarray
+    masks: tuple[str, ...]
+    scratch: str
+    lock: object = field(compare=False)
+
+    def __str__(self):
+        return f"{self.model}, {self.dtype}, batch {self.batch}"
+
+    def feeds(self):
+        return inputs.feeds(self.model, self.dtype, self.batch)
+
+
+def _path(folder, model, dtype):
+    return Path(folder, f"{model}-{dtype}.onnx")
 
 
 def exported(folder, model, dtype):
-    path = Path(folder, f"{model}-{dtype}.onnx")
+    path = _path(folder, model, dtype)
     if not path.exists():
+        from benchmarks import models
+
         draft = path.with_suffix(".draft.onnx")
         models.export(model, dtype, draft)
         draft.replace(path)
     return str(path)
 
 
-def _prepare(options, model, dtype):
-    import onnxruntime as ort
-    import torch
-
-    torch.set_num_threads(2)
-    path, settings = exported(options.folder, model, dtype), ort.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = 2, 3
-    reference = ort.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-    feeds = {batch: models.feeds(model, dtype, batch) for batch in options.batches}
-    return [
-        Case(model, dtype, batch, path, options.device, feed, reference.run(None, feed)[0])
-        for batch, feed in feeds.items()
-    ]
+def _expect(options, model, dtype):
+    session = sessions.reference(exported(options.folder, model, dtype))
+    yield {n: session.run(None, inputs.feeds(model, dtype, n))[0] for n in options.batches}
 
 
-def _measure(contestant, case):
-    """The best time under each name. A setting that fails, or is wrong, does not count."""
-    best = {}
-    try:
-        for name, run in contestant(case):
-            seconds, error = median_seconds(run), relative_error(run(), case.expected)
-            if error <= TOLERANCES[case.dtype]:
-                best[name] = min(best.get(name, (np.inf,)), (seconds, error))
-            else:
-                print(f"{name} is wrong on {case.model} {case.dtype}: {error:.1e}", file=sys.stderr)
-    except Exception as error:
-        print(f"{contestant.__name__}, {case.model} {case.dtype}: {error}"[:300], file=sys.stderr)
-    return best
+def _contest(contestant, case):
+    """Pauses once all settings are ready, and then gives the time and the result of each."""
+
+    def prepare():
+        for column, ready in contestant(case):
+            runs.append((column, attempt(f"{column} on {case}", ready, otherwise=None)))
+
+    def measure(run):
+        run()
+        return median_seconds(run), run()
+
+    runs = []
+    attempt(f"{contestant.__name__} on {case}", prepare)
+    yield
+    for column, run in runs:
+        if run and (outcome := attempt(f"{column} on {case}", measure, run, otherwise=None)):
+            yield column, *outcome
+
+
+class _Race:
+    """Runs contestants in waves: a wave gets ready in parallel, and is timed in turn."""
+
+    def __init__(self, options):
+        self.options, self.expected = options, {}
+        self.best = defaultdict(dict)
+        """The least seconds, with their error, by case and by column."""
+        memory = discovery.resolve(options.device).memory or 0
+        self.width = max(1, min(2 * os.cpu_count(), memory // _WORKER_BYTES))
+
+    def waves(self, jobs):
+        return [jobs[start : start + self.width] for start in range(0, len(jobs), self.width)]
+
+    def export(self):
+        for wave in self.waves(list(itertools.product(self.options.models, TOLERANCES))):
+            with workers.started((_expect, self.options, *file) for file in wave) as team:
+                for file, worker in zip(wave, team, strict=True):
+                    self.expected[file] = attempt(f"exporting {file}", worker.next, otherwise={})
+
+    def run(self, wave):
+        """Pauses when the wave has been started, and again when it is ready."""
+        began, patience = time.perf_counter(), self.options.patience
+        with workers.started((_contest, *job) for job in wave) as team:
+            yield
+            ready = [
+                (worker, case)
+                for worker, (contestant, case) in zip(team, wave, strict=True)
+                if attempt(f"{contestant.__name__} on {case}", worker.next, patience) is None
+            ]
+            preparing = time.perf_counter() - began
+            yield
+            began = time.perf_counter()
+            for worker, case in ready:
+                attempt(f"timing {case}", self._time, worker, case)
+        names = ", ".join(dict.fromkeys(contestant.__name__ for contestant, _ in wave))
+        timing = time.perf_counter() - began
+        print(f"{names}: ready in {preparing:.0f} s, timed in {timing:.0f} s", file=sys.stderr)
+
+    def _time(self, worker, case):
+        expected, best = self.expected[case.model, case.dtype][case.batch], self.best[case]
+        for column, seconds, result in worker.rest(self.options.patience / 4):
+            tolerance = TF32_TOLERANCE if column == TF32 else TOLERANCES[case.dtype]
+            error = attempt(f"{column} on {case}", checked, result, expected, tolerance)
+            if not math.isnan(error):
+                best[column] = min(best.get(column, (math.inf,)), (seconds, error))
+
+
+def _table(race, cases, columns, ours):
+    """A column is a name, or a pair of names whose ratio it shows."""
+
+    def cell(results, column):
+        seconds = defaultdict(lambda: math.nan, {name: x for name, (x, _) in results.items()})
+        seconds[BEST] = np.fmin(seconds[GRAPH], seconds[COMPILED])
+        if isinstance(column, tuple):
+            return figure(seconds[column[0]] / seconds[column[1]])
+        if column == "our error":
+            return f"{results[PUMICE][1]:.0e}" if PUMICE in results else "-"
+        return FAILED if column in ours and column not in results else milliseconds(seconds[column])
+
+    titles = (" / ".join(x) if isinstance(x, tuple) else x for x in columns)
+    yield "model", "dtype", "batch", *(title.replace("onnxruntime ", "") for title in titles)
+    for case in cases:
+        yield case.model, case.dtype, case.batch, *(cell(race.best[case], x) for x in columns)
+
+
+def _tables(race, cases, masks, variants):
+    ours = [PUMICE, *variants, *masks]
+    if race.options.alone:
+        yield from _table(race, cases, [*ours, "our error"], ours)
+        return
+    columns = [PUMICE, *variants, EAGER, GRAPH, COMPILED, TF32]
+    columns += [(name, BEST) for name in (PUMICE, *variants)]
+    yield from _table(race, cases, [*columns, "our error"], ours)
+    yield None
+    ratios = [(WEBGPU, name) for name in (PUMICE, *masks[-1:])]
+    yield from _table(race, cases, [PUMICE, *masks, WEBGPU, NCNN, *ratios], ours)
 
 
 def run(options):
-    work = list(itertools.product(options.models, TOLERANCES))
-    with _processes(max(1, min(len(work), os.cpu_count() // 2))) as pool:
-        prepared = pool.map(partial(_prepare, options), *zip(*work, strict=True))
-        cases = [case for some in prepared for case in some]
-    results = [{} for _ in cases]
-    peers = [] if options.alone else [contestants.pytorch, contestants.webgpu]
-    for contestant in (contestants.pumice, *peers):
-        with _processes(1) as pool:  # each runtime has the GPU to itself
-            for result, case in zip(results, cases, strict=True):
-                result.update(pool.submit(_measure, contestant, case).result())
-
-    yield ("model", "dtype", "batch", *COLUMNS, "WebGPU / Pumice", "our error")
-    for case, result in zip(cases, results, strict=True):
-        if "Pumice" not in result:
-            raise SystemExit(f"Pumice failed on {case.model}, {case.dtype}, batch {case.batch}")
-        times = [f"{result[name][0] * 1e3:.2f}" if name in result else "-" for name in COLUMNS]
-        (ours, error), (theirs, _) = result["Pumice"], result.get(COLUMNS[-1], (np.nan, 0))
-        yield (case.model, case.dtype, case.batch, *times, f"{theirs / ours:.2f}", f"{error:.0e}")
+    race, lock = _Race(options), workers.context.Lock()
+    masks = () if options.unmasked else tuple(sessions.MASKS)
+    with tempfile.TemporaryDirectory() as scratch:
+        shared = options.device, masks, scratch, lock
+        cases = [
+            Case(model, dtype, batch, str(_path(options.folder, model, dtype)), *shared)
+            for model, dtype, batch in itertools.product(
+                options.models, TOLERANCES, options.batches
+            )
+        ]
+        groups = [[(contestants.pumice, case) for case in cases]]
+        if options.tune:
+            groups.append([(contestants.tuned, case) for case in cases])
+        if not options.alone:
+            single = [case for case in cases if (case.model, case.batch) == ("resnet50", 1)]
+            portable = [(contestants.webgpu, x) for x in cases]
+            portable += [(contestants.ncnn, x) for x in single]
+            groups = [[(contestants.pytorch, case) for case in cases], *groups, portable]
+        first, *others = (race.run(wave) for jobs in groups for wave in race.waves(jobs))
+        if not options.alone:  # PyTorch needs no files, and compiles while they are written
+            next(first)
+        race.export()
+        if options.alone:
+            next(first)
+        next(first)
+        yield
+        for _ in itertools.chain(first, *others):
+            pass
+    yield from _tables(race, cases, masks, [TUNED] * options.tune)

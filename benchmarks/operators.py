@@ -1,48 +1,41 @@
 """Scans, sorts, scatters, transforms and an LSTM, on data that stays on the device."""
 
 import numpy as np
-import onnx
 import torch
 
 import pumice
-from benchmarks.timing import median_seconds, relative_error
+from benchmarks import sessions
+from benchmarks.cells import checked, milliseconds, row
+from benchmarks.timing import cuda_seconds, median_seconds
 
 COUNT = 2**24
 TOLERANCE = 1e-4
+_PEER = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _session(device, text, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> graph {text}')
-    arrays = (onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
-    model.graph.initializer.extend(arrays)
-    return pumice.InferenceSession(model.SerializeToString(), device=device)
-
-
-def _resident(device, array):
-    kind = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(array.dtype)).lower()
-    copy = _session(device, f"({kind}[] x) => ({kind}[] y) {{ y = Max(x, x) }}")
-    return copy.run_on_device(None, {"x": array})[0]
-
-
-def _row(device, name, node, feeds, peer, **weights):
+def _cells(device, node, feeds, peer, weights):
     """Each of `feeds` is float32 but for one called `i`."""
     inputs = ", ".join(
         f"{'int64' if n == 'i' else 'float'}{list(x.shape)} {n}" for n, x in feeds.items()
     )
-    session = _session(device, f"({inputs}) => (float[] y) {{ {node} }}", **weights)
-    ours = {name: _resident(device, x) for name, x in feeds.items()}
-    theirs = [torch.from_numpy(x).cuda() for x in feeds.values()]
-    error = relative_error(session.run(None, ours)[0], peer(*theirs).cpu())
-    assert error < TOLERANCE, f"{name} is off by {error:.0e}"
+    model = sessions.parsed(f"({inputs}) => (float[] y) {{ {node} }}", **weights)
+    session = pumice.InferenceSession(model, device=device)
+    ours = {name: sessions.resident(device, x) for name, x in feeds.items()}
+    theirs = [torch.from_numpy(x).to(_PEER) for x in feeds.values()]
+    error = checked(session.run(None, ours)[0], peer(*theirs).cpu(), TOLERANCE)
     times = (
         median_seconds(lambda: session.run_on_device(None, ours)),
-        median_seconds(lambda: (peer(*theirs), torch.cuda.synchronize())),
+        cuda_seconds(lambda: peer(*theirs), repeats=1) if _PEER == "cuda" else np.nan,
     )
-    return name, *(f"{1e3 * seconds:.2f}" for seconds in times), f"{error:.0e}"
+    return *map(milliseconds, times), f"{error:.0e}"
+
+
+def _row(device, name, node, feeds, peer, **weights):
+    return row(name, _cells, device, node, feeds, peer, weights)
 
 
 def _lstm(device, normal):
-    layer = torch.nn.LSTM(256, 256).cuda()
+    layer = torch.nn.LSTM(256, 256).to(_PEER)
     stored = (x.cpu().numpy() for x in layer.state_dict().values())
     w, r, *b = (np.concatenate([np.split(x, 4)[i] for i in (0, 3, 1, 2)])[None] for x in stored)
     name, node = "LSTM, 256 wide, 200 steps, batch 1", "y = LSTM<hidden_size = 256>(x, w, r, b)"
@@ -61,6 +54,7 @@ def run(options):
     def fft(x):
         return torch.view_as_real(torch.fft.fft(torch.view_as_complex(x)))
 
+    yield
     yield "work", "Pumice", "PyTorch", "difference"
     x = {"x": normal(COUNT)}
     yield _row(device, "CumSum of 2²⁴", "y = CumSum(x, a)", x, lambda x: x.cumsum(0), a=0)

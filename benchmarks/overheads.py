@@ -4,13 +4,13 @@ import gc
 import time
 
 import numpy as np
-import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
 import pumice
-from benchmarks import models
+from benchmarks import inputs, sessions
+from benchmarks.cells import checked, row
 from benchmarks.networks import TOLERANCES, exported
-from benchmarks.timing import median_seconds, relative_error
+from benchmarks.timing import median_seconds
 
 NODES = 10_000
 
@@ -30,34 +30,47 @@ def _chain(device, optimize):
     figure = (
         f"{each * 1e6:.3f} µs a node; {dispatches} dispatches; first result after {first:.1f} s"
     )
-    return f"{NODES} Add nodes, optimize={optimize}", figure
+    return [figure]
 
 
 def _new_lengths(options, batch):
     path = exported(options.folder, "minilm", "float32")
     session = pumice.InferenceSession(path, device=options.device)
     for tokens in (12, 20, 31):
-        session.run(None, models.feeds("minilm", "float32", batch, tokens))
-    gc.collect()  # or a full collection, of all that PyTorch imports, falls due in one timed call
+        session.run(None, inputs.feeds("minilm", "float32", batch, tokens))
+    gc.collect()  # or a full collection, of all that was imported, falls due in one timed call
     before, extra, checks = pumice.stats()["kernels_compiled"], [], []
     for tokens in np.random.default_rng(0).permutation(range(32, 513))[:40].tolist():
-        feed, start = models.feeds("minilm", "float32", batch, tokens), time.perf_counter()
+        feed, start = inputs.feeds("minilm", "float32", batch, tokens), time.perf_counter()
         (result,) = session.run(None, feed)
         first = time.perf_counter() - start
         extra.append(first - median_seconds(lambda feed=feed: session.run(None, feed), 0, 0))
         checks.append((feed, result))
-    reference = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
+    reference = sessions.reference(path)
     for feed, result in checks[::8]:
-        assert relative_error(result, reference.run(None, feed)[0]) < TOLERANCES["float32"]
+        checked(result, reference.run(None, feed)[0], TOLERANCES["float32"])
     compiled = pumice.stats()["kernels_compiled"] - before
     median, most, worst = np.percentile(extra, (50, 90, 100)) * 1e3
     figure = f"{median:.1f} ms more (90%: {most:.1f}, worst: {worst:.1f})"
-    return f"minilm, batch {batch}, 40 new lengths", f"{figure}; {compiled} kernels compiled"
+    return [f"{figure}; {compiled} kernels compiled"]
+
+
+def _dispatches(options, batch):
+    path = exported(options.folder, "minilm", "float32")
+    session = pumice.InferenceSession(path, device=options.device)
+    feed = inputs.feeds("minilm", "float32", batch)
+    session.run(None, feed)  # this one also prepares the weights
+    before = pumice.stats()["dispatches"]
+    session.run(None, feed)
+    return [f"{pumice.stats()['dispatches'] - before} dispatches"]
 
 
 def run(options):
+    yield
     yield "what", "cost"
-    yield _chain(options.device, optimize=False)
-    yield _chain(options.device, optimize=True)
-    yield _new_lengths(options, batch=1)
-    yield _new_lengths(options, batch=8)
+    for optimize in (False, True):
+        yield row(f"{NODES} Add nodes, optimize={optimize}", _chain, options.device, optimize)
+    for batch in (1, 8):
+        yield row(f"minilm, batch {batch}, 40 new lengths", _new_lengths, options, batch)
+    for batch in options.batches:
+        yield row(f"minilm, batch {batch}, one call", _dispatches, options, batch)

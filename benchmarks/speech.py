@@ -10,7 +10,9 @@ import numpy as np
 import onnxruntime as ort
 
 import pumice
-from benchmarks.timing import median_seconds, relative_error
+from benchmarks.cells import checked
+from benchmarks.startup import NO_DRIVER_CACHE
+from benchmarks.timing import median_seconds, timed
 
 TOLERANCE = 1e-3
 
@@ -21,21 +23,16 @@ def _sentence(length):
     return {"input": phonemes, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])}
 
 
-def _timed(action):
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
 def _cold(path, device):
-    """In a new process, with neither our cache nor NVIDIA's."""
+    """In a new process, with neither our cache nor the driver's."""
     with tempfile.TemporaryDirectory() as cache:
-        variables = {**os.environ, "PUMICE_CACHE_DIR": cache, "__GL_SHADER_DISK_CACHE": "0"}
+        variables = {**os.environ, "PUMICE_CACHE_DIR": cache, **NO_DRIVER_CACHE}
         command = [sys.executable, "-m", __name__, str(path), device]
         return map(float, subprocess.check_output(command, env=variables).split())
 
 
 def run(options):
+    yield
     if options.voice is None:
         return
     yield "piper", "Pumice", "onnxruntime on the CPU"
@@ -52,9 +49,9 @@ def run(options):
 
     sessions = pumice.InferenceSession(options.voice, device=options.device), peer
     for feed in map(_sentence, (40, 130)):
-        assert relative_error(*(s.run(None, feed)[0] for s in sessions)) < TOLERANCE
+        checked(*(s.run(None, feed)[0] for s in sessions), TOLERANCE)
     feeds = [_sentence(length) for length in range(90, 111)]
-    new = (np.median([_timed(lambda s=s, f=f: s.run(None, f)) for f in feeds]) for s in sessions)
+    new = (np.median([timed(s.run, None, f)[0] for f in feeds]) for s in sessions)
     yield "a new length, of about 100 phonemes", *(f"{1e3 * seconds:.0f} ms" for seconds in new)
     again = (median_seconds(lambda s=s: s.run(None, feeds[10])) for s in sessions)
     yield "the same length again", *(f"{1e3 * seconds:.0f} ms" for seconds in again)
@@ -64,4 +61,4 @@ if __name__ == "__main__":
     began = time.perf_counter()
     session = pumice.InferenceSession(sys.argv[1], device=sys.argv[2])
     session.run(None, _sentence(40))
-    print(time.perf_counter() - began, _timed(lambda: session.run(None, _sentence(100))))
+    print(time.perf_counter() - began, timed(session.run, None, _sentence(100))[0])

@@ -2,13 +2,12 @@
 
 import statistics
 import time
-
-import numpy as np
+from types import SimpleNamespace
 
 from pumice.runtime.device import Dispatch
 
 
-def median_seconds(action, budget=0.5, warmups=3):
+def median_seconds(action, budget=0.16, warmups=3):
     deadline = time.perf_counter() + budget / 2  # an idle GPU takes a while to raise its clocks
     while (warmups := warmups - 1) >= 0 or time.perf_counter() < deadline:
         action()
@@ -20,13 +19,30 @@ def median_seconds(action, budget=0.5, warmups=3):
     return statistics.median(times)
 
 
-def relative_error(result, expected):
-    result, expected = (np.asarray(array, np.float64) for array in (result, expected))
-    return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
+def timed(action, *arguments):
+    """The seconds that one call takes, and its result."""
+    start = time.perf_counter()
+    result = action(*arguments)
+    return time.perf_counter() - start, result
+
+
+def cuda_seconds(action, repeats=10, budget=0.16):
+    """For kernels alone: they are queued back to back, and waited for once."""
+    import torch
+
+    def repeat():
+        for _ in range(repeats):
+            action()
+        torch.cuda.synchronize()
+
+    return median_seconds(repeat, budget, warmups=1) / repeats
 
 
 class Stopwatch:
-    """A device that remembers its last recording, to replay the kernels without the copies."""
+    """A device that remembers what it ran last, to replay the kernels without the copies.
+
+    Inputs and results that stayed on the device must still be alive then.
+    """
 
     def __init__(self, device):
         self._device, self.levels = device, []
@@ -35,12 +51,18 @@ class Stopwatch:
         return getattr(self._device, name)
 
     def record(self, levels):
+        recording = self._device.record(levels)
         kernels = (
             [command for command in level if isinstance(command, Dispatch)] for level in levels
         )
-        self.levels = [level for level in kernels if level]
-        return self._device.record(levels)
+        kernels = [level for level in kernels if level]
 
-    def seconds(self, levels=None, repeats=10, budget=0.5):
+        def run():
+            self.levels = kernels or self.levels
+            recording.run()
+
+        return SimpleNamespace(run=run)
+
+    def seconds(self, levels=None, repeats=10, budget=0.16):
         recording = self._device.record((levels or self.levels) * repeats)
         return median_seconds(recording.run, budget, warmups=1) / repeats

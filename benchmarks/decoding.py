@@ -1,0 +1,86 @@
+"""GPT-2 chooses the likeliest token over and over, with its cache on the device."""
+
+import math
+import statistics
+
+import numpy as np
+import torch
+
+import pumice
+from benchmarks import models
+from benchmarks.cells import attempt, checked, figure
+from benchmarks.inputs import PAST
+from benchmarks.networks import exported
+from benchmarks.timing import timed
+
+PROMPT = np.array([[464, 3139, 286, 4881, 318, 257, 1748, 326, 468, 867, 1468, 6832]])
+TOLERANCE = 1e-3
+
+
+def _ours(session, prompt, count):
+    """The logits that each new token was chosen from."""
+    ids, total, steps = prompt, 0, []
+    past = [np.zeros((1, 12, 0, 64), np.float32)] * len(PAST)
+    for _ in range(count):
+        positions, total = np.arange(total, total + ids.shape[1])[None], total + ids.shape[1]
+        feed = {"ids": ids, "mask": np.ones((1, total), np.int64), "positions": positions}
+        feed.update(zip(PAST, past, strict=True))
+        logits, *past = session.run_on_device(None, feed, download=["logits"])
+        steps.append(logits[0, -1])
+        ids = logits[:, -1:].argmax(-1)
+    return steps
+
+
+def _theirs(model, prompt, count):
+    """The same. The host waits for the device only at the end."""
+    ids, cache, steps = torch.from_numpy(prompt).cuda(), None, []
+    for _ in range(count):
+        result = model(ids, past_key_values=cache, use_cache=True)
+        steps.append(result.logits[0, -1])
+        ids, cache = result.logits[:, -1:].argmax(-1), result.past_key_values
+    torch.cuda.synchronize()
+    return steps
+
+
+def _check(model, steps):
+    """Against PyTorch on the CPU, given the same tokens: a near tie may go either way."""
+    logits = np.stack([torch.as_tensor(step).cpu().numpy() for step in steps])
+    text = np.concatenate([PROMPT[0], logits[:-1].argmax(-1)])
+    expected = model(torch.from_numpy(text)[None]).logits[0, -len(steps) :].numpy()
+    return checked(logits, expected, TOLERANCE)
+
+
+def _rates(generate, runner, model, count):
+    """Tokens a second at first and later, our kernels compiled in each, and the error."""
+    for length in (2, 3, 4):  # all of it shorter than the prompt
+        generate(runner, PROMPT[:, :length], 4)
+    times, compiled = [], [pumice.stats()["kernels_compiled"]]
+    generations = []
+    for _ in range(4):
+        seconds, steps = timed(generate, runner, PROMPT, count)
+        times.append(seconds)
+        generations.append(steps)
+        compiled.append(pumice.stats()["kernels_compiled"])
+    error = max(_check(model, steps) for steps in (generations[0], generations[-1]))
+    rates = count / times[0], count / statistics.median(times[1:])
+    return rates, (compiled[1] - compiled[0], compiled[-1] - compiled[1]), error
+
+
+def run(options):
+    path, model = exported(options.folder, "gpt2", "float32"), models.gpt2()
+    session, peer = pumice.InferenceSession(path, device=options.device), models.gpt2()
+    torch.set_grad_enabled(False)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    yield
+
+    titles = "Pumice tokens/s", "PyTorch eager tokens/s", "ratio", "kernels compiled", "our error"
+    yield f"GPT-2, float32, {options.tokens} tokens", *titles
+    ours, compiled, error = _rates(_ours, session, model, options.tokens)
+    theirs = attempt(
+        "PyTorch on GPT-2",
+        lambda: _rates(_theirs, peer.cuda(), model, options.tokens)[0],
+        otherwise=(math.nan, math.nan),
+    )
+    names = "every length is new", "the same lengths again"
+    for name, our, their, kernels in zip(names, ours, theirs, compiled, strict=True):
+        yield name, figure(our, 0), figure(their, 0), figure(our / their), kernels, f"{error:.0e}"

@@ -1,0 +1,22 @@
+"""A suite is a module with a generator called `run`, and has a process to itself.
+
+Up to its first, bare `yield` it prepares, at the same time as all the others. From there on it has
+the machine to itself, and yields a table's titles and then its rows, with None between tables.
+"""
+
+import importlib
+
+NAMES = (
+    "networks",
+    "decoding",
+    "products",
+    "bandwidth",
+    "startup",
+    "overheads",
+    "operators",
+    "speech",
+)
+
+
+def run(name, options):
+    return importlib.import_module(f"benchmarks.{name}").run(options)
