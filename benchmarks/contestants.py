@@ -14,7 +14,6 @@ from functools import partial
 import numpy as np
 
 from benchmarks import inputs, sessions
-from benchmarks.timing import median_seconds
 
 PUMICE, TUNED = "Pumice", "Pumice, tuned"
 EAGER, GRAPH, COMPILED, TF32 = "PyTorch eager", "CUDA graph", "torch.compile", "CUDA graph, TF32"
@@ -32,8 +31,7 @@ def pumice(case):
         device = copy.copy(sessions.opened(case.device))
         device.features = sessions.masked(device.features, mask)
         session = sessions.session_on(device, case.path)
-        median_seconds(run := lambda: session.run(None, feeds)[0], warmups=1)
-        return run
+        return _warmed(lambda: session.run(None, feeds)[0])
 
     feeds = case.feeds()
     for column in (PUMICE, *case.masks):

@@ -62,7 +62,7 @@ def _expect(options, model, dtype):
     yield {n: session.run(None, inputs.feeds(model, dtype, n))[0] for n in options.batches}
 
 
-def _contest(contestant, case):
+def _contest(contestant, case, is_first):
     """Pauses once all settings are ready, and then gives the time and the result of each."""
 
     def prepare():
@@ -76,6 +76,8 @@ def _contest(contestant, case):
     runs = []
     attempt(f"{contestant.__name__} on {case}", prepare)
     yield
+    if is_first and runs and runs[0][1]:  # after the wait, the GPU takes a second to reach its pace
+        attempt(f"warming up on {case}", median_seconds, runs[0][1], 1.5)
     for column, run in runs:
         if run and (outcome := attempt(f"{column} on {case}", measure, run, otherwise=None)):
             yield column, *outcome
@@ -103,7 +105,7 @@ class _Race:
     def run(self, wave):
         """Pauses when the wave has been started, and again when it is ready."""
         began, patience = time.perf_counter(), self.options.patience
-        with workers.started((_contest, *job) for job in wave) as team:
+        with workers.started((_contest, *job, job is wave[0]) for job in wave) as team:
             yield
             ready = [
                 (worker, case)

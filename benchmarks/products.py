@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import sessions
 from benchmarks.cells import attempt, checked, figure, row
-from benchmarks.timing import Stopwatch, cuda_seconds, median_seconds
+from benchmarks.timing import Stopwatch, cuda_seconds
 from pumice import ops
 from pumice.compiler import Function, Options, Parameter, runner
 
@@ -42,7 +42,6 @@ def _ours(device, features, kind, a, b, sample, expected):
     parameters = [Parameter(name, x.dtype, x.shape) for name, x in zip("ab", (a, b), strict=True)]
     options = Options("exact" if kind == "exact" else "high")
     product = Function(lambda _, x: [ops.matmul(*x)], parameters, runner(watch, options))
-    median_seconds(lambda: product((), [a, b]), 0, 0)  # it may specialise for a size that returns
     error = checked(product((), [a, b])[0][sample], expected, TOLERANCES[kind])
     variants = dict.fromkeys(x.variant for x in product.report((), [a, b]).operations if x.variant)
     return "; ".join(variants), _teraflops(a, b, watch.seconds(budget=_BUDGET)), error

@@ -10,8 +10,7 @@ import pumice
 from pumice.runtime import discovery
 
 MASKS = {
-    "no workgroup matrices": {"workgroup_matrices": ()},
-    "no matrices": {"workgroup_matrices": (), "subgroup_matrix": None},
+    "no matrices": {"subgroup_matrix": None},
 }
 
 

@@ -14,8 +14,8 @@ KINDS = {  # our name for each of the grammar's enumerations
     "Addressing": "AddressingModel",
     "BuiltIn": "BuiltIn",
     "Capability": "Capability",
-    "ClampMode": "TensorClampMode",
     "Decoration": "Decoration",
+    "Encoding": "FPEncoding",
     "ExecutionMode": "ExecutionMode",
     "ExecutionModel": "ExecutionModel",
     "LoopControl": "LoopControl",
@@ -25,7 +25,6 @@ KINDS = {  # our name for each of the grammar's enumerations
     "ScopeId": "Scope",
     "Semantics": "MemorySemantics",
     "Storage": "StorageClass",
-    "TensorOperands": "TensorAddressingOperands",
 }
 
 

@@ -168,7 +168,7 @@ def test_inspect_bench_and_devices(pumice):
 
 def test_profile_counts_each_kernels_work_and_writes_a_trace(pumice):
     text = """(float[n, 64] x) => (float[n, 64] y) {
-        a = MatMul(x, w)  b = Softmax(a)  c = MatMul(b, w)  y = Softmax(c)
+        a = MatMul(x, w)  b = LogSoftmax(a)  c = MatMul(b, w)  y = Softmax(c)
     }"""
     Path("p.onnx").write_bytes(model(text, w=normal(64, 64)))
     printed = pumice(f"profile p.onnx --size n=32 --trace t.json --device {devices.vulkan_id()}")

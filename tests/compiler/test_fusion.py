@@ -165,3 +165,21 @@ def test_operands_that_are_pinned_late_still_count_against_the_budget():
 
     x = normal(2, 4)
     assert_close(Compiled(function, "small")(x), Compiled(function, "cpu")(x))
+
+
+def test_sibling_products_merge_unless_more_would_fuse_into_them():
+    weights = [normal(24, columns, seed=columns) for columns in (8, 16, 32, 40)]
+    x, shift = normal(2, 9, 24), normal(16)
+
+    def siblings(x):
+        a, b, c, d = (ops.matmul(x, ops.constant(w)) for w in weights)
+        parts = a, (b + ops.constant(shift)) * 3.0, c * 0.5, ops.relu(d)
+        return [ops.permute(part, (1, 0, 2)) for part in parts]
+
+    compiled = Compiled(siblings, "gpu")
+    a, b, c, d = (x.astype(np.float64) @ w for w in weights)
+    for result, right in zip(
+        compiled(x), (a, (b + shift) * 3, c / 2, np.maximum(d, 0)), strict=True
+    ):
+        assert_close(result, right.swapaxes(0, 1))
+    assert compiled.kernels(x).count("matmul") == 2

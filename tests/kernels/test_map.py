@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pumice import ops
-from pumice.core import dtypes
+from pumice.core import dtypes, sizes
 from tests.support.devices import EVERYWHERE
 from tests.support.running import Compiled, assert_close, normal
 
@@ -118,3 +118,30 @@ def test_whole_results_are_exact(profile):
     power = Compiled(ops.power, profile)
     assert power(np.float32([10] * 8), k[:8] - 1).tolist() == [10**i for i in range(8)]
     assert (power(k[:8] ** 2, np.float32([0.5] * 8)) == k[:8]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((2, 24, 5, 8), (0, 2, 3, 1)), ((67, 3, 18), (2, 1, 0))], ids=str
+)
+def test_transposes_beside_operands_that_lie_in_order(profile, shape, axes, symbolic, dtype):
+    x = (normal(*shape) * 20).astype(dtype)
+    y = (normal(*x.transpose(axes).shape) * 20).astype(dtype)
+
+    def both(x, y):
+        flat = (sizes.product(y.shape),)
+        turned = ops.concat([ops.permute(x, axes)], 0)
+        return turned, ops.maximum(ops.reshape(ops.permute(-x, axes), flat), ops.reshape(y, flat))
+
+    turned, greater = Compiled(both, profile, symbolic=symbolic)(x, y)
+    np.testing.assert_array_equal(turned, x.transpose(axes))
+    np.testing.assert_array_equal(greater, np.maximum(-x.transpose(axes), y).reshape(-1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_an_open_count_takes_vectors_and_then_its_rest(profile, dtype):
+    compiled = Compiled(ops.relu, profile, symbolic=True)
+    for count in (2, 7, 8, 9, 1023, 1024, 1031):
+        x = normal(count, dtype=dtype)
+        np.testing.assert_array_equal(compiled(x), np.maximum(x, 0))

@@ -1,15 +1,18 @@
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from pumice import ops
 from pumice.codegen import spirv
-from pumice.core.features import MatrixShape
+from pumice.core.dtypes import BFLOAT16
 from pumice.kernels.product import Product
+from pumice.kernels.template import Option
+from pumice.lang.tiles import Method
 from pumice.runtime.device import Program
 from tests.support import devices
-from tests.support.running import Compiled, assert_close, normal
+from tests.support.running import Compiled, assert_close, normal, variants_of
 
 
 def exact(a, b):
@@ -77,29 +80,40 @@ def layer(x, weights, bias, residual):
     return before, ops.relu(before + residual)
 
 
-def variants_of(build, arrays):
-    compiled = Compiled(*build[:2], **build[2])
-    with mock.patch.object(Product, "choose", autospec=True, side_effect=Product.choose) as choose:
-        compiled.report(*arrays)
-    return choose.call_args.args[0].variants(compiled.device.features)
-
-
 @pytest.mark.parametrize(
     ("profile", "dtype"),
-    [("gpu", "float32"), ("gpu", "float16"), ("subgroup", "float16"), ("small", "float32")],
+    [("gpu", "float16"), ("subgroup", "float32"), ("registers", "float32"), ("small", "float16")],
 )
-@pytest.mark.parametrize("sizes", [(300, 264, 328), (131, 67, 301)], ids=str)
+@pytest.mark.parametrize("sizes", [(200, 136, 520), (131, 67, 1101)], ids=str)
 def test_every_tiling_with_ragged_edges_and_a_fused_store(profile, dtype, sizes):
     m, n, k = sizes
     arrays = [normal(*shape, dtype=dtype) for shape in ((m, k), (k, n), (n,), (m, n))]
     before = exact(*arrays[:2]) + arrays[2]
-    choices = variants_of((layer, profile, {}), arrays)
+    choices = variants_of(Product, Compiled(layer, profile), arrays)
     assert len({choice.candidate for choice in choices}) > 1 and any(c.split for c in choices)
     for choice in choices:
-        with mock.patch.object(Product, "choose", return_value=(choice, 3 if choice.split else 1)):
+        option = Option(choice, 3 if choice.split else 1)
+        with mock.patch.object(Product, "options", return_value=[option]):
             results = Compiled(layer, profile)(*arrays)
-        assert_close(results[0], before)
-        assert_close(results[1], np.maximum(before + arrays[3], 0))
+        tolerance = 1e-5 if choice.candidate.tiling.method is Method.PIECES else None
+        assert_close(results[0], before, tolerance)
+        assert_close(results[1], np.maximum(before + arrays[3], 0), tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", None)])
+@pytest.mark.parametrize("flip", [False, True])
+def test_ragged_operands_are_packed(dtype, tolerance, flip):
+    a, b = normal(2, 515, 69, dtype=dtype), normal(2, 69, 513, dtype=dtype)
+    arrays = [x.swapaxes(1, 2).copy() if flip else x for x in (a, b)]
+
+    def product(*operands):
+        return ops.matmul(*(ops.transpose(x) if flip else x for x in operands))
+
+    (choice,) = (x for x in variants_of(Product, Compiled(product, "subgroup"), arrays) if x.packed)
+    compiled = Compiled(product, "subgroup")
+    with mock.patch.object(Product, "options", return_value=[Option(choice)]):
+        assert_close(compiled(*arrays), exact(a, b), tolerance)
+        assert compiled.kernels(*arrays) == ["pack", "pack", "matmul"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -116,31 +130,55 @@ def test_symbolic_sizes_from_tiny_to_several_tiles(dtype):
     assert known.traces == 1
 
 
-@pytest.mark.parametrize("profile", ["gpu", "subgroup", "small"])
-def test_float16_takes_the_best_path_that_the_device_has(profile):
-    compiled, x = (
-        Compiled(ops.matmul, profile, features={"multiprocessors": 1}),
-        normal(256, 256, dtype="f2"),
-    )
-    features = compiled.device.features
-    best = (
-        "workgroup"
-        if features.workgroup_matrices
-        else "subgroup"
-        if features.subgroup_matrix
-        else "registers"
-    )
-    assert best in compiled.report(x, x).operations[0].variant
+@pytest.mark.parametrize(
+    ("profile", "dtype", "precision", "size", "path"),
+    [
+        ("subgroup", "float16", "exact", 256, "on float16 matrices"),
+        ("subgroup", "float32", "half", 256, "on float16 matrices"),
+        ("subgroup", "float32", "high", 512, "on bfloat16 matrices"),
+        ("subgroup", "float32", "high", 64, "on registers"),
+        ("subgroup", "float32", "exact", 512, "on registers"),
+        ("small", "float16", "half", 256, "on registers"),
+    ],
+)
+def test_the_fastest_path_that_keeps_the_precision(profile, dtype, precision, size, path):
+    compiled = Compiled(ops.matmul, profile, precision=precision, features={"multiprocessors": 1})
+    x = normal(size, size, dtype=dtype)
+    assert path in compiled.report(x, x).operations[0].variant
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("exact", 3e-6), ("high", 1e-5), ("half", 1e-3)])
-def test_the_precision_contract(precision, bound):
-    a, b = normal(40, 4096), normal(4096, 48)
-    compiled = Compiled(lambda x: ops.matmul(x, ops.constant(b)), "gpu", precision=precision)
+@pytest.mark.parametrize("signs", [lambda x: x, abs], ids=["mixed", "positive"])
+def test_the_precision_contract(precision, bound, signs):
+    a, b = signs(normal(40, 4096)), signs(normal(4096, 48))
+    features = {"multiprocessors": 1}  # so that one workgroup sums the whole depth
+    compiled = Compiled(
+        lambda x: ops.matmul(x, ops.constant(b)), "subgroup", precision=precision, features=features
+    )
     result = compiled(a)
     assert result.dtype == np.float32
     assert_close(result, exact(a, b), bound)
     assert compiled.report(a).weight_bytes == b.nbytes // (2 if precision == "half" else 1)
+
+
+def test_pieces_keep_infinities_nan_and_the_largest_floats():
+    compiled = Compiled(ops.matmul, "subgroup", features={"multiprocessors": 1})
+    a, b = normal(256, 256), normal(256, 256, seed=1) * 100
+    a[3, 0], a[4, 5], a[5, 9], b[18, 7], b[0, 9], b[5, 2] = (
+        np.inf,
+        -np.inf,
+        np.nan,
+        np.inf,
+        -np.inf,
+        0,
+    )
+    a[7, 1] = np.uint32(0x7FFFFFFF).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        assert_close(compiled(a, b), (a.astype(np.float64)[:, :, None] * b).sum(1), 1e-5)
+    assert "bfloat16" in compiled.report(a, b).operations[0].variant
+    largest = ml_dtypes.finfo(compiled.device.features.matrix_pieces).max.astype(np.float32)
+    a, b = np.eye(256, dtype=np.float32) * -(largest * np.float32(1.0039)), np.tanh(b / 100)
+    assert_close(compiled(a, b), exact(a, b), 1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -157,23 +195,16 @@ def test_other_dtypes(dtype):
     assert_close(Compiled(ops.matmul, "gpu")(a, b), exact(a, b))
 
 
-@pytest.mark.parametrize("symbolic", [False, True])
-def test_workgroup_matrix_code_is_valid_even_where_it_cannot_run(symbolic):
-    shapes = (MatrixShape(32, 16, 16, 128), MatrixShape(32, 32, 16, 256))
-    features = {"workgroup_matrices": shapes, "shared_bytes": 49152, "multiprocessors": 1}
-    weights = [ops.constant(normal(*shape, dtype="float16")) for shape in ((328, 264), (264,))]
-
-    def project(x):
-        return layer(ops.reshape(x, (x.shape[0], 328)), *weights, ops.slice_axis(x, 1, 0, 264))
-
-    compiled, codes = Compiled(project, "gpu", symbolic=symbolic, features=features), []
+def test_bfloat16_code_is_valid_even_where_it_cannot_run():
+    features = {"matrix_pieces": BFLOAT16, "multiprocessors": 1}
+    compiled, codes = Compiled(ops.matmul, "gpu", features=features), []
 
     def emit_only(kernel, features):
         codes.append(spirv.emit(kernel, features))
-        return Program(kernel, mock.Mock())
+        return Program(kernel.signature, codes[-1], mock.Mock())
 
     compiled.device.compile = emit_only
-    report = compiled.report(normal(1000, 328, dtype="float16"))
-    assert "workgroup" in report.operations[-1].variant
+    report = compiled.report(normal(300, 2000), normal(2000, 264))
+    assert "bfloat16" in report.operations[-1].variant
     for code in codes:
         devices.validate(code)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import pumice
+from pumice import lang as pl
 from pumice import ops
 from pumice.codegen import spirv
 from pumice.runtime.device import Copy, Dispatch, Place, Region
@@ -65,8 +66,9 @@ def test_a_write_past_a_tensor_is_caught(levels):
         devices.device("small").record(broken).run()
 
 
-def test_spirv_val_rejects_a_broken_kernel(levels):
-    kernel = levels[1][0].program.kernel
+def test_spirv_val_rejects_a_broken_kernel():
+    kernel = pl.trace("nothing", 1, devices.real().features, lambda: None).kernel
+    devices.validate(spirv.emit(kernel, devices.real().features))
     with pytest.raises(AssertionError):
         devices.validate(spirv.emit(replace(kernel, threads=0), devices.real().features))
 

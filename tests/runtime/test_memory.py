@@ -1,8 +1,10 @@
+import time
+
 import numpy as np
 import pytest
 
 import pumice
-from pumice.runtime import cache, workers
+from pumice.runtime import allocator, cache, workers
 from pumice.runtime.allocator import Pool
 from pumice.runtime.device import Buffer, Copy, Place, Region
 from tests.support import devices
@@ -29,7 +31,16 @@ def test_small_buffers_share_a_slab_and_one_empty_slab_is_kept():
     assert len({buffer.handle for buffer in buffers}) == 10
     assert len(driver.slabs) == 4
     buffers.clear()
+    for _ in range(600):
+        time.sleep(0.1 * (len(driver.slabs) > 1))
     assert [slab["size"] for slab in driver.slabs] == [4096]
+
+
+def test_a_large_slab_serves_again_at_once_but_no_small_buffer(monkeypatch):
+    monkeypatch.setattr(allocator, "_LINGER_SECONDS", 1000)
+    driver = Driver(capacity=100_000)
+    first = driver.pool.allocate(20_000).handle
+    assert driver.pool.allocate(19_000).handle == first != driver.pool.allocate(100).handle
 
 
 def test_spare_memory_is_given_up_before_failing():
@@ -73,11 +84,11 @@ def test_a_large_copy_from_any_layout():
 
 def test_a_damaged_or_unwritable_cache_is_only_a_miss(tmp_path, monkeypatch):
     monkeypatch.setenv("PUMICE_CACHE_DIR", str(tmp_path))
-    cache.write(b"key", b"contents")
-    assert (cache.read(b"key"), cache.read(b"other")) == (b"contents", None)
+    cache.write("folder", b"key", b"contents")
+    assert (cache.read("folder", b"key"), cache.read("folder", b"other")) == (b"contents", None)
     (entry,) = tmp_path.glob("*/*")
     entry.write_bytes(entry.read_bytes()[:-1])
-    assert cache.read(b"key") is None
+    assert cache.read("folder", b"key") is None
     monkeypatch.setenv("PUMICE_CACHE_DIR", str(entry))
-    cache.write(b"key", b"contents")
-    assert cache.read(b"key") is None
+    cache.write("folder", b"key", b"contents")
+    assert cache.read("folder", b"key") is None

@@ -140,3 +140,21 @@ def test_a_missing_gpu_is_explained(
     )
     explanation = " ".join(diagnosis.explain_absence(Survey(has_loader)))
     assert advice in explanation and not_advised not in explanation
+
+
+def test_a_large_result_is_each_process_s_own_after_a_fork():
+    done = python("""
+        double = pumice.InferenceSession(model("(float[n] x) => (float[n] y) { y = Add(x, x) }"))
+        run = lambda value: double.run(None, {"x": np.full(2**19, value, np.float32)})[0]
+        result, (ready, go) = run(1), os.pipe()
+        if not (child := os.fork()):
+            os.read(ready, 1)
+            print(*np.unique(result), flush=True)
+            os._exit(0)
+        result[:] = 0
+        del result
+        print(*np.unique(run(2)), flush=True)
+        os.write(go, b"!")
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+    assert done.stdout.split()[-2:] == ["4.0", "2.0"]

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from pumice.codegen import spirv
+from pumice.core.dtypes import FLOAT16
 from pumice.runtime import discovery, vulkan
 from pumice.runtime.device import Copy, Dispatch, Place, Region
 from pumice.runtime.verifier import accesses, verify_levels
@@ -16,13 +17,13 @@ from pumice.runtime.verifier import accesses, verify_levels
 PROFILES = {
     "gpu": {},
     # Many multiprocessors make the rules pick small tiles and splits, and one the largest tiles.
-    "subgroup": {"workgroup_matrices": (), "unified_memory": False, "multiprocessors": 132},
+    "subgroup": {"unified_memory": False, "multiprocessors": 132},
+    "registers": {"subgroup_matrix": None},
     "one-core": {"multiprocessors": 1},
     # What tensors of over 2 GiB get.
-    "wide": {"workgroup_matrices": (), "far": True, "multiprocessors": 132},
+    "wide": {"far": True, "multiprocessors": 132},
     # Vulkan 1.2's guaranteed limits, with a tiny grid and few bindings.
     "small": {
-        "workgroup_matrices": (),
         "subgroup_matrix": None,
         "subgroup_size": 0,
         "max_threads": 128,
@@ -57,9 +58,10 @@ def device(profile, **changes):
     """None for "cpu". "small" puts guard bytes around tensors; the others poison the arena."""
     if profile == "cpu":
         return None
-    return CheckedDevice(
-        replace(real().features, **PROFILES[profile] | changes), profile == "small"
-    )
+    features = real().features
+    if profile == "subgroup" and not features.matrix_pieces:
+        features = replace(features, matrix_pieces=FLOAT16)  # lavapipe has no bfloat16 matrices
+    return CheckedDevice(replace(features, **PROFILES[profile] | changes), profile == "small")
 
 
 def validate(code):
@@ -78,7 +80,8 @@ class CheckedDevice:
     def __init__(self, features, guarded):
         self.features, self.info, self._guarded = features, real().info, guarded
         self.require, self.upload, self.download = real().require, real().upload, real().download
-        self.stopwatch, self.levels = real().stopwatch, None
+        self.load, self.target = real().load, real().target
+        self.stopwatch, self.share, self.levels = real().stopwatch, real().share, None
 
     def allocate(self, size, place):
         buffer = real().allocate(size, place)

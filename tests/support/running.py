@@ -68,6 +68,13 @@ class Compiled:
         return [operation.kernel for operation in self.report(*arrays).operations]
 
 
+def variants_of(template, compiled, arrays):
+    """Those of the last `template` that `compiled` needs."""
+    with mock.patch.object(template, "options", autospec=True, side_effect=template.options) as spy:
+        compiled.report(*arrays)
+    return spy.call_args.args[0].variants(compiled.device.features)
+
+
 def model(text, opset=21, **weights):
     """A model in ONNX's text form, `(inputs) => (outputs) { nodes }`, as bytes."""
     proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> graph {text}')

@@ -23,9 +23,12 @@ def bench(
     device: models.DeviceOption = "auto",
     precision: models.PrecisionOption = models.Precision.high,
     optimize: models.OptimizeOption = True,
+    tune: Annotated[
+        bool, typer.Option(help="Time several kernels, and store the fastest for these sizes.")
+    ] = False,
 ) -> None:
     """Time a model, from host arrays to host arrays. Missing inputs are made up."""
-    session = models.open_session(model, device, precision, optimize)
+    session = models.open_session(model, device, precision, optimize, tune)
     feeds = given_or_invented(files, session._model.inputs, size)
 
     def timed() -> float:
@@ -42,8 +45,10 @@ def bench(
 
     say(f"Device: {session.device.id} ({session.device.name})")
     say(f"Inputs: {describe(feeds)}")
-    with progress("Compiling"):
+    with progress("Tuning" if tune else "Compiling"):
         first = timed()
+    before = stats()
+    timed()
     after = stats()
     with progress("Measuring"):
         repeat(seconds / 4, least=0)  # an idle GPU takes a while to raise its clocks
@@ -52,5 +57,5 @@ def bench(
     say(f"First call: {first:.2f} s, compiling {after['kernels_compiled']} kernels")
     say(f"Median: {median:.3f} ms over {len(times)} calls; 80% took {fast:.3f} to {slow:.3f} ms")
     if session.device.id != "cpu":
-        work = f"{after['dispatches']} dispatches and {after['barriers']} barriers"
+        work = " and ".join(f"{after[x] - before[x]} {x}" for x in ("dispatches", "barriers"))
         say(f"A call: {work}, in {format_bytes(after['device_bytes'])} of memory")

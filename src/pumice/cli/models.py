@@ -32,7 +32,7 @@ OptimizeOption = Annotated[bool, typer.Option(help="Fuse nodes into kernels.")]
 
 
 def open_session(
-    model: str, device: str, precision: Precision, optimize: bool
+    model: str, device: str, precision: Precision, optimize: bool, tune: bool = False
 ) -> "InferenceSession":
     from pumice.onnx.tensors import MissingWeightsError
 
@@ -42,7 +42,7 @@ def open_session(
         try:
             with progress(f"Loading {path.name}"):
                 session = pumice.InferenceSession(
-                    path, device=device, precision=precision.value, optimize=optimize
+                    path, device=device, precision=precision.value, optimize=optimize, tune=tune
                 )
             break
         except MissingWeightsError as missing:

@@ -13,10 +13,12 @@ from pumice.core.dtypes import FLOAT32, UINT8, UINT32, DType, NDArray
 from pumice.core.sizes import Size, Sym, term, terms
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
-from pumice.graph.value import Value
+from pumice.graph.value import Value, at_hand
 from pumice.kernels import formula as f
 
 Position = tuple[Term, ...]
+
+_LONGEST_PROGRESSION = 32
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,13 @@ class FormulaWriter:
     def write(self, value: Value, offset: Term, step: int) -> f.Write:
         return f.Write(self.slot(Tensor(value, self._storage.dtype(value))), offset, step)
 
-    def operation(self, value: Value, operands: Sequence[int]) -> int:
-        if isinstance(value.primitive, p.Cast):
-            return self.add(f.Convert(operands[0], value.dtype, value.primitive.rounds))
-        if isinstance(value.primitive, p.Bitcast):
-            return self.add(f.Bitcast(operands[0], value.primitive.source, value.dtype))
-        return self.add(f.Call(value.primitive.name, tuple(operands)))
+    def operation(self, primitive: p.Primitive, operands: Sequence[int]) -> int:
+        match primitive:
+            case p.Cast(dtype, rounds):
+                return self.add(f.Convert(operands[0], dtype, rounds))
+            case p.Bitcast(source, dtype):
+                return self.add(f.Bitcast(operands[0], source, dtype))
+        return self.add(f.Call(primitive.name, tuple(operands)))
 
     def load(
         self, value: Value, position: Position, mask: int | None = None, *, operand: bool = False
@@ -80,6 +83,9 @@ class FormulaWriter:
         value = base(view)
         if is_scalar(value):
             return self._scalar(evaluate([value], {})[0], value.dtype)
+        if (progression := _progression(value)) is not None:
+            first, step = progression
+            return self._coordinate(ravel(position, terms(view.shape)) * step + first, value.dtype)
         home = self._home.get(value)
         if is_stored(value) or (home is not None and home.number < self._group.number):
             tensor = Tensor(value, self._storage.dtype(value, as_operand=operand))
@@ -93,7 +99,8 @@ class FormulaWriter:
     def _compute(self, value: Value, position: Position, mask: int | None, operand: bool) -> int:
         match value.primitive:
             case p.Elementwise() | p.Cast() | p.Bitcast():
-                return self.operation(value, [self.load(x, position, mask) for x in value.inputs])
+                operands = [self.load(x, position, mask) for x in value.inputs]
+                return self.operation(value.primitive, operands)
             case p.Iota():
                 return self._coordinate(position[0], value.dtype)
             case p.Sizes(elements):
@@ -183,6 +190,16 @@ class FormulaWriter:
             flag = None if is_safe else self.slot(Flag(value, self._group.number))
             picked.append(algebra.of(Index(self.add(f.Checked(raw, extent, mask, flag)), extent)))
         return (*position[:axis], *picked, *position[stop:])
+
+
+def _progression(value: Value) -> tuple[int, int] | None:
+    """The start and the step of a few evenly spaced integers, which are computed and not read."""
+    array = at_hand(value) if value.folds and dtypes.is_integer(value.dtype) else None
+    if array is None or not 1 < array.size <= _LONGEST_PROGRESSION:
+        return None
+    first, second, *_ = numbers = array.reshape(-1).tolist()
+    is_even = numbers == [first + i * (second - first) for i in range(len(numbers))]
+    return (first, second - first) if is_even and max(map(abs, numbers)) < 2**16 else None
 
 
 def _beneath(view: Value, position: Position) -> Position:

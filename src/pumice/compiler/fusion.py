@@ -20,6 +20,8 @@ from pumice.graph.loops import Pick, Repeat
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value, is_plain_view, keeps_order
 
+THIN = 4
+"""A product with this few rows or columns would leave a tile nearly empty."""
 _CLOSED = p.Sort | p.Fourier | p.Scatter | Repeat  # anchors that nothing joins
 _MOST_FLOATING = 32  # nodes in one load, counted along every path
 _MOST_IN_GROUP = 160
@@ -52,7 +54,12 @@ def is_scalar(value: Value) -> bool:
 
 
 def is_product(value: Value) -> bool:
-    return isinstance(value.primitive, p.Matmul | p.Conv) and not value.folds
+    return isinstance(value.primitive, p.Matmul | p.Conv | p.Attention) and not value.folds
+
+
+def factors(product: Value) -> Sequence[Value]:
+    """The inputs that are multiplied. Those of attention's scores follow them."""
+    return product.inputs[:3]
 
 
 def _is_elementwise(value: Value) -> bool:
@@ -129,7 +136,7 @@ class _Fuser:
                 if self._floats(operand):
                     self._pin(operand)
         elif is_product(value):
-            for operand in value.inputs:  # each tile reads them again
+            for operand in factors(value):  # each tile reads them again
                 self._pin_source(operand, unless_below=0)
         elif isinstance(value.primitive, p.Broadcast | p.Window | p.Gather):
             self._pin_source(value.inputs[0], unless_below=2)
@@ -173,7 +180,7 @@ class _Fuser:
                 continue
             reshapes += value is not view
             load.size += 1
-            load.operations += not is_plain_view(value)
+            load.operations += not (is_plain_view(value) or isinstance(value.primitive, p.Sizes))
             load.reshapes = max(load.reshapes, reshapes)
             if isinstance(value.primitive, p.Gather):
                 load.reads.add(value)  # stands for its out-of-range flag

@@ -8,9 +8,10 @@ channels-last too.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pumice.core.sizes import Shape, term, terms
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes, rewrite
-from pumice.graph.value import Value, apply, permute
+from pumice.graph.value import Value, apply, permute, reshape
 
 
 def sink_permutations(outputs: Sequence[Value]) -> list[Value]:
@@ -29,6 +30,8 @@ def sink_permutations(outputs: Sequence[Value]) -> list[Value]:
         lead = inputs[-max(ranks)[2]].primitive if ranks else None
         if not isinstance(lead, p.Permute):
             return None
+        if isinstance(value.primitive, p.Reshape):
+            return _merged_beneath(inputs[0].inputs[0], lead.axes, value.shape)
         moved = _beneath(value.primitive, lead.axes)
         if moved is None:
             return None
@@ -41,6 +44,22 @@ def sink_permutations(outputs: Sequence[Value]) -> list[Value]:
 
 def _inverse(axes: Sequence[int]) -> list[int]:
     return sorted(range(len(axes)), key=axes.__getitem__)
+
+
+def _merged_beneath(x: Value, axes: Sequence[int], shape: Shape) -> Value | None:
+    """`x` permuted and reshaped, where that only merges axes that are neighbours in `x`."""
+    pending, firsts = list(axes), []
+    for wanted in terms(shape):
+        if not pending:
+            return None
+        firsts.append(last := pending.pop(0))
+        size = term(x.shape[last])
+        while size != wanted and pending[:1] == [last + 1]:
+            size *= term(x.shape[last := pending.pop(0)])
+        if size != wanted:
+            return None
+    order = _inverse(firsts)
+    return None if pending else permute(reshape(x, tuple(shape[i] for i in order)), _inverse(order))
 
 
 def _beneath(primitive: p.Primitive, axes: Sequence[int]) -> p.Primitive | None:

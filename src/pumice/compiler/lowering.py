@@ -8,7 +8,7 @@ import numpy as np
 
 from pumice import ops
 from pumice.compiler.formulas import Flag, FormulaWriter, Position, Tensor
-from pumice.compiler.fusion import Group, base, is_product
+from pumice.compiler.fusion import THIN, Group, base
 from pumice.compiler.storage import Storage
 from pumice.core import algebra, dtypes, sizes
 from pumice.core.algebra import Index, Term, ravel, unravel
@@ -18,6 +18,7 @@ from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
 from pumice.graph.value import Value, apply, identity
 from pumice.kernels import formula as f
+from pumice.kernels.attention import Attention
 from pumice.kernels.fourier import Fourier
 from pumice.kernels.map import Map
 from pumice.kernels.product import Product
@@ -25,8 +26,9 @@ from pumice.kernels.rows import Fold, Rows
 from pumice.kernels.scan import Scan
 from pumice.kernels.sort import Sort
 from pumice.kernels.template import Template
+from pumice.lang.tiles import Method
 
-_THIN = 4  # a product with this few rows or columns would leave a tile nearly empty
+_LEAST_TRANSPOSED = 16  # with shorter lines, neighbouring threads share cache lines anyway
 
 
 @dataclass(frozen=True)
@@ -99,20 +101,34 @@ def _rows_of(x: Value, axes: Sequence[int]) -> tuple[list[Index], Term, Position
     return domain, row, tuple(outer + inner for outer, inner in parts)
 
 
+def _across(axes: Sequence[int], shape: Sequence[Term]) -> tuple[Term, ...]:
+    """The sizes before, of and after the axes that were last before a permutation to `shape`."""
+    moved = [(axis, size) for axis, size in zip(axes, shape, strict=True) if size != 1]
+    order = sorted(axis for axis, _ in moved)
+    ranks, extents = [order.index(axis) for axis, _ in moved], [size for _, size in moved]
+    start = stop = ranks.index(len(ranks) - 1)
+    while start and ranks[start - 1] == ranks[start] - 1:
+        start -= 1
+    parts = (extents[:start], extents[start : stop + 1], extents[stop + 1 :])
+    return tuple(map(algebra.product, parts))
+
+
 class _Lowering:
     def __init__(
         self, group: Group, home: Mapping[Value, Group], storage: Storage, needed: set[Value]
     ) -> None:
-        self.group, self.storage, self.needed = group, storage, needed
+        self.group, self.home, self.storage, self.needed = group, home, storage, needed
         self.writer = FormulaWriter(group, home, storage)
         self.steps: dict[Value, int] = {}
         self.folds: list[Fold] = []
 
     def template(self) -> Template:
         anchor = self.group.anchor
-        if is_product(anchor):
-            return self._product(anchor)
         match anchor.primitive:
+            case p.Attention() as attention:
+                return self._attention(anchor, attention)
+            case p.Matmul() | p.Conv():
+                return self._product(anchor)
             case p.Reduce() as reduce:
                 return self._rows(anchor, reduce)
             case p.Scan() as scan:
@@ -131,9 +147,28 @@ class _Lowering:
     def _map(self, source: Value) -> Map:
         shape = terms(source.shape)
         domain, (element,) = _axes(element=algebra.product(shape))
+        if extents := self._transposed(source):
+            domain, position = _axes(outer=extents[0], line=extents[1], element=extents[2])
+            element = ravel(position, extents)
         self.steps[self.group.anchor] = self.writer.load(source, unravel(element, shape))
         writes = self._members(lambda _: element)
         return Map(self.writer.finish(domain), tuple(writes.values()))
+
+    def _transposed(self, source: Value) -> tuple[Term, ...] | None:
+        """(outer, lines, length), if `source` reads a tensor whose neighbours lie across lines."""
+        pending = [source, *(x for member in self.group.members for x in member.inputs)]
+        for value in pending:
+            value = base(value)
+            if value.folds or self.home.get(value, self.group) is not self.group:
+                continue
+            if isinstance(value.primitive, p.Elementwise | p.Cast):
+                pending += () if value in self.home else value.inputs
+            elif isinstance(value.primitive, p.Permute):
+                extents = _across(value.primitive.axes, terms(value.shape))
+                is_long = not any(algebra.is_below(n, _LEAST_TRANSPOSED) for n in extents[1:])
+                if is_long and algebra.product(extents) == algebra.product(terms(source.shape)):
+                    return extents
+        return None
 
     def _scatter(self, anchor: Value, axis: int) -> Map:
         _, updates, chosen, *indices = anchor.inputs
@@ -176,7 +211,7 @@ class _Lowering:
             if isinstance(member.primitive, p.Reduce):
                 self.steps[member] = self._fold(member, member.primitive.function, *operands)
             else:
-                self.steps[member] = self.writer.operation(member, operands)
+                self.steps[member] = self.writer.operation(member.primitive, operands)
         stored = (member for member in self.group.members if member in self.needed)
         return {m: self.writer.write(m, offset_of(m), self.steps[m]) for m in stored}
 
@@ -217,14 +252,37 @@ class _Lowering:
             name="rows" if group.per_element else "reduce",
         )
 
+    def _attention(self, anchor: Value, attention: p.Attention) -> Attention:
+        writer, (queries, keys, values, *further) = self.writer, anchor.inputs
+        *leading, rows, depth = terms(queries.shape)
+        count = sizes.term(keys.shape[-1])
+        domain, (b, m, n, k) = _axes(
+            batch=algebra.product(leading), row=rows, column=count, depth=depth
+        )
+        *outer, head = batch = unravel(b, tuple(leading))
+        places = ((queries, m, k), (keys, k, n), (values, n, k))
+        q, key, value = (writer.load(x, (*batch, i, j), operand=True) for x, i, j in places)
+        score = self.steps[anchor] = writer.add(f.Result(0))
+        known = [score, *(writer.load(x, (*batch, m, n)) for x in further)]
+        for primitive, operands in attention.score:
+            known.append(score := writer.operation(primitive, [known[i] for i in operands]))
+        offset = ravel((*outer, m, head, k), terms(anchor.shape))
+        writes = tuple(self._members(lambda _: offset).values())
+        method = self.storage.method(queries.dtype, values.dtype)
+        rounds = method is Method.HALVES and self.storage.is_half(anchor.dtype)
+        weighing = Method.HALVES if rounds else Method.PIECES
+        return Attention(
+            writer.finish(domain), (q, key, value), score, writes, method, weighing, attention.zeros
+        )
+
     def _product(self, anchor: Value) -> Product | Rows:
         left, right = _as_matrices(anchor)
         (batch, rows, depth), columns = terms(left.shape), sizes.term(right.shape[-1])
         is_conv = isinstance(anchor.primitive, p.Conv)
         order = (1, 0, 2) if is_conv else (0, 1, 2)  # a convolution's groups lie inside its rows
         shape = tuple((batch, rows, columns)[axis] for axis in order)
-        few_rows, few_columns = (isinstance(n, int) and n <= _THIN for n in (rows, columns))
-        half, dtype = self.storage.is_half(anchor.dtype), dtypes.working(anchor.dtype)
+        few_rows, few_columns = (isinstance(n, int) and n <= THIN for n in (rows, columns))
+        method, dtype = self.storage.method(anchor.dtype), dtypes.working(anchor.dtype)
 
         def operands(b: Term, m: Term, n: Term, k: Term, by_depth: bool) -> tuple[int, int]:
             def load_left() -> int:
@@ -233,6 +291,8 @@ class _Lowering:
             def load_right() -> int:
                 if by_depth and right.folds:  # weights are packed as the kernel walks them
                     return self.writer.load(ops.transpose(right), (b, n, k), operand=True)
+                if is_conv and right.folds:  # the filters of neighbouring groups, side by side
+                    return self.writer.load(ops.permute(right, (1, 0, 2)), (k, b, n), operand=True)
                 return self.writer.load(right, (b, k, n), operand=True)
 
             # The larger one is read first, since the first read decides how threads are laid out.
@@ -250,12 +310,12 @@ class _Lowering:
             return Rows(self.writer.finish(domain), tuple(self.folds), writes, (), name)
 
         domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, depth=depth)
-        pair = operands(b, m, n, k, by_depth=half)
+        pair = operands(b, m, n, k, by_depth=method is not Method.REGISTERS)
         self.steps[anchor] = self.writer.add(f.Result(0))
         offset = ravel([(b, m, n)[axis] for axis in order], shape)
         writes = tuple(self._members(lambda _: offset).values())
         return Product(
-            self.writer.finish(domain), *pair, writes, dtype, half, anchor.primitive.name
+            self.writer.finish(domain), *pair, writes, dtype, method, anchor.primitive.name
         )
 
 

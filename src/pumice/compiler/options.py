@@ -13,6 +13,7 @@ PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 class Options:
     precision: Precision = "high"
     optimize: bool = True
+    tune: bool = False
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

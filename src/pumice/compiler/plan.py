@@ -1,13 +1,13 @@
 """A graph compiled for a GPU. It holds for every shape that passes the guards of its trace."""
 
-import math
 from collections.abc import Hashable, MutableMapping, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
+from pumice.compiler.attention import fuse_attention
+from pumice.compiler.calls import Chosen, sized
 from pumice.compiler.expansions import expand
 from pumice.compiler.formulas import Flag, Tensor
 from pumice.compiler.fusion import base, fuse, is_stored
@@ -15,7 +15,10 @@ from pumice.compiler.layout import sink_permutations
 from pumice.compiler.lowering import Loop, Step, lower
 from pumice.compiler.options import Options
 from pumice.compiler.patterns import fold_channel_scales
+from pumice.compiler.programs import Kernels, compiled
+from pumice.compiler.siblings import merge_siblings
 from pumice.compiler.storage import Storage
+from pumice.compiler.tuning import SHORT_LIST, Winners, fastest
 from pumice.core import algebra, sizes
 from pumice.core.algebra import Expr, Term
 from pumice.core.errors import TooLargeError, UnsupportedError
@@ -25,44 +28,16 @@ from pumice.core.text import format_bytes
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
 from pumice.graph.value import Value, apply
-from pumice.kernels.formula import Scalar
-from pumice.kernels.template import PARTS_NAME, PASS_NAME, Launch, Scratch, Template
-from pumice.runtime.device import Buffer, Device, Program
+from pumice.kernels.baking import baked, symbols
+from pumice.kernels.template import Option, Template
+from pumice.runtime.device import Buffer, Device
 
-_MOST_ROWS = 65535  # of a grid that is folded into two axes
 _FAR = 2**31
 _COUNT_LIMIT = 2**32 - 2**20
 """Kernels count in 32 bits, and their last threads a little further.
 
 NVIDIA's driver miscompiles positions of 64 bits.
 """
-
-
-@dataclass(frozen=True)
-class Call:
-    """A kernel with its grid and its sizes, for one shape."""
-
-    program: Program
-    groups: int
-    buffers: tuple[int | Scratch, ...]
-    scalars: tuple[int | Scalar, ...]
-    scratch: dict[str, int]
-    """The bytes of each scratch buffer that it writes."""
-
-
-@dataclass(frozen=True)
-class Chosen:
-    """How a template runs for one shape."""
-
-    variant: Hashable
-    calls: tuple[Call, ...]
-    work: int
-    """The points of its domain."""
-
-
-@lru_cache(maxsize=1024)
-def _build(template: Template, device: Features, variant: Hashable) -> Sequence[Launch]:
-    return template.build(device, variant)
 
 
 def stays_on_host(output: Value) -> bool:
@@ -86,7 +61,8 @@ class Plan:
     ) -> None:
         self.device = device
         if options.optimize:
-            outputs = fold_channel_scales(sink_permutations(outputs))
+            outputs = sink_permutations(fuse_attention(outputs, device.features))
+            outputs = merge_siblings(fold_channel_scales(outputs))
         outputs = expand(outputs)
         if all_on_device:
             outputs = [apply(p.Keep(), x) if stays_on_host(x) else x for x in outputs]
@@ -99,6 +75,10 @@ class Plan:
         self.slots = [[numbers.setdefault(k, len(numbers)) for k in s.buffers] for s in self.steps]
         self.tensors = list(numbers)
         self.lengths = [_length(key) for key in numbers]
+        self._distinct: dict[Term, int] = {}
+        self._length_numbers = [
+            self._distinct.setdefault(n, len(self._distinct)) for n in self.lengths
+        ]
         stored = {key.value: number for key, number in numbers.items() if isinstance(key, Tensor)}
         self.results = [None if stays_on_host(v) else stored[base(v)] for v in outputs]
         self.inputs = {
@@ -114,9 +94,12 @@ class Plan:
             if isinstance(step, Loop)
         }
         self._weights = weights
-        self._programs: dict[Hashable, list[tuple[Launch, Program]]] = {}
+        self._is_tuning, self._winners = options.tune, Winners(device)
+        self._programs: dict[Hashable, Kernels] = {}
+        self._fixed: dict[int, Chosen] = {}
+        """The choices of the templates that no size changes."""
         self._first_sizes: Bindings | None = None
-        self._is_general = False
+        self.is_general = False
         self.constants: dict[int, Buffer] = {}
 
     def choose(self, bindings: Bindings, largest: int) -> dict[int, Chosen]:
@@ -125,13 +108,16 @@ class Plan:
         `largest` is the size of the largest tensor, in bytes.
         """
         is_large = largest >= _FAR
-        chosen = {
-            key: self._choose(step, bindings, is_large) for key, step in self.templates.items()
-        }
+        chosen = {} if is_large else dict(self._fixed)
+        for key, step in self.templates.items():
+            if key not in chosen:
+                chosen[key] = self._choose(step, bindings, is_large)
+                if self._first_sizes is None and not is_large and not symbols(step.template):
+                    self._fixed[key] = chosen[key]
         if self._first_sizes is None:
             self._upload()
             self._first_sizes = bindings
-        elif not self._is_general and bindings != self._first_sizes:
+        elif not (self.is_general or self._is_tuning) and bindings != self._first_sizes:
             self._generalise()
         return chosen
 
@@ -140,25 +126,23 @@ class Plan:
         for step in self.templates.values():
             if any(isinstance(extent, Expr) for extent in step.template.formula.extents):
                 for variant in step.template.variants(self.device.features):
-                    self._compile(step, variant, self.device.features)
+                    self._compile(step, step.template, variant, self.device.features)
         for launches in self._programs.values():
             for _, program in launches:
                 program.pipeline.result()
-        self._is_general = True
+        self.is_general = True
 
     def _compile(
-        self, step: Step, variant: Hashable, features: Features
-    ) -> list[tuple[Launch, Program]]:
-        key = (id(step.template), variant, features.far)
-        if key not in self._programs:
+        self, step: Step, template: Template, variant: Hashable, features: Features
+    ) -> Kernels:
+        key = (template, variant, features.far)
+        if (kernels := self._programs.get(key)) is None:
             try:
-                launches = _build(step.template, features, variant)
+                kernels = self._programs[key] = compiled(self.device, features, template, variant)
             except UnsupportedError as error:
                 origin = step.nodes[-1].origin
                 raise UnsupportedError(f"{origin}: on {self.device.info.id}, {error}") from None
-            compile_ = self.device.compile
-            self._programs[key] = [(x, compile_(x.traced.kernel, features)) for x in launches]
-        return self._programs[key]
+        return kernels
 
     def _choose(self, step: Step, bindings: Bindings, is_large: bool) -> Chosen:
         features = self.device.features
@@ -173,27 +157,27 @@ class Plan:
             chosen = self._calls(step, bindings, features)
             if all(n < _FAR for call in chosen.calls for n in call.scratch.values()):
                 return chosen
-        return self._calls(step, bindings, replace(features, far=True, workgroup_matrices=()))
+        return self._calls(step, bindings, replace(features, far=True))
 
     def _calls(self, step: Step, bindings: Bindings, features: Features) -> Chosen:
-        variant, parts = step.template.choose(features, bindings)
-        values, calls = {**bindings, PARTS_NAME: parts}, []
-        size = partial(algebra.evaluate, values=values)
-        for launch, program in self._compile(step, variant, features):
-            buffers = cast(tuple[int | Scratch, ...], launch.traced.buffers)
-            written = (key for key in buffers if isinstance(key, Scratch))
-            scratch = {key.name: size(key.bytes) for key in written if key.bytes is not None}
-            if (groups := size(launch.groups)) >= min(_FAR, features.max_groups * _MOST_ROWS):
-                origin = step.nodes[-1].origin
-                raise UnsupportedError(f"{origin}: a GPU cannot start {groups:,} workgroups")
-            for number in range(size(launch.times)):
-                values[PASS_NAME] = number
-                scalars = tuple(
-                    size(key) % 2**32 if isinstance(key, Expr) else cast(Scalar, key)
-                    for key in launch.traced.scalars
-                )
-                calls.append(Call(program, groups, buffers, scalars, scratch))
-        return Chosen(variant, tuple(calls), math.prod(map(size, step.template.formula.extents)))
+        template, winners = step.template, self._winners
+
+        def prepare(template: Template, option: Option) -> Chosen:
+            kernels = self._compile(step, template, option.variant, features)
+            return sized(step, option, kernels, bindings, features)
+
+        usual = template.options(features, bindings)[0]
+        label = None if features.far else winners.find(template, bindings)
+        if label is None and (features.far or not self._is_tuning):
+            return prepare(template, usual)
+        exact = baked(template, bindings)
+        ways = {str(option): option for option in exact.options(features, {})}
+        if self._is_tuning and label not in ways and (len(ways) > 1 or symbols(template)):
+            lengths = [algebra.evaluate(_length(key), bindings) for key in step.buffers]
+            short = {name: prepare(exact, ways[name]) for name in list(ways)[:SHORT_LIST]}
+            if label := fastest(self.device, step, lengths, prepare(template, usual), short):
+                winners.add(template, bindings, label)
+        return prepare(exact, ways[label]) if label in ways else prepare(template, usual)
 
     def _upload(self) -> None:
         for number, key in enumerate(self.tensors):
@@ -207,15 +191,19 @@ class Plan:
 
     def measure(self, bindings: Bindings) -> list[int]:
         """The bytes of each tensor."""
-        known = {length: algebra.evaluate(length, bindings) for length in set(self.lengths)}
-        lengths = [known[length] for length in self.lengths]
-        most = self.device.features.max_allocation
-        for key, length in zip(self.tensors, lengths, strict=True):
-            if length > most and isinstance(key, Tensor):
-                raise TooLargeError(
-                    f"{key.value.origin}: a tensor of {format_bytes(length)} is over "
-                    f"{self.device.info.id}'s largest allocation, {format_bytes(most)}"
-                )
+        known = [algebra.evaluate(length, bindings) for length in self._distinct]
+        lengths, most = (
+            [known[n] for n in self._length_numbers],
+            self.device.features.max_allocation,
+        )
+        if max(known, default=0) > most:
+            key, length = next(
+                pair for pair in zip(self.tensors, lengths, strict=True) if pair[1] > most
+            )
+            raise TooLargeError(
+                f"{cast(Tensor, key).value.origin}: a tensor of {format_bytes(length)} is over "
+                f"{self.device.info.id}'s largest allocation, {format_bytes(most)}"
+            )
         return lengths
 
 

@@ -13,6 +13,7 @@ from pumice.compiler.schedule import Schedule, Task
 from pumice.compiler.segments import Shaped
 from pumice.kernels import ceilings
 from pumice.kernels import formula as f
+from pumice.kernels.attention import Attention
 from pumice.kernels.product import Product
 from pumice.kernels.rows import Rows
 from pumice.runtime.device import Copy, Device, Dispatch, Level, Place, Region
@@ -102,7 +103,7 @@ def _kernel(operation: Operation, task: Task, dispatch: Dispatch, seconds: float
     # A gather or a slice touches no more of a tensor than one element for each point.
     sizes = zip(dispatch.regions, kernel.buffers, strict=True)
     moved = sum(min(region.size, points * dtype.itemsize) for region, dtype in sizes)
-    flops = points * _operations(task) if task.call is task.chosen.calls[0] else 0
+    flops = points * _operations(task) if task.is_main else 0
     return Timing(operation, seconds, moved, flops, kernel.uses_matrices)
 
 
@@ -111,6 +112,8 @@ def _operations(task: Task) -> int:
     template = task.step.template
     if isinstance(template, Product):
         return 2
+    if isinstance(template, Attention):
+        return 4
     formula = template.formula
     if not isinstance(template, Rows):
         return sum(isinstance(step, f.Call) for step in formula.steps)

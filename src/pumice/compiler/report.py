@@ -77,7 +77,7 @@ def operation_of(level: int, task: Task, shape_of: ShapeOf) -> Operation:
     kernel = task.call.program.kernel
     written = (task.call.buffers[slot] for slot in sorted(kernel.writes))
     keys = [task.step.buffers[slot] for slot in written if isinstance(slot, int)]
-    work = _computed(task.step.nodes) if task.call is task.chosen.calls[0] else []
+    work = _computed(task.step.nodes) if task.is_main else []
     return Operation(
         level,
         kernel.name,

@@ -1,10 +1,8 @@
 """Runs a segment for one shape: on a GPU by replaying a recording, on `cpu` in NumPy."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from typing import Protocol, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -15,8 +13,9 @@ from pumice.compiler.fusion import base
 from pumice.compiler.options import Options
 from pumice.compiler.plan import Plan
 from pumice.compiler.report import Report, report_cpu, report_gpu
-from pumice.compiler.schedule import Block, Schedule
+from pumice.compiler.schedule import RESULTS, Block, Schedule
 from pumice.compiler.segments import Segment, Shaped
+from pumice.compiler.workspaces import Replay, Workspace
 from pumice.core import dtypes
 from pumice.core.counters import count
 from pumice.core.dtypes import UINT32, DType, NDArray
@@ -27,11 +26,9 @@ from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
 from pumice.runtime import workers
 from pumice.runtime.arrays import Data, DeviceArray, memory_of
-from pumice.runtime.device import Buffer, Device, Level, Place, Recording
+from pumice.runtime.device import Buffer, Device, Level, Place
 
-_MOST_REPLAYS = 128
-_MOST_LEVELS = 100_000  # of all replays, at a few kilobytes each
-_MOST_PLACEMENTS = 4
+_MOST_PLACEMENTS = 8
 
 
 class Runner(Protocol):
@@ -89,71 +86,24 @@ def _host_memory() -> Iterator[None]:
         raise OutOfMemoryError(f"cpu: {error}") from None
 
 
-@dataclass(frozen=True)
-class _Replay:
-    """A schedule over one workspace, with views of the host memory that it reads and writes."""
-
-    schedule: Schedule
-    inputs: dict[int, NDArray]
-    outputs: dict[int, NDArray]
-    """By their tensors."""
-    flags: list[tuple[Value, NDArray]]
-    shapes: list[tuple[int, ...]]
-    """Those of the outputs."""
-    uploaded: int
-    downloaded: int
-    recordings: dict[Hashable, Recording] = field(default_factory=dict)
-    """By where the tensors lie that the caller lends. Those places soon repeat."""
-
-
-@dataclass
-class _Workspace:
-    """The memory that one call at a time works in, and what was recorded over it."""
-
-    blocks: dict[Block, Buffer] = field(default_factory=dict)
-    replays: OrderedDict[Hashable, _Replay] = field(default_factory=OrderedDict)
-
-    def forget_oldest(self) -> None:
-        levels = sum(len(replay.schedule.levels) for replay in self.replays.values())
-        while len(self.replays) > _MOST_REPLAYS or (
-            levels > _MOST_LEVELS and len(self.replays) > 1
-        ):
-            levels -= len(self.replays.popitem(last=False)[1].schedule.levels)
-
-    def reserve(self, device: Device, needs: dict[Block, int]) -> None:
-        for block, size in needs.items():
-            held = self.blocks[block].size if block in self.blocks else 0
-            if size > held:
-                self.replays.clear()
-                self.blocks.pop(block, None)
-                # Growing by half at least, sizes that creep up do not record everything each time.
-                roomy = max(size, min(held * 3 // 2, device.features.max_allocation))
-                try:
-                    self.blocks[block] = device.allocate(roomy, block[0])
-                except OutOfMemoryError:
-                    self.blocks[block] = device.allocate(size, block[0])
-
-
 class GpuRunner:
     def __init__(self, device: Device, options: Options) -> None:
         self.device, self._options = device, options
         self._weights: WeakValueDictionary[Tensor, Buffer] = WeakValueDictionary()
         self._plans: WeakKeyDictionary[Segment, Plan] = WeakKeyDictionary()
-        self._idle: list[_Workspace] = []
+        self._idle: list[Workspace] = []
         self._lock = threading.Lock()
 
     def prepare(self, segment: Segment) -> None:
         self._plans[segment] = Plan(segment.outputs, self.device, self._options, self._weights)
 
-    def schedule(
-        self, shaped: Shaped, lent: Collection[int] = (), resident: Collection[int] = ()
-    ) -> Schedule:
+    def schedule(self, shaped: Shaped, resident: Collection[int] = ()) -> Schedule:
         with self._lock:
-            return Schedule(self._plans[shaped.segment], shaped.bindings, lent, resident)
+            return Schedule(self._plans[shaped.segment], shaped.bindings, (), resident)
 
     def report(self, shaped: Shaped) -> Report:
         segment = shaped.segment
-        return report_gpu(self.schedule(shaped, (), range(segment.kept)), shaped.shape)
+        return report_gpu(self.schedule(shaped, range(segment.kept)), shaped.shape)
 
     def run(self, shaped: Shaped, data: Sequence[Data], resident: frozenset[int]) -> list[Data]:
         device = self.device
@@ -163,22 +113,31 @@ class GpuRunner:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = _Workspace()
+            workspace = Workspace(device)
         try:
             replays, key = workspace.replays, (shaped, lent, resident)
             if key not in replays:
-                replay = self._replay(shaped, self.schedule(shaped, lent, resident), workspace)
-                replays[key] = replay
+                replays[key] = self._replay(shaped, lent, resident, workspace)
                 workspace.forget_oldest()
             replays.move_to_end(key)
-            buffers = self._submit(replays[key], shaped, memories, workspace)
-            return self._results(replays[key], shaped, data, buffers, resident)
+            replay, blocks, given = replays[key], workspace.blocks, {}
+            if RESULTS in replay.schedule.arena.blocks and (gift := workspace.gift()):
+                blocks, given = {**blocks, RESULTS: gift[0]}, replay.schedule.results_in(gift[1])
+            buffers = self._submit(replay, shaped, memories, blocks)
+            return self._results(replay, shaped, data, buffers, given, resident)
         finally:
             self._idle.append(workspace)
 
-    def _replay(self, shaped: Shaped, schedule: Schedule, workspace: _Workspace) -> _Replay:
-        plan = schedule.plan
-        workspace.reserve(self.device, schedule.arena.blocks)
+    def _replay(
+        self, shaped: Shaped, lent: tuple[int, ...], resident: frozenset[int], workspace: Workspace
+    ) -> Replay:
+        plan = self._plans[shaped.segment]
+        last = workspace.latest(shaped.segment, lent, resident)
+        with self._lock:
+            schedule = last and last.resized(shaped.bindings)
+            if schedule is None:
+                schedule = Schedule(plan, shaped.bindings, lent, resident, roomy=plan.is_general)
+        workspace.reserve(schedule.arena.blocks)
 
         def view(tensor: int, dtype: DType, shape: tuple[int, ...] = (-1,)) -> NDArray:
             block, offset = schedule.arena.spots[tensor]
@@ -192,7 +151,7 @@ class GpuRunner:
             if (tensor := schedule.inputs.get(position)) is not None
         }
         outputs = {n: view(copy, plan.tensors[n].dtype) for n, copy in schedule.results.items()}
-        return _Replay(
+        return Replay(
             schedule,
             inputs,
             outputs,
@@ -204,22 +163,22 @@ class GpuRunner:
 
     def _submit(
         self,
-        replay: _Replay,
+        replay: Replay,
         shaped: Shaped,
         memories: dict[int, Buffer | NDArray],
-        workspace: _Workspace,
+        blocks: Mapping[Block, Buffer],
     ) -> dict[int, Buffer]:
         """Returns the buffers of the tensors that outlive the call."""
         schedule, recordings = replay.schedule, replay.recordings
         buffers = {n: cast(Buffer, memories[position]) for position, n in schedule.lent.items()}
         for tensor in schedule.resident:
             buffers[tensor] = self.device.allocate(schedule.lengths[tensor], Place.DEVICE)
-        places = tuple(buffer.handle for buffer in buffers.values())
+        places = tuple(buffer.handle for buffer in (*buffers.values(), *blocks.values()))
 
         def levels() -> list[Level]:
             # A recording keeps its buffers alive, so it gets copies that own nothing.
-            loans = {tensor: replace(buffer) for tensor, buffer in buffers.items()}
-            return schedule.commands(workspace.blocks, loans)
+            loans = {n: Buffer(x.size, x.place, x.handle, x.host) for n, x in buffers.items()}
+            return schedule.commands(blocks, loans)
 
         if places not in recordings:
             if len(recordings) == _MOST_PLACEMENTS:
@@ -244,12 +203,14 @@ class GpuRunner:
 
     def _results(
         self,
-        replay: _Replay,
+        replay: Replay,
         shaped: Shaped,
         data: Sequence[Data],
         buffers: dict[int, Buffer],
+        given: dict[int, NDArray],
         resident: frozenset[int],
     ) -> list[Data]:
+        """`given` has the bytes of the tensors that need no copy."""
         plan, results = replay.schedule.plan, list[Data]()
         for position, (value, tensor) in enumerate(zip(plan.outputs, plan.results, strict=True)):
             shape = replay.shapes[position]
@@ -257,6 +218,9 @@ class GpuRunner:
                 results.append(self._without_kernel(value, shaped, data, position in resident))
             elif position in resident:
                 results.append(DeviceArray(buffers[tensor], shape, value.dtype, self.device))
+            elif tensor in given:
+                result = given[tensor].view(value.dtype).reshape(shape)
+                results.append(result.copy() if tensor in plan.results[:position] else result)
             else:
                 results.append(result := np.empty(shape, value.dtype))
                 workers.copy(result.reshape(-1), replay.outputs[tensor])

@@ -2,30 +2,46 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, cast
 
+from pumice.compiler.calls import Call, Chosen, dispatch
 from pumice.compiler.lowering import Loop, Step
-from pumice.compiler.plan import Call, Chosen, Plan
+from pumice.compiler.plan import Plan
 from pumice.core import algebra
+from pumice.core.dtypes import NDArray
 from pumice.core.errors import UnsupportedError
 from pumice.core.ranges import Ranges, aligned
 from pumice.core.sizes import Bindings, term
 from pumice.graph.value import Value
-from pumice.kernels.formula import Scalar
+from pumice.kernels.baking import symbols
+from pumice.kernels.template import Scratch
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Region
 
 Block = tuple[Place, int]
+RESULTS: Block = (Place.HOST, -1)
+"""The block of the large outputs. The caller may get it as it is, so it holds nothing else."""
 
 _BLOCK_BYTES = 1 << 30
+_GIVEN_BYTES = range(512 << 10, 256 << 20)  # of one result, and of all
+_MOST_ROOMY_BYTES = 8 << 20
 _MOST_STEPS = 1_000_000
 
 
-class Task(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Task:
     step: Step
     chosen: Chosen
     call: Call
     tensors: list[int]
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the call that stands for its template's work, in reports."""
+        calls, name = self.chosen.calls, self.step.template.name
+        return self.call is next((x for x in calls if x.program.kernel.name == name), calls[0])
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,13 @@ class Arena:
         self.spots[tensor] = block, offset
         self.blocks[block] = max(self.blocks.get(block, 0), offset + length)
 
+    def place_result(self, tensor: int) -> None:
+        length, offset = self._lengths[tensor], self.blocks.get(RESULTS, 0)
+        if length in _GIVEN_BYTES and offset + length in _GIVEN_BYTES:
+            self.spots[tensor], self.blocks[RESULTS] = (RESULTS, offset), offset + aligned(length)
+        else:
+            self.place(tensor, Place.HOST)
+
     def release(self, tensor: int) -> None:
         block, offset = self.spots[tensor]
         self._ranges[block].give_back(offset, self._lengths[tensor])
@@ -84,17 +107,30 @@ class Schedule:
     """`lent` names the inputs that are on the device already, and `resident` the outputs that stay.
 
     Its tensors are the plan's, then more: copies on the host, scratch, and each step of a loop.
+    A `roomy` one leaves those that vary some room, so that it can be `resized` as they grow.
     """
 
     def __init__(
-        self, plan: Plan, bindings: Bindings, lent: Collection[int], resident: Collection[int]
+        self,
+        plan: Plan,
+        bindings: Bindings,
+        lent: Collection[int],
+        resident: Collection[int],
+        *,
+        roomy: bool = False,
     ) -> None:
         self.plan, self._bindings = plan, bindings
         self.lengths: list[int] = []
+        self._room: list[int] = []
+        self._roomy = roomy and not plan.bodies
+        self._twins: dict[int, int] = {}
+        """For each copy on the host, its tensor."""
+        self._steady: dict[Task | Transfer, Dispatch | Copy | None] = {}
+        """The work that is the same at every size and placement, with its command once made."""
         self.levels: list[list[Task | Transfer]] = []
         self.constants: dict[int, Buffer] = {}
         self.flags: dict[int, Value] = {}
-        self.arena = Arena(self.lengths, plan.device.features.max_allocation)
+        self.arena = Arena(self._room, plan.device.features.max_allocation)
         self._sized: dict[Plan, _Sized] = {}
         self._born: dict[int, int] = {}
         self._written: dict[int, int] = {}
@@ -106,27 +142,67 @@ class Schedule:
         self.lent = {i: n for i, n in plan.inputs.items() if i in lent}
         self.resident = dict.fromkeys(n for i, n in results if i in resident)
         self.inputs = {i: self._on_host(n) for i, n in plan.inputs.items() if i not in lent}
-        self.results = {
-            n: self._on_host(n) for n in {n: 0 for i, n in results if i not in resident}
-        }
-        for position, copy in self.inputs.items():
-            if copy != (tensor := plan.inputs[position]):
-                self._add(Transfer(copy, tensor), [], [tensor])
+        wanted = dict.fromkeys(n for i, n in results if i not in resident)
+        self.results = {n: self._on_host(n) for n in wanted}
+        for twin in self.results.values():
+            self.arena.place_result(twin)
+        for position, twin in self.inputs.items():
+            self.arena.place(twin, Place.HOST)
+            if twin != (tensor := plan.inputs[position]):
+                self._add(Transfer(twin, tensor), [], [tensor])
         self._add_steps(plan, sized, sized.tensors, floor=0)
         last = len(self.levels)
-        for tensor, copy in self.results.items():
-            if copy != tensor:
-                self._add(Transfer(tensor, copy), [tensor], [], last)
+        for tensor, twin in self.results.items():
+            if twin != tensor:
+                self._add(Transfer(tensor, twin), [tensor], [], last)
         self._lay_out()
+        if self._roomy:
+            self._steady = dict.fromkeys(filter(self._is_steady, chain(*self.levels)))
 
-    def _new_tensor(self, length: int) -> int:
+    def resized(self, bindings: Bindings) -> "Schedule | None":
+        """The same levels and layout for another shape, if that fits and runs the same kernels."""
+        if not self._roomy:
+            return None
+        lengths, old = self.plan.measure(bindings), self._sized[self.plan].choices
+        choices = self.plan.choose(bindings, max(lengths, default=0))
+        calls: dict[int, tuple[Chosen, Call]] = {}
+        for key, chosen in choices.items():
+            if [x.program for x in chosen.calls] != [x.program for x in old[key].calls]:
+                return None
+            calls.update(
+                (id(a), (chosen, b)) for a, b in zip(old[key].calls, chosen.calls, strict=True)
+            )
+        lengths += self.lengths[len(lengths) :]
+        for twin, tensor in self._twins.items():
+            lengths[twin] = lengths[tensor]
+
+        def resize(work: Task | Transfer) -> Task | Transfer:
+            if isinstance(work, Transfer) or work in self._steady:
+                return work
+            chosen, call = calls[id(work.call)]
+            for key, tensor in zip(call.buffers, work.tensors, strict=True) if call.scratch else ():
+                if isinstance(key, Scratch) and key.writes:
+                    lengths[tensor] = call.scratch[key.name]
+            return Task(work.step, chosen, call, work.tensors)
+
+        other = copy(self)
+        other.levels = [[resize(work) for work in level] for level in self.levels]
+        other.lengths, other._sized = lengths, {self.plan: _Sized(choices, [])}
+        return other if all(lengths[n] <= self._room[n] for n in self.arena.spots) else None
+
+    def _new_tensor(self, length: int, *, varies: bool = False) -> int:
+        grows = varies and self._roomy and length <= _MOST_ROOMY_BYTES
         self.lengths.append(length)
+        self._room.append(2 * length if grows else length)
         return len(self.lengths) - 1
 
     def _size(self, plan: Plan) -> _Sized:
         if plan not in self._sized:
             lengths = plan.measure(self._bindings)
-            tensors = [self._new_tensor(length) for length in lengths]
+            tensors = [
+                self._new_tensor(length, varies=not isinstance(term_, int))
+                for length, term_ in zip(lengths, plan.lengths, strict=True)
+            ]
             choices = plan.choose(self._bindings, max(lengths, default=0))
             self._sized[plan] = _Sized(choices, tensors)
             self.constants.update((tensors[n], buffer) for n, buffer in plan.constants.items())
@@ -138,8 +214,9 @@ class Schedule:
     def _on_host(self, tensor: int) -> int:
         """What the host writes or reads lies in its own memory for the whole call."""
         if not self.plan.device.features.unified_memory or tensor in self.resident:
-            tensor = self._new_tensor(self.lengths[tensor])
-        self.arena.place(tensor, Place.HOST)
+            varies = not isinstance(self.plan.lengths[tensor], int)
+            self._twins[twin := self._new_tensor(self.lengths[tensor], varies=varies)] = tensor
+            return twin
         return tensor
 
     def _add_steps(self, plan: Plan, sized: _Sized, numbers: Sequence[int], floor: int) -> int:
@@ -157,12 +234,13 @@ class Schedule:
 
     def _add_calls(self, step: Step, chosen: Chosen, slots: list[int], floor: int) -> int:
         scratch: dict[str, int] = {}
+        varies = self._roomy and bool(symbols(step.template))
         for call in chosen.calls:
-            fresh = {name: self._new_tensor(length) for name, length in call.scratch.items()}
-            tensors = [
-                slots[key] if isinstance(key, int) else (fresh if key.writes else scratch)[key.name]
-                for key in call.buffers
-            ]
+            fresh = {
+                name: self._new_tensor(length, varies=varies)
+                for name, length in call.scratch.items()
+            }
+            tensors = call.resolve(slots, scratch, fresh)
             kernel = call.program.kernel
             reads, writes = ([tensors[i] for i in part] for part in (kernel.reads, kernel.writes))
             level = self._add(Task(step, chosen, call, tensors), reads, writes, floor)
@@ -221,19 +299,37 @@ class Schedule:
             for tensor in dying[level]:
                 self.arena.release(tensor)
 
+    def _is_steady(self, work: Task | Transfer) -> bool:
+        def stays(tensor: int) -> bool:
+            spot, lengths = self.arena.spots.get(tensor), self.plan.lengths
+            is_fixed = tensor >= len(lengths) or isinstance(lengths[tensor], int)
+            return tensor in self.constants or (
+                is_fixed and spot is not None and spot[0] != RESULTS
+            )
+
+        is_fixed = isinstance(work, Task) and not symbols(work.step.template)
+        return is_fixed and all(map(stays, cast(Task, work).tensors))
+
+    def results_in(self, memory: NDArray) -> dict[int, NDArray]:
+        """The bytes of each tensor that lies in the block of results, if that is `memory`."""
+        spots = ((n, *self.arena.spots[twin]) for n, twin in self.results.items())
+        return {n: memory[at : at + self.lengths[n]] for n, block, at in spots if block == RESULTS}
+
     def commands(self, blocks: Mapping[Block, Buffer], loans: Mapping[int, Buffer]) -> list[Level]:
         """`loans` has the buffer of each lent or resident tensor."""
-        whole = {**self.constants, **loans}
-        regions = {n: Region(buffer, 0, self.lengths[n], n) for n, buffer in whole.items()}
-        for tensor, (block, offset) in self.arena.spots.items():
-            regions[tensor] = Region(blocks[block], offset, self.lengths[tensor], tensor)
+        spots, lengths, steady = self.arena.spots, self.lengths, self._steady
+
+        def region(n: int) -> Region:
+            if (spot := spots.get(n)) is not None:
+                return Region(blocks[spot[0]], spot[1], lengths[n], n)
+            return Region(loans.get(n) or self.constants[n], 0, lengths[n], n)
 
         def command(work: Task | Transfer) -> Dispatch | Copy:
             if isinstance(work, Transfer):
-                return Copy(regions[work.source], regions[work.target], work.offset)
-            call, constants = work.call, work.step.scalars
-            scalars = [constants[x.position] if isinstance(x, Scalar) else x for x in call.scalars]
-            tensors = [regions[n] for n in work.tensors]
-            return Dispatch(call.program, tensors, scalars, call.groups, work.chosen.work)
+                return Copy(region(work.source), region(work.target), work.offset)
+            made = dispatch(work.step, work.chosen, work.call, list(map(region, work.tensors)))
+            if work in steady:
+                steady[work] = made
+            return made
 
-        return [[command(work) for work in level] for level in self.levels]
+        return [[steady.get(work) or command(work) for work in level] for level in self.levels]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pumice.compiler.fusion import Group, base, is_product, source
+from pumice.compiler.fusion import Group, base, factors, is_product, source
 from pumice.compiler.options import Options
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT16, FLOAT32, DType
@@ -10,6 +10,7 @@ from pumice.core.features import Features
 from pumice.graph import primitives as p
 from pumice.graph.loops import Repeat
 from pumice.graph.value import SMALL, Value
+from pumice.lang.tiles import Method
 
 
 class Storage:
@@ -23,11 +24,12 @@ class Storage:
         self, groups: Sequence[Group], outputs: Sequence[Value], options: Options, device: Features
     ) -> None:
         self._halves = options.precision == "half" and FLOAT16 in device.dtypes
+        self._is_exact = options.precision == "exact"
         loops = [group for group in groups if isinstance(group.anchor.primitive, Repeat)]
         crossing = (value for loop in loops for value in (*loop.anchor.inputs, *loop.members))
         self._outputs = {base(value) for value in (*outputs, *crossing)}
         products = [group for group in groups if is_product(group.anchor)]
-        self._operands = {source(x) for group in products for x in group.anchor.inputs}
+        self._operands = {source(x) for group in products for x in factors(group.anchor)}
         self._results = {
             member for group in products for member in set(group.members) - group.only_reduced
         }
@@ -35,6 +37,13 @@ class Storage:
     def is_half(self, dtype: DType) -> bool:
         """Whether a product of `dtype` may round its operands to float16."""
         return dtype == FLOAT16 or (dtype == FLOAT32 and self._halves)
+
+    def method(self, *operands: DType) -> Method:
+        """The fastest way to multiply these that keeps to the precision."""
+        if all(map(self.is_half, operands)):
+            return Method.HALVES
+        is_single = all(dtypes.working(dtype) == FLOAT32 for dtype in operands)
+        return Method.PIECES if is_single and not self._is_exact else Method.REGISTERS
 
     def dtype(self, value: Value, *, as_operand: bool = False) -> DType:
         """A constant is kept once for products, `as_operand`, and once for other uses."""

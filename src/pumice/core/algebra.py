@@ -10,7 +10,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import TypeAlias
 
 
@@ -212,6 +212,23 @@ def substitute(term: Term, index: Index, replacement: Term) -> Term:
         return both[isinstance(atom, Remainder)]
 
     return recombine(_replace_atoms(term, replace)) if index in indices(term) else term
+
+
+def binder(values: Mapping[str | int, int]) -> Callable[[Term], Term]:
+    """A function that puts `values` in the place of a term's symbols."""
+
+    @cache
+    def replace(atom: Atom) -> Term:
+        if isinstance(atom, Symbol):
+            return values[atom.name]
+        if isinstance(atom, Index):
+            return of(Index(atom.name, bind(atom.extent)))
+        return divide(bind(atom.dividend), bind(atom.divisor))[isinstance(atom, Remainder)]
+
+    def bind(term: Term) -> Term:
+        return recombine(_replace_atoms(term, replace))
+
+    return bind
 
 
 # Bounds

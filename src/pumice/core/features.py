@@ -7,7 +7,7 @@ from pumice.core.dtypes import DType
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """A product of `rows x depth` by `depth x columns` that `threads` threads compute together.
+    """A product of `rows x depth` by `depth x columns` that a subgroup of `threads` computes.
 
     Operands are float16, and sums float32.
     """
@@ -42,9 +42,9 @@ class Features:
     subgroup_size: int = 0
     """The size that pipelines pin. It is 0 where the driver cannot pin one."""
     subgroup_matrix: MatrixShape | None = None
-    workgroup_matrices: tuple[MatrixShape, ...] = ()
-    """Workgroup matrices may be any multiple of one of these."""
-    workgroup_matrix_bytes: int = 0
-    """Shared memory that the driver keeps for itself in a kernel with workgroup matrices."""
+    matrix_pieces: DType | None = None
+    """bfloat16, if subgroup matrices take it. Two of those stand for one float32 operand."""
+    unrolls: bool = True
+    """Whether hot loops are unrolled. A software driver takes seconds to compile one that is."""
     far: bool = False
     """Whether indices reach past 2 GiB. The compiler sets it for the kernels that need that."""

@@ -1,8 +1,7 @@
 """Builds a kernel, sharing repeated expressions and folding the trivial ones."""
 
 import operator
-from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,7 +27,8 @@ class Builder:
         self.name, self.threads = name, threads
         self._head: Block = []
         self._block: Block = []
-        self._known: ChainMap[Hashable, Instruction] = ChainMap()
+        self._known: dict[tuple[Any, ...], Instruction] = {}
+        self._constants: dict[tuple[Any, ...], Instruction] = {}
 
     def finish(self) -> Kernel:
         return Kernel(
@@ -53,22 +53,22 @@ class Builder:
         """Add an instruction whose value depends on its operands alone."""
         if folded := self._fold(op, type_, operands, attribute):
             return folded
-        key = (op, type(type_).__name__, type_, operands, attribute)
-        if key not in self._known:
-            self._known[key] = self.emit(op, type_, *operands, attribute=attribute)
-        return self._known[key]
+        key = (op, type(type_), type_, operands, attribute)
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = self.emit(op, type_, *operands, attribute=attribute)
+        return known
 
     def constant(self, value: float, type_: Element) -> Instruction:
-        dtype = dtype_of(type_)
-        if dtype.kind == "u":
-            value = int(value) % (1 << 8 * dtype.itemsize)
-        with np.errstate(over="ignore"):
-            exact = dtype.type(value)
-        key = (type(type_).__name__, type_, exact.tobytes())
-        everywhere = self._known.maps[-1]
-        if key not in everywhere:
-            everywhere[key] = self.emit(Op.CONSTANT, type_, attribute=exact.item())
-        return everywhere[key]
+        spelling = (type(type_), type_, repr(value))
+        if spelling not in self._constants:
+            dtype = dtype_of(type_)
+            with np.errstate(over="ignore"):
+                exact = dtype.type(int(value) % 256**dtype.itemsize if dtype.kind == "u" else value)
+            key = (type(type_), type_, exact.tobytes())
+            if key not in self._constants:
+                self._constants[key] = self.emit(Op.CONSTANT, type_, attribute=exact.item())
+            self._constants[spelling] = self._constants[key]
+        return self._constants[spelling]
 
     def buffer(self, dtype: DType) -> Instruction:
         return self._parameter(Op.BUFFER, Memory(dtype))
@@ -85,11 +85,13 @@ class Builder:
         outer = self._block
         self._block = []
         owner.blocks += (self._block,)
-        self._known = self._known.new_child()
+        count = len(self._known)
         try:
             yield
         finally:
-            self._block, self._known = outer, self._known.parents
+            self._block = outer
+            while len(self._known) > count:  # what the block computed is not visible after it
+                self._known.popitem()
 
     def _fold(
         self, op: Op, type_: Type, operands: tuple[Instruction, ...], attribute: Any
@@ -103,6 +105,8 @@ class Builder:
             lanes = [(lane.op, lane.operands, lane.attribute) for lane in operands]
             if lanes == [(Op.EXTRACT, first.operands, i) for i in range(len(operands))]:
                 return first.operands[0]
+        if op is Op.BITCAST and first.op is Op.BITCAST and same(first.operands[0].type, type_):
+            return first.operands[0]
         if op is Op.CAST and first.op is Op.CAST and same(type_, dtypes.FLOAT16):
             return (
                 first.operands[0]

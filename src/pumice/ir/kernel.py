@@ -15,6 +15,8 @@ from pumice.ir.types import Matrix, Type, bytes_of, dtype_of
 class Op(Enum):
     """Each comment gives the operands, then what `attribute` holds."""
 
+    __hash__ = object.__hash__  # an Enum's own is Python code, and a trace takes thousands
+
     CONSTANT = auto()  # ; a number, which fills a matrix
     ARGUMENT = auto()  # ; its place among the kernel's scalars
     BUFFER = auto()  # ; its place among the kernel's buffers
@@ -23,13 +25,14 @@ class Op(Enum):
     THREAD = auto()  # within the workgroup; subgroups hold consecutive threads
     GROUP = auto()  # within the dispatch, counted along all axes
 
-    ADD = auto()
+    ADD = auto()  # also of matrices
     SUBTRACT = auto()
     MULTIPLY = auto()
     DIVIDE = auto()  # integers round towards zero
     REMAINDER = auto()  # of unsigned integers
     NEGATE = auto()
     FMA = auto()
+    CLAMP = auto()  # value, least, greatest. NaN gives anything.
     SQRT = auto()
     EXP2 = auto()
     LOG2 = auto()
@@ -59,20 +62,6 @@ class Op(Enum):
     MATRIX_LOAD = auto()  # shared, index, stride; whether it is stored column by column
     MATRIX_STORE = auto()  # shared, index, stride, matrix
     MATRIX_PRODUCT = auto()  # left, right, sum
-    TILE_LOAD = auto()  # buffer, offset, rows, columns, stride, row, column; a TileAccess
-    TILE_STORE = auto()  # as TILE_LOAD, then the matrix
-    TILE_MAP = auto()  # matrix. Its block begins with three ELEMENTs and ends with a YIELD.
-    ELEMENT = auto()  # ; 0 for the row, 1 for the column, 2 for the value
-    YIELD = auto()  # value
-
-
-@dataclass(frozen=True)
-class TileAccess:
-    """How a workgroup matrix maps to a window on a row-major matrix in a buffer."""
-
-    transposed: bool
-    clamped: bool
-    """Whether the window may cross the edge, where loads give 0 and stores are dropped."""
 
 
 @dataclass(eq=False, slots=True)
@@ -102,6 +91,19 @@ def walk(block: Block) -> Iterator[Instruction]:
             yield from walk(inner)
 
 
+@dataclass(frozen=True)
+class Signature:
+    """What it takes to run a kernel whose code is at hand."""
+
+    name: str
+    buffers: tuple[DType, ...]
+    scalars: tuple[DType, ...]
+    reads: frozenset[int]
+    writes: frozenset[int]
+    uses_matrices: bool
+    uses_subgroups: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """Float arithmetic is strict: no back end may reorder it or assume that it is finite."""
@@ -112,30 +114,24 @@ class Kernel:
     scalars: tuple[DType, ...]
     body: Block
 
-    def _accessed(self, *ops: Op) -> frozenset[int]:
-        targets = (i.operands[0] for i in walk(self.body) if i.op in ops)
-        return frozenset(target.attribute for target in targets if target.op is Op.BUFFER)
-
     @cached_property
-    def reads(self) -> frozenset[int]:
-        return self._accessed(Op.LOAD, Op.TILE_LOAD)
+    def signature(self) -> Signature:
+        instructions = list(walk(self.body))
 
-    @cached_property
-    def writes(self) -> frozenset[int]:
-        return self._accessed(Op.STORE, Op.TILE_STORE)
+        def accessed(op: Op) -> frozenset[int]:
+            targets = (i.operands[0] for i in instructions if i.op is op)
+            return frozenset(target.attribute for target in targets if target.op is Op.BUFFER)
+
+        matrices = any(isinstance(i.type, Matrix) for i in instructions)
+        subgroups = matrices or any(i.op is Op.SHUFFLE_XOR for i in instructions)
+        uses = (accessed(Op.LOAD), accessed(Op.STORE), matrices, subgroups)
+        return Signature(self.name, self.buffers, self.scalars, *uses)
 
     @cached_property
     def dtypes(self) -> frozenset[DType]:
-        return frozenset(dtype_of(i.type) for i in walk(self.body) if i.type is not None)
+        types = {id(i.type): i.type for i in walk(self.body) if i.type is not None}
+        return frozenset(map(dtype_of, types.values()))
 
     @cached_property
     def shared_bytes(self) -> int:
         return sum(bytes_of(i.result) for i in self.body if i.op is Op.SHARED)
-
-    @cached_property
-    def uses_matrices(self) -> bool:
-        return any(isinstance(i.type, Matrix) for i in walk(self.body))
-
-    @cached_property
-    def uses_subgroups(self) -> bool:
-        return self.uses_matrices or any(i.op is Op.SHUFFLE_XOR for i in walk(self.body))

@@ -36,16 +36,15 @@ class Vector:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A cooperative matrix: its elements are spread over the threads of `scope`."""
+    """A cooperative matrix: its elements are spread over the threads of a subgroup."""
 
     dtype: DType
     rows: int
     columns: int
     role: Role
-    scope: Scope
 
     def __str__(self) -> str:
-        return f"{self.scope.value} {self.role.value} {self.dtype}[{self.rows}, {self.columns}]"
+        return f"{self.role.value} {self.dtype}[{self.rows}, {self.columns}]"
 
 
 Element: TypeAlias = DType | Vector | Matrix

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, UINT32, UINT64
 from pumice.core.errors import CompileError, UnsupportedError
 from pumice.core.features import Features
@@ -13,7 +12,6 @@ from pumice.ir.types import (
     Matrix,
     Memory,
     Role,
-    Scope,
     Type,
     Vector,
     bytes_of,
@@ -29,7 +27,7 @@ _ARITHMETIC = {  # the number of operands, and the kinds of dtype; all have the 
     Op.REMAINDER: (2, "u"),
     Op.NEGATE: (1, "iuf"),
     Op.NOT: (1, "biu"),
-    Op.FMA: (3, "f"),
+    **dict.fromkeys([Op.FMA, Op.CLAMP], (3, "f")),
 }
 
 
@@ -50,7 +48,7 @@ def verify(kernel: Kernel, features: Features) -> None:
                 f"kernel {kernel.name} needs {needed} {what}, and this device allows {limit}"
             )
     size = features.subgroup_size
-    if kernel.uses_subgroups and (not size or kernel.threads % size):
+    if kernel.signature.uses_subgroups and (not size or kernel.threads % size):
         raise UnsupportedError(f"kernel {kernel.name} needs whole subgroups of a known size")
 
 
@@ -93,6 +91,8 @@ def _is_well_typed(instruction: Instruction) -> bool:
     result, operands = instruction.type, instruction.operands
     types = [operand.type for operand in operands]
     match instruction.op, types:
+        case Op.ADD, [Matrix(), Matrix()]:
+            return _all(result, *types)
         case op, _ if op in _ARITHMETIC:
             count, kinds = _ARITHMETIC[op]
             return len(types) == count and _is_scalar(result, kinds) and _all(result, *types)
@@ -101,12 +101,12 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return _is_scalar(left, kinds) and same(left, right) and same(result, BOOL)
         case Op.SELECT, [condition, yes, no]:
             return same(condition, BOOL) and _is_scalar(result) and _all(result, yes, no)
-        case Op.CAST, [Matrix() as source]:
-            return isinstance(result, Matrix) and source.role is result.role
         case Op.CAST, [source]:
             return _is_scalar(source, "iuf") and _is_scalar(result, "iuf") and source != result
         case Op.BITCAST, [np.dtype() as source]:
             return _is_scalar(result, "iuf") and source.itemsize == bytes_of(instruction.result)
+        case Op.BITCAST, [Vector() as source]:
+            return isinstance(result, Vector) and bytes_of(source) == bytes_of(result)
         case Op.PACK, _:
             fits = isinstance(result, Vector) and result.width == len(types)
             return fits and _all(dtype_of(instruction.result), *types)
@@ -128,7 +128,7 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return isinstance(result, Memory) and bool(result.length)
         case Op.ARGUMENT, []:
             return _is_scalar(result, "iuf") and bytes_of(instruction.result) == 4
-        case Op.CONSTANT | Op.THREAD | Op.GROUP | Op.BARRIER | Op.ELEMENT, []:
+        case Op.CONSTANT | Op.THREAD | Op.GROUP | Op.BARRIER, []:
             return True
     return _is_well_typed_matrix(instruction, types)
 
@@ -136,22 +136,13 @@ def _is_well_typed(instruction: Instruction) -> bool:
 def _is_well_typed_matrix(instruction: Instruction, types: list[Type | None]) -> bool:
     result, operands = instruction.type, instruction.operands
     match instruction.op, [*types, result] if result is not None else types:
-        case Op.MATRIX_LOAD | Op.MATRIX_STORE, [Memory() as memory, index, stride, Matrix(dtype)]:
-            fits = operands[0].op is Op.SHARED and dtype_of(memory) == dtype
-            return fits and _all(UINT32, index, stride)
+        case Op.MATRIX_LOAD | Op.MATRIX_STORE, [Memory(), index, stride, Matrix()]:
+            return operands[0].op is Op.SHARED and _all(UINT32, index, stride)
         case Op.MATRIX_PRODUCT, [Matrix() as a, Matrix() as b, Matrix() as c, _]:
             return (
                 (a.role, b.role, c.role) == (Role.LEFT, Role.RIGHT, Role.SUM)
                 and (a.rows, a.columns, b.columns) == (c.rows, b.rows, c.columns)
-                and a.scope is b.scope is c.scope
+                and a.dtype == b.dtype
                 and same(result, c)
             )
-        case Op.TILE_LOAD | Op.TILE_STORE, [Memory(element), *window, Matrix() as matrix]:
-            fits = operands[0].op is Op.BUFFER and same(element, matrix.dtype)
-            return fits and matrix.scope is Scope.WORKGROUP and _all(UINT32, *window)
-        case Op.TILE_MAP, [Matrix() as matrix, _]:
-            last = instruction.blocks[0][-1]
-            return last.op is Op.YIELD and same(last.operands[0].type, matrix.dtype)
-        case Op.YIELD, [np.dtype() as value]:
-            return dtypes.is_float(value)
     return False

@@ -5,12 +5,12 @@ from functools import partial, reduce
 from operator import add
 
 from pumice import lang as pl
-from pumice.core.dtypes import FLOAT32
+from pumice.core.dtypes import FLOAT16, FLOAT32
 from pumice.core.features import Features
 from pumice.kernels import tilings
 from pumice.kernels.template import Launch, launch
 from pumice.lang.frontend import rolled
-from pumice.lang.tiles import Method, Panel, SubgroupSum, Tiling
+from pumice.lang.tiles import Method, Tiling
 from pumice.lang.value import Position, Value
 
 _THREADS = 128
@@ -56,25 +56,27 @@ def _chains(group: Value) -> None:
 
 def multiplying_matrices(device: Features) -> Probe | None:
     """On subgroup matrices, whose operands never leave the multiprocessor."""
-    for candidate in tilings.candidates(device, Method.SUBGROUP, (True, True)):
-        tiling, groups = candidate.tiling, _GROUPS * device.multiprocessors
-        started = launch("mma", tiling.threads, groups, device, partial(_tile, tiling))
-        work = groups * tiling.rows * tiling.columns * tiling.depth * _TURNS
-        return Probe(started, 4 * tiling.rows * tiling.columns * groups, 2 * work)
-    return None
+    tiling = tilings.candidates(device, Method.HALVES, (True, True))[0].tiling
+    if tiling.method is not Method.HALVES:
+        return None
+    groups = _GROUPS * device.multiprocessors
+    started = launch("mma", tiling.threads, groups, device, partial(_tile, tiling))
+    work = groups * tiling.rows * tiling.columns * tiling.depth * _TURNS
+    return Probe(started, 4 * tiling.rows * tiling.columns * groups, 2 * work)
 
 
 @pl.function
 def _tile(tiling: Tiling, group: Value) -> None:
-    left, right = (Panel(tiling, n, True, FLOAT32) for n in (tiling.rows, tiling.columns))
+    (left, right), total = tilings.stage(tiling, (True, True), FLOAT16)
     for panel in (left, right):
-        panel.fetch(partial(_pattern, tiling.width))
-        panel.commit(0)
+        panel.fetch(partial(_pattern, panel.width))
+        panel.commit()
     pl.barrier()
-    total = SubgroupSum(tiling)
+    total.clear()
     for _ in rolled(0, _TURNS):
-        total.add(left, right, 0)
-    total.drain(partial(_store, tiling, group))
+        total.add(left, right)
+    pl.barrier()
+    total.drain(partial(_store, tiling, group), 4)
 
 
 def _pattern(width: int, line: Position, vector: Position) -> list[Value]:

@@ -4,8 +4,10 @@ A formula is a list of steps over a domain of indices. Steps name earlier ones b
 `Index` whose name is a position stands for the value of that `Checked` step.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import UnionType
 from typing import TypeAlias
 
 from pumice.core import algebra
@@ -165,24 +167,62 @@ class Formula:
                 needed.update(needs(self.steps[position]))
         return sorted(needed)
 
-    def runs_along(self, root: int, axis: int) -> bool:
-        """Whether the main read behind `root` finds neighbours along `axis` side by side."""
+    def _main_read(self, root: int) -> Read | None:
         steps = (self.steps[position] for position in self.behind(root))
-        offsets = [step.offset for step in steps if isinstance(step, Read)]
-        main = max(offsets, key=lambda offset: len(algebra.indices(offset)), default=0)
-        return _has_unit_stride(main, self.domain[axis])
+        reads = [step for step in steps if isinstance(step, Read)]
+        return max(reads, key=lambda read: len(algebra.indices(read.offset)), default=None)
 
-    def widest(self, axis: int) -> int:
-        """The vector width along `axis` that fills 16 bytes best and divides its extent."""
-        width = 8 if all(dtype.itemsize < 4 for dtype in self.dtypes) else 4
+    def runs_along(self, root: int, axis: int) -> bool:
+        """Whether the main read behind `root` finds neighbours along `axis` side by side.
+
+        They may share a word, as packed weights do.
+        """
+        main, index = self._main_read(root), self.domain[axis]
+        if main is None:
+            return False
+        is_packed = not any(_steps_by_one(main.offset, i, Remainder) for i in self.domain)
+        return _steps_by_one(main.offset, index, Remainder | Quotient if is_packed else Remainder)
+
+    def is_aligned(self, offset: Term, axis: int, width: int) -> bool:
+        """Whether each run of `width` along `axis` is one whole vector in memory."""
+        along = self.domain[axis]
+        if (runs := algebra.exact_quotient(along.extent, width)) is None:
+            return False
+        start = algebra.of(Index("run", runs)) * width
+        first, last = (algebra.substitute(offset, along, start + i) for i in (0, width - 1))
+        return algebra.is_multiple(first, width) and last - first == width - 1
+
+    def store_width(self, writes: Sequence[Write], axis: int) -> int:
+        """That at which neighbouring threads' stores lie side by side."""
+        widest = 8 if all(self.dtypes[write.slot].itemsize < 4 for write in writes) else 4
+        for width in (widest, 4):
+            if all(self.is_aligned(write.offset, axis, width) for write in writes):
+                return width
+        return 1
+
+    @property
+    def full_width(self) -> int:
+        return 8 if all(dtype.itemsize < 4 for dtype in self.dtypes) else 4
+
+    def widest(self, axis: int, root: int | None = None, most: int = 8) -> int:
+        """The vector width along `axis` that fills 16 bytes best and divides its extent.
+
+        With `root`, only the main read behind that counts, which may take the `most`.
+        """
+        width = self.full_width
+        if root is not None and (main := self._main_read(root)) and self.runs_along(root, axis):
+            is_packed = not _steps_by_one(main.offset, self.domain[axis], Remainder)
+            width = most if is_packed else min(most, max(4, 16 // self.dtypes[main.slot].itemsize))
         while not algebra.is_multiple(self.domain[axis].extent, width):
             width //= 2
         return width
 
 
-def _has_unit_stride(term: Term, index: Index) -> bool:
+def _steps_by_one(term: Term, index: Index, through: type | UnionType) -> bool:
     atoms = (factors[0] for factors, c in algebra.terms(term) if c == 1 and len(factors) == 1)
     return any(
-        _has_unit_stride(atom.dividend, index) if isinstance(atom, Remainder) else atom == index
+        _steps_by_one(atom.dividend, index, through)
+        if isinstance(atom, Quotient | Remainder) and isinstance(atom, through)
+        else atom == index
         for atom in atoms
     )

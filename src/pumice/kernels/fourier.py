@@ -17,7 +17,7 @@ from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.template import Launch, launch, scratch_in, scratch_out
+from pumice.kernels.template import Launch, Option, launch, scratch_in, scratch_out
 from pumice.lang.value import Number, Position, Value
 
 _THREADS = 64
@@ -85,8 +85,8 @@ class Fourier:
     def variants(self, device: Features) -> Sequence[Hashable]:
         return [""]
 
-    def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
-        return "", 1
+    def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
+        return [Option("")]
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         passes, launches = radices(self.length) or [], []

@@ -1,7 +1,7 @@
 """Emits a formula for a run of neighbouring elements, with vector accesses where they are safe."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -64,20 +64,30 @@ class Span:
     width: int
     ragged: Sequence[bool]
     """For each axis, whether the span may lie past its end. Those elements are left alone."""
+    is_whole: bool = False
+    """Whether it is known not to straddle the end of `axis`."""
 
 
 class Lanes:
-    """`results` holds, for each of the template's own results, one value a lane."""
+    """`results` holds, for each of the template's own results, one value a lane.
+
+    `known` does so for steps that are already computed.
+    """
 
     def __init__(
-        self, formula: f.Formula, span: Span, results: Sequence[Sequence[Value]] = ()
+        self,
+        formula: f.Formula,
+        span: Span,
+        results: Sequence[Sequence[Value]] = (),
+        known: Mapping[int, list[Value]] | None = None,
     ) -> None:
         self._formula, self._results, self._width = formula, results, span.width
         self._along = formula.domain[span.axis]
-        self._run = Index("run", algebra.ceil_divide(self._along.extent, span.width))
+        extent = self._along.extent + (0 if span.is_whole else span.width - 1)
+        self._run = Index("run", algebra.divide(extent, span.width)[0])
         self._coordinates = dict(zip(formula.domain, span.position, strict=True))
         self._coordinates[self._run] = span.position[span.axis]
-        self._values: dict[int, list[Value]] = {}
+        self._values = dict(known or {})
 
         inside: Condition = True
         for index, ragged in zip(formula.domain, span.ragged, strict=True):
@@ -85,7 +95,7 @@ class Lanes:
                 index = self._run if index is self._along else index
                 inside &= self._coordinates[index] < pl.size(index.extent)
         self.masks = [pl.constant(inside, BOOL)] * span.width
-        if not algebra.is_multiple(self._along.extent, span.width):
+        if not span.is_whole and not algebra.is_multiple(self._along.extent, span.width):
             self.masks = self._within(algebra.of(self._along), self._along.extent, self.masks)
 
     def values(self, root: int) -> list[Value]:
@@ -108,19 +118,15 @@ class Lanes:
             self.values(root)
         for write in writes:
             tensor, masks = self._tensor(write.slot), self._masks(write.mask)
-            for first, count, index in self._accesses(tensor, write.offset, masks):
-                if masks[first]:
-                    tensor.store(index, self._values[write.value][first : first + count])
+            parts, values = self._spread(write.offset), self._values[write.value]
+            for lanes, index in self._accesses(tensor, parts, masks, range(self._width)):
+                if masks[lanes[0]]:
+                    tensor.store(index, [values[lane] for lane in lanes])
 
     def _evaluate(self, step: f.Step) -> list[Value]:
         match step:
             case f.Read(slot, offset, mask):
-                tensor, masks = self._tensor(slot), self._masks(mask)
-                return [
-                    value
-                    for first, count, index in self._accesses(tensor, offset, masks)
-                    for value in tensor.load(index, count, masks[first])
-                ]
+                return self._read(self._tensor(slot), offset, self._masks(mask))
             case f.Literal(data, dtype):
                 dtype = dtypes.carrier(dtype)
                 return [pl.constant(np.frombuffer(data, dtype).item(), dtype)] * self._width
@@ -148,6 +154,19 @@ class Lanes:
                 return [reinterpreted(value, source, dtype) for value in self._values[operand]]
             case f.Result(position):
                 return list(self._results[position])
+
+    def _read(self, tensor: pl.Tensor, offset: Term, masks: list[Value]) -> list[Value]:
+        """Lanes that share an element, as packed weights do, count as one in a vector."""
+        parts, looked_up = self._spread(offset), [self._values[n] for n in _looked_up(offset)]
+        firsts: dict[Hashable, int] = {}
+        keys = zip(
+            parts, *([x.instruction for x in run] for run in (masks, *looked_up)), strict=True
+        )
+        sources = [firsts.setdefault(key, lane) for lane, key in enumerate(keys)]
+        loaded: dict[int, Value] = {}
+        for lanes, index in self._accesses(tensor, parts, masks, list(firsts.values())):
+            loaded.update(zip(lanes, tensor.load(index, len(lanes), masks[lanes[0]]), strict=True))
+        return [loaded[lane] for lane in sources]
 
     def _tensor(self, slot: int) -> pl.Tensor:
         return pl.tensor(slot, self._formula.dtypes[slot])
@@ -183,14 +202,13 @@ class Lanes:
         start = algebra.of(self._run) * self._width
         return [algebra.substitute(term, self._along, start + i) for i in range(self._width)]
 
-    def _is_run(self, parts: list[Term], lanes: range) -> bool:
+    def _is_run(self, parts: list[Term], lanes: Sequence[int]) -> bool:
         """Whether `lanes` hold consecutive numbers, from a multiple of their count."""
-        first = parts[lanes.start]
-        looked_up = [i.name for i in algebra.indices(first) if isinstance(i.name, int)]
+        first = parts[lanes[0]]
         return (
             algebra.is_multiple(first, len(lanes))
-            and all(parts[lane] - first == lane - lanes.start for lane in lanes)
-            and all(_is_uniform(self._values[name], lanes) for name in looked_up)
+            and all(parts[lane] - first == step for step, lane in enumerate(lanes))
+            and all(_is_uniform(self._values[name], lanes) for name in _looked_up(first))
         )
 
     def _within(self, term: Term, extent: Term, masks: list[Value]) -> list[Value]:
@@ -201,24 +219,16 @@ class Lanes:
         return [mask & test for mask, test in zip(masks, tests, strict=True)]
 
     def _accesses(
-        self, tensor: pl.Tensor, offset: Term, masks: list[Value]
-    ) -> Iterator[tuple[int, int, Value]]:
-        """The first lane, the width and the index of each access that `offset` needs."""
-        parts, first = self._spread(offset), 0
-        while first < self._width:
-            count = min(self._width - first, VECTOR_BYTES // tensor.dtype.itemsize)
-            count = 1 << count.bit_length() - 1
-            while count > 1:
-                lanes = range(first, first + count)
-                if _is_uniform(masks, lanes) and self._is_run(parts, lanes):
-                    break
-                count //= 2
-            yield first, count, self._emit(algebra.divide(parts[first], count)[0], first)
-            first += count
-
-    def position(self, term: Term) -> Value:
-        """The value of an index expression in the first lane."""
-        return self._emit(self._spread(term)[0], 0)
+        self, tensor: pl.Tensor, parts: list[Term], masks: list[Value], lanes: Sequence[int]
+    ) -> Iterator[tuple[Sequence[int], Value]]:
+        """The lanes and the index of each access that the offsets in `parts` need."""
+        while lanes:
+            count = min(len(lanes), VECTOR_BYTES // tensor.dtype.itemsize)
+            run = lanes[: 1 << count.bit_length() - 1]
+            while len(run) > 1 and not (_is_uniform(masks, run) and self._is_run(parts, run)):
+                run = run[: len(run) // 2]
+            yield run, self._emit(algebra.divide(parts[run[0]], len(run))[0], run[0])
+            lanes = lanes[len(run) :]
 
     def _emit(self, term: Term, lane: int) -> Value:
         # Terms are summed axis by axis, the innermost loop's last, so that drivers hoist the rest.
@@ -246,5 +256,9 @@ class Lanes:
         return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
 
 
-def _is_uniform(values: Sequence[Value], lanes: range) -> bool:
+def _looked_up(term: Term) -> list[int]:
+    return [index.name for index in algebra.indices(term) if isinstance(index.name, int)]
+
+
+def _is_uniform(values: Sequence[Value], lanes: Sequence[int]) -> bool:
     return len({values[lane].instruction for lane in lanes}) == 1

@@ -1,20 +1,27 @@
-"""The map template: each thread computes one vector of elements."""
+"""The map template: each thread computes one vector of elements, or a square that it transposes."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from pumice import lang as pl
+from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.formula import Formula, Write
+from pumice.kernels.formula import Formula, Read, Write
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.template import Launch, is_ragged, launch
+from pumice.kernels.template import Launch, Option, is_ragged, launch
 from pumice.lang.value import Value
+
+_LINE, _ELEMENT = 1, 2
+_LEAST_TAILED = 1 << 16  # elements that repay the code for vectors and then for a rest
+_ACROSS = 16  # the squares in a row of a workgroup
 
 
 @dataclass(frozen=True)
 class Map:
+    """The domain is (element), or (outer, line, element) where reads run across the lines."""
+
     formula: Formula
     writes: tuple[Write, ...]
     name: str = "map"
@@ -22,18 +29,68 @@ class Map:
     def variants(self, device: Features) -> Sequence[Hashable]:
         return [""]
 
-    def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
-        return "", 1
+    def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
+        return [Option("")]
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
+        return [self._plain(device) if len(self.formula.domain) == 1 else self._transposing(device)]
+
+    @property
+    def _is_dense(self) -> bool:
+        """Whether all that it reads and writes lies in order, or is one number."""
+        reads = [step for step in self.formula.steps if isinstance(step, Read)]
+        element = algebra.of(self.formula.domain[0])
+        offsets = [*(read.offset for read in reads), *(write.offset for write in self.writes)]
+        return all(offset == element or not algebra.indices(offset) for offset in offsets)
+
+    def _plain(self, device: Features) -> Launch:
         (count,), width = self.formula.extents, self.formula.widest(0)
+        if width == 1 and not algebra.is_below(count, _LEAST_TAILED) and self._is_dense:
+            width = self.formula.full_width
+        vectors, rest = algebra.divide(count, width)
         threads = min(256, device.max_threads)
-        if isinstance(count, int):
-            threads = min(threads, count // width)
+        if isinstance(vectors, int) and rest == 0:
+            threads = min(threads, vectors)
+
+        @pl.function
+        def body(group: Value) -> None:
+            index = group * threads + pl.thread_index()
+            if rest == 0:
+                span = Span([index], 0, width, [is_ragged(vectors, threads)])
+                Lanes(self.formula, span).write(self.writes)
+            elif index < pl.size(vectors):
+                span = Span([index], 0, width, [False], is_whole=True)
+                Lanes(self.formula, span).write(self.writes)
+            else:  # the last threads each take one of the elements that are left
+                span = Span([index + pl.size(vectors * (width - 1))], 0, 1, [True])
+                Lanes(self.formula, span).write(self.writes)
+
+        return launch(self.name, threads, ceil_divide(vectors + rest, threads), device, body)
+
+    def _transposing(self, device: Features) -> Launch:
+        formula, (outer, lines, length) = self.formula, self.formula.extents
+        squares = min(16, device.max_threads // _ACROSS)  # in a column
+        height, width = formula.widest(_LINE), formula.widest(_ELEMENT)
+        tile = (squares * height, _ACROSS * width)
+        down, across = ceil_divide(lines, tile[0]), ceil_divide(length, tile[1])
+        edges = (False, is_ragged(lines, tile[0]), is_ragged(length, tile[1]))
+        crossing = [
+            position
+            for position, step in enumerate(formula.steps)
+            if isinstance(step, Read) and formula.runs_along(position, _LINE)
+        ]
 
         def body(group: Value) -> None:
-            position = [group * threads + pl.thread_index()]
-            span = Span(position, 0, width, [is_ragged(count, threads * width)])
-            Lanes(self.formula, span).write(self.writes)
+            thread, strip = pl.thread_index(), group // pl.size(across)
+            batch = strip // pl.size(down)
+            y = strip % pl.size(down) * squares + thread % squares
+            x = group % pl.size(across) * _ACROSS + thread // squares
+            spans = (Span((batch, y, x * width + j), _LINE, height, edges) for j in range(width))
+            columns = [Lanes(formula, span) for span in spans]
+            crossed = {step: [lanes.values(step) for lanes in columns] for step in crossing}
+            for i in range(height):
+                read = {step: [column[i] for column in square] for step, square in crossed.items()}
+                span = Span((batch, y * height + i, x), _ELEMENT, width, edges)
+                Lanes(formula, span, known=read).write(self.writes)
 
-        return [launch(self.name, threads, ceil_divide(count, threads * width), device, body)]
+        return launch(self.name, squares * _ACROSS, outer * down * across, device, body)

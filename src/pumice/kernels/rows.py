@@ -6,7 +6,7 @@ be split over workgroups. With more, it is a softmax or a norm.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 
 from pumice import lang as pl
@@ -15,16 +15,34 @@ from pumice.core.algebra import Term, ceil_divide
 from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.formula import Formula, Write
+from pumice.kernels.formula import Call, Formula, Write
 from pumice.kernels.lanes import FUNCTIONS, Lanes, Span
-from pumice.kernels.template import PARTS, Launch, is_ragged, launch, scratch_in, scratch_out
+from pumice.kernels.template import (
+    PARTS,
+    Launch,
+    Option,
+    is_ragged,
+    launch,
+    scratch_in,
+    scratch_out,
+)
+from pumice.lang.frontend import inner, rolled
 from pumice.lang.value import Position, Value
 
 ROW, ELEMENT = 0, 1
-Sweep = Callable[[Callable[[Span], None]], None]
+Visit = Callable[[int, Span], None]
+Sweep = Callable[[Visit], None]
 
 _MOST_UNROLLED = 9
+_WIDEST = 32  # weights of 4 bits, in 16 bytes
+_MOST_ROWS = 4
+_FULL = 1024  # threads that keep a multiprocessor busy
+_IN_FLIGHT = 4  # the vectors that a thread asks for at once, in a long row
 _SPLIT_STEPS = 16  # a part gives each thread at least this many steps
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -41,13 +59,16 @@ class Teams:
     """The threads that share a row."""
     threads: int
     split: bool = False
+    rows: int = 1
+    """Those that a team folds together. It reads what they have in common once."""
 
     @property
     def count(self) -> int:
         return self.threads // self.lanes
 
     def __str__(self) -> str:
-        return f"{self.lanes} threads a row" + ", split" * self.split
+        rows = "a row" if self.rows == 1 else f"for {self.rows} rows"
+        return f"{self.lanes} threads {rows}" + ", split" * self.split
 
 
 @dataclass(frozen=True)
@@ -68,7 +89,8 @@ class Rows:
 
     @cached_property
     def widths(self) -> tuple[int, int]:
-        width = self.formula.widest(self.axis)
+        most = _WIDEST if self.axis == ELEMENT and self._is_plain else 8
+        width = self.formula.widest(self.axis, self.folds[0].value, most)
         return (width, 1) if self.axis == ROW else (1, width)
 
     @cached_property
@@ -77,42 +99,63 @@ class Rows:
         rows, length = self.formula.extents
         return ceil_divide(rows, self.widths[ROW]), ceil_divide(length, self.widths[ELEMENT])
 
+    @property
+    def _is_plain(self) -> bool:
+        return len(self.folds) == 1 and not self.element_writes
+
     def _teams(self, device: Features, length: int) -> Teams:
-        most, (rows, steps) = min(256, device.max_threads), self.steps
+        most, (rows, steps), together = min(256, device.max_threads), self.steps, 1
         if self.axis == ROW:
-            across = min(32, 1 << (rows - 1).bit_length()) if isinstance(rows, int) else 32
+            across = min(32, _power_of_two(rows)) if isinstance(rows, int) else 32
             lanes = 1 if length <= 32 else most // across
+        elif self.element_writes and length > 32 * 8:
+            # A row that is passed over several times should stay in registers.
+            lanes = min(_power_of_two(-(-length // 8)), 1024, device.max_threads)
+            lanes = lanes if isinstance(steps, int) or length > 8192 else most
+        elif isinstance(rows, int) and isinstance(steps, int) and 32 < steps <= 4096:
+            # Narrow weights take longer to decode than to read, so rows share the other operand.
+            is_narrow = self.widths[ELEMENT] > 8 and rows % _MOST_ROWS == 0
+            together = _MOST_ROWS if is_narrow else 1
+            filling = _power_of_two(-(-device.multiprocessors * _FULL * together // rows))
+            lanes = max(32, min(filling, most, _power_of_two(steps + 1) // 2))
         elif length > 1024:
             lanes = most
         else:
-            lanes = min(32, 1 << (steps // 4).bit_length()) if isinstance(steps, int) else 32
-        return Teams(lanes, max(lanes, most // 2))
+            lanes = min(32, _power_of_two(steps // 4 + 1)) if isinstance(steps, int) else 32
+        return Teams(lanes, max(lanes, most // 2), rows=together)
 
     def _can_split(self, teams: Teams, length: int) -> bool:
-        plain = len(self.folds) == 1 and not self.element_writes
-        return plain and length >= 4 * _SPLIT_STEPS * teams.lanes
+        return self._is_plain and teams.rows == 1 and length >= 4 * _SPLIT_STEPS * teams.lanes
 
-    def variants(self, device: Features) -> Sequence[Hashable]:
+    def variants(self, device: Features) -> Sequence[Teams]:
         length = self.steps[ELEMENT]
         found: dict[Teams, None] = {}
-        for sample in [length] if isinstance(length, int) else [1, 2**31]:
+        for sample in [length] if isinstance(length, int) else [1, 8192, 2**31]:
             found[teams := self._teams(device, sample)] = None
             if self._can_split(teams, sample):
-                found[Teams(teams.lanes, teams.threads, split=True)] = None
+                found[replace(teams, split=True)] = None
         return list(found)
 
-    def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
+    def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         rows, length = (algebra.evaluate(steps, sizes) for steps in self.steps)
         teams = self._teams(device, length)
         wanted = 8 * device.multiprocessors // -(-rows // teams.count)
-        if wanted < 4 or not self._can_split(teams, length):
-            return teams, 1
-        parts = min(wanted, length // (_SPLIT_STEPS * teams.lanes))
-        return Teams(teams.lanes, teams.threads, split=True), parts
+        options = [Option(teams)]
+        if wanted >= 4 and self._can_split(teams, length):
+            parts = min(wanted, length // (_SPLIT_STEPS * teams.lanes))
+            options.insert(0, Option(replace(teams, split=True), parts))
+        if all(isinstance(steps, int) for steps in self.steps):
+            others = (teams.lanes * 2, teams.lanes // 2, teams.lanes * 4, teams.lanes // 4)
+            options += [
+                Option(Teams(lanes, max(lanes, teams.threads), rows=teams.rows))
+                for lanes in others
+                if 1 <= lanes <= min(length, device.max_threads)
+            ]
+        return options
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Teams)
-        groups = ceil_divide(self.steps[ROW], variant.count)
+        groups = ceil_divide(self.steps[ROW], variant.count * variant.rows)
         if not variant.split:
             body = partial(self._whole, variant)
             return [launch(self.name, variant.threads, groups, device, body)]
@@ -131,54 +174,62 @@ class Rows:
         return group * teams.count + thread % teams.count, thread // teams.count
 
     @pl.function
-    def _sweep(
-        self, teams: Teams, row: Value, first: Value, stride: Term, visit: Callable[[Span], None]
-    ) -> None:
-        """Visit every `stride`-th vector of `row`, from `first` on."""
+    def _sweep(self, teams: Teams, team: Value, first: Value, stride: Term, visit: Visit) -> None:
+        """Visit every `stride`-th vector of the rows of `team`, from `first` on."""
         rows, length = self.steps
         turns, width = ceil_divide(length, stride), self.widths[self.axis]
-        past_rows = is_ragged(rows, teams.count)
-        if isinstance(turns, int) and isinstance(stride, int) and turns <= _MOST_UNROLLED:
-            edges = (past_rows, is_ragged(length, stride))
-            for turn in pl.unrolled(turns):
-                visit(Span((row, first + turn * stride), self.axis, width, edges))
-        else:
-            for step in range(first, pl.size(length), pl.size(stride)):
-                visit(Span((row, step), self.axis, width, (past_rows, False)))
+        is_short = isinstance(turns, int) and turns * teams.rows <= _MOST_UNROLLED
+        together = turns if isinstance(turns, int) and is_short else -(-_IN_FLIGHT // teams.rows)
+        edges = (is_ragged(rows, teams.count * teams.rows), is_ragged(length, stride * together))
+        starts = [first] if is_short else rolled(first, pl.size(length), pl.size(stride * together))
+        for start in starts:
+            for turn in inner(together):
+                for number in pl.static(range(teams.rows)):
+                    position = (team * teams.rows + number, start + turn * pl.size(stride))
+                    visit(number, Span(position, self.axis, width, edges))
 
     def _fold(
         self, teams: Teams, fold: Fold, sweep: Sweep, results: Sequence[Sequence[Value]]
     ) -> list[Value]:
-        """The total of each lane's row."""
+        """The total of each lane's row, or of each of a team's several rows."""
         combine, width = FUNCTIONS[fold.function], self.widths[self.axis]
-        running = pl.local(fold.dtype, width)
-        for lane in range(width):
-            running[lane] = fold.identity
+        chains = width if teams.rows == 1 else 1
+        running, step = pl.local(fold.dtype, teams.rows * chains), self.formula.steps[fold.value]
+        for chain in range(running.length):
+            running[chain] = fold.identity
 
-        def visit(span: Span) -> None:
-            values = Lanes(self.formula, span, results).values_or(fold.value, fold.identity)
-            for lane, value in enumerate(values):
-                running[lane] = combine(running[lane], value)
+        def visit(row: int, span: Span) -> None:
+            lanes = Lanes(self.formula, span, results)
+            if fold.function == "add" and isinstance(step, Call) and step.function == "multiply":
+                pairs = zip(*(lanes.values_or(x, 0) for x in step.operands), strict=True)
+                joins = [partial(pl.fma, a, b) for a, b in pairs]
+            else:
+                joins = [partial(combine, x) for x in lanes.values_or(fold.value, fold.identity)]
+            for lane, join in enumerate(joins):
+                running[row + lane % chains] = join(running[row + lane % chains])
 
         sweep(visit)
-        totals = running.lanes(0, width)
-        if self.axis == ELEMENT:
-            return [pl.reduce_lanes(reduce(combine, totals), combine, teams.lanes, 1)] * width
-        return [pl.reduce_lanes(total, combine, teams.lanes, teams.count) for total in totals]
+        totals = running.lanes(0, running.length)
+        if self.axis == ROW:
+            return [pl.reduce_lanes(total, combine, teams.lanes, teams.count) for total in totals]
+        if teams.rows > 1:
+            return [pl.reduce_lanes(total, combine, teams.lanes, 1) for total in totals]
+        return [pl.reduce_lanes(reduce(combine, totals), combine, teams.lanes, 1)] * width
 
     @pl.function
     def _whole(self, teams: Teams, group: Value) -> None:
-        row, lane = self._place(teams, group)
-        sweep = partial(self._sweep, teams, row, lane, teams.lanes)
+        team, lane = self._place(teams, group)
+        sweep = partial(self._sweep, teams, team, lane, teams.lanes)
         results: list[list[Value]] = []
         for fold in self.folds:
             results.append(self._fold(teams, fold, sweep, results))
-        width, edges = self.widths[ROW], (is_ragged(self.steps[ROW], teams.count), False)
+        width = self.widths[ROW] * teams.rows
+        edges = (is_ragged(self.steps[ROW], teams.count * teams.rows), False)
         if self.row_writes and lane == 0:
-            span = Span((row, 0), ROW, width, edges)
+            span = Span((team, 0), ROW, width, edges)
             Lanes(self.formula, span, [totals[:width] for totals in results]).write(self.row_writes)
         if self.element_writes:
-            sweep(lambda span: Lanes(self.formula, span, results).write(self.element_writes))
+            sweep(lambda _, span: Lanes(self.formula, span, results).write(self.element_writes))
 
     @pl.function
     def _part(self, teams: Teams, group: Value) -> None:

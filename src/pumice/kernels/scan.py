@@ -19,7 +19,7 @@ from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import FUNCTIONS, Lanes, Span
 from pumice.kernels.rows import ELEMENT, ROW, Fold, Teams
-from pumice.kernels.template import PARTS, Launch, launch, scratch_in, scratch_out
+from pumice.kernels.template import PARTS, Launch, Option, launch, scratch_in, scratch_out
 from pumice.lang.threads import Item
 from pumice.lang.value import Position, Value
 
@@ -53,14 +53,12 @@ class Scan:
         split = [Teams(_THREADS, _THREADS, split=True)] * (max(lengths) >= 2 * _LEAST_PART)
         return [*map(self._teams, lengths), *split]
 
-    def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
+    def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         rows, length = (algebra.evaluate(extent, sizes) for extent in self.formula.extents)
         parts = min(8 * device.multiprocessors // rows, length // _LEAST_PART)
-        return (
-            (Teams(_THREADS, _THREADS, split=True), parts)
-            if parts > 1
-            else (self._teams(length), 1)
-        )
+        if parts > 1:
+            return [Option(Teams(_THREADS, _THREADS, split=True), parts)]
+        return [Option(self._teams(length))]
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Teams)

@@ -17,7 +17,7 @@ from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.rows import ELEMENT, ROW
-from pumice.kernels.template import PARTS, PASS, Launch, launch, scratch_in, scratch_out
+from pumice.kernels.template import PARTS, PASS, Launch, Option, launch, scratch_in, scratch_out
 from pumice.lang import maths
 from pumice.lang.value import Position, Value
 
@@ -57,9 +57,9 @@ class Sort:
         samples = [length] if isinstance(length, int) else [_SHORT, _BLOCK, 2 * _BLOCK]
         return [self._runs(sample) for sample in samples]
 
-    def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
+    def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         length = algebra.evaluate(self.formula.extents[ELEMENT], sizes)
-        return self._runs(length), max(1, ((length - 1) // _BLOCK).bit_length())
+        return [Option(self._runs(length), max(1, ((length - 1) // _BLOCK).bit_length()))]
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Runs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pumice import lang as pl
 from pumice.core import algebra
@@ -52,6 +52,15 @@ class Launch:
     times: Term = 1
 
 
+class Option(NamedTuple):
+    variant: Hashable
+    parts: int = 1
+    """The value of `PARTS`."""
+
+    def __str__(self) -> str:
+        return f"{self.variant} in {self.parts}"
+
+
 class Template(Protocol):
     """Fused work. Each of its variants is right for all sizes, and fastest for some."""
 
@@ -64,10 +73,10 @@ class Template(Protocol):
     def name(self) -> str: ...
 
     def variants(self, device: Features) -> Sequence[Hashable]:
-        """All that `choose` can return."""
+        """All that `options` can name first, at any sizes."""
 
-    def choose(self, device: Features, sizes: Bindings) -> tuple[Hashable, int]:
-        """The variant for these sizes, and the value of `PARTS`."""
+    def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
+        """The ways to run at these sizes, the likeliest to be fastest first."""
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]: ...
 
@@ -88,5 +97,5 @@ def _enter(body: Callable[[Value], None], groups: Term | None) -> None:
         body(pl.group_index())
 
 
-def is_ragged(extent: Term, tile: int) -> bool:
+def is_ragged(extent: Term, tile: Term) -> bool:
     return not algebra.is_multiple(extent, tile)

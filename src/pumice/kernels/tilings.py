@@ -2,10 +2,15 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from pumice.core import dtypes
+from pumice.core.dtypes import FLOAT16, DType
 from pumice.core.features import Features, MatrixShape
-from pumice.lang.tiles import Method, Tiling
+from pumice.lang import registers, subgroups
+from pumice.lang.tiles import Method, Panel, Slab, Sum, Tiling
+from pumice.lang.tracing import features
 
 
 @dataclass(frozen=True)
@@ -15,63 +20,81 @@ class Candidate:
     """Multiply-adds a clock, on a multiprocessor that is kept full."""
     latency: float
     """Clocks for one slab, on a multiprocessor that has nothing else to do."""
+    fixed: float
+    """Starting and storing a tile cost as much as this much more depth."""
+    resident: int
+    """The workgroups that a multiprocessor runs at once."""
     splits: bool = False
     """Whether it is worth a second kernel that splits the depth over workgroups."""
 
 
-_REGISTERS, _SUBGROUP, _WORKGROUP = Method.REGISTERS, Method.SUBGROUP, Method.WORKGROUP
+_REGISTERS, _HALVES, _PIECES = Method.REGISTERS, Method.HALVES, Method.PIECES
 
-# Rates and latencies come from a fit of `estimate` to an H100's times for the products and
-# convolutions of ResNet-50 and BERT, adjusted so that near ties fall as they were measured.
-# On other cards only their ratios matter.
+# The figures are a fit of `estimate` to an H100's times for 27 products and convolutions, from
+# ResNet-50, MobileNetV2 and transformers. On other cards only their ratios matter.
 _CANDIDATES = (
-    Candidate(Tiling(_WORKGROUP, 128, 256, 64, 256), 530, 1000),
-    Candidate(Tiling(_WORKGROUP, 64, 64, 64, 128), 345, 550),
-    Candidate(Tiling(_SUBGROUP, 128, 128, 32, 256, 64, 32), 400, 300),
-    Candidate(Tiling(_SUBGROUP, 64, 64, 64, 128, 32, 32), 295, 300, splits=True),
-    Candidate(Tiling(_SUBGROUP, 64, 64, 32, 128, 32, 32), 260, 400),
-    Candidate(Tiling(_SUBGROUP, 32, 32, 64, 128, 16, 16), 170, 340, splits=True),
-    Candidate(Tiling(_REGISTERS, 128, 128, 16, 256, 8, 8), 101, 900),
-    Candidate(Tiling(_REGISTERS, 64, 128, 8, 128, 8, 8), 98, 610, splits=True),
-    Candidate(Tiling(_REGISTERS, 128, 64, 8, 128, 8, 8), 94, 610),
-    Candidate(Tiling(_REGISTERS, 32, 64, 32, 128, 4, 4), 54, 290, splits=True),
+    Candidate(Tiling(_HALVES, 128, 128, 64, 128, 64, 64), 760, 980, 160, 2, splits=True),
+    Candidate(Tiling(_HALVES, 192, 128, 64, 384, 32, 64), 640, 160, 150, 1),
+    Candidate(Tiling(_HALVES, 64, 64, 64, 128, 32, 32), 550, 1220, 110, 4, splits=True),
+    Candidate(Tiling(_HALVES, 32, 32, 256, 128, 16, 16), 275, 1680, 165, 3),
+    Candidate(Tiling(_PIECES, 128, 128, 32, 256, 64, 32), 205, 950, 70, 6, splits=True),
+    Candidate(Tiling(_PIECES, 64, 64, 32, 128, 32, 32), 190, 1560, 45, 3),
+    Candidate(Tiling(_PIECES, 64, 64, 64, 256, 16, 32), 180, 1890, 60, 2, splits=True),
+    Candidate(Tiling(_PIECES, 32, 32, 128, 128, 16, 16), 96, 2740, 24, 4),
+    Candidate(Tiling(_REGISTERS, 128, 64, 16, 128, 8, 8), 113, 1820, 22, 3, splits=True),
+    Candidate(Tiling(_REGISTERS, 64, 64, 16, 128, 4, 8), 87, 1325, 11, 4),
+    Candidate(Tiling(_REGISTERS, 32, 64, 32, 128, 4, 4), 55, 1310, 3, 4, splits=True),
 )
-_JOIN_CLOCKS = 4500  # one more dispatch, and its barrier
-_PARKING_CLOCKS = 0.5  # for each partial sum, on one multiprocessor
-_FIXED_DEPTH = 32  # starting and storing a tile cost as much as this much more depth
-_PARTS = (2, 4, 8, 16)
+_DISPATCH_CLOCKS = 4500  # one more, and its barrier
+_PARKING, _PACKING = 0.12, 0.25  # clocks of one multiprocessor, for a partial sum and for a byte
+_SLOW_OPERAND = {_REGISTERS: 0.1, _HALVES: 0.7, _PIECES: 0.4}  # what each adds to a slab's time
+_LEAST_IN_PIECES = 1 << 22
+_PARTS = (2, 3, 4, 6, 8, 16)
 
 
 @dataclass(frozen=True)
 class Choice:
     candidate: Candidate
-    split: bool
+    split: bool = False
+    packed: bool = False
 
     def __str__(self) -> str:
         tiling = self.candidate.tiling
-        shape = f"{tiling.rows}x{tiling.columns}x{tiling.depth}"
-        return f"{shape} on {tiling.method.value}" + ", split" * self.split
+        shape = f"{tiling.rows}x{tiling.columns}x{tiling.depth} on {tiling.method.value}"
+        return shape + ", split" * self.split + ", packed" * self.packed
+
+    def parts(self, depth: int) -> list[int]:
+        slabs = -(-depth // self.candidate.tiling.depth)
+        return [parts for parts in _PARTS if 2 * parts <= slabs] if self.split else [1]
+
+
+def offers(device: Features, method: Method) -> bool:
+    has_matrices = device.subgroup_matrix is not None
+    return method is _REGISTERS or (
+        has_matrices and (method is _HALVES or bool(device.matrix_pieces))
+    )
+
+
+def is_worthwhile(method: Method, extents: Sequence[int]) -> bool:
+    """Pieces are less exact than registers, and so are used only where there is time to gain."""
+    return method is not _PIECES or math.prod(extents) >= _LEAST_IN_PIECES
 
 
 @functools.cache
-def candidates(
-    device: Features, method: Method, along_depth: tuple[bool, bool] | None
-) -> list[Candidate]:
-    """Those that the device can run, largest first. `along_depth` is None if nothing is staged."""
+def candidates(device: Features, method: Method, along_depth: tuple[bool, bool]) -> list[Candidate]:
+    """Those of `method`, or else on registers, that the device runs. The first is for bulk."""
     found = []
     for candidate in _CANDIDATES:
         tiling = candidate.tiling
-        if tiling.method is not method:
+        if tiling.method is not method or not offers(device, method):
             continue
-        if method is _SUBGROUP:
-            if device.subgroup_matrix is None:
-                continue
+        if method is not _REGISTERS and device.subgroup_matrix:
             tiling = _scaled(tiling, device.subgroup_matrix)
-        staged = sum(map(tiling.panel_bytes, (tiling.rows, tiling.columns), along_depth or ()))
-        fits = staged + tiling.sum_bytes(device) <= device.shared_bytes
-        if fits and tiling.threads <= device.max_threads and _is_offered(tiling, device):
+        while _shared_bytes(tiling, along_depth) > device.shared_bytes:
+            tiling = replace(tiling, depth=tiling.depth // 2)
+        if tiling.threads <= device.max_threads and _is_whole(tiling, device):
             found.append(replace(candidate, tiling=tiling))
-    return found
+    return found or candidates(device, _REGISTERS, along_depth)
 
 
 def _scaled(tiling: Tiling, shape: MatrixShape) -> Tiling:
@@ -87,29 +110,70 @@ def _scaled(tiling: Tiling, shape: MatrixShape) -> Tiling:
     )
 
 
-def _is_offered(tiling: Tiling, device: Features) -> bool:
-    if tiling.method is not _WORKGROUP:
+def _is_whole(tiling: Tiling, device: Features) -> bool:
+    if tiling.method is _REGISTERS or (shape := device.subgroup_matrix) is None:
         return True
-    return any(
-        shape.threads == tiling.threads
-        and tiling.rows % shape.rows == tiling.columns % shape.columns == 0
-        and tiling.depth % shape.depth == 0
-        for shape in device.workgroup_matrices
-    )
+    strip = subgroups.least_strip(shape)
+    fits = subgroups.board_bytes(tiling.threads, strip, shape) <= device.shared_bytes
+    return fits and tiling.depth >= shape.depth and tiling.part_columns >= strip
 
 
-def estimate(choice: Choice, sizes: tuple[int, ...], device: Features) -> tuple[float, int]:
-    """The clocks that a product of (batch, rows, columns, depth) takes, and in how many parts."""
+def _slabs(tiling: Tiling, along_depth: tuple[bool, bool]) -> list[Slab]:
+    pairs = zip((tiling.rows, tiling.columns), along_depth, strict=True)
+    return [Slab(extent, tiling.depth, along) for extent, along in pairs]
+
+
+def pieces(method: Method) -> int:
+    return 2 if method is _PIECES else 1
+
+
+def panel_bytes(slab: Slab, method: Method) -> int:
+    if method is _REGISTERS:
+        return registers.panel_bytes(slab)
+    return subgroups.panel_bytes(slab, pieces(method))
+
+
+def _shared_bytes(tiling: Tiling, along_depth: tuple[bool, bool]) -> int:
+    return sum(panel_bytes(slab, tiling.method) for slab in _slabs(tiling, along_depth))
+
+
+def piece_dtype(method: Method) -> DType:
+    return (features().matrix_pieces or FLOAT16) if method is _PIECES else FLOAT16
+
+
+def stage(
+    tiling: Tiling, along_depth: tuple[bool, bool], dtype: DType
+) -> tuple[tuple[Panel, Panel], Sum]:
+    """The panels of operands of `dtype`, and their sum. That drains through their memory."""
+    method, (left, right) = tiling.method, _slabs(tiling, along_depth)
+    if method is _REGISTERS or (shape := features().subgroup_matrix) is None:
+        total = registers.RegisterSum(tiling, dtypes.working(dtype))
+        return (registers.RegisterPanel(left, dtype), registers.RegisterPanel(right, dtype)), total
+    board = subgroups.board_bytes(tiling.threads, subgroups.least_strip(shape), shape)
+    shelf = subgroups.shelf(max(board, _shared_bytes(tiling, along_depth)))
+    kind = (piece_dtype(method), pieces(method))
+    first = subgroups.MatrixPanel(left, *kind, shelf)
+    second = subgroups.MatrixPanel(right, *kind, shelf.after(panel_bytes(left, method)))
+    return (first, second), subgroups.SubgroupSum(tiling, shelf)
+
+
+def estimate(
+    choice: Choice, parts: int, sizes: tuple[int, ...], slow: int, packed: int, device: Features
+) -> float:
+    """The clocks that a product of (batch, rows, columns, depth) takes.
+
+    `slow` operands are not plain, and packing them writes `packed` bytes.
+    """
     batch, rows, columns, depth = sizes
-    candidate, tiling = choice.candidate, choice.candidate.tiling
+    candidate, tiling, cores = choice.candidate, choice.candidate.tiling, device.multiprocessors
     tiles = batch * -(-rows // tiling.rows) * -(-columns // tiling.columns)
-    slabs, cores = -(-depth // tiling.depth), device.multiprocessors
-
-    def clocks(parts: int) -> float:
-        busy = -(-tiles * parts // cores) * tiling.rows * tiling.columns * tiling.depth
-        slab = math.hypot(busy / candidate.rate, candidate.latency)
-        joining = _JOIN_CLOCKS + _PARKING_CLOCKS * parts * batch * rows * columns / cores
-        return (-(-slabs // parts) + _FIXED_DEPTH / tiling.depth) * slab + joining * choice.split
-
-    options = [parts for parts in _PARTS if 2 * parts <= slabs] if choice.split else [1]
-    return min(((clocks(parts), parts) for parts in options), default=(math.inf, 1))
+    turns = -(-tiles * parts // cores)
+    busy = turns * tiling.rows * tiling.columns * tiling.depth / candidate.rate
+    slab = math.hypot(busy, -(-turns // candidate.resident) * candidate.latency)
+    slowness = 1 if choice.packed else 1 + slow * _SLOW_OPERAND[tiling.method]
+    clocks = (
+        -(-depth // (tiling.depth * parts)) * slowness + candidate.fixed / tiling.depth
+    ) * slab
+    if choice.split:
+        return clocks + _DISPATCH_CLOCKS + _PARKING * parts * batch * rows * columns / cores
+    return clocks + choice.packed * (_DISPATCH_CLOCKS + _PACKING * packed / cores)

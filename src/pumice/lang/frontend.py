@@ -21,7 +21,7 @@ from pumice.core.dtypes import BOOL
 from pumice.core.errors import CompileError, Error
 from pumice.ir.kernel import Op
 from pumice.lang.memory import Array, local
-from pumice.lang.tracing import builder
+from pumice.lang.tracing import builder, features
 from pumice.lang.value import Position, Value, common_dtype, constant, select
 
 P = ParamSpec("P")
@@ -50,9 +50,14 @@ def unrolled(count: int) -> Iterable[Position]:
     return _Loop(0, count, unroll=True)
 
 
-def rolled(start: Position, stop: Position) -> Iterable[Position]:
+def inner(count: int) -> Iterable[Position]:
+    """A hot loop that need not be unrolled, since its counter picks no register. A GPU's is."""
+    return _Loop(0, count, unroll=features().unrolls)
+
+
+def rolled(start: Position, stop: Position, step: Position = 1) -> Iterable[Position]:
     """A kernel loop that the driver must not unroll."""
-    return _Loop(start, stop, unroll=False)
+    return _Loop(start, stop, step, unroll=False)
 
 
 def static(items: Iterable[T]) -> list[T]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pumice.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64
 from pumice.ir.kernel import Op
 from pumice.lang.frontend import function
+from pumice.lang.tracing import features
 from pumice.lang.value import Number, Value, apply, constant, fma, index, select
 
 _LOG2_E = math.log2(math.e)
@@ -60,16 +61,25 @@ def copysign(magnitude: Value, x: Value) -> Value:
     return (bits_of(absolute(magnitude))[0] | bits & sign).bitcast(x.dtype)
 
 
+def _second_if(test: Value, a: Value, b: Value) -> Value:
+    """NaN wins. `b` is mostly a constant, and on a strict driver a NaN in `a` fails `test`."""
+    if a.dtype.kind != "f":
+        return select(test, b, a)
+    return select(
+        (test if a.dtype in features().strict_floats else test & ~isnan(a)) | isnan(b), b, a
+    )
+
+
 def maximum(a: Value, b: Value) -> Value:
     if a.dtype == BOOL:
         return a | b
-    return select((a > b) | isnan(a) if a.dtype.kind == "f" else a > b, a, b)
+    return _second_if(a <= b, a, b)
 
 
 def minimum(a: Value, b: Value) -> Value:
     if a.dtype == BOOL:
         return a & b
-    return select((a < b) | isnan(a) if a.dtype.kind == "f" else a < b, a, b)
+    return _second_if(a >= b, a, b)
 
 
 def _refined(estimate: Value, residual: Value, slope: Value) -> Value:

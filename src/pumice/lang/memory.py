@@ -89,9 +89,11 @@ class Tensor:
     dtype: DType
 
     def load(self, index: Position, width: int = 1, mask: Condition = True) -> list[Value]:
-        """The `index`-th run of `width` elements; zeros, without a read, where `mask` is false."""
+        """The `index`-th run of `width` elements. Where `mask` is false: zeros, and any index."""
         test = constant(mask, BOOL).instruction
         masks = [] if test.op is Op.CONSTANT and test.attribute else [test]
+        if masks and width == 1:  # of many loads under branches, each waits for the last
+            return [select(mask, self.load(select(mask, index, 0))[0], 0)]
         type_ = vector(dtype_of(self.buffer.result), width)
         loaded = Value(builder().pure(Op.LOAD, type_, self.buffer, _address(index), *masks))
         return [_from_storage(lane, self.dtype) for lane in unpack(loaded)]
@@ -113,6 +115,7 @@ def tensor(key: Hashable, dtype: DType) -> Tensor:
 class Array:
     memory: Instruction
     element: Element
+    length: int
 
     def __getitem__(self, index: Position) -> Value:
         return Value(builder().emit(Op.LOAD, self.element, self.memory, word(index)))
@@ -128,9 +131,9 @@ class Array:
 
 
 def shared(element: Element, length: int) -> Array:
-    return Array(builder().emit(Op.SHARED, Memory(element, length)), element)
+    return Array(builder().emit(Op.SHARED, Memory(element, length)), element, length)
 
 
 def local(element: Element, length: int = 1) -> Array:
     """It stays in registers as long as every index is fixed once loops are unrolled."""
-    return Array(builder().emit(Op.LOCAL, Memory(element, length)), element)
+    return Array(builder().emit(Op.LOCAL, Memory(element, length)), element, length)

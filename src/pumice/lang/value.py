@@ -9,7 +9,7 @@ from pumice.core.algebra import Term
 from pumice.core.dtypes import BOOL, FLOAT32, UINT32, DType
 from pumice.core.errors import CompileError
 from pumice.ir.kernel import Instruction, Op
-from pumice.ir.types import dtype_of
+from pumice.ir.types import Vector, dtype_of
 from pumice.lang.tracing import active, builder
 
 
@@ -41,7 +41,7 @@ class Value:
             return select(self, constant(1, dtype), 0)
         return Value(builder().pure(Op.CAST, dtype, self.instruction))
 
-    def bitcast(self, dtype: DType) -> Value:
+    def bitcast(self, dtype: DType | Vector) -> Value:
         return Value(builder().pure(Op.BITCAST, dtype, self.instruction))
 
     __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, swap=True)

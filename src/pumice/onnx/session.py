@@ -28,7 +28,8 @@ class InferenceSession:
 
     `device` is "auto" or an id from `pumice.devices()`. `precision` is "exact", "high" or "half",
     and bounds the error of float32 products. Without `optimize`, nothing is fused. With a
-    `seed`, the n-th call of every session draws the same random numbers.
+    `seed`, the n-th call of every session draws the same random numbers. With `tune`, the first
+    call at each shape times several kernels, and stores the fastest for later sessions too.
     """
 
     def __init__(
@@ -40,13 +41,15 @@ class InferenceSession:
         precision: Precision = "high",
         optimize: bool = True,
         seed: int | None = None,
+        tune: bool = False,
     ) -> None:
-        self._options = Options(precision, optimize)
+        self._options = Options(precision, optimize, tune)
         if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
             raise InputError(f"a seed is an integer from 0 to 2**64 - 1, got {seed!r}")
         self._seed = secrets.randbits(64) if seed is None else int(seed)
         self._calls = itertools.count()
-        self._model = load(model)
+        with discovery.opening(device):
+            self._model = load(model)
         self._device = discovery.resolve(device, warn=True)
         self._names = tuple(output.name for output in self._model.outputs)
         self._runner = runner(discovery.open_device(self._device), self._options)

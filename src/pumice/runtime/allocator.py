@@ -1,9 +1,11 @@
 """Carves buffers out of slabs, because drivers allocate slowly and cap the number of calls."""
 
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -14,15 +16,21 @@ from pumice.runtime.device import Buffer
 
 Memory = TypeVar("Memory")
 
+_LINGER_SECONDS = 0.5
+
 
 @dataclass(eq=False)
 class _Slab(Generic[Memory]):
     memory: Memory
     ranges: Ranges
+    emptied: float = 0
 
 
 class Pool(Generic[Memory]):
-    """One kind of memory. Of the slabs that fall empty, it keeps one of the usual size."""
+    """One kind of memory. Of the slabs that fall empty, it keeps one of the usual size.
+
+    A larger one lingers for a moment, since a loop soon asks for that size again.
+    """
 
     def __init__(
         self,
@@ -40,6 +48,7 @@ class Pool(Generic[Memory]):
         self._slabs: list[_Slab[Memory]] = []
         self._returned: deque[tuple[_Slab[Memory], int, int]] = deque()
         self._lock = threading.Lock()
+        self._is_swept = False
 
     def allocate(self, size: int) -> Buffer:
         with self._lock:
@@ -52,17 +61,34 @@ class Pool(Generic[Memory]):
 
     def _take(self, size: int) -> tuple[_Slab[Memory], int]:
         for slab in self._slabs:
-            if (offset := slab.ranges.take(size)) is not None:
+            # A small buffer must not keep a large slab alive.
+            suits = slab.ranges.capacity <= max(self._slab_size, 2 * size)
+            if suits and (offset := slab.ranges.take(size)) is not None:
                 return slab, offset
         capacity = max(self._slab_size, aligned(size))
+        self._trim(spare=1, linger=0)
         try:
             memory = self._create(capacity)
         except OutOfMemoryError:
-            self._trim(spare=0)
+            self._trim(spare=0, linger=0)
             capacity = aligned(size)
             memory = self._create(capacity)
         self._slabs.append(_Slab(memory, Ranges(capacity)))
+        if capacity > self._slab_size and not self._is_swept:
+            with suppress(RuntimeError):  # no thread starts once Python is shutting down
+                threading.Thread(target=self._sweep, name="pumice-sweep", daemon=True).start()
+                self._is_swept = True
         return self._take(size)
+
+    def _sweep(self) -> None:
+        while True:
+            time.sleep(_LINGER_SECONDS)
+            with self._lock:
+                self._collect()
+                self._trim(spare=1, linger=_LINGER_SECONDS)
+                if all(slab.ranges.capacity <= self._slab_size for slab in self._slabs):
+                    self._is_swept = False
+                    return
 
     def _release(self, slab: _Slab[Memory], offset: int, size: int) -> None:
         # The garbage collector can call this on a thread that holds the lock, so it never waits.
@@ -79,12 +105,14 @@ class Pool(Generic[Memory]):
             slab, offset, size = self._returned.popleft()
             slab.ranges.give_back(offset, size)
             if slab.ranges.is_unused:
-                self._trim(spare=1)
+                slab.emptied = time.monotonic()
+                self._trim(spare=1, linger=_LINGER_SECONDS)
 
-    def _trim(self, spare: int) -> None:
+    def _trim(self, spare: int, linger: float) -> None:
         unused = [slab for slab in self._slabs if slab.ranges.is_unused]
         kept = [slab for slab in unused if slab.ranges.capacity == self._slab_size][:spare]
         for slab in unused:
-            if slab not in kept:
+            is_large = slab.ranges.capacity > self._slab_size
+            if slab not in kept and not (is_large and time.monotonic() - slab.emptied < linger):
                 self._slabs.remove(slab)
                 self._destroy(slab.memory)

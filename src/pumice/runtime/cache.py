@@ -11,22 +11,26 @@ import platformdirs
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def _path(key: bytes) -> Path:
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _path(folder: str, key: bytes) -> Path:
     root = os.environ.get("PUMICE_CACHE_DIR") or platformdirs.user_cache_dir("pumice", False)
-    return Path(root, "pipelines", hashlib.sha256(key).hexdigest())
+    return Path(root, folder, digest(key))
 
 
-def read(key: bytes) -> bytes | None:
+def read(folder: str, key: bytes) -> bytes | None:
     try:
-        stored = _path(key).read_bytes()
+        stored = _path(folder, key).read_bytes()
     except OSError:
         return None
-    digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return data if hashlib.sha256(key + data).digest() == digest else None
+    checksum, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return data if hashlib.sha256(key + data).digest() == checksum else None
 
 
-def write(key: bytes, data: bytes) -> None:
-    path = _path(key)
+def write(folder: str, key: bytes, data: bytes) -> None:
+    path = _path(folder, key)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         handle, draft = tempfile.mkstemp(dir=path.parent, suffix=".tmp")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pumice.core.dtypes import NDArray
 from pumice.core.features import Features
-from pumice.ir.kernel import Kernel
+from pumice.ir.kernel import Kernel, Signature
 
 Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "software", "cpu"]
 
@@ -30,7 +30,7 @@ class DeviceInfo:
     driver: str
 
 
-class Place(Enum):
+class Place(IntEnum):
     DEVICE = auto()
     HOST = auto()
     """Memory that both the host and the device can reach."""
@@ -58,7 +58,8 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    kernel: Kernel
+    kernel: Signature
+    code: bytes
     pipeline: Future[Any]
 
 
@@ -99,10 +100,20 @@ class Device(Protocol):
     @property
     def features(self) -> Features: ...
 
+    @property
+    def target(self) -> str:
+        """The language of its programs' code."""
+
     def require(self) -> None:
         """Raise unless this process may use the device. A forked one may not."""
 
     def allocate(self, size: int, place: Place) -> Buffer: ...
+
+    def share(self, size: int) -> Buffer | None:
+        """Ordinary memory of this process that the device reaches, if it can reach any.
+
+        Arrays over it stay valid when the buffer is gone, and in a forked process.
+        """
 
     def upload(self, array: NDArray) -> Buffer:
         """A new buffer on the device, holding `array` in row-major order."""
@@ -112,6 +123,9 @@ class Device(Protocol):
 
     def compile(self, kernel: Kernel, features: Features) -> Program:
         """Start to compile `kernel`, which was built for `features`, on another thread."""
+
+    def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
+        """As `compile`, from the parts of a program that was compiled for the same target."""
 
     def record(self, levels: Sequence[Level]) -> Recording:
         """The recording keeps its buffers alive. It may be run by one thread at a time.

@@ -4,11 +4,14 @@ import os
 import platform
 import threading
 import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from pumice.core.errors import NoGpuWarning, UnknownDeviceError
-from pumice.runtime import vulkan
+from pumice.core.errors import Error, NoGpuWarning, UnknownDeviceError
+from pumice.runtime import vulkan, workers
 from pumice.runtime.device import Device, DeviceInfo
 
 CPU = DeviceInfo(
@@ -60,6 +63,19 @@ def resolve(name: str, *, warn: bool = False) -> DeviceInfo:
         f"there is no device {name!r}{origin}; this machine has {known}. "
         "`pumice devices` says why one may be missing."
     )
+
+
+@contextmanager
+def opening(name: str) -> Iterator[None]:
+    """Meanwhile, let the driver start. Its errors show when the device is asked for."""
+
+    def start() -> None:
+        with suppress(Error):
+            open_device(resolve(name))
+
+    with ThreadPoolExecutor(1, "pumice-open") as pool:
+        workers.start(pool, start)
+        yield
 
 
 def open_device(info: DeviceInfo) -> Device | None:

@@ -13,7 +13,8 @@ from pumice.core.dtypes import NDArray
 T = TypeVar("T")
 
 _THREADS = min(8, os.cpu_count() or 1)
-_SHARE_BYTES = 1 << 20  # a smaller share is copied sooner than a thread wakes
+_SHARE_BYTES = 1 << 20
+_LEAST_SHARES = 4  # less is copied sooner than threads wake
 
 compilers = ThreadPoolExecutor(_THREADS, "pumice-compile")
 _copiers = ThreadPoolExecutor(_THREADS, "pumice-copy")
@@ -30,11 +31,11 @@ def start(pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T]:
 
 def copy(target: NDArray, source: NDArray) -> None:
     """Copy into a contiguous `target`. One core moves a fraction of what the bus carries."""
-    shares = min(_THREADS, target.nbytes // _SHARE_BYTES)
-    if shares < 2 or not source.flags.c_contiguous:
+    if (shares := target.nbytes // _SHARE_BYTES) < _LEAST_SHARES or not source.flags.c_contiguous:
         np.copyto(target, source)
         return
-    pairs = zip(*(np.array_split(a.reshape(-1), shares) for a in (target, source)), strict=True)
+    parts = (np.array_split(array.reshape(-1), min(_THREADS, shares)) for array in (target, source))
+    pairs = zip(*parts, strict=True)
     own, *others = (partial(np.copyto, *pair) for pair in pairs)
     pending = [start(_copiers, other) for other in others]
     try:

@@ -33,6 +33,7 @@ _OPCODES: dict[Op, dict[str, Opcode]] = {  # by the kinds of dtype that each one
 }
 _LIBRARY = {
     Op.FMA: Glsl.Fma,
+    Op.CLAMP: Glsl.FClamp,
     Op.SQRT: Glsl.Sqrt,
     Op.EXP2: Glsl.Exp2,
     Op.LOG2: Glsl.Log2,
@@ -61,6 +62,8 @@ def compute(function: Function, instruction: Instruction, operands: list[int], g
             return _pack(function, instruction, operands)
         case Op.EXTRACT:
             return _extract(function, instruction, operands[0])
+        case Op.BITCAST if module.type(source) == result:
+            return operands[0]
         case op if op in _LIBRARY:
             return function.make(Opcode.ExtInst, result, glsl, _LIBRARY[op], *operands)
         case Op.CAST:

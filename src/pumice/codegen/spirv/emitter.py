@@ -4,7 +4,6 @@ from pumice.codegen.spirv import arithmetic
 from pumice.codegen.spirv.grammar import (
     Addressing,
     Capability,
-    ClampMode,
     ExecutionMode,
     ExecutionModel,
     LoopControl,
@@ -14,14 +13,13 @@ from pumice.codegen.spirv.grammar import (
     ScopeId,
     Semantics,
     Storage,
-    TensorOperands,
 )
 from pumice.codegen.spirv.interface import Interface
 from pumice.codegen.spirv.module import SCOPES, Function, Module, Section, text
-from pumice.core.dtypes import BOOL, FLOAT16, FLOAT64, UINT32
+from pumice.core.dtypes import BOOL, FLOAT16, FLOAT64
 from pumice.core.features import Features
-from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, TileAccess, walk
-from pumice.ir.types import VECTOR_BYTES, Element, Matrix, Memory, Scope, bytes_of, dtype_of
+from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op
+from pumice.ir.types import Element, Matrix, Memory, Scope, bytes_of, dtype_of
 
 
 def emit(kernel: Kernel, features: Features) -> bytes:
@@ -32,7 +30,7 @@ def emit(kernel: Kernel, features: Features) -> bytes:
     glsl = module.new_id()
     module.state(Section.IMPORTS, Opcode.ExtInstImport, glsl, *text("GLSL.std.450"))
 
-    main = Function(module, module.declare(Opcode.TypeVoid), [])
+    main = Function(module)
     _Emitter(kernel, Interface(module, kernel, features), main, glsl).block(kernel.body)
     main.do(Opcode.Return)
     main.finish()
@@ -40,9 +38,9 @@ def emit(kernel: Kernel, features: Features) -> bytes:
     def state(opcode: Opcode, *operands: int) -> None:
         module.state(Section.HEADER, opcode, *operands)
 
-    if kernel.uses_matrices:
+    if kernel.signature.uses_matrices:
         module.require(Capability.VulkanMemoryModel)
-    model = MemoryModel.Vulkan if kernel.uses_matrices else MemoryModel.GLSL450
+    model = MemoryModel.Vulkan if kernel.signature.uses_matrices else MemoryModel.GLSL450
     state(Opcode.MemoryModel, Addressing.PhysicalStorageBuffer64, model)
     state(Opcode.EntryPoint, ExecutionModel.GLCompute, main.id, *text("main"), *module.variables)
     state(Opcode.ExecutionMode, main.id, ExecutionMode.LocalSize, kernel.threads, 1, 1)
@@ -100,14 +98,6 @@ class _Emitter:
                 return self._shared_matrix(instruction, *operands[1:])
             case Op.MATRIX_PRODUCT:
                 return self._make(Opcode.CooperativeMatrixMulAddKHR, instruction, *operands)
-            case Op.TILE_LOAD | Op.TILE_STORE:
-                return self._tile(instruction, *operands[1:])
-            case Op.TILE_MAP:
-                return self._map_tile(instruction, *operands)
-            case Op.ELEMENT:
-                return function.parameters[int(instruction.attribute)]
-            case Op.YIELD:
-                function.do(Opcode.ReturnValue, *operands)
             case _:
                 return arithmetic.compute(function, instruction, operands, self.glsl)
         return None
@@ -144,7 +134,8 @@ class _Emitter:
             if value is not None and not isinstance(value.result, Memory):
                 element = value.result
             storage, path = Storage.PhysicalStorageBuffer, [module.number(0), index]
-            array = module.pointer(module.type(Memory(element)), storage)
+            is_written = memory.attribute in self.kernel.signature.writes
+            array = module.pointer(module.buffer(element, read_only=not is_written), storage)
             base = function.make(Opcode.Bitcast, array, base)
         pointer = module.pointer(module.type(element), storage)
         return function.make(Opcode.AccessChain, pointer, base, *path)
@@ -154,7 +145,7 @@ class _Emitter:
     ) -> list[int]:
         if memory.op is Op.BUFFER:
             return [MemoryAccess.Aligned, bytes_of(value.result)]
-        if memory.op is Op.SHARED and self.kernel.uses_matrices:
+        if memory.op is Op.SHARED and self.kernel.signature.uses_matrices:
             # Matrices need Vulkan's memory model, where a barrier orders only marked accesses.
             return [
                 coherence | MemoryAccess.NonPrivatePointer,
@@ -232,58 +223,3 @@ class _Emitter:
         access = self._access(memory, instruction, MemoryAccess.MakePointerAvailable)
         self.function.do(Opcode.CooperativeMatrixStoreKHR, pointer, matrix, *layout, *access)
         return None
-
-    def _tile(self, instruction: Instruction, offset: int, *operands: int) -> int | None:
-        module, function = self.module, self.function
-        module.require(Capability.TensorAddressingNV, "SPV_NV_tensor_addressing")
-        module.require(Capability.CooperativeMatrixTensorAddressingNV, "SPV_NV_cooperative_matrix2")
-        rows, columns, stride, row, column, *stored = operands
-        access: TileAccess = instruction.attribute
-        matrix = (instruction.operands[-1] if stored else instruction).result
-        assert isinstance(matrix, Matrix)
-        height, width = map(module.number, (matrix.rows, matrix.columns))
-        zero, one, two = map(module.number, range(3))
-        view: list[int] = [0]
-        if access.transposed:
-            height, width = width, height
-            swap = module.declare(Opcode.TypeTensorViewNV, two, module.number(0, BOOL), one, zero)
-            view = [TensorOperands.TensorView, function.make(Opcode.CreateTensorViewNV, swap)]
-
-        clamp = module.number(ClampMode.Constant if access.clamped else ClampMode.Undefined)
-        kind = module.declare(Opcode.TypeTensorLayoutNV, two, clamp)
-        layout = function.make(Opcode.CreateTensorLayoutNV, kind)
-        for opcode, *numbers in (
-            (Opcode.TensorLayoutSetDimensionNV, rows, columns),
-            (Opcode.TensorLayoutSetStrideNV, stride, one),
-            (Opcode.TensorLayoutSliceNV, row, height, column, width),
-        ):
-            layout = function.make(Opcode(opcode), kind, layout, *numbers)
-
-        pointer = self._pointer(instruction.operands[0], offset)
-        rest = (layout, MemoryAccess.Aligned, VECTOR_BYTES, *view)
-        if stored:
-            function.do(Opcode.CooperativeMatrixStoreTensorNV, pointer, *stored, *rest)
-            return None
-        unused = module.declare(Opcode.Undef, module.type(matrix), typed=True)
-        return self._make(Opcode.CooperativeMatrixLoadTensorNV, instruction, pointer, unused, *rest)
-
-    def _map_tile(self, instruction: Instruction, matrix: int) -> int:
-        """The block becomes a function, and what it uses from outside becomes parameters."""
-        module, body = self.module, instruction.blocks[0]
-        module.require(
-            Capability.CooperativeMatrixPerElementOperationsNV, "SPV_NV_cooperative_matrix2"
-        )
-        inner = dict.fromkeys(walk(body))
-        outer = dict.fromkeys(o for i in inner for o in i.operands if o not in inner)
-        captured = [value for value in outer if value.op not in DECLARATIONS]
-        element = module.type(dtype_of(instruction.result))
-        position = [module.type(UINT32)] * 2
-        types = [*position, element, *(module.type(value.result) for value in captured)]
-
-        callback = Function(module, element, types)
-        emitter = _Emitter(self.kernel, self.interface, callback, self.glsl)
-        emitter.ids.update(zip(captured, callback.parameters[3:], strict=True))
-        emitter.block([value for value in outer if value.op in DECLARATIONS] + body)
-        callback.finish()
-        arguments = (matrix, callback.id, *(self.ids[value] for value in captured))
-        return self._make(Opcode.CooperativeMatrixPerElementOpNV, instruction, *arguments)

@@ -4,7 +4,6 @@ from enum import IntEnum
 
 
 class Opcode(IntEnum):
-    Undef = 1
     Extension = 10
     ExtInstImport = 11
     ExtInst = 12
@@ -28,7 +27,6 @@ class Opcode(IntEnum):
     ConstantComposite = 44
     ConstantNull = 46
     Function = 54
-    FunctionParameter = 55
     FunctionEnd = 56
     Variable = 59
     Load = 61
@@ -87,22 +85,11 @@ class Opcode(IntEnum):
     Branch = 249
     BranchConditional = 250
     Return = 253
-    ReturnValue = 254
     GroupNonUniformShuffleXor = 346
     TypeCooperativeMatrixKHR = 4456
     CooperativeMatrixLoadKHR = 4457
     CooperativeMatrixStoreKHR = 4458
     CooperativeMatrixMulAddKHR = 4459
-    CooperativeMatrixLoadTensorNV = 5367
-    CooperativeMatrixStoreTensorNV = 5368
-    CooperativeMatrixPerElementOpNV = 5369
-    TypeTensorLayoutNV = 5370
-    TypeTensorViewNV = 5371
-    CreateTensorLayoutNV = 5372
-    TensorLayoutSetDimensionNV = 5373
-    TensorLayoutSetStrideNV = 5374
-    TensorLayoutSliceNV = 5375
-    CreateTensorViewNV = 5377
 
 
 class Glsl(IntEnum):
@@ -110,6 +97,7 @@ class Glsl(IntEnum):
     Exp2 = 29
     Log2 = 30
     Sqrt = 31
+    FClamp = 43
     Fma = 50
 
 
@@ -138,25 +126,25 @@ class Capability(IntEnum):
     StorageBuffer8BitAccess = 4448
     SignedZeroInfNanPreserve = 4466
     RoundingModeRTE = 4467
+    BFloat16TypeKHR = 5116
+    BFloat16CooperativeMatrixKHR = 5118
     VulkanMemoryModel = 5345
     PhysicalStorageBufferAddresses = 5347
-    CooperativeMatrixPerElementOperationsNV = 5432
-    CooperativeMatrixTensorAddressingNV = 5433
-    TensorAddressingNV = 5439
     CooperativeMatrixKHR = 6022
-
-
-class ClampMode(IntEnum):
-    Undefined = 0
-    Constant = 1
 
 
 class Decoration(IntEnum):
     Block = 2
     ArrayStride = 6
     BuiltIn = 11
+    Restrict = 19
+    NonWritable = 24
     Offset = 35
     NoContraction = 42
+
+
+class Encoding(IntEnum):
+    BFloat16KHR = 0
 
 
 class ExecutionMode(IntEnum):
@@ -208,7 +196,3 @@ class Storage(IntEnum):
     Function = 7
     PushConstant = 9
     PhysicalStorageBuffer = 5349
-
-
-class TensorOperands(IntEnum):
-    TensorView = 1

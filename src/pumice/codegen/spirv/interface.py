@@ -18,19 +18,19 @@ from pumice.codegen.spirv.grammar import (
 from pumice.codegen.spirv.module import Function, Module
 from pumice.core.dtypes import UINT32
 from pumice.core.features import Features
-from pumice.ir.kernel import Kernel
+from pumice.ir.kernel import Kernel, Signature
 from pumice.ir.types import Type, Vector, bytes_of
 
 _ADDRESS = Vector(UINT32, 2)  # two words, so that devices without 64-bit integers can take it
 _GRID = Vector(UINT32, 3)
 
 
-def argument_format(kernel: Kernel) -> struct.Struct:
+def argument_format(kernel: Signature) -> struct.Struct:
     scalars = "".join({"u": "I", "i": "i", "f": "f"}[dtype.kind] for dtype in kernel.scalars)
     return struct.Struct(f"={len(kernel.buffers)}Q{scalars}")
 
 
-def spills_arguments(kernel: Kernel, features: Features) -> bool:
+def spills_arguments(kernel: Signature, features: Features) -> bool:
     return argument_format(kernel).size > features.argument_bytes
 
 
@@ -40,7 +40,7 @@ class Interface:
         self._types: list[Type] = [_ADDRESS] * len(kernel.buffers) + list(kernel.scalars)
         offsets = [0, *accumulate(map(bytes_of, self._types))][:-1]
         self._list = module.block([module.type(type_) for type_ in self._types], offsets)
-        self._spilled = spills_arguments(kernel, features)
+        self._spilled = spills_arguments(kernel.signature, features)
         pushed = module.block([module.type(_ADDRESS)], [0]) if self._spilled else self._list
         self._pushed = module.variable(pushed, Storage.PushConstant)
         self._builtins: dict[BuiltIn, int] = {}
@@ -71,7 +71,7 @@ class Interface:
         return function.make(Opcode.Load, value, chain, *access)
 
     def thread(self, function: Function) -> int:
-        if not self._kernel.uses_subgroups:
+        if not self._kernel.signature.uses_subgroups:
             return self._builtin(function, BuiltIn.LocalInvocationIndex)
         # Vulkan does not promise that a subgroup holds consecutive invocations.
         self._module.require(Capability.GroupNonUniform)

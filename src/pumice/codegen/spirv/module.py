@@ -6,10 +6,17 @@ from enum import IntEnum
 
 import numpy as np
 
-from pumice.codegen.spirv.grammar import Capability, Decoration, MatrixUse, Opcode, ScopeId
+from pumice.codegen.spirv.grammar import (
+    Capability,
+    Decoration,
+    Encoding,
+    MatrixUse,
+    Opcode,
+    ScopeId,
+)
 from pumice.core import dtypes
-from pumice.core.dtypes import BOOL, UINT32, DType
-from pumice.ir.types import Matrix, Memory, Role, Scope, Type, Vector, bytes_of
+from pumice.core.dtypes import BFLOAT16, BOOL, UINT32, DType
+from pumice.ir.types import Element, Matrix, Memory, Role, Scope, Type, Vector, bytes_of
 
 _MAGIC, _VERSION_1_5 = 0x07230203, 0x00010500
 _CAPABILITIES = {
@@ -107,11 +114,26 @@ class Module:
     def block(self, members: list[int], offsets: list[int]) -> int:
         """A structure that lies in memory outside the kernel."""
         result = self.declare(Opcode.TypeStruct, *members)
-        self.decorate(result, Decoration.Block)
-        for member, offset in enumerate(offsets):
-            words = (result, member, Decoration.Offset, offset)
-            self.state(Section.DECORATIONS, Opcode.MemberDecorate, *words)
+        self._lay_out(result, offsets)
         return result
+
+    def _lay_out(self, structure: int, offsets: list[int]) -> None:
+        self.decorate(structure, Decoration.Block)
+        for member, offset in enumerate(offsets):
+            words = (structure, member, Decoration.Offset, offset)
+            self.state(Section.DECORATIONS, Opcode.MemberDecorate, *words)
+
+    def buffer(self, element: Element, *, read_only: bool) -> int:
+        """No store changes one that is `read_only`, so the driver may load from it early."""
+        array = self.declare(Opcode.TypeRuntimeArray, self.type(element))
+        if (key := (array, read_only)) not in self._ids:
+            self.decorate(array, Decoration.ArrayStride, bytes_of(element))
+            result = self._ids[key] = self.new_id()
+            self.sections[Section.GLOBALS] += encode(Opcode.TypeStruct, result, array)
+            self._lay_out(result, [0])
+            for mark in (Decoration.NonWritable, Decoration.Restrict) if read_only else ():
+                self.state(Section.DECORATIONS, Opcode.MemberDecorate, result, 0, mark)
+        return self._ids[key]
 
     def type(self, type_: Type) -> int:
         key = ("type", type(type_).__name__, type_)
@@ -125,18 +147,19 @@ class Module:
                 return self.type(Vector(UINT32, bytes_of(type_) // 4))
             case Vector(dtype, width):
                 return self.declare(Opcode.TypeVector, self.type(dtype), width)
-            case Matrix(dtype, rows, columns, role, scope):
+            case Matrix(dtype, rows, columns, role):
                 self.require(Capability.CooperativeMatrixKHR, "SPV_KHR_cooperative_matrix")
-                numbers = map(self.number, (SCOPES[scope], rows, columns, _USES[role]))
+                numbers = map(self.number, (ScopeId.Subgroup, rows, columns, _USES[role]))
                 return self.declare(Opcode.TypeCooperativeMatrixKHR, self.type(dtype), *numbers)
-            case Memory(element, int(length)):
+            case Memory(element, length):
+                assert length is not None
                 return self.declare(Opcode.TypeArray, self.type(element), self.number(length))
-            case Memory(element):
-                array = self.declare(Opcode.TypeRuntimeArray, self.type(element))
-                self.decorate(array, Decoration.ArrayStride, bytes_of(element))
-                return self.block([array], [0])
         if type_ == BOOL:
             return self.declare(Opcode.TypeBool)
+        if type_ == BFLOAT16:  # only matrices hold it
+            self.require(Capability.BFloat16TypeKHR, "SPV_KHR_bfloat16")
+            self.require(Capability.BFloat16CooperativeMatrixKHR)
+            return self.declare(Opcode.TypeFloat, 16, Encoding.BFloat16KHR)
         kind = "f" if dtypes.is_float(type_) else "i"
         for capability in _CAPABILITIES.get((kind, type_.itemsize), ()):
             self.require(capability)
@@ -162,15 +185,12 @@ class Module:
 class Function:
     """The body of a function, as it is written."""
 
-    def __init__(self, module: Module, returns: int, parameters: list[int]) -> None:
+    def __init__(self, module: Module) -> None:
         self.module = module
-        self.id = module.new_id()
-        self.parameters = [module.new_id() for _ in parameters]
-        self.label = module.new_id()
-        signature = module.declare(Opcode.TypeFunction, returns, *parameters)
-        self._head = list(encode(Opcode.Function, returns, self.id, 0, signature))
-        for type_, parameter in zip(parameters, self.parameters, strict=True):
-            self._head += encode(Opcode.FunctionParameter, type_, parameter)
+        self.id, self.label = module.new_id(), module.new_id()
+        nothing = module.declare(Opcode.TypeVoid)
+        signature = module.declare(Opcode.TypeFunction, nothing)
+        self._head = list(encode(Opcode.Function, nothing, self.id, 0, signature))
         self._head += encode(Opcode.Label, self.label)
         self._body: list[int] = []
 

@@ -5,7 +5,16 @@ the working dtype, so 16-bit floats are rounded only where a `Cast` says so.
 """
 
 from pumice.graph.primitives.base import Inferred, Primitive, Resolve, Typed
-from pumice.graph.primitives.combining import Conv, Fourier, Matmul, Reduce, Scan, Sort
+from pumice.graph.primitives.combining import (
+    Attention,
+    Conv,
+    Fourier,
+    Matmul,
+    Reduce,
+    Scan,
+    Sort,
+    Zeros,
+)
 from pumice.graph.primitives.elementwise import Bitcast, Cast, Elementwise
 from pumice.graph.primitives.sources import Constant, Input, Iota, Sizes
 from pumice.graph.primitives.views import (
@@ -24,6 +33,7 @@ from pumice.graph.primitives.views import (
 )
 
 __all__ = [
+    "Attention",
     "Bitcast",
     "Broadcast",
     "Cast",
@@ -52,5 +62,6 @@ __all__ = [
     "Typed",
     "View",
     "Window",
+    "Zeros",
     "out_of_range",
 ]

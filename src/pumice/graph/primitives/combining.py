@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -139,6 +139,42 @@ class Matmul(Primitive):
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         left, right = _for_blas(*inputs, depth=inputs[0].shape[-1])
         return _wrapped(left @ right, inputs[0].dtype)
+
+
+Zeros: TypeAlias = Literal["", "masked", "undefined"]
+
+
+@dataclass(frozen=True)
+class Attention(Primitive):
+    """`softmax(score(queries @ keys)) @ values`, with its rows before its last leading axis.
+
+    That is the order in which heads are joined. Further inputs have the shape of the scores.
+    """
+
+    score: tuple[tuple[Primitive, tuple[int, ...]], ...]
+    """Elementwise steps. Operands are counted over the product, the further inputs, the steps."""
+    zeros: Zeros
+    """The rows whose weights are 0: those with no score above -inf, or all that would be NaN."""
+    dtype: DType
+    """That of the weights, and of the result."""
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        *batch, heads, rows, _ = inputs[0].shape
+        return (*batch, rows, heads, inputs[2].shape[-1]), self.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        queries, keys, values, *further = inputs
+        known = [queries @ keys, *further]
+        for primitive, operands in self.score:
+            known.append(primitive.evaluate([known[i] for i in operands], resolve))
+        scores = known[-1 if self.score else 0]
+        weights = np.exp(scores - (top := scores.max(-1, keepdims=True)))
+        weights /= weights.sum(-1, keepdims=True)
+        if self.zeros:
+            weights = np.where(
+                top == -np.inf if self.zeros == "masked" else np.isnan(weights), 0, weights
+            )
+        return (weights @ values).swapaxes(-2, -3)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import cffi
-
 from pumice.core.errors import DeviceError, OutOfMemoryError
 from pumice.runtime.vulkan import declarations as vk
+from pumice.runtime.vulkan import layouts
 
 _LIBRARIES = {
     "win32": ["vulkan-1.dll"],
@@ -22,7 +21,7 @@ _LIBRARIES = {
 }
 _OUT_OF_MEMORY = (vk.VK_ERROR_OUT_OF_HOST_MEMORY, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY)
 
-ffi: Any = cffi.FFI()
+ffi: Any = layouts.ffi
 NULL = ffi.NULL
 
 
@@ -34,11 +33,9 @@ def version(major: int, minor: int) -> int:
 def load_library() -> Any | None:
     for name in _LIBRARIES.get(sys.platform, ["libvulkan.so.1"]):
         try:
-            library = ffi.dlopen(name)
+            return ffi.dlopen(name)
         except OSError:
             continue
-        ffi.cdef(vk.SOURCE)
-        return library
     return None
 
 

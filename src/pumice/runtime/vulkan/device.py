@@ -5,12 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from pumice.codegen import spirv
 from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
 from pumice.core.features import Features
 from pumice.core.text import format_bytes
-from pumice.ir.kernel import Kernel
+from pumice.ir.kernel import Kernel, Signature
 from pumice.runtime import workers
 from pumice.runtime.device import (
     Buffer,
@@ -34,6 +35,8 @@ _STAGING_BYTES = 8 << 20
 
 
 class VulkanDevice:
+    target = "SPIR-V"
+
     def __init__(self, physical: PhysicalDevice) -> None:
         self.info, self.features = physical.info, physical.features
         self._physical, self._queue = physical, Queue(physical)
@@ -53,6 +56,10 @@ class VulkanDevice:
                 f"its limit is {format_bytes(self.features.max_allocation)}"
             )
         return self._heaps[place].pool.allocate(size)
+
+    def share(self, size: int) -> Buffer | None:
+        self.require()
+        return self._heaps[Place.HOST].share(size)
 
     def upload(self, array: NDArray) -> Buffer:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -87,8 +94,11 @@ class VulkanDevice:
         return data
 
     def compile(self, kernel: Kernel, features: Features) -> Program:
+        return self.load(kernel.signature, spirv.emit(kernel, features), features)
+
+    def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
         self.require()
-        return Program(kernel, self._pipelines.compile(kernel, features))
+        return Program(kernel, code, self._pipelines.compile(kernel, code, features))
 
     def record(self, levels: Sequence[Level]) -> Recording:
         self.require()

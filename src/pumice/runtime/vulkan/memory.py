@@ -1,13 +1,15 @@
 """Slabs of Vulkan memory, each under one buffer with a device address."""
 
 import itertools
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
-from pumice.core.errors import OutOfMemoryError
+from pumice.core.errors import DeviceError, OutOfMemoryError
 from pumice.core.text import format_bytes
 from pumice.runtime.allocator import Pool
 from pumice.runtime.device import Buffer, Place
@@ -25,6 +27,7 @@ _USAGE = (
 _LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+_IMPORTED = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
 _SLAB_BYTES = {Place.DEVICE: 64 << 20, Place.HOST: 16 << 20}
 
 
@@ -72,18 +75,38 @@ class Heap:
         ]
         return sorted(types, key=lambda kind: kind[1] & self._preferred != self._preferred)
 
-    def _create(self, size: int) -> _Slab:
+    def share(self, size: int) -> Buffer | None:
+        unit = self._physical.properties.get("minImportedHostPointerAlignment")
+        if not unit:
+            return None
+        length = -(-size // unit) * unit
+        try:
+            pages = np.empty(length + unit, np.uint8)
+            slab = self._create(length, pages[-pages.ctypes.data % unit :][:length])
+        except (MemoryError, DeviceError):  # a system may limit what is pinned
+            return None
+        count(device_bytes=size)
+        buffer = self._carve(slab, 0, size)
+        weakref.finalize(buffer, self._unshare, slab, size).atexit = False
+        return buffer
+
+    def _unshare(self, slab: _Slab, size: int) -> None:
+        count(device_bytes=-size)
+        self._destroy(slab)
+
+    def _create(self, size: int, pages: NDArray | None = None) -> _Slab:
         queue, api, new = self._queue, self._queue.api, Structures()
         info = new("VkBufferCreateInfo", size=size, usage=_USAGE)
+        if pages is not None:
+            info.pNext = new("VkExternalMemoryBufferCreateInfo", handleTypes=_IMPORTED)
         buffer = queue.create(api.vkCreateBuffer, "VkBuffer", info)
-        memory = 0
+        memory, host = 0, pages
         try:
             needs = new("VkMemoryRequirements")
             api.vkGetBufferMemoryRequirements(queue.device, buffer, needs)
-            memory, flags = self._allocate(needs)
+            memory, flags = self._allocate(needs, pages)
             check(api.vkBindBufferMemory(queue.device, buffer, memory, 0), "binding memory")
-            host = None
-            if self._mapped and flags & _MAPPABLE == _MAPPABLE:
+            if pages is None and self._mapped and flags & _MAPPABLE == _MAPPABLE:
                 pointer = create(api.vkMapMemory, "void*", queue.device, memory, 0, size, 0)
                 host = np.frombuffer(ffi.buffer(pointer, size), np.uint8)
         except BaseException:
@@ -92,10 +115,18 @@ class Heap:
         query = new("VkBufferDeviceAddressInfo", buffer=buffer)
         return _Slab(buffer, memory, api.vkGetBufferDeviceAddress(queue.device, query), host)
 
-    def _allocate(self, needs: Any) -> tuple[int, int]:
-        queue, new = self._queue, Structures()
+    def _allocate(self, needs: Any, pages: NDArray | None) -> tuple[int, int]:
+        queue, new, allowed = self._queue, Structures(), needs.memoryTypeBits
         flag = new("VkMemoryAllocateFlagsInfo", flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        for index, flags in self._candidates(needs.memoryTypeBits, needs.size):
+        if pages is not None:
+            pointer, offer = ffi.from_buffer(pages), new("VkMemoryHostPointerPropertiesEXT")
+            ask = queue.api.vkGetMemoryHostPointerPropertiesEXT
+            check(ask(queue.device, _IMPORTED, pointer, offer), "importing memory")
+            allowed &= offer.memoryTypeBits if needs.size == pages.size else 0
+            flag.pNext = new(
+                "VkImportMemoryHostPointerInfoEXT", handleType=_IMPORTED, pHostPointer=pointer
+            )
+        for index, flags in self._candidates(allowed, needs.size):
             info = new(
                 "VkMemoryAllocateInfo", pNext=flag, allocationSize=needs.size, memoryTypeIndex=index
             )

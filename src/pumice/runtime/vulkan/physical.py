@@ -35,23 +35,19 @@ _FEATURES = {  # each structure, its extension, and the members that we turn on 
         "VK_KHR_cooperative_matrix",
         ["cooperativeMatrix"],
     ),
-    "VkPhysicalDeviceCooperativeMatrix2FeaturesNV": (
-        "VK_NV_cooperative_matrix2",
-        [
-            "cooperativeMatrixWorkgroupScope",
-            "cooperativeMatrixFlexibleDimensions",
-            "cooperativeMatrixPerElementOperations",
-            "cooperativeMatrixTensorAddressing",
-        ],
+    "VkPhysicalDeviceShaderBfloat16FeaturesKHR": (
+        "VK_KHR_shader_bfloat16",
+        ["shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"],
     ),
 }
+_PLAIN_EXTENSIONS = ["VK_KHR_portability_subset", "VK_EXT_external_memory_host"]
 _CORE_FEATURES = ["shaderInt16", "shaderInt64", "shaderFloat64"]
 _PROPERTIES = {
     "VkPhysicalDeviceVulkan11Properties": None,
     "VkPhysicalDeviceVulkan12Properties": None,
     "VkPhysicalDeviceSubgroupSizeControlProperties": "VK_EXT_subgroup_size_control",
-    "VkPhysicalDeviceCooperativeMatrix2PropertiesNV": "VK_NV_cooperative_matrix2",
     "VkPhysicalDeviceShaderIntegerDotProductProperties": "VK_KHR_shader_integer_dot_product",
+    "VkPhysicalDeviceExternalMemoryHostPropertiesEXT": "VK_EXT_external_memory_host",
     "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
     "VkPhysicalDeviceShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
 }
@@ -108,7 +104,7 @@ class PhysicalDevice:
 
     @property
     def extensions(self) -> list[str]:
-        wanted = [*(extension for extension, _ in _FEATURES.values()), "VK_KHR_portability_subset"]
+        wanted = [*(extension for extension, _ in _FEATURES.values()), *_PLAIN_EXTENSIONS]
         return [name for name in wanted if name and name in self._offered]
 
     def feature_chain(self, new: Structures, enabled: set[str]) -> list[Any]:
@@ -142,13 +138,18 @@ class PhysicalDevice:
         strict = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
         preserve = "shaderSignedZeroInfNanPreserveFloat"
         subgroup = self._subgroup_size()
-        matrix = self._subgroup_matrix(subgroup)
+        halves = self._subgroup_matrices(subgroup, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
+        matrix = max(halves, key=lambda s: s.rows * s.columns * s.depth, default=None)
+        has_pieces = "shaderBFloat16CooperativeMatrix" in self.enabled and (
+            matrix in self._subgroup_matrices(subgroup, vk.VK_COMPONENT_TYPE_BFLOAT16_KHR)
+        )
         cores = properties.get("shaderSMCount") or properties.get("activeComputeUnitCount")
+        threads = [limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]]
+        if subgroup and self.can_pin_subgroups:
+            threads.append(subgroup * properties["maxComputeWorkgroupSubgroups"])
         return Features(
             dtypes=frozenset(dtype for group in offered for dtype in group),
-            max_threads=min(
-                limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
-            ),
+            max_threads=min(threads),
             max_groups=limits.maxComputeWorkGroupCount[0],
             shared_bytes=limits.maxComputeSharedMemorySize,
             argument_bytes=min(256, limits.maxPushConstantsSize),
@@ -161,10 +162,8 @@ class PhysicalDevice:
             rounds_halves=self._rounds_halves(),
             subgroup_size=subgroup,
             subgroup_matrix=matrix,
-            workgroup_matrices=self._workgroup_matrices() if matrix else (),
-            workgroup_matrix_bytes=properties.get(
-                "cooperativeMatrixWorkgroupScopeReservedSharedMemory", 0
-            ),
+            unrolls=kind != "software",
+            matrix_pieces=dtypes.BFLOAT16 if has_pieces else None,
         )
 
     def _rounds_halves(self) -> bool:
@@ -188,39 +187,23 @@ class PhysicalDevice:
         least, most = int(properties["minSubgroupSize"]), int(properties["maxSubgroupSize"])
         return max(least, min(32, most)) if self.can_pin_subgroups or least == most else 0
 
-    def _subgroup_matrix(self, threads: int) -> MatrixShape | None:
+    def _subgroup_matrices(self, threads: int, operand: int) -> list[MatrixShape]:
         needs = {"cooperativeMatrix", "vulkanMemoryModel", *_DTYPES[dtypes.FLOAT16,]}
         is_poor = _POOR_MATRICES.get(self.properties["driverID"])
         if not threads or not needs <= self.enabled or (is_poor and is_poor(self.properties)):
-            return None
+            return []
         offers = self._new.listing(
             self.api.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR,
             "VkCooperativeMatrixPropertiesKHR",
             self.handle,
         )
-        shapes = [
+        return [
             MatrixShape(offer.MSize, offer.NSize, offer.KSize, threads)
             for offer in offers
-            if _is_half_product(offer, vk.VK_SCOPE_SUBGROUP_KHR)
+            if _is_product(offer, operand)
             and {offer.MSize, offer.NSize, offer.KSize} <= {8, 16}
             and offer.MSize * offer.NSize >= 4 * threads
         ]
-        return max(shapes, key=lambda s: s.rows * s.columns * s.depth, default=None)
-
-    def _workgroup_matrices(self) -> tuple[MatrixShape, ...]:
-        needs = _FEATURES["VkPhysicalDeviceCooperativeMatrix2FeaturesNV"][1]
-        if not self.enabled.issuperset(needs) or self.core.apiVersion < version(1, 3):
-            return ()
-        offers = self._new.listing(
-            self.api.vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV,
-            "VkCooperativeMatrixFlexibleDimensionsPropertiesNV",
-            self.handle,
-        )
-        return tuple(
-            MatrixShape(o.MGranularity, o.NGranularity, o.KGranularity, o.workgroupInvocations)
-            for o in offers
-            if _is_half_product(o, vk.VK_SCOPE_WORKGROUP_KHR)
-        )
 
     def _local_bytes(self) -> int:
         heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
@@ -230,12 +213,12 @@ class PhysicalDevice:
         features = self.features
         labels = {str(d) for d in features.dtypes if d.kind not in "ub" and d.itemsize != 4}
         labels |= {"subgroup matrices"} if features.subgroup_matrix else set()
-        return frozenset(
-            labels | ({"workgroup matrices"} if features.workgroup_matrices else set())
-        )
+        return frozenset(labels | ({"bfloat16 matrices"} if features.matrix_pieces else set()))
 
 
-def _is_half_product(offer: Any, scope: int) -> bool:
-    half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+def _is_product(offer: Any, operand: int) -> bool:
+    single = vk.VK_COMPONENT_TYPE_FLOAT32_KHR
     types = (offer.AType, offer.BType, offer.CType, offer.ResultType)
-    return bool(offer.scope == scope and types == (half, half, single, single))
+    return bool(
+        offer.scope == vk.VK_SCOPE_SUBGROUP_KHR and types == (operand, operand, single, single)
+    )

@@ -10,12 +10,14 @@ from pumice.codegen import spirv
 from pumice.core.counters import count
 from pumice.core.errors import CompileError, DeviceError
 from pumice.core.features import Features
-from pumice.ir.kernel import Kernel
+from pumice.ir.kernel import Signature
 from pumice.runtime import cache, workers
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.queue import Queue
+
+_FOLDER = "pipelines"
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,7 @@ class Pipelines:
         )
         self.layout = queue.create(queue.api.vkCreatePipelineLayout, "VkPipelineLayout", info)
 
-    def compile(self, kernel: Kernel, features: Features) -> Future[Pipeline]:
-        code = spirv.emit(kernel, features)
+    def compile(self, kernel: Signature, code: bytes, features: Features) -> Future[Pipeline]:
         key = (code, features.max_groups)
         with self._lock:
             known = self._known.get(key)
@@ -58,11 +59,11 @@ class Pipelines:
                 count(kernels_compiled=1)
             return known
 
-    def _build(self, kernel: Kernel, features: Features, code: bytes) -> Pipeline:
+    def _build(self, kernel: Signature, features: Features, code: bytes) -> Pipeline:
         queue, api, new = self._queue, self._queue.api, Structures()
         subgroup = features.subgroup_size if kernel.uses_subgroups else 0
         key = self._driver + bytes([subgroup]) + code
-        stored = cache.read(key) or b""
+        stored = cache.read(_FOLDER, key) or b""
         info = new(
             "VkPipelineCacheCreateInfo",
             initialDataSize=len(stored),
@@ -72,7 +73,7 @@ class Pipelines:
         try:
             handle = self._create(code, subgroup, holder)
             if not stored:
-                cache.write(key, self._contents(holder))
+                cache.write(_FOLDER, key, self._contents(holder))
         except DeviceError as error:
             raise CompileError(f"the driver cannot compile kernel {kernel.name}: {error}") from None
         finally:

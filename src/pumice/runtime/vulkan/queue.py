@@ -27,7 +27,13 @@ class Queue:
             "VkQueueFamilyProperties",
             physical.handle,
         )
-        self.family = [bool(f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT) for f in families].index(True)
+        # A queue that cannot draw leaves the display alone, and on NVIDIA's cards its
+        # multiprocessors have twice the shared memory.
+        _, self.family = min(
+            (family.queueFlags & vk.VK_QUEUE_GRAPHICS_BIT, number)
+            for number, family in enumerate(families)
+            if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
+        )
         self.timestamp_bits: int = families[self.family].timestampValidBits
         queue = new(
             "VkDeviceQueueCreateInfo",

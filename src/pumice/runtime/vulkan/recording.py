@@ -50,6 +50,10 @@ class Recorder:
 def short_parts(levels: Sequence[Level], multiprocessors: int) -> Sequence[Sequence[Level]]:
     """A display's driver resets the device when one submit takes about two seconds."""
     most, work = _WORK_OF_A_SUBMIT * multiprocessors, 0
+    commands = [command for level in levels for command in level]
+    total = sum(command.work for command in commands if isinstance(command, Dispatch))
+    if total + len(commands) * (most // _MOST_COMMANDS) <= most:
+        return [levels]
     parts: list[list[list[Dispatch | Copy]]] = [[]]
     for level in levels:
         parts[-1].append([])
@@ -137,9 +141,10 @@ class Submit:
         self._queue.api.vkCmdCopyBuffer(self._buffer, source.buffer, target.buffer, 1, span)
 
     def _dispatch(self, dispatch: Dispatch, pipeline: Pipeline) -> None:
-        api, buffer = self._queue.api, self._buffer
-        addresses = [region.buffer.handle.address + region.offset for region in dispatch.regions]
-        self._alive.update([region.buffer for region in dispatch.regions])
+        api, buffer, addresses = self._queue.api, self._buffer, []
+        for memory, offset, _, _ in dispatch.regions:
+            addresses.append(memory.handle.address + offset)
+            self._alive.add(memory)
         arguments = pipeline.arguments.pack(*addresses, *dispatch.scalars)
         if pipeline.spills:
             block = self._recorder.allocate(len(arguments))

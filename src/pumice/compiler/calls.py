@@ -1,0 +1,79 @@
+"""A template's kernels with their grids and their arguments, for one shape."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from pumice.compiler.lowering import Step
+from pumice.compiler.programs import Kernels
+from pumice.core import algebra
+from pumice.core.algebra import Expr
+from pumice.core.errors import UnsupportedError
+from pumice.core.features import Features
+from pumice.core.sizes import Bindings
+from pumice.kernels.formula import Scalar
+from pumice.kernels.template import PARTS_NAME, PASS_NAME, Option, Scratch
+from pumice.runtime.device import Dispatch, Program, Region
+
+T = TypeVar("T")
+
+_MOST_ROWS = 65535  # of a grid that is folded into two axes
+
+
+@dataclass(frozen=True)
+class Call:
+    program: Program
+    groups: int
+    buffers: tuple[int | Scratch, ...]
+    scalars: tuple[int | Scalar, ...]
+    scratch: dict[str, int]
+    """The bytes of each scratch buffer that it writes."""
+
+    def resolve(self, slots: Sequence[T], old: Mapping[str, T], new: Mapping[str, T]) -> list[T]:
+        """Its buffers, from its template's `slots` and the scratch that it reads and writes."""
+        return [
+            slots[key] if isinstance(key, int) else (new if key.writes else old)[key.name]
+            for key in self.buffers
+        ]
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """How a template runs for one shape."""
+
+    variant: Hashable
+    calls: tuple[Call, ...]
+    work: int
+    """The points of its domain."""
+
+
+def sized(
+    step: Step,
+    option: Option,
+    kernels: Kernels,
+    bindings: Bindings,
+    device: Features,
+) -> Chosen:
+    values, calls = {**bindings, PARTS_NAME: option.parts}, []
+    size = partial(algebra.evaluate, values=values)
+    for recipe, program in kernels:
+        written = (key for key in recipe.buffers if isinstance(key, Scratch))
+        scratch = {key.name: size(key.bytes) for key in written if key.bytes is not None}
+        if (groups := size(recipe.groups)) >= min(2**31, device.max_groups * _MOST_ROWS):
+            origin = step.nodes[-1].origin
+            raise UnsupportedError(f"{origin}: a GPU cannot start {groups:,} workgroups")
+        for number in range(size(recipe.times)):
+            values[PASS_NAME] = number
+            scalars = tuple(
+                size(key) % 2**32 if isinstance(key, Expr) else key for key in recipe.scalars
+            )
+            calls.append(Call(program, groups, recipe.buffers, scalars, scratch))
+    work = math.prod(map(size, step.template.formula.extents))
+    return Chosen(option.variant, tuple(calls), work)
+
+
+def dispatch(step: Step, chosen: Chosen, call: Call, regions: Sequence[Region]) -> Dispatch:
+    scalars = [step.scalars[x.position] if isinstance(x, Scalar) else x for x in call.scalars]
+    return Dispatch(call.program, regions, scalars, call.groups, chosen.work)

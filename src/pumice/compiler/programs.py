@@ -1,0 +1,62 @@
+"""Builds and compiles a template's kernels, or takes their code from the disk cache.
+
+Tracing a kernel takes longer than a driver needs to load it from its own cache. An entry is JSON,
+under all that went into the kernels, our own source included.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache as once
+from pathlib import Path
+from typing import Any, cast
+
+from pumice.compiler.digests import digest, dump, restore
+from pumice.core import algebra
+from pumice.core.algebra import Expr, Term
+from pumice.core.features import Features
+from pumice.ir.kernel import Signature
+from pumice.kernels.formula import Scalar
+from pumice.kernels.template import Scratch, Template
+from pumice.runtime import cache
+from pumice.runtime.device import Device, Program
+
+_FOLDER = "kernels"
+_SOURCES = ("core", "ir", "codegen", "lang", "kernels", "compiler")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to start a kernel at any sizes."""
+
+    groups: Term
+    times: Term
+    buffers: tuple[int | Scratch, ...]
+    scalars: tuple[Expr | Scalar, ...]
+
+
+Kernels = Sequence[tuple[Recipe, Program]]
+
+_ATOMS = (algebra.Symbol, algebra.Quotient, algebra.Remainder)
+_STORED = (Recipe, Signature, Scratch, Scalar, Expr, *_ATOMS)
+
+
+def compiled(device: Device, features: Features, template: Template, variant: Hashable) -> Kernels:
+    key = " ".join([_source(), device.target, *map(digest, (features, template, variant))]).encode()
+    if (stored := cache.read(_FOLDER, key)) is not None:
+        entries = restore(stored, _STORED)
+        return [(recipe, device.load(kernel, code, features)) for recipe, kernel, code in entries]
+    kernels = []
+    for launch in template.build(features, variant):
+        keys = cast(Any, (launch.traced.buffers, launch.traced.scalars))
+        program = device.compile(launch.traced.kernel, features)
+        kernels.append((Recipe(launch.groups, launch.times, *keys), program))
+    entries = tuple((recipe, program.kernel, program.code) for recipe, program in kernels)
+    cache.write(_FOLDER, key, dump(entries))
+    return kernels
+
+
+@once
+def _source() -> str:
+    root = Path(__file__).parents[1]
+    files = sorted(path for folder in _SOURCES for path in (root / folder).rglob("*.py*"))
+    return cache.digest(b"".join(f.read_bytes() for f in files if "__pycache__" not in f.parts))

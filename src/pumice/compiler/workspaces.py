@@ -1,0 +1,111 @@
+"""The memory that one call at a time works in, and what was recorded over it."""
+
+import os
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pumice.compiler.schedule import RESULTS, Block, Schedule
+from pumice.compiler.segments import Segment, Shaped
+from pumice.core.dtypes import NDArray
+from pumice.core.errors import OutOfMemoryError
+from pumice.graph.value import Value
+from pumice.runtime.device import Buffer, Device, Place, Recording
+
+_MOST_REPLAYS = 512
+_MOST_LEVELS = 100_000  # of all replays, at a few kilobytes each
+_MOST_GIFTS = 3
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A schedule over one workspace, with views of the host memory that it reads and writes."""
+
+    schedule: Schedule
+    inputs: dict[int, NDArray]
+    outputs: dict[int, NDArray]
+    """By their tensors."""
+    flags: list[tuple[Value, NDArray]]
+    shapes: list[tuple[int, ...]]
+    """Those of the outputs."""
+    uploaded: int
+    downloaded: int
+    recordings: dict[Hashable, Recording] = field(default_factory=dict)
+    """By where the tensors lie that outlive the call. Those places soon repeat."""
+
+
+@dataclass(eq=False)
+class _Gift:
+    """Memory in which the caller gets results with no copy. It serves again once they are gone."""
+
+    buffer: Buffer
+    given: weakref.ref[NDArray] | None = None
+
+    @property
+    def is_free(self) -> bool:
+        return self.given is None or self.given() is None
+
+
+_gifts: weakref.WeakSet[_Gift] = weakref.WeakSet()
+"""Those that may serve again. After a fork, a write can part a page from what the device sees."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_gifts.clear)
+
+
+class Workspace:
+    def __init__(self, device: Device) -> None:
+        self._device, self._gifts = device, list[_Gift]()
+        self._can_give = True
+        self.blocks: dict[Block, Buffer] = {}
+        self.replays: OrderedDict[tuple[Shaped, Hashable, Hashable], Replay] = OrderedDict()
+        """By their shape, the inputs that are on the device, and the outputs that stay there."""
+
+    def latest(self, segment: Segment, lent: Hashable, resident: Hashable) -> Schedule | None:
+        wanted = (segment, lent, resident)
+        keys = (key for key in reversed(self.replays) if (key[0].segment, *key[1:]) == wanted)
+        return next((self.replays[key].schedule for key in keys), None)
+
+    def forget_oldest(self) -> None:
+        levels = sum(len(replay.schedule.levels) for replay in self.replays.values())
+        while len(self.replays) > _MOST_REPLAYS or (
+            levels > _MOST_LEVELS and len(self.replays) > 1
+        ):
+            levels -= len(self.replays.popitem(last=False)[1].schedule.levels)
+
+    def reserve(self, needs: dict[Block, int]) -> None:
+        device = self._device
+        for block, size in needs.items():
+            held = self.blocks[block].size if block in self.blocks else 0
+            if size > held:
+                self.replays.clear()
+                self.blocks.pop(block, None)
+                place = Place.HOST if block == RESULTS else block[0]
+                # Growing by half at least, sizes that creep up do not record everything each time.
+                roomy = max(size, min(held * 3 // 2, device.features.max_allocation))
+                try:
+                    self.blocks[block] = device.allocate(roomy, place)
+                except OutOfMemoryError:
+                    self.blocks[block] = device.allocate(size, place)
+
+    def gift(self) -> tuple[Buffer, NDArray] | None:
+        """A stand-in for the block of results, and its bytes, which the caller may keep.
+
+        There is none for a caller who keeps them all: copying is cheaper than new memory.
+        """
+        size = self.blocks[RESULTS].size
+        self._gifts = [x for x in self._gifts if x in _gifts and x.buffer.size >= size]
+        gift = next((gift for gift in self._gifts if gift.is_free), None)
+        if gift is None:
+            buffer = self._can_give and len(self._gifts) < _MOST_GIFTS and self._device.share(size)
+            self._can_give &= buffer is not None
+            if not buffer:
+                return None
+            self._gifts.append(gift := _Gift(buffer))
+            _gifts.add(gift)
+        assert gift.buffer.host is not None
+        whole = np.frombuffer(gift.buffer.host.data, np.uint8)  # the base of every view of it
+        gift.given = weakref.ref(whole)
+        return gift.buffer, whole

@@ -1,0 +1,371 @@
+"""The attention template: scores, their softmax and the weighted sum of values, in one kernel.
+
+A workgroup takes a tile of queries through the keys, a block at a time. It keeps each row's
+greatest score so far, and rescales its sums when that grows, so no score goes through memory. In
+the domain, rows are queries, columns are keys, and depth counts the features of both and of values.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+from operator import add
+from typing import Literal, NamedTuple
+
+from pumice import lang as pl
+from pumice.core import algebra
+from pumice.core.algebra import ceil_divide
+from pumice.core.dtypes import FLOAT16, FLOAT32
+from pumice.core.features import Features
+from pumice.core.sizes import Bindings
+from pumice.kernels import tilings
+from pumice.kernels.formula import Formula, Write
+from pumice.kernels.lanes import Lanes, Span
+from pumice.kernels.operands import BATCH, COLUMN, DEPTH, ROW, Operand
+from pumice.kernels.template import (
+    PARTS,
+    Launch,
+    Option,
+    is_ragged,
+    launch,
+    scratch_in,
+    scratch_out,
+)
+from pumice.lang import maths, registers, subgroups
+from pumice.lang.frontend import rolled
+from pumice.lang.tiles import Method, Panel, Share, Slab, Sum, Tiling, fill_with_zeros
+from pumice.lang.value import Position, Value
+
+Where = tuple[Position, Position, Position]
+"""The batch, the tile of queries, and a block or a part of the keys."""
+
+_MOST_DEPTH = 128
+_ON_MATRICES = ((4, 4), (4, 2), (2, 4), (2, 2))  # queries and keys, counted in matrices
+_ON_REGISTERS = ((64, 32), (16, 32))
+_LEAST_PART = 4  # blocks of keys
+_JOIN_THREADS = 128
+_TEAM = 8  # the threads that share a row, on registers
+
+
+@dataclass(frozen=True)
+class Blocks:
+    method: Method
+    queries: int
+    keys: int
+    depth: int
+    threads: int
+    split: bool = False
+    """Whether several workgroups share the keys, and a second kernel joins their sums."""
+
+    def __str__(self) -> str:
+        shape = f"{self.queries} queries by {self.keys} keys on {self.method.value}"
+        return shape + ", split" * self.split
+
+    def tiling(self, columns: int, depth: int, device: Features) -> Tiling:
+        if self.method is Method.REGISTERS or device.subgroup_matrix is None:
+            part = (registers.WIDTH, columns // _TEAM)
+        else:
+            part = (device.subgroup_matrix.rows, columns)
+        return Tiling(self.method, self.queries, columns, depth, self.threads, *part)
+
+    def slabs(self, along_depth: Sequence[bool]) -> list[Slab]:
+        """Those of the queries, the keys, the values and the weights."""
+        sizes = [(self.queries, self.depth), (self.keys, self.depth), (self.depth, self.keys)]
+        pairs = zip([*sizes, (self.queries, self.keys)], [*along_depth, True], strict=True)
+        return [Slab(*size, along) for size, along in pairs]
+
+
+def _on_matrices(device: Features, method: Method, depth: int) -> list[Blocks]:
+    shape = device.subgroup_matrix
+    if shape is None or method is Method.REGISTERS or not tilings.offers(device, method):
+        return []
+    unit = max(subgroups.least_strip(shape), shape.depth)
+    padded = -(-depth // unit) * unit
+    return [
+        Blocks(method, down * shape.rows, across * unit, padded, down * shape.threads)
+        for down, across in _ON_MATRICES
+    ]
+
+
+def _on_registers(depth: int) -> list[Blocks]:
+    unit = _TEAM * registers.WIDTH
+    padded = -(-depth // unit) * unit
+    return [
+        Blocks(Method.REGISTERS, queries, keys, padded, queries // registers.WIDTH * _TEAM)
+        for queries, keys in _ON_REGISTERS
+    ]
+
+
+def _board_bytes(blocks: Blocks, device: Features) -> int:
+    if blocks.method is Method.REGISTERS or (shape := device.subgroup_matrix) is None:
+        return 0
+    return subgroups.board_bytes(blocks.threads, subgroups.least_strip(shape), shape)
+
+
+def _fits(blocks: Blocks, along_depth: Sequence[bool], weighing: Method, device: Features) -> bool:
+    methods = [
+        *[blocks.method] * 3,
+        blocks.method if blocks.method is Method.REGISTERS else weighing,
+    ]
+    panels = sum(map(tilings.panel_bytes, blocks.slabs(along_depth), methods))
+    # Without shuffles, each reduction over a row's team takes a number for each thread.
+    reductions = 0 if device.subgroup_size >= _TEAM else 2 * registers.WIDTH * 4 * blocks.threads
+    needed = panels + _board_bytes(blocks, device) + reductions
+    return needed <= device.shared_bytes and blocks.threads <= device.max_threads
+
+
+@functools.cache
+def can_fuse(device: Features, depth: int, *, halves: bool) -> bool:
+    """Whether some blocks fit, however the operands lie. `halves` says that they are float16."""
+    found = [*_on_registers(depth), *_on_matrices(device, Method.HALVES, depth) * halves]
+    layouts = list(itertools.product((False, True), repeat=3))
+    return depth <= _MOST_DEPTH and any(
+        all(_fits(blocks, layout, Method.PIECES, device) for layout in layouts) for blocks in found
+    )
+
+
+class _Running(NamedTuple):
+    """For a thread's rows: the top score, and its share of the sums of weights and of values."""
+
+    tops: pl.Array
+    weights: pl.Array
+    values: pl.Array
+
+
+@dataclass(frozen=True)
+class Attention:
+    formula: Formula
+    operands: tuple[int, int, int]
+    """The queries, the keys and the values."""
+    score: int
+    """It takes a query's product with a key as its result, as `writes` take the weighted sum."""
+    writes: tuple[Write, ...]
+    method: Method
+    weighing: Method
+    """That of the weights, which may need pieces where the other operands are float16."""
+    zeros: Literal["", "masked", "undefined"]
+    """The rows whose weights are 0: those with no score above -inf, or all that would be NaN."""
+    name: str = "attention"
+
+    @cached_property
+    def _operands(self) -> list[Operand]:
+        axes = ((ROW, DEPTH), (COLUMN, DEPTH), (DEPTH, COLUMN))
+        return [
+            Operand(self.formula, x, *pair) for x, pair in zip(self.operands, axes, strict=True)
+        ]
+
+    @property
+    def _along_depth(self) -> list[bool]:
+        return [operand.along_depth for operand in self._operands]
+
+    def variants(self, device: Features) -> Sequence[Blocks]:
+        """For each number of queries, the most keys that fit."""
+        depth = self.formula.extents[DEPTH]
+        assert isinstance(depth, int)
+        matrices, exact = (
+            {
+                x.queries: x
+                for x in family[::-1]
+                if _fits(x, self._along_depth, self.weighing, device)
+            }
+            for family in (_on_matrices(device, self.method, depth), _on_registers(depth))
+        )
+        found = sorted((matrices or exact).values(), key=lambda blocks: -blocks.queries)
+        if not algebra.is_below(self.formula.extents[COLUMN], 2 * _LEAST_PART * found[-1].keys):
+            found.append(replace(found[-1], split=True))
+        return [*found, exact[min(exact)]] if found[0].method is Method.PIECES else found
+
+    def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
+        extents = [algebra.evaluate(extent, sizes) for extent in self.formula.extents]
+        (batch, rows, keys, _), cores, ranked = extents, device.multiprocessors, []
+        for blocks in self.variants(device):
+            groups = batch * -(-rows // blocks.queries)
+            parts = min(2 * cores // groups, keys // blocks.keys // _LEAST_PART)
+            if tilings.is_worthwhile(blocks.method, extents) and (parts > 1 or not blocks.split):
+                is_wasteful = 2 * rows <= blocks.queries or 2 * groups < cores
+                is_slow = blocks.method is Method.REGISTERS
+                rank = (is_slow, not blocks.split, blocks.queries if is_wasteful else 0)
+                ranked.append((rank, Option(blocks, parts if blocks.split else 1)))
+        return [option for _, option in sorted(ranked, key=lambda pair: pair[0])]
+
+    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
+        assert isinstance(variant, Blocks)
+        batch, rows, _, depth = self.formula.extents
+        groups = batch * ceil_divide(rows, variant.queries) * (PARTS if variant.split else 1)
+        first = launch(self.name, variant.threads, groups, device, partial(self._attend, variant))
+        if not variant.split:
+            return [first]
+        groups = ceil_divide(batch * rows * depth, _JOIN_THREADS)
+        return first, launch("join", _JOIN_THREADS, groups, device, partial(self._join, variant))
+
+    def _stage(self, blocks: Blocks) -> tuple[list[Panel], list[Sum]]:
+        device, slabs, method = pl.features(), blocks.slabs(self._along_depth), blocks.method
+        sizes = ((blocks.keys, blocks.depth), (blocks.depth, blocks.keys))
+        tiles = [blocks.tiling(*size, device) for size in sizes]
+        if method is Method.REGISTERS:
+            held = FLOAT16 if self.method is Method.HALVES else FLOAT32
+            sums: list[Sum] = [registers.RegisterSum(tiling, FLOAT32) for tiling in tiles]
+            return [registers.RegisterPanel(slab, held) for slab in slabs], sums
+
+        def panel(slab: Slab, own: Method) -> Panel:
+            shelf = subgroups.shelf(tilings.panel_bytes(slab, own))
+            kind = (tilings.piece_dtype(method), tilings.pieces(own))
+            return subgroups.MatrixPanel(slab, *kind, shelf)
+
+        board = subgroups.shelf(_board_bytes(blocks, device))
+        panels = list(map(panel, slabs, [method, method, method, self.weighing]))
+        return panels, [subgroups.SubgroupSum(tiling, board) for tiling in tiles]
+
+    @pl.function
+    def _attend(self, blocks: Blocks, group: Value) -> None:
+        (queries, keys, values, weights), (scores, weighted) = self._stage(blocks)
+        _, rows, columns, _ = self.formula.extents
+        tiles = pl.size(ceil_divide(rows, blocks.queries))
+        parts = pl.size(PARTS) if blocks.split else 1
+        part, tile, batch = group % parts, group // parts % tiles, group // parts // tiles
+        own = blocks.queries * scores.team // blocks.threads
+        counts = (own, own, blocks.queries * blocks.depth // blocks.threads)
+        running = _Running(*(pl.local(FLOAT32, count) for count in counts))
+        fill_with_zeros(running.weights)
+        fill_with_zeros(running.values)
+        for i in pl.static(range(own)):
+            running.tops[i] = -math.inf
+
+        self._operands[0].fetch(queries, batch, tile, 0)
+        count = pl.size(ceil_divide(columns, blocks.keys))
+        first, stop = [(part + i) * count // parts for i in (0, 1)] if blocks.split else (0, count)
+        self._fetch(keys, values, batch, first)
+        queries.commit()
+        for block in rolled(first, stop):
+            keys.commit()
+            values.commit()
+            pl.barrier()
+            if block + 1 < stop:
+                self._fetch(keys, values, batch, block + 1)
+            scores.clear()
+            scores.add(queries, keys)
+            weigh = partial(
+                self._weigh, blocks, (batch, tile, block), scores.team, running, weights
+            )
+            factors = [weigh(*numbered) for numbered in enumerate(scores.shares())]
+            pl.barrier()
+            weighted.clear()
+            weighted.add(weights, values)
+            _accumulate(running.values, factors, weighted.shares())
+            pl.barrier()
+        self._finish(blocks, (batch, tile, part), weighted, running)
+
+    def _fetch(self, keys: Panel, values: Panel, batch: Position, block: Position) -> None:
+        self._operands[1].fetch(keys, batch, block, 0)
+        self._operands[2].fetch(values, batch, 0, block)
+
+    def _weigh(
+        self,
+        blocks: Blocks,
+        where: Where,
+        team: int,
+        running: _Running,
+        panel: Panel,
+        number: int,
+        share: Share,
+    ) -> Value:
+        """Put a row's weights in `panel`. Returns the factor for what was summed before them."""
+        (batch, tile, block), (_, rows, columns, _) = where, self.formula.extents
+        edges = (False, is_ragged(rows, blocks.queries), is_ragged(columns, blocks.keys), False)
+        row, first = tile * blocks.queries + share.row, block * panel.per_line
+        scores = []
+        for vector, products in share.vectors:
+            span = Span((batch, row, first + vector, 0), COLUMN, panel.width, edges)
+            scores.append(Lanes(self.formula, span, [products]).values_or(self.score, -math.inf))
+
+        before = running.tops[number]
+        top = reduce(_greater, (score for run in scores for score in run), before)
+        running.tops[number] = top = pl.reduce_lanes(top, _greater, team, 1)
+        shift = _shift(top)
+        factor = maths.exp(before - shift)
+        total = running.weights[number] * factor
+        for (vector, _), run in zip(share.vectors, scores, strict=True):
+            weights = [maths.exp(score - shift) for score in run]
+            total += reduce(add, weights)
+            panel.put(share.row, vector, list(map(self._defined, weights)))
+        running.weights[number] = total
+        return self._defined(factor)
+
+    def _defined(self, weight: Value) -> Value:
+        """A row that will be 0 must not turn NaN on its way, unless a value is."""
+        return pl.select(maths.isnan(weight), 0.0, weight) if self.zeros == "undefined" else weight
+
+    def _normaliser(self, total: Value) -> Value:
+        factor = maths.divide(pl.constant(1.0, FLOAT32), total)
+        return pl.select(total == 0.0, 0.0, self._defined(factor)) if self.zeros else factor
+
+    @pl.function
+    def _finish(self, blocks: Blocks, where: Where, weighted: Sum, running: _Running) -> None:
+        (batch, tile, part), (_, rows, _, depth) = where, self.formula.extents
+        edges = (False, is_ragged(rows, blocks.queries), False, is_ragged(depth, blocks.depth))
+        for number, share in enumerate(weighted.shares()):  # only for their places
+            row = tile * blocks.queries + share.row
+            total = pl.reduce_lanes(running.weights[number], add, weighted.team, 1)
+            for taken, (vector, lanes) in enumerate(share.vectors, number * len(share.vectors)):
+                sums = running.values.lanes(taken, len(lanes))
+                if not blocks.split:
+                    span = Span((batch, row, 0, vector), DEPTH, len(sums), edges)
+                    results = [x * self._normaliser(total) for x in sums]
+                    Lanes(self.formula, span, [results]).write(self.writes)
+                elif row < pl.size(rows):
+                    line = (batch * pl.size(rows) + row) * pl.size(PARTS) + part
+                    self._park(blocks, line, vector, sums, [running.tops[number], total])
+
+    @pl.function
+    def _park(
+        self,
+        blocks: Blocks,
+        line: Position,
+        vector: Position,
+        sums: list[Value],
+        scale: list[Value],
+    ) -> None:
+        """A line for each row and part: its sums, and apart from them its top score and weight."""
+        lines = self.formula.extents[BATCH] * self.formula.extents[ROW] * PARTS
+        first = (line * (blocks.depth // len(sums)) + vector) * (len(sums) // 4)
+        for i in pl.static(range(len(sums) // 4)):
+            scratch_out(FLOAT32, lines * blocks.depth).store(first + i, sums[4 * i : 4 * i + 4])
+        if vector == 0:
+            scratch_out(FLOAT32, 2 * lines, "scales").store(line, scale)
+
+    @pl.function
+    def _join(self, blocks: Blocks, group: Value) -> None:
+        batch, rows, _, depth = map(pl.size, self.formula.extents)
+        index, parts = group * _JOIN_THREADS + pl.thread_index(), pl.size(PARTS)
+        row, feature, scales = index // depth, index % depth, scratch_in(FLOAT32, "scales")
+        if row < batch * rows:
+            top, total, result = [pl.constant(x, FLOAT32) for x in (-math.inf, 0.0, 0.0)]
+            for line in range(row * parts, (row + 1) * parts):
+                top = _greater(top, scales.load(line, 2)[0])
+            for line in range(row * parts, (row + 1) * parts):
+                own, weight = scales.load(line, 2)
+                factor = maths.exp(own - _shift(top))
+                total = pl.fma(weight, factor, total)
+                (parked,) = scratch_in(FLOAT32).load(line * blocks.depth + feature)
+                result = pl.fma(parked, self._defined(factor), result)
+            span = Span((row // rows, row % rows, 0, feature), DEPTH, 1, (False,) * 4)
+            Lanes(self.formula, span, [[result * self._normaliser(total)]]).write(self.writes)
+
+
+def _shift(top: Value) -> Value:
+    """What is taken from scores. While all are masked, their weights are 0 and not NaN."""
+    return pl.select(top == -math.inf, 0.0, top)
+
+
+def _greater(a: Value, b: Value) -> Value:
+    """A NaN may get lost here: its weight is NaN all the same."""
+    return pl.select(b > a, b, a)
+
+
+def _accumulate(totals: pl.Array, factors: Sequence[Value], shares: Sequence[Share]) -> None:
+    pairs = zip(factors, shares, strict=True)
+    news = ((factor, x) for factor, share in pairs for _, lanes in share.vectors for x in lanes)
+    for i, (factor, new) in enumerate(news):
+        totals[i] = pl.fma(totals[i], factor, new)

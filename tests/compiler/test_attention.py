@@ -1,0 +1,153 @@
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from pumice import ops
+from pumice.kernels.attention import Attention
+from pumice.kernels.template import Option
+from pumice.ops.attention import attention, join_heads, split_heads
+from tests.support.running import Compiled, assert_close, normal, variants_of
+
+
+def softmax(scores):
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
+
+
+def exact(q, k, v, mask=0.0, after=lambda weights: weights):
+    q, k, v = (x.astype(np.float64) for x in (q, k, v))
+    with np.errstate(invalid="ignore"):
+        return after(softmax(q @ k.swapaxes(-1, -2) * 0.25 + mask)) @ v
+
+
+def weights_of(q, k, mask):
+    return ops.softmax(ops.matmul(q, ops.transpose(k)) * 0.25 + mask, [q.ndim - 1])
+
+
+def eager(q, k, v, mask):
+    return ops.matmul(weights_of(q, k, mask), v)
+
+
+def guarded(q, k, v, mask):
+    """As PyTorch exports its fused attention."""
+    weights = weights_of(q, k, mask)
+    return ops.matmul(ops.where(ops.elementwise("isnan", weights), 0, weights), v)
+
+
+def operator(q, k, v, mask):
+    return attention(q, k, v, [mask], scale=0.25).result
+
+
+def operands(rows, keys, depth, dtype="float32", batch=(2, 3)):
+    shapes = ((rows, depth), (keys, depth), (keys, depth))
+    arrays = [normal(*batch, *shape, dtype=dtype, seed=i) for i, shape in enumerate(shapes)]
+    return [*arrays, normal(*batch[:1], *[1] * len(batch[1:]), rows, keys, dtype=dtype)]
+
+
+@pytest.mark.parametrize(
+    ("profile", "dtype", "form"),
+    [
+        ("gpu", "float16", eager),
+        ("gpu", "float16", operator),
+        ("subgroup", "float32", eager),
+        ("small", "float32", eager),
+    ],
+)
+def test_every_variant_with_ragged_edges(profile, dtype, form):
+    arrays = operands(70, 531, 20, dtype, (1, 2))
+    for blocks in variants_of(Attention, Compiled(form, profile), arrays):
+        with mock.patch.object(Attention, "options", return_value=[Option(blocks, 3)]):
+            result = Compiled(form, profile)(*arrays)
+        assert_close(result, exact(*arrays), 1e-5 if "bfloat16" in str(blocks) else None)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("batch", [(), (3,), (2, 1, 2)], ids=str)
+def test_any_leading_axes(dtype, batch):
+    arrays, compiled = operands(9, 40, 8, dtype, batch), Compiled(eager, "gpu")
+    assert_close(compiled(*arrays), exact(*arrays))
+    assert compiled.kernels(*arrays)[0] == "attention"
+
+
+@pytest.mark.parametrize(("dtype", "cores"), [("float32", 1), ("float16", 1), ("float32", 99)])
+@pytest.mark.parametrize("form", [eager, guarded, operator])
+def test_masked_and_undefined_rows_are_as_they_are_unfused(form, dtype, cores):
+    q, _, v, mask = arrays = operands(12, 400, 16, dtype)
+    mask[:, :, 0], mask[:, :, 1, :390], mask[:, :, 2, 5:] = -np.inf, -np.inf, -np.inf
+    mask[:, :, 3], mask[:, :, 4, 77], mask[:, :, 5, 3] = np.finfo(dtype).min, np.nan, np.inf
+    mask[:, :, 6], mask[:, :, 6, 100] = -np.inf, np.nan
+    q[:, :, 3], v[1, 2, 9, 3] = 0, np.nan
+    hidden = np.all(mask == -np.inf, -1, keepdims=True)
+    after = {
+        eager: lambda weights: weights,
+        guarded: lambda weights: np.where(np.isnan(weights), 0, weights),
+        operator: lambda weights: np.where(hidden, 0, weights),
+    }
+    compiled = Compiled(form, "gpu", features={"multiprocessors": cores})
+    assert_close(compiled(*arrays), exact(*arrays, after[form]))
+    assert compiled.kernels(*arrays)[:-1] == ["attention", "join"][: 1 + (cores > 1)]
+
+
+def test_a_layer_is_three_kernels_at_every_length():
+    weights = [normal(48, 48, seed=i) / 7 for i in range(4)]
+    biases = [normal(48, seed=i) for i in range(3)]
+
+    def layer(x):
+        x = ops.reshape(x, (*x.shape[:2], 48))
+        pairs = zip(weights, biases, strict=False)
+        q, k, v = (
+            split_heads(ops.matmul(x, ops.constant(w)) + ops.constant(b), 3) for w, b in pairs
+        )
+        joined = join_heads(eager(q * 0.5, k * 2.0, v, 0.0))
+        return ops.matmul(joined, ops.constant(weights[3])) + x
+
+    compiled = Compiled(layer, "gpu", symbolic=True, precision="exact")
+    for length in (2, 33, 130):
+        x = normal(2, length, 48)
+        parts = (x.astype(np.float64) @ w + b for w, b in zip(weights, biases, strict=False))
+        heads = exact(*(part.reshape(2, length, 3, 16).swapaxes(1, 2) for part in parts))
+        assert_close(compiled(x), heads.swapaxes(1, 2).reshape(x.shape) @ weights[3] + x)
+        assert compiled.kernels(x) == ["matmul", "attention", "matmul"]
+    assert compiled.traces == 1
+
+
+def test_shared_heads_a_cap_and_a_causal_mask():
+    q, (k, v) = normal(2, 6, 17, 8), normal(2, 2, 2, 17, 8)
+    causal = np.tri(17, dtype=bool)
+    compiled = Compiled(lambda *x: attention(*x[:3], x[3:], scale=0.25, softcap=2).result, "gpu")
+    keys, values = (np.repeat(x.astype(np.float64), 3, 1) for x in (k, v))
+    scores = np.where(causal, 2 * np.tanh(q @ keys.swapaxes(2, 3) / 8), -np.inf)
+    assert_close(compiled(q, k, v, causal), softmax(scores) @ values)
+    assert "attention" in compiled.kernels(q, k, v, causal)
+
+
+def over_queries(q, k, v, mask):
+    return [ops.matmul(ops.softmax(ops.matmul(q, ops.transpose(k)), [2]), v)]
+
+
+def transposed_scores(q, k, v, mask):
+    return [ops.matmul(ops.softmax(ops.transpose(ops.matmul(q, ops.transpose(k))), [3]), v)]
+
+
+def with_weights(q, k, v, mask):
+    return [eager(q, k, v, mask), weights_of(q, k, mask)]
+
+
+def two_products(q, k, v, mask):
+    return [eager(q, k, v, ops.matmul(k, ops.transpose(v)))]
+
+
+def narrower_values(q, k, v, mask):
+    return [eager(q, k, ops.slice_axis(v, 3, 0, 6), mask)]
+
+
+@pytest.mark.parametrize(
+    "form", [over_queries, transposed_scores, with_weights, two_products, narrower_values]
+)
+def test_what_only_looks_like_it_is_right(form):
+    arrays = operands(10, 10, 8)
+    results, expected = (Compiled(lambda *x: [*form(*x), x[0]], p)(*arrays) for p in ("gpu", "cpu"))
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted)
