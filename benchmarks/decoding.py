@@ -1,5 +1,6 @@
 """GPT-2 chooses the likeliest token over and over, with its cache on the device."""
 
+import gc
 import math
 import statistics
 
@@ -54,6 +55,7 @@ def _rates(generate, runner, model, count):
     """Tokens a second at first and later, our kernels compiled in each, and the error."""
     for length in (2, 3, 4):  # all of it shorter than the prompt
         generate(runner, PROMPT[:, :length], 4)
+    gc.collect()  # or a full collection, of all that PyTorch imports, falls due in one generation
     times, compiled = [], [pumice.stats()["kernels_compiled"]]
     generations = []
     for _ in range(4):

@@ -74,8 +74,8 @@ def test_any_leading_axes(dtype, batch):
 @pytest.mark.parametrize(("dtype", "cores"), [("float32", 1), ("float16", 1), ("float32", 99)])
 @pytest.mark.parametrize("form", [eager, guarded, operator])
 def test_masked_and_undefined_rows_are_as_they_are_unfused(form, dtype, cores):
-    q, _, v, mask = arrays = operands(12, 400, 16, dtype)
-    mask[:, :, 0], mask[:, :, 1, :390], mask[:, :, 2, 5:] = -np.inf, -np.inf, -np.inf
+    q, _, v, mask = arrays = operands(12, 520, 16, dtype)
+    mask[:, :, 0], mask[:, :, 1, :510], mask[:, :, 2, 5:] = -np.inf, -np.inf, -np.inf
     mask[:, :, 3], mask[:, :, 4, 77], mask[:, :, 5, 3] = np.finfo(dtype).min, np.nan, np.inf
     mask[:, :, 6], mask[:, :, 6, 100] = -np.inf, np.nan
     q[:, :, 3], v[1, 2, 9, 3] = 0, np.nan

@@ -6,10 +6,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import pumice
 from pumice import ops
 from pumice.compiler.schedule import Schedule
 from pumice.kernels.rows import Rows
-from tests.support.running import Compiled, assert_close, counted, normal
+from pumice.runtime.vulkan.queue import Queue
+from tests.support import devices
+from tests.support.running import Compiled, assert_close, counted, model, normal, reference
 
 
 def spying(owner, name):
@@ -86,3 +89,15 @@ def test_large_results_that_are_dropped_take_no_new_memory():
     for turn in range(2, 6):
         assert counted(feed_back)["device_bytes"] == 0 and results[1].ctypes.data in places
         assert_close(results[1], x + np.float64(turn))
+
+
+def test_a_new_shape_runs_while_it_is_recorded():
+    """On the real device, since the checked one records first."""
+    nodes = " ".join(f"x{i + 1} = Softmax<axis = {i % 2}>(x{i})" for i in range(70))
+    source = model(f"(float[m, n] x0) => (float[m, n] x70) {{ {nodes} }}")
+    session = pumice.InferenceSession(source, device=devices.vulkan_id())
+    with spying(Queue, "start") as started:
+        for rows in (3, 4, 9, 7, 9, 9):
+            feed = {"x0": normal(rows, 5) * 9}
+            assert_close(*session.run(None, feed), *reference(source, feed))
+    assert started.call_count == 2 * 2  # the third and fourth shapes, each in three submits

@@ -123,6 +123,7 @@ def test_symbolic_sizes_from_tiny_to_several_tiles(dtype):
         lambda x: ops.matmul(ops.reshape(x, (x.shape[0], 136)), ops.constant(weights)),
         "gpu",
         symbolic=True,
+        precision="exact",
     )
     for rows in (2, 65, 700):
         x = normal(rows, 136, dtype=dtype)

@@ -104,8 +104,8 @@ def test_a_transformer_with_other_options(options):
 def test_a_transformer_layer_fuses():
     operations = session(encoder("float32"), "one-core")._report(sentences(2, 37)).operations
     kernels = [operation.kernel for operation in operations if operation.kernel != "join"]
-    assert (kernels.count("matmul"), kernels.count("rows")) == (8, 4)
-    assert len(kernels) <= 14
+    assert [kernels.count(name) for name in ("matmul", "attention", "rows")] == [4, 1, 3]
+    assert len(kernels) <= 10
 
 
 def test_after_two_lengths_no_other_compiles_a_kernel():

@@ -8,6 +8,7 @@ from pumice.runtime import allocator, cache, workers
 from pumice.runtime.allocator import Pool
 from pumice.runtime.device import Buffer, Copy, Place, Region
 from tests.support import devices
+from tests.support.running import Compiled
 
 
 class Driver:
@@ -92,3 +93,19 @@ def test_a_damaged_or_unwritable_cache_is_only_a_miss(tmp_path, monkeypatch):
     monkeypatch.setenv("PUMICE_CACHE_DIR", str(entry))
     cache.write("folder", b"key", b"contents")
     assert cache.read("folder", b"key") is None
+
+
+def test_a_large_input_of_any_kind_is_read_as_it_is_now(tmp_path):
+    double = Compiled(lambda x: x + x, "subgroup", symbolic=True)
+    data = np.arange(2**20 + 7, dtype=np.int32)
+    data.tofile(tmp_path / "data")
+    frozen = data.copy()
+    frozen.flags.writeable = False
+    mapped, raw = (
+        np.memmap(tmp_path / "data", np.int32, "r"),
+        np.frombuffer(data.tobytes(), np.int32),
+    )
+    for array in (data, data[3:-2], data[::-1], frozen, np.asarray(mapped), raw, data):
+        np.testing.assert_array_equal(double(array), array * 2)
+        data += 1
+    assert devices.real().pull(np.asarray(mapped)) is None

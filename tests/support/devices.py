@@ -92,6 +92,12 @@ class CheckedDevice:
         validate(spirv.emit(kernel, features))
         return real().compile(kernel, features)
 
+    def pull(self, array):
+        return real().pull(array)
+
+    def run(self, levels):
+        self.record(list(levels)).run()
+
     def record(self, levels):
         verify_levels(levels)
         self.levels = levels

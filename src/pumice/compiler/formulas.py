@@ -9,7 +9,7 @@ from pumice.compiler.fusion import Group, base, is_scalar, is_stored
 from pumice.compiler.storage import Storage
 from pumice.core import algebra, dtypes
 from pumice.core.algebra import Index, Term, ravel, unravel
-from pumice.core.dtypes import FLOAT32, UINT8, UINT32, DType, NDArray
+from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType, NDArray
 from pumice.core.sizes import Size, Sym, term, terms
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
@@ -18,7 +18,7 @@ from pumice.kernels import formula as f
 
 Position = tuple[Term, ...]
 
-_LONGEST_PROGRESSION = 32
+_LONGEST_TABLE = 16
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,11 @@ class FormulaWriter:
         value = base(view)
         if is_scalar(value):
             return self._scalar(evaluate([value], {})[0], value.dtype)
-        if (progression := _progression(value)) is not None:
-            first, step = progression
-            return self._coordinate(ravel(position, terms(view.shape)) * step + first, value.dtype)
         home = self._home.get(value)
         if is_stored(value) or (home is not None and home.number < self._group.number):
             tensor = Tensor(value, self._storage.dtype(value, as_operand=operand))
-            return self.add(f.Read(self.slot(tensor), ravel(position, terms(view.shape)), mask))
+            offset = ravel(position, terms(view.shape))
+            return self.add(f.Read(self.slot(tensor), offset, mask, _table(value)))
         if value is not view:
             position = unravel(ravel(position, terms(view.shape)), terms(value.shape))
         step = self._compute(value, position, mask, operand)
@@ -192,14 +190,10 @@ class FormulaWriter:
         return (*position[:axis], *picked, *position[stop:])
 
 
-def _progression(value: Value) -> tuple[int, int] | None:
-    """The start and the step of a few evenly spaced integers, which are computed and not read."""
-    array = at_hand(value) if value.folds and dtypes.is_integer(value.dtype) else None
-    if array is None or not 1 < array.size <= _LONGEST_PROGRESSION:
-        return None
-    first, second, *_ = numbers = array.reshape(-1).tolist()
-    is_even = numbers == [first + i * (second - first) for i in range(len(numbers))]
-    return (first, second - first) if is_even and max(map(abs, numbers)) < 2**16 else None
+def _table(value: Value) -> tuple[int, ...]:
+    array = at_hand(value) if value.folds and value.dtype in (UINT8, UINT32, INT32) else None
+    is_short = array is not None and array.size <= _LONGEST_TABLE
+    return tuple(array.reshape(-1).tolist()) if array is not None and is_short else ()
 
 
 def _beneath(view: Value, position: Position) -> Position:

@@ -23,7 +23,7 @@ from pumice.graph.value import Value, is_plain_view, keeps_order
 THIN = 4
 """A product with this few rows or columns would leave a tile nearly empty."""
 _CLOSED = p.Sort | p.Fourier | p.Scatter | Repeat  # anchors that nothing joins
-_MOST_FLOATING = 32  # nodes in one load, counted along every path
+_MOST_FLOATING = 40  # nodes in one load, counted along every path
 _MOST_IN_GROUP = 160
 _MOST_REPEATED = 4  # operations that several consumers may each compute
 _MOST_RESHAPES = 4  # each can multiply the size of an index expression

@@ -1,7 +1,10 @@
 """A graph compiled for a GPU. It holds for every shape that passes the guards of its trace."""
 
-from collections.abc import Hashable, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, MutableMapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -30,8 +33,10 @@ from pumice.graph.evaluation import evaluate
 from pumice.graph.value import Value, apply
 from pumice.kernels.baking import baked, symbols
 from pumice.kernels.template import Option, Template
+from pumice.runtime import workers
 from pumice.runtime.device import Buffer, Device
 
+_UPLOADERS = 3
 _FAR = 2**31
 _COUNT_LIMIT = 2**32 - 2**20
 """Kernels count in 32 bits, and their last threads a little further.
@@ -107,18 +112,23 @@ class Plan:
 
         `largest` is the size of the largest tensor, in bytes.
         """
-        is_large = largest >= _FAR
+        if self._first_sizes is None:
+            with self._uploading():
+                chosen = self._choose_all(bindings, largest >= _FAR)
+            self._first_sizes = bindings
+            return chosen
+        chosen = self._choose_all(bindings, largest >= _FAR)
+        if not (self.is_general or self._is_tuning) and bindings != self._first_sizes:
+            self._generalise()
+        return chosen
+
+    def _choose_all(self, bindings: Bindings, is_large: bool) -> dict[int, Chosen]:
         chosen = {} if is_large else dict(self._fixed)
         for key, step in self.templates.items():
             if key not in chosen:
                 chosen[key] = self._choose(step, bindings, is_large)
                 if self._first_sizes is None and not is_large and not symbols(step.template):
                     self._fixed[key] = chosen[key]
-        if self._first_sizes is None:
-            self._upload()
-            self._first_sizes = bindings
-        elif not (self.is_general or self._is_tuning) and bindings != self._first_sizes:
-            self._generalise()
         return chosen
 
     def _generalise(self) -> None:
@@ -179,15 +189,30 @@ class Plan:
                 winners.add(template, bindings, label)
         return prepare(exact, ways[label]) if label in ways else prepare(template, usual)
 
-    def _upload(self) -> None:
-        for number, key in enumerate(self.tensors):
-            if isinstance(key, Tensor) and key.value.folds:
-                buffer = self._weights.get(key)
-                if buffer is None:
-                    with np.errstate(over="ignore"):
-                        array = evaluate([key.value], {})[0].astype(key.dtype, "C", copy=False)
-                    buffer = self._weights[key] = self.device.upload(array)
-                self.constants[number] = buffer
+    @contextmanager
+    def _uploading(self) -> Iterator[None]:
+        """Other threads pack and upload the weights meanwhile."""
+        weights = {
+            number: key
+            for number, key in enumerate(self.tensors)
+            if isinstance(key, Tensor) and key.value.folds
+        }
+        with ThreadPoolExecutor(_UPLOADERS, "pumice-upload") as pool:
+            pending = {n: workers.start(pool, partial(self._upload, k)) for n, k in weights.items()}
+            try:
+                if self._is_tuning:
+                    wait(pending.values())
+                yield
+                self.constants = {number: upload.result() for number, upload in pending.items()}
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _upload(self, key: Tensor) -> Buffer:
+        if (buffer := self._weights.get(key)) is None:
+            with np.errstate(over="ignore"):
+                array = evaluate([key.value], {})[0].astype(key.dtype, "C", copy=False)
+            buffer = self._weights[key] = self.device.upload(array)
+        return buffer
 
     def measure(self, bindings: Bindings) -> list[int]:
         """The bytes of each tensor."""

@@ -1,7 +1,7 @@
 """Times each kernel of a call on the device, and sets it against what the device can reach."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,7 +75,9 @@ class TimingRunner(GpuRunner):
         super().__init__(device, options)
         self.timings: list[Timing] | None = None
 
-    def ran(self, shaped: Shaped, schedule: Schedule, levels: Callable[[], list[Level]]) -> None:
+    def ran(
+        self, shaped: Shaped, schedule: Schedule, levels: Callable[[], Iterator[Level]]
+    ) -> None:
         if self.timings is None:
             return
         commands = [command for level in levels() for command in level]

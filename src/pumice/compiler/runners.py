@@ -26,7 +26,7 @@ from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
 from pumice.runtime import workers
 from pumice.runtime.arrays import Data, DeviceArray, memory_of
-from pumice.runtime.device import Buffer, Device, Level, Place
+from pumice.runtime.device import LEAST_PULLED, Buffer, Device, Level, Place
 
 _MOST_PLACEMENTS = 8
 
@@ -109,21 +109,24 @@ class GpuRunner:
         device = self.device
         device.require()  # a forked process shares its parent's mapped memory
         memories = {i: memory_of(data[i], device) for i in shaped.segment.inputs}
+        for position, memory in memories.items():
+            if isinstance(memory, np.ndarray) and memory.nbytes >= LEAST_PULLED:
+                memories[position] = device.pull(memory) or memory
         lent = tuple(i for i, memory in memories.items() if isinstance(memory, Buffer))
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(device)
         try:
-            replays, key = workspace.replays, (shaped, lent, resident)
-            if key not in replays:
-                replays[key] = self._replay(shaped, lent, resident, workspace)
-                workspace.forget_oldest()
-            replays.move_to_end(key)
-            replay, blocks, given = replays[key], workspace.blocks, {}
+            key, is_fleeting = (shaped, lent, resident), False
+            if (replay := workspace.find(key)) is None:
+                replay = self._replay(shaped, lent, resident, workspace)
+                # Where sizes vary, most shapes never return, and a recording would be wasted.
+                is_fleeting = workspace.add(key, replay) and replay.schedule.is_roomy
+            blocks, given = workspace.blocks, {}
             if RESULTS in replay.schedule.arena.blocks and (gift := workspace.gift()):
                 blocks, given = {**blocks, RESULTS: gift[0]}, replay.schedule.results_in(gift[1])
-            buffers = self._submit(replay, shaped, memories, blocks)
+            buffers = self._submit(replay, shaped, memories, blocks, is_fleeting)
             return self._results(replay, shaped, data, buffers, given, resident)
         finally:
             self._idle.append(workspace)
@@ -132,7 +135,7 @@ class GpuRunner:
         self, shaped: Shaped, lent: tuple[int, ...], resident: frozenset[int], workspace: Workspace
     ) -> Replay:
         plan = self._plans[shaped.segment]
-        last = workspace.latest(shaped.segment, lent, resident)
+        last = workspace.latest((shaped, lent, resident))
         with self._lock:
             schedule = last and last.resized(shaped.bindings)
             if schedule is None:
@@ -167,29 +170,32 @@ class GpuRunner:
         shaped: Shaped,
         memories: dict[int, Buffer | NDArray],
         blocks: Mapping[Block, Buffer],
+        is_fleeting: bool,
     ) -> dict[int, Buffer]:
         """Returns the buffers of the tensors that outlive the call."""
         schedule, recordings = replay.schedule, replay.recordings
         buffers = {n: cast(Buffer, memories[position]) for position, n in schedule.lent.items()}
         for tensor in schedule.resident:
             buffers[tensor] = self.device.allocate(schedule.lengths[tensor], Place.DEVICE)
-        places = tuple(buffer.handle for buffer in (*buffers.values(), *blocks.values()))
 
-        def levels() -> list[Level]:
+        def levels() -> Iterator[Level]:
             # A recording keeps its buffers alive, so it gets copies that own nothing.
             loans = {n: Buffer(x.size, x.place, x.handle, x.host) for n, x in buffers.items()}
             return schedule.commands(blocks, loans)
-
-        if places not in recordings:
-            if len(recordings) == _MOST_PLACEMENTS:
-                del recordings[next(iter(recordings))]
-            recordings[places] = self.device.record(levels())
 
         for position, target in replay.inputs.items():
             workers.copy(target, cast(NDArray, memories[position]))
         for _, flag in replay.flags:
             flag[0] = 0
-        recordings[places].run()
+        if is_fleeting:
+            self.device.run(levels())
+        else:
+            places = tuple(buffer.handle for buffer in (*buffers.values(), *blocks.values()))
+            if places not in recordings:
+                if len(recordings) == _MOST_PLACEMENTS:
+                    del recordings[next(iter(recordings))]
+                recordings[places] = self.device.record(list(levels()))
+            recordings[places].run()
         count(bytes_uploaded=replay.uploaded, bytes_downloaded=replay.downloaded)
         for indexing, flag in replay.flags:
             if flag[0]:
@@ -198,7 +204,9 @@ class GpuRunner:
         self.ran(shaped, schedule, levels)
         return buffers
 
-    def ran(self, shaped: Shaped, schedule: Schedule, levels: Callable[[], list[Level]]) -> None:
+    def ran(
+        self, shaped: Shaped, schedule: Schedule, levels: Callable[[], Iterator[Level]]
+    ) -> None:
         """For a profiler: called after each run, while its memory is still as it left it."""
 
     def _results(

@@ -1,7 +1,7 @@
 """A plan for one shape: its kernels sorted into levels, and its tensors laid out by lifetime."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import chain
@@ -122,7 +122,7 @@ class Schedule:
         self.plan, self._bindings = plan, bindings
         self.lengths: list[int] = []
         self._room: list[int] = []
-        self._roomy = roomy and not plan.bodies
+        self.is_roomy = roomy and not plan.bodies
         self._twins: dict[int, int] = {}
         """For each copy on the host, its tensor."""
         self._steady: dict[Task | Transfer, Dispatch | Copy | None] = {}
@@ -156,12 +156,12 @@ class Schedule:
             if twin != tensor:
                 self._add(Transfer(tensor, twin), [tensor], [], last)
         self._lay_out()
-        if self._roomy:
+        if self.is_roomy:
             self._steady = dict.fromkeys(filter(self._is_steady, chain(*self.levels)))
 
     def resized(self, bindings: Bindings) -> "Schedule | None":
         """The same levels and layout for another shape, if that fits and runs the same kernels."""
-        if not self._roomy:
+        if not self.is_roomy:
             return None
         lengths, old = self.plan.measure(bindings), self._sized[self.plan].choices
         choices = self.plan.choose(bindings, max(lengths, default=0))
@@ -191,7 +191,7 @@ class Schedule:
         return other if all(lengths[n] <= self._room[n] for n in self.arena.spots) else None
 
     def _new_tensor(self, length: int, *, varies: bool = False) -> int:
-        grows = varies and self._roomy and length <= _MOST_ROOMY_BYTES
+        grows = varies and self.is_roomy and length <= _MOST_ROOMY_BYTES
         self.lengths.append(length)
         self._room.append(2 * length if grows else length)
         return len(self.lengths) - 1
@@ -234,7 +234,7 @@ class Schedule:
 
     def _add_calls(self, step: Step, chosen: Chosen, slots: list[int], floor: int) -> int:
         scratch: dict[str, int] = {}
-        varies = self._roomy and bool(symbols(step.template))
+        varies = self.is_roomy and bool(symbols(step.template))
         for call in chosen.calls:
             fresh = {
                 name: self._new_tensor(length, varies=varies)
@@ -315,7 +315,9 @@ class Schedule:
         spots = ((n, *self.arena.spots[twin]) for n, twin in self.results.items())
         return {n: memory[at : at + self.lengths[n]] for n, block, at in spots if block == RESULTS}
 
-    def commands(self, blocks: Mapping[Block, Buffer], loans: Mapping[int, Buffer]) -> list[Level]:
+    def commands(
+        self, blocks: Mapping[Block, Buffer], loans: Mapping[int, Buffer]
+    ) -> Iterator[Level]:
         """`loans` has the buffer of each lent or resident tensor."""
         spots, lengths, steady = self.arena.spots, self.lengths, self._steady
 
@@ -332,4 +334,4 @@ class Schedule:
                 steady[work] = made
             return made
 
-        return [[steady.get(work) or command(work) for work in level] for level in self.levels]
+        return ([steady.get(work) or command(work) for work in level] for level in self.levels)

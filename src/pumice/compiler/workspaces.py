@@ -5,15 +5,19 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from pumice.compiler.schedule import RESULTS, Block, Schedule
-from pumice.compiler.segments import Segment, Shaped
+from pumice.compiler.segments import Shaped
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
 from pumice.graph.value import Value
 from pumice.runtime.device import Buffer, Device, Place, Recording
+
+Key = tuple[Shaped, Hashable, Hashable]
+"""A shape, the inputs that are on the device, and the outputs that stay there."""
 
 _MOST_REPLAYS = 512
 _MOST_LEVELS = 100_000  # of all replays, at a few kilobytes each
@@ -55,32 +59,54 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_parent=_gifts.clear)
 
 
+def _forget_oldest(recent: dict[Any, Any]) -> None:
+    if len(recent) > _MOST_REPLAYS:
+        del recent[next(iter(recent))]
+
+
+def _family(key: Key) -> Hashable:
+    return key[0].segment, *key[1:]
+
+
 class Workspace:
     def __init__(self, device: Device) -> None:
         self._device, self._gifts = device, list[_Gift]()
         self._can_give = True
         self.blocks: dict[Block, Buffer] = {}
-        self.replays: OrderedDict[tuple[Shaped, Hashable, Hashable], Replay] = OrderedDict()
-        """By their shape, the inputs that are on the device, and the outputs that stay there."""
+        self._replays: OrderedDict[Key, Replay] = OrderedDict()
+        self._latest: dict[Hashable, Key] = {}
+        self._seen: dict[Key, None] = {}
 
-    def latest(self, segment: Segment, lent: Hashable, resident: Hashable) -> Schedule | None:
-        wanted = (segment, lent, resident)
-        keys = (key for key in reversed(self.replays) if (key[0].segment, *key[1:]) == wanted)
-        return next((self.replays[key].schedule for key in keys), None)
+    def find(self, key: Key) -> Replay | None:
+        if (replay := self._replays.get(key)) is not None:
+            self._replays.move_to_end(key)
+        return replay
 
-    def forget_oldest(self) -> None:
-        levels = sum(len(replay.schedule.levels) for replay in self.replays.values())
-        while len(self.replays) > _MOST_REPLAYS or (
-            levels > _MOST_LEVELS and len(self.replays) > 1
-        ):
-            levels -= len(self.replays.popitem(last=False)[1].schedule.levels)
+    def latest(self, key: Key) -> Schedule | None:
+        """The last that was made for the same work at another shape."""
+        last = self._latest.get(_family(key))
+        return self._replays[last].schedule if last and last in self._replays else None
+
+    def add(self, key: Key, replay: Replay) -> bool:
+        """Returns whether its shape is new. One that came only once makes way for the next."""
+        replays, last = self._replays, self._latest.pop(_family(key), None)
+        if last and last in replays and not replays[last].recordings:
+            del replays[last]
+        replays[key], self._latest[_family(key)] = replay, key
+        levels = sum(len(x.schedule.levels) for x in replays.values())
+        while len(replays) > _MOST_REPLAYS or (levels > _MOST_LEVELS and len(replays) > 1):
+            levels -= len(replays.popitem(last=False)[1].schedule.levels)
+        is_new, self._seen[key] = key not in self._seen, None
+        for recent in (self._seen, self._latest):
+            _forget_oldest(recent)
+        return is_new
 
     def reserve(self, needs: dict[Block, int]) -> None:
         device = self._device
         for block, size in needs.items():
             held = self.blocks[block].size if block in self.blocks else 0
             if size > held:
-                self.replays.clear()
+                self._replays.clear()
                 self.blocks.pop(block, None)
                 place = Place.HOST if block == RESULTS else block[0]
                 # Growing by half at least, sizes that creep up do not record everything each time.

@@ -22,6 +22,8 @@ class Read:
     slot: int
     offset: Term
     mask: int | None
+    table: tuple[int, ...] = ()
+    """The buffer's contents, if it is a few shifts or masks. Each lane may then know its own."""
 
 
 @dataclass(frozen=True)

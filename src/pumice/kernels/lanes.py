@@ -111,9 +111,12 @@ class Lanes:
             return values
         return [pl.select(mask, v, fill) for mask, v in zip(self.masks, values, strict=True)]
 
+    def is_uniform(self, root: int) -> bool:
+        return all(_is_uniform(x, range(self._width)) for x in (self.values(root), self.masks))
+
     @pl.function
     def write(self, writes: Sequence[f.Write]) -> None:
-        # Every load comes before the first store, so that the driver need not order them.
+        # Every load comes before the first store, which may stand under a branch.
         for root in [root for write in writes for root in f.needs(write)]:
             self.values(root)
         for write in writes:
@@ -125,8 +128,8 @@ class Lanes:
 
     def _evaluate(self, step: f.Step) -> list[Value]:
         match step:
-            case f.Read(slot, offset, mask):
-                return self._read(self._tensor(slot), offset, self._masks(mask))
+            case f.Read():
+                return self._read(step)
             case f.Literal(data, dtype):
                 dtype = dtypes.carrier(dtype)
                 return [pl.constant(np.frombuffer(data, dtype).item(), dtype)] * self._width
@@ -155,9 +158,20 @@ class Lanes:
             case f.Result(position):
                 return list(self._results[position])
 
-    def _read(self, tensor: pl.Tensor, offset: Term, masks: list[Value]) -> list[Value]:
+    def _read(self, step: f.Read) -> list[Value]:
         """Lanes that share an element, as packed weights do, count as one in a vector."""
-        parts, looked_up = self._spread(offset), [self._values[n] for n in _looked_up(offset)]
+        parts, masks = self._spread(step.offset), self._masks(step.mask)
+        known = [part for part in parts if isinstance(part, int) and 0 <= part < len(step.table)]
+        if len(known) == len(parts) and step.mask is None:
+            dtype = self._formula.dtypes[step.slot]
+            return [
+                pl.select(m, pl.constant(step.table[i], dtype), 0)
+                for m, i in zip(masks, known, strict=True)
+            ]
+        tensor, looked_up = (
+            self._tensor(step.slot),
+            [self._values[n] for n in _looked_up(step.offset)],
+        )
         firsts: dict[Hashable, int] = {}
         keys = zip(
             parts, *([x.instruction for x in run] for run in (masks, *looked_up)), strict=True

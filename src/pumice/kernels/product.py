@@ -93,7 +93,7 @@ class Product:
         if found[0].tiling.method is Method.PIECES:
             exact = tilings.candidates(device, Method.REGISTERS, along_depth)
             choices.append(Choice(exact[-1]))
-        if self._worth_packing and found[0].tiling.method is not Method.REGISTERS:
+        if self._worth_packing:
             choices.append(Choice(found[0], packed=True))
         return choices
 
@@ -102,12 +102,16 @@ class Product:
         counts = (algebra.evaluate(operand.packed_count, sizes) for operand in self._worth_packing)
         packed = sum(counts) * self._held.itemsize
         slow = sum(not operand.is_plain for operand in self._operands)
+        slows = (slow, slow - len(self._worth_packing))
         costs = [
-            (tilings.estimate(choice, parts, extents, slow, packed, device), Option(choice, parts))
+            (
+                tilings.estimate(choice, parts, extents, slows[choice.packed], packed, device),
+                Option(choice, parts),
+            )
             for choice in self.variants(device)
             if tilings.is_worthwhile(choice.candidate.tiling.method, extents)
-            for parts in choice.parts(extents[DEPTH])
             if not choice.packed or packed <= min(_MOST_PACKED_BYTES, device.max_allocation)
+            for parts in choice.parts(extents[DEPTH])
         ]
         return [option for _, option in sorted(costs, key=lambda cost: cost[0])]
 

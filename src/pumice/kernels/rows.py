@@ -8,6 +8,7 @@ be split over workgroups. With more, it is a softmax or a norm.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from operator import mul
 
 from pumice import lang as pl
 from pumice.core import algebra
@@ -35,8 +36,7 @@ Sweep = Callable[[Visit], None]
 
 _MOST_UNROLLED = 9
 _WIDEST = 32  # weights of 4 bits, in 16 bytes
-_MOST_ROWS = 4
-_FULL = 1024  # threads that keep a multiprocessor busy
+_THREADS, _NARROW_THREADS = 8192, 512  # for a multiprocessor, where rows are few
 _IN_FLIGHT = 4  # the vectors that a thread asks for at once, in a long row
 _SPLIT_STEPS = 16  # a part gives each thread at least this many steps
 
@@ -103,6 +103,10 @@ class Rows:
     def _is_plain(self) -> bool:
         return len(self.folds) == 1 and not self.element_writes
 
+    @property
+    def _is_narrow(self) -> bool:
+        return self.widths[ELEMENT] > 8
+
     def _teams(self, device: Features, length: int) -> Teams:
         most, (rows, steps), together = min(256, device.max_threads), self.steps, 1
         if self.axis == ROW:
@@ -112,12 +116,12 @@ class Rows:
             # A row that is passed over several times should stay in registers.
             lanes = min(_power_of_two(-(-length // 8)), 1024, device.max_threads)
             lanes = lanes if isinstance(steps, int) or length > 8192 else most
-        elif isinstance(rows, int) and isinstance(steps, int) and 32 < steps <= 4096:
-            # Narrow weights take longer to decode than to read, so rows share the other operand.
-            is_narrow = self.widths[ELEMENT] > 8 and rows % _MOST_ROWS == 0
-            together = _MOST_ROWS if is_narrow else 1
-            filling = _power_of_two(-(-device.multiprocessors * _FULL * together // rows))
-            lanes = max(32, min(filling, most, _power_of_two(steps + 1) // 2))
+        elif self._is_plain and isinstance(rows, int) and isinstance(steps, int) and steps > 32:
+            # Narrow weights take longer to decode than to read, so two rows share the vector.
+            together = 2 if self._is_narrow and rows % 2 == 0 else 1
+            wanted = device.multiprocessors * (_NARROW_THREADS if together > 1 else _THREADS)
+            lanes = min(_power_of_two(-(-wanted // rows)), _power_of_two(steps + 1) // 4, most)
+            lanes = most if steps > 4096 else max(32, lanes)
         elif length > 1024:
             lanes = most
         else:
@@ -188,23 +192,40 @@ class Rows:
                     position = (team * teams.rows + number, start + turn * pl.size(stride))
                     visit(number, Span(position, self.axis, width, edges))
 
+    def _factors(self, step: int) -> list[int]:
+        call = self.formula.steps[step]
+        return (
+            list(call.operands)
+            if isinstance(call, Call) and call.function == "multiply"
+            else [step]
+        )
+
+    def _joins(self, fold: Fold, lanes: Lanes) -> list[Callable[[Value], Value]]:
+        """What takes a running total past each of `lanes`, or past all of them at once."""
+        if fold.function != "add" or len(pair := self._factors(fold.value)) == 1:
+            combine = FUNCTIONS[fold.function]
+            return [partial(combine, x) for x in lanes.values_or(fold.value, fold.identity)]
+        if self._is_narrow and len(three := [x for y in pair for x in self._factors(y)]) == 3:
+            for scale in filter(lanes.is_uniform, three):  # that of a block multiplies its sum
+                three.remove(scale)
+                first, *rest = zip(*(lanes.values_or(x, 0) for x in three), strict=True)
+                total = reduce(lambda total, two: pl.fma(two[0], two[1], total), rest, mul(*first))
+                return [partial(pl.fma, lanes.values_or(scale, 0)[0], total)]
+        operands = zip(*(lanes.values_or(x, 0) for x in pair), strict=True)
+        return [partial(pl.fma, a, b) for a, b in operands]
+
     def _fold(
         self, teams: Teams, fold: Fold, sweep: Sweep, results: Sequence[Sequence[Value]]
     ) -> list[Value]:
         """The total of each lane's row, or of each of a team's several rows."""
         combine, width = FUNCTIONS[fold.function], self.widths[self.axis]
         chains = width if teams.rows == 1 else 1
-        running, step = pl.local(fold.dtype, teams.rows * chains), self.formula.steps[fold.value]
+        running = pl.local(fold.dtype, teams.rows * chains)
         for chain in range(running.length):
             running[chain] = fold.identity
 
         def visit(row: int, span: Span) -> None:
-            lanes = Lanes(self.formula, span, results)
-            if fold.function == "add" and isinstance(step, Call) and step.function == "multiply":
-                pairs = zip(*(lanes.values_or(x, 0) for x in step.operands), strict=True)
-                joins = [partial(pl.fma, a, b) for a, b in pairs]
-            else:
-                joins = [partial(combine, x) for x in lanes.values_or(fold.value, fold.identity)]
+            joins = self._joins(fold, Lanes(self.formula, span, results))
             for lane, join in enumerate(joins):
                 running[row + lane % chains] = join(running[row + lane % chains])
 

@@ -46,9 +46,10 @@ _CANDIDATES = (
     Candidate(Tiling(_REGISTERS, 32, 64, 32, 128, 4, 4), 55, 1310, 3, 4, splits=True),
 )
 _DISPATCH_CLOCKS = 4500  # one more, and its barrier
-_PARKING, _PACKING = 0.12, 0.25  # clocks of one multiprocessor, for a partial sum and for a byte
-_SLOW_OPERAND = {_REGISTERS: 0.1, _HALVES: 0.7, _PIECES: 0.4}  # what each adds to a slab's time
+_PARKING, _PACKING = 0.5, 0.25  # clocks of one multiprocessor, for a partial sum and for a byte
+_SLOW_OPERAND = {_REGISTERS: 0.2, _HALVES: 0.7, _PIECES: 0.4}  # what each adds to a slab's time
 _LEAST_IN_PIECES = 1 << 22
+_SPLIT_MARGIN = 1.05  # the last of many waves costs less than `estimate` says
 _PARTS = (2, 3, 4, 6, 8, 16)
 
 
@@ -162,7 +163,7 @@ def estimate(
 ) -> float:
     """The clocks that a product of (batch, rows, columns, depth) takes.
 
-    `slow` operands are not plain, and packing them writes `packed` bytes.
+    It reads `slow` operands that are not plain, after packing others into `packed` bytes.
     """
     batch, rows, columns, depth = sizes
     candidate, tiling, cores = choice.candidate, choice.candidate.tiling, device.multiprocessors
@@ -170,10 +171,11 @@ def estimate(
     turns = -(-tiles * parts // cores)
     busy = turns * tiling.rows * tiling.columns * tiling.depth / candidate.rate
     slab = math.hypot(busy, -(-turns // candidate.resident) * candidate.latency)
-    slowness = 1 if choice.packed else 1 + slow * _SLOW_OPERAND[tiling.method]
+    slowness = 1 + slow * _SLOW_OPERAND[tiling.method]
     clocks = (
         -(-depth // (tiling.depth * parts)) * slowness + candidate.fixed / tiling.depth
     ) * slab
     if choice.split:
-        return clocks + _DISPATCH_CLOCKS + _PARKING * parts * batch * rows * columns / cores
+        parked = parts * batch * rows * columns
+        return clocks * _SPLIT_MARGIN + _DISPATCH_CLOCKS + _PARKING * parked / cores
     return clocks + choice.packed * (_DISPATCH_CLOCKS + _PACKING * packed / cores)

@@ -207,7 +207,7 @@ class SubgroupSum:
         strips, turns = self._tiling.part_columns // self._strip, self._turns(width)
         for i in unrolled(self._down * strips):
             self._post(i // strips, i % strips)
-            for turn in rolled(0, turns):
+            for turn in rolled(0, turns):  # unrolled, GELU outgrows the instruction cache
                 write(*self._take(i // strips, i % strips, turn, width))
 
     def shares(self) -> list[Share]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -51,7 +52,7 @@ class Model:
 
 def load(source: str | os.PathLike[str] | bytes) -> Model:
     if isinstance(source, bytes | bytearray | memoryview):
-        name, folder, data = "the model", None, bytes(source)
+        name, folder, data = "the model", None, memoryview(bytes(source))
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
         name, folder, data = printable(str(path)), path.parent, _read(path)
@@ -85,10 +86,10 @@ def _metadata(proto: onnx.ModelProto) -> Metadata:
     )
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> memoryview:
     try:
         if path.stat().st_size < _LARGEST_FILE:
-            return path.read_bytes()
+            return np.fromfile(path, np.uint8).data  # NumPy asks for huge pages, which fill sooner
     except FileNotFoundError:
         raise MissingFileError(f"the model file {str(path)!r} does not exist") from None
     except (OSError, ValueError) as error:
@@ -97,13 +98,13 @@ def _read(path: Path) -> bytes:
     raise ModelError(f"{str(path)!r} is not an ONNX file: those are under 2 GiB")
 
 
-def _parse(name: str, data: bytes) -> onnx.ModelProto:
-    if data.startswith(_LFS_POINTER):
+def _parse(name: str, data: memoryview) -> onnx.ModelProto:
+    if data[: len(_LFS_POINTER)] == _LFS_POINTER:
         raise ModelError(f"{name} is a Git LFS pointer, not the model itself: run `git lfs pull`")
     if not data:
         raise ModelError(f"{name} is empty")
     try:
-        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
     except (DecodeError, UnicodeDecodeError):
         proto = onnx.ModelProto()
     if not proto.graph.output or not proto.opset_import:

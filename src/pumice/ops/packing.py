@@ -3,9 +3,9 @@
 from functools import reduce
 from operator import or_
 
-from pumice.core.dtypes import INT32, UINT32
+from pumice.core.dtypes import FLOAT32, INT32, UINT32
 from pumice.graph.value import Operand, Value, constant, elementwise, reshape
-from pumice.ops.arithmetic import convert
+from pumice.ops.arithmetic import bitcast, convert, keep
 from pumice.ops.shaping import pad, slice_axis
 
 
@@ -23,6 +23,19 @@ def pack(fields: Value, bits: int) -> Value:
     fields = pad(fields & (2**bits - 1), [(0, 0)] * axis + [(0, -fields.shape[axis] % count)])
     columns = (slice_axis(fields, axis, i, fields.shape[axis], count) for i in range(count))
     return reduce(or_, (shift_left(convert(x, UINT32), i * bits) for i, x in enumerate(columns)))
+
+
+def unpack_less(words: Value, bits: int, zero: Operand) -> Value:
+    """Unsigned fields of uint32 [..., 1, 1] less a whole `zero`, as float32 [..., 2, fields].
+
+    A field that is masked where it lies, under the right exponent, is a float: itself plus a power
+    of two. That takes half the instructions of shifting and converting it.
+    """
+    starts = range(0, 16, bits)
+    halves = shift_right(words, constant([[0], [16]], UINT32))
+    masks = constant([2**bits - 1 << start for start in starts], UINT32)
+    powers = keep(constant([2.0 ** (23 - start) for start in starts], FLOAT32))
+    return bitcast(halves & masks | bitcast(powers, UINT32), FLOAT32) - (powers + zero)
 
 
 def unpack(words: Value, bits: int) -> Value:

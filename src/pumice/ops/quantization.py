@@ -4,11 +4,11 @@ from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size
-from pumice.graph.value import SMALL, Value, broadcast_to, constant, elementwise, permute
+from pumice.graph.value import SMALL, Value, broadcast_to, constant, elementwise, permute, reshape
 from pumice.ops import narrow
 from pumice.ops.arithmetic import bitcast, cast, convert, equal, keep, maximum, minimum, where
 from pumice.ops.indexing import take
-from pumice.ops.packing import pack, unpack
+from pumice.ops.packing import pack, unpack, unpack_less
 from pumice.ops.rearranging import repeat
 from pumice.ops.reduction import reduce
 from pumice.ops.shaping import expand_dims, slice_axis
@@ -63,6 +63,21 @@ def widen_packed(data: Value, bits: int, length: Size, rows: Value | None = None
         return widen(slice_axis(data, data.ndim - 1, 0, length), rows)
     # One load of a word serves all the neighbours that a thread takes.
     return _fields(pack(data, 8) if _is_weight(data) else data, bits, length, rows)
+
+
+def dequantize_blocks(data: Value, bits: int, scale: Value, zero: Value | None) -> Value | None:
+    """Weights of bytes [n, blocks, bytes] with an integer `zero` and a `scale` for each block.
+
+    This is `dequantize`, faster, where it applies. `zero` is the middle code unless it is given.
+    """
+    count, blocks, length = data.shape
+    if bits >= 8 or length % 4 or not _is_weight(data):
+        return None
+    shape = (count, blocks, 1, 1, 1)
+    middle = 2.0 ** (bits - 1) if zero is None else convert(reshape(zero, shape), FLOAT32)
+    codes = unpack_less(keep(expand_dims(pack(data, 8), [-2, -1])), bits, middle)
+    weights = convert(codes, scale.dtype) * _kept(reshape(scale, shape))
+    return reshape(weights, (count, blocks * length * 8 // bits))
 
 
 def _fields(words: Value, bits: int, length: Size, rows: Value | None) -> Value:

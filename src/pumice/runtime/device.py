@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import IntEnum, auto
@@ -13,6 +13,9 @@ from pumice.core.features import Features
 from pumice.ir.kernel import Kernel, Signature
 
 Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "software", "cpu"]
+
+LEAST_PULLED = 4 << 20
+"""The bytes from which `pull` repays its calls to the driver."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,9 @@ class Device(Protocol):
     def upload(self, array: NDArray) -> Buffer:
         """A new buffer on the device, holding `array` in row-major order."""
 
+    def pull(self, array: NDArray) -> Buffer | None:
+        """As `upload`, if the device can fetch it from where it lies sooner than it is copied."""
+
     def download(self, buffer: Buffer) -> NDArray:
         """A copy of its bytes."""
 
@@ -132,5 +138,8 @@ class Device(Protocol):
 
         Long work is cut into several submits, between which Ctrl-C takes effect.
         """
+
+    def run(self, levels: Iterable[Level]) -> None:
+        """Run them once. The first start while later ones are still being made."""
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch: ...

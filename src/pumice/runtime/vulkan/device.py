@@ -1,6 +1,6 @@
 """The `Device` interface on Vulkan."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -28,10 +28,10 @@ from pumice.runtime.vulkan.memory import Heap
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.pipelines import Pipelines
 from pumice.runtime.vulkan.queue import Queue
-from pumice.runtime.vulkan.recording import Recorder, VulkanRecording
+from pumice.runtime.vulkan.recording import Recorder, VulkanRecording, stream
 from pumice.runtime.vulkan.stopwatch import VulkanStopwatch
 
-_STAGING_BYTES = 8 << 20
+_STAGING_BYTES = 4 << 20  # several threads may upload, and still share one slab
 
 
 class VulkanDevice:
@@ -61,6 +61,18 @@ class VulkanDevice:
         self.require()
         return self._heaps[Place.HOST].share(size)
 
+    def pull(self, array: NDArray) -> Buffer | None:
+        self.require()
+        if not self._physical.pins_quickly or array.nbytes > self.features.max_allocation:
+            return None
+        buffer = self.allocate(array.nbytes, Place.DEVICE)
+        with self._heaps[Place.HOST].pinned(array) as source:
+            if source is None:
+                return None
+            self.run([[Copy(source, Region(buffer, 0, array.nbytes, 1))]])
+        count(bytes_uploaded=array.nbytes)
+        return buffer
+
     def upload(self, array: NDArray) -> Buffer:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         buffer = self.allocate(data.size, Place.DEVICE)
@@ -74,7 +86,7 @@ class VulkanDevice:
             part = data[start : start + _STAGING_BYTES]
             workers.copy(staging.host[: part.size], part)
             copy = Copy(Region(staging, 0, part.size, 0), Region(buffer, start, part.size, 1))
-            self.record([[copy]]).run()
+            self.run([[copy]])
         return buffer
 
     def download(self, buffer: Buffer) -> NDArray:
@@ -89,7 +101,7 @@ class VulkanDevice:
         for start in range(0, data.size, _STAGING_BYTES):
             part = data[start : start + _STAGING_BYTES]
             copy = Copy(Region(buffer, start, part.size, 0), Region(staging, 0, part.size, 1))
-            self.record([[copy]]).run()
+            self.run([[copy]])
             workers.copy(part, staging.host[: part.size])
         return data
 
@@ -103,6 +115,10 @@ class VulkanDevice:
     def record(self, levels: Sequence[Level]) -> Recording:
         self.require()
         return VulkanRecording(self._recorder, levels, self.features.multiprocessors)
+
+    def run(self, levels: Iterable[Level]) -> None:
+        self.require()
+        stream(self._recorder, levels, self.features.multiprocessors)
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:
         self.require()

@@ -1,8 +1,12 @@
 """Slabs of Vulkan memory, each under one buffer with a device address."""
 
 import itertools
+import mmap
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +16,7 @@ from pumice.core.dtypes import NDArray
 from pumice.core.errors import DeviceError, OutOfMemoryError
 from pumice.core.text import format_bytes
 from pumice.runtime.allocator import Pool
-from pumice.runtime.device import Buffer, Place
+from pumice.runtime.device import Buffer, Place, Region
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
@@ -89,6 +93,28 @@ class Heap:
         buffer = self._carve(slab, 0, size)
         weakref.finalize(buffer, self._unshare, slab, size).atexit = False
         return buffer
+
+    @contextmanager
+    def pinned(self, array: NDArray) -> Iterator[Region | None]:
+        """`array` as the device can read it meanwhile, if it lies in order in NumPy's own memory.
+
+        Pinning counts as writing, which the pages of a mapped file would feel.
+        """
+        owner, slab = array if array.base is None else array.base, None
+        start = array.ctypes.data % mmap.PAGESIZE
+        length = -(-(start + array.nbytes) // mmap.PAGESIZE) * mmap.PAGESIZE
+        if isinstance(owner, np.ndarray) and owner.flags.owndata and array.flags.c_contiguous:
+            pages = ffi.buffer(ffi.cast("char*", array.ctypes.data - start), length)
+            with suppress(MemoryError, DeviceError):
+                slab = self._create(length, np.frombuffer(pages, np.uint8))
+        try:
+            yield Region(self._carve(slab, 0, length), start, array.nbytes, 0) if slab else None
+        finally:
+            if slab:  # unpinning takes as long again, and the array must outlive it
+                self._queue.chores.append(partial(self._unpin, slab, array))
+
+    def _unpin(self, slab: _Slab, array: NDArray) -> None:
+        self._destroy(slab)
 
     def _unshare(self, slab: _Slab, size: int) -> None:
         count(device_bytes=-size)

@@ -1,5 +1,7 @@
 """Asks a driver what its device can do."""
 
+import mmap
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -76,6 +78,8 @@ _POOR_MATRICES: dict[int, Callable[[dict[str, Any]], bool]] = {
     vk.VK_DRIVER_ID_AMD_PROPRIETARY: _before_rdna3,
     vk.VK_DRIVER_ID_AMD_OPEN_SOURCE: _before_rdna3,
 }
+# Those on which, under Linux, pinning an array's pages is known to take less than copying them.
+_QUICK_TO_PIN = {vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY, vk.VK_DRIVER_ID_MESA_LLVMPIPE}
 
 
 class PhysicalDevice:
@@ -171,6 +175,11 @@ class PhysicalDevice:
         tied = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
         offered = all(self.properties[f"shaderRoundingModeRTEFloat{bits}"] for bits in widths)
         return offered and self.properties["roundingModeIndependence"] != tied
+
+    @property
+    def pins_quickly(self) -> bool:
+        by_pages = self.properties.get("minImportedHostPointerAlignment") == mmap.PAGESIZE
+        return by_pages and sys.platform == "linux" and self.properties["driverID"] in _QUICK_TO_PIN
 
     @property
     def can_pin_subgroups(self) -> bool:

@@ -4,6 +4,9 @@ import atexit
 import os
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from pumice.core.errors import DeviceError
@@ -15,7 +18,8 @@ FORKED = (
     "a GPU cannot be used in a process that was forked after Pumice first looked for one; "
     'start workers with multiprocessing\'s "spawn" method'
 )
-_POLL_SECONDS = 0.002  # waking from a blocking wait costs about 30 µs
+_POLL_SECONDS = 0.002
+_LEAST_SLEEP = 500_000  # nanoseconds
 _FOREVER = 2**64 - 1
 
 
@@ -54,6 +58,8 @@ class Queue:
         self._queue = create(self.api.vkGetDeviceQueue, "VkQueue", self.device, self.family, 0)
         self._lock = threading.Lock()
         self._fences: list[Any] = []
+        self.chores: deque[Callable[[], None]] = deque()
+        """Done while the host next waits for the device."""
         self._process = os.getpid()
         self._closed = False
         atexit.register(self._close)
@@ -69,8 +75,17 @@ class Queue:
     def create(self, function: Any, ctype: str, info: Any) -> Any:
         return create(function, ctype, self.device, info, NULL)
 
-    def run(self, submit: Any) -> None:
-        """Submit and wait. Even when interrupted, it returns only once the device is done."""
+    def start(self, submit: Any) -> None:
+        """Submit, and leave the waiting to the next `run` or `drain`."""
+        with self._lock:
+            self.require()
+            check(self.api.vkQueueSubmit(self._queue, 1, submit, 0), "submitting work")
+
+    def run(self, submit: Any, expected: float = 0) -> None:
+        """Submit and wait. Even when interrupted, it returns only once the device is done.
+
+        Waking takes 30 to 300 µs, so it sleeps for most of the `expected` seconds, and then polls.
+        """
         self.require()
         api, device, fence = self.api, self.device, self._take_fence()
         try:
@@ -78,6 +93,12 @@ class Queue:
                 self.require()
                 check(api.vkResetFences(device, 1, fence), "resetting a fence")
                 check(api.vkQueueSubmit(self._queue, 1, submit, fence[0]), "submitting work")
+            waking = time.perf_counter() + expected - _POLL_SECONDS * 0.75
+            while self.chores:
+                with suppress(IndexError):  # another thread took it
+                    self.chores.popleft()()
+            if (nanoseconds := int((waking - time.perf_counter()) * 1e9)) > _LEAST_SLEEP:
+                check(api.vkWaitForFences(device, 1, fence, True, nanoseconds), "running kernels")
             deadline = time.perf_counter() + _POLL_SECONDS
             while (status := api.vkGetFenceStatus(device, fence[0])) == vk.VK_NOT_READY:
                 if time.perf_counter() > deadline:
@@ -85,7 +106,7 @@ class Queue:
                     check(api.vkWaitForFences(device, 1, fence, True, _FOREVER), "running kernels")
             check(status, "running kernels")
         except BaseException:  # also whatever a signal handler raises
-            self._drain()
+            self.drain()
             raise
         finally:
             self._fences.append(fence)
@@ -97,7 +118,7 @@ class Queue:
             info = Structures()("VkFenceCreateInfo")
             return ffi.new("VkFence[]", [self.create(self.api.vkCreateFence, "VkFence", info)])
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         with self._lock:
             self.api.vkQueueWaitIdle(self._queue)
 
@@ -106,4 +127,4 @@ class Queue:
         # takes it all back. But no kernel may still be writing to the process's memory.
         if self.is_usable:
             self._closed = True
-            self._drain()
+            self.drain()

@@ -2,8 +2,10 @@
 
 import struct
 import threading
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from pumice.core.counters import count
@@ -20,6 +22,7 @@ _DONE = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _ADDRESS = struct.Struct("Q")
 _WORK_OF_A_SUBMIT = 4 * 10**9  # for each multiprocessor: a fifth of a second on a slow one
+_STREAMED = 32  # levels in one submit
 _MOST_COMMANDS = 50_000
 
 
@@ -77,11 +80,26 @@ class VulkanRecording:
             submit.run()
 
 
+def stream(recorder: Recorder, levels: Iterable[Level], multiprocessors: int) -> None:
+    """Record and submit a few levels at a time, so that the device works meanwhile."""
+    pending, started = iter(levels), []
+    some = list(islice(pending, _STREAMED))
+    try:
+        while some:
+            parts, some = short_parts(some, multiprocessors), list(islice(pending, _STREAMED))
+            for part in parts:
+                started.append(submit := Submit(recorder, part))
+                (submit.start if some and len(parts) == 1 else submit.run)()
+    except BaseException:
+        recorder.queue.drain()  # or what is still running would lose its memory
+        raise
+
+
 class Submit:
     """`queries` is a pool that takes a timestamp before the first level, and after each."""
 
     def __init__(self, recorder: Recorder, levels: Sequence[Level], queries: int = 0) -> None:
-        self._queries = queries
+        self._queries, self._seconds = queries, 0.0
         self._recorder, self._queue = recorder, recorder.queue
         self._alive: set[Buffer] = set()
         self._barriers = max(0, len(levels) - 1)
@@ -97,8 +115,14 @@ class Submit:
         self._submit = new("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=buffers)
 
     def run(self) -> None:
-        self._queue.run(self._submit)
+        start = time.perf_counter()
+        self._queue.run(self._submit, self._seconds)
+        self._seconds = time.perf_counter() - start
         count(dispatches=self._dispatches, barriers=self._barriers)
+
+    def start(self) -> None:
+        self._queue.start(self._submit)
+        count(dispatches=self._dispatches, barriers=self._barriers + 1)
 
     def _record(self, levels: Sequence[Level], pipelines: dict[Program, Pipeline]) -> None:
         api, buffer, new = self._queue.api, self._buffer, Structures()

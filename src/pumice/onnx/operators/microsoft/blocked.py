@@ -10,7 +10,14 @@ from pumice.core.sizes import describe
 from pumice.onnx.registry import operator
 from pumice.ops import Value
 from pumice.ops.packing import shift_left, shift_right
-from pumice.ops.quantization import dequantize, over_blocks, pick_rows, widen, widen_packed
+from pumice.ops.quantization import (
+    dequantize,
+    dequantize_blocks,
+    over_blocks,
+    pick_rows,
+    widen,
+    widen_packed,
+)
 
 _FLOAT4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 _BNB_LEVELS = {
@@ -66,12 +73,17 @@ def matmul_n_bits(
     if b.is_empty:  # it stands for a projection that is left out
         y = ops.full((*a.shape[:-1], N), 0, a.dtype)
     else:
-        if zero is not None and zero.dtype == UINT8:
-            zero = ops.reshape(zero, (N, sizes.ceil_divide(blocks * bits, 8)))
-            zero = widen_packed(zero, bits, blocks)
-        zero = ops.constant(1 << bits - 1, a.dtype) if zero is None else along_depth(zero)
-        codes = widen_packed(ops.reshape(b, (N, blocks * block_size * bits // 8)), bits, K)
-        y = ops.matmul(a, ops.transpose(dequantize(codes, along_depth(scale), zero)))
+        if is_whole := zero is None or zero.dtype == UINT8:
+            packed = (N, sizes.ceil_divide(blocks * bits, 8))
+            zero = zero and widen_packed(ops.reshape(zero, packed), bits, blocks)
+        b, weights = ops.reshape(b, (N, blocks, block_size * bits // 8)), None
+        if is_whole and groups is None:
+            weights = dequantize_blocks(b, bits, scale, zero)
+        if weights is None:
+            zero = ops.constant(1 << bits - 1, a.dtype) if zero is None else along_depth(zero)
+            codes = widen_packed(ops.reshape(b, (N, blocks * b.shape[2])), bits, K)
+            weights = dequantize(codes, along_depth(scale), zero)
+        y = ops.matmul(a, ops.transpose(ops.slice_axis(weights, 1, 0, K)))
     return y if bias is None else y + ops.broadcast_to(bias, y.shape)
 
 
