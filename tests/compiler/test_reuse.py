@@ -101,3 +101,10 @@ def test_a_new_shape_runs_while_it_is_recorded():
             feed = {"x0": normal(rows, 5) * 9}
             assert_close(*session.run(None, feed), *reference(source, feed))
     assert started.call_count == 2 * 2  # the third and fourth shapes, each in three submits
+
+
+def test_a_small_result_keeps_no_large_memory_alive():
+    outer = Compiled(lambda x: ops.expand_dims(x, [1]) * x, "gpu", symbolic=True)
+    results = [outer(normal(count)) for count in (3, 4, 1000, 5, 6)]
+    assert [result.base is None for result in results] == [True, True, False, True, True]
+    assert_close(results[-1], np.outer(normal(6), normal(6)))

@@ -1,4 +1,5 @@
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -246,3 +247,12 @@ def test_sequences_are_lists_and_an_optional_may_be_left_out():
     assert loaded.run(None, {"xs": [normal(3)], "extra": normal(2)}) == [[], True]
     with pytest.raises(pumice.InputError, match="'xs' must be a list of float32"):
         loaded.run(None, {"xs": normal(3)})
+
+
+def test_a_model_from_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, model("(float[2] x) => (float[2] y) { y = Neg(x) }"))
+    os.close(writer)
+    loaded = pumice.InferenceSession(f"/dev/fd/{reader}", device="cpu")
+    os.close(reader)
+    assert loaded.run(None, {"x": [1, -2]})[0].tolist() == [-1, 2]

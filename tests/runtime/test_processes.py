@@ -156,5 +156,10 @@ def test_a_large_result_is_each_process_s_own_after_a_fork():
         print(*np.unique(run(2)), flush=True)
         os.write(go, b"!")
         assert os.waitpid(child, 0)[1] == 0
+        held = pumice.stats()["device_bytes"]
+        for _ in range(3):
+            os.waitpid(os.fork() or os._exit(0), 0)
+            run(3)
+        assert pumice.stats()["device_bytes"] == held
     """)
     assert done.stdout.split()[-2:] == ["4.0", "2.0"]

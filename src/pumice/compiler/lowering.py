@@ -10,6 +10,7 @@ from pumice import ops
 from pumice.compiler.formulas import Flag, FormulaWriter, Position, Tensor
 from pumice.compiler.fusion import THIN, Group, base
 from pumice.compiler.storage import Storage
+from pumice.compiler.transposes import transposed
 from pumice.core import algebra, dtypes, sizes
 from pumice.core.algebra import Index, Term, ravel, unravel
 from pumice.core.dtypes import FLOAT32, INT32
@@ -27,8 +28,6 @@ from pumice.kernels.scan import Scan
 from pumice.kernels.sort import Sort
 from pumice.kernels.template import Template
 from pumice.lang.tiles import Method
-
-_LEAST_TRANSPOSED = 16  # with shorter lines, neighbouring threads share cache lines anyway
 
 
 @dataclass(frozen=True)
@@ -101,18 +100,6 @@ def _rows_of(x: Value, axes: Sequence[int]) -> tuple[list[Index], Term, Position
     return domain, row, tuple(outer + inner for outer, inner in parts)
 
 
-def _across(axes: Sequence[int], shape: Sequence[Term]) -> tuple[Term, ...]:
-    """The sizes before, of and after the axes that were last before a permutation to `shape`."""
-    moved = [(axis, size) for axis, size in zip(axes, shape, strict=True) if size != 1]
-    order = sorted(axis for axis, _ in moved)
-    ranks, extents = [order.index(axis) for axis, _ in moved], [size for _, size in moved]
-    start = stop = ranks.index(len(ranks) - 1)
-    while start and ranks[start - 1] == ranks[start] - 1:
-        start -= 1
-    parts = (extents[:start], extents[start : stop + 1], extents[stop + 1 :])
-    return tuple(map(algebra.product, parts))
-
-
 class _Lowering:
     def __init__(
         self, group: Group, home: Mapping[Value, Group], storage: Storage, needed: set[Value]
@@ -147,28 +134,12 @@ class _Lowering:
     def _map(self, source: Value) -> Map:
         shape = terms(source.shape)
         domain, (element,) = _axes(element=algebra.product(shape))
-        if extents := self._transposed(source):
+        if extents := transposed(source, self.group, self.home):
             domain, position = _axes(outer=extents[0], line=extents[1], element=extents[2])
             element = ravel(position, extents)
         self.steps[self.group.anchor] = self.writer.load(source, unravel(element, shape))
         writes = self._members(lambda _: element)
         return Map(self.writer.finish(domain), tuple(writes.values()))
-
-    def _transposed(self, source: Value) -> tuple[Term, ...] | None:
-        """(outer, lines, length), if `source` reads a tensor whose neighbours lie across lines."""
-        pending = [source, *(x for member in self.group.members for x in member.inputs)]
-        for value in pending:
-            value = base(value)
-            if value.folds or self.home.get(value, self.group) is not self.group:
-                continue
-            if isinstance(value.primitive, p.Elementwise | p.Cast):
-                pending += () if value in self.home else value.inputs
-            elif isinstance(value.primitive, p.Permute):
-                extents = _across(value.primitive.axes, terms(value.shape))
-                is_long = not any(algebra.is_below(n, _LEAST_TRANSPOSED) for n in extents[1:])
-                if is_long and algebra.product(extents) == algebra.product(terms(source.shape)):
-                    return extents
-        return None
 
     def _scatter(self, anchor: Value, axis: int) -> Map:
         _, updates, chosen, *indices = anchor.inputs

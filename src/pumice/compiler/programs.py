@@ -6,7 +6,6 @@ under all that went into the kernels, our own source included.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache as once
 from pathlib import Path
 from typing import Any, cast
 
@@ -40,9 +39,19 @@ _ATOMS = (algebra.Symbol, algebra.Quotient, algebra.Remainder)
 _STORED = (Recipe, Signature, Scratch, Scalar, Expr, *_ATOMS)
 
 
+def _source() -> str | None:
+    """Its digest. A frozen program has none, and so gets no cache."""
+    root = Path(__file__).parents[1]
+    files = sorted(path for folder in _SOURCES for path in (root / folder).rglob("*.py"))
+    return cache.digest(b"".join(path.read_bytes() for path in files)) if files else None
+
+
+_SOURCE = _source()  # now, since an upgrade may replace the files while this process runs
+
+
 def compiled(device: Device, features: Features, template: Template, variant: Hashable) -> Kernels:
-    key = " ".join([_source(), device.target, *map(digest, (features, template, variant))]).encode()
-    if (stored := cache.read(_FOLDER, key)) is not None:
+    key = str([_SOURCE, device.target, *map(digest, (features, template, variant))]).encode()
+    if _SOURCE and (stored := cache.read(_FOLDER, key)):
         entries = restore(stored, _STORED)
         return [(recipe, device.load(kernel, code, features)) for recipe, kernel, code in entries]
     kernels = []
@@ -51,12 +60,6 @@ def compiled(device: Device, features: Features, template: Template, variant: Ha
         program = device.compile(launch.traced.kernel, features)
         kernels.append((Recipe(launch.groups, launch.times, *keys), program))
     entries = tuple((recipe, program.kernel, program.code) for recipe, program in kernels)
-    cache.write(_FOLDER, key, dump(entries))
+    if _SOURCE:
+        cache.write(_FOLDER, key, dump(entries))
     return kernels
-
-
-@once
-def _source() -> str:
-    root = Path(__file__).parents[1]
-    files = sorted(path for folder in _SOURCES for path in (root / folder).rglob("*.py*"))
-    return cache.digest(b"".join(f.read_bytes() for f in files if "__pycache__" not in f.parts))

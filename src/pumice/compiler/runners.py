@@ -8,12 +8,13 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
+from pumice.compiler.arena import RESULTS, Block
 from pumice.compiler.formulas import Tensor
 from pumice.compiler.fusion import base
 from pumice.compiler.options import Options
 from pumice.compiler.plan import Plan
 from pumice.compiler.report import Report, report_cpu, report_gpu
-from pumice.compiler.schedule import RESULTS, Block, Schedule
+from pumice.compiler.schedule import Schedule
 from pumice.compiler.segments import Segment, Shaped
 from pumice.compiler.workspaces import Replay, Workspace
 from pumice.core import dtypes
@@ -124,7 +125,7 @@ class GpuRunner:
                 # Where sizes vary, most shapes never return, and a recording would be wasted.
                 is_fleeting = workspace.add(key, replay) and replay.schedule.is_roomy
             blocks, given = workspace.blocks, {}
-            if RESULTS in replay.schedule.arena.blocks and (gift := workspace.gift()):
+            if gift := workspace.gift(replay):
                 blocks, given = {**blocks, RESULTS: gift[0]}, replay.schedule.results_in(gift[1])
             buffers = self._submit(replay, shaped, memories, blocks, is_fleeting)
             return self._results(replay, shaped, data, buffers, given, resident)
@@ -179,9 +180,7 @@ class GpuRunner:
             buffers[tensor] = self.device.allocate(schedule.lengths[tensor], Place.DEVICE)
 
         def levels() -> Iterator[Level]:
-            # A recording keeps its buffers alive, so it gets copies that own nothing.
-            loans = {n: Buffer(x.size, x.place, x.handle, x.host) for n, x in buffers.items()}
-            return schedule.commands(blocks, loans)
+            return schedule.commands(blocks, {n: x.borrowed() for n, x in buffers.items()})
 
         for position, target in replay.inputs.items():
             workers.copy(target, cast(NDArray, memories[position]))

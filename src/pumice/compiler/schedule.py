@@ -7,25 +7,19 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple, cast
 
+from pumice.compiler.arena import RESULTS, Arena, Block
 from pumice.compiler.calls import Call, Chosen, dispatch
 from pumice.compiler.lowering import Loop, Step
 from pumice.compiler.plan import Plan
 from pumice.core import algebra
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import UnsupportedError
-from pumice.core.ranges import Ranges, aligned
 from pumice.core.sizes import Bindings, term
 from pumice.graph.value import Value
 from pumice.kernels.baking import symbols
 from pumice.kernels.template import Scratch
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Region
 
-Block = tuple[Place, int]
-RESULTS: Block = (Place.HOST, -1)
-"""The block of the large outputs. The caller may get it as it is, so it holds nothing else."""
-
-_BLOCK_BYTES = 1 << 30
-_GIVEN_BYTES = range(512 << 10, 256 << 20)  # of one result, and of all
 _MOST_ROOMY_BYTES = 8 << 20
 _MOST_STEPS = 1_000_000
 
@@ -56,40 +50,6 @@ class _Sized(NamedTuple):
 
     choices: dict[int, Chosen]
     tensors: list[int]
-
-
-class Arena:
-    """Lays tensors out in blocks, since a driver caps the size of one allocation."""
-
-    def __init__(self, lengths: Sequence[int], largest: int) -> None:
-        self._lengths, self._largest = lengths, min(largest, _BLOCK_BYTES)
-        self._ranges: dict[Block, Ranges] = {}
-        self.spots: dict[int, tuple[Block, int]] = {}
-        self.blocks: dict[Block, int] = {}
-        """The bytes that each block needs."""
-
-    def place(self, tensor: int, place: Place) -> None:
-        length, number = aligned(self._lengths[tensor]), 0
-        while True:
-            block = (place, number)
-            if block not in self._ranges:
-                self._ranges[block] = Ranges(max(self._largest, length))
-            if (offset := self._ranges[block].take(length)) is not None:
-                break
-            number += 1
-        self.spots[tensor] = block, offset
-        self.blocks[block] = max(self.blocks.get(block, 0), offset + length)
-
-    def place_result(self, tensor: int) -> None:
-        length, offset = self._lengths[tensor], self.blocks.get(RESULTS, 0)
-        if length in _GIVEN_BYTES and offset + length in _GIVEN_BYTES:
-            self.spots[tensor], self.blocks[RESULTS] = (RESULTS, offset), offset + aligned(length)
-        else:
-            self.place(tensor, Place.HOST)
-
-    def release(self, tensor: int) -> None:
-        block, offset = self.spots[tensor]
-        self._ranges[block].give_back(offset, self._lengths[tensor])
 
 
 def _count_steps(plan: Plan, bindings: Bindings) -> int:

@@ -5,11 +5,11 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from pumice.compiler.schedule import RESULTS, Block, Schedule
+from pumice.compiler.arena import LEAST_GIVEN, RESULTS, Block
+from pumice.compiler.schedule import Schedule
 from pumice.compiler.segments import Shaped
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
@@ -20,8 +20,10 @@ Key = tuple[Shaped, Hashable, Hashable]
 """A shape, the inputs that are on the device, and the outputs that stay there."""
 
 _MOST_REPLAYS = 512
+_MOST_PLANS = 128  # a replay keeps its plan alive, with the constants of that
 _MOST_LEVELS = 100_000  # of all replays, at a few kilobytes each
 _MOST_GIFTS = 3
+_MOST_SPARE = 4  # results keep no more than this many times their own size alive
 
 
 @dataclass(frozen=True)
@@ -59,46 +61,41 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_parent=_gifts.clear)
 
 
-def _forget_oldest(recent: dict[Any, Any]) -> None:
-    if len(recent) > _MOST_REPLAYS:
-        del recent[next(iter(recent))]
-
-
-def _family(key: Key) -> Hashable:
-    return key[0].segment, *key[1:]
-
-
 class Workspace:
     def __init__(self, device: Device) -> None:
         self._device, self._gifts = device, list[_Gift]()
         self._can_give = True
         self.blocks: dict[Block, Buffer] = {}
         self._replays: OrderedDict[Key, Replay] = OrderedDict()
-        self._latest: dict[Hashable, Key] = {}
-        self._seen: dict[Key, None] = {}
+        self._seen: weakref.WeakSet[Shaped] = weakref.WeakSet()
 
     def find(self, key: Key) -> Replay | None:
         if (replay := self._replays.get(key)) is not None:
             self._replays.move_to_end(key)
         return replay
 
+    def _last(self, key: Key) -> Key | None:
+        """The one used last for the same work, at another shape."""
+        others = (x for x in reversed(self._replays) if x[0].segment is key[0].segment)
+        return next((other for other in others if other[1:] == key[1:]), None)
+
     def latest(self, key: Key) -> Schedule | None:
-        """The last that was made for the same work at another shape."""
-        last = self._latest.get(_family(key))
-        return self._replays[last].schedule if last and last in self._replays else None
+        return self._replays[last].schedule if (last := self._last(key)) else None
 
     def add(self, key: Key, replay: Replay) -> bool:
         """Returns whether its shape is new. One that came only once makes way for the next."""
-        replays, last = self._replays, self._latest.pop(_family(key), None)
-        if last and last in replays and not replays[last].recordings:
+        replays = self._replays
+        if (last := self._last(key)) and not replays[last].recordings:
             del replays[last]
-        replays[key], self._latest[_family(key)] = replay, key
-        levels = sum(len(x.schedule.levels) for x in replays.values())
-        while len(replays) > _MOST_REPLAYS or (levels > _MOST_LEVELS and len(replays) > 1):
-            levels -= len(replays.popitem(last=False)[1].schedule.levels)
-        is_new, self._seen[key] = key not in self._seen, None
-        for recent in (self._seen, self._latest):
-            _forget_oldest(recent)
+        replays[key] = replay
+        while len(replays) > 1 and (
+            len(replays) > _MOST_REPLAYS
+            or len({x.schedule.plan for x in replays.values()}) > _MOST_PLANS
+            or sum(len(x.schedule.levels) for x in replays.values()) > _MOST_LEVELS
+        ):
+            replays.popitem(last=False)
+        is_new = key[0] not in self._seen
+        self._seen.add(key[0])
         return is_new
 
     def reserve(self, needs: dict[Block, int]) -> None:
@@ -116,12 +113,14 @@ class Workspace:
                 except OutOfMemoryError:
                     self.blocks[block] = device.allocate(size, place)
 
-    def gift(self) -> tuple[Buffer, NDArray] | None:
+    def gift(self, replay: Replay) -> tuple[Buffer, NDArray] | None:
         """A stand-in for the block of results, and its bytes, which the caller may keep.
 
         There is none for a caller who keeps them all: copying is cheaper than new memory.
         """
-        size = self.blocks[RESULTS].size
+        size = self.blocks[RESULTS].size if RESULTS in replay.schedule.arena.blocks else 0
+        if not size or replay.downloaded < max(LEAST_GIVEN, size // _MOST_SPARE):
+            return None
         self._gifts = [x for x in self._gifts if x in _gifts and x.buffer.size >= size]
         gift = next((gift for gift in self._gifts if gift.is_free), None)
         if gift is None:
@@ -134,4 +133,4 @@ class Workspace:
         assert gift.buffer.host is not None
         whole = np.frombuffer(gift.buffer.host.data, np.uint8)  # the base of every view of it
         gift.given = weakref.ref(whole)
-        return gift.buffer, whole
+        return gift.buffer.borrowed(), whole

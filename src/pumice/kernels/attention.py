@@ -5,8 +5,6 @@ greatest score so far, and rescales its sums when that grows, so no score goes t
 the domain, rows are queries, columns are keys, and depth counts the features of both and of values.
 """
 
-import functools
-import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +18,8 @@ from pumice.core.algebra import ceil_divide
 from pumice.core.dtypes import FLOAT16, FLOAT32
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels import tilings
+from pumice.kernels import staging, tilings
+from pumice.kernels.blocks import Blocks, board_bytes, fitting
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.operands import BATCH, COLUMN, DEPTH, ROW, Operand
@@ -35,95 +34,14 @@ from pumice.kernels.template import (
 )
 from pumice.lang import maths, registers, subgroups
 from pumice.lang.frontend import rolled
-from pumice.lang.tiles import Method, Panel, Share, Slab, Sum, Tiling, fill_with_zeros
+from pumice.lang.tiles import Method, Panel, Share, Slab, Sum, fill_with_zeros
 from pumice.lang.value import Position, Value
 
 Where = tuple[Position, Position, Position]
 """The batch, the tile of queries, and a block or a part of the keys."""
 
-_MOST_DEPTH = 128
-_ON_MATRICES = ((4, 4), (4, 2), (2, 4), (2, 2))  # queries and keys, counted in matrices
-_ON_REGISTERS = ((64, 32), (16, 32))
 _LEAST_PART = 4  # blocks of keys
 _JOIN_THREADS = 128
-_TEAM = 8  # the threads that share a row, on registers
-
-
-@dataclass(frozen=True)
-class Blocks:
-    method: Method
-    queries: int
-    keys: int
-    depth: int
-    threads: int
-    split: bool = False
-    """Whether several workgroups share the keys, and a second kernel joins their sums."""
-
-    def __str__(self) -> str:
-        shape = f"{self.queries} queries by {self.keys} keys on {self.method.value}"
-        return shape + ", split" * self.split
-
-    def tiling(self, columns: int, depth: int, device: Features) -> Tiling:
-        if self.method is Method.REGISTERS or device.subgroup_matrix is None:
-            part = (registers.WIDTH, columns // _TEAM)
-        else:
-            part = (device.subgroup_matrix.rows, columns)
-        return Tiling(self.method, self.queries, columns, depth, self.threads, *part)
-
-    def slabs(self, along_depth: Sequence[bool]) -> list[Slab]:
-        """Those of the queries, the keys, the values and the weights."""
-        sizes = [(self.queries, self.depth), (self.keys, self.depth), (self.depth, self.keys)]
-        pairs = zip([*sizes, (self.queries, self.keys)], [*along_depth, True], strict=True)
-        return [Slab(*size, along) for size, along in pairs]
-
-
-def _on_matrices(device: Features, method: Method, depth: int) -> list[Blocks]:
-    shape = device.subgroup_matrix
-    if shape is None or method is Method.REGISTERS or not tilings.offers(device, method):
-        return []
-    unit = max(subgroups.least_strip(shape), shape.depth)
-    padded = -(-depth // unit) * unit
-    return [
-        Blocks(method, down * shape.rows, across * unit, padded, down * shape.threads)
-        for down, across in _ON_MATRICES
-    ]
-
-
-def _on_registers(depth: int) -> list[Blocks]:
-    unit = _TEAM * registers.WIDTH
-    padded = -(-depth // unit) * unit
-    return [
-        Blocks(Method.REGISTERS, queries, keys, padded, queries // registers.WIDTH * _TEAM)
-        for queries, keys in _ON_REGISTERS
-    ]
-
-
-def _board_bytes(blocks: Blocks, device: Features) -> int:
-    if blocks.method is Method.REGISTERS or (shape := device.subgroup_matrix) is None:
-        return 0
-    return subgroups.board_bytes(blocks.threads, subgroups.least_strip(shape), shape)
-
-
-def _fits(blocks: Blocks, along_depth: Sequence[bool], weighing: Method, device: Features) -> bool:
-    methods = [
-        *[blocks.method] * 3,
-        blocks.method if blocks.method is Method.REGISTERS else weighing,
-    ]
-    panels = sum(map(tilings.panel_bytes, blocks.slabs(along_depth), methods))
-    # Without shuffles, each reduction over a row's team takes a number for each thread.
-    reductions = 0 if device.subgroup_size >= _TEAM else 2 * registers.WIDTH * 4 * blocks.threads
-    needed = panels + _board_bytes(blocks, device) + reductions
-    return needed <= device.shared_bytes and blocks.threads <= device.max_threads
-
-
-@functools.cache
-def can_fuse(device: Features, depth: int, *, halves: bool) -> bool:
-    """Whether some blocks fit, however the operands lie. `halves` says that they are float16."""
-    found = [*_on_registers(depth), *_on_matrices(device, Method.HALVES, depth) * halves]
-    layouts = list(itertools.product((False, True), repeat=3))
-    return depth <= _MOST_DEPTH and any(
-        all(_fits(blocks, layout, Method.PIECES, device) for layout in layouts) for blocks in found
-    )
 
 
 class _Running(NamedTuple):
@@ -161,21 +79,13 @@ class Attention:
         return [operand.along_depth for operand in self._operands]
 
     def variants(self, device: Features) -> Sequence[Blocks]:
-        """For each number of queries, the most keys that fit."""
         depth = self.formula.extents[DEPTH]
         assert isinstance(depth, int)
-        matrices, exact = (
-            {
-                x.queries: x
-                for x in family[::-1]
-                if _fits(x, self._along_depth, self.weighing, device)
-            }
-            for family in (_on_matrices(device, self.method, depth), _on_registers(depth))
-        )
-        found = sorted((matrices or exact).values(), key=lambda blocks: -blocks.queries)
+        matrices, exact = fitting(device, self.method, self.weighing, depth, self._along_depth)
+        found = list(matrices or exact)
         if not algebra.is_below(self.formula.extents[COLUMN], 2 * _LEAST_PART * found[-1].keys):
             found.append(replace(found[-1], split=True))
-        return [*found, exact[min(exact)]] if found[0].method is Method.PIECES else found
+        return [*found, exact[-1]] if found[0].method is Method.PIECES else found
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         extents = [algebra.evaluate(extent, sizes) for extent in self.formula.extents]
@@ -210,11 +120,11 @@ class Attention:
             return [registers.RegisterPanel(slab, held) for slab in slabs], sums
 
         def panel(slab: Slab, own: Method) -> Panel:
-            shelf = subgroups.shelf(tilings.panel_bytes(slab, own))
-            kind = (tilings.piece_dtype(method), tilings.pieces(own))
+            shelf = subgroups.shelf(staging.panel_bytes(slab, own))
+            kind = (staging.piece_dtype(method), staging.pieces(own))
             return subgroups.MatrixPanel(slab, *kind, shelf)
 
-        board = subgroups.shelf(_board_bytes(blocks, device))
+        board = subgroups.shelf(board_bytes(blocks, device))
         panels = list(map(panel, slabs, [method, method, method, self.weighing]))
         return panels, [subgroups.SubgroupSum(tiling, board) for tiling in tiles]
 

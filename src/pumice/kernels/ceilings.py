@@ -7,7 +7,7 @@ from operator import add
 from pumice import lang as pl
 from pumice.core.dtypes import FLOAT16, FLOAT32
 from pumice.core.features import Features
-from pumice.kernels import tilings
+from pumice.kernels import staging, tilings
 from pumice.kernels.template import Launch, launch
 from pumice.lang.frontend import rolled
 from pumice.lang.tiles import Method, Tiling
@@ -67,7 +67,7 @@ def multiplying_matrices(device: Features) -> Probe | None:
 
 @pl.function
 def _tile(tiling: Tiling, group: Value) -> None:
-    (left, right), total = tilings.stage(tiling, (True, True), FLOAT16)
+    (left, right), total = staging.stage(tiling, (True, True), FLOAT16)
     for panel in (left, right):
         panel.fetch(partial(_pattern, panel.width))
         panel.commit()

@@ -10,7 +10,7 @@ from pumice.core.algebra import Term, ceil_divide
 from pumice.core.dtypes import FLOAT16, DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels import tilings
+from pumice.kernels import staging, tilings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.operands import BATCH, COLUMN, DEPTH, ROW, Operand
@@ -150,7 +150,7 @@ class Product:
     def _multiply(self, choice: Choice, group: Value) -> None:
         tile, depth = self._locate(choice, group), self.formula.extents[DEPTH]
         tiling = tile.tiling
-        panels, total = tilings.stage(tiling, self._along_depth, self._held)
+        panels, total = staging.stage(tiling, self._along_depth, self._held)
         first: Position = 0
         stop = pl.size(ceil_divide(depth, tiling.depth))
         if choice.split:

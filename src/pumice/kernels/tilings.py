@@ -5,12 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pumice.core import dtypes
-from pumice.core.dtypes import FLOAT16, DType
 from pumice.core.features import Features, MatrixShape
-from pumice.lang import registers, subgroups
-from pumice.lang.tiles import Method, Panel, Slab, Sum, Tiling
-from pumice.lang.tracing import features
+from pumice.kernels.staging import shared_bytes
+from pumice.lang import subgroups
+from pumice.lang.tiles import Method, Tiling
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def candidates(device: Features, method: Method, along_depth: tuple[bool, bool])
             continue
         if method is not _REGISTERS and device.subgroup_matrix:
             tiling = _scaled(tiling, device.subgroup_matrix)
-        while _shared_bytes(tiling, along_depth) > device.shared_bytes:
+        while shared_bytes(tiling, along_depth) > device.shared_bytes:
             tiling = replace(tiling, depth=tiling.depth // 2)
         if tiling.threads <= device.max_threads and _is_whole(tiling, device):
             found.append(replace(candidate, tiling=tiling))
@@ -117,45 +115,6 @@ def _is_whole(tiling: Tiling, device: Features) -> bool:
     strip = subgroups.least_strip(shape)
     fits = subgroups.board_bytes(tiling.threads, strip, shape) <= device.shared_bytes
     return fits and tiling.depth >= shape.depth and tiling.part_columns >= strip
-
-
-def _slabs(tiling: Tiling, along_depth: tuple[bool, bool]) -> list[Slab]:
-    pairs = zip((tiling.rows, tiling.columns), along_depth, strict=True)
-    return [Slab(extent, tiling.depth, along) for extent, along in pairs]
-
-
-def pieces(method: Method) -> int:
-    return 2 if method is _PIECES else 1
-
-
-def panel_bytes(slab: Slab, method: Method) -> int:
-    if method is _REGISTERS:
-        return registers.panel_bytes(slab)
-    return subgroups.panel_bytes(slab, pieces(method))
-
-
-def _shared_bytes(tiling: Tiling, along_depth: tuple[bool, bool]) -> int:
-    return sum(panel_bytes(slab, tiling.method) for slab in _slabs(tiling, along_depth))
-
-
-def piece_dtype(method: Method) -> DType:
-    return (features().matrix_pieces or FLOAT16) if method is _PIECES else FLOAT16
-
-
-def stage(
-    tiling: Tiling, along_depth: tuple[bool, bool], dtype: DType
-) -> tuple[tuple[Panel, Panel], Sum]:
-    """The panels of operands of `dtype`, and their sum. That drains through their memory."""
-    method, (left, right) = tiling.method, _slabs(tiling, along_depth)
-    if method is _REGISTERS or (shape := features().subgroup_matrix) is None:
-        total = registers.RegisterSum(tiling, dtypes.working(dtype))
-        return (registers.RegisterPanel(left, dtype), registers.RegisterPanel(right, dtype)), total
-    board = subgroups.board_bytes(tiling.threads, subgroups.least_strip(shape), shape)
-    shelf = subgroups.shelf(max(board, _shared_bytes(tiling, along_depth)))
-    kind = (piece_dtype(method), pieces(method))
-    first = subgroups.MatrixPanel(left, *kind, shelf)
-    second = subgroups.MatrixPanel(right, *kind, shelf.after(panel_bytes(left, method)))
-    return (first, second), subgroups.SubgroupSum(tiling, shelf)
 
 
 def estimate(

@@ -88,6 +88,8 @@ def _metadata(proto: onnx.ModelProto) -> Metadata:
 
 def _read(path: Path) -> memoryview:
     try:
+        if not path.is_file():
+            return memoryview(path.read_bytes())  # a pipe
         if path.stat().st_size < _LARGEST_FILE:
             return np.fromfile(path, np.uint8).data  # NumPy asks for huge pages, which fill sooner
     except FileNotFoundError:

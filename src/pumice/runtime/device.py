@@ -50,6 +50,10 @@ class Buffer:
     host: NDArray | None
     """The bytes themselves, where the host can reach them."""
 
+    def borrowed(self) -> Buffer:
+        """A twin that owns nothing. A recording keeps its buffers alive, and may be given this."""
+        return Buffer(self.size, self.place, self.handle, None)
+
 
 class Region(NamedTuple):
     buffer: Buffer
