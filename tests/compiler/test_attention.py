@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pumice import ops
+from pumice.core.dtypes import BFLOAT16
 from pumice.kernels.attention import Attention
 from pumice.kernels.template import Option
 from pumice.ops.attention import attention, join_heads, split_heads
@@ -123,6 +124,45 @@ def test_shared_heads_a_cap_and_a_causal_mask():
     assert "attention" in compiled.kernels(q, k, v, causal)
 
 
+def test_open_lengths_under_two_names_with_a_cap_and_two_masks():
+    def capped(q, k, v, mask):
+        q, k, v = (ops.reshape(x, (2, 3, x.shape[2], 8)) for x in (q, k, v))
+        return attention(q, k, v, [mask, mask > -1], scale=0.25, softcap=2).result
+
+    arrays, compiled = operands(9, 14, 8), Compiled(capped, "gpu", symbolic=True)
+    assert_close(compiled(*arrays), Compiled(capped, "cpu")(*arrays))
+    assert "attention" in compiled.kernels(*arrays)
+
+
+def test_a_split_with_a_crowded_store_keeps_to_the_bindings():
+    def crowded(x, a, b, c, d, e):
+        return eager(x, x, x, 0.0) * a + b + x + c * d + e
+
+    arrays, compiled = [normal(1, 300, 8, seed=i) for i in range(6)], Compiled(crowded, "small")
+    assert_close(compiled(*arrays), Compiled(crowded, "cpu")(*arrays))
+    assert "join" in compiled.kernels(*arrays)
+
+
+def test_a_prompt_and_a_step_share_their_weights():
+    weights = [ops.constant(normal(72, 72, seed=i) / 9) for i in range(3)]
+
+    def layer(x, *past):
+        q, *new = (
+            split_heads(ops.matmul(ops.reshape(x, (*x.shape[:2], 72)), w), 9) for w in weights
+        )
+        past = (ops.reshape(cache, (1, 9, cache.shape[2], 8)) for cache in past)
+        k, v = (ops.concat(pair, 2) for pair in zip(past, new, strict=True))
+        return eager(q, k, v, 0.0), k, v
+
+    compiled, past = Compiled(layer, "gpu", symbolic=True), normal(2, 1, 9, 3, 8)
+    prompt, step = (compiled.report(normal(1, n, 72), *past).weights for n in (6, 1))
+    assert prompt == step and sum(step.values()) == 3 * 72 * 72 * 4
+
+
+def rounded_weights(q, k, v, mask):
+    return [ops.matmul(ops.cast(ops.cast(weights_of(q, k, mask), BFLOAT16), v.dtype), v)]
+
+
 def over_queries(q, k, v, mask):
     return [ops.matmul(ops.softmax(ops.matmul(q, ops.transpose(k)), [2]), v)]
 
@@ -144,7 +184,8 @@ def narrower_values(q, k, v, mask):
 
 
 @pytest.mark.parametrize(
-    "form", [over_queries, transposed_scores, with_weights, two_products, narrower_values]
+    "form",
+    [rounded_weights, over_queries, transposed_scores, with_weights, two_products, narrower_values],
 )
 def test_what_only_looks_like_it_is_right(form):
     arrays = operands(10, 10, 8)

@@ -183,3 +183,13 @@ def test_sibling_products_merge_unless_more_would_fuse_into_them():
     ):
         assert_close(result, right.swapaxes(0, 1))
     assert compiled.kernels(x).count("matmul") == 2
+
+
+def test_an_operand_does_not_narrow_its_sibling():
+    x, small, large = normal(16, 24), normal(24, 16), normal(24, 16, seed=1) * 1e4
+
+    def siblings(x):
+        a, b = (ops.transpose(ops.matmul(x, ops.constant(w))) for w in (small, large))
+        return ops.matmul(a, x), b
+
+    assert_close(Compiled(siblings, "gpu", precision="half")(x)[1], (x @ large).T, 1e-3)

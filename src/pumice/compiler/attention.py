@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from pumice.compiler.fusion import THIN, base
+from pumice.compiler.fusion import THIN, base, is_scalar
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import FLOAT16, FLOAT32
+from pumice.core.dtypes import FLOAT16, FLOAT32, DType
 from pumice.core.features import Features
 from pumice.core.sizes import terms
 from pumice.graph import primitives as p
@@ -29,9 +29,9 @@ class _Match:
     product: Value | None = None
     steps: list[Value] = field(default_factory=list)
 
-    def through(self, value: Value, *, casts: bool = False) -> Value:
-        """What `value` is a reshaping of."""
-        while keeps_order(value) or (casts and _is_float_cast(value)):
+    def through(self, value: Value, *casts: DType) -> Value:
+        """What `value` is a reshaping of, or a cast of to one of `casts`."""
+        while keeps_order(value) or (_is_float_cast(value) and value.dtype in casts):
             self.inner.add(value)
             value = value.inputs[0]
         return value
@@ -102,8 +102,12 @@ def _is_float_cast(value: Value) -> bool:
     return isinstance(value.primitive, p.Cast) and dtypes.is_float(value.inputs[0].dtype)
 
 
+def _unrepeated(value: Value) -> Value:
+    return value.inputs[0] if isinstance(value.primitive, p.Broadcast) else value
+
+
 def _is_number(value: Value, number: float) -> bool:
-    array = at_hand(value.inputs[0] if isinstance(value.primitive, p.Broadcast) else value)
+    array = at_hand(_unrepeated(value))
     return array is not None and array.size == 1 and bool(array.item() == number)
 
 
@@ -139,19 +143,19 @@ def fuse_attention(outputs: Sequence[Value], device: Features) -> list[Value]:
 
 def _match(weighted: Value, device: Features) -> _Match | None:
     match, (weights, values) = _Match(), weighted.inputs
-    scores = match.softmax(match.through(weights, casts=True))
+    scores = match.softmax(match.through(weights, weights.dtype, FLOAT32))
     if scores is None or not match.trace(scores) or match.product is None:
         return None
-    product, (rows, keys) = match.product, terms(weights.shape[-2:])
+    product, rows = match.product, sizes.term(weights.shape[-2])
     depth = sizes.term(values.shape[-1])
     floats = (product, scores, weighted)
     fits = (
-        terms(product.shape[-2:]) == (rows, keys)
-        and sizes.term(scores.shape[-1]) == keys
+        terms(product.shape[-2:]) == (rows, sizes.term(scores.shape[-1]))
+        and scores.shape[-1] == weights.shape[-1]  # keys and values may name their length apart
         and sizes.term(product.inputs[0].shape[-1]) == depth
         and all(dtypes.working(value.dtype) == FLOAT32 for value in floats)
         and not (isinstance(rows, int) and rows <= THIN)
-        and sum(not x.footprint for x in _terms(match)) <= _MOST_TERMS
+        and sum(not is_scalar(_unrepeated(x)) for x in _terms(match)) <= _MOST_TERMS
     )
     halves = product.dtype == _narrowest(values).dtype == FLOAT16
     is_small = isinstance(depth, int) and can_fuse(device, depth, halves=halves)

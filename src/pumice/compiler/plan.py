@@ -67,7 +67,8 @@ class Plan:
         self.device = device
         if options.optimize:
             outputs = sink_permutations(fuse_attention(outputs, device.features))
-            outputs = merge_siblings(fold_channel_scales(outputs))
+            outputs = fold_channel_scales(outputs)
+            outputs = merge_siblings(outputs, narrows=options.precision == "half")
         outputs = expand(outputs)
         if all_on_device:
             outputs = [apply(p.Keep(), x) if stays_on_host(x) else x for x in outputs]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pumice import ops
-from pumice.compiler.fusion import base
+from pumice.compiler.fusion import base, is_product
 from pumice.core import dtypes, sizes
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes, rewrite
@@ -34,7 +34,8 @@ class _Sibling:
         return int(self.product.shape[1])
 
 
-def merge_siblings(outputs: Sequence[Value]) -> Sequence[Value]:
+def merge_siblings(outputs: Sequence[Value], *, narrows: bool) -> Sequence[Value]:
+    """`narrows` says that float32 operands are stored as float16, which one must not do to all."""
     users: dict[Value, list[Value | None]] = defaultdict(list)
     for output in outputs:
         users[base(output)].append(None)
@@ -43,7 +44,8 @@ def merge_siblings(outputs: Sequence[Value]) -> Sequence[Value]:
             users[base(operand)].append(value)
     families: dict[Value, list[_Sibling]] = defaultdict(list)
     for value in order:
-        if _has_weights(value) and (sibling := _sibling(value, users)):
+        may_merge = _has_weights(value) and not (narrows and value.dtype == dtypes.FLOAT32)
+        if may_merge and (sibling := _sibling(value, users)):
             families[value.inputs[0]].append(sibling)
     ends = {
         sibling.end: (family, number)
@@ -81,7 +83,7 @@ def _sibling(product: Value, users: Users) -> _Sibling | None:
                 other = user.inputs[base(user.inputs[0]) is end]
                 if (term := _by_column(other, int(product.shape[1]))) is not None:
                     terms[function], end = term, user
-    is_last = all(user and isinstance(user.primitive, p.View) for user in users[end])
+    is_last = all(x and (isinstance(x.primitive, p.View) or is_product(x)) for x in users[end])
     return _Sibling(product, terms, end) if is_last else None
 
 

@@ -237,28 +237,30 @@ class Attention:
         sums: list[Value],
         scale: list[Value],
     ) -> None:
-        """A line for each row and part: its sums, and apart from them its top score and weight."""
+        """A line for each row and part: its top score and weight in four places, then its sums."""
         lines = self.formula.extents[BATCH] * self.formula.extents[ROW] * PARTS
-        first = (line * (blocks.depth // len(sums)) + vector) * (len(sums) // 4)
+        scratch, pitch = scratch_out(FLOAT32, lines * (4 + blocks.depth)), 1 + blocks.depth // 4
+        first = line * pitch + 1 + vector * (len(sums) // 4)
         for i in pl.static(range(len(sums) // 4)):
-            scratch_out(FLOAT32, lines * blocks.depth).store(first + i, sums[4 * i : 4 * i + 4])
+            scratch.store(first + i, sums[4 * i : 4 * i + 4])
         if vector == 0:
-            scratch_out(FLOAT32, 2 * lines, "scales").store(line, scale)
+            scratch.store(line * pitch * 2, scale)
 
     @pl.function
     def _join(self, blocks: Blocks, group: Value) -> None:
         batch, rows, _, depth = map(pl.size, self.formula.extents)
         index, parts = group * _JOIN_THREADS + pl.thread_index(), pl.size(PARTS)
-        row, feature, scales = index // depth, index % depth, scratch_in(FLOAT32, "scales")
+        row, feature = index // depth, index % depth
+        scratch, pitch = scratch_in(FLOAT32), 4 + blocks.depth
         if row < batch * rows:
             top, total, result = [pl.constant(x, FLOAT32) for x in (-math.inf, 0.0, 0.0)]
             for line in range(row * parts, (row + 1) * parts):
-                top = _greater(top, scales.load(line, 2)[0])
+                top = _greater(top, scratch.load(line * pitch)[0])
             for line in range(row * parts, (row + 1) * parts):
-                own, weight = scales.load(line, 2)
+                own, weight = scratch.load(line * (pitch // 2), 2)
                 factor = maths.exp(own - _shift(top))
                 total = pl.fma(weight, factor, total)
-                (parked,) = scratch_in(FLOAT32).load(line * blocks.depth + feature)
+                (parked,) = scratch.load(line * pitch + 4 + feature)
                 result = pl.fma(parked, self._defined(factor), result)
             span = Span((row // rows, row % rows, 0, feature), DEPTH, 1, (False,) * 4)
             Lanes(self.formula, span, [[result * self._normaliser(total)]]).write(self.writes)
