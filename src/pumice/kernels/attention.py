@@ -93,7 +93,8 @@ class Attention:
         for blocks in self.variants(device):
             groups = batch * -(-rows // blocks.queries)
             parts = min(2 * cores // groups, keys // blocks.keys // _LEAST_PART)
-            if tilings.is_worthwhile(blocks.method, extents) and (parts > 1 or not blocks.split):
+            work = (groups, blocks.queries, keys, blocks.depth)
+            if tilings.is_worthwhile(blocks.method, work) and (parts > 1 or not blocks.split):
                 is_wasteful = 2 * rows <= blocks.queries or 2 * groups < cores
                 is_slow = blocks.method is Method.REGISTERS
                 rank = (is_slow, not blocks.split, blocks.queries if is_wasteful else 0)
