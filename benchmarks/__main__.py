@@ -24,7 +24,7 @@ def _parser():
     add("--alone", action="store_true", help="time the networks without peers")
     add("--unmasked", action="store_true", help="time the networks only with all GPU features")
     add("--tune", action="store_true", help="also time the networks with tune=True")
-    add("--patience", type=float, default=240, help="seconds for a network to get ready")
+    add("--patience", type=float, default=240, help="seconds to wait for a network or a row")
     add("--size", type=int, default=4096, help="scales products and bandwidth; 256 divides it")
     add("--tokens", type=int, default=128, help="how many GPT-2 generates")
     add("--voice", type=Path, help="a piper voice's .onnx file, for speech")
@@ -36,10 +36,10 @@ def _parser():
     return parser
 
 
-def _print(worker, tables):
+def _print(worker, tables, patience):
     """Adds to `tables`, each a list of rows under their titles."""
     table = None
-    for row in worker.rest():
+    for row in worker.rest(patience):
         if row is None:
             table = None
             continue
@@ -70,7 +70,8 @@ def main():
         print(f"preparing took {time.perf_counter() - began:.0f} s", file=sys.stderr)
         for name in names:
             began, tables = time.perf_counter(), saved["tables"].setdefault(name, [])
-            ended = name in ready and attempt(name, _print, team[name], tables) is None
+            patience = None if name == "networks" else options.patience  # it times its own workers
+            ended = name in ready and attempt(name, _print, team[name], tables, patience) is None
             if not ended or any(FAILED in row for table in tables for row in table):
                 failed.append(name)
             workers.dismiss([team[name]])
