@@ -1,7 +1,7 @@
 """Emits a formula for a run of neighbouring elements, with vector accesses where they are safe."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -13,45 +13,9 @@ from pumice.core.algebra import Atom, Index, Monomial, Quotient, Symbol, Term
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32
 from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels import formula as f
-from pumice.lang import maths, random, trigonometry
+from pumice.kernels.functions import FUNCTIONS
 from pumice.lang.memory import reinterpreted, rounded
 from pumice.lang.value import Condition, Position, Value
-
-FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": maths.divide,
-    "negative": operator.neg,
-    "absolute": maths.absolute,
-    "maximum": maths.maximum,
-    "minimum": maths.minimum,
-    "power": maths.power,
-    "sqrt": maths.sqrt,
-    "exp": maths.exp,
-    "log": maths.log,
-    "logaddexp": maths.logaddexp,
-    "tanh": maths.tanh,
-    "erf": maths.erf,
-    "sin": trigonometry.sin,
-    "cos": trigonometry.cos,
-    "atan": trigonometry.atan,
-    "floor": maths.floor,
-    "round": maths.round_even,
-    "fmod": maths.fmod,
-    "shift_left": maths.shift_left,
-    "shift_right": maths.shift_right,
-    "philox": random.philox,
-    "isnan": maths.isnan,
-    "equal": operator.eq,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "not": operator.invert,
-    "where": pl.select,
-}
 
 
 @dataclass(frozen=True)

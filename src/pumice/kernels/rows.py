@@ -17,7 +17,8 @@ from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Call, Formula, Write
-from pumice.kernels.lanes import FUNCTIONS, Lanes, Span
+from pumice.kernels.functions import FUNCTIONS
+from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import (
     PARTS,
     Launch,

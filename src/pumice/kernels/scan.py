@@ -17,7 +17,8 @@ from pumice.core.dtypes import UINT32
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
-from pumice.kernels.lanes import FUNCTIONS, Lanes, Span
+from pumice.kernels.functions import FUNCTIONS
+from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.rows import ELEMENT, ROW, Fold, Teams
 from pumice.kernels.template import PARTS, Launch, Option, launch, scratch_in, scratch_out
 from pumice.lang.threads import Item
