@@ -7,7 +7,7 @@ import pytest
 
 from pumice import ops
 from pumice.core import dtypes
-from pumice.ops import arithmetic, elementary
+from pumice.ops import arithmetic
 from tests.support.running import Compiled
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]
@@ -42,10 +42,9 @@ def test_function(profile, name, dtype):
     quarters = np.pi / 2 * np.arange(1, 9000, 7)
     magnitudes = np.concatenate([wide, quarters, np.linspace(0.001, 6, 2000), np.arange(9) + 0.5])
     x = np.array([*magnitudes, *-magnitudes, *SPECIAL], dtype)
-    function = getattr(elementary, name, lambda v: ops.elementwise(name, v))
     with np.errstate(all="ignore"):
         expected = exact(x.astype(np.longdouble)).astype(dtype)
-    result = Compiled(function, profile)(x)
+    result = Compiled(lambda v: ops.elementwise(name, v), profile)(x)
     np.testing.assert_allclose(result, expected, rtol=bound * limits.eps)
     assert (np.signbit(result) == np.signbit(expected))[expected == 0].all()
 

@@ -1,7 +1,5 @@
 """The elementwise functions, and what they mean in NumPy."""
 
-import functools
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ import numpy as np
 from pumice.core import philox
 from pumice.core.dtypes import NDArray
 from pumice.core.sizes import Size
+from pumice.graph import special
 
 
 @dataclass(frozen=True)
@@ -42,32 +41,6 @@ def _divide_sizes(a: Size, b: Size) -> Size:
     return abs(a) // abs(b) * (1 if (a >= 0) == (b > 0) else -1)
 
 
-_ERF_STEPS, _ERF_END = 256, 6
-
-
-@functools.cache
-def _erf_series() -> NDArray:
-    """Taylor coefficients of erf at each point of a grid: its derivatives are Hermite functions."""
-    x = np.arange(_ERF_END * _ERF_STEPS + 1) / _ERF_STEPS
-    slope = 2 / math.sqrt(math.pi) * np.exp(-x * x)
-    rows = [np.array([math.erf(point) for point in x])]
-    for n in range(6):
-        hermite = np.polynomial.hermite.hermval(x, [0] * n + [1])
-        rows.append((-1) ** n * hermite * slope / math.factorial(n + 1))
-    return np.array(rows)
-
-
-def _erf(x: NDArray) -> Any:
-    series = _erf_series()[: 4 if x.dtype.itemsize == 4 else None].astype(x.dtype)
-    magnitude = np.minimum(np.abs(x), _ERF_END)
-    nearest = np.rint(np.fmin(magnitude, _ERF_END) * _ERF_STEPS)
-    point, distance = nearest.astype(np.intp), magnitude - nearest / _ERF_STEPS
-    total = series[-1][point]
-    for row in series[-2::-1]:
-        total = total * distance + row[point]
-    return np.copysign(total, x)
-
-
 def _philox(*words: NDArray) -> Any:
     """Philox4x32-10 of a counter of four words and a key of two. The last picks a word of it."""
     a, b, c, d, first, second, pick = words
@@ -90,15 +63,38 @@ FUNCTIONS = {
     "minimum": Function(np.minimum, "bif", min),
     "power": Function(_power, "if"),
     "sqrt": Function(np.sqrt, "f"),
+    "cbrt": Function(np.cbrt, "f"),
+    "hypot": Function(np.hypot, "f"),
     "exp": Function(np.exp, "f"),
+    "exp2": Function(np.exp2, "f"),
+    "expm1": Function(np.expm1, "f"),
     "log": Function(np.log, "f"),
+    "log2": Function(np.log2, "f"),
+    "log10": Function(np.log10, "f"),
+    "log1p": Function(np.log1p, "f"),
     "logaddexp": Function(np.logaddexp, "f"),
-    "tanh": Function(np.tanh, "f"),
-    "erf": Function(_erf, "f"),
     "sin": Function(np.sin, "f"),
     "cos": Function(np.cos, "f"),
+    "tan": Function(np.tan, "f"),
+    "asin": Function(np.arcsin, "f"),
+    "acos": Function(np.arccos, "f"),
     "atan": Function(np.arctan, "f"),
+    "atan2": Function(np.arctan2, "f"),
+    "sinh": Function(np.sinh, "f"),
+    "cosh": Function(np.cosh, "f"),
+    "tanh": Function(np.tanh, "f"),
+    "asinh": Function(np.arcsinh, "f"),
+    "acosh": Function(np.arccosh, "f"),
+    "atanh": Function(np.arctanh, "f"),
+    "erf": Function(special.erf, "f"),
+    "erfc": Function(special.erfc, "f"),
+    "gamma": Function(special.gamma, "f"),
+    "lgamma": Function(special.lgamma, "f"),
+    "copysign": Function(np.copysign, "f"),
+    "nextafter": Function(np.nextafter, "f"),
     "floor": Function(np.floor, "f"),
+    "ceil": Function(np.ceil, "f"),
+    "trunc": Function(np.trunc, "f"),
     "round": Function(np.rint, "f"),
     "fmod": Function(np.fmod, "f"),
     "shift_left": Function(np.left_shift, "i"),

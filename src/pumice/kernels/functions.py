@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 
 from pumice import lang as pl
-from pumice.lang import maths, random, trigonometry
+from pumice.lang import derived, maths, random, trigonometry
 from pumice.lang.value import Value
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
@@ -26,6 +26,29 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sin": trigonometry.sin,
     "cos": trigonometry.cos,
     "atan": trigonometry.atan,
+    "cbrt": derived.cbrt,
+    "hypot": derived.hypot,
+    "exp2": derived.exp2,
+    "expm1": derived.expm1,
+    "log2": derived.log2,
+    "log10": derived.log10,
+    "log1p": derived.log1p,
+    "tan": derived.tan,
+    "asin": derived.asin,
+    "acos": derived.acos,
+    "atan2": derived.atan2,
+    "sinh": derived.sinh,
+    "cosh": derived.cosh,
+    "asinh": derived.asinh,
+    "acosh": derived.acosh,
+    "atanh": derived.atanh,
+    "erfc": derived.erfc,
+    "gamma": derived.gamma,
+    "lgamma": derived.lgamma,
+    "nextafter": derived.nextafter,
+    "ceil": derived.ceil,
+    "trunc": derived.trunc,
+    "copysign": maths.copysign,
     "floor": maths.floor,
     "round": maths.round_even,
     "fmod": maths.fmod,

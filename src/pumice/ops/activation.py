@@ -4,7 +4,6 @@ import math
 
 from pumice.graph.value import Operand, Value, elementwise
 from pumice.ops.arithmetic import absolute, exp, maximum, where
-from pumice.ops.elementary import expm1, log1p
 
 
 def relu(x: Value) -> Value:
@@ -16,7 +15,7 @@ def leaky_relu(x: Value, slope: Operand) -> Value:
 
 
 def elu(x: Value, alpha: float, width: float = 1) -> Value:
-    return where(x < 0, alpha * expm1(x if width == 1 else x / width), x)
+    return where(x < 0, alpha * elementwise("expm1", x if width == 1 else x / width), x)
 
 
 def sigmoid(x: Value) -> Value:
@@ -28,7 +27,7 @@ def swish(x: Value, alpha: float = 1) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    return relu(x) + log1p(exp(-absolute(x)))
+    return relu(x) + elementwise("log1p", exp(-absolute(x)))
 
 
 def gelu(x: Value, *, approximate: bool = False) -> Value:

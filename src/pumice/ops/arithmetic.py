@@ -77,10 +77,6 @@ def equal(a: Operand, b: Operand) -> Value:
     return elementwise("equal", a, b)
 
 
-def ceil(x: Value) -> Value:
-    return -elementwise("floor", -x)
-
-
 def sign(x: Value) -> Value:
     return where(x > 0, 1, where(x < 0, full((), 0, x.dtype) - 1, x))
 

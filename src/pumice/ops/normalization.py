@@ -7,7 +7,6 @@ from pumice.core.sizes import describe
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, elementwise, reshape
 from pumice.ops.arithmetic import convert, exp, where
-from pumice.ops.elementary import log1p
 from pumice.ops.reduction import mean, reduce, vector_norm
 from pumice.ops.shaping import pad
 
@@ -22,7 +21,8 @@ def log_softmax(x: Value, axes: Sequence[int]) -> Value:
     # The sum is 1 and a rest, which decides the result where one class is nearly certain.
     is_top = shifted >= 0
     others = reduce("add", where(is_top, 0, exp(shifted)), axes)
-    return shifted - log1p(others + (reduce("add", convert(is_top, x.dtype), axes) - 1))
+    ties = reduce("add", convert(is_top, x.dtype), axes) - 1
+    return shifted - elementwise("log1p", others + ties)
 
 
 def standardize(x: Value, average: Value, variance: Value, epsilon: float) -> tuple[Value, Value]:

@@ -14,7 +14,6 @@ from pumice.graph.host import host_sizes
 from pumice.graph.value import Value, elementwise, full, permute, reshape
 from pumice.ops.arithmetic import (
     absolute,
-    ceil,
     clip,
     convert,
     equal,
@@ -64,7 +63,7 @@ def align(
     counts: list[Size] = [samples, samples]
     grids = [full((), samples, boxes.dtype)] * 2
     if not samples:
-        grids = [where(step > 0, ceil(step), 0) for step in steps]
+        grids = [where(step > 0, elementwise("ceil", step), 0) for step in steps]
         # Samples are over half an element apart, so no more than this many can meet the picture.
         counts = _largest([minimum(grids[i], 2 * x.shape[2 + i] + 6) for i in (0, 1)])
 
@@ -106,7 +105,7 @@ def max_pool(x: Value, boxes: Value, images: Value, bins: tuple[int, int]) -> Va
     for axis, (start, end) in enumerate(zip(starts, ends, strict=True)):
         step = maximum(end - start + 1, 1) / bins[axis]
         number = convert(positions(bins[axis], 2 + axis, _RANK), step.dtype)
-        edges = elementwise("floor", number * step), ceil((number + 1) * step)
+        edges = elementwise("floor", number * step), elementwise("ceil", (number + 1) * step)
         first, stop = (
             convert(where(start + edge > 0, minimum(start + edge, x.shape[2 + axis]), 0), INT32)
             for edge in edges

@@ -7,23 +7,34 @@ from functools import reduce
 from pumice import ops
 from pumice.core.errors import ModelError
 from pumice.onnx.registry import operator
-from pumice.ops import Value, arithmetic, elementary
+from pumice.ops import Value, arithmetic
 
 _UNARY = {
     "Abs": "absolute",
+    "Acos": "acos",
+    "Acosh": "acosh",
+    "Asin": "asin",
+    "Asinh": "asinh",
     "Atan": "atan",
+    "Atanh": "atanh",
     "BitwiseNot": "not",
+    "Ceil": "ceil",
     "Cos": "cos",
+    "Cosh": "cosh",
     "Erf": "erf",
     "Exp": "exp",
+    "Expm1": "expm1",
     "Floor": "floor",
     "IsNaN": "isnan",
     "Log": "log",
+    "Log1p": "log1p",
     "Neg": "negative",
     "Not": "not",
     "Round": "round",
     "Sin": "sin",
+    "Sinh": "sinh",
     "Sqrt": "sqrt",
+    "Tan": "tan",
     "Tanh": "tanh",
 }
 _BINARY = {
@@ -64,18 +75,7 @@ operator("Greater")(lambda a, b: a > b)
 operator("GreaterOrEqual")(lambda a, b: a >= b)
 operator("Reciprocal")(lambda x: 1 / x)
 operator("Pow")(ops.power)
-operator("Ceil")(arithmetic.ceil)
 operator("Sign")(arithmetic.sign)
-operator("Log1p")(elementary.log1p)
-operator("Expm1")(elementary.expm1)
-operator("Tan")(elementary.tan)
-operator("Asin")(elementary.asin)
-operator("Acos")(elementary.acos)
-operator("Sinh")(elementary.sinh)
-operator("Cosh")(elementary.cosh)
-operator("Asinh")(elementary.asinh)
-operator("Acosh")(elementary.acosh)
-operator("Atanh")(elementary.atanh)
 operator("Where")(ops.where)
 
 

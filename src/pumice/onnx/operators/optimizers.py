@@ -8,7 +8,6 @@ from pumice.onnx.attributes import choice
 from pumice.onnx.registry import operator
 from pumice.ops import Value
 from pumice.ops.arithmetic import log, sqrt
-from pumice.ops.elementary import expm1
 
 
 def _each(
@@ -65,7 +64,9 @@ def adam(
     ) -> list[Value]:
         velocity = alpha * velocity + (1 - alpha) * gradient
         squares = beta * squares + (1 - beta) * gradient * gradient
-        first, second = (-expm1(step * log(ops.constant(k, x.dtype))) for k in (alpha, beta))
+        first, second = (
+            -ops.elementwise("expm1", step * log(ops.constant(k, x.dtype))) for k in (alpha, beta)
+        )
         rate = ops.where(step > 0, rate * sqrt(second) / first, rate)
         moved = x - rate * velocity / (sqrt(squares) + epsilon)
         return [(1 - norm_coefficient_post) * moved, velocity, squares]

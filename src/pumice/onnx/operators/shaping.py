@@ -13,7 +13,6 @@ from pumice.graph.host import host_number, host_sizes
 from pumice.graph.value import broadcast_shapes
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.arithmetic import ceil
 from pumice.ops.borders import Border, extend
 
 Ints = Sequence[int]
@@ -83,7 +82,7 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     if not dtypes.is_float(start.dtype):
         count = -((host_sizes(start)[0] - host_sizes(limit)[0]) // int(step))
     elif abs(math.frexp(step)[0]) == 0.5:  # only a power of two divides exactly on every device
-        (count,) = host_sizes(ops.cast(ceil((limit - start) / step), INT64))
+        (count,) = host_sizes(ops.cast(ops.elementwise("ceil", (limit - start) / step), INT64))
     else:
         count = math.ceil(host_number(limit - start) / step)
     steps = ops.arange(max(count, 0), start.dtype)
