@@ -1,5 +1,7 @@
 """Pumice's exceptions. Each is also the built-in that a Python or NumPy user would catch."""
 
+import numpy as np
+
 
 class Error(Exception):
     """The base of every error that Pumice raises."""
@@ -11,6 +13,26 @@ class InputError(Error, ValueError):
 
 class ShapeError(InputError):
     """The operands of an operation do not fit together."""
+
+
+class AxisError(ShapeError, np.exceptions.AxisError):
+    """A tensor has no axis of that number."""
+
+
+class ArgumentError(Error, TypeError):
+    """An argument is of the wrong kind, or has a dtype for which an operation is not defined."""
+
+
+class NumberError(InputError, OverflowError):
+    """A Python number does not fit the dtype that it must take."""
+
+
+class LinAlgError(InputError, np.linalg.LinAlgError):
+    """A matrix is not square, is singular, or otherwise has no such factorisation."""
+
+
+class TracingError(Error, TypeError):
+    """A function that is being traced does something that cannot be replayed."""
 
 
 class OutOfRangeError(InputError, IndexError):
@@ -27,6 +49,10 @@ class ModelError(Error, ValueError):
 
 class UnsupportedError(Error, NotImplementedError):
     """Valid work that Pumice, or the chosen device, cannot do."""
+
+
+class MissingFunctionError(UnsupportedError, TypeError):
+    """A function of NumPy, or an argument of one, that arrays on a device do not have."""
 
 
 class DeviceError(Error, RuntimeError):

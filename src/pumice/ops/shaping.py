@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from pumice.core import sizes
-from pumice.core.errors import ShapeError
+from pumice.core.errors import AxisError, ShapeError
 from pumice.core.sizes import Size, describe, negative_part
 from pumice.graph import primitives as p
 from pumice.graph.value import Operand, Value, apply, constant, full, permute, reshape
@@ -13,7 +13,7 @@ _CONCAT_WIDTH = 4  # wider ones become a tree, which fusion can cut to fit a ker
 
 def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise ShapeError(f"axis {axis} is out of range for a tensor of rank {rank}")
+        raise AxisError(f"axis {axis} is out of range for a tensor of rank {rank}")
     return axis % rank
 
 
