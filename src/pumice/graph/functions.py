@@ -72,7 +72,7 @@ FUNCTIONS = {
     "log2": Function(np.log2, "f"),
     "log10": Function(np.log10, "f"),
     "log1p": Function(np.log1p, "f"),
-    "logaddexp": Function(np.logaddexp, "f"),
+    "logaddexp": Function(special.logaddexp, "f"),
     "sin": Function(np.sin, "f"),
     "cos": Function(np.cos, "f"),
     "tan": Function(np.tan, "f"),

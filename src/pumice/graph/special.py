@@ -1,15 +1,21 @@
-"""The special functions that NumPy lacks."""
+"""The functions that NumPy lacks, or computes too loosely."""
 
 import functools
 import math
 from collections.abc import Callable
+from decimal import Context, Decimal
 from typing import Any
 
 import numpy as np
+from numpy.polynomial.polynomial import polyval
 
+from pumice.core import polynomials
 from pumice.core.dtypes import NDArray
 
 _ERF_STEPS, _ERF_END = 256, 6
+_LOG_STEPS = 1024
+_STIRLING_OFFSET = 0.4189385332046727, 1.673e-17  # (log(2π) - 1) / 2, in two parts
+_FACTORIALS = np.array([float(math.factorial(n)) for n in range(171)])
 
 
 @functools.cache
@@ -35,31 +41,106 @@ def erf(x: NDArray) -> Any:
     return np.copysign(total, x)
 
 
-def _each(function: Callable[[float], float], x: NDArray) -> Any:
-    return np.vectorize(function, otypes=[np.float64])(x).astype(x.dtype)
+def _in_float64(function: Callable[..., NDArray]) -> Callable[..., NDArray]:
+    @functools.wraps(function)
+    def widened(*operands: NDArray) -> NDArray:
+        wide = (np.asarray(x, np.float64) for x in operands)
+        return np.asarray(function(*wide), operands[0].dtype)
+
+    return widened
 
 
-def _gamma(x: float) -> float:
-    try:
-        return math.gamma(x)
-    except (OverflowError, ValueError):
-        return math.copysign(math.inf, x) if x > -1 else math.nan
+def _sum(a: Any, b: Any) -> tuple[NDArray, NDArray]:
+    """A sum, and what its rounding lost."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
 
 
-def _lgamma(x: float) -> float:
-    try:
-        return math.lgamma(x)
-    except (OverflowError, ValueError):
-        return math.inf
+def _halves(x: NDArray) -> tuple[NDArray, NDArray]:
+    """The first has 26 bits, so that the product of two such is exact."""
+    high = (np.asarray(x).view(np.int64) & -(1 << 27)).view(np.float64)
+    return high, x - high
 
 
-def erfc(x: NDArray) -> Any:
-    return _each(math.erfc, x)
+def _exp(high: NDArray, low: NDArray) -> NDArray:
+    """Of a sum whose second term is about an ulp of the first, or junk beside a huge one."""
+    result = np.exp(high)
+    return np.where((result > 0) & (result < np.inf), result + result * low, result)
 
 
-def gamma(x: NDArray) -> Any:
-    return _each(_gamma, x)
+@_in_float64
+def logaddexp(a: NDArray, b: NDArray) -> NDArray:
+    """NumPy's own magnifies the rounding of `a - b`."""
+    top = np.maximum(a, b)
+    return np.asarray(top + np.log1p(np.where(a == b, 1, _exp(*_sum(np.minimum(a, b), -top)))))
 
 
-def lgamma(x: NDArray) -> Any:
-    return _each(_lgamma, x)
+@_in_float64
+def erfc(x: NDArray) -> NDArray:
+    a = np.minimum(np.abs(x), 28)
+    ratio, (divisor, lost), (high, low) = a / (a + 3), _sum(2 * a, 1), _halves(a)
+    excess = ratio * polyval(ratio - 0.5, polynomials.ERFC[8]) - lost / divisor
+    # exp(-a²) is exp(-high²) (1 + rest).
+    rest = np.expm1(-low * (a + high))
+    tail = np.exp(-high * high) * ((1 + (excess + rest * (1 + excess))) / divisor)
+    return np.asarray(np.where(x < 0, 2 - tail, tail))
+
+
+@functools.cache
+def _logarithms() -> NDArray:
+    """Of a grid from 1/2 to 1, each in two parts. Sums of multiples of the first are exact."""
+    context, rows = Context(prec=30), []
+    for step in range(_LOG_STEPS // 2, _LOG_STEPS + 1):
+        exact = context.ln(Decimal(step / _LOG_STEPS))
+        high = round(float(exact) * 2**40) / 2**40
+        rows.append((high, float(context.subtract(exact, Decimal(high)))))
+    return np.array(rows).T
+
+
+def _log(x: NDArray) -> tuple[NDArray, NDArray]:
+    """Of a positive number, in two parts, with an absolute error of about 2^-62."""
+    (highs, lows), (mantissa, exponent) = _logarithms(), np.frexp(x)
+    step = np.rint(np.fmin(np.fmax(mantissa, 0.5), 1) * _LOG_STEPS)
+    point, place = step / _LOG_STEPS, step.astype(np.intp) - _LOG_STEPS // 2
+    rest = np.log1p((mantissa - point) / point) + (lows[place] - exponent * lows[0])
+    return _sum(highs[place] - exponent * highs[0], rest)
+
+
+def _log_gamma(x: NDArray) -> tuple[NDArray, NDArray]:
+    """In two parts. Γ(x) is Γ(1 + x) / x below 1, and π / (sin(πx) Γ(1 - x)) below 0."""
+    z, shifted = _sum(np.abs(x), x < 1)
+    log_z, log_low = _log(z)
+    (a, a_low), (b, b_low) = _halves(z - 0.5), _halves(log_z - 1)
+    b_low = b_low + (log_low + shifted / z)
+    series = polyval(1 / z - 0.5, polynomials.STIRLING[8]) / z
+    high, low = _sum(a * b, _STIRLING_OFFSET[0])
+    high, more = _sum(high, series)
+    low = low + more + ((a_low + shifted) * (b + b_low) + a * b_low) + _STIRLING_OFFSET[1]
+
+    distance = np.abs(x - np.rint(x))
+    square = distance * distance
+    sinc = square * (square * polyval(square, polynomials.SINC[8]) - math.pi**2 / 6)
+    divisor, divisor_low = _log(np.where(x < 0, distance, np.minimum(x, 1)))
+    sign = np.where(x < 0, -1, 1)
+    high, more = _sum(sign * high, -divisor)
+    high, most = _sum(high, np.where(x < 0, -np.log1p(sinc), 0))
+    total, low = _sum(high, sign * low - divisor_low + more + most)
+    return np.where(np.isfinite(high), total, high), low
+
+
+@_in_float64
+def gamma(x: NDArray) -> NDArray:
+    whole = np.floor(x)
+    result = _exp(*_log_gamma(np.minimum(x, 200)))
+    result = np.where((x < 0) & (whole % 2 == 1), -result, result)
+    listed = (x == whole) & (x > 0) & (x <= len(_FACTORIALS))
+    result = np.where(listed, _FACTORIALS[np.where(listed, x - 1, 0).astype(np.intp)], result)
+    return np.where(x == 0, 1 / x, np.where((x < 0) & (x == whole), np.nan, result))
+
+
+@_in_float64
+def lgamma(x: NDArray) -> NDArray:
+    near = (x - 1) * (x - 2) * polyval(x - 1.5, polynomials.LGAMMA[8]) + 0.0
+    result = np.where((x > 0.625) & (x < 2.625), near, _log_gamma(x)[0])
+    return np.where(np.isinf(x) | ((x <= 0) & (x == np.floor(x))), np.inf, result)

@@ -33,6 +33,7 @@ from pumice.kernels.template import (
     scratch_out,
 )
 from pumice.lang import maths, registers, subgroups
+from pumice.lang.exponentials import fast_exp
 from pumice.lang.frontend import rolled
 from pumice.lang.tiles import Method, Panel, Share, Slab, Sum, fill_with_zeros
 from pumice.lang.value import Position, Value
@@ -195,10 +196,10 @@ class Attention:
         top = reduce(_greater, (score for run in scores for score in run), before)
         running.tops[number] = top = pl.reduce_lanes(top, _greater, team, 1)
         shift = _shift(top)
-        factor = maths.exp(before - shift)
+        factor = fast_exp(before - shift)
         total = running.weights[number] * factor
         for (vector, _), run in zip(share.vectors, scores, strict=True):
-            weights = [maths.exp(score - shift) for score in run]
+            weights = [fast_exp(score - shift) for score in run]
             total += reduce(add, weights)
             panel.put(share.row, vector, list(map(self._defined, weights)))
         running.weights[number] = total
@@ -259,7 +260,7 @@ class Attention:
                 top = _greater(top, scratch.load(line * pitch)[0])
             for line in range(row * parts, (row + 1) * parts):
                 own, weight = scratch.load(line * (pitch // 2), 2)
-                factor = maths.exp(own - _shift(top))
+                factor = fast_exp(own - _shift(top))
                 total = pl.fma(weight, factor, total)
                 (parked,) = scratch.load(line * pitch + 4 + feature)
                 result = pl.fma(parked, self._defined(factor), result)

@@ -1,21 +1,28 @@
-"""Sine, cosine and arctangent. Vulkan's own have only an absolute bound, and only up to π."""
+"""The circular functions and their inverses.
+
+Vulkan's own sine and cosine have only an absolute bound, and only up to π.
+"""
 
 import functools
 import math
 from fractions import Fraction
 
+from pumice.core import polynomials
 from pumice.core.dtypes import FLOAT32, UINT32
-from pumice.lang.frontend import function, static
+from pumice.lang.frontend import function
 from pumice.lang.maths import (
     absolute,
     bits_of,
     copysign,
-    divide,
     fraction_bits,
+    moderate_divide,
+    odd_polynomial,
     polynomial,
-    round_even,
+    signed_bits,
+    sqrt,
 )
 from pumice.lang.memory import local
+from pumice.lang.pairs import Pair, ordered_sum, split
 from pumice.lang.value import Value, constant, fma, select
 
 _NEAR_BITS = 13  # below 2^13, quarter turns are subtracted in floats
@@ -24,7 +31,7 @@ _LEADING_LIMBS = 4  # of zeros, before the digits of 2/π
 
 
 @functools.cache
-def _half_pi() -> Fraction:
+def half_pi() -> Fraction:
     """To 1400 bits, by Machin's formula: enough to reduce the largest float64."""
     one = 1 << 1400
 
@@ -34,18 +41,23 @@ def _half_pi() -> Fraction:
     return Fraction(8 * arccot(5) - 2 * arccot(239), one)
 
 
-def _reduce_near(x: Value) -> tuple[Value, Value]:
-    """The nearest number of quarter turns, and the angle that is left."""
-    turns, rest, left = round_even(x * (2 / math.pi)), x, _half_pi()
+def _reduce_near(x: Value) -> tuple[Value, Value, Value]:
+    """The nearest number of quarter turns, the angle that is left, and its rounding error."""
+    whole = 2.0 ** fraction_bits(x)
+    shifted = fma(x, 2 / math.pi, whole)
+    turns, rest, left, errors = shifted - whole, x, half_pi(), []
     width = fraction_bits(x) + 1 - _NEAR_BITS  # each part is so short that its product is exact
-    for part in range(1, 6 if x.dtype == FLOAT32 else 4):
-        scale = 1 << part * width - 1
-        piece = Fraction(math.floor(left * scale), scale)
-        rest, left = fma(turns, -float(piece), rest), left - piece
-    return turns.cast(UINT32), fma(turns, -float(left), rest)
+    exact, count = (2, 4) if x.dtype == FLOAT32 else (1, 2)
+    for part in range(count):
+        piece = Fraction(split(left, width)[0])
+        before, rest, left = rest, fma(turns, -float(piece), rest), left - piece
+        if part >= exact:
+            errors.append(fma(turns, -float(piece), before - rest))
+    last = ordered_sum(rest, fma(turns, -float(left), sum(errors[1:], errors[0])))
+    return bits_of(shifted)[0].cast(UINT32), last.high, last.low
 
 
-def _reduce_far(x: Value) -> tuple[Value, Value]:
+def _reduce_far(x: Value) -> tuple[Value, Value, Value]:
     """The same, by multiplying the mantissa with just those digits of 2/π that matter to it."""
     bits, fraction = bits_of(x)[0], fraction_bits(x)
     bias, limbs, columns = (127, 3, 6) if x.dtype == FLOAT32 else (1023, 5, 10)
@@ -59,7 +71,7 @@ def _reduce_far(x: Value) -> tuple[Value, Value]:
     table = local(UINT32, bias // _LIMB + _LEADING_LIMBS + limbs + columns)
     for i in range(bias // _LIMB + _LEADING_LIMBS + limbs + columns):
         table[i] = (
-            math.floor(Fraction(2) ** (_LIMB * (i - _LEADING_LIMBS)) / _half_pi()) & _LIMB_MASK
+            math.floor(Fraction(2) ** (_LIMB * (i - _LEADING_LIMBS)) / half_pi()) & _LIMB_MASK
         )
 
     carry, product = constant(0, UINT32), []
@@ -69,41 +81,106 @@ def _reduce_far(x: Value) -> tuple[Value, Value]:
         carry = sum((term >> _LIMB for term in terms), total >> _LIMB)
         product.append(total & _LIMB_MASK)
     *places, turns = product
-    past_half, rest = places[-1] > _LIMB_MASK // 2, constant(0.0, x.dtype)
+    past_half, rest = places[-1] > _LIMB_MASK // 2, Pair.of(0, x)
     for place in places:
-        rest = (rest + select(past_half, _LIMB_MASK - place, place).cast(x.dtype)) * 2.0**-_LIMB
-    return turns + past_half.cast(UINT32), select(past_half, -rest, rest) * (math.pi / 2)
+        digit = select(past_half, _LIMB_MASK - place, place).cast(x.dtype)
+        joined = ordered_sum(digit, rest.high)
+        rest = Pair(joined.high * 2.0**-_LIMB, (joined.low + rest.low) * 2.0**-_LIMB)
+    angle = (rest * Pair.of(half_pi(), x)).negated_if(past_half)
+    angle = ordered_sum(angle.high, angle.low)
+    return turns + past_half.cast(UINT32), angle.high, angle.low
 
 
 @function
+def _reduce(x: Value) -> tuple[Value, Value, Value]:
+    """For an `x` that is not negative. Only the last two bits of the turns are right."""
+    turns, rest, error = _reduce_near(x)
+    if x >= 2.0**_NEAR_BITS:
+        turns, rest, error = _reduce_far(x)
+        rest = select(x < math.inf, rest, math.nan)
+    return turns, rest, error
+
+
 def _sine(x: Value, quarters: int) -> Value:
     """The sine of `x`, which is not negative, plus so many quarter turns."""
-    turns, rest = _reduce_near(x)
-    if x >= 2.0**_NEAR_BITS:
-        turns, rest = _reduce_far(x)
-    terms = static(range(5 if x.dtype == FLOAT32 else 9))
+    turns, rest, _ = _reduce(x)
     square, turns = rest * rest, turns + quarters
-    odd = polynomial(square, [(-1) ** (n + 1) / math.factorial(2 * n + 3) for n in terms])
-    even = polynomial(square, [(-1) ** (n + 1) / math.factorial(2 * n + 2) for n in terms])
-    result = fma(rest * square, odd, rest) if (turns & 1) == 0 else fma(square, even, 1.0)
-    return select(x < math.inf, select((turns & 2) == 0, result, -result), math.nan)
+    even = fma(square, polynomial(square, polynomials.COS), 1.0)
+    result = select((turns & 1) == 0, odd_polynomial(rest, polynomials.SIN), even)
+    return select((turns & 2) == 0, result, -result)
+
+
+def _odd(of_magnitude: Value, x: Value) -> Value:
+    bits, sign = bits_of(x)
+    return (bits_of(of_magnitude)[0] ^ bits & sign).bitcast(x.dtype)
 
 
 def sin(x: Value) -> Value:
-    return _sine(absolute(x), 0) * copysign(constant(1.0, x.dtype), x)
+    return _odd(_sine(absolute(x), 0), x)
 
 
 def cos(x: Value) -> Value:
     return _sine(absolute(x), 1)
 
 
+def tan(x: Value) -> Value:
+    turns, rest, error = _reduce(absolute(x))
+    square = rest * rest
+    small = fma(rest * square, polynomial(square, polynomials.TAN), fma(error, square, error))
+    near = rest + small
+    far = moderate_divide(constant(-1.0, x.dtype), near)
+    return _odd(select((turns & 1) == 0, near, far), x)
+
+
+def _eighths_plus(eighths: Value, large: Value, small: Value) -> Value:
+    """So many eighths of a turn, up to 4, plus an angle in two parts."""
+    high, low = split(half_pi() / 2, fraction_bits(large) - 1)
+    return fma(eighths, high, large) + fma(eighths, low, small)
+
+
+def _arcsine(magnitude: Value) -> tuple[Value, Value, Value]:
+    """Whether `magnitude` is over 1/2, and in two parts its arccosine if so, else its arcsine."""
+    steep = magnitude > 0.5
+    square = select(steep, fma(magnitude, -0.5, 0.5), magnitude * magnitude)
+    large = select(steep, 2.0 * sqrt(square), magnitude)
+    large = select(magnitude > 1.0, math.nan, large)
+    return steep, large, large * square * polynomial(square, polynomials.ASIN)
+
+
+def asin(x: Value) -> Value:
+    steep, large, small = _arcsine(absolute(x))
+    complement = _eighths_plus(constant(2.0, x.dtype), -large, -small)
+    return copysign(select(steep, complement, large + small), x)
+
+
+def acos(x: Value) -> Value:
+    steep, large, small = _arcsine(absolute(x))
+    eighths = select(steep, select(x < 0.0, 4.0, constant(0.0, x.dtype)), 2.0)
+    angle = Pair(large, small).negated_if(steep == (x < 0.0))
+    return _eighths_plus(eighths, angle.high, angle.low)
+
+
+def _angle(y: Value, x: Value, leftwards: Value | bool) -> Value:
+    """Of a point whose coordinates are not negative, from the nearest eighth of a turn."""
+    steep = y > x
+    short, long = select(steep, x, y), select(steep, y, x)
+    diagonal = short + short > long
+    top, bottom = select(diagonal, short - long, short), select(diagonal, short + long, long)
+    ratio = select(short == long, 0.0, moderate_divide(top, bottom))  # also of zeros and infinities
+    diagonal |= short == math.inf
+    eighths = select(diagonal, 1.0, select(steep, 2.0, constant(0.0, x.dtype)))
+    ratio = select(steep ^ leftwards, -ratio, ratio)
+    square = ratio * ratio
+    small = ratio * square * polynomial(square, polynomials.ATAN)
+    return _eighths_plus(select(leftwards, 4.0 - eighths, eighths), ratio, small)
+
+
 def atan(x: Value) -> Value:
-    """Brought within an eighth of a half turn of 0, π/4 or π/2, where the series is short."""
-    a = absolute(x)
-    high, middle = a > 1 + math.sqrt(2), a > math.sqrt(2) - 1
-    top = select(high, -1.0, select(middle, a - 1.0, a))
-    rest = divide(top, select(high, a, select(middle, a + 1.0, 1.0)))
-    start = select(high, math.pi / 2, select(middle, constant(math.pi / 4, x.dtype), 0.0))
-    terms, square = range(9 if x.dtype == FLOAT32 else 21), rest * rest
-    series = polynomial(square, [(-1) ** (n + 1) / (2 * n + 3) for n in terms])
-    return copysign(start + fma(rest * square, series, rest), x)
+    return copysign(_angle(absolute(x), constant(1.0, x.dtype), False), x)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    a, b = absolute(y), absolute(x)
+    # Their sum must not overflow, nor their difference or its inverse be flushed.
+    scale = select(a + b > 8.0, 0.125, constant(2.0**60, x.dtype))
+    return copysign(_angle(a * scale, b * scale, signed_bits(x) < 0), y)
