@@ -7,7 +7,7 @@ import numpy as np
 
 from pumice.compiler.fusion import Group, base, is_scalar, is_stored
 from pumice.compiler.storage import Storage
-from pumice.core import algebra, dtypes
+from pumice.core import algebra, dtypes, variates
 from pumice.core.algebra import Index, Term, ravel, unravel
 from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType, NDArray
 from pumice.core.sizes import Size, Sym, term, terms
@@ -46,6 +46,8 @@ class FormulaWriter:
         self.slots: dict[Tensor | Flag, int] = {}
         self.scalars: list[float] = []
         self.inlined: dict[Value, None] = {}
+        self.states: Mapping[Value, int] = {}
+        """The steps that hold a thread's own element of a loop's states."""
 
     def finish(self, domain: Sequence[Index]) -> f.Formula:
         return f.Formula(tuple(domain), tuple(key.dtype for key in self.slots), tuple(self._steps))
@@ -81,6 +83,8 @@ class FormulaWriter:
 
     def _load(self, view: Value, position: Position, mask: int | None, operand: bool) -> int:
         value = base(view)
+        if value in self.states:
+            return self.states[value]
         if is_scalar(value):
             return self._scalar(evaluate([value], {})[0], value.dtype)
         home = self._home.get(value)
@@ -101,6 +105,11 @@ class FormulaWriter:
                 return self.operation(value.primitive, operands)
             case p.Iota():
                 return self._coordinate(position[0], value.dtype)
+            case p.Random(kind, shape, dtype):
+                places = algebra.divide(ravel(position, terms(shape)), variates.PER_BLOCK)
+                words = [self._coordinate(place, UINT32) for place in places]
+                words += [self.load(x, ()) for x in value.inputs]
+                return self.add(f.Draw(kind, dtype, tuple(words)))
             case p.Sizes(elements):
                 return self._pick(elements, ravel(position, terms(value.shape)), value.dtype)
             case p.Pad():

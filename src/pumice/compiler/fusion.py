@@ -10,9 +10,10 @@ Weights that are decoded from a smaller form always float, or they would take th
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from pumice.compiler import recurrences
 from pumice.core import sizes
 from pumice.core.features import Features
 from pumice.graph import primitives as p
@@ -23,7 +24,7 @@ from pumice.graph.value import Value, is_plain_view, keeps_order
 THIN = 4
 """A product with this few rows or columns would leave a tile nearly empty."""
 _CLOSED = p.Sort | p.Fourier | p.Scatter | Repeat  # anchors that nothing joins
-_MOST_FLOATING = 40  # nodes in one load, counted along every path
+_MOST_FLOATING = 40  # nodes in one load
 _MOST_IN_GROUP = 160
 _MOST_REPEATED = 4  # operations that several consumers may each compute
 _MOST_RESHAPES = 4  # each can multiply the size of an index expression
@@ -66,6 +67,12 @@ def _is_elementwise(value: Value) -> bool:
     return isinstance(value.primitive, p.Elementwise | p.Cast | p.Bitcast)
 
 
+def _operations(value: Value) -> int:
+    if isinstance(value.primitive, p.Random):
+        return _MOST_REPEATED
+    return int(not (is_plain_view(value) or isinstance(value.primitive, p.Sizes)))
+
+
 @dataclass(eq=False)
 class Group:
     number: int
@@ -79,6 +86,8 @@ class Group:
     """The members of a reduction's group that have the size of its input, not of its result."""
     only_reduced: set[Value] = field(default_factory=set)
     """The members that feed nothing but reductions."""
+    is_one_kernel: bool = True
+    """Otherwise it is a loop whose body is a plan of its own."""
 
 
 @dataclass
@@ -114,6 +123,11 @@ class _Fuser:
         for value in reversed(order):
             if value not in self.outputs and all(map(self._only_reduces, users[value])):
                 self.only_reduced.add(value)
+        self.ends: dict[Value, Value] = {}
+        """For each node, where all its uses have met again, if only elementwise ones lead there."""
+        for value in reversed(order):
+            ends = {self.ends[x] if _is_elementwise(x) else value for x in users[value]}
+            self.ends[value] = ends.pop() if len(ends) == 1 and value not in self.outputs else value
         self.decoded: set[Value] = set()
         for value in order:
             self._visit(value)
@@ -132,9 +146,8 @@ class _Fuser:
         if self._decodes(value):
             self.decoded.add(value)
         elif isinstance(value.primitive, Repeat):
-            for operand in map(base, value.inputs):
-                if self._floats(operand):
-                    self._pin(operand)
+            self._add_loop(value, value.primitive)
+            return
         elif is_product(value):
             for operand in factors(value):  # each tile reads them again
                 self._pin_source(operand, unless_below=0)
@@ -145,7 +158,8 @@ class _Fuser:
         groups, load = len(self.groups), self._fit(value)
         if self.optimize and len(self.groups) > groups and self._join(value):
             return
-        is_costly = self.uses[value] > 1 and load.operations >= _MOST_REPEATED
+        is_shared = self.uses[value] > 1 and self.ends[value] is value
+        is_costly = is_shared and load.operations >= _MOST_REPEATED
         if (
             is_product(value)
             or isinstance(value.primitive, p.Reduce | p.Scan | _CLOSED)
@@ -154,6 +168,19 @@ class _Fuser:
             or not (self.optimize or is_plain_view(value))
         ):
             self._pin(value)
+
+    def _add_loop(self, value: Value, loop: Repeat) -> None:
+        def pin(operands: Iterable[Value]) -> None:
+            for operand in map(base, operands):
+                if self._floats(operand):
+                    self._pin(operand)
+
+        pin(x for i, x in enumerate(value.inputs) if i >= loop.states or self._load([x]).operations)
+        own = recurrences.own_buffers(loop) if self.optimize else None
+        is_one_kernel = own is not None and own + len(self._load(value.inputs).reads) < self.budget
+        pin(() if is_one_kernel else value.inputs)
+        self._pin(value)
+        self.home[value].is_one_kernel = is_one_kernel
 
     def _decodes(self, value: Value) -> bool:
         if isinstance(value.primitive, p.Keep):
@@ -167,24 +194,37 @@ class _Fuser:
     def _floats(self, value: Value) -> bool:
         return value not in self.home and not is_stored(value) and not is_scalar(value)
 
+    def _is_stored_number(self, value: Value) -> bool:
+        """Whether `value` is, or repeats, one element of memory. That costs a kernel nothing."""
+        if isinstance(value.primitive, p.Broadcast):
+            value = base(value.inputs[0])
+        source = base(value.inputs[0]) if isinstance(value.primitive, p.Slice) else value
+        return sizes.fixed_count(value.shape) == 1 and not self._floats(source)
+
     def _load(self, values: Iterable[Value]) -> _Load:
-        load = _Load()
-        pending = [(value, 0) for value in values]
+        """A node counts once for each way through views that leads to it."""
+        load, seen = _Load(), set[tuple[Value, Hashable]]()
+        pending: list[tuple[Value, Hashable, int]] = [(value, None, 0) for value in values]
         while pending:
-            view, reshapes = pending.pop()
+            view, way, reshapes = pending.pop()
             value = base(view)
+            if (view, way) in seen:
+                continue
+            seen.add((view, way))
             if not self._floats(value):
                 load.reads.update(() if is_scalar(value) else (value,))
                 if value in self.home:
                     load.latest = max(load.latest, self.home[value].number)
                 continue
             reshapes += value is not view
-            load.size += 1
-            load.operations += not (is_plain_view(value) or isinstance(value.primitive, p.Sizes))
-            load.reshapes = max(load.reshapes, reshapes)
+            if not self._is_stored_number(value):
+                load.size += 1
+                load.reshapes = max(load.reshapes, reshapes)
+            load.operations += _operations(value)
             if isinstance(value.primitive, p.Gather):
                 load.reads.add(value)  # stands for its out-of-range flag
-            pending += ((operand, reshapes) for operand in value.inputs)
+            way = way if value is view and _is_elementwise(value) else (way, view)
+            pending += ((operand, way, reshapes) for operand in value.inputs)
         return load
 
     def _fit(self, value: Value) -> _Load:

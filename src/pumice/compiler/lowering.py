@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 
 from pumice import ops
+from pumice.compiler import recurrences
 from pumice.compiler.formulas import Flag, FormulaWriter, Position, Tensor
 from pumice.compiler.fusion import THIN, Group, base
 from pumice.compiler.storage import Storage
@@ -17,12 +18,14 @@ from pumice.core.dtypes import FLOAT32, INT32
 from pumice.core.sizes import terms
 from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
-from pumice.graph.value import Value, apply, identity
+from pumice.graph.rewrite import substitute
+from pumice.graph.value import Value, apply, identity, in_order
 from pumice.kernels import formula as f
 from pumice.kernels.attention import Attention
 from pumice.kernels.fourier import Fourier
 from pumice.kernels.map import Map
 from pumice.kernels.product import Product
+from pumice.kernels.recurrence import Recurrence, State
 from pumice.kernels.rows import Fold, Rows
 from pumice.kernels.scan import Scan
 from pumice.kernels.sort import Sort
@@ -61,7 +64,7 @@ def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -
         if needed.isdisjoint(group.members):
             continue
         primitive = group.anchor.primitive
-        if isinstance(primitive, Repeat):
+        if isinstance(primitive, Repeat) and not group.is_one_kernel:
             steps.append(_loop(primitive, group))
             needed.update(map(base, group.anchor.inputs))
             continue
@@ -126,6 +129,8 @@ class _Lowering:
                 return self._fourier(anchor)
             case p.Scatter(axis):
                 return self._scatter(anchor, axis)
+            case Repeat() as loop:
+                return self._recurrence(anchor, loop)
         return self._map(anchor)
 
     def copy(self) -> Template:
@@ -140,6 +145,35 @@ class _Lowering:
         self.steps[self.group.anchor] = self.writer.load(source, unravel(element, shape))
         writes = self._members(lambda _: element)
         return Map(self.writer.finish(domain), tuple(writes.values()))
+
+    def _recurrence(self, anchor: Value, loop: Repeat) -> Recurrence:
+        writer, count = self.writer, sizes.term(recurrences.elements(loop))
+        domain, (element, _) = _axes(element=count, step=sizes.term(loop.count))
+
+        def load(value: Value) -> int:
+            offset = 0 if recurrences.is_uniform(value) else element
+            return writer.load(value, unravel(offset, terms(value.shape)))
+
+        given = list(zip(loop.parameters, anchor.inputs, strict=True))
+        firsts = [load(first) for _, first in given[: loop.states]]
+        carried = [state for state, _ in given[: loop.states]]
+        writer.states = {state: writer.add(f.Result(i)) for i, state in enumerate(carried)}
+        results = substitute(loop.results, dict(given[loop.states :]))
+        for value in in_order(results, lambda x: x.folds or x in self.home):
+            if recurrences.is_pointwise(value, loop):  # in order, so that no load recurses far
+                load(value)
+        states = []
+        for state, first, result in zip(carried, firsts, results, strict=True):
+            following = writer.add(f.Convert(load(result), state.dtype, rounds=True))
+            states.append(State(first, following, recurrences.is_uniform(state)))
+        writes = []
+        for pick in filter(self.needed.__contains__, self.group.members[1:]):
+            position = cast(Pick, pick.primitive).position
+            write = writer.write(pick, element, writer.states[carried[position]])
+            if states[position].is_uniform:
+                write = replace(write, offset=0, mask=writer.add(f.Within(element, 1, None)))
+            writes.append(write)
+        return Recurrence(writer.finish(domain), tuple(writes), states=tuple(states))
 
     def _scatter(self, anchor: Value, axis: int) -> Map:
         _, updates, chosen, *indices = anchor.inputs
@@ -194,7 +228,9 @@ class _Lowering:
 
     def _fold(self, value: Value, function: str, step: int) -> int:
         dtype = dtypes.working(value.dtype)
-        self.folds.append(Fold(function, step, identity(function, dtype), dtype))
+        is_sum = value.primitive.name == "sum" and dtypes.is_float(dtype)
+        is_compensated = is_sum and self.storage.is_exact
+        self.folds.append(Fold(function, step, identity(function, dtype), dtype, is_compensated))
         return self.writer.add(f.Result(len(self.folds) - 1))
 
     def _scan(self, anchor: Value, scan: p.Scan) -> Scan:

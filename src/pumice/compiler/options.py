@@ -14,6 +14,10 @@ class Options:
     precision: Precision = "high"
     optimize: bool = True
     tune: bool = False
+    general: bool = False
+    """Whether the first call compiles all that any size can need, and not the second size."""
+    frugal: bool = False
+    """Whether a call gives its device memory back. Otherwise that waits for the next call."""
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -101,6 +101,7 @@ class Plan:
         }
         self._weights = weights
         self._is_tuning, self._winners = options.tune, Winners(device)
+        self._is_eager = options.general
         self._programs: dict[Hashable, Kernels] = {}
         self._fixed: dict[int, Chosen] = {}
         """The choices of the templates that no size changes."""
@@ -117,9 +118,10 @@ class Plan:
             with self._uploading():
                 chosen = self._choose_all(bindings, largest >= _FAR)
             self._first_sizes = bindings
-            return chosen
-        chosen = self._choose_all(bindings, largest >= _FAR)
-        if not (self.is_general or self._is_tuning) and bindings != self._first_sizes:
+        else:
+            chosen = self._choose_all(bindings, largest >= _FAR)
+        varies = self._is_eager or bindings != self._first_sizes
+        if varies and not (self.is_general or self._is_tuning):
             self._generalise()
         return chosen
 

@@ -125,6 +125,10 @@ class GpuRunner:
                 # Where sizes vary, most shapes never return, and a recording would be wasted.
                 is_fleeting = workspace.add(key, replay) and replay.schedule.is_roomy
             blocks, given = workspace.blocks, {}
+            if self._options.frugal:
+                needs = replay.schedule.arena.blocks.items()
+                own = {x: device.allocate(size, x[0]) for x, size in needs if x[0] is Place.DEVICE}
+                blocks = blocks | {block: buffer.borrowed() for block, buffer in own.items()}
             if gift := workspace.gift(replay):
                 blocks, given = {**blocks, RESULTS: gift[0]}, replay.schedule.results_in(gift[1])
             buffers = self._submit(replay, shaped, memories, blocks, is_fleeting)
@@ -140,8 +144,10 @@ class GpuRunner:
         with self._lock:
             schedule = last and last.resized(shaped.bindings)
             if schedule is None:
-                schedule = Schedule(plan, shaped.bindings, lent, resident, roomy=plan.is_general)
-        workspace.reserve(schedule.arena.blocks)
+                roomy = plan.is_general and not self._options.frugal
+                schedule = Schedule(plan, shaped.bindings, lent, resident, roomy=roomy)
+        kept = (Place.HOST,) if self._options.frugal else Place
+        workspace.reserve({x: size for x, size in schedule.arena.blocks.items() if x[0] in kept})
 
         def view(tensor: int, dtype: DType, shape: tuple[int, ...] = (-1,)) -> NDArray:
             block, offset = schedule.arena.spots[tensor]

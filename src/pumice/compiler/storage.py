@@ -24,7 +24,7 @@ class Storage:
         self, groups: Sequence[Group], outputs: Sequence[Value], options: Options, device: Features
     ) -> None:
         self._halves = options.precision == "half" and FLOAT16 in device.dtypes
-        self._is_exact = options.precision == "exact"
+        self.is_exact = options.precision == "exact"
         loops = [group for group in groups if isinstance(group.anchor.primitive, Repeat)]
         crossing = (value for loop in loops for value in (*loop.anchor.inputs, *loop.members))
         self._outputs = {base(value) for value in (*outputs, *crossing)}
@@ -43,7 +43,7 @@ class Storage:
         if all(map(self.is_half, operands)):
             return Method.HALVES
         is_single = all(dtypes.working(dtype) == FLOAT32 for dtype in operands)
-        return Method.PIECES if is_single and not self._is_exact else Method.REGISTERS
+        return Method.PIECES if is_single and not self.is_exact else Method.REGISTERS
 
     def dtype(self, value: Value, *, as_operand: bool = False) -> DType:
         """A constant is kept once for products, `as_operand`, and once for other uses."""

@@ -43,13 +43,7 @@ def _divide_sizes(a: Size, b: Size) -> Size:
 
 def _philox(*words: NDArray) -> Any:
     """Philox4x32-10 of a counter of four words and a key of two. The last picks a word of it."""
-    a, b, c, d, first, second, pick = words
-    for _ in range(philox.ROUNDS):
-        p, q = (x * np.uint64(m) for x, m in zip((a, c), philox.MULTIPLIERS, strict=True))
-        high_p, high_q, d_next, b_next = (x.astype(np.uint32) for x in (p >> 32, q >> 32, p, q))
-        a, b, c, d = high_q ^ b ^ first, b_next, high_p ^ d ^ second, d_next
-        first, second = first + np.uint32(philox.BUMPS[0]), second + np.uint32(philox.BUMPS[1])
-    return np.choose(pick & 3, (a, b, c, d))
+    return philox.picked(philox.NUMPY, philox.block(philox.NUMPY, words[:4], words[4:6]), words[6])
 
 
 FUNCTIONS = {

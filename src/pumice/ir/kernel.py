@@ -28,6 +28,7 @@ class Op(Enum):
     ADD = auto()  # also of matrices
     SUBTRACT = auto()
     MULTIPLY = auto()
+    MULTIPLY_HIGH = auto()  # of unsigned integers: the half of the product that does not fit
     DIVIDE = auto()  # integers round towards zero
     REMAINDER = auto()  # of unsigned integers
     NEGATE = auto()

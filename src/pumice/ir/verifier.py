@@ -24,7 +24,7 @@ _ARITHMETIC = {  # the number of operands, and the kinds of dtype; all have the 
     **dict.fromkeys([Op.SQRT, Op.EXP2, Op.LOG2, Op.FLOOR], (1, "f")),
     **dict.fromkeys([Op.AND, Op.OR, Op.XOR], (2, "biu")),
     **dict.fromkeys([Op.SHIFT_LEFT, Op.SHIFT_RIGHT], (2, "iu")),
-    Op.REMAINDER: (2, "u"),
+    **dict.fromkeys([Op.REMAINDER, Op.MULTIPLY_HIGH], (2, "u")),
     Op.NEGATE: (1, "iuf"),
     Op.NOT: (1, "biu"),
     **dict.fromkeys([Op.FMA, Op.CLAMP], (3, "f")),

@@ -73,6 +73,15 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Draw:
+    """A random number. Its operands are those of `variates.draw`."""
+
+    kind: str
+    dtype: DType
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Convert:
     operand: int
     dtype: DType
@@ -93,8 +102,8 @@ class Result:
     position: int
 
 
-Step: TypeAlias = (
-    Read | Literal | Scalar | Coordinate | Within | Checked | Call | Convert | Bitcast | Result
+Step: TypeAlias = (Read | Literal | Scalar | Coordinate | Within | Checked | Result) | (
+    Call | Draw | Convert | Bitcast
 )
 
 
@@ -117,7 +126,7 @@ def needs(step: Step | Write) -> list[int]:
             term = offset
         case Checked(index, _, mask):
             direct = (index, mask)
-        case Call(_, operands):
+        case Call(_, operands) | Draw(_, _, operands):
             direct = operands
         case Write(_, offset, value, mask):
             term, direct = offset, (value, mask)

@@ -3,18 +3,19 @@
 import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from pumice import lang as pl
-from pumice.core import algebra, dtypes
+from pumice.core import algebra, dtypes, variates
 from pumice.core.algebra import Atom, Index, Monomial, Quotient, Symbol, Term
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32
 from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels import formula as f
 from pumice.kernels.functions import FUNCTIONS
 from pumice.lang.memory import reinterpreted, rounded
+from pumice.lang.random import KERNEL
 from pumice.lang.value import Condition, Position, Value
 
 
@@ -112,6 +113,9 @@ class Lanes:
                 return [safe[v.instruction, m.instruction] for v, m in pairs]
             case f.Call(function, operands):
                 return list(map(FUNCTIONS[function], *(self._values[i] for i in operands)))
+            case f.Draw(kind, dtype, operands):
+                draw = partial(variates.draw, KERNEL, kind, dtype)
+                return list(map(draw, *(self._values[i] for i in operands)))
             case f.Convert(operand, dtype, rounds):
                 values = [value.cast(dtypes.working(dtype)) for value in self._values[operand]]
                 if rounds and dtypes.working(dtype) != dtype:

@@ -43,8 +43,11 @@ class Map:
         offsets = [*(read.offset for read in reads), *(write.offset for write in self.writes)]
         return all(offset == element or not algebra.indices(offset) for offset in offsets)
 
+    def _compute(self, span: Span) -> None:
+        Lanes(self.formula, span).write(self.writes)
+
     def _plain(self, device: Features) -> Launch:
-        (count,), width = self.formula.extents, self.formula.widest(0)
+        count, width = self.formula.extents[0], self.formula.widest(0)
         if width == 1 and not algebra.is_below(count, _LEAST_TAILED) and self._is_dense:
             width = self.formula.full_width
         vectors, rest = algebra.divide(count, width)
@@ -56,14 +59,11 @@ class Map:
         def body(group: Value) -> None:
             index = group * threads + pl.thread_index()
             if rest == 0:
-                span = Span([index], 0, width, [is_ragged(vectors, threads)])
-                Lanes(self.formula, span).write(self.writes)
+                self._compute(Span([index], 0, width, [is_ragged(vectors, threads)]))
             elif index < pl.size(vectors):
-                span = Span([index], 0, width, [False], is_whole=True)
-                Lanes(self.formula, span).write(self.writes)
+                self._compute(Span([index], 0, width, [False], is_whole=True))
             else:  # the last threads each take one of the elements that are left
-                span = Span([index + pl.size(vectors * (width - 1))], 0, 1, [True])
-                Lanes(self.formula, span).write(self.writes)
+                self._compute(Span([index + pl.size(vectors * (width - 1))], 0, 1, [True]))
 
         return launch(self.name, threads, ceil_divide(vectors + rest, threads), device, body)
 

@@ -39,6 +39,7 @@ _MOST_UNROLLED = 9
 _WIDEST = 32  # weights of 4 bits, in 16 bytes
 _THREADS, _NARROW_THREADS = 8192, 512  # for a multiprocessor, where rows are few
 _IN_FLIGHT = 4  # the vectors that a thread asks for at once, in a long row
+_SHORT = 17  # a thread's sum of fewer numbers is as good as a pairwise one
 _SPLIT_STEPS = 16  # a part gives each thread at least this many steps
 
 
@@ -52,6 +53,8 @@ class Fold:
     value: int
     identity: float
     dtype: DType
+    is_compensated: bool = False
+    """Whether a thread that adds many floats also adds up their rounding errors."""
 
 
 @dataclass(frozen=True)
@@ -230,13 +233,41 @@ class Rows:
             for lane, join in enumerate(joins):
                 running[row + lane % chains] = join(running[row + lane % chains])
 
-        sweep(visit)
-        totals = running.lanes(0, running.length)
+        if fold.is_compensated and not algebra.is_below(self.steps[ELEMENT], _SHORT * teams.lanes):
+            totals = self._compensated(fold, running, chains, sweep, results)
+        else:
+            sweep(visit)
+            totals = running.lanes(0, running.length)
         if self.axis == ROW:
             return [pl.reduce_lanes(total, combine, teams.lanes, teams.count) for total in totals]
         if teams.rows > 1:
             return [pl.reduce_lanes(total, combine, teams.lanes, 1) for total in totals]
         return [pl.reduce_lanes(reduce(combine, totals), combine, teams.lanes, 1)] * width
+
+    def _compensated(
+        self,
+        fold: Fold,
+        running: pl.Array,
+        chains: int,
+        sweep: Sweep,
+        results: Sequence[Sequence[Value]],
+    ) -> list[Value]:
+        """Knuth's two-sum. An infinite total has an error of NaN, which is left out."""
+        lost = pl.local(fold.dtype, running.length)
+        for chain in range(lost.length):
+            lost[chain] = 0
+
+        def visit(row: int, span: Span) -> None:
+            for lane, x in enumerate(Lanes(self.formula, span, results).values_or(fold.value, 0)):
+                old = running[chain := row + lane % chains]
+                running[chain] = new = old + x
+                lost[chain] += (old - (new - (new - old))) + (x - (new - old))
+
+        sweep(visit)
+        pairs = zip(running.lanes(0, lost.length), lost.lanes(0, lost.length), strict=True)
+        return [
+            pl.select(FUNCTIONS["isnan"](error), total, total + error) for total, error in pairs
+        ]
 
     @pl.function
     def _whole(self, teams: Teams, group: Value) -> None:

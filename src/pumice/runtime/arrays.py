@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pumice.core.dtypes import DType, NDArray
-from pumice.runtime.device import Buffer, Copy, Device, Place, Region
+from pumice.runtime.device import LEAST_PULLED, Buffer, Copy, Device, Place, Region
 
 
 class DeviceArray:
@@ -64,6 +64,16 @@ class DeviceArray:
 Data: TypeAlias = NDArray | DeviceArray
 
 
+class Lazy:
+    """The base of `pumice.array.Array`, by which a session knows one without importing that."""
+
+    __slots__ = ()
+
+    def _data(self) -> Data:
+        """Its elements, computed if need be, where they lie. They must not be changed."""
+        raise NotImplementedError
+
+
 def held(data: Data, device: Device | None) -> DeviceArray:
     """What needed no kernel stays in host memory until one reads it. `data` must not change."""
     if isinstance(data, DeviceArray):
@@ -78,6 +88,17 @@ def memory_of(data: Data, device: Device | None) -> Buffer | NDArray:
     if isinstance(data._memory, Buffer) and (device is None or data.device != device.info.id):
         return data.numpy()
     return data._memory
+
+
+def on_device(data: Data, device: Device | None) -> Data:
+    """`data` in the memory of `device`, which for None is the host's."""
+    memory = memory_of(data, device)
+    if isinstance(memory, Buffer):
+        return data
+    if device is None:
+        return memory
+    pulled = device.pull(memory) if memory.nbytes >= LEAST_PULLED else None
+    return DeviceArray(pulled or device.upload(memory), data.shape, data.dtype, device)
 
 
 def stack(parts: Sequence[Data], device: Device | None) -> Data:

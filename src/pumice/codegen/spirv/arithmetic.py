@@ -64,6 +64,10 @@ def compute(function: Function, instruction: Instruction, operands: list[int], g
             return _extract(function, instruction, operands[0])
         case Op.BITCAST if module.type(source) == result:
             return operands[0]
+        case Op.MULTIPLY_HIGH:
+            halves = module.declare(Opcode.TypeStruct, result, result)
+            product = function.make(Opcode.UMulExtended, halves, *operands)
+            return function.make(Opcode.CompositeExtract, result, product, 1)
         case op if op in _LIBRARY:
             return function.make(Opcode.ExtInst, result, glsl, _LIBRARY[op], *operands)
         case Op.CAST:

@@ -56,6 +56,7 @@ class Opcode(IntEnum):
     SDiv = 135
     FDiv = 136
     UMod = 137
+    UMulExtended = 151
     LogicalEqual = 164
     LogicalNotEqual = 165
     LogicalOr = 166

@@ -16,6 +16,7 @@ from pumice.graph.primitives.combining import (
     Zeros,
 )
 from pumice.graph.primitives.elementwise import Bitcast, Cast, Elementwise
+from pumice.graph.primitives.random import Random
 from pumice.graph.primitives.sources import Constant, Input, Iota, Sizes
 from pumice.graph.primitives.views import (
     Broadcast,
@@ -51,6 +52,7 @@ __all__ = [
     "Pad",
     "Permute",
     "Primitive",
+    "Random",
     "Reduce",
     "Reshape",
     "Resolve",

@@ -1,0 +1,75 @@
+"""The loop template: each thread takes its elements through all steps, in registers."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pumice import lang as pl
+from pumice.core.features import Features
+from pumice.kernels.formula import Result, needs
+from pumice.kernels.lanes import Lanes, Span
+from pumice.kernels.map import Map
+from pumice.kernels.template import Launch
+from pumice.lang.frontend import rolled
+from pumice.lang.value import Value
+
+
+@dataclass(frozen=True)
+class State:
+    """The steps that give its first value, and its next."""
+
+    first: int
+    following: int
+    is_uniform: bool
+    """Whether all elements have the same."""
+
+
+class _Variable(NamedTuple):
+    state: State
+    memory: pl.Array
+
+    def read(self, width: int) -> list[Value]:
+        return self.memory.lanes(0, self.memory.length) * (width // self.memory.length)
+
+    def write(self, values: Sequence[Value]) -> None:
+        for lane in range(self.memory.length):
+            self.memory[lane] = values[lane]
+
+
+@dataclass(frozen=True)
+class Recurrence(Map):
+    """The domain is (element, step), and its results are its states."""
+
+    name: str = "loop"
+    states: tuple[State, ...] = ()
+
+    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
+        return [self._plain(device)]
+
+    def _invariants(self) -> list[int]:
+        steps, varying = self.formula.steps, set[int]()
+        needed = self.formula.behind(*(state.following for state in self.states))
+        for position in needed:
+            if isinstance(steps[position], Result) or varying.intersection(needs(steps[position])):
+                varying.add(position)
+        return [position for position in needed if position not in varying]
+
+    def _compute(self, span: Span) -> None:
+        span = Span((*span.position, 0), 0, span.width, (*span.ragged, False), span.is_whole)
+        before, variables = Lanes(self.formula, span), []
+        for state in self.states:
+            first = before.values(state.first)
+            memory = pl.local(first[0].dtype, 1 if state.is_uniform else span.width)
+            variables.append(_Variable(state, memory))
+            variables[-1].write(first)
+        self._run(span, variables, {step: before.values(step) for step in self._invariants()})
+        Lanes(self.formula, span, [x.read(span.width) for x in variables]).write(self.writes)
+
+    @pl.function
+    def _run(
+        self, span: Span, variables: Sequence[_Variable], known: dict[int, list[Value]]
+    ) -> None:
+        for _ in rolled(0, pl.size(self.formula.extents[1])):
+            lanes = Lanes(self.formula, span, [x.read(span.width) for x in variables], known)
+            for variable in variables:
+                variable.write(lanes.values(variable.state.following))
