@@ -1,5 +1,6 @@
 """GPU compute for Python on any vendor's card."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from pumice.core.counters import stats
@@ -18,6 +19,9 @@ from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.discovery import devices
 
 if TYPE_CHECKING:
+    from pumice.array.control import cond, loop
+    from pumice.array.explaining import explain
+    from pumice.array.replaying import jit
     from pumice.onnx import InferenceSession
 
 __version__ = "0.1.0"
@@ -33,14 +37,24 @@ __all__ = [
     "NoGpuWarning",
     "OutOfMemoryError",
     "UnsupportedError",
+    "cond",
     "devices",
+    "explain",
+    "jit",
+    "loop",
     "stats",
 ]
+_LATE = {  # a door is imported when it is used: onnx, for one, is slow to import
+    "InferenceSession": "onnx",
+    "cond": "array.control",
+    "explain": "array.explaining",
+    "jit": "array.replaying",
+    "loop": "array.control",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "InferenceSession":  # only this door needs onnx, which is slow to import
-        from pumice.onnx import InferenceSession
-
-        return InferenceSession
+    if name in _LATE:
+        globals()[name] = getattr(importlib.import_module(f"pumice.{_LATE[name]}"), name)
+        return globals()[name]
     raise AttributeError(f"module 'pumice' has no attribute {name!r}")

@@ -10,10 +10,9 @@ import onnx
 
 from pumice.compiler import Parameter
 from pumice.core import dtypes
-from pumice.core.dtypes import NDArray
 from pumice.core.errors import InputError, ModelError, UnsupportedError
 from pumice.onnx.tensors import dtype_of, type_name
-from pumice.runtime.arrays import Data, DeviceArray
+from pumice.runtime.arrays import Data, DeviceArray, Lazy
 
 T = TypeVar("T")
 Count: TypeAlias = int
@@ -75,8 +74,10 @@ class Port(Parameter):
             raise InputError(f"input {self.name!r} must be {self}, got {found}")
         return array
 
-    def _as_array(self, given: Any) -> NDArray:
+    def _as_array(self, given: Any) -> Data:
         """Python's own numbers have no dtype, so they take the input's where it holds them."""
+        if isinstance(given, Lazy):
+            return given._data()
         try:
             array = np.asarray(given)
             if isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic):

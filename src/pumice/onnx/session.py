@@ -17,7 +17,7 @@ from pumice.onnx.loader import Metadata, load
 from pumice.onnx.ports import Count, NodeArg, Port, gathered, tensor_count
 from pumice.onnx.translate import ENTROPY, entropy, translate
 from pumice.runtime import discovery
-from pumice.runtime.arrays import Data, held
+from pumice.runtime.arrays import Data, Lazy, held
 from pumice.runtime.device import DeviceInfo
 
 _MOST_FUNCTIONS = 16
@@ -80,14 +80,31 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: None = None,
     ) -> list[Any]:
-        """The named outputs, or all of them for None, as new arrays. A sequence is a list."""
+        """The named outputs, or all of them for None, as new arrays. A sequence is a list.
+
+        They are NumPy's, unless an input is a `pumice.array.Array`: then they are such arrays too.
+        """
         if run_options is not None:
             raise UnsupportedError("run_options must be None")
         function, arrays = self._bind(input_feed)
-        results = function(self._select(output_names), arrays)
+        selection = self._select(output_names)
+        if any(isinstance(x, Lazy) for x in input_feed.values()):
+            return self._run_to_arrays(function, selection, arrays)
+        results = function(selection, arrays)
         if self._model.gives_tensors:
             return results
         return gathered(np.asarray(results.pop()).tolist(), iter(results))
+
+    def _run_to_arrays(
+        self, function: Function, selection: tuple[str, ...], arrays: Sequence[Data]
+    ) -> list[Any]:
+        from pumice.array import asarray
+
+        device, gives_tensors = self._runner.device, self._model.gives_tensors
+        results = function(selection, arrays, frozenset(range(len(selection) * gives_tensors)))
+        counts = None if gives_tensors else np.asarray(results.pop()).tolist()
+        outputs = [asarray(held(x, device)) for x in results]
+        return outputs if counts is None else gathered(counts, iter(outputs))
 
     def run_on_device(
         self,

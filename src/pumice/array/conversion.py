@@ -1,0 +1,147 @@
+"""Makes arrays of other things, and of one another."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pumice import array as xp
+from pumice.array import execution, offload, tracing
+from pumice.array.dtypes import NUMBERS, checked, result_type
+from pumice.array.ndarray import Array
+from pumice.array.recording import array_of, record
+from pumice.array.tape import AUTO, Node, as_stored, leaf
+from pumice.array.varying import Varying
+from pumice.core.dtypes import FLOAT64, DType, NDArray
+from pumice.core.errors import ArgumentError, InputError, NumberError
+from pumice.ops.complex import Tensor, as_dtype
+from pumice.runtime import discovery
+from pumice.runtime.arrays import DeviceArray
+
+ArrayLike: TypeAlias = Array | DeviceArray | NDArray | np.generic | complex | Sequence[Any]
+OPERANDS = (Array, *NUMBERS, Varying, np.ndarray, np.generic, list, tuple, range, DeviceArray)
+
+
+def asarray(
+    obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
+) -> Array:
+    """Data from the host is copied at once, so a later change to it does not show."""
+    if type(obj) is Array:
+        if dtype is None and device is None and not copy:
+            return obj
+        result = astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy), device=device)
+        if copy is False and result is not obj:
+            raise InputError("asarray: another dtype or device needs a copy, but copy=False")
+        return result
+    if isinstance(obj, DeviceArray):
+        adopted = Array(Node(obj.shape, checked(obj.dtype), obj.device).settle(obj))
+        return asarray(adopted, dtype, device=device, copy=copy)
+    if copy is False:
+        raise InputError("asarray: data from the host is always copied, but copy=False")
+    dtype, device = None if dtype is None else checked(dtype), offload.label(device)
+    if isinstance(obj, Varying):
+        return asarray(Array(obj.node(FLOAT64)), dtype, device=device)
+    if isinstance(obj, list | tuple) and _holds_arrays(obj):
+        return xp.stack([asarray(part, dtype, device=device) for part in obj])
+    array = _on_host(obj, dtype)
+    home = offload.first_home(device, array.dtype, array.nbytes)
+    if home.kind == "cpu" or array.nbytes <= execution.MOST_ON_HOST:
+        return Array(leaf(array.copy(), device))
+    stored = execution.move(as_stored(array), home)
+    return Array(Node(array.shape, array.dtype, device).settle(stored))
+
+
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    kinds = set(map(type, items))
+    if Array in kinds or Varying in kinds:
+        return True
+    is_nested = list in kinds or tuple in kinds
+    return is_nested and any(isinstance(x, list | tuple) and _holds_arrays(x) for x in items)
+
+
+def _on_host(obj: Any, dtype: DType | None) -> NDArray:
+    if isinstance(obj, np.ma.MaskedArray):
+        raise ArgumentError("asarray: a masked array would lose its mask; pass `x.filled(value)`")
+    try:
+        array = np.asarray(obj, dtype, order="C")
+    except OverflowError as error:
+        raise NumberError(f"asarray: {error}") from None
+    except TypeError as error:
+        raise ArgumentError(f"asarray: {error}") from None
+    except ValueError as error:
+        raise InputError(f"asarray: {error}") from None
+    return array.astype(checked(array.dtype), copy=False)
+
+
+def from_host_work(array: NDArray, device: str, reason: str) -> Array:
+    """The result of a library on the host. `explain` gives `reason` for it."""
+    result = asarray(array, device=device)
+    result.node.ran = execution.Run(offload.Choice(discovery.CPU, reason))
+    return result
+
+
+def number(value: Any, dtype: DType) -> Node:
+    """A Python number as `dtype`. It is data, so another one compiles nothing."""
+    if type(value) is Varying:
+        return value.node(dtype)
+    try:
+        return leaf(np.array(value, dtype))
+    except OverflowError as error:
+        raise NumberError(str(error)) from None
+
+
+def promoted(*operands: Any) -> list[Array]:
+    """As arrays of one dtype. Python's numbers follow the arrays among them."""
+    given = [x if type(x) in NUMBERS or type(x) is Varying else asarray(x) for x in operands]
+    dtype = result_type(*(0.0 if type(x) is Varying else x for x in given))
+    return [
+        astype(x, dtype, copy=False) if isinstance(x, Array) else Array(number(x, dtype))
+        for x in given
+    ]
+
+
+def _astype(x: Tensor, *, dtype: DType) -> Tensor:
+    return as_dtype(x, dtype)
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x
+
+
+def copy(x: Any, /) -> Array:
+    """It costs nothing: the two share their memory until one is assigned to."""
+    node = asarray(x).node
+    if node.data is not None and tracing.active.get() is None:
+        return Array(Node(node.shape, node.dtype, node.device).settle(node.data))
+    return record(_copy, asarray(x))
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
+    result = x = asarray(x)
+    if (dtype := checked(dtype)) != x.dtype:
+        if x.dtype.kind == "c" and dtype.kind not in "bc":
+            message = "Casting complex values to real discards the imaginary part"
+            warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
+        result = record(_astype, x, dtype=dtype)
+    if device is not None and (device := offload.label(device)) != x.device:
+        result = _moved(result, device)
+    return xp.copy(x) if copy and result is x else result
+
+
+def _moved(x: Array, device: str) -> Array:
+    node = x.node
+    if node.device == AUTO and (node.data is None or tracing.active.get()):
+        return record(_copy, x, device=device)
+    data = execution.value_of(node)
+    if device != AUTO:
+        data = execution.move(data, offload.first_home(device, x.dtype, x.nbytes))
+    return array_of(Node(x.shape, x.dtype, device).settle(data))
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
+    if isinstance(x, Array):
+        return asarray(x, device=device, copy=copy)
+    if copy is False:
+        raise BufferError("from_dlpack: another library's data is always copied, but copy=False")
+    return asarray(np.from_dlpack(x, device="cpu"), device=device)

@@ -1,0 +1,108 @@
+"""The dtypes that arrays hold, which are NumPy's own, and the functions that ask about them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from pumice.core import dtypes
+from pumice.core.dtypes import DType
+from pumice.core.errors import ArgumentError, InputError
+
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
+ALL = frozenset({*dtypes.ALL, COMPLEX64, COMPLEX128})
+NUMBERS = (bool, int, float, complex)
+"""Python's own. They have no dtype, and take that of the array beside them."""
+
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "iufc",
+}
+
+
+def checked(spec: Any) -> DType:
+    """The dtype that `spec` names, in native byte order."""
+    try:
+        dtype: DType = np.dtype(spec).newbyteorder("=")
+    except TypeError as error:
+        raise ArgumentError(str(error)) from None
+    if dtype not in ALL:
+        raise ArgumentError(f"an array on a device cannot hold {dtype}")
+    return np.dtype(dtype.name)  # NumPy has two types of 64-bit integer
+
+
+def kind(dtype: DType) -> str:
+    """NumPy's letter, with bfloat16 among the floats."""
+    return "f" if dtype == dtypes.BFLOAT16 else dtype.kind
+
+
+def inexact(dtype: DType) -> DType:
+    """That of a mean."""
+    return dtype if kind(dtype) in "fc" else dtypes.FLOAT64
+
+
+def _dtype_of(x: Any) -> DType:
+    return checked(x if isinstance(x, type) else getattr(x, "dtype", x))
+
+
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype that these promote to, by NumPy's rules."""
+    given = [x if type(x) in NUMBERS else _dtype_of(x) for x in arrays_and_dtypes]
+    try:
+        return checked(np.result_type(*given))
+    except TypeError:
+        raise ArgumentError(f"{' and '.join(map(str, given))} have no common dtype") from None
+
+
+def can_cast(from_: Any, to: Any, /, casting: Any = "safe") -> bool:
+    return bool(np.can_cast(_dtype_of(from_), checked(to), casting))
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, one) for one in kind)
+    if not isinstance(kind, str):
+        return bool(checked(dtype) == checked(kind))
+    if kind not in _KINDS:
+        raise InputError(f"isdtype: {kind!r} is not one of {', '.join(map(repr, _KINDS))}")
+    dtype = checked(dtype)
+    return ("f" if dtypes.is_float(dtype) else dtype.kind) in _KINDS[kind]
+
+
+@dataclass(frozen=True)
+class FloatInfo:
+    """NumPy's has NumPy's scalars, which would promote an array where Python's do not."""
+
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    tiny: float
+    dtype: DType
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    dtype = _dtype_of(type)
+    if kind(dtype) not in "fc":
+        raise InputError(f"finfo: {dtype} is not a float")
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    numbers = (info.eps, info.max, info.min, info.smallest_normal, info.smallest_normal)
+    eps, most, least, normal, tiny = map(float, numbers)
+    return FloatInfo(info.bits, eps, most, least, normal, tiny, info.dtype)
+
+
+def iinfo(type: Any, /) -> np.iinfo[Any]:
+    dtype = _dtype_of(type)
+    if not dtypes.is_integer(dtype):
+        raise InputError(f"iinfo: {dtype} is not an integer")
+    return np.iinfo(dtype)

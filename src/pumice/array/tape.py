@@ -1,0 +1,121 @@
+"""The nodes that arrays record. They are light: no graph is built until a value is needed."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from pumice.core.dtypes import DType, NDArray
+from pumice.core.errors import InputError
+from pumice.core.sizes import Size
+from pumice.ops.complex import part_dtype
+from pumice.runtime.arrays import Data
+
+if TYPE_CHECKING:
+    from pumice.array.ndarray import Array
+
+AUTO = "auto"
+MEBIBYTE = 1 << 20
+Dims: TypeAlias = tuple[int, ...]
+
+serials = itertools.count()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """There is one object for each operation with its static arguments, so it can be a key."""
+
+    name: str
+    build: Callable[[Sequence[Any], Sequence[Size]], Any]
+    """From its inputs' tensors and its sizes: a tensor, or a tuple of them."""
+
+
+class Node:
+    """A value that never changes. Once it has `data`, it forgets how it was made.
+
+    A node with neither `data` nor `op` stands for an argument of a function that is being traced.
+    """
+
+    __slots__ = (
+        *("__weakref__", "data", "device", "dtype", "inputs", "is_light", "op", "owner", "picks"),
+        *("ran", "serial", "shape", "sizes", "uses", "weight", "work"),
+    )
+
+    def __init__(
+        self,
+        shape: Dims,
+        dtype: DType,
+        device: str,
+        op: Op | None = None,
+        inputs: tuple[Node, ...] = (),
+        sizes: Dims = (),
+        work: float = 0,
+        is_light: bool = True,
+    ) -> None:
+        self.shape, self.dtype, self.op, self.inputs, self.sizes = shape, dtype, op, inputs, sizes
+        self.work = work
+        """About as many additions would take NumPy as long."""
+        self.is_light = is_light
+        """Whether it fuses into whatever reads it."""
+        self.data: Data | None = None
+        """Complex numbers lie in it as pairs, along a last axis."""
+        self.owner: weakref.ref[Array] | None = None
+        self.picks: Sequence[weakref.ref[Node]] = ()
+        """For an operation with several results, the nodes of those."""
+        self.ran: Any = None
+        self.serial = next(serials)
+        self.uses, weight = 0, 1
+        for node in inputs:
+            node.uses += 1
+            weight += node.weight
+            if node.device != device:
+                device = common_device(op.name if op else "", device, node.device)
+        self.device: str = device
+        self.weight: int = weight
+        """A bound on the nodes and the mebibytes that it keeps alive."""
+
+    def settle(self, data: Data) -> Node:
+        self.data, self.op, self.inputs, self.sizes = data, None, (), ()
+        self.weight = 1 + self.nbytes // MEBIBYTE
+        return self
+
+    @property
+    def count(self) -> int:
+        count = 1
+        for size in self.shape:
+            count *= size
+        return count
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.itemsize
+
+    @property
+    def holder(self) -> Array | None:
+        return self.owner() if self.owner else None
+
+
+def common_device(name: str, first: str, second: str) -> str:
+    if first != second and AUTO not in (first, second):
+        raise InputError(
+            f"{name}: one array is on {first} and another on {second}; move one with `to_device`"
+        )
+    return second if first == AUTO else first
+
+
+def leaf(array: NDArray, device: str = AUTO) -> Node:
+    """`array` is contiguous, and nobody changes it."""
+    return Node(array.shape, array.dtype, device).settle(as_stored(array))
+
+
+def as_stored(array: NDArray) -> NDArray:
+    return array[..., None].view(part_dtype(array.dtype)) if array.dtype.kind == "c" else array
+
+
+def from_stored(stored: NDArray, dtype: DType) -> NDArray:
+    return np.ascontiguousarray(stored).view(dtype)[..., 0] if dtype.kind == "c" else stored

@@ -1,0 +1,188 @@
+"""Views and assignment. Nodes never change, so an assignment gives an array another node.
+
+A view knows where its elements lie in its base, as NumPy's does. Assigning to it makes a new base,
+and it reads the base again when that has changed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from pumice import ops
+from pumice.array import tracing
+from pumice.array.conversion import astype
+from pumice.array.ndarray import Array
+from pumice.array.recording import Offset, record
+from pumice.array.tape import Dims, Node, common_device
+from pumice.core import sizes
+from pumice.core.dtypes import BOOL, INT32, INT64
+from pumice.core.errors import ArgumentError, InputError, ShapeError
+from pumice.core.sizes import Shape, Size
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply
+from pumice.ops.complex import Complex, Tensor, by_parts
+from pumice.ops.indexing import flatten, scatter
+
+
+@dataclass(slots=True)
+class View:
+    base: Array
+    seen: Node
+    """The node of `base` that the view's own was taken from."""
+    offset: int
+    strides: Dims
+    """In elements of `base`, which is in row-major order."""
+    box: tuple[Dims, Dims] | None = None
+    """Where it starts along each axis of `base` and how far it goes, if it is such a block."""
+    is_writable: bool = True
+    part: int | None = None
+    """Which part it shows of complex numbers."""
+
+    def follow(self, array: Array) -> Node:
+        node = record(_strided, self._whole(), array.shape, *self._place()).node
+        if tracing.active.get() is None:
+            array._own(node)
+            self.seen = self.base._node
+        return node
+
+    def written(self, value: Array) -> Array:
+        """The base, with `value` in this place."""
+        if self.box is None:
+            whole = record(_assign, self._whole(), value, *self._place())
+        else:
+            starts, lengths = self.box
+            whole = record(_assign_block, self._whole(), value, [*map(Offset, starts)], lengths)
+        return whole if self.part is None else record(_with_part, self.base, whole, part=self.part)
+
+    def _whole(self) -> Array:
+        return self.base if self.part is None else record(_part, self.base, part=self.part)
+
+    def _place(self) -> tuple[Offset, list[Offset]]:
+        return Offset(self.offset), [*map(Offset, self.strides)]
+
+
+def layout(x: Array) -> tuple[int, Dims]:
+    """The offset and the strides of `x`."""
+    return (0, row_major(x.shape)) if x._view is None else (x._view.offset, x._view.strides)
+
+
+def row_major(shape: Dims) -> Dims:
+    strides, stride = [], 1
+    for size in shape[::-1]:
+        strides.append(stride)
+        stride *= size
+    return tuple(strides[::-1])
+
+
+def view_of(
+    x: Array,
+    result: Array,
+    offset: int,
+    strides: Dims,
+    *,
+    box: tuple[Dims, Dims] | None = None,
+    is_writable: bool = True,
+) -> Array:
+    """Make `result`, which was just recorded from `x`, a view. `box` is along the axes of `x`."""
+    base, part = x, None
+    if (outer := x._view) is not None:
+        base, box, is_writable, part = (
+            outer.base,
+            None,
+            is_writable and outer.is_writable,
+            outer.part,
+        )
+    result._view = View(base, base._node, offset, strides, box, is_writable, part)
+    return result
+
+
+def part_of(x: Array, part: int) -> Array:
+    """The real or the imaginary parts of `x`, as a view."""
+    result = record(_part, x, part=part)
+    view = x._view or View(x, x._node, *layout(x), ((0,) * x.ndim, x.shape))
+    result._view = replace(view, seen=view.base._node, part=part)
+    return result
+
+
+def is_same_place(a: Array, b: Array) -> bool:
+    def place(x: Array) -> tuple[object, ...]:
+        return id(base_of(x)), x.shape, layout(x), x._view and x._view.part
+
+    return place(a) == place(b)
+
+
+def base_of(x: Array) -> Array:
+    return x if x._view is None else x._view.base
+
+
+def assign(x: Array, value: Array) -> None:
+    """`value` has the shape and the dtype of `x`, and is used up."""
+    view, trace = x._view, tracing.active.get()
+    if view is not None and not view.is_writable:
+        raise InputError("a broadcast array or a diagonal is read-only: assign to a copy of it")
+    if not x.size:
+        return
+    node = (value if view is None else view.written(value)).node
+    base = base_of(x)
+    node.device = common_device("assignment", base.device, node.device)
+    if trace is not None and base._node.serial < trace.start:
+        trace.changed.setdefault(id(base), (base, base._node))
+    base._own(node)
+    if view is not None and (trace is None or x._node.serial > trace.start):
+        x._own(value.node)
+        view.seen = node
+
+
+def store(name: str, x: Array, result: Array) -> Array:
+    """End an operation in place, by NumPy's rules."""
+    if result.shape != x.shape:
+        raise ShapeError(f"{name}: a result of shape {result.shape} does not fit into {x.shape}")
+    if result.dtype != x.dtype and not np.can_cast(result.dtype, x.dtype, "same_kind"):
+        raise ArgumentError(f"{name}: a result of {result.dtype} does not fit into {x.dtype}")
+    assign(x, astype(result, x.dtype, copy=False))
+    return x
+
+
+def _part(z: Complex, *, part: int) -> Value:
+    return ops.broadcast_to(z.parts[part], z.shape)
+
+
+def _with_part(z: Complex, new: Value, *, part: int) -> Complex:
+    return Complex(z.real, new) if part else Complex(new, z.imag)
+
+
+def _positions(count: Size, shape: Shape, offset: Size, strides: Shape) -> Value:
+    dtype = INT32 if count < 2**31 else INT64
+    total = ops.full(shape, offset, dtype)
+    for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        total += ops.convert(ops.positions(size, axis, len(shape)), dtype) * stride
+    return total
+
+
+def _strided(base: Tensor, shape: Shape, offset: Size, strides: Shape) -> Tensor:
+    places = _positions(sizes.product(base.shape), shape, offset, strides)
+    return by_parts(lambda part: ops.gather(flatten(part), [places]), base)
+
+
+def _assign(base: Tensor, value: Tensor, offset: Size, strides: Shape) -> Tensor:
+    places = _positions(sizes.product(base.shape), value.shape, offset, strides)
+
+    def put(old: Value, new: Value) -> Value:
+        return ops.reshape(scatter(flatten(old), [places], new), old.shape)
+
+    return by_parts(put, base, value)
+
+
+def _assign_block(base: Tensor, value: Tensor, starts: Shape, lengths: Shape) -> Tensor:
+    """As a choice between the old and the new, which fuses."""
+    axes = zip(base.shape, starts, lengths, strict=True)
+    around = p.Pad(tuple((start, size - start - length) for size, start, length in axes))
+
+    def padded(x: Value) -> Value:
+        return apply(around, ops.reshape(x, lengths), ops.constant(0, x.dtype))
+
+    choose = partial(ops.where, padded(ops.full(lengths, True, BOOL)))
+    return by_parts(lambda old, new: choose(padded(new), old), base, value)
