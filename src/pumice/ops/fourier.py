@@ -3,11 +3,12 @@
 import numpy as np
 
 from pumice.core import dtypes
+from pumice.core.dtypes import NDArray
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, constant, permute, reshape
-from pumice.ops.arithmetic import convert
+from pumice.ops.arithmetic import convert, where
 from pumice.ops.linalg import matmul, transpose
 from pumice.ops.shaping import concat, pad, slice_axis
 
@@ -18,16 +19,81 @@ def conjugate(x: Value) -> Value:
     return x * constant([1, -1], x.dtype)
 
 
-def fft(x: Value, *, inverse: bool = False) -> Value:
-    """Along the last axis but one. Each length is compiled for itself."""
+def as_pairs(x: Value) -> Value:
+    """A real tensor as a complex one."""
+    return pad(reshape(x, (*x.shape, 1)), [*[(0, 0)] * x.ndim, (0, 1)])
+
+
+def fft(x: Value, *, inverse: bool = False, divisor: float | None = None) -> Value:
+    """Along the last axis but one. Each length is compiled for itself.
+
+    The result is divided by `divisor`: unless given, by the length for an inverse.
+    """
     if x.ndim < 2 or x.shape[-1] != 2:
         raise ShapeError(f"a tensor of shape {describe(x.shape)} does not hold complex numbers")
     length = int(x.shape[-2])
     if length < 2:
         return x
-    if inverse:
-        return conjugate(fft(conjugate(x))) / length
-    return apply(p.Fourier(), reshape(x, (*x.shape[:-2], length, 2)))
+    # All of this is done to the input: it fuses into the kernel's loads, but not into its stores.
+    x = reshape(x, (*x.shape[:-2], length, 2))
+    x = _mirrored(x, length) if inverse else x
+    divisor = divisor or (length if inverse else 1)
+    return apply(p.Fourier(), x if divisor == 1 else x / divisor)
+
+
+def _mirrored(x: Value, count: int) -> Value:
+    """The elements 0, -1, -2 and so on, `count` of them, where indices wrap around."""
+    axis, length = x.ndim - 2, x.shape[-2]
+    return concat(
+        [slice_axis(x, axis, 0, 1), slice_axis(x, axis, length - 1, length - count, -1)], axis
+    )
+
+
+def _roots(length: int) -> NDArray:
+    """The first half circle of the roots of unity, clockwise, with both ends exact."""
+    return np.append(np.exp(-2j * np.pi * np.arange(length // 2) / length), -1)
+
+
+def _times(x: Value, factors: NDArray, *, conjugated: bool = False) -> Value:
+    """`x` or its conjugate, times a factor for each element, without taking the pairs apart."""
+    turned = (-1j if conjugated else 1j) * factors
+    a, b = (constant(np.stack([z.real, z.imag], -1).astype(x.dtype)) for z in (factors, turned))
+    return slice_axis(x, x.ndim - 1, 0, 1) * a + slice_axis(x, x.ndim - 1, 1, 2) * b
+
+
+def half_fft(x: Value, *, inverse: bool, divisor: float) -> Value:
+    """The first `length // 2 + 1` elements of the transform of real rows.
+
+    An even length takes a transform of half that length, of the neighbours as pairs.
+    """
+    length, axis = int(x.shape[-1]), x.ndim - 1
+    half = length // 2
+    if length % 2:
+        return slice_axis(fft(as_pairs(x), inverse=inverse, divisor=divisor), axis, 0, half + 1)
+    z = fft(reshape(x, (*x.shape[:-1], half, 2)))
+    ahead, turns = concat([z, slice_axis(z, axis, 0, 1)], axis), 1j * _roots(length)
+    result = _times(ahead, (1 - turns) / (2 * divisor))
+    result += _times(_mirrored(z, half + 1), (1 + turns) / (2 * divisor), conjugated=True)
+    return conjugate(result) if inverse else result
+
+
+def real_fft(x: Value, length: int, *, inverse: bool, divisor: float) -> Value:
+    """The real transform of Hermitian rows of `length`, from their first `length // 2 + 1`.
+
+    The imaginary parts that the symmetry makes zero are ignored.
+    """
+    half, axis = length // 2, x.ndim - 2
+    is_real = np.zeros((half + 1, 2), bool)
+    is_real[[0, 0 if length % 2 else half], 1] = True
+    x = where(constant(is_real), 0, conjugate(x) if inverse else x)
+    behind = slice_axis(x, axis, half, 0, -1)
+    if length % 2:
+        result = fft(concat([x, conjugate(behind)], axis), divisor=divisor)
+        return reshape(slice_axis(result, axis + 1, 0, 1), result.shape[:-1])
+    turns = 1j * _roots(length)[:half]
+    z = _times(slice_axis(x, axis, 0, half), (1 + turns) / divisor)
+    z += _times(behind, (1 - turns) / divisor, conjugated=True)
+    return reshape(fft(z), (*x.shape[:-2], length))
 
 
 def dft(x: Value, axis: int, length: Size, *, inverse: bool, onesided: bool) -> Value:
