@@ -1,3 +1,57 @@
-"""Linear algebra."""
+"""Linear algebra: the array API standard's extension, with NumPy's further functions."""
 
-__all__: list[str] = []
+from pumice.array.linalg.factors import cholesky, det, lu, qr, slogdet
+from pumice.array.linalg.norms import cond, matrix_norm, norm, vector_norm
+from pumice.array.linalg.products import cross, diagonal, matrix_power, multi_dot, outer, trace
+from pumice.array.linalg.spectra import (
+    eig,
+    eigh,
+    eigvals,
+    eigvalsh,
+    lstsq,
+    matrix_rank,
+    pinv,
+    svd,
+    svdvals,
+)
+from pumice.array.linalg.systems import inv, solve, solve_triangular, tensorinv, tensorsolve
+from pumice.array.manipulation import matrix_transpose
+from pumice.array.products import matmul, tensordot, vecdot
+from pumice.core.errors import LinAlgError
+
+__all__ = [
+    "LinAlgError",
+    "cholesky",
+    "cond",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "lu",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "multi_dot",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "tensorinv",
+    "tensorsolve",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]

@@ -1,0 +1,47 @@
+"""Checks of the matrices that go into a function, and of whether it had a result for them."""
+
+import math
+
+from pumice import ops
+from pumice.array import tracing
+from pumice.array.conversion import ArrayLike, asarray, astype
+from pumice.array.dtypes import inexact
+from pumice.array.ndarray import Array
+from pumice.core.errors import ArgumentError, LinAlgError
+from pumice.core.sizes import Shape
+from pumice.graph.value import Value
+from pumice.ops.complex import Tensor, by_parts
+from pumice.ops.matrices import COLUMNS, ROWS, reshaped
+
+
+def floats(name: str, x: ArrayLike) -> Array:
+    x = asarray(x)
+    if (dtype := inexact(x.dtype)).itemsize < 4:
+        raise ArgumentError(f"{name} is not defined for {dtype}; convert it to float32")
+    return astype(x, dtype, copy=False)
+
+
+def require_matrices(name: str, x: Array, *, square: bool = False) -> Array:
+    if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
+        wanted = "square matrices" if square else "matrices"
+        raise LinAlgError(f"{name}: an array of shape {x.shape} holds no {wanted}")
+    return x
+
+
+def matrices(name: str, x: ArrayLike, *, square: bool = False) -> Array:
+    """As floats."""
+    return require_matrices(name, floats(name, x), square=square)
+
+
+def flagged(result: Tensor, is_bad: Value, shape: Shape) -> tuple[Tensor, Value]:
+    """`result` as `shape`, NaN for each matrix with a bad element; and whether there is one."""
+    failed = ops.reduce("maximum", is_bad, [ROWS, COLUMNS])
+    result = by_parts(lambda part: ops.where(failed, math.nan, part), result)
+    return reshaped(result, shape), ops.reduce("maximum", failed, range(3), keepdims=False)
+
+
+def unless(failed: Array, message: str, result: Array) -> Array:
+    """A trace cannot read the flag. There the NaN in `result` has to tell."""
+    if tracing.active.get() is None and failed:
+        raise LinAlgError(message)
+    return result

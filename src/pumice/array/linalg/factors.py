@@ -1,0 +1,112 @@
+"""Factorisations that run on the device, and determinants."""
+
+from typing import NamedTuple
+
+from pumice import ops
+from pumice.array.conversion import ArrayLike, astype
+from pumice.array.creation import eye, ones_like, positions, tril, triu, zeros_like
+from pumice.array.elementwise import real
+from pumice.array.linalg.checks import flagged, matrices, unless
+from pumice.array.manipulation import broadcast_to, matrix_transpose
+from pumice.array.ndarray import Array
+from pumice.array.recording import record, record_many
+from pumice.array.searching import take_along_axis
+from pumice.core.dtypes import INT32
+from pumice.core.errors import InputError
+from pumice.graph.value import Value
+from pumice.ops import elimination, reflections
+from pumice.ops.cholesky import cholesky as lower_factor
+from pumice.ops.complex import Tensor
+from pumice.ops.indexing import scatter
+from pumice.ops.matrices import diagonal, real_part, reshaped, stacked
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
+def _cholesky(x: Tensor) -> tuple[Tensor, Value]:
+    factor = lower_factor(stacked(x))
+    return flagged(factor, ~(real_part(diagonal(factor)) > 0), x.shape)
+
+
+def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Array:
+    """It reads only the lower triangle, or only the `upper` one."""
+    x = matrices("cholesky", x, square=True)
+    if not x.size:
+        return zeros_like(x)
+    # The transpose of a Hermitian matrix is its conjugate, and has the conjugate factor.
+    factor, failed = record_many(_cholesky, matrix_transpose(x) if upper else x)
+    factor = unless(failed, "cholesky: a matrix is not positive definite", factor)
+    return matrix_transpose(factor) if upper else factor
+
+
+def _qr(x: Tensor, *, complete: bool) -> tuple[Tensor, Tensor]:
+    batch, steps = x.shape[:-2], min(x.shape[-2:])
+    q, r = reflections.qr(stacked(x), steps, x.shape[-2] if complete else steps)
+    return reshaped(q, batch + q.shape[1:]), reshaped(r, batch + r.shape[1:])
+
+
+def qr(x: ArrayLike, /, mode: str = "reduced") -> QRResult | Array:
+    """`mode` is "reduced", "complete", or "r" for R alone."""
+    x = matrices("qr", x)
+    if mode not in ("reduced", "complete", "r"):
+        raise InputError(f"qr: mode is 'reduced', 'complete' or 'r', not {mode!r}")
+    if x.size:
+        q, r = record_many(_qr, x, complete=mode == "complete")
+    else:
+        *batch, height, width = x.shape
+        inner = height if mode == "complete" else min(height, width)
+        identity = eye(height, inner, dtype=x.dtype, device=x.device)
+        q = astype(broadcast_to(identity, (*batch, height, inner)), x.dtype)
+        r = zeros_like(x, shape=(*batch, inner, width))
+    return r if mode == "r" else QRResult(q, r)
+
+
+def _lu(x: Tensor) -> tuple[Tensor, Value]:
+    """The packed factors, and the row of `L @ U` that each row of `x` is."""
+    packed, order, _ = elimination.lu(stacked(x), min(x.shape[-2:]))
+    batch, height, _ = order.shape
+    targets = [ops.positions(batch, 0, 2), ops.reshape(order, (batch, height))]
+    places = scatter(ops.full((batch, height), 0, INT32), targets, ops.arange(height))
+    return reshaped(packed, x.shape), ops.reshape(places, x.shape[:-1])
+
+
+def lu(x: ArrayLike, /, permute_l: bool = False, *, p_indices: bool = False) -> tuple[Array, ...]:
+    """P, L and U with `x = P @ L @ U`, as `scipy.linalg.lu`. A singular matrix has them too.
+
+    With `permute_l` it gives `P @ L` and U. With `p_indices`, P is such that `x = L[P] @ U`.
+    """
+    x = matrices("lu", x)
+    height, steps = x.shape[-2], min(x.shape[-2:])
+    rows = positions(height, INT32, x.device)
+    packed, places = (
+        record_many(_lu, x) if x.size else (x, rows + zeros_like(rows, shape=x.shape[:-1]))
+    )
+    lower = tril(packed[..., :steps], -1) + eye(height, steps, dtype=x.dtype, device=x.device)
+    upper = triu(packed[..., :steps, :])
+    if permute_l:
+        return take_along_axis(lower, places[..., None], axis=-2), upper
+    return places if p_indices else astype(places[..., None] == rows, real(x).dtype), lower, upper
+
+
+def det(x: ArrayLike, /) -> Array:
+    x = matrices("det", x, square=True)
+    return (
+        record(elimination.determinant, x, name="det")
+        if x.size
+        else ones_like(x, shape=x.shape[:-2])
+    )
+
+
+def slogdet(x: ArrayLike, /) -> SlogdetResult:
+    x = matrices("slogdet", x, square=True)
+    if not x.size:
+        return SlogdetResult(det(x), zeros_like(real(x), shape=x.shape[:-2]))
+    return SlogdetResult(*record_many(elimination.log_determinant, x, name="slogdet"))

@@ -1,0 +1,87 @@
+"""Products and diagonals that the main namespace lacks, or takes over other axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pumice.array import manipulation, products
+from pumice.array.arguments import axis_of, common_shape, integer, require_kind
+from pumice.array.conversion import ArrayLike, asarray, copy, promoted
+from pumice.array.creation import eye
+from pumice.array.linalg.checks import require_matrices
+from pumice.array.linalg.systems import inverse
+from pumice.array.manipulation import broadcast_to, moveaxis, stack, unstack
+from pumice.array.ndarray import Array
+from pumice.core.errors import InputError, LinAlgError, ShapeError
+
+
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
+    return manipulation.diagonal(x, offset, -2, -1)
+
+
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
+    if (x := asarray(x)).ndim < 2:
+        raise ShapeError(f"trace: an array of shape {x.shape} is no matrix")
+    return products.trace(x, offset, -2, -1, dtype)
+
+
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    a, b = asarray(x1), asarray(x2)
+    if a.ndim != 1 or b.ndim != 1:
+        raise ShapeError(f"outer: it takes two vectors, got {a.shape} and {b.shape}")
+    return products.outer(a, b)
+
+
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
+    pair = promoted(asarray(x1), asarray(x2))
+    left, right = (moveaxis(x, axis_of("cross", axis, x.ndim), -1) for x in pair)
+    require_kind("cross", left.dtype, "iufc")
+    if (lengths := (left.shape[-1], right.shape[-1])) != (3, 3):
+        raise ShapeError(
+            f"cross: it takes vectors of 3 elements, got {lengths[0]} and {lengths[1]}"
+        )
+    common_shape("cross", left.shape, right.shape)
+    a, b = unstack(left, axis=-1), unstack(right, axis=-1)
+    return stack([a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
+
+
+def matrix_power(x: ArrayLike, n: int, /) -> Array:
+    """By repeated squaring. Integers stay integers, unless `n` is negative."""
+    x, n = require_matrices("matrix_power", asarray(x), square=True), integer("matrix_power", n)
+    if n == 0:
+        return copy(broadcast_to(eye(x.shape[-1], dtype=x.dtype, device=x.device), x.shape))
+    result = base = inverse("matrix_power", x) if n < 0 else copy(x)
+    for bit in f"{abs(n):b}"[1:]:
+        result = result @ result @ base if bit == "1" else result @ result
+    return result
+
+
+def multi_dot(arrays: Sequence[ArrayLike], /) -> Array:
+    """The product of matrices, in the cheapest order. The first and the last may be vectors."""
+    chain = [asarray(x) for x in arrays]
+    if len(chain) < 2:
+        raise InputError(f"multi_dot: it takes at least two arrays, got {len(chain)}")
+    if len(chain) == 2:
+        return products.dot(*chain)
+    first, *middle, last = chain
+    shapes = ", ".join(str(x.shape) for x in chain)
+    if first.ndim not in (1, 2) or last.ndim not in (1, 2) or any(x.ndim != 2 for x in middle):
+        raise LinAlgError(f"multi_dot: arrays of shapes {shapes} are no chain of matrices")
+    if [x.shape[-1] for x in chain[:-1]] != [x.shape[0] for x in chain[1:]]:
+        raise ShapeError(f"multi_dot: cannot multiply arrays of shapes {shapes}")
+    height, width = first.shape[0] if first.ndim == 2 else 1, last.shape[1] if last.ndim == 2 else 1
+    edges = [height, *(x.shape[0] for x in chain[1:]), width]
+
+    splits: dict[tuple[int, int], int] = {}
+    costs = {(i, i + 1): 0 for i in range(len(chain))}
+    for length in range(2, len(chain) + 1):
+        for i in range(len(chain) - length + 1):
+            j = i + length
+            costs[i, j], splits[i, j] = min(
+                (costs[i, k] + costs[k, j] + edges[i] * edges[k] * edges[j], k)
+                for k in range(i + 1, j)
+            )
+
+    def multiply(i: int, j: int) -> Array:
+        return chain[i] if j == i + 1 else multiply(i, splits[i, j]) @ multiply(splits[i, j], j)
+
+    return multiply(0, len(chain))

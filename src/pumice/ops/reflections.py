@@ -1,0 +1,115 @@
+"""Householder's QR factorisation, with LAPACK's signs.
+
+Each reflection is `I - tau v v*`. Those of one panel act together as `I - V T V*`.
+"""
+
+from pumice.core.dtypes import INT32
+from pumice.core.sizes import Size
+from pumice.graph.value import Value, broadcast_to, constant, elementwise, permute
+from pumice.ops.arithmetic import equal, maximum, sqrt, where
+from pumice.ops.complex import Complex, as_dtype, by_parts
+from pumice.ops.exponents import exponent_of, largest_part, power_of_two, squared_length
+from pumice.ops.indexing import gather, positions
+from pumice.ops.matrices import (
+    COLUMNS,
+    ROWS,
+    WIDTH,
+    Matrices,
+    Panel,
+    adjoint,
+    choose,
+    conjugate,
+    grid,
+    panels,
+    pick,
+    product,
+    quotient,
+    real_part,
+    reshaped,
+    resized,
+    sweep,
+)
+from pumice.ops.reduction import reduce
+from pumice.ops.substitution import solve_lower
+
+
+def qr(x: Matrices, steps: Size, inner: Size) -> tuple[Matrices, Matrices]:
+    """Q with `inner` columns, and R. `steps` is the lesser of the rows and the columns of `x`."""
+    _, height, width = x.shape
+    if steps <= WIDTH:
+        x, vectors, weights = _reflect(x, 0, steps)
+        q = _reflected(_identity(x, inner), vectors, adjoint(weights))
+        return q, _upper(resized(x, inner, width))
+    count, spare = panels(steps)
+
+    def factor(number: Value, x: Matrices) -> list[Matrices]:
+        panel = Panel(number)
+        own, vectors, weights = _reflect(panel.of(x, COLUMNS), panel.start, WIDTH)
+        right = choose(grid(x)[0] < panel.start, x, _reflected(x, vectors, weights))
+        return [panel.between(x, own, right, COLUMNS), vectors, weights]
+
+    x, *stacks = sweep(count, [resized(x, height + spare, width + spare)], factor)
+
+    def gather_q(number: Value, q: Matrices) -> list[Matrices]:
+        last = constant(count - 1, INT32) - number
+        vectors, weights = (by_parts(lambda part: gather(part, [last]), x) for x in stacks)
+        return [_reflected(q, vectors, adjoint(weights))]
+
+    (q,) = sweep(count, [_identity(x, inner)], gather_q)
+    return resized(q, height, inner), _upper(resized(x, inner, width))
+
+
+def _identity(like: Matrices, width: Size) -> Matrices:
+    ones = equal(grid(like)[0], positions(width, COLUMNS, 3))
+    return as_dtype(broadcast_to(ones, (*like.shape[:COLUMNS], width)), like.dtype)
+
+
+def _upper(x: Matrices) -> Matrices:
+    rows, columns = grid(x)
+    return choose(rows <= columns, x, 0)
+
+
+def _reflected(x: Matrices, vectors: Matrices, weights: Matrices) -> Matrices:
+    return x - product(vectors, product(weights, product(adjoint(vectors), x)))
+
+
+def _reflect(x: Matrices, start: Value | int, steps: Size) -> tuple[Matrices, Matrices, Matrices]:
+    """`x` with R on and above the diagonal that begins in row `start`; V; and the adjoint of T."""
+    (batch, height, _), (rows, columns) = x.shape, grid(x)
+
+    def step(k: Value, x: Matrices) -> list[Matrices]:
+        row = k + start
+        vector, tau, top = _reflection(pick(x, COLUMNS, k), row)
+        overlaps = by_parts(lambda part: reduce("add", part, [ROWS]), conjugate(vector) * x)
+        updated = x - vector * (conjugate(tau) * overlaps)
+        changed = choose(equal(columns, k), choose(equal(rows, row), top, vector), updated)
+        return [choose((rows >= row) & (columns >= k), changed, x), reshaped(tau, (batch, 1))]
+
+    x, taus = sweep(steps, [x], step)
+    taus = conjugate(by_parts(lambda part: permute(part, (1, 0, 2)), taus))
+    depths = rows - positions(steps, COLUMNS, 3) - start
+    ones = as_dtype(equal(depths, 0), real_part(x).dtype)
+    vectors = choose(depths > 0, resized(x, height, steps), ones)
+    # The inverse of T* is the lower triangle of V* V with 1 / tau* on its diagonal. Each row is
+    # multiplied by its tau*, which may be 0.
+    system = taus * product(adjoint(vectors), vectors)
+    return x, vectors, solve_lower(system, choose(equal(*grid(system)), taus, 0), unit=True)
+
+
+def _reflection(column: Matrices, row: Value) -> tuple[Matrices, Matrices, Value]:
+    """The v and tau that clear `column` below `row`, and the real number that they leave there."""
+    rows, head = grid(column)[0], pick(column, ROWS, row)
+    peak = reduce("maximum", where(rows > row, largest_part(column), 0), [ROWS])
+    exponent = exponent_of(maximum(peak, largest_part(head)))
+    shrink = power_of_two(-exponent, peak.dtype)
+    scaled, alpha = column * shrink, head * shrink
+    length = sqrt(reduce("add", where(rows >= row, squared_length(scaled), 0), [ROWS]))
+    beta = -elementwise("copysign", length, real_part(alpha))
+    is_clear = equal(peak, 0) & equal(head.imag, 0) if isinstance(head, Complex) else equal(peak, 0)
+    gap = choose(is_clear, 1, alpha - beta)
+    ones = as_dtype(equal(rows, row), peak.dtype)
+    return (
+        choose(rows > row, quotient(scaled, gap), ones),
+        choose(is_clear, 0, quotient(gap, -beta)),
+        where(is_clear, real_part(head), beta * power_of_two(exponent, peak.dtype)),
+    )
