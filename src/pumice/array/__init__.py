@@ -10,7 +10,10 @@ from pumice.array import fft, linalg, random
 from pumice.array import indexing as indexing
 from pumice.array import protocols as protocols
 from pumice.array import views as views
+from pumice.array.binning import bincount, digitize, histogram
+from pumice.array.calculus import gradient, trapezoid, unwrap
 from pumice.array.conversion import asarray, astype, copy, from_dlpack
+from pumice.array.convolution import convolve, correlate
 from pumice.array.creation import (
     arange,
     empty,
@@ -28,6 +31,7 @@ from pumice.array.creation import (
     zeros,
     zeros_like,
 )
+from pumice.array.curves import interp, polyval
 from pumice.array.dtypes import can_cast, finfo, iinfo, isdtype, result_type
 from pumice.array.elementwise import (
     abs,
@@ -116,7 +120,9 @@ from pumice.array.elementwise import (
     tanh,
     trunc,
 )
+from pumice.array.filtering import lfilter, sosfilt
 from pumice.array.info import Info, iscomplexobj, isrealobj, ndim, shape, size
+from pumice.array.kronecker import kron
 from pumice.array.manipulation import (
     append,
     array_split,
@@ -147,8 +153,30 @@ from pumice.array.manipulation import (
     unstack,
     vstack,
 )
+from pumice.array.missing import (
+    nanargmax,
+    nanargmin,
+    nancumprod,
+    nancumsum,
+    nanmax,
+    nanmean,
+    nanmin,
+    nanprod,
+    nanstd,
+    nansum,
+    nanvar,
+)
 from pumice.array.ndarray import Array
+from pumice.array.padding import pad
 from pumice.array.products import dot, einsum, inner, matmul, outer, tensordot, trace, vdot, vecdot
+from pumice.array.quantiles import (
+    median,
+    nanmedian,
+    nanpercentile,
+    nanquantile,
+    percentile,
+    quantile,
+)
 from pumice.array.reductions import (
     all,
     allclose,
@@ -190,6 +218,8 @@ from pumice.array.sorting import (
     unique_inverse,
     unique_values,
 )
+from pumice.array.statistics import average, corrcoef, cov
+from pumice.array.windows import bartlett, blackman, hamming, hanning, i0, kaiser
 
 __array_api_version__ = "2025.12"
 __array_namespace_info__ = Info
@@ -275,13 +305,17 @@ __all__ = [
     "atanh",
     "atleast_1d",
     "atleast_2d",
+    "average",
+    "bartlett",
     "bfloat16",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "blackman",
     "bool",
     "broadcast_arrays",
     "broadcast_shapes",
@@ -297,11 +331,15 @@ __all__ = [
     "concatenate",
     "conj",
     "conjugate",
+    "convolve",
     "copy",
     "copysign",
+    "corrcoef",
+    "correlate",
     "cos",
     "cosh",
     "count_nonzero",
+    "cov",
     "cumprod",
     "cumsum",
     "cumulative_prod",
@@ -311,6 +349,7 @@ __all__ = [
     "diag",
     "diagonal",
     "diff",
+    "digitize",
     "divide",
     "divmod",
     "dot",
@@ -343,11 +382,16 @@ __all__ = [
     "full",
     "full_like",
     "gamma",
+    "gradient",
     "greater",
     "greater_equal",
+    "hamming",
+    "hanning",
     "heaviside",
+    "histogram",
     "hstack",
     "hypot",
+    "i0",
     "identity",
     "iinfo",
     "imag",
@@ -357,6 +401,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "interp",
     "invert",
     "isclose",
     "iscomplexobj",
@@ -366,9 +411,12 @@ __all__ = [
     "isinf",
     "isnan",
     "isrealobj",
+    "kaiser",
+    "kron",
     "left_shift",
     "less",
     "less_equal",
+    "lfilter",
     "lgamma",
     "linalg",
     "linspace",
@@ -386,6 +434,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "median",
     "meshgrid",
     "min",
     "minimum",
@@ -394,6 +443,20 @@ __all__ = [
     "multiply",
     "nan",
     "nan_to_num",
+    "nanargmax",
+    "nanargmin",
+    "nancumprod",
+    "nancumsum",
+    "nanmax",
+    "nanmean",
+    "nanmedian",
+    "nanmin",
+    "nanpercentile",
+    "nanprod",
+    "nanquantile",
+    "nanstd",
+    "nansum",
+    "nanvar",
     "ndim",
     "negative",
     "newaxis",
@@ -403,13 +466,17 @@ __all__ = [
     "ones",
     "ones_like",
     "outer",
+    "pad",
+    "percentile",
     "permute_dims",
     "pi",
+    "polyval",
     "positive",
     "pow",
     "power",
     "prod",
     "ptp",
+    "quantile",
     "rad2deg",
     "radians",
     "random",
@@ -433,6 +500,7 @@ __all__ = [
     "sinh",
     "size",
     "sort",
+    "sosfilt",
     "split",
     "sqrt",
     "square",
@@ -450,6 +518,7 @@ __all__ = [
     "tile",
     "trace",
     "transpose",
+    "trapezoid",
     "tril",
     "triu",
     "true_divide",
@@ -464,6 +533,7 @@ __all__ = [
     "unique_inverse",
     "unique_values",
     "unstack",
+    "unwrap",
     "var",
     "vdot",
     "vecdot",

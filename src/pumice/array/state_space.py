@@ -1,0 +1,75 @@
+"""The matrices with which a recursive filter takes a block of samples at once. All on the host.
+
+Samples and states are rows. For a block `x` that starts in state `s`, the output is
+`x @ response + s @ release`, and the next state is `x @ intake + s @ transition`.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from pumice.core.dtypes import NDArray
+
+_BLOCK = 64  # each sample costs as many multiply-adds, and the scan is as many times shorter
+_MOST_GROWTH = 2.0  # over a block, of a filter that still counts as stable
+
+
+@dataclass(frozen=True)
+class Blocks:
+    response: NDArray
+    release: NDArray
+    intake: NDArray
+    transition: NDArray
+    from_delays: NDArray
+    """From the state of the transposed direct form II, which is SciPy's `zi`."""
+
+    def powers(self, most: int) -> NDArray:
+        """The transitions over 1, 2, 4 and so on blocks, until they are zero."""
+        found = [self.transition]
+        while len(found) < most and found[-1].any():
+            found.append(found[-1] @ found[-1])
+        return np.stack(found)
+
+
+def _ring(a: NDArray, delays: NDArray, length: int) -> tuple[NDArray, NDArray]:
+    """With no input, from each row of `delays`: the outputs, and the delays at the end."""
+    order = len(a) - 1
+    line = np.pad(delays, ((0, 0), (0, length)))
+    for t in range(length):
+        line[:, t + 1 : t + 1 + order] -= line[:, t, None] * a[1:]
+    return line[:, :length], line[:, length:]
+
+
+def _basis(a: NDArray, length: int) -> NDArray:
+    """Rows of delays whose outputs are orthonormal.
+
+    The delays themselves nearly cancel in a narrow filter. Their transition is then so large that
+    rounding it, even to float64, gives another filter.
+    """
+    plain = np.eye(len(a) - 1, dtype=a.dtype)
+    if np.abs(np.roots(a)).max(initial=0) > _MOST_GROWTH ** (1 / length):
+        return plain  # the mode that grows would drown the others
+    return np.linalg.inv(np.linalg.qr(_ring(a, plain, length)[0].T, mode="r")).T
+
+
+@lru_cache(maxsize=64)
+def blocks_of(numerator: tuple[complex, ...], denominator: tuple[complex, ...]) -> Blocks:
+    """Both have one length, above 1, and `denominator` begins with 1."""
+    b, a = np.array(numerator), np.array(denominator)
+    order = len(a) - 1
+    length = -(-order // _BLOCK) * _BLOCK
+    basis = _basis(a, length)
+    release, ends = _ring(a, basis, length)
+
+    kicked, outputs, states = (b[1:] - b[0] * a[1:])[None], [b[0]], []
+    for _ in range(length):
+        states.append(kicked[0])
+        output, kicked = _ring(a, kicked, 1)
+        outputs.append(output[0, 0])
+    lags = np.arange(length) - np.arange(length)[:, None]
+    intake, transition, from_delays = (
+        np.linalg.solve(basis.T, delays.T).T
+        for delays in (np.array(states[::-1]), ends, np.eye(order))
+    )
+    return Blocks(np.triu(np.array(outputs)[lags]), release, intake, transition, from_delays)
