@@ -79,8 +79,8 @@ def test_a_convolution(device):
 @pytest.mark.parametrize("name", ["fft", "ifft"])
 def test_a_short_transform_is_one_kernel_for_any_batch(gpu, name):
     transform = getattr(xp.fft, name)
-    np.asarray(transform(xp.asarray(sample((40, 16), "complex64"), device=gpu)))
-    x = xp.asarray(sample((50, 16), "complex64"), device=gpu)
+    np.asarray(transform(xp.asarray(sample((40, 256), "complex64"), device=gpu)))
+    x = xp.asarray(sample((50, 256), "complex64"), device=gpu)
     before = pumice.stats()
     np.asarray(transform(x))
     after = pumice.stats()

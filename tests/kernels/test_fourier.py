@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from pumice.ops.fourier import fft
+from pumice.runtime.device import Dispatch
 from tests.support.running import Compiled, assert_close, normal
 
 
@@ -23,3 +24,20 @@ def test_the_inverse_for_any_batch(profile, dtype):
         x = normal(batch, 60, 2, dtype=dtype)
         assert_close(compiled(x), expected(x, np.fft.ifft))
     assert compiled.traces == 1
+
+
+@pytest.mark.parametrize(
+    ("profile", "length", "dtype", "kernels"),
+    [
+        ("gpu", 4096, "float32", 1),
+        ("small", 4096, "float32", 3),
+        ("small", 1024, "float64", 1),
+        ("small", 1875, "float32", 1),
+        ("small", 24, "float32", 1),
+    ],
+)
+def test_rows_that_fit_into_shared_memory_take_one_kernel(profile, length, dtype, kernels):
+    compiled, x = Compiled(fft, profile, symbolic=True), normal(71, length, 2, dtype=dtype)
+    assert_close(compiled(x), expected(x))
+    commands = [command for level in compiled.device.levels for command in level]
+    assert sum(isinstance(command, Dispatch) for command in commands) == kernels

@@ -1,12 +1,13 @@
 """The fft template: Stockham's passes, each with a butterfly of up to 16 points in registers.
 
-The domain is (row, element, real or imaginary part).
+Rows that fit into shared memory take all their passes in one kernel. Longer ones take a kernel for
+each. The domain is (row, element, real or imaginary part).
 """
 
 import cmath
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from math import prod
 from typing import NamedTuple
 
@@ -15,13 +16,18 @@ from pumice.core.algebra import Term, ceil_divide
 from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
+from pumice.ir.types import Vector
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import Launch, Option, launch, scratch_in, scratch_out
-from pumice.lang.value import Number, Position, Value
+from pumice.lang import maths
+from pumice.lang.memory import pack, unpack
+from pumice.lang.value import Number, Value
 
 _THREADS = 64
 _MOST_POINTS = 16
+_USUAL_TEAM, _LARGEST_TEAM, _WARP = 128, 512, 32  # threads
+_BANKS = 16  # of shared memory, counted in pairs of float32
 
 
 def radices(length: int) -> list[int] | None:
@@ -49,10 +55,8 @@ class _Complex(NamedTuple):
     def turned(self, steps: int, of: int) -> "_Complex":
         """Clockwise, by `steps / of` of a circle. Quarter turns take no arithmetic."""
         quarters, rest = divmod(4 * steps, of)
-        if rest:
-            root = cmath.rect(1, -cmath.tau * steps / of)
-            return self.times(root.real, root.imag)
-        a, b = self
+        root = cmath.rect(1, -cmath.tau * rest / (4 * of))
+        a, b = self.times(root.real, root.imag) if rest else self
         return _Complex(*((a, b), (b, -a), (-a, -b), (-b, a))[quarters % 4])
 
 
@@ -69,6 +73,17 @@ def _transform(points: Sequence[_Complex]) -> list[_Complex]:
 
 
 @dataclass(frozen=True)
+class Team:
+    """A workgroup that keeps some rows in shared memory."""
+
+    rows: int
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows in shared memory"
+
+
+@dataclass(frozen=True)
 class Fourier:
     formula: Formula
     value: int
@@ -82,48 +97,137 @@ class Fourier:
     def _dtype(self) -> DType:
         return self.formula.dtypes[self.roots]
 
+    @property
+    def _passes(self) -> list[tuple[int, int]]:
+        """For each, how many transforms it joins, and the points of one of those."""
+        found = radices(self.length) or []
+        return [(radix, prod(found[:number])) for number, radix in enumerate(found)]
+
+    def _team(self, device: Features) -> Team | None:
+        (radix, _), *later = self._passes
+        most = min(device.max_threads, _LARGEST_TEAM)
+        room = device.shared_bytes // (2 * self._dtype.itemsize * _BANKS) * _BANKS
+        rows = min(
+            max(1, _USUAL_TEAM * radix // self.length),
+            min(room, most * _MOST_POINTS) // self.length,
+        )
+        if not later or not rows:
+            return None
+        if isinstance(count := self.formula.extents[0], int):
+            rows = min(rows, count)
+        return Team(rows, min(most, _rounded_up(rows * self.length // radix, _WARP)))
+
     def variants(self, device: Features) -> Sequence[Hashable]:
-        return [""]
+        return [self._team(device) or ""]
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
-        return [Option("")]
+        return [Option(variant) for variant in self.variants(device)]
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
-        passes, launches = radices(self.length) or [], []
-        for number, radix in enumerate(passes):
+        if isinstance(variant, Team):
+            groups = ceil_divide(self.formula.extents[0], variant.rows)
+            return [launch(self.name, variant.threads, groups, device, partial(self._all, variant))]
+        launches = []
+        for radix, done in self._passes:
             groups = ceil_divide(self._butterflies(radix), _THREADS)
-            body = partial(self._pass, radix, prod(passes[:number]))
+            body = partial(self._pass, radix, done)
             launches.append(launch(self.name, _THREADS, groups, device, body))
         return launches
 
     def _butterflies(self, radix: int) -> Term:
         return self.formula.extents[0] * (self.length // radix)
 
+    def _butterfly(
+        self, radix: int, done: int, index: Value, load: Callable[[Value, Value], _Complex]
+    ) -> list[tuple[Value, Value, _Complex]]:
+        """Join `radix` transforms of `done` points each. Each result follows its row and place."""
+        stride = self.length // radix
+        row, j = index // stride, index % stride
+
+        @cache
+        def root(q: int) -> _Complex:
+            if q > 4 and q % 4:  # a product costs less than a scattered load
+                return root(q - q % 4).times(*root(q % 4))
+            table = pl.tensor(self.roots, self._dtype)
+            return _Complex(*table.load(j % done * (q * stride // done), 2))
+
+        points = [load(row, j + q * stride) for q in range(radix)]
+        points = [x.times(*root(q)) if q and done > 1 else x for q, x in enumerate(points)]
+        start = j // done * (done * radix) + j % done
+        return [(row, start + q * done, x) for q, x in enumerate(_transform(points))]
+
     @pl.function
     def _pass(self, radix: int, done: int, group: Value) -> None:
-        """Join `radix` transforms of `done` points each."""
-        index, stride = group * _THREADS + pl.thread_index(), self.length // radix
+        index = group * _THREADS + pl.thread_index()
+        store = self._write if done * radix == self.length else self._to_scratch
         if index < pl.size(self._butterflies(radix)):
-            row, j = index // stride, index % stride
-            points = [self._load(row, j + q * stride, is_first=done == 1) for q in range(radix)]
-            for q in pl.static(range(1, radix) if done > 1 else ()):
-                root = j % done * (q * stride // done)
-                points[q] = points[q].times(*pl.tensor(self.roots, self._dtype).load(root, 2))
-            start, is_last = j // done * (done * radix) + j % done, done * radix == self.length
-            for q, point in enumerate(_transform(points)):
-                self._store(row, start + q * done, point, is_last=is_last)
+            load = self._read if done == 1 else self._from_scratch
+            for result in self._butterfly(radix, done, index, load):
+                store(*result)
 
-    def _lanes(self, row: Position, element: Position, *results: _Complex) -> Lanes:
-        return Lanes(self.formula, Span((row, element, 0), 2, 2, (False,) * 3), results)
+    @pl.function
+    def _all(self, team: Team, group: Value) -> None:
+        """A pass loads all its points before it stores any, so that one board serves."""
+        points = team.rows * self.length
+        memory = pl.shared(Vector(self._dtype, 2), _rounded_up(points, _BANKS))
+        board = _Board(memory, self.length, is_skewed=self._passes[0][0] % 4 == 0)
+        first = group * team.rows
+        for radix, done in self._passes:
+            count, is_last = points // radix, done * radix == self.length
+            load = board.load if done > 1 else partial(self._read, first=first)
+            store = partial(self._write, first=first) if is_last else board.store
+            indices = [pl.thread_index() + start for start in range(0, count, team.threads)]
+            is_even = count % team.threads == 0
+            clamped = (
+                indices if is_even else [maths.minimum(i, pl.index(count - 1)) for i in indices]
+            )
+            if done > 1:
+                pl.barrier()
+            butterflies = [self._butterfly(radix, done, index, load) for index in clamped]
+            if done > 1 and not is_last:
+                pl.barrier()
+            for index, results in zip(indices, butterflies, strict=True):
+                if is_even or index < count:
+                    for result in results:
+                        store(*result)
 
-    def _load(self, row: Position, element: Position, *, is_first: bool) -> _Complex:
-        if is_first:
-            return _Complex(*self._lanes(row, element).values(self.value))
+    def _lanes(self, row: Value, element: Value, first: Value | None, *results: _Complex) -> Lanes:
+        """With `first`, the row counts from there, and may lie past the end."""
+        position = (row if first is None else first + row, element, 0)
+        return Lanes(self.formula, Span(position, 2, 2, (first is not None, False, False)), results)
+
+    def _read(self, row: Value, element: Value, first: Value | None = None) -> _Complex:
+        return _Complex(*self._lanes(row, element, first).values(self.value))
+
+    def _write(self, row: Value, element: Value, x: _Complex, first: Value | None = None) -> None:
+        self._lanes(row, element, first, x).write(self.writes)
+
+    def _from_scratch(self, row: Value, element: Value) -> _Complex:
         return _Complex(*scratch_in(self._dtype).load(row * self.length + element, 2))
 
-    def _store(self, row: Position, element: Position, point: _Complex, *, is_last: bool) -> None:
-        if is_last:
-            self._lanes(row, element, point).write(self.writes)
-        else:
-            count = self.formula.extents[0] * self.length * 2
-            scratch_out(self._dtype, count).store(row * self.length + element, point)
+    def _to_scratch(self, row: Value, element: Value, x: _Complex) -> None:
+        count = self.formula.extents[0] * self.length * 2
+        scratch_out(self._dtype, count).store(row * self.length + element, x)
+
+
+def _rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+@dataclass(frozen=True)
+class _Board:
+    """A team's rows. The first pass stores a radix apart, which unskewed would hit few banks."""
+
+    memory: pl.Array
+    length: int
+    is_skewed: bool
+
+    def _slot(self, row: Value, element: Value) -> Value:
+        slot = row * self.length + element
+        return slot ^ slot // _BANKS % _BANKS if self.is_skewed else slot
+
+    def load(self, row: Value, element: Value) -> _Complex:
+        return _Complex(*unpack(self.memory[self._slot(row, element)]))
+
+    def store(self, row: Value, element: Value, x: _Complex) -> None:
+        self.memory[self._slot(row, element)] = pack(x)
