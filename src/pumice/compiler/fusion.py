@@ -14,7 +14,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pumice.compiler import recurrences
-from pumice.core import sizes
+from pumice.compiler.options import Options
+from pumice.core import algebra, sizes
 from pumice.core.features import Features
 from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
@@ -28,6 +29,7 @@ _MOST_FLOATING = 40  # nodes in one load
 _MOST_IN_GROUP = 160
 _MOST_REPEATED = 4  # operations that several consumers may each compute
 _MOST_RESHAPES = 4  # each can multiply the size of an index expression
+_RECENT = 4  # the groups among which a reduction looks for its like
 _LONGEST_ROW = 16384  # a longer row is not left to one workgroup, unless there are many
 
 
@@ -86,6 +88,8 @@ class Group:
     """The members of a reduction's group that have the size of its input, not of its result."""
     only_reduced: set[Value] = field(default_factory=set)
     """The members that feed nothing but reductions."""
+    beside: list[Value] = field(default_factory=list)
+    """The reductions among the members that, like the anchor, need no other member."""
     is_one_kernel: bool = True
     """Otherwise it is a loop whose body is a plan of its own."""
 
@@ -101,14 +105,14 @@ class _Load:
     reshapes: int = 0
 
 
-def fuse(outputs: Sequence[Value], device: Features, *, optimize: bool) -> list[Group]:
+def fuse(outputs: Sequence[Value], device: Features, options: Options) -> list[Group]:
     """Without `optimize`, only views are fused."""
-    return _Fuser(outputs, device, optimize).groups
+    return _Fuser(outputs, device, options).groups
 
 
 class _Fuser:
-    def __init__(self, outputs: Sequence[Value], device: Features, optimize: bool) -> None:
-        self.device, self.optimize = device, optimize
+    def __init__(self, outputs: Sequence[Value], device: Features, options: Options) -> None:
+        self.device, self.optimize, self.general = device, options.optimize, options.general
         self.budget = device.max_bindings - 1  # one is kept for the scratch of a split
         self.groups: list[Group] = []
         self.home: dict[Value, Group] = {}
@@ -157,6 +161,8 @@ class _Fuser:
             return
         groups, load = len(self.groups), self._fit(value)
         if self.optimize and len(self.groups) > groups and self._join(value):
+            return
+        if self.optimize and isinstance(value.primitive, p.Reduce) and self._fold_beside(value):
             return
         is_shared = self.uses[value] > 1 and self.ends[value] is value
         is_costly = is_shared and load.operations >= _MOST_REPEATED
@@ -301,6 +307,27 @@ class _Fuser:
         self.home[value] = group
         return True
 
+    def _fold_beside(self, value: Value) -> bool:
+        """Join a recent reduction of the same tensor, so that it is read once."""
+        load, count = self._load(value.inputs), sizes.term(sizes.product(value.inputs[0].shape))
+        for group in self.groups[load.latest + 1 :][-_RECENT:]:
+            reads = group.reads | load.reads | {value}  # which stands for its scratch
+            common = (sizes.term(sizes.product(x.shape)) for x in group.reads & load.reads)
+            if (
+                isinstance(group.anchor.primitive, p.Reduce)
+                and self._folds_same_rows(group, value)
+                and any(algebra.is_multiple(size, count) for size in common)
+                and len(reads) + len(group.open_uses) < self.budget
+                and group.size + load.size < _MOST_IN_GROUP
+            ):
+                group.members.append(value)
+                group.beside.append(value)
+                group.reads, group.size = reads, group.size + load.size + 1
+                group.open_uses[value] = self.uses[value]
+                self.home[value] = group
+                return True
+        return False
+
     def _closed_uses(self, value: Value, found: dict[Value, Value | None]) -> Iterable[Value]:
         for operand in value.inputs:
             member = found[operand]
@@ -334,6 +361,8 @@ class _Fuser:
         shape = group.anchor.inputs[0].shape
         length = sizes.product(shape[axis] for axis in group.anchor.primitive.axes)
         rows = sizes.product(group.anchor.shape)
+        if self.general and isinstance(rows, int) and not isinstance(length, int):
+            return False  # it may grow long, and should need no other kernels then
         return length <= _LONGEST_ROW or rows >= 4 * self.device.multiprocessors
 
 

@@ -26,10 +26,11 @@ from pumice.kernels.fourier import Fourier
 from pumice.kernels.map import Map
 from pumice.kernels.product import Product
 from pumice.kernels.recurrence import Recurrence, State
-from pumice.kernels.rows import Fold, Rows
+from pumice.kernels.rows import Rows
 from pumice.kernels.scan import Scan
 from pumice.kernels.sort import Sort
 from pumice.kernels.template import Template
+from pumice.kernels.totals import Fold
 from pumice.lang.tiles import Method
 
 
@@ -243,7 +244,10 @@ class _Lowering:
     def _rows(self, anchor: Value, reduce: p.Reduce) -> Rows:
         group, (x,) = self.group, anchor.inputs
         domain, row, position = _rows_of(x, reduce.axes)
-        self.steps[anchor] = self._fold(anchor, reduce.function, self.writer.load(x, position))
+        for value in (anchor, *group.beside):
+            function = cast(p.Reduce, value.primitive).function
+            element = self.writer.load(value.inputs[0], position)
+            self.steps[value] = self._fold(value, function, element)
         offset = ravel(position, terms(x.shape))
 
         def offset_of(value: Value) -> Term:

@@ -74,7 +74,7 @@ class Plan:
             outputs = [apply(p.Keep(), x) if stays_on_host(x) else x for x in outputs]
         self.outputs = outputs
         computed = [output for output in outputs if not stays_on_host(output)]
-        groups = fuse(computed, device.features, optimize=options.optimize)
+        groups = fuse(computed, device.features, options)
         self.steps = lower(groups, computed, Storage(groups, computed, options, device.features))
 
         numbers: dict[Tensor | Flag, int] = {}

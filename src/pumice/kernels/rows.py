@@ -1,6 +1,6 @@
 """The rows template: teams of threads fold rows, once or several times, and write the results.
 
-The domain is (row, element). With one fold and nothing written per element it is a plain
+The domain is (row, element). With one pass and nothing written per element it is a plain
 reduction, a pooling, a depthwise convolution or a matrix-vector product, and long rows may then
 be split over workgroups. With more, it is a softmax or a norm.
 """
@@ -8,15 +8,13 @@ be split over workgroups. With more, it is a softmax or a norm.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from operator import mul
 
 from pumice import lang as pl
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
-from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.formula import Call, Formula, Write
+from pumice.kernels.formula import Formula, Result, Write
 from pumice.kernels.functions import FUNCTIONS
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import (
@@ -28,6 +26,7 @@ from pumice.kernels.template import (
     scratch_in,
     scratch_out,
 )
+from pumice.kernels.totals import CompensatedSum, Fold, Total
 from pumice.lang.frontend import inner, rolled
 from pumice.lang.value import Position, Value
 
@@ -45,16 +44,6 @@ _SPLIT_STEPS = 16  # a part gives each thread at least this many steps
 
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-@dataclass(frozen=True)
-class Fold:
-    function: str
-    value: int
-    identity: float
-    dtype: DType
-    is_compensated: bool = False
-    """Whether a thread that adds many floats also adds up their rounding errors."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +92,19 @@ class Rows:
         rows, length = self.formula.extents
         return ceil_divide(rows, self.widths[ROW]), ceil_divide(length, self.widths[ELEMENT])
 
+    @cached_property
+    def _passes(self) -> list[list[int]]:
+        """The folds of each. They need only the results of earlier ones."""
+        depths: list[int] = []
+        for fold in self.folds:
+            steps = (self.formula.steps[i] for i in self.formula.behind(fold.value))
+            needed = (depths[step.position] for step in steps if isinstance(step, Result))
+            depths.append(max(needed, default=-1) + 1)
+        return [[i for i, x in enumerate(depths) if x == depth] for depth in range(max(depths) + 1)]
+
     @property
     def _is_plain(self) -> bool:
-        return len(self.folds) == 1 and not self.element_writes
+        return len(self._passes) == 1 and not self.element_writes
 
     @property
     def _is_narrow(self) -> bool:
@@ -196,86 +195,45 @@ class Rows:
                     position = (team * teams.rows + number, start + turn * pl.size(stride))
                     visit(number, Span(position, self.axis, width, edges))
 
-    def _factors(self, step: int) -> list[int]:
-        call = self.formula.steps[step]
-        return (
-            list(call.operands)
-            if isinstance(call, Call) and call.function == "multiply"
-            else [step]
-        )
-
-    def _joins(self, fold: Fold, lanes: Lanes) -> list[Callable[[Value], Value]]:
-        """What takes a running total past each of `lanes`, or past all of them at once."""
-        if fold.function != "add" or len(pair := self._factors(fold.value)) == 1:
-            combine = FUNCTIONS[fold.function]
-            return [partial(combine, x) for x in lanes.values_or(fold.value, fold.identity)]
-        if self._is_narrow and len(three := [x for y in pair for x in self._factors(y)]) == 3:
-            for scale in filter(lanes.is_uniform, three):  # that of a block multiplies its sum
-                three.remove(scale)
-                first, *rest = zip(*(lanes.values_or(x, 0) for x in three), strict=True)
-                total = reduce(lambda total, two: pl.fma(two[0], two[1], total), rest, mul(*first))
-                return [partial(pl.fma, lanes.values_or(scale, 0)[0], total)]
-        operands = zip(*(lanes.values_or(x, 0) for x in pair), strict=True)
-        return [partial(pl.fma, a, b) for a, b in operands]
-
     def _fold(
-        self, teams: Teams, fold: Fold, sweep: Sweep, results: Sequence[Sequence[Value]]
-    ) -> list[Value]:
-        """The total of each lane's row, or of each of a team's several rows."""
-        combine, width = FUNCTIONS[fold.function], self.widths[self.axis]
+        self, teams: Teams, folds: Sequence[Fold], sweep: Sweep, results: Sequence[Sequence[Value]]
+    ) -> list[list[Value]]:
+        """For each of `folds`, the total of each lane's row, or of each of a team's rows."""
+        width = self.widths[self.axis]
         chains = width if teams.rows == 1 else 1
-        running = pl.local(fold.dtype, teams.rows * chains)
-        for chain in range(running.length):
-            running[chain] = fold.identity
+        is_long = not algebra.is_below(self.steps[ELEMENT], _SHORT * teams.lanes)
+        running = [
+            CompensatedSum(fold, teams.rows * chains)
+            if fold.is_compensated and is_long
+            else Total(fold, teams.rows * chains, self.formula, self._is_narrow)
+            for fold in folds
+        ]
 
         def visit(row: int, span: Span) -> None:
-            joins = self._joins(fold, Lanes(self.formula, span, results))
-            for lane, join in enumerate(joins):
-                running[row + lane % chains] = join(running[row + lane % chains])
+            lanes = Lanes(self.formula, span, results)
+            for total in running:
+                total.add(lanes, row, chains)
 
-        if fold.is_compensated and not algebra.is_below(self.steps[ELEMENT], _SHORT * teams.lanes):
-            totals = self._compensated(fold, running, chains, sweep, results)
-        else:
-            sweep(visit)
-            totals = running.lanes(0, running.length)
-        if self.axis == ROW:
-            return [pl.reduce_lanes(total, combine, teams.lanes, teams.count) for total in totals]
-        if teams.rows > 1:
-            return [pl.reduce_lanes(total, combine, teams.lanes, 1) for total in totals]
-        return [pl.reduce_lanes(reduce(combine, totals), combine, teams.lanes, 1)] * width
-
-    def _compensated(
-        self,
-        fold: Fold,
-        running: pl.Array,
-        chains: int,
-        sweep: Sweep,
-        results: Sequence[Sequence[Value]],
-    ) -> list[Value]:
-        """Knuth's two-sum. An infinite total has an error of NaN, which is left out."""
-        lost = pl.local(fold.dtype, running.length)
-        for chain in range(lost.length):
-            lost[chain] = 0
-
-        def visit(row: int, span: Span) -> None:
-            for lane, x in enumerate(Lanes(self.formula, span, results).values_or(fold.value, 0)):
-                old = running[chain := row + lane % chains]
-                running[chain] = new = old + x
-                lost[chain] += (old - (new - (new - old))) + (x - (new - old))
+        def across(fold: Fold, totals: list[Value]) -> list[Value]:
+            combine = FUNCTIONS[fold.function]
+            if self.axis == ROW:
+                return [pl.reduce_lanes(x, combine, teams.lanes, teams.count) for x in totals]
+            if teams.rows > 1:
+                return [pl.reduce_lanes(x, combine, teams.lanes, 1) for x in totals]
+            return [pl.reduce_lanes(reduce(combine, totals), combine, teams.lanes, 1)] * width
 
         sweep(visit)
-        pairs = zip(running.lanes(0, lost.length), lost.lanes(0, lost.length), strict=True)
-        return [
-            pl.select(FUNCTIONS["isnan"](error), total, total + error) for total, error in pairs
-        ]
+        return [across(fold, total.values()) for fold, total in zip(folds, running, strict=True)]
 
     @pl.function
     def _whole(self, teams: Teams, group: Value) -> None:
         team, lane = self._place(teams, group)
         sweep = partial(self._sweep, teams, team, lane, teams.lanes)
-        results: list[list[Value]] = []
-        for fold in self.folds:
-            results.append(self._fold(teams, fold, sweep, results))
+        results: list[list[Value]] = [[] for _ in self.folds]
+        for numbers in self._passes:
+            found = self._fold(teams, [self.folds[i] for i in numbers], sweep, results)
+            for number, totals in zip(numbers, found, strict=True):
+                results[number] = totals
         width = self.widths[ROW] * teams.rows
         edges = (is_ragged(self.steps[ROW], teams.count * teams.rows), False)
         if self.row_writes and lane == 0:
@@ -286,25 +244,31 @@ class Rows:
 
     @pl.function
     def _part(self, teams: Teams, group: Value) -> None:
-        (fold,), parts, width = self.folds, pl.size(PARTS), self.widths[ROW]
+        parts, width = pl.size(PARTS), self.widths[ROW]
         part, (row, lane) = group % parts, self._place(teams, group // parts)
         sweep = partial(self._sweep, teams, row, part * teams.lanes + lane, PARTS * teams.lanes)
-        totals = self._fold(teams, fold, sweep, [])
+        found, count = self._fold(teams, self.folds, sweep, []), self.formula.extents[ROW] * PARTS
         if lane == 0 and row < pl.size(self.steps[ROW]):
-            scratch = scratch_out(fold.dtype, self.formula.extents[ROW] * PARTS)
-            for i, total in enumerate(totals[:width]):
-                scratch.store((row * width + i) * parts + part, [total])
+            for number, totals in enumerate(found):
+                scratch = scratch_out(self.folds[number].dtype, count, f"parts {number}")
+                for i, total in enumerate(totals[:width]):
+                    scratch.store((row * width + i) * parts + part, [total])
+
+    @pl.function
+    def _joined(self, teams: Teams, number: int, row: Value, lane: Value) -> Value:
+        fold, parts = self.folds[number], pl.size(PARTS)
+        combine, total = FUNCTIONS[fold.function], pl.constant(fold.identity, fold.dtype)
+        if row < pl.size(self.formula.extents[ROW]):
+            for part in range(lane, parts, teams.lanes):
+                scratch = scratch_in(fold.dtype, f"parts {number}")
+                total = combine(total, *scratch.load(row * parts + part))
+        return pl.reduce_lanes(total, combine, teams.lanes, 1)
 
     @pl.function
     def _join(self, teams: Teams, group: Value) -> None:
-        (fold,), parts, thread = self.folds, pl.size(PARTS), pl.thread_index()
+        thread = pl.thread_index()
         row, lane = group * teams.count + thread // teams.lanes, thread % teams.lanes
-        combine, inside = FUNCTIONS[fold.function], row < pl.size(self.formula.extents[ROW])
-        total = pl.constant(fold.identity, fold.dtype)
-        if inside:
-            for part in range(lane, parts, teams.lanes):
-                total = combine(total, *scratch_in(fold.dtype).load(row * parts + part))
-        total = pl.reduce_lanes(total, combine, teams.lanes, 1)
-        if inside and lane == 0:
+        totals = [[self._joined(teams, i, row, lane)] for i, _ in enumerate(self.folds)]
+        if row < pl.size(self.formula.extents[ROW]) and lane == 0:
             span = Span((row, 0), ROW, 1, (False, False))
-            Lanes(self.formula, span, [[total]]).write(self.row_writes)
+            Lanes(self.formula, span, totals).write(self.row_writes)

@@ -19,8 +19,9 @@ from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.functions import FUNCTIONS
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.rows import ELEMENT, ROW, Fold, Teams
+from pumice.kernels.rows import ELEMENT, ROW, Teams
 from pumice.kernels.template import PARTS, Launch, Option, launch, scratch_in, scratch_out
+from pumice.kernels.totals import Fold
 from pumice.lang.threads import Item
 from pumice.lang.value import Position, Value
 

@@ -1,0 +1,87 @@
+"""A thread's running totals of one fold. There are several, so that they need not wait in turn."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import mul
+
+from pumice import lang as pl
+from pumice.core.dtypes import DType
+from pumice.kernels.formula import Call, Formula
+from pumice.kernels.functions import FUNCTIONS
+from pumice.kernels.lanes import Lanes
+from pumice.lang.maths import isnan
+from pumice.lang.value import Value
+
+
+@dataclass(frozen=True)
+class Fold:
+    function: str
+    value: int
+    identity: float
+    dtype: DType
+    is_compensated: bool = False
+    """Whether a thread that adds many floats also adds up their rounding errors."""
+
+
+def _registers(fold: Fold, count: int) -> pl.Array:
+    registers = pl.local(fold.dtype, count)
+    for i in range(count):
+        registers[i] = fold.identity
+    return registers
+
+
+class Total:
+    """`is_narrow` says that it multiplies by weights of a few bits."""
+
+    def __init__(self, fold: Fold, count: int, formula: Formula, is_narrow: bool) -> None:
+        self._fold, self._formula, self._is_narrow = fold, formula, is_narrow
+        self._running = _registers(fold, count)
+
+    def add(self, lanes: Lanes, first: int, chains: int) -> None:
+        """The lanes take turns among `chains` totals, from `first` on."""
+        for lane, join in enumerate(self._joins(lanes)):
+            self._running[first + lane % chains] = join(self._running[first + lane % chains])
+
+    def values(self) -> list[Value]:
+        return self._running.lanes(0, self._running.length)
+
+    def _factors(self, step: int) -> list[int]:
+        call = self._formula.steps[step]
+        if isinstance(call, Call) and call.function == "multiply":
+            return list(call.operands)
+        return [step]
+
+    def _joins(self, lanes: Lanes) -> list[Callable[[Value], Value]]:
+        """What takes a running total past each of `lanes`, or past all of them at once."""
+        fold = self._fold
+        if fold.function != "add" or len(pair := self._factors(fold.value)) == 1:
+            combine = FUNCTIONS[fold.function]
+            return [partial(combine, x) for x in lanes.values_or(fold.value, fold.identity)]
+        if self._is_narrow and len(three := [x for y in pair for x in self._factors(y)]) == 3:
+            for scale in filter(lanes.is_uniform, three):  # that of a block multiplies its sum
+                three.remove(scale)
+                first, *rest = zip(*(lanes.values_or(x, 0) for x in three), strict=True)
+                total = reduce(lambda total, two: pl.fma(two[0], two[1], total), rest, mul(*first))
+                return [partial(pl.fma, lanes.values_or(scale, 0)[0], total)]
+        operands = zip(*(lanes.values_or(x, 0) for x in pair), strict=True)
+        return [partial(pl.fma, a, b) for a, b in operands]
+
+
+class CompensatedSum:
+    """By Knuth's two-sum."""
+
+    def __init__(self, fold: Fold, count: int) -> None:
+        self._fold = fold
+        self._running, self._lost = _registers(fold, count), _registers(fold, count)
+
+    def add(self, lanes: Lanes, first: int, chains: int) -> None:
+        for lane, x in enumerate(lanes.values_or(self._fold.value, 0)):
+            old = self._running[chain := first + lane % chains]
+            self._running[chain] = new = old + x
+            self._lost[chain] += (old - (new - (new - old))) + (x - (new - old))
+
+    def values(self) -> list[Value]:
+        """An infinite total has an error of NaN, which is left out."""
+        pairs = zip(*(x.lanes(0, x.length) for x in (self._running, self._lost)), strict=True)
+        return [pl.select(isnan(error), total, total + error) for total, error in pairs]
