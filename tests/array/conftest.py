@@ -16,3 +16,10 @@ def device(request):
 def gpu():
     with arrays.on("gpu") as name:
         yield name
+
+
+@pytest.fixture
+def unchecked():
+    """The GPU for tests that count bytes: the checks move some of their own."""
+    with arrays.on("unchecked") as name:
+        yield name

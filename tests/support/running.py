@@ -1,5 +1,6 @@
 """Runs graphs and ONNX models on a profile of the device, and compares results."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -97,11 +98,20 @@ def reference(source, feeds):
     return peer.run(None, feeds)
 
 
+@contextmanager
+def measured():
+    """Gives a dict that afterwards holds what was added to `pumice.stats()` meanwhile."""
+    before, changes = pumice.stats(), {}
+    try:
+        yield changes
+    finally:
+        changes.update((name, total - before[name]) for name, total in pumice.stats().items())
+
+
 def counted(action):
-    """What `action` adds to `pumice.stats()`."""
-    before = pumice.stats()
-    action()
-    return {name: total - before[name] for name, total in pumice.stats().items()}
+    with measured() as changes:
+        action()
+    return changes
 
 
 def traces():

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 from pumice.array.dtypes import kind
@@ -25,7 +24,7 @@ def integer(name: str, number: Any) -> int:
 
 def integers(name: str, numbers: Any) -> Dims:
     """One, or several."""
-    if isinstance(numbers, Iterable) and getattr(numbers, "ndim", 1) > 0:
+    if hasattr(numbers, "__iter__") and getattr(numbers, "ndim", 1) > 0:
         return tuple([x if type(x) is int else integer(name, x) for x in numbers])
     return (integer(name, numbers),)
 

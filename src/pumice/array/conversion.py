@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,8 @@ from pumice.runtime import discovery
 from pumice.runtime.arrays import DeviceArray
 
 ArrayLike: TypeAlias = Array | DeviceArray | NDArray | np.generic | complex | Sequence[Any]
+WEAK: dict[type, Any] = {**{kind: kind() for kind in NUMBERS}, Varying: 0.0}
+"""The types that have no dtype of their own, each with its zero."""
 OPERANDS = (Array, *NUMBERS, Varying, np.ndarray, np.generic, list, tuple, range, DeviceArray)
 
 
@@ -93,12 +96,16 @@ def number(value: Any, dtype: DType) -> Node:
 
 def promoted(*operands: Any) -> list[Array]:
     """As arrays of one dtype. Python's numbers follow the arrays among them."""
-    given = [x if type(x) in NUMBERS or type(x) is Varying else asarray(x) for x in operands]
-    dtype = result_type(*(0.0 if type(x) is Varying else x for x in given))
-    return [
-        astype(x, dtype, copy=False) if isinstance(x, Array) else Array(number(x, dtype))
-        for x in given
-    ]
+    given = [x if type(x) in WEAK else asarray(x) for x in operands]
+    dtype = common_dtype(*[x._node.dtype if type(x) is Array else type(x).__name__ for x in given])
+    return [converted(x, dtype) if type(x) is Array else Array(number(x, dtype)) for x in given]
+
+
+@lru_cache(maxsize=1024)
+def common_dtype(*given: DType | str) -> DType:
+    """A Python number is given by the name of its type."""
+    zeros = {kind.__name__: zero for kind, zero in WEAK.items()}
+    return result_type(*(zeros[x] if isinstance(x, str) else x for x in given))
 
 
 def _astype(x: Tensor, *, dtype: DType) -> Tensor:
@@ -117,13 +124,19 @@ def copy(x: Any, /) -> Array:
     return record(_copy, asarray(x))
 
 
+def converted(x: Array, dtype: DType) -> Array:
+    """`x` itself if it has `dtype`."""
+    if (own := x._node.dtype) == dtype:
+        return x
+    if own.kind == "c" and dtype.kind not in "bc":
+        message = "Casting complex values to real discards the imaginary part"
+        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=3)
+    return record(_astype, x, dtype=dtype)
+
+
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
-    result = x = asarray(x)
-    if (dtype := checked(dtype)) != x.dtype:
-        if x.dtype.kind == "c" and dtype.kind not in "bc":
-            message = "Casting complex values to real discards the imaginary part"
-            warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
-        result = record(_astype, x, dtype=dtype)
+    x = asarray(x)
+    result = converted(x, checked(dtype))
     if device is not None and (device := offload.label(device)) != x.device:
         result = _moved(result, device)
     return xp.copy(x) if copy and result is x else result

@@ -29,20 +29,26 @@ _KINDS = {
 }
 
 
+_CANONICAL: dict[Any, DType] = {dtype: dtype for dtype in ALL}  # NumPy has two types of int64
+
+
 def checked(spec: Any) -> DType:
     """The dtype that `spec` names, in native byte order."""
     try:
-        dtype: DType = np.dtype(spec).newbyteorder("=")
+        dtype: DType = np.dtype(spec)
     except TypeError as error:
         raise ArgumentError(str(error)) from None
-    if dtype not in ALL:
+    if (known := _CANONICAL.get(dtype if dtype.isnative else dtype.newbyteorder("="))) is None:
         raise ArgumentError(f"an array on a device cannot hold {dtype}")
-    return np.dtype(dtype.name)  # NumPy has two types of 64-bit integer
+    return known
 
 
 def kind(dtype: DType) -> str:
     """NumPy's letter, with bfloat16 among the floats."""
-    return "f" if dtype == dtypes.BFLOAT16 else dtype.kind
+    return "f" if dtype.kind == "V" else dtype.kind
+
+
+_kind = kind  # the standard gives `isdtype` an argument of that name
 
 
 def inexact(dtype: DType) -> DType:
@@ -74,8 +80,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
         return bool(checked(dtype) == checked(kind))
     if kind not in _KINDS:
         raise InputError(f"isdtype: {kind!r} is not one of {', '.join(map(repr, _KINDS))}")
-    dtype = checked(dtype)
-    return ("f" if dtypes.is_float(dtype) else dtype.kind) in _KINDS[kind]
+    return _kind(checked(dtype)) in _KINDS[kind]
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 
 from pumice import ops
 from pumice.array import views
-from pumice.array.arguments import common_shape, integer
-from pumice.array.conversion import ArrayLike, asarray, astype, copy, promoted
+from pumice.array.arguments import integer
+from pumice.array.conversion import ArrayLike, asarray, astype, converted, copy, promoted
 from pumice.array.creation import full_like, zeros_like
 from pumice.array.dtypes import finfo, inexact, kind, result_type
 from pumice.array.ndarray import Array
@@ -173,9 +173,8 @@ def _where(condition: Value, yes: Tensor, no: Tensor) -> Tensor:
 
 
 def choose_between(condition: Any, x1: ArrayLike, x2: ArrayLike) -> Array:
-    condition, (x1, x2) = astype(condition, BOOL, copy=False), promoted(x1, x2)
-    common_shape("where", condition.shape, x1.shape, x2.shape)
-    return record(_where, condition, x1, x2)
+    condition, (yes, no) = converted(asarray(condition), BOOL), promoted(x1, x2)
+    return record(_where, condition, yes, no)
 
 
 def clip(x: ArrayLike, /, min: Any = None, max: Any = None) -> Array:

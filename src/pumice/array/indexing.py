@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,11 @@ from pumice.array import tracing, views
 from pumice.array.arguments import common_shape, integer
 from pumice.array.conversion import asarray
 from pumice.array.ndarray import Array
-from pumice.array.recording import Offset, array_of, flatten, record
-from pumice.array.tape import AUTO, Dims, Node
+from pumice.array.recording import array_of, record
+from pumice.array.tape import Dims, Node, Op
 from pumice.core.dtypes import BOOL, INT32, INT64
 from pumice.core.errors import ArgumentError, InputError, OutOfRangeError, ShapeError
-from pumice.core.sizes import Shape
+from pumice.core.sizes import LEAST_SYMBOLIC, Shape, Size
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, broadcast_shapes
 from pumice.ops.complex import Tensor, by_parts
@@ -78,7 +79,7 @@ def _fitted(value: Array, shape: Dims) -> Array:
 
 def _spans(items: Sequence[Any]) -> bool:
     """Integers alone give a number, which NumPy copies."""
-    return any(type(item) is not int for item in items)
+    return not {int}.issuperset(map(type, items))
 
 
 def _items(x: Array, key: Any) -> tuple[list[Any], bool]:
@@ -132,44 +133,50 @@ def _out_of_bounds(index: int, axis: int, size: int) -> OutOfRangeError:
 
 
 def _basic(x: Array, items: Sequence[Any], *, is_view: bool) -> Array:
-    sizes, (offset, old_strides) = x.shape, views.layout(x)
-    shape, strides, starts, lengths = list[int](), list[int](), list[int](), list[int]()
+    node, (offset, old_strides) = x.node, views.layout(x)
+    sizes, is_block = node.shape, True
+    shape: list[int] = []
+    strides: list[int] = []
+    starts, lengths = [0] * len(sizes), list(sizes)
     plan: list[int | str] = []
     """For each axis of `x` and each new one: a step, or what else becomes of it."""
-    spans: list[tuple[int, ...]] = []
-    for item in items if Ellipsis in items else (*items, Ellipsis):
-        axis = len(starts)
-        if item is None:
-            shape, strides, plan = [*shape, 1], [*strides, 0], [*plan, "new"]
-        elif item is Ellipsis or item == _ALL:
-            count = x.ndim - sum(map(_axes_taken, items)) if item is Ellipsis else 1
-            shape += (whole := sizes[axis : axis + count])
-            strides += old_strides[axis : axis + count]
-            starts, lengths, plan = starts + [0] * count, [*lengths, *whole], plan + ["all"] * count
-        elif type(item) is int:
+    numbers: list[int] = []
+    axis = 0
+    for item in items:
+        if type(item) is int:
             if not -sizes[axis] <= item < sizes[axis]:
                 raise _out_of_bounds(item, axis, sizes[axis])
-            starts.append(start := item % sizes[axis])
+            starts[axis], lengths[axis] = (start := item % sizes[axis]), 1
             offset += start * old_strides[axis]
-            lengths.append(1)
             plan.append("one")
-            spans.append((Offset(start),))
+            numbers.append(start + LEAST_SYMBOLIC)
+            axis += 1
+        elif item is None:
+            shape.append(1)
+            strides.append(0)
+            plan.append("new")
+        elif item is Ellipsis or item == _ALL:
+            count = len(sizes) - sum(map(_axes_taken, items)) if item is Ellipsis else 1
+            shape += sizes[axis : axis + count]
+            strides += old_strides[axis : axis + count]
+            plan += ["all"] * count
+            axis += count
         else:
             start, step, length = _range(item, sizes[axis])
-            starts.append(start)
+            starts[axis], lengths[axis] = start, length
             offset += start * old_strides[axis]
-            lengths.append(length)
+            is_block &= step == 1
             shape.append(length)
             strides.append(step * old_strides[axis])
             plan.append(step)
-            spans.append((Offset(start), length))
-    op, inputs, numbers = flatten(_slice, (x, spans), {"plan": tuple(plan)})
-    result = array_of(Node(tuple(shape), x.dtype, AUTO, op, inputs, numbers))
+            numbers += start + LEAST_SYMBOLIC, length
+            axis += 1
+    op, dims = _slicing(tuple(plan)), (*shape, *sizes[axis:])
+    result = array_of(Node(dims, node.dtype, node.device, op, (node,), tuple(numbers)))
     if not is_view:
         return result
-    is_block = all(step == 1 or isinstance(step, str) for step in plan)
-    box = (tuple(starts), tuple(lengths)) if is_block else None
-    return views.view_of(x, result, offset, tuple(strides), box=box)
+    box = (starts, lengths) if is_block else None
+    return views.view_of(x, result, offset, (*strides, *old_strides[axis:]), box=box)
 
 
 def _range(item: slice, size: int) -> tuple[int, int, int]:
@@ -184,18 +191,22 @@ def _range(item: slice, size: int) -> tuple[int, int, int]:
     return start, step if length > 1 else 1, length
 
 
-def _slice(x: Tensor, spans: Sequence[Shape], *, plan: Sequence[int | str]) -> Tensor:
-    def cut(part: Value) -> Value:
-        remaining, shape, axis = iter(spans), [], 0
+@lru_cache(maxsize=4096)
+def _slicing(plan: tuple[int | str, ...]) -> Op:
+    """Its sizes are the starts, raised so that none is compiled in, and the slices' lengths."""
+
+    def cut(part: Value, numbers: Sequence[Size]) -> Value:
+        remaining, shape, axis = iter(numbers), [], 0
         for step in plan:
             if step not in ("new", "all"):
-                start, length, *_ = *next(remaining), 1
-                part = apply(p.Slice(axis, start, 1 if step == "one" else int(step), length), part)
+                start = next(remaining) - LEAST_SYMBOLIC
+                stride, length = (1, 1) if step == "one" else (int(step), next(remaining))
+                part = apply(p.Slice(axis, start, stride, length), part)
             shape += [] if step == "one" else [1 if step == "new" else part.shape[axis]]
             axis += step != "new"
-        return ops.reshape(part, tuple(shape))
+        return ops.reshape(part, (*shape, *part.shape[axis:]))
 
-    return by_parts(cut, x)
+    return Op("index", lambda inputs, numbers: by_parts(partial(cut, numbers=numbers), inputs[0]))
 
 
 def _require_mask(mask: Array, shape: Dims, axis: int) -> None:

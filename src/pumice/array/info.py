@@ -23,7 +23,7 @@ class Info:
         return offload.label(None)
 
     def devices(self) -> tuple[str, ...]:
-        return (AUTO, *(device.id for device in discovery.devices()))
+        return (*dict.fromkeys([offload.label(None), *(x.id for x in discovery.devices())]),)
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
         """NumPy's, on every device."""

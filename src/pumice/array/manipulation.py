@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 from pumice import array as xp
 from pumice import ops
@@ -27,6 +28,7 @@ from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import Shape
 from pumice.ops.complex import Tensor, by_parts
 
+Groups: TypeAlias = tuple[tuple[int, int, int], ...]
 _ALL = slice(None)
 
 
@@ -34,7 +36,7 @@ def _reshape(x: Tensor, shape: Shape) -> Tensor:
     return by_parts(lambda part: ops.reshape(part, shape), x)
 
 
-def _regroup(x: Tensor, known: Shape, *, groups: tuple[tuple[int, int, int], ...]) -> Tensor:
+def _regroup(x: Tensor, known: Shape, *, groups: Groups) -> Tensor:
     """Each run of old axes becomes a run of new ones, whose first takes what the others leave.
 
     So a kernel knows that an axis which stays is the same.
@@ -46,23 +48,23 @@ def _regroup(x: Tensor, known: Shape, *, groups: tuple[tuple[int, int, int], ...
     return _reshape(x, tuple(shape))
 
 
-def _reshaped(x: Array, shape: Dims) -> Array:
-    if not x.size:
-        return record(_reshape, x, shape)
+@lru_cache(maxsize=4096)
+def _grouped(old_shape: Dims, shape: Dims) -> tuple[Dims, Groups]:
     groups, known, old, new = [], list[int](), 0, 0
     while new < len(shape):
         start, first, taken, made = old, new, 1, shape[new]
         new += 1
         while taken != made:
             if taken < made:
-                taken, old = taken * x.shape[old], old + 1
+                taken, old = taken * old_shape[old], old + 1
             else:
                 made, new = made * shape[new], new + 1
         groups.append((start, old, new - first))
         known += shape[first + 1 : new]
-    return record(_regroup, x, known, groups=tuple(groups))
+    return tuple(known), tuple(groups)
 
 
+@lru_cache(maxsize=4096)
 def _restrided(shape: Dims, strides: Dims, wanted: Dims) -> Dims | None:
     """The strides that give `wanted` over the same memory, if there are any."""
     axes = [axis for axis in zip(shape, strides, strict=True) if axis[0] != 1]
@@ -78,14 +80,23 @@ def _restrided(shape: Dims, strides: Dims, wanted: Dims) -> Dims | None:
     return tuple(result[::-1])
 
 
+@lru_cache(maxsize=4096)
+def _completed(old: Dims, given: Dims) -> Dims:
+    size, known = math.prod(old), math.prod(n for n in given if n != -1)
+    shape = tuple([size // known if n == -1 and known else n for n in given])
+    if given.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != size:
+        raise ShapeError(f"reshape: an array of shape {old} cannot take shape {given}")
+    return shape_of("reshape", shape)
+
+
 def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Array:
-    x, given = asarray(x), integers("reshape", shape)
-    known = math.prod(size for size in given if size != -1)
-    shape = tuple([x.size // known if size == -1 and known else size for size in given])
-    if given.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != x.size:
-        raise ShapeError(f"reshape: an array of shape {x.shape} cannot take shape {given}")
-    result = _reshaped(x, shape_of("reshape", shape))
-    if copy or not x.size:
+    x = asarray(x)
+    shape = _completed(x.shape, integers("reshape", shape))
+    if 0 in shape:
+        return record(_reshape, x, shape)
+    known, groups = _grouped(x.shape, shape)
+    result = record(_regroup, x, known, groups=groups, name="reshape")
+    if copy:
         return result
     offset, strides = layout(x)
     if (new := _restrided(x.shape, strides, shape)) is not None:

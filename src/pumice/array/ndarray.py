@@ -59,6 +59,9 @@ def _method(name: str) -> Callable[..., Array]:
     return method
 
 
+_reshape = _method("reshape")
+
+
 class Array(Lazy):
     """An n-dimensional array whose work is recorded, and then fused and run when it is read.
 
@@ -272,7 +275,7 @@ class Array(Lazy):
         self[...] = value
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Array:
-        return xp.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)
+        return _reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)
 
     def transpose(self, *axes: Any) -> Array:
         return xp.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,7 @@ def _stored(name: str, out: Any, result: Any) -> Any:
     return out
 
 
+@cache
 def _lookup(namespace: Any, name: str, label: str) -> Callable[..., Any]:
     if name not in namespace.__all__:
         raise _missing(label)

@@ -8,7 +8,7 @@ from typing import Any
 from pumice import ops
 from pumice.array import elementwise
 from pumice.array.arguments import axes_of, axis_of, integer, require_kind
-from pumice.array.conversion import ArrayLike, asarray, astype
+from pumice.array.conversion import ArrayLike, asarray, astype, converted, number
 from pumice.array.creation import full_like
 from pumice.array.dtypes import checked, inexact, kind
 from pumice.array.formulas import rounded
@@ -22,9 +22,10 @@ from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
-from pumice.ops.complex import Complex, Tensor, by_parts
+from pumice.ops.complex import Complex, Tensor, by_parts, part_dtype
 from pumice.ops.scan import scan
 
+_WIDEST = {"b": INT64, "i": INT64, "u": UINT64}
 _ON_BOOLS = {"add": "maximum", "multiply": "minimum"}
 
 
@@ -42,9 +43,7 @@ def fold(name: str, function: str, x: Array, axis: Any, keepdims: bool) -> Array
 def _widened(x: ArrayLike, dtype: Any) -> Array:
     """For a sum or a product."""
     x = asarray(x)
-    if dtype is None:
-        dtype = {"b": INT64, "i": INT64, "u": UINT64}.get(x.dtype.kind, x.dtype)
-    return astype(x, dtype, copy=False)
+    return converted(x, _WIDEST.get(x.dtype.kind, x.dtype) if dtype is None else checked(dtype))
 
 
 def sum(x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
@@ -69,7 +68,7 @@ def as_rows(x: Array, axes: Dims, keepdims: bool) -> tuple[Array, Dims]:
 
 
 def count_of(x: Array, axes: Sequence[int]) -> int:
-    return math.prod(x.shape[axis] for axis in axes)
+    return math.prod(map(x.shape.__getitem__, axes))
 
 
 def _extreme(name: str, function: str, x: ArrayLike, axis: Any, keepdims: bool) -> Array:
@@ -121,37 +120,51 @@ def _for_mean(x: ArrayLike, dtype: Any) -> tuple[Array, DType]:
     """In the dtype of the arithmetic, and that of the result."""
     x = asarray(x)
     dtype = inexact(x.dtype) if dtype is None else checked(dtype)
-    return astype(x, dtypes.working(dtype), copy=False), dtype
+    return converted(x, dtypes.working(dtype)), dtype
 
 
 def _mean(x: Tensor, count: Value, *, axes: Dims, keepdims: bool) -> Tensor:
     return by_parts(lambda part: ops.reduce("add", part, axes, keepdims=keepdims) / count, x)
 
 
-def _divided_sum(name: str, x: Array, axes: Dims, count: Any, keepdims: bool) -> Array:
-    count = asarray(count, elementwise.real(x).dtype)
-    return record(_mean, x, count, axes=axes, keepdims=bool(keepdims), name=name)
+def _as_part(count: float, x: Array) -> Array:
+    return Array(number(count, part_dtype(x.dtype)))
 
 
 def mean(x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     x, dtype = _for_mean(x, dtype)
     axes = axes_of("mean", axis, x.ndim)
-    return astype(_divided_sum("mean", x, axes, count_of(x, axes), keepdims), dtype, copy=False)
+    count = _as_part(count_of(x, axes), x)
+    return converted(record(_mean, x, count, axes=axes, keepdims=bool(keepdims)), dtype)
 
 
-def _variance(
+def _variance(x: Tensor, count: Value, freedom: Value, *, axes: Dims, keepdims: bool) -> Value:
+    """Around the mean, in a second pass, less what the rounding of that mean has added."""
+
+    def squares(part: Value) -> Value:
+        d = part - ops.reduce("add", part, axes) / count
+        plain, squared = (ops.reduce("add", y, axes, keepdims=keepdims) for y in (d, d * d))
+        excess = plain / count * plain
+        return ops.where(excess < math.inf, ops.maximum(squared - excess, 0), squared)
+
+    if isinstance(x, Value):
+        return squares(x) / freedom
+    real, imag = (squares(ops.broadcast_to(part, x.shape)) for part in x.parts)
+    return (real + imag) / freedom
+
+
+def _spread(
     name: str, x: ArrayLike, axis: Any, dtype: Any, correction: Any, ddof: Any, keepdims: bool
 ) -> tuple[Array, DType]:
-    """Around the mean, in a second pass: a sum of squares would cancel."""
+    """The variance in the dtype of the arithmetic, and the dtype of the result."""
     if correction and ddof:
         raise InputError(f"{name}: `correction` and `ddof` are the same; give one")
     x, dtype = _for_mean(x, dtype)
     axes = axes_of(name, axis, x.ndim)
-    d = x - mean(x, axes, keepdims=True)
-    squares = d.real * d.real + d.imag * d.imag if d.dtype.kind == "c" else d * d
-    freedom = builtins.max(count_of(x, axes) - (correction or ddof), 0)
-    result = _divided_sum(name, squares, axes, freedom, keepdims)
-    return result, result.dtype if dtype.kind == "c" else dtype
+    count = count_of(x, axes)
+    counts = (_as_part(n, x) for n in (count, builtins.max(count - (correction or ddof), 0)))
+    result = record(_variance, x, *counts, axes=axes, keepdims=bool(keepdims), name=name)
+    return result, part_dtype(dtype)
 
 
 def var(
@@ -164,7 +177,7 @@ def var(
     ddof: float = 0.0,
     keepdims: bool = False,
 ) -> Array:
-    return astype(*_variance("var", x, axis, dtype, correction, ddof, keepdims), copy=False)
+    return astype(*_spread("var", x, axis, dtype, correction, ddof, keepdims), copy=False)
 
 
 def std(
@@ -177,7 +190,7 @@ def std(
     ddof: float = 0.0,
     keepdims: bool = False,
 ) -> Array:
-    variance, dtype = _variance("std", x, axis, dtype, correction, ddof, keepdims)
+    variance, dtype = _spread("std", x, axis, dtype, correction, ddof, keepdims)
     return astype(elementwise.sqrt(variance), dtype, copy=False)
 
 
@@ -192,8 +205,8 @@ def _scan(x: Tensor, *, function: str, axis: int) -> Tensor:
 def _complex_products(z: Complex, doublings: Size, *, axis: int) -> Complex:
     """Each step joins a run with the one before it, and so doubles its length."""
 
-    def step(number: Value, parts: list[Value]) -> tuple[list[Value], list[Value]]:
-        reach = ops.elementwise("shift_left", 1, number)
+    def step(turn: Value, parts: list[Value]) -> tuple[list[Value], list[Value]]:
+        reach = ops.elementwise("shift_left", 1, turn)
         earlier = ops.maximum(ops.arange(z.shape[axis]) - reach, 0)
         joined = Complex(*parts) * Complex(*(ops.gather(x, [earlier], axis) for x in parts))
         has_earlier = ops.positions(z.shape[axis], axis, z.ndim) >= reach

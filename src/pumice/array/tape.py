@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -81,15 +82,12 @@ class Node:
 
     def settle(self, data: Data) -> Node:
         self.data, self.op, self.inputs, self.sizes = data, None, (), ()
-        self.weight = 1 + self.nbytes // MEBIBYTE
+        self.weight = 1 + math.prod(self.shape) * self.dtype.itemsize // MEBIBYTE
         return self
 
     @property
     def count(self) -> int:
-        count = 1
-        for size in self.shape:
-            count *= size
-        return count
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -7,18 +7,15 @@ import numpy as np
 
 from pumice.array import formulas
 from pumice.array.arguments import common_shape
-from pumice.array.conversion import asarray, number
-from pumice.array.dtypes import NUMBERS, checked, result_type
+from pumice.array.conversion import WEAK, asarray, common_dtype, number
+from pumice.array.dtypes import checked
 from pumice.array.inference import infer
 from pumice.array.ndarray import Array
 from pumice.array.recording import array_of
 from pumice.array.tape import AUTO, Node, Op
-from pumice.array.varying import Varying
 from pumice.core.dtypes import DType
 from pumice.core.errors import ArgumentError
 from pumice.ops.complex import as_dtype
-
-_WEAK: dict[type, Any] = {**{kind: kind() for kind in NUMBERS}, Varying: 0.0}
 
 
 class Unary(Protocol):
@@ -41,11 +38,7 @@ class _Loop(NamedTuple):
 
 def _loop(name: str, like: np.ufunc, given: Sequence[Any]) -> _Loop:
     """`given` has an array's dtype, or the name of a Python number's type."""
-    weak = {kind.__name__: zero for kind, zero in _WEAK.items()}
-    own = list(given)
-    if any(isinstance(x, str) for x in given):
-        common = result_type(*(weak[x] if isinstance(x, str) else x for x in given))
-        own = [common if isinstance(x, str) else x for x in given]
+    own = [common_dtype(*given) if isinstance(x, str) else x for x in given]
     try:
         *wanted, _ = map(checked, like.resolve_dtypes((*own, None)))
         formula = (formulas.COMPLEX if wanted[0].kind == "c" else formulas.REAL)[name]
@@ -82,8 +75,8 @@ def binary(name: str, like: np.ufunc) -> Binary:
     loops: dict[tuple[Any, Any], _Loop] = {}
 
     def function(x1: Any, x2: Any, /) -> Array:
-        a = x1.node if type(x1) is Array else None if type(x1) in _WEAK else asarray(x1).node
-        b = x2.node if type(x2) is Array else None if type(x2) in _WEAK else asarray(x2).node
+        a = x1.node if type(x1) is Array else None if type(x1) in WEAK else asarray(x1).node
+        b = x2.node if type(x2) is Array else None if type(x2) in WEAK else asarray(x2).node
         key = (a.dtype if a else type(x1).__name__, b.dtype if b else type(x2).__name__)
         if (loop := loops.get(key)) is None:
             loop = loops[key] = _loop(name, like, key)

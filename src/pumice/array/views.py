@@ -6,11 +6,14 @@ and it reads the base again when that has changed.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
+from typing import TypeAlias
 
 import numpy as np
 
+from pumice import array as xp
 from pumice import ops
 from pumice.array import tracing
 from pumice.array.conversion import astype
@@ -26,6 +29,8 @@ from pumice.graph.value import Value, apply
 from pumice.ops.complex import Complex, Tensor, by_parts
 from pumice.ops.indexing import flatten, scatter
 
+Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
+
 
 @dataclass(slots=True)
 class View:
@@ -35,7 +40,7 @@ class View:
     offset: int
     strides: Dims
     """In elements of `base`, which is in row-major order."""
-    box: tuple[Dims, Dims] | None = None
+    box: Box | None = None
     """Where it starts along each axis of `base` and how far it goes, if it is such a block."""
     is_writable: bool = True
     part: int | None = None
@@ -52,6 +57,8 @@ class View:
         """The base, with `value` in this place."""
         if self.box is None:
             whole = record(_assign, self._whole(), value, *self._place())
+        elif value.size == self.base.size:
+            whole = xp.reshape(value, self.base.shape, copy=True)
         else:
             starts, lengths = self.box
             whole = record(_assign_block, self._whole(), value, [*map(Offset, starts)], lengths)
@@ -69,6 +76,7 @@ def layout(x: Array) -> tuple[int, Dims]:
     return (0, row_major(x.shape)) if x._view is None else (x._view.offset, x._view.strides)
 
 
+@lru_cache(maxsize=4096)
 def row_major(shape: Dims) -> Dims:
     strides, stride = [], 1
     for size in shape[::-1]:
@@ -83,7 +91,7 @@ def view_of(
     offset: int,
     strides: Dims,
     *,
-    box: tuple[Dims, Dims] | None = None,
+    box: Box | None = None,
     is_writable: bool = True,
 ) -> Array:
     """Make `result`, which was just recorded from `x`, a view. `box` is along the axes of `x`."""
