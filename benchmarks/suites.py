@@ -15,6 +15,7 @@ NAMES = (
     "overheads",
     "operators",
     "speech",
+    "arrays",
 )
 
 

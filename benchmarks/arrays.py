@@ -1,0 +1,192 @@
+"""`pumice.array` beside torch.compile, CuPy and NumPy; what recording costs; automatic offload."""
+
+import math
+import timeit
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+import pumice
+import pumice.array as xp
+from benchmarks import workloads
+from benchmarks.cells import attempt, checked, figure, milliseconds, relative_error, row
+from benchmarks.timing import median_seconds, timed
+from pumice.runtime import discovery
+
+TOLERANCE = 1e-5
+RECORDED = ("x + y", "x * 2.0", "xp.sin(x)", "x.sum()", "x[1:]", "x.reshape(10, 10)", "x @ y")
+
+
+class Library(NamedTuple):
+    xp: ModuleType
+    put: Callable
+    """From the host."""
+    get: Callable
+    normal: Callable
+    """Standard normal float32, in the shape of an array."""
+    wait: Callable
+    """Until an array has been computed."""
+    prepare: Callable = lambda function: function
+
+
+def _pumice(device):
+    rng = xp.random.default_rng(0, device=device)
+    put = partial(xp.asarray, device=device)
+    return Library(xp, put, np.asarray, partial(_normal, rng), xp.Array.compute)
+
+
+def _normal(rng, like):
+    return rng.standard_normal(like.shape, np.float32)
+
+
+def _torch():
+    import torch
+
+    def put(x):
+        return torch.from_numpy(x).cuda()
+
+    def wait(_):
+        torch.cuda.synchronize()
+
+    wait(None)
+    return Library(torch, put, lambda x: x.cpu().numpy(), torch.randn_like, wait, torch.compile)
+
+
+def _cupy():
+    import cupy
+
+    normal, wait = partial(_normal, cupy.random.default_rng(0)), cupy.cuda.Device().synchronize
+    return Library(cupy, cupy.asarray, cupy.asnumpy, normal, lambda _: wait())
+
+
+NUMPY = Library(np, np.asarray, np.asarray, partial(_normal, np.random.default_rng(0)), id)
+
+
+def _seconds(library, make, data, expected, tolerance):
+    """`make` gives the function that is timed, for a library."""
+    function, x = make(library), library.put(data)
+    once, result = timed(lambda: library.get(function(x)))
+    checked(_real(result), _real(expected), tolerance)
+    return once if library is NUMPY else median_seconds(lambda: library.wait(function(x)))
+
+
+def _real(x):
+    return x.view(x.real.dtype) if np.iscomplexobj(x) else x
+
+
+def _cells(ours, peers, make, data, expected, tolerance=TOLERANCE, own=None):
+    case = data, expected, tolerance
+    seconds = [_seconds(ours, own or make, *case)]
+    seconds += [attempt("a peer", _seconds, x, make, *case) if x else math.nan for x in peers]
+    return (
+        *map(milliseconds, seconds),
+        figure(seconds[0] / seconds[1]),
+        figure(seconds[0] / seconds[2]),
+    )
+
+
+def _whole(function):
+    return lambda library: library.prepare(partial(function, library.xp))
+
+
+def _python_loop(library):
+    """torch.compile unrolls it, which is its best."""
+    return library.prepare(partial(workloads.monte_carlo, library.xp, normal=library.normal))
+
+
+def _pumice_loop(library):
+    def step(_, prices):
+        return workloads.price_step(xp, prices, library.normal(prices))
+
+    return lambda prices: workloads.payoff(xp, pumice.loop(workloads.STEPS, step, prices))
+
+
+def _sort(library):
+    is_torch = library.xp.__name__ == "torch"
+    return (lambda x: x.sort().values) if is_torch else library.xp.sort
+
+
+def _workloads(ours, peers, scale):
+    rng, cells, count = np.random.default_rng(0), partial(_cells, ours, peers), round(1e8 * scale)
+    side = math.sqrt(scale)
+    x = rng.random((64, round(2160 * side), round(3840 * side)), np.float32)
+    expected = np.mean([workloads.image(np, one[None].astype(float)) for one in x])
+    yield row(f"image, {'x'.join(map(str, x.shape))}", cells, _whole(workloads.image), x, expected)
+
+    x = np.linspace(0, 4 * np.pi, count, dtype=np.float32)
+    expected = workloads.chain(np, x.astype(float))
+    yield row(f"chain, {count:,}", cells, _whole(workloads.chain), x, expected)
+
+    x = np.full(round(5e6 * scale), workloads.STRIKE, np.float32)
+    case = _python_loop, x, workloads.black_scholes(), 6 / math.sqrt(x.size)  # four standard errors
+    yield row(f"Monte Carlo, {x.size:,} paths, `pumice.loop`", cells, *case, _pumice_loop)
+    yield row(f"Monte Carlo, {x.size:,} paths, Python loop", cells, *case)
+
+    x = rng.random(count, np.float32) - np.float32(0.5)
+    yield row(f"sort, {count:,}", cells, _sort, x, np.sort(x), 0)
+    case = x, np.cumsum(x, dtype=float), 1e-3  # NumPy's own is that far off
+    yield row(f"cumulative sum, {count:,}", cells, lambda x: lambda y: x.xp.cumsum(y, 0), *case)
+    z = rng.standard_normal((max(1, round(32768 * scale)), 2048), np.float32).view(np.complex64)
+    expected = np.fft.fft(z.astype(complex))
+    yield row(f"FFT, {len(z):,} of length 1,024", cells, lambda x: x.xp.fft.fft, z, expected)
+
+
+def _accuracy(device, scale):
+    rng, count = np.random.default_rng(0), round(1e9 * scale)
+    uniform = rng.random(count, np.float32)
+    cases = {
+        f"sum of {count:,} uniform numbers": ("sum", uniform),
+        f"sum of {count:,} tenths": ("sum", np.full(count, 0.1, np.float32)),
+        f"variance of {count // 10:,} numbers near 10,000": ("var", uniform[: count // 10] + 1e4),
+    }
+
+    def cells(name, x):
+        exact = getattr(x, name)(dtype=float)
+        errors = (
+            relative_error(getattr(y, name)(), exact) for y in (xp.asarray(x, device=device), x)
+        )
+        return [f"{error:.0e}" for error in errors]
+
+    return (row(title, cells, *case) for title, case in cases.items())
+
+
+def _recording(device):
+    names = {"xp": xp, "x": xp.ones(100, device=device), "y": xp.ones(100, device=device)}
+    for code in RECORDED:
+        seconds = min(timeit.repeat(code, globals=names, number=1000, repeat=9)) / 1000
+        yield f"`{code}`", figure(seconds * 1e6, 1)
+
+
+def _offload(device, name, count):
+    function = {"chain": partial(workloads.chain, xp), "2x + 1": lambda x: 2 * x + 1}[name]
+    x = np.linspace(0, 4 * np.pi, count, dtype=np.float32)
+
+    def call(where):
+        return np.asarray(function(xp.asarray(x, device=where)))
+
+    checked(call("auto"), call("cpu"), TOLERANCE)
+    times = [median_seconds(partial(call, where), warmups=2) for where in ("cpu", device, "auto")]
+    chosen = pumice.explain(function(xp.asarray(x))).device
+    return *map(milliseconds, times), chosen, figure(times[2] / min(times[:2]))
+
+
+def run(options):
+    device, scale = discovery.resolve(options.device).id, (options.size / 4096) ** 2
+    peers = [attempt("a peer", peer, otherwise=None) for peer in (_torch, _cupy)]
+    yield
+    yield "float32 work", "Pumice", "torch.compile", "CuPy", "NumPy", "/ torch.compile", "/ CuPy"
+    yield from _workloads(_pumice(device), [*peers, NUMPY], scale)
+    yield None
+    yield "relative error in float32", "Pumice", "NumPy"
+    yield from _accuracy(device, scale)
+    yield None
+    yield "recording", "µs"
+    yield from _recording(device)
+    yield None
+    yield "host to host", "cpu", "GPU", "auto", "auto chose", "auto / the better"
+    for name in ("2x + 1", "chain"):
+        for count in (10**power for power in range(1, 9) if 10**power <= 1e8 * scale):
+            yield row(f"{name}, {count:,}", _offload, device, name, count)
