@@ -72,7 +72,7 @@ def test_digitize(right):
     x = np.concatenate([holed(20), np.arange(-2, 3), [np.inf]])
     for bins in ([-1, 0, 0, 2], [2, 0, 0, -1], [1, 1], [0], []):
         agree("digitize", x, bins, right)
-    for args in ((x, [0, 2, 1]), (x, [[0]]), (x * 1j, [0])):
+    for args in ((x, [0, 2, 1]), (x, [[0]]), (x + 1j, [0])):
         both_refuse("digitize", *args, right)
 
 

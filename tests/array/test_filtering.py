@@ -66,7 +66,7 @@ def error(found, exact):
 
 
 DESIGNS = [(4, 0.2), (8, 0.2), (4, 0.02), (6, 0.1, "high"), (3, (0.2, 0.3), "band")]
-NARROW = [(8, 0.05), (4, 0.002), (2, 0.0002), (8, 0.9)]
+NARROW = [(8, 0.05), (4, 0.002), (2, 0.0002), (8, 0.9), (4, 0.0001)]
 
 
 def assert_as_accurate(name, coefficients, x, device):

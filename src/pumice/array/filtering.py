@@ -27,7 +27,7 @@ from pumice.graph.loops import repeat
 from pumice.graph.value import Value
 from pumice.ops.complex import Complex, Tensor, by_parts
 
-_MOST_ORDER = 1024  # the host's work grows with its cube
+_MOST_ORDER = 256  # the host's work grows with its cube
 _MOST_JOINED = 64  # zeros; a longer numerator is a convolution of its own
 
 

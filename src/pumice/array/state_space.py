@@ -13,6 +13,7 @@ from pumice.core.dtypes import NDArray
 
 _BLOCK = 64  # each sample costs as many multiply-adds, and the scan is as many times shorter
 _MOST_GROWTH = 2.0  # over a block, of a filter that still counts as stable
+_RINGING = (0.1, 1 - 1e-9)  # what is left of a mode that has not died away yet, but will
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,13 @@ def _ring(a: NDArray, delays: NDArray, length: int) -> tuple[NDArray, NDArray]:
     return line[:, :length], line[:, length:]
 
 
+def _factor(rows: NDArray) -> NDArray:
+    """The triangular matrix that gives `rows` from orthonormal ones."""
+    return np.asarray(np.linalg.qr(rows.T, mode="r")).T
+
+
 def _basis(a: NDArray, length: int) -> NDArray:
-    """Rows of delays whose outputs are orthonormal.
+    """Rows of delays whose outputs are orthonormal, over the time for which the filter rings.
 
     The delays themselves nearly cancel in a narrow filter. Their transition is then so large that
     rounding it, even to float64, gives another filter.
@@ -50,7 +56,12 @@ def _basis(a: NDArray, length: int) -> NDArray:
     plain = np.eye(len(a) - 1, dtype=a.dtype)
     if np.abs(np.roots(a)).max(initial=0) > _MOST_GROWTH ** (1 / length):
         return plain  # the mode that grows would drown the others
-    return np.linalg.inv(np.linalg.qr(_ring(a, plain, length)[0].T, mode="r")).T
+    basis = np.linalg.inv(_factor(_ring(a, plain, length)[0]))
+    step = np.linalg.solve(basis.T, _ring(a, basis, length)[1].T).T
+    while _RINGING[0] < np.abs(np.linalg.eigvals(step)).max() < _RINGING[1]:
+        factor = _factor(np.hstack([plain, step]))  # of the outputs over twice the time
+        basis, step = np.linalg.solve(factor, basis), np.linalg.solve(factor, step @ step @ factor)
+    return basis
 
 
 @lru_cache(maxsize=64)
