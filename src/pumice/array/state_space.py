@@ -34,12 +34,15 @@ class Blocks:
 
 
 def _ring(a: NDArray, delays: NDArray, length: int) -> tuple[NDArray, NDArray]:
-    """With no input, from each row of `delays`: the outputs, and the delays at the end."""
+    """With no input, from each row of `delays`: the outputs, and the delays at the end.
+
+    It works in a wider float, where the platform has one: every block would repeat its errors.
+    """
     order = len(a) - 1
-    line = np.pad(delays, ((0, 0), (0, length)))
+    line = np.pad(delays.astype(np.result_type(a, np.longdouble)), ((0, 0), (0, length)))
     for t in range(length):
         line[:, t + 1 : t + 1 + order] -= line[:, t, None] * a[1:]
-    return line[:, :length], line[:, length:]
+    return line[:, :length].astype(delays.dtype), line[:, length:].astype(delays.dtype)
 
 
 def _factor(rows: NDArray) -> NDArray:
@@ -56,8 +59,8 @@ def _basis(a: NDArray, length: int) -> NDArray:
     plain = np.eye(len(a) - 1, dtype=a.dtype)
     if np.abs(np.roots(a)).max(initial=0) > _MOST_GROWTH ** (1 / length):
         return plain  # the mode that grows would drown the others
-    basis = np.linalg.inv(_factor(_ring(a, plain, length)[0]))
-    step = np.linalg.solve(basis.T, _ring(a, basis, length)[1].T).T
+    basis: NDArray = np.linalg.inv(_factor(_ring(a, plain, length)[0]))
+    step: NDArray = np.linalg.solve(basis.T, _ring(a, basis, length)[1].T).T
     while _RINGING[0] < np.abs(np.linalg.eigvals(step)).max() < _RINGING[1]:
         factor = _factor(np.hstack([plain, step]))  # of the outputs over twice the time
         basis, step = np.linalg.solve(factor, basis), np.linalg.solve(factor, step @ step @ factor)
@@ -73,7 +76,8 @@ def blocks_of(numerator: tuple[complex, ...], denominator: tuple[complex, ...]) 
     basis = _basis(a, length)
     release, ends = _ring(a, basis, length)
 
-    kicked, outputs, states = (b[1:] - b[0] * a[1:])[None], [b[0]], []
+    kicked = (b[1:] - b[0] * a[1:].astype(np.result_type(a, np.longdouble)))[None]
+    outputs, states = [b[0]], []
     for _ in range(length):
         states.append(kicked[0])
         output, kicked = _ring(a, kicked, 1)
@@ -81,6 +85,8 @@ def blocks_of(numerator: tuple[complex, ...], denominator: tuple[complex, ...]) 
     lags = np.arange(length) - np.arange(length)[:, None]
     intake, transition, from_delays = (
         np.linalg.solve(basis.T, delays.T).T
-        for delays in (np.array(states[::-1]), ends, np.eye(order))
+        for delays in (np.array(states[::-1], a.dtype), ends, np.eye(order))
     )
-    return Blocks(np.triu(np.array(outputs)[lags]), release, intake, transition, from_delays)
+    return Blocks(
+        np.triu(np.array(outputs, a.dtype)[lags]), release, intake, transition, from_delays
+    )
