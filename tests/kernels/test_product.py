@@ -82,7 +82,13 @@ def layer(x, weights, bias, residual):
 
 @pytest.mark.parametrize(
     ("profile", "dtype"),
-    [("gpu", "float16"), ("subgroup", "float32"), ("registers", "float32"), ("small", "float16")],
+    [
+        ("gpu", "float16"),
+        ("subgroup", "float32"),
+        ("registers", "float32"),
+        ("small", "float16"),
+        ("small", "float64"),
+    ],
 )
 @pytest.mark.parametrize("sizes", [(200, 136, 520), (131, 67, 1101)], ids=str)
 def test_every_tiling_with_ragged_edges_and_a_fused_store(profile, dtype, sizes):
@@ -100,7 +106,9 @@ def test_every_tiling_with_ragged_edges_and_a_fused_store(profile, dtype, sizes)
         assert_close(results[1], np.maximum(before + arrays[3], 0), tolerance)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", None)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", None), ("float64", None)]
+)
 @pytest.mark.parametrize("flip", [False, True])
 def test_ragged_operands_are_packed(dtype, tolerance, flip):
     a, b = normal(2, 515, 69, dtype=dtype), normal(2, 69, 513, dtype=dtype)

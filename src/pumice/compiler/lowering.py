@@ -14,7 +14,6 @@ from pumice.compiler.storage import Storage
 from pumice.compiler.transposes import transposed
 from pumice.core import algebra, dtypes, sizes
 from pumice.core.algebra import Index, Term, ravel, unravel
-from pumice.core.dtypes import FLOAT32, INT32
 from pumice.core.sizes import terms
 from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
@@ -309,7 +308,7 @@ class _Lowering:
             # The larger one is read first, since the first read decides how threads are laid out.
             return (load_right(), load_left()) if few_rows else (load_left(), load_right())
 
-        if few_rows or few_columns or dtype not in (FLOAT32, INT32):
+        if few_rows or few_columns or dtype.itemsize < 4 or dtype.kind == "u":
             domain, (row, k) = _axes(row=algebra.product(shape), element=depth)
             b, m, n = (unravel(row, shape)[axis] for axis in order)
             pair = operands(b, m, n, k, by_depth=batch == 1)

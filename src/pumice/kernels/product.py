@@ -55,7 +55,7 @@ class Product:
     right: int
     writes: tuple[Write, ...]
     dtype: DType
-    """That of the sums: float32 or int32."""
+    """That of the sums: a float or a signed integer, of 32 or 64 bits."""
     method: Method
     """The fastest that is precise enough. Not every device has it."""
     name: str
@@ -73,6 +73,10 @@ class Product:
     def _held(self) -> DType:
         return FLOAT16 if self.method is Method.HALVES else self.dtype
 
+    @property
+    def _words(self) -> int:
+        return self.dtype.itemsize // 4
+
     # Choosing
 
     @cached_property
@@ -86,7 +90,7 @@ class Product:
 
     def variants(self, device: Features) -> Sequence[Choice]:
         along_depth = self._along_depth
-        found = tilings.candidates(device, self.method, along_depth)
+        found = tilings.candidates(device, self.method, along_depth, self._words)
         choices = [Choice(candidate) for candidate in found]
         if not algebra.is_below(self.formula.extents[DEPTH], _LEAST_SPLIT_DEPTH):
             choices += [Choice(candidate, split=True) for candidate in found if candidate.splits]
@@ -209,7 +213,13 @@ class Product:
         line = (tile.part * batch + tile.batch) * rows + row
         column = tile.column * (tile.tiling.columns // 4) + vector
         if row < rows and column < pitch:
-            scratch.store(line * pitch + column, sums)
+            runs = self._words
+            for run in pl.static(range(runs)):
+                scratch.store((line * pitch + column) * runs + run, sums[2 * run :][: 4 // runs])
+
+    def _parked(self, vector: Value) -> list[Value]:
+        scratch, runs = scratch_in(self.dtype), self._words
+        return [x for run in range(runs) for x in scratch.load(vector * runs + run, 4 // runs)]
 
     @pl.function
     def _join(self, group: Value) -> None:
@@ -219,7 +229,7 @@ class Product:
         if index < count:
             sums = [pl.constant(0, self.dtype)] * 4
             for part in range(pl.size(PARTS)):
-                parked = scratch_in(self.dtype).load(part * count + index, 4)
+                parked = self._parked(part * count + index)
                 sums = [a + b for a, b in zip(sums, parked, strict=True)]
             line = index // pitch
             position = (line // pl.size(rows), line % pl.size(rows), index % pitch, 0)

@@ -46,6 +46,7 @@ _CANDIDATES = (
 _DISPATCH_CLOCKS = 4500  # one more, and its barrier
 _PARKING, _PACKING = 0.5, 0.25  # clocks of one multiprocessor, for a partial sum and for a byte
 _SLOW_OPERAND = {_REGISTERS: 0.2, _HALVES: 0.7, _PIECES: 0.4}  # what each adds to a slab's time
+_MOST_SUMS = 64  # the registers that a thread can spare for them
 _LEAST_IN_PIECES = 1 << 22
 _SPLIT_MARGIN = 1.05  # the last of many waves costs less than `estimate` says
 _PARTS = (2, 3, 4, 6, 8, 16)
@@ -80,16 +81,23 @@ def is_worthwhile(method: Method, extents: Sequence[int]) -> bool:
 
 
 @functools.cache
-def candidates(device: Features, method: Method, along_depth: tuple[bool, bool]) -> list[Candidate]:
-    """Those of `method`, or else on registers, that the device runs. The first is for bulk."""
+def candidates(
+    device: Features, method: Method, along_depth: tuple[bool, bool], words: int = 1
+) -> list[Candidate]:
+    """Those of `method`, or else on registers, that the device runs. The first is for bulk.
+
+    Each number takes `words` registers.
+    """
     found = []
     for candidate in _CANDIDATES:
         tiling = candidate.tiling
         if tiling.method is not method or not offers(device, method):
             continue
+        if method is _REGISTERS and tiling.part_rows * tiling.part_columns * words > _MOST_SUMS:
+            continue
         if method is not _REGISTERS and device.subgroup_matrix:
             tiling = _scaled(tiling, device.subgroup_matrix)
-        while shared_bytes(tiling, along_depth) > device.shared_bytes:
+        while shared_bytes(tiling, along_depth) * words > device.shared_bytes:
             tiling = replace(tiling, depth=tiling.depth // 2)
         if tiling.threads <= device.max_threads and _is_whole(tiling, device):
             found.append(replace(candidate, tiling=tiling))
