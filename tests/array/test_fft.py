@@ -118,7 +118,6 @@ def test_shifts(axes):
 
 
 def test_numpy_dispatches_to_us():
-    assert set(np.fft.__all__) <= set(xp.fft.__all__)
     x = sample((2, 8))
     assert_same(
         np.fft.rfft(xp.asarray(x, device="cpu"), 6, 1, "ortho"), np.fft.rfft(x, 6, 1, "ortho")
@@ -137,6 +136,7 @@ def test_numpy_dispatches_to_us():
         ("irfft", sample(1, "complex64"), {}, ValueError),
         ("fftn", sample((2, 2)), {"s": (2,), "axes": (0, 1)}, ValueError),
         ("rfftn", sample(4), {"axes": ()}, IndexError),
+        ("fftn", sample(4), {"s": 3}, TypeError),
         ("fft2", sample(4), {}, IndexError),
     ],
 )

@@ -4,6 +4,7 @@ Each length of a transform is compiled for itself. The other axes may have any s
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from pumice import ops
@@ -17,7 +18,7 @@ from pumice.array.recording import record
 from pumice.array.searching import where
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT64, INT32, INT64
-from pumice.core.errors import AxisError, InputError, ShapeError
+from pumice.core.errors import ArgumentError, AxisError, InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.ops import fourier
 from pumice.ops.complex import Complex, Tensor, part_dtype
@@ -99,6 +100,8 @@ def _transform(name: str, build: Any, x: ArrayLike, n: Any, axis: Any, norm: str
 def _transforms(name: str, build: Any, x: ArrayLike, s: Any, axes: Any, norm: str | None) -> Array:
     """`build` is for the last of `axes`. The others are complex transforms."""
     x = asarray(x)
+    if s is not None and not isinstance(s, Iterable):
+        raise ArgumentError(f"{name}: `s` holds a length for each axis, got {s!r}")
     lengths = None if s is None else list(s)
     if axes is None:
         axes = range(x.ndim) if lengths is None else range(-len(lengths), 0)
@@ -121,85 +124,79 @@ def _transforms(name: str, build: Any, x: ArrayLike, s: Any, axes: Any, norm: st
     return x
 
 
-def fft(
-    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
-) -> Array:
-    return _transform("fft", _to_complex, x, n, axis, norm)
+def fft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = "backward") -> Array:
+    return _transform("fft", _to_complex, a, n, axis, norm)
 
 
 def ifft(
-    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
+    a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Array:
-    return _transform("ifft", _to_complex, x, n, axis, norm)
+    return _transform("ifft", _to_complex, a, n, axis, norm)
 
 
 def rfft(
-    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
+    a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Array:
     """The first `n // 2 + 1` frequencies of a real signal."""
-    return _transform("rfft", _to_half, x, n, axis, norm)
+    return _transform("rfft", _to_half, a, n, axis, norm)
 
 
 def irfft(
-    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
+    a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Array:
-    """`n` is the length of the result: `2 * (x.shape[axis] - 1)` unless given."""
-    return _transform("irfft", _to_real, x, n, axis, norm)
+    """`n` is the length of the result: `2 * (a.shape[axis] - 1)` unless given."""
+    return _transform("irfft", _to_real, a, n, axis, norm)
 
 
 def hfft(
-    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
+    a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Array:
     """The real spectrum of a Hermitian signal, from its first half. `n` is as for `irfft`."""
-    return _transform("hfft", _to_real, x, n, axis, norm)
+    return _transform("hfft", _to_real, a, n, axis, norm)
 
 
 def ihfft(
-    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
+    a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Array:
-    return _transform("ihfft", _to_half, x, n, axis, norm)
+    return _transform("ihfft", _to_half, a, n, axis, norm)
 
 
-def fftn(x: ArrayLike, /, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Array:
-    return _transforms("fftn", _to_complex, x, s, axes, norm)
+def fftn(a: ArrayLike, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Array:
+    return _transforms("fftn", _to_complex, a, s, axes, norm)
 
 
-def ifftn(x: ArrayLike, /, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Array:
-    return _transforms("ifftn", _to_complex, x, s, axes, norm)
+def ifftn(a: ArrayLike, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Array:
+    return _transforms("ifftn", _to_complex, a, s, axes, norm)
 
 
-def rfftn(x: ArrayLike, /, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Array:
-    return _transforms("rfftn", _to_half, x, s, axes, norm)
+def rfftn(a: ArrayLike, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Array:
+    return _transforms("rfftn", _to_half, a, s, axes, norm)
 
 
-def irfftn(
-    x: ArrayLike, /, s: Any = None, axes: Any = None, norm: str | None = "backward"
-) -> Array:
-    return _transforms("irfftn", _to_real, x, s, axes, norm)
+def irfftn(a: ArrayLike, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Array:
+    return _transforms("irfftn", _to_real, a, s, axes, norm)
 
 
-def fft2(
-    x: ArrayLike, /, s: Any = None, axes: Any = (-2, -1), norm: str | None = "backward"
-) -> Array:
-    return _transforms("fft2", _to_complex, x, s, axes, norm)
+def fft2(a: ArrayLike, s: Any = None, axes: Any = (-2, -1), norm: str | None = "backward") -> Array:
+    return _transforms("fft2", _to_complex, a, s, axes, norm)
 
 
 def ifft2(
-    x: ArrayLike, /, s: Any = None, axes: Any = (-2, -1), norm: str | None = "backward"
+    a: ArrayLike, s: Any = None, axes: Any = (-2, -1), norm: str | None = "backward"
 ) -> Array:
-    return _transforms("ifft2", _to_complex, x, s, axes, norm)
+    return _transforms("ifft2", _to_complex, a, s, axes, norm)
 
 
 def rfft2(
-    x: ArrayLike, /, s: Any = None, axes: Any = (-2, -1), norm: str | None = "backward"
+    a: ArrayLike, s: Any = None, axes: Any = (-2, -1), norm: str | None = "backward"
 ) -> Array:
-    return _transforms("rfft2", _to_half, x, s, axes, norm)
+    return _transforms("rfft2", _to_half, a, s, axes, norm)
 
 
 def irfft2(
-    x: ArrayLike, /, s: Any = None, axes: Any = (-2, -1), norm: str | None = "backward"
+    a: ArrayLike, s: Any = None, axes: Any = (-2, -1), norm: str | None = "backward"
 ) -> Array:
-    return _transforms("irfft2", _to_real, x, s, axes, norm)
+    return _transforms("irfft2", _to_real, a, s, axes, norm)
 
 
 def _frequencies(name: str, n: Any, d: Any, dtype: Any, device: Any, *, half: bool) -> Array:
@@ -212,12 +209,12 @@ def _frequencies(name: str, n: Any, d: Any, dtype: Any, device: Any, *, half: bo
     return astype(astype(cycles, dtypes.working(dtype)) / (n * d), dtype, copy=False)
 
 
-def fftfreq(n: int, /, d: Any = 1.0, device: Any = None, *, dtype: Any = None) -> Array:
+def fftfreq(n: int, d: Any = 1.0, device: Any = None, *, dtype: Any = None) -> Array:
     """In cycles for each unit of `d`, the spacing of the samples."""
     return _frequencies("fftfreq", n, d, dtype, device, half=False)
 
 
-def rfftfreq(n: int, /, d: Any = 1.0, device: Any = None, *, dtype: Any = None) -> Array:
+def rfftfreq(n: int, d: Any = 1.0, device: Any = None, *, dtype: Any = None) -> Array:
     return _frequencies("rfftfreq", n, d, dtype, device, half=True)
 
 
@@ -227,10 +224,10 @@ def _shifted(name: str, x: ArrayLike, axes: Any, direction: int) -> Array:
     return roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes)
 
 
-def fftshift(x: ArrayLike, /, axes: Any = None) -> Array:
+def fftshift(x: ArrayLike, axes: Any = None) -> Array:
     """Moves the zero frequency to the centre."""
     return _shifted("fftshift", x, axes, 1)
 
 
-def ifftshift(x: ArrayLike, /, axes: Any = None) -> Array:
+def ifftshift(x: ArrayLike, axes: Any = None) -> Array:
     return _shifted("ifftshift", x, axes, -1)

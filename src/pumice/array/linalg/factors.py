@@ -53,19 +53,19 @@ def _qr(x: Tensor, *, complete: bool) -> tuple[Tensor, Tensor]:
     return reshaped(q, batch + q.shape[1:]), reshaped(r, batch + r.shape[1:])
 
 
-def qr(x: ArrayLike, /, mode: str = "reduced") -> QRResult | Array:
+def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | Array:
     """`mode` is "reduced", "complete", or "r" for R alone."""
-    x = matrices("qr", x)
+    a = matrices("qr", a)
     if mode not in ("reduced", "complete", "r"):
         raise InputError(f"qr: mode is 'reduced', 'complete' or 'r', not {mode!r}")
-    if x.size:
-        q, r = record_many(_qr, x, complete=mode == "complete")
+    if a.size:
+        q, r = record_many(_qr, a, complete=mode == "complete")
     else:
-        *batch, height, width = x.shape
+        *batch, height, width = a.shape
         inner = height if mode == "complete" else min(height, width)
-        identity = eye(height, inner, dtype=x.dtype, device=x.device)
-        q = astype(broadcast_to(identity, (*batch, height, inner)), x.dtype)
-        r = zeros_like(x, shape=(*batch, inner, width))
+        identity = eye(height, inner, dtype=a.dtype, device=a.device)
+        q = astype(broadcast_to(identity, (*batch, height, inner)), a.dtype)
+        r = zeros_like(a, shape=(*batch, inner, width))
     return r if mode == "r" else QRResult(q, r)
 
 
@@ -78,35 +78,35 @@ def _lu(x: Tensor) -> tuple[Tensor, Value]:
     return reshaped(packed, x.shape), ops.reshape(places, x.shape[:-1])
 
 
-def lu(x: ArrayLike, /, permute_l: bool = False, *, p_indices: bool = False) -> tuple[Array, ...]:
-    """P, L and U with `x = P @ L @ U`, as `scipy.linalg.lu`. A singular matrix has them too.
+def lu(a: ArrayLike, permute_l: bool = False, *, p_indices: bool = False) -> tuple[Array, ...]:
+    """P, L and U with `a = P @ L @ U`, as `scipy.linalg.lu`. A singular matrix has them too.
 
-    With `permute_l` it gives `P @ L` and U. With `p_indices`, P is such that `x = L[P] @ U`.
+    With `permute_l` it gives `P @ L` and U. With `p_indices`, P is such that `a = L[P] @ U`.
     """
-    x = matrices("lu", x)
-    height, steps = x.shape[-2], min(x.shape[-2:])
-    rows = positions(height, INT32, x.device)
+    a = matrices("lu", a)
+    height, steps = a.shape[-2], min(a.shape[-2:])
+    rows = positions(height, INT32, a.device)
     packed, places = (
-        record_many(_lu, x) if x.size else (x, rows + zeros_like(rows, shape=x.shape[:-1]))
+        record_many(_lu, a) if a.size else (a, rows + zeros_like(rows, shape=a.shape[:-1]))
     )
-    lower = tril(packed[..., :steps], -1) + eye(height, steps, dtype=x.dtype, device=x.device)
+    lower = tril(packed[..., :steps], -1) + eye(height, steps, dtype=a.dtype, device=a.device)
     upper = triu(packed[..., :steps, :])
     if permute_l:
         return take_along_axis(lower, places[..., None], axis=-2), upper
-    return places if p_indices else astype(places[..., None] == rows, real(x).dtype), lower, upper
+    return places if p_indices else astype(places[..., None] == rows, real(a).dtype), lower, upper
 
 
-def det(x: ArrayLike, /) -> Array:
-    x = matrices("det", x, square=True)
+def det(a: ArrayLike) -> Array:
+    a = matrices("det", a, square=True)
     return (
-        record(elimination.determinant, x, name="det")
-        if x.size
-        else ones_like(x, shape=x.shape[:-2])
+        record(elimination.determinant, a, name="det")
+        if a.size
+        else ones_like(a, shape=a.shape[:-2])
     )
 
 
-def slogdet(x: ArrayLike, /) -> SlogdetResult:
-    x = matrices("slogdet", x, square=True)
-    if not x.size:
-        return SlogdetResult(det(x), zeros_like(real(x), shape=x.shape[:-2]))
-    return SlogdetResult(*record_many(elimination.log_determinant, x, name="slogdet"))
+def slogdet(a: ArrayLike) -> SlogdetResult:
+    a = matrices("slogdet", a, square=True)
+    if not a.size:
+        return SlogdetResult(det(a), zeros_like(real(a), shape=a.shape[:-2]))
+    return SlogdetResult(*record_many(elimination.log_determinant, a, name="slogdet"))

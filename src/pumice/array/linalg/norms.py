@@ -101,7 +101,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Any = "fro") ->
     return _norm("matrix_norm", x, axes, "fro" if ord is None else ord, keepdims, of_matrices=True)
 
 
-def norm(x: ArrayLike, /, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
+def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
     """NumPy's: of vectors along one axis, and of matrices along two."""
     x = asarray(x)
     axes = axes_of("norm", axis, x.ndim)
@@ -112,7 +112,7 @@ def norm(x: ArrayLike, /, ord: Any = None, axis: Any = None, keepdims: bool = Fa
     return _norm("norm", x, axes, ord, keepdims, of_matrices=len(axes) == 2)
 
 
-def cond(x: ArrayLike, /, p: Any = None) -> Array:
+def cond(x: ArrayLike, p: Any = None) -> Array:
     """In the norm of order `p`, which is 2 unless given. That of a singular matrix is infinite."""
     is_spectral = p in (None, 2, -2)
     x = matrices("cond", x, square=not is_spectral)

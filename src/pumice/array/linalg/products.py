@@ -44,18 +44,18 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     return stack([a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
 
 
-def matrix_power(x: ArrayLike, n: int, /) -> Array:
+def matrix_power(a: ArrayLike, n: int) -> Array:
     """By repeated squaring. Integers stay integers, unless `n` is negative."""
-    x, n = require_matrices("matrix_power", asarray(x), square=True), integer("matrix_power", n)
+    a, n = require_matrices("matrix_power", asarray(a), square=True), integer("matrix_power", n)
     if n == 0:
-        return copy(broadcast_to(eye(x.shape[-1], dtype=x.dtype, device=x.device), x.shape))
-    result = base = inverse("matrix_power", x) if n < 0 else copy(x)
+        return copy(broadcast_to(eye(a.shape[-1], dtype=a.dtype, device=a.device), a.shape))
+    result = base = inverse("matrix_power", a) if n < 0 else copy(a)
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result
     return result
 
 
-def multi_dot(arrays: Sequence[ArrayLike], /) -> Array:
+def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     """The product of matrices, in the cheapest order. The first and the last may be vectors."""
     chain = [asarray(x) for x in arrays]
     if len(chain) < 2:

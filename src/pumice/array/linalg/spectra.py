@@ -52,31 +52,31 @@ def _complex(x: NDArray) -> NDArray:
     return x.astype(result_type(x, COMPLEX64), copy=False)
 
 
-def eig(x: ArrayLike, /) -> EigResult:
+def eig(a: ArrayLike) -> EigResult:
     """The results are complex even where all eigenvalues are real."""
-    x = matrices("eig", x, square=True)
-    return EigResult(*on_host("eig", lambda a: tuple(map(_complex, np.linalg.eig(a))), x))
+    a = matrices("eig", a, square=True)
+    return EigResult(*on_host("eig", lambda x: tuple(map(_complex, np.linalg.eig(x))), a))
 
 
-def eigvals(x: ArrayLike, /) -> Array:
+def eigvals(a: ArrayLike) -> Array:
     """They are complex even where all are real."""
-    x = matrices("eigvals", x, square=True)
-    return on_host("eigvals", lambda a: _complex(np.linalg.eigvals(a)), x)[0]
+    a = matrices("eigvals", a, square=True)
+    return on_host("eigvals", lambda x: _complex(np.linalg.eigvals(x)), a)[0]
 
 
-def eigh(x: ArrayLike, /, UPLO: str = "L") -> EigResult:
-    return EigResult(*on_host("eigh", np.linalg.eigh, matrices("eigh", x, square=True), UPLO))
+def eigh(a: ArrayLike, UPLO: str = "L") -> EigResult:
+    return EigResult(*on_host("eigh", np.linalg.eigh, matrices("eigh", a, square=True), UPLO))
 
 
-def eigvalsh(x: ArrayLike, /, UPLO: str = "L") -> Array:
-    return on_host("eigvalsh", np.linalg.eigvalsh, matrices("eigvalsh", x, square=True), UPLO)[0]
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Array:
+    return on_host("eigvalsh", np.linalg.eigvalsh, matrices("eigvalsh", a, square=True), UPLO)[0]
 
 
 def svd(
-    x: ArrayLike, /, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+    a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> SVDResult | Array:
-    x = matrices("svd", x, square=hermitian)
-    results = on_host("svd", np.linalg.svd, x, full_matrices, compute_uv, hermitian)
+    a = matrices("svd", a, square=hermitian)
+    results = on_host("svd", np.linalg.svd, a, full_matrices, compute_uv, hermitian)
     return SVDResult(*results) if compute_uv else results[0]
 
 
@@ -88,20 +88,20 @@ def svdvals(x: ArrayLike, /) -> Array:
     return singular_values("svdvals", x)
 
 
-def pinv(x: ArrayLike, /, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
+def pinv(a: ArrayLike, rcond: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
     """`rcond` is NumPy's name for `rtol`, whose default is the standard's: `max(M, N) * eps`."""
     if rcond is not None and rtol is not None:
         raise InputError("pinv: `rcond` and `rtol` are the same; give one")
 
-    def compute(a: NDArray, cut: Any) -> Any:
-        return np.linalg.pinv(a, hermitian=hermitian, rtol=cut)
+    def compute(x: NDArray, cut: Any) -> Any:
+        return np.linalg.pinv(x, hermitian=hermitian, rtol=cut)
 
-    x = matrices("pinv", x, square=hermitian)
-    return on_host("pinv", compute, x, rcond if rtol is None else rtol)[0]
+    a = matrices("pinv", a, square=hermitian)
+    return on_host("pinv", compute, a, rcond if rtol is None else rtol)[0]
 
 
 def matrix_rank(
-    x: ArrayLike, /, tol: Any = None, hermitian: bool = False, *, rtol: Any = None
+    A: ArrayLike, tol: Any = None, hermitian: bool = False, *, rtol: Any = None
 ) -> Array:
     """`tol` is absolute, and `rtol` relative to the largest singular value."""
 
@@ -110,10 +110,10 @@ def matrix_rank(
             return np.zeros(a.shape[:-2], np.int64)
         return np.asarray(np.linalg.matrix_rank(a, absolute, hermitian, rtol=relative), np.int64)
 
-    return on_host("matrix_rank", compute, floats("matrix_rank", x), tol, rtol)[0]
+    return on_host("matrix_rank", compute, floats("matrix_rank", A), tol, rtol)[0]
 
 
-def lstsq(x1: ArrayLike, x2: ArrayLike, /, rcond: Any = None) -> tuple[Array, ...]:
+def lstsq(a: ArrayLike, b: ArrayLike, rcond: Any = None) -> tuple[Array, ...]:
     """The solution, the sums of squared residuals, the rank and the singular values."""
-    a, b = matrices("lstsq", x1), floats("lstsq", x2)
+    a, b = matrices("lstsq", a), floats("lstsq", b)
     return tuple(on_host("lstsq", np.linalg.lstsq, a, b, rcond))

@@ -63,22 +63,21 @@ def _solved(name: str, build: Callable[..., Any], a: Array, b: Array, **static: 
     return x[..., 0] if is_vector else x
 
 
-def solve(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`x2` is one vector if it has one axis, and otherwise holds matrices."""
-    return _solved("solve", _solve, matrices("solve", x1, square=True), floats("solve", x2))
+def solve(a: ArrayLike, b: ArrayLike) -> Array:
+    """`b` is one vector if it has one axis, and otherwise holds matrices."""
+    return _solved("solve", _solve, matrices("solve", a, square=True), floats("solve", b))
 
 
 def solve_triangular(
-    x1: ArrayLike,
-    x2: ArrayLike,
-    /,
+    a: ArrayLike,
+    b: ArrayLike,
     trans: int | str = 0,
     lower: bool = False,
     unit_diagonal: bool = False,
 ) -> Array:
     """As SciPy's. `trans` is 0 or "N", 1 or "T" for the transpose, 2 or "C" for the adjoint."""
     name = "solve_triangular"
-    a, b = matrices(name, x1, square=True), floats(name, x2)
+    a, b = matrices(name, a, square=True), floats(name, b)
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise InputError(f"{name}: trans is 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
     if trans not in (0, "N"):
@@ -100,23 +99,23 @@ def inverse_or_nan(x: Array) -> Array:
     return record_many(_solve, x, _identity(x), name="inv")[0]
 
 
-def inv(x: ArrayLike, /) -> Array:
-    return inverse("inv", x)
+def inv(a: ArrayLike) -> Array:
+    return inverse("inv", a)
 
 
-def tensorinv(x: ArrayLike, /, ind: int = 2) -> Array:
+def tensorinv(a: ArrayLike, ind: int = 2) -> Array:
     """The inverse under `tensordot` over `ind` axes."""
-    x, ind = asarray(x), integer("tensorinv", ind)
+    a, ind = asarray(a), integer("tensorinv", ind)
     if ind < 1:
         raise InputError(f"tensorinv: ind must be positive, got {ind}")
-    before, after = x.shape[:ind], x.shape[ind:]
-    matrix = reshape(x, (math.prod(before), math.prod(after)))
+    before, after = a.shape[:ind], a.shape[ind:]
+    matrix = reshape(a, (math.prod(before), math.prod(after)))
     return reshape(inverse("tensorinv", matrix), (*after, *before))
 
 
-def tensorsolve(x1: ArrayLike, x2: ArrayLike, /, axes: Any = None) -> Array:
-    """The x for which `tensordot(x1, x, x.ndim)` is `x2`, once `axes` of `x1` are its last."""
-    a, b = floats("tensorsolve", x1), floats("tensorsolve", x2)
+def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Any = None) -> Array:
+    """The x for which `tensordot(a, x, x.ndim)` is `b`, once `axes` of `a` are its last."""
+    a, b = floats("tensorsolve", a), floats("tensorsolve", b)
     if axes is not None:
         moved = axes_of("tensorsolve", axes, a.ndim)
         a = moveaxis(a, moved, range(-len(moved), 0))
