@@ -9,16 +9,15 @@ from pumice import ops
 from pumice.array.arguments import integer, require_kind
 from pumice.array.checking import can_read, is_found, on_host
 from pumice.array.conversion import ArrayLike
-from pumice.array.dtypes import inexact, kind
+from pumice.array.dtypes import inexact
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
-from pumice.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from pumice.core.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8
 from pumice.core.errors import ArgumentError, InputError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
 from pumice.ops.complex import Tensor, by_parts
 from pumice.ops.indexing import scatter
-from pumice.runtime import discovery
 
 _MOST = 2**31 - 1  # bins, and values: both are counted in int32
 
@@ -127,14 +126,6 @@ def _edges(x: Array, bins: Any, limits: Any) -> Array:
     return xp.astype(edges, edges.dtype, device=None if isinstance(bins, Array) else x.device)
 
 
-def _summing_dtype(dtype: DType, device: str) -> DType:
-    """`cpu` adds a bin's weights one by one, which in float32 would lose the later ones."""
-    if kind(dtype) not in "fc":
-        return dtype
-    has_float64 = "float64" in discovery.resolve(device).features
-    return xp.result_type(FLOAT64 if has_float64 else FLOAT32, dtype)
-
-
 def histogram(
     x: ArrayLike, /, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Array, Array]:
@@ -155,8 +146,7 @@ def histogram(
         if weights is None:
             counts = _totals("histogram", found, None, count)
         else:
-            wide = xp.astype(xp.reshape(weights, -1), _summing_dtype(weights.dtype, found.device))
-            counts = xp.astype(_totals("histogram", found, wide, count), weights.dtype)
+            counts = _totals("histogram", found, xp.reshape(weights, -1), count)
     if density:
         counts = counts / xp.astype(xp.diff(edges), FLOAT64) / xp.sum(counts)
     return counts, edges

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pumice.core import philox
-from pumice.core.dtypes import NDArray
+from pumice.core.dtypes import FLOAT64, DType, NDArray
 from pumice.core.sizes import Size
 from pumice.graph import special
 
@@ -112,3 +112,8 @@ REDUCTIONS: dict[str, np.ufunc] = {
     "minimum": np.minimum,
     "logaddexp": np.logaddexp,
 }
+
+
+def accumulator(function: str, x: NDArray) -> DType:
+    """NumPy sums pairwise only along a contiguous axis, and never in a scan or a scatter."""
+    return FLOAT64 if x.dtype.kind == "f" and function in ("add", "logaddexp") else x.dtype

@@ -12,7 +12,7 @@ import numpy as np
 
 from pumice.core import dtypes
 from pumice.core.dtypes import INT32, DType, NDArray
-from pumice.graph.functions import REDUCTIONS
+from pumice.graph.functions import REDUCTIONS, accumulator
 from pumice.graph.primitives.base import (
     Inferred,
     Primitive,
@@ -25,11 +25,6 @@ from pumice.graph.primitives.elementwise import Elementwise
 from pumice.graph.primitives.views import (
     Window,
 )
-
-
-def _accumulator(function: str, x: NDArray) -> DType:
-    """NumPy sums pairwise only along a contiguous axis, and never in a scan."""
-    return dtypes.FLOAT64 if x.dtype.kind == "f" and function in ("add", "logaddexp") else x.dtype
 
 
 @dataclass(frozen=True)
@@ -46,7 +41,7 @@ class Reduce(Primitive):
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         (x,) = inputs
         total = REDUCTIONS[self.function].reduce(
-            x, self.axes, _accumulator(self.function, x), keepdims=True
+            x, self.axes, accumulator(self.function, x), keepdims=True
         )
         return total.astype(x.dtype, copy=False)
 
@@ -70,7 +65,7 @@ class Scan(Primitive):
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         x, *marks = inputs
-        combine, wide = REDUCTIONS[self.function], _accumulator(self.function, x)
+        combine, wide = REDUCTIONS[self.function], accumulator(self.function, x)
         if not marks:
             return combine.accumulate(x, self.axis, wide).astype(x.dtype, copy=False)
         totals, started = (a.swapaxes(0, self.axis) for a in (x.astype(wide), marks[0].copy()))

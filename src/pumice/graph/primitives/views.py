@@ -12,7 +12,7 @@ from pumice.core import dtypes, sizes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfRangeError, ShapeError
 from pumice.core.sizes import Shape, Size, describe
-from pumice.graph.functions import REDUCTIONS
+from pumice.graph.functions import REDUCTIONS, accumulator
 from pumice.graph.primitives.base import (
     Inferred,
     Primitive,
@@ -212,10 +212,11 @@ class Scatter(Primitive):
         result, updates = x.copy(), updates[chosen]
         key = _key(x, self.axis, [index[mask] for index in indices])
         if self.function:
-            REDUCTIONS[self.function].at(result, key[:-1], updates)
+            result = result.astype(accumulator(self.function, x), copy=False)
+            REDUCTIONS[self.function].at(result, key[:-1], updates.astype(result.dtype))
         else:
             result[key] = updates
-        return result
+        return result.astype(x.dtype, copy=False)
 
 
 def _key(x: NDArray, axis: int, indices: Sequence[NDArray]) -> tuple[Any, ...]:
