@@ -19,9 +19,9 @@ from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.discovery import devices
 
 if TYPE_CHECKING:
-    from pumice.array.control import cond, loop
-    from pumice.array.explaining import explain
-    from pumice.array.replaying import jit
+    from pumice.array.lazy.explaining import explain
+    from pumice.array.traces.control import cond, loop
+    from pumice.array.traces.replaying import jit
     from pumice.onnx import InferenceSession
 
 __version__ = "0.1.0"
@@ -46,10 +46,10 @@ __all__ = [
 ]
 _LATE = {  # a door is imported when it is used: onnx, for one, is slow to import
     "InferenceSession": "onnx",
-    "cond": "array.control",
-    "explain": "array.explaining",
-    "jit": "array.replaying",
-    "loop": "array.control",
+    "cond": "array.traces.control",
+    "explain": "array.lazy.explaining",
+    "jit": "array.traces.replaying",
+    "loop": "array.traces.control",
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import pumice
 import pumice.array as xp
-from pumice.array import execution
+from pumice.array.lazy import execution
 from tests.support.arrays import assert_same, check, sample
 
 DTYPES = [

@@ -8,7 +8,7 @@ import pytest
 
 import pumice
 import pumice.array as xp
-from pumice.array.programs import walk
+from pumice.array.lazy.programs import walk
 from tests.support import arrays
 from tests.support.arrays import assert_same, sample
 from tests.support.running import measured

@@ -8,7 +8,7 @@ import pytest
 
 import pumice
 import pumice.array as xp
-from pumice.array import calibration, offload
+from pumice.array.lazy import calibration, offload
 from pumice.runtime import discovery
 from tests.support.arrays import assert_same, sample
 from tests.support.running import measured

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 import pumice.array as xp
-from pumice.array import compiling
+from pumice.array.lazy import compiling
 from pumice.runtime import discovery
 from tests.support import devices
 from tests.support.running import TOLERANCES, assert_close

@@ -10,11 +10,12 @@ from pumice.array import fft, linalg, random
 from pumice.array import indexing as indexing
 from pumice.array import protocols as protocols
 from pumice.array import views as views
-from pumice.array.binning import bincount, digitize, histogram
-from pumice.array.calculus import gradient, trapezoid, unwrap
 from pumice.array.conversion import asarray, astype, copy, from_dlpack
-from pumice.array.convolution import convolve, correlate
-from pumice.array.creation import (
+from pumice.array.dtypes import can_cast, finfo, iinfo, isdtype, result_type
+from pumice.array.functions.binning import bincount, digitize, histogram
+from pumice.array.functions.calculus import gradient, trapezoid, unwrap
+from pumice.array.functions.convolution import convolve, correlate
+from pumice.array.functions.creation import (
     arange,
     empty,
     empty_like,
@@ -31,9 +32,8 @@ from pumice.array.creation import (
     zeros,
     zeros_like,
 )
-from pumice.array.curves import interp, polyval
-from pumice.array.dtypes import can_cast, finfo, iinfo, isdtype, result_type
-from pumice.array.elementwise import (
+from pumice.array.functions.curves import interp, polyval
+from pumice.array.functions.elementwise import (
     abs,
     acos,
     acosh,
@@ -120,10 +120,10 @@ from pumice.array.elementwise import (
     tanh,
     trunc,
 )
-from pumice.array.filtering import lfilter, sosfilt
-from pumice.array.info import Info, iscomplexobj, isrealobj, ndim, shape, size
-from pumice.array.kronecker import kron
-from pumice.array.manipulation import (
+from pumice.array.functions.filtering import lfilter, sosfilt
+from pumice.array.functions.info import Info, iscomplexobj, isrealobj, ndim, shape, size
+from pumice.array.functions.kronecker import kron
+from pumice.array.functions.manipulation import (
     append,
     array_split,
     atleast_1d,
@@ -153,7 +153,7 @@ from pumice.array.manipulation import (
     unstack,
     vstack,
 )
-from pumice.array.missing import (
+from pumice.array.functions.missing import (
     nanargmax,
     nanargmin,
     nancumprod,
@@ -166,10 +166,19 @@ from pumice.array.missing import (
     nansum,
     nanvar,
 )
-from pumice.array.ndarray import Array
-from pumice.array.padding import pad
-from pumice.array.products import dot, einsum, inner, matmul, outer, tensordot, trace, vdot, vecdot
-from pumice.array.quantiles import (
+from pumice.array.functions.padding import pad
+from pumice.array.functions.products import (
+    dot,
+    einsum,
+    inner,
+    matmul,
+    outer,
+    tensordot,
+    trace,
+    vdot,
+    vecdot,
+)
+from pumice.array.functions.quantiles import (
     median,
     nanmedian,
     nanpercentile,
@@ -177,7 +186,7 @@ from pumice.array.quantiles import (
     percentile,
     quantile,
 )
-from pumice.array.reductions import (
+from pumice.array.functions.reductions import (
     all,
     allclose,
     any,
@@ -197,7 +206,7 @@ from pumice.array.reductions import (
     sum,
     var,
 )
-from pumice.array.searching import (
+from pumice.array.functions.searching import (
     argmax,
     argmin,
     argwhere,
@@ -208,7 +217,7 @@ from pumice.array.searching import (
     take_along_axis,
     where,
 )
-from pumice.array.sorting import (
+from pumice.array.functions.sorting import (
     argsort,
     isin,
     sort,
@@ -218,8 +227,9 @@ from pumice.array.sorting import (
     unique_inverse,
     unique_values,
 )
-from pumice.array.statistics import average, corrcoef, cov
-from pumice.array.windows import bartlett, blackman, hamming, hanning, i0, kaiser
+from pumice.array.functions.statistics import average, corrcoef, cov
+from pumice.array.functions.windows import bartlett, blackman, hamming, hanning, i0, kaiser
+from pumice.array.ndarray import Array
 
 __array_api_version__ = "2025.12"
 __array_namespace_info__ = Info

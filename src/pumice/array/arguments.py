@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from pumice.array.dtypes import kind
-from pumice.array.tape import Dims
+from pumice.array.lazy.tape import Dims
 from pumice.core.dtypes import DType
 from pumice.core.errors import ArgumentError, AxisError, ShapeError, TracingError
 

@@ -8,12 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pumice import array as xp
-from pumice.array import execution, offload, tracing
 from pumice.array.dtypes import NUMBERS, checked, result_type
+from pumice.array.lazy import execution, offload
+from pumice.array.lazy.tape import AUTO, Node, as_stored, leaf
 from pumice.array.ndarray import Array
 from pumice.array.recording import array_of, record
-from pumice.array.tape import AUTO, Node, as_stored, leaf
-from pumice.array.varying import Varying
+from pumice.array.traces import tracing
+from pumice.array.traces.varying import Varying
 from pumice.core.dtypes import FLOAT64, DType, NDArray
 from pumice.core.errors import ArgumentError, InputError, NumberError
 from pumice.ops.complex import Tensor, as_dtype

@@ -10,12 +10,12 @@ from typing import Any
 from pumice import ops
 from pumice.array.arguments import axes_of, axis_of, integer, integers, require_kind
 from pumice.array.conversion import ArrayLike, asarray, astype, copy
-from pumice.array.creation import arange, zeros_like
 from pumice.array.dtypes import COMPLEX64, checked, inexact, result_type
-from pumice.array.manipulation import roll
+from pumice.array.functions.creation import arange, zeros_like
+from pumice.array.functions.manipulation import roll
+from pumice.array.functions.searching import where
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
-from pumice.array.searching import where
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT64, INT32, INT64
 from pumice.core.errors import ArgumentError, AxisError, InputError, ShapeError

@@ -10,12 +10,13 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array import tracing, views
+from pumice.array import views
 from pumice.array.arguments import common_shape, integer
 from pumice.array.conversion import asarray
+from pumice.array.lazy.tape import Dims, Node, Op
 from pumice.array.ndarray import Array
 from pumice.array.recording import array_of, record
-from pumice.array.tape import Dims, Node, Op
+from pumice.array.traces import tracing
 from pumice.core.dtypes import BOOL, INT32, INT64
 from pumice.core.errors import ArgumentError, InputError, OutOfRangeError, ShapeError
 from pumice.core.sizes import LEAST_SYMBOLIC, Shape, Size

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pumice import array as xp
-from pumice.array import execution, tracing
 from pumice.array.dtypes import kind
-from pumice.array.tape import Dims, Node
+from pumice.array.lazy import execution
+from pumice.array.lazy.tape import Dims, Node
+from pumice.array.traces import tracing
 from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import ArgumentError, InputError, TracingError
 from pumice.runtime.arrays import Data, Lazy

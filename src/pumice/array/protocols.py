@@ -10,8 +10,8 @@ import numpy as np
 from pumice import array as xp
 from pumice.array import views
 from pumice.array.conversion import OPERANDS, asarray
+from pumice.array.functions.reductions import running
 from pumice.array.ndarray import Array
-from pumice.array.reductions import running
 from pumice.core.errors import MissingFunctionError, ShapeError
 
 _ADVICE = "To run NumPy's on the host, pass it `numpy.asarray(x)`"

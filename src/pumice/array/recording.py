@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from pumice.array import bounding
-from pumice.array.inference import infer
+from pumice.array.lazy import bounding
+from pumice.array.lazy.inference import infer
+from pumice.array.lazy.tape import AUTO, Dims, Node, Op, leaf
 from pumice.array.ndarray import Array
-from pumice.array.tape import AUTO, Dims, Node, Op, leaf
 from pumice.core.dtypes import BOOL, DType
 from pumice.core.sizes import LEAST_SYMBOLIC, Size
 

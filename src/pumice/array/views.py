@@ -15,11 +15,11 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array import tracing
 from pumice.array.conversion import astype
+from pumice.array.lazy.tape import Dims, Node, common_device
 from pumice.array.ndarray import Array
 from pumice.array.recording import Offset, record
-from pumice.array.tape import Dims, Node, common_device
+from pumice.array.traces import tracing
 from pumice.core import sizes
 from pumice.core.dtypes import BOOL, INT32, INT64
 from pumice.core.errors import ArgumentError, InputError, ShapeError

@@ -6,13 +6,12 @@ import numpy as np
 
 from pumice import ops
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import DType, NDArray
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes, rewrite
 from pumice.graph.value import Value, apply
 from pumice.kernels.fourier import radices
 from pumice.ops.arithmetic import equal
-from pumice.ops.fourier import fft
+from pumice.ops.fourier import fft, times
 from pumice.ops.indexing import flat_positions, flatten, scatter
 from pumice.ops.sorting import argsort
 
@@ -64,14 +63,6 @@ def _by_convolution(x: Value) -> Value:
     gap = np.zeros(padded - 2 * length + 1)
     response = np.fft.fft(np.concatenate([chirp, gap, chirp[:0:-1]]).conj())
     widths = [*[(0, 0)] * (x.ndim - 2), (0, padded - length), (0, 0)]
-    spectrum = fft(ops.pad(_times(ops.convert(x, dtype), chirp, dtype), widths))
-    result = fft(_times(spectrum, response, dtype), inverse=True)
-    return ops.convert(_times(ops.slice_axis(result, x.ndim - 2, 0, length), chirp, dtype), x.dtype)
-
-
-def _times(x: Value, factors: NDArray, dtype: DType) -> Value:
-    real, imaginary = (ops.slice_axis(x, x.ndim - 1, part, part + 1) for part in (0, 1))
-    plain, turned = (
-        ops.constant(np.stack([z.real, z.imag], -1).astype(dtype)) for z in (factors, 1j * factors)
-    )
-    return real * plain + imaginary * turned
+    spectrum = fft(ops.pad(times(ops.convert(x, dtype), chirp), widths))
+    result = fft(times(spectrum, response), inverse=True)
+    return ops.convert(times(ops.slice_axis(result, x.ndim - 2, 0, length), chirp), x.dtype)

@@ -54,7 +54,7 @@ def _roots(length: int) -> NDArray:
     return np.append(np.exp(-2j * np.pi * np.arange(length // 2) / length), -1)
 
 
-def _times(x: Value, factors: NDArray, *, conjugated: bool = False) -> Value:
+def times(x: Value, factors: NDArray, *, conjugated: bool = False) -> Value:
     """`x` or its conjugate, times a factor for each element, without taking the pairs apart."""
     turned = (-1j if conjugated else 1j) * factors
     a, b = (constant(np.stack([z.real, z.imag], -1).astype(x.dtype)) for z in (factors, turned))
@@ -72,8 +72,8 @@ def half_fft(x: Value, *, inverse: bool, divisor: float) -> Value:
         return slice_axis(fft(as_pairs(x), inverse=inverse, divisor=divisor), axis, 0, half + 1)
     z = fft(reshape(x, (*x.shape[:-1], half, 2)))
     ahead, turns = concat([z, slice_axis(z, axis, 0, 1)], axis), 1j * _roots(length)
-    result = _times(ahead, (1 - turns) / (2 * divisor))
-    result += _times(_mirrored(z, half + 1), (1 + turns) / (2 * divisor), conjugated=True)
+    result = times(ahead, (1 - turns) / (2 * divisor))
+    result += times(_mirrored(z, half + 1), (1 + turns) / (2 * divisor), conjugated=True)
     return conjugate(result) if inverse else result
 
 
@@ -91,8 +91,8 @@ def real_fft(x: Value, length: int, *, inverse: bool, divisor: float) -> Value:
         result = fft(concat([x, conjugate(behind)], axis), divisor=divisor)
         return reshape(slice_axis(result, axis + 1, 0, 1), result.shape[:-1])
     turns = 1j * _roots(length)[:half]
-    z = _times(slice_axis(x, axis, 0, half), (1 + turns) / divisor)
-    z += _times(behind, (1 - turns) / divisor, conjugated=True)
+    z = times(slice_axis(x, axis, 0, half), (1 + turns) / divisor)
+    z += times(behind, (1 - turns) / divisor, conjugated=True)
     return reshape(fft(z), (*x.shape[:-2], length))
 
 

@@ -1,5 +1,7 @@
 """Linear algebra: the array API standard's extension, with NumPy's further functions."""
 
+from pumice.array.functions.manipulation import matrix_transpose
+from pumice.array.functions.products import matmul, tensordot, vecdot
 from pumice.array.linalg.factors import cholesky, det, lu, qr, slogdet
 from pumice.array.linalg.norms import cond, matrix_norm, norm, vector_norm
 from pumice.array.linalg.products import cross, diagonal, matrix_power, multi_dot, outer, trace
@@ -15,8 +17,6 @@ from pumice.array.linalg.spectra import (
     svdvals,
 )
 from pumice.array.linalg.systems import inv, solve, solve_triangular, tensorinv, tensorsolve
-from pumice.array.manipulation import matrix_transpose
-from pumice.array.products import matmul, tensordot, vecdot
 from pumice.core.errors import LinAlgError
 
 __all__ = [

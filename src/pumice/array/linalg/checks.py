@@ -3,10 +3,10 @@
 import math
 
 from pumice import ops
-from pumice.array import tracing
 from pumice.array.conversion import ArrayLike, asarray, astype
 from pumice.array.dtypes import inexact
 from pumice.array.ndarray import Array
+from pumice.array.traces import tracing
 from pumice.core.errors import ArgumentError, LinAlgError
 from pumice.core.sizes import Shape
 from pumice.graph.value import Value

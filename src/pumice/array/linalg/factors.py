@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from pumice import ops
 from pumice.array.conversion import ArrayLike, astype
-from pumice.array.creation import eye, ones_like, positions, tril, triu, zeros_like
-from pumice.array.elementwise import real
+from pumice.array.functions.creation import eye, ones_like, positions, tril, triu, zeros_like
+from pumice.array.functions.elementwise import real
+from pumice.array.functions.manipulation import broadcast_to, matrix_transpose
+from pumice.array.functions.searching import take_along_axis
 from pumice.array.linalg.checks import flagged, matrices, unless
-from pumice.array.manipulation import broadcast_to, matrix_transpose
 from pumice.array.ndarray import Array
 from pumice.array.recording import record, record_many
-from pumice.array.searching import take_along_axis
 from pumice.core.dtypes import INT32
 from pumice.core.errors import InputError
 from pumice.graph.value import Value

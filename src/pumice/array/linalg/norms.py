@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from pumice import ops
-from pumice.array import elementwise, reductions
 from pumice.array.arguments import axes_of
 from pumice.array.conversion import ArrayLike, asarray, astype
 from pumice.array.dtypes import inexact
+from pumice.array.functions import elementwise, reductions
+from pumice.array.functions.manipulation import expand_dims, moveaxis
+from pumice.array.functions.searching import where
+from pumice.array.lazy.tape import Dims
 from pumice.array.linalg.checks import matrices
 from pumice.array.linalg.spectra import on_host, singular_values
 from pumice.array.linalg.systems import inverse_or_nan
-from pumice.array.manipulation import expand_dims, moveaxis
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
-from pumice.array.searching import where
-from pumice.array.tape import Dims
 from pumice.core import dtypes
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.graph.value import Value

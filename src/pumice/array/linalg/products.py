@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pumice.array import manipulation, products
 from pumice.array.arguments import axis_of, common_shape, integer, require_kind
 from pumice.array.conversion import ArrayLike, asarray, copy, promoted
-from pumice.array.creation import eye
+from pumice.array.functions import manipulation, products
+from pumice.array.functions.creation import eye
+from pumice.array.functions.manipulation import broadcast_to, moveaxis, stack, unstack
 from pumice.array.linalg.checks import require_matrices
 from pumice.array.linalg.systems import inverse
-from pumice.array.manipulation import broadcast_to, moveaxis, stack, unstack
 from pumice.array.ndarray import Array
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 

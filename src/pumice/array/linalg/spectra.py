@@ -7,9 +7,9 @@ import numpy as np
 
 from pumice.array.conversion import ArrayLike, from_host_work
 from pumice.array.dtypes import COMPLEX64, result_type
+from pumice.array.lazy.tape import common_device
 from pumice.array.linalg.checks import floats, matrices
 from pumice.array.ndarray import Array
-from pumice.array.tape import common_device
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import ArgumentError, InputError, LinAlgError, TracingError
 

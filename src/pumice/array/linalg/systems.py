@@ -7,10 +7,10 @@ from typing import Any
 from pumice import ops
 from pumice.array.arguments import axes_of, common_shape, integer
 from pumice.array.conversion import ArrayLike, asarray, promoted
-from pumice.array.creation import eye, zeros_like
-from pumice.array.elementwise import conj
+from pumice.array.functions.creation import eye, zeros_like
+from pumice.array.functions.elementwise import conj
+from pumice.array.functions.manipulation import matrix_transpose, moveaxis, reshape
 from pumice.array.linalg.checks import flagged, floats, matrices, unless
-from pumice.array.manipulation import matrix_transpose, moveaxis, reshape
 from pumice.array.ndarray import Array
 from pumice.array.recording import record_many
 from pumice.core.dtypes import BOOL

@@ -1,0 +1,188 @@
+"""Arrays from a shape or a range. They are formulas, and take no memory unless they are stored."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pumice import array as xp
+from pumice import ops
+from pumice.array.arguments import integer, shape_of
+from pumice.array.conversion import ArrayLike, asarray, astype
+from pumice.array.dtypes import COMPLEX128, checked, kind, result_type
+from pumice.array.lazy import offload
+from pumice.array.lazy.tape import AUTO
+from pumice.array.ndarray import Array
+from pumice.array.recording import Offset, record
+from pumice.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from pumice.core.errors import ArgumentError, InputError, ShapeError
+from pumice.core.sizes import Shape, Size
+from pumice.graph.value import Value
+from pumice.ops.complex import Tensor, by_parts
+from pumice.runtime import discovery
+
+
+def _full(fill: Tensor, shape: Shape) -> Tensor:
+    return by_parts(lambda part: ops.broadcast_to(part, shape), fill)
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
+    fill = asarray(fill_value, dtype, device=device)
+    return record(_full, fill, shape_of("full", shape))
+
+
+def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
+    return full(shape, 0, FLOAT64 if dtype is None else dtype, device=device)
+
+
+def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
+    return full(shape, 1, FLOAT64 if dtype is None else dtype, device=device)
+
+
+def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
+    """It holds zeros, which cost no more."""
+    return zeros(shape, dtype, device=device)
+
+
+def full_like(
+    x: ArrayLike, /, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: Any = None
+) -> Array:
+    x = asarray(x)
+    shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
+    is_placed = device is None and isinstance(fill_value, Array) and x.device == AUTO
+    return full(shape, fill_value, dtype, device=None if is_placed else device or x.device)
+
+
+def zeros_like(
+    x: ArrayLike, /, dtype: Any = None, *, shape: Any = None, device: Any = None
+) -> Array:
+    return full_like(x, 0, dtype, shape=shape, device=device)
+
+
+def ones_like(
+    x: ArrayLike, /, dtype: Any = None, *, shape: Any = None, device: Any = None
+) -> Array:
+    return full_like(x, 1, dtype, shape=shape, device=device)
+
+
+def empty_like(
+    x: ArrayLike, /, dtype: Any = None, *, shape: Any = None, device: Any = None
+) -> Array:
+    return full_like(x, 0, dtype, shape=shape, device=device)
+
+
+def _arange(length: Size, *, dtype: DType) -> Value:
+    return ops.cast(ops.arange(length, INT32 if length < 2**31 else INT64), dtype)
+
+
+def positions(length: int, dtype: DType, device: str) -> Array:
+    return record(_arange, *shape_of("arange", length), dtype=dtype, device=device)
+
+
+def _number(name: str, x: Any) -> Any:
+    x = x.item() if isinstance(x, Array | np.generic | np.ndarray) else x
+    try:
+        return x if isinstance(x, int) else float(x)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{name}: expected a real number, got {x!r}") from None
+
+
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
+) -> Array:
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (_number("arange", x) for x in bounds)
+    is_whole = all(isinstance(x, int) for x in (start, stop, step))
+    if step == 0 or not (is_whole or math.isfinite((stop - start) / step)):
+        raise InputError(f"arange: steps of {step} do not lead from {start} to {stop}")
+    length = max(0, -((start - stop) // step) if is_whole else math.ceil((stop - start) / step))
+    dtype = checked(dtype if dtype is not None else INT64 if is_whole else FLOAT64)
+    if dtype == BOOL:
+        raise ArgumentError("arange is not defined for bool")
+    device, work = offload.label(device), FLOAT32 if kind(dtype) == "f" else dtype
+    work = dtype if dtype.itemsize > 4 else work
+    if length == 0:
+        return zeros(0, dtype, device=device)
+    first, second = (asarray(x, work) for x in (start, start + step * (length > 1)))
+    counted = positions(length, work, device)
+    result = counted if (start, step) == (0, 1) else first + counted * (second - first)
+    return astype(result, dtype, copy=False)
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+) -> Array:
+    """In float64, as NumPy's, unless a narrower dtype is asked of a GPU that has none."""
+    num, device = integer("linspace", num), offload.label(device)
+    start, stop = asarray(start), asarray(stop)
+    work = COMPLEX128 if "c" in (start.dtype.kind, stop.dtype.kind) else FLOAT64
+    dtype = work if dtype is None else checked(dtype)
+    if dtype.itemsize < work.itemsize and "float64" not in discovery.resolve(device).features:
+        work = result_type(FLOAT32, 0j if work.kind == "c" else 0.0)
+    start, stop = xp.broadcast_arrays(*(_on_host_as(x, work) for x in (start, stop)))
+    places = xp.reshape(positions(num, INT32, device), (num, *[1] * start.ndim))
+    step = (stop - start) / max(num - bool(endpoint), 1)
+    result = start + astype(places, work) * step
+    if endpoint and num > 1:
+        result = xp.where(places == num - 1, stop, result)
+    return astype(xp.floor(result) if dtype.kind in "iu" else result, dtype, copy=False)
+
+
+def _on_host_as(x: Array, dtype: DType) -> Array:
+    """No kernel then sees the dtype that it had."""
+    data = x.node.data
+    return asarray(np.asarray(x), dtype) if isinstance(data, np.ndarray) else astype(x, dtype)
+
+
+def _diagonals(rows: Size, columns: Size, k: Size) -> Value:
+    return ops.positions(columns, 1, 2) - ops.positions(rows, 0, 2) - k
+
+
+def _above(name: str, shape: tuple[int, ...], k: Any, device: str) -> Array:
+    """How far each element of a matrix lies above diagonal `k`."""
+    if len(shape) < 2:
+        raise ShapeError(f"{name}: an array of shape {shape} has no triangle")
+    rows, columns = shape[-2:]
+    k = Offset(min(max(integer(name, k), -rows), columns))
+    return record(_diagonals, rows, columns, k, device=device)
+
+
+def eye(
+    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: Any = None
+) -> Array:
+    shape = shape_of("eye", (n_rows, n_rows if n_cols is None else n_cols))
+    is_one = _above("eye", shape, k, offload.label(device)) == 0
+    return astype(is_one, FLOAT64 if dtype is None else dtype)
+
+
+def identity(n: int, /, dtype: Any = None, *, device: Any = None) -> Array:
+    return eye(n, dtype=dtype, device=device)
+
+
+def tril(x: ArrayLike, /, k: int = 0) -> Array:
+    x = asarray(x)
+    return xp.where(_above("tril", x.shape, k, x.device) <= 0, x, False)
+
+
+def triu(x: ArrayLike, /, k: int = 0) -> Array:
+    x = asarray(x)
+    return xp.where(_above("triu", x.shape, k, x.device) >= 0, x, False)
+
+
+def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Array, ...]:
+    if indexing not in ("xy", "ij"):
+        raise InputError(f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")
+    axes = list(range(len(arrays)))
+    axes[:2] = axes[:2][::-1] if indexing == "xy" else axes[:2]
+    lines = [
+        xp.reshape(x, [xp.size(x) if other == axis else 1 for other in range(len(axes))])
+        for x, axis in zip(map(asarray, arrays), axes, strict=True)
+    ]
+    return tuple(map(xp.copy, lines if sparse else xp.broadcast_arrays(*lines)))

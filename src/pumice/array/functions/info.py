@@ -1,0 +1,63 @@
+"""What the standard lets a program ask about the namespace and about an array."""
+
+from typing import Any
+
+from pumice.array.arguments import MOST_AXES, axis_of
+from pumice.array.conversion import ArrayLike, asarray
+from pumice.array.dtypes import ALL, COMPLEX128, isdtype
+from pumice.array.lazy import offload
+from pumice.array.lazy.tape import AUTO, Dims
+from pumice.core.dtypes import BFLOAT16, FLOAT16, FLOAT64, INT64, DType
+from pumice.runtime import discovery
+
+
+class Info:
+    def capabilities(self) -> dict[str, Any]:
+        return {
+            "boolean indexing": True,
+            "data-dependent shapes": True,
+            "max dimensions": MOST_AXES,
+        }
+
+    def default_device(self) -> str:
+        return offload.label(None)
+
+    def devices(self) -> tuple[str, ...]:
+        return (*dict.fromkeys([offload.label(None), *(x.id for x in discovery.devices())]),)
+
+    def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
+        """NumPy's, on every device."""
+        offload.label(device)
+        kinds = ("real floating", "complex floating", "integral", "indexing")
+        return dict(zip(kinds, (FLOAT64, COMPLEX128, INT64, INT64), strict=True))
+
+    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
+        """The standard's that `device` has. Under "auto", `cpu` does what a GPU cannot."""
+        label = offload.label(device)
+        info = discovery.CPU if label == AUTO else discovery.resolve(label)
+        return {
+            dtype.name: dtype
+            for dtype in sorted(ALL - {FLOAT16, BFLOAT16}, key=lambda x: (x.kind, x.itemsize))
+            if (kind is None or isdtype(dtype, kind)) and not offload.lacking(info, [dtype])
+        }
+
+
+def shape(x: ArrayLike, /) -> Dims:
+    return asarray(x).shape
+
+
+def ndim(x: ArrayLike, /) -> int:
+    return asarray(x).ndim
+
+
+def size(x: ArrayLike, /, axis: int | None = None) -> int:
+    x = asarray(x)
+    return x.size if axis is None else x.shape[axis_of("size", axis, x.ndim)]
+
+
+def iscomplexobj(x: ArrayLike, /) -> bool:
+    return asarray(x).dtype.kind == "c"
+
+
+def isrealobj(x: ArrayLike, /) -> bool:
+    return not iscomplexobj(x)

@@ -1,0 +1,343 @@
+"""Functions that rearrange elements. Those that give views in NumPy do so here."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
+
+from pumice import array as xp
+from pumice import ops
+from pumice.array.arguments import (
+    axes_of,
+    axis_of,
+    common_shape,
+    integer,
+    integers,
+    require_kind,
+    shape_of,
+)
+from pumice.array.conversion import ArrayLike, asarray, astype, promoted
+from pumice.array.functions.creation import positions
+from pumice.array.lazy.tape import Dims
+from pumice.array.ndarray import Array
+from pumice.array.recording import record
+from pumice.array.views import layout, view_of
+from pumice.core.dtypes import INT32, INT64
+from pumice.core.errors import InputError, ShapeError
+from pumice.core.sizes import Shape
+from pumice.ops.complex import Tensor, by_parts
+
+Groups: TypeAlias = tuple[tuple[int, int, int], ...]
+_ALL = slice(None)
+
+
+def _reshape(x: Tensor, shape: Shape) -> Tensor:
+    return by_parts(lambda part: ops.reshape(part, shape), x)
+
+
+def _regroup(x: Tensor, known: Shape, *, groups: Groups) -> Tensor:
+    """Each run of old axes becomes a run of new ones, whose first takes what the others leave.
+
+    So a kernel knows that an axis which stays is the same.
+    """
+    shape, given = list[Any](), iter(known)
+    for start, stop, count in groups:
+        rest = [next(given) for _ in range(count - 1)]
+        shape += [math.prod(x.shape[start:stop]) // math.prod(rest), *rest]
+    return _reshape(x, tuple(shape))
+
+
+@lru_cache(maxsize=4096)
+def _grouped(old_shape: Dims, shape: Dims) -> tuple[Dims, Groups]:
+    groups, known, old, new = [], list[int](), 0, 0
+    while new < len(shape):
+        start, first, taken, made = old, new, 1, shape[new]
+        new += 1
+        while taken != made:
+            if taken < made:
+                taken, old = taken * old_shape[old], old + 1
+            else:
+                made, new = made * shape[new], new + 1
+        groups.append((start, old, new - first))
+        known += shape[first + 1 : new]
+    return tuple(known), tuple(groups)
+
+
+@lru_cache(maxsize=4096)
+def _restrided(shape: Dims, strides: Dims, wanted: Dims) -> Dims | None:
+    """The strides that give `wanted` over the same memory, if there are any."""
+    axes = [axis for axis in zip(shape, strides, strict=True) if axis[0] != 1]
+    result, left, stride = [], 1, 1
+    for size in wanted[::-1]:
+        while left % size:
+            length, step = axes.pop()
+            if left > 1 and step != stride * left:
+                return None
+            stride, left = step if left == 1 else stride, left * length
+        result.append(stride)
+        stride, left = stride * size, left // size
+    return tuple(result[::-1])
+
+
+@lru_cache(maxsize=4096)
+def _completed(old: Dims, given: Dims) -> Dims:
+    size, known = math.prod(old), math.prod(n for n in given if n != -1)
+    shape = tuple([size // known if n == -1 and known else n for n in given])
+    if given.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != size:
+        raise ShapeError(f"reshape: an array of shape {old} cannot take shape {given}")
+    return shape_of("reshape", shape)
+
+
+def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Array:
+    x = asarray(x)
+    shape = _completed(x.shape, integers("reshape", shape))
+    if 0 in shape:
+        return record(_reshape, x, shape)
+    known, groups = _grouped(x.shape, shape)
+    result = record(_regroup, x, known, groups=groups, name="reshape")
+    if copy:
+        return result
+    offset, strides = layout(x)
+    if (new := _restrided(x.shape, strides, shape)) is not None:
+        return view_of(x, result, offset, new, box=((0,) * x.ndim, x.shape))
+    if copy is False:
+        raise InputError("reshape: these elements have no view of that shape, but copy=False")
+    return result
+
+
+def ravel(x: ArrayLike, /) -> Array:
+    x = asarray(x)
+    is_contiguous = not x.size or _restrided(x.shape, layout(x)[1], (x.size,)) == (1,)
+    return reshape(x, -1, copy=None if is_contiguous else True)
+
+
+def expand_dims(x: ArrayLike, /, axis: Any = 0) -> Array:
+    x, added = asarray(x), integers("expand_dims", axis)
+    axes = axes_of("expand_dims", added, x.ndim + len(added))
+    return x[(*(None if i in axes else _ALL for i in range(x.ndim + len(axes))), ...)]
+
+
+def squeeze(x: ArrayLike, /, axis: Any = None) -> Array:
+    x = asarray(x)
+    ones = [i for i, size in enumerate(x.shape) if size == 1]
+    axes = ones if axis is None else axes_of("squeeze", axis, x.ndim)
+    if not set(axes) <= set(ones):
+        raise ShapeError(f"squeeze: axis {axis} of shape {x.shape} is not of size 1")
+    return reshape(x, [size for i, size in enumerate(x.shape) if i not in axes])
+
+
+def _at_least(rank: int, arrays: Sequence[Any]) -> list[Array]:
+    given = map(asarray, arrays)
+    return [x if x.ndim >= rank else reshape(x, (1,) * (rank - x.ndim) + x.shape) for x in given]
+
+
+def atleast_1d(x: ArrayLike, /) -> Array:
+    return _at_least(1, [x])[0]
+
+
+def atleast_2d(x: ArrayLike, /) -> Array:
+    return _at_least(2, [x])[0]
+
+
+def _permute_dims(x: Tensor, *, axes: Dims) -> Tensor:
+    return by_parts(lambda part: ops.permute(part, axes), x)
+
+
+def permute_dims(x: ArrayLike, /, axes: Any = None) -> Array:
+    """None reverses them."""
+    x = asarray(x)
+    axes = axes_of("permute_dims", range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+    if len(axes) != x.ndim:
+        raise ShapeError(f"permute_dims: {axes} are not the axes of shape {x.shape}")
+    offset, strides = layout(x)
+    return view_of(x, record(_permute_dims, x, axes=axes), offset, tuple(strides[i] for i in axes))
+
+
+def moveaxis(x: ArrayLike, /, source: Any, destination: Any) -> Array:
+    x = asarray(x)
+    source, destination = (axes_of("moveaxis", axes, x.ndim) for axes in (source, destination))
+    if len(source) != len(destination):
+        raise ShapeError(f"moveaxis: axes {source} cannot move to {destination}")
+    moved = dict(zip(destination, source, strict=True))
+    others = (axis for axis in range(x.ndim) if axis not in source)
+    return permute_dims(x, [moved[i] if i in moved else next(others) for i in range(x.ndim)])
+
+
+def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Array:
+    x = asarray(x)
+    a, b = (axis_of("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
+    return permute_dims(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def matrix_transpose(x: ArrayLike, /) -> Array:
+    if (x := asarray(x)).ndim < 2:
+        raise ShapeError(f"matrix_transpose: an array of shape {x.shape} is no matrix")
+    return swapaxes(x, -1, -2)
+
+
+def _broadcast_to(x: Tensor, shape: Shape) -> Tensor:
+    return by_parts(lambda part: ops.broadcast_to(part, shape), x)
+
+
+def broadcast_to(x: ArrayLike, /, shape: Any) -> Array:
+    x, shape = asarray(x), shape_of("broadcast_to", shape)
+    if common_shape("broadcast_to", x.shape, shape) != shape:
+        raise ShapeError(f"broadcast_to: shape {x.shape} cannot be broadcast to {shape}")
+    offset, own = layout(x)
+    strides = [0] * (len(shape) - x.ndim) + [s * (n > 1) for n, s in zip(x.shape, own, strict=True)]
+    return view_of(x, record(_broadcast_to, x, shape), offset, tuple(strides), is_writable=False)
+
+
+def broadcast_shapes(*shapes: Any) -> Dims:
+    return common_shape("broadcast_shapes", *(shape_of("broadcast_shapes", x) for x in shapes))
+
+
+def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
+    given = [asarray(x) for x in arrays]
+    shape = common_shape("broadcast_arrays", *(x.shape for x in given))
+    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in given)
+
+
+def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    """The diagonals lie along the last axis."""
+    if (x := asarray(x)).ndim < 2:
+        raise ShapeError(f"diagonal: an array of shape {x.shape} is no matrix")
+    k = integer("diagonal", offset)
+    x = moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-k, 0) :, max(k, 0) :]
+    places, (start, strides) = positions(min(x.shape[-2:]), INT32, x.device), layout(x)
+    strides = (*strides[:-2], sum(strides[-2:]))
+    return view_of(x, x[..., places, places], start, strides, is_writable=False)
+
+
+def diag(x: ArrayLike, /, k: int = 0) -> Array:
+    """The diagonal of a matrix, or the matrix with that diagonal."""
+    x, k = asarray(x), integer("diag", k)
+    if x.ndim not in (1, 2):
+        raise ShapeError(f"diag: an array of shape {x.shape} is no vector and no matrix")
+    if x.ndim == 2:
+        return diagonal(x, k)
+    padding = xp.zeros_like(x, shape=abs(k))
+    row = concat([padding, x] if k > 0 else [x, padding])
+    return xp.where(xp.eye(row.size, k=k, dtype=bool), row, False)
+
+
+def along(axis: int, item: Any) -> tuple[Any, ...]:
+    """The key that takes `item` along `axis`."""
+    return (*[_ALL] * axis, item, ...)
+
+
+def flip(x: ArrayLike, /, axis: Any = None) -> Array:
+    x = asarray(x)
+    axes = axes_of("flip", axis, x.ndim)
+    return x[(*(slice(None, None, -1) if i in axes else _ALL for i in range(x.ndim)), ...)]
+
+
+def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
+    x = asarray(x)
+    axis = axis_of("unstack", axis, x.ndim)
+    return tuple(x[along(axis, i)] for i in range(x.shape[axis]))
+
+
+def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    x = asarray(x)
+    axis = axis_of("split", axis, x.ndim)
+    cuts: Sequence[int] = integers("split", indices_or_sections)
+    if not hasattr(indices_or_sections, "__len__"):
+        if (count := cuts[0]) < 1:
+            raise InputError(f"split: there cannot be {count} sections")
+        size, longer = divmod(x.shape[axis], count)
+        cuts = list(accumulate(size + (i < longer) for i in range(count - 1)))
+    return [x[along(axis, slice(*ends))] for ends in pairwise([0, *cuts, x.shape[axis]])]
+
+
+def split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    parts = array_split(x, indices_or_sections, axis)
+    if not hasattr(indices_or_sections, "__len__") and parts[0].shape != parts[-1].shape:
+        raise ShapeError(f"split: axis {axis} does not divide into {len(parts)} equal sections")
+    return parts
+
+
+def _concat(parts: Sequence[Tensor], *, axis: int) -> Tensor:
+    return by_parts(lambda *same: ops.concat(same, axis), *parts)
+
+
+def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Array:
+    if not (parts := [ravel(x) if axis is None else asarray(x) for x in arrays]):
+        raise InputError("concat: there are no arrays to join")
+    if not parts[0].ndim:
+        raise ShapeError("concat: arrays with no axes cannot be joined; `stack` them")
+    axis = axis_of("concat", axis or 0, parts[0].ndim)
+    parts = promoted(*parts) if dtype is None else [astype(x, dtype, copy=False) for x in parts]
+    return record(_concat, parts, axis=axis)
+
+
+def stack(arrays: Any, /, axis: int = 0, *, dtype: Any = None) -> Array:
+    parts = [asarray(x) for x in arrays]
+    if len(shapes := dict.fromkeys(x.shape for x in parts)) != 1:
+        raise ShapeError(f"stack: the arrays must have one shape, and have {list(shapes)}")
+    return concat([expand_dims(x, axis) for x in parts], axis, dtype=dtype)
+
+
+def vstack(arrays: Any, /, *, dtype: Any = None) -> Array:
+    return concat(_at_least(2, arrays), dtype=dtype)
+
+
+def hstack(arrays: Any, /, *, dtype: Any = None) -> Array:
+    parts = _at_least(1, arrays)
+    return concat(parts, int(any(x.ndim > 1 for x in parts)), dtype=dtype)
+
+
+def column_stack(arrays: Any, /) -> Array:
+    return concat([x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in map(asarray, arrays)], 1)
+
+
+def append(x: ArrayLike, /, values: Any, axis: int | None = None) -> Array:
+    return concat([x, values], axis)
+
+
+def roll(x: ArrayLike, /, shift: Any, axis: Any = None) -> Array:
+    x, shifts = asarray(x), integers("roll", shift)
+    if axis is None:
+        return reshape(roll(reshape(x, -1), sum(shifts), 0), x.shape, copy=True)
+    axes = [axis_of("roll", one, x.ndim) for one in integers("roll", axis)]
+    (count,) = common_shape("roll", (len(shifts),), (len(axes),))
+    for i in range(count if x.size else 0):
+        axis = axes[i % len(axes)]
+        size = x.shape[axis]
+        x = x[along(axis, positions(size, INT32, x.device) - shifts[i % len(shifts)] % size)]
+    return xp.copy(x)
+
+
+def tile(x: ArrayLike, repetitions: Any, /) -> Array:
+    times = shape_of("tile", repetitions)
+    (x,) = _at_least(len(times), [x])
+    for axis, count in enumerate(times, x.ndim - len(times)):
+        x = x if count == 1 else _repeated(x, axis, axis, count)
+    return xp.copy(x)
+
+
+def _repeated(x: Array, axis: int, at: int, count: int) -> Array:
+    """`axis` joins a new one of `count`, which is put in `at`."""
+    spread = broadcast_to(expand_dims(x, at), (*x.shape[:at], count, *x.shape[at:]))
+    return reshape(
+        spread, (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :]), copy=True
+    )
+
+
+def repeat(x: ArrayLike, /, repeats: Any, axis: int | None = None) -> Array:
+    """An array of counts is read back, since it decides the shape."""
+    x = ravel(x) if axis is None else asarray(x)
+    axis = axis_of("repeat", axis or 0, x.ndim)
+    if type(repeats) is int:
+        return _repeated(x, axis, axis + 1, *shape_of("repeat", repeats))
+    counts = asarray(repeats)
+    require_kind("repeat", counts.dtype if counts.size else INT64, "biu")
+    counts = broadcast_to(astype(counts, INT64), x.shape[axis])
+    if not counts.size:
+        return xp.copy(x)
+    ends = xp.cumulative_sum(counts)
+    least, total = stack([xp.min(counts), ends[-1]]).tolist()
+    if least < 0:
+        raise InputError(f"repeat: a count cannot be {least}")
+    return x[along(axis, xp.searchsorted(ends, positions(total, INT64, x.device), side="right"))]

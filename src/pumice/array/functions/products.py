@@ -1,0 +1,122 @@
+"""Products of arrays. Float32 ones are exact float32: none goes through narrower numbers."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from pumice import ops
+from pumice.array.arguments import axes_of, axis_of, common_shape, integer
+from pumice.array.conversion import ArrayLike, asarray, astype
+from pumice.array.dtypes import result_type
+from pumice.array.functions.elementwise import conj
+from pumice.array.functions.formulas import rounded
+from pumice.array.functions.manipulation import diagonal, moveaxis, permute_dims, reshape
+from pumice.array.functions.reductions import sum
+from pumice.array.ndarray import Array
+from pumice.array.recording import record
+from pumice.core.dtypes import BOOL, INT32
+from pumice.core.errors import ArgumentError, InputError, ShapeError
+from pumice.graph.value import Value
+from pumice.ops.complex import Complex, Tensor, as_dtype, part_dtype
+
+_MOST_COMPLEX = 8  # operands of one product: each doubles its work
+
+
+def _expanded(product: Callable[..., Value], operands: Sequence[Tensor]) -> Tensor:
+    """A product that is linear in each operand, of operands that may be complex."""
+    for i, z in enumerate(operands):
+        if isinstance(z, Complex):
+            parts = (ops.broadcast_to(part, z.shape) for part in z.parts)
+            a, b = (_expanded(product, [*operands[:i], x, *operands[i + 1 :]]) for x in parts)
+            if isinstance(a, Complex) and isinstance(b, Complex):
+                return Complex(a.real - b.imag, a.imag + b.real)
+            assert isinstance(a, Value) and isinstance(b, Value)
+            return Complex(a, b)
+    return product(*operands)
+
+
+def _product(product: Callable[..., Value], operands: Sequence[Tensor]) -> Tensor:
+    dtype = result_type(*operands)
+    work = INT32 if dtype == BOOL else dtype
+    taken = [as_dtype(x, work if isinstance(x, Complex) else part_dtype(work)) for x in operands]
+    return rounded(as_dtype(_expanded(product, taken), dtype))
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    return _product(ops.matmul, [a, b])
+
+
+def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    return record(_matmul, asarray(x1), asarray(x2))
+
+
+def _einsum(operands: Sequence[Tensor], *, equation: str) -> Tensor:
+    return _product(partial(ops.einsum, equation), operands)
+
+
+def einsum(subscripts: str, /, *operands: Any, dtype: Any = None, optimize: Any = True) -> Array:
+    """It always contracts the cheapest pair first, whatever `optimize` says."""
+    if not isinstance(subscripts, str):
+        raise ArgumentError("einsum: the subscripts are a string, such as 'ij,jk->ik'")
+    arrays = [asarray(x, dtype) for x in operands]
+    if [x.dtype.kind for x in arrays].count("c") > _MOST_COMPLEX:
+        raise InputError(f"einsum takes at most {_MOST_COMPLEX} complex operands")
+    return record(_einsum, arrays, equation=subscripts)
+
+
+def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Array:
+    a, b = asarray(x1), asarray(x2)
+    if not isinstance(axes, Sequence):
+        axes = range(-integer("tensordot", axes), 0), range(axes)
+    left, right = (axes_of("tensordot", own, x.ndim) for own, x in zip(axes, (a, b), strict=True))
+    if (joined := [a.shape[i] for i in left]) != [b.shape[i] for i in right]:
+        raise ShapeError(f"tensordot: axes {left} of {a.shape} do not match {right} of {b.shape}")
+    rows = [axis for axis in range(a.ndim) if axis not in left]
+    columns = [axis for axis in range(b.ndim) if axis not in right]
+    above, beside, depth = (
+        [a.shape[i] for i in rows],
+        [b.shape[i] for i in columns],
+        math.prod(joined),
+    )
+    a = reshape(permute_dims(a, [*rows, *left]), (math.prod(above), depth))
+    b = reshape(permute_dims(b, [*right, *columns]), (depth, math.prod(beside)))
+    return reshape(matmul(a, b), (*above, *beside), copy=True)
+
+
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
+    """`x1` is conjugated."""
+    a, b = (moveaxis(x, axis_of("vecdot", axis, x.ndim), -1) for x in map(asarray, (x1, x2)))
+    if a.shape[-1] != b.shape[-1]:
+        raise ShapeError(f"vecdot: vectors of {a.shape[-1]} and {b.shape[-1]} elements")
+    common_shape("vecdot", a.shape, b.shape)
+    dtype = result_type(a, b)
+    wide = result_type(dtype, "float32") if dtype.kind in "fV" else dtype
+    a = conj(a) if a.dtype.kind == "c" else a
+    return astype(sum(astype(a, wide, copy=False) * b, -1, wide), dtype, copy=False)
+
+
+def vdot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    return vecdot(reshape(x1, -1), reshape(x2, -1))
+
+
+def dot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    a, b = asarray(x1), asarray(x2)
+    if not a.ndim or not b.ndim:
+        return a * b
+    return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
+
+
+def inner(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    a, b = asarray(x1), asarray(x2)
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    return reshape(x1, -1)[:, None] * reshape(x2, -1)
+
+
+def trace(
+    x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
+) -> Array:
+    return sum(diagonal(x, offset, axis1, axis2), -1, dtype)

@@ -1,0 +1,1 @@
+"""What arrays have recorded, and how, where and when it runs."""

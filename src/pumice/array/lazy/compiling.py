@@ -1,0 +1,118 @@
+"""Turns a structure into a compiled function that holds for all sizes and all Python numbers.
+
+Numbers of one dtype travel together in one input. A size that is no array's own, such as where a
+slice starts, is the second axis of an empty input.
+"""
+
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from pumice import ops
+from pumice.array.lazy.programs import Structure
+from pumice.array.lazy.tape import Dims, Node
+from pumice.compiler import Function, Options, Parameter, runner
+from pumice.compiler.runners import Runner
+from pumice.core import algebra
+from pumice.core.dtypes import BOOL, INT32, DType
+from pumice.core.sizes import LEAST_SYMBOLIC, Scope, Shape
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply
+from pumice.ops.complex import Complex, Tensor, part_dtype
+from pumice.runtime import discovery
+from pumice.runtime.arrays import Data
+from pumice.runtime.device import DeviceInfo
+
+_MOST_FUNCTIONS = 512
+
+
+class Leaf(NamedTuple):
+    dtype: DType
+    rank: int | None
+    """None for a number on the host."""
+
+
+@cache
+def runner_of(device: DeviceInfo) -> Runner:
+    options = Options("exact", general=True, frugal=True)
+    return runner(discovery.open_device(device), options)
+
+
+def is_number(node: Node) -> bool:
+    return not node.shape and type(node.data) is np.ndarray
+
+
+class Compiled:
+    """Its inputs are the arrays, the numbers of each dtype, and the sizes."""
+
+    def __init__(self, device: DeviceInfo, structure: Structure, leaves: tuple[Leaf, ...]) -> None:
+        self._runner, self._structure, self._leaves = runner_of(device), structure, leaves
+        self._arrays = [i for i, leaf in enumerate(leaves) if leaf.rank is not None]
+        self._numbers: dict[DType, list[int]] = {}
+        for position, leaf in enumerate(leaves):
+            if leaf.rank is None:
+                self._numbers.setdefault(leaf.dtype, []).append(position)
+        self._function: Function | None = None
+
+    def bind(self, data: Sequence[Data], sizes: Dims) -> tuple[Function, list[Data]]:
+        inputs = [data[position] for position in self._arrays]
+        inputs += [np.array([data[i] for i in positions]) for positions in self._numbers.values()]
+        inputs += [np.empty((0, size), BOOL) for size in sizes]
+        self._function = self._function or Function(
+            lambda _, values: self._build(values), self._parameters(inputs), self._runner
+        )
+        return self._function, inputs
+
+    def _build(self, inputs: Sequence[Value]) -> list[Value]:
+        remaining = iter(inputs)
+        values = dict(zip(self._arrays, remaining, strict=False))
+        for positions, numbers in zip(self._numbers.values(), remaining, strict=False):
+            for index, position in enumerate(positions):
+                values[position] = ops.take(numbers, ops.constant(index, INT32), 0)
+        leaves: list[Tensor] = [
+            Complex.of(values[position]) if leaf.dtype.kind == "c" else values[position]
+            for position, leaf in enumerate(self._leaves)
+        ]
+        results = self._structure.build(leaves, [empty.shape[1] for empty in remaining])
+        return [x.pairs if isinstance(x, Complex) else x for x in results]
+
+    def _parameters(self, inputs: Sequence[Data]) -> list[Parameter]:
+        """Sizes that have to be equal get one name, so that kernels know them to be."""
+        open_axes = [range(self._leaves[position].rank or 0) for position in self._arrays]
+        open_axes += [range(0)] * len(self._numbers)
+        open_axes += [range(1, 2)] * (len(inputs) - len(open_axes))
+        scope, declared, values = Scope(), [], []
+        for position, (x, axes) in enumerate(zip(inputs, open_axes, strict=True)):
+            named = [f"{position}.{i}" if i in axes else n for i, n in enumerate(x.shape)]
+            declared.append(named)
+            pairs = list(zip(named, x.shape, strict=True))
+            scope.bindings.update(pairs)
+            shape: Shape = tuple(
+                scope.named(name) if isinstance(name, str) and size >= LEAST_SYMBOLIC else size
+                for name, size in pairs
+            )
+            values.append(apply(p.Input(position, shape, part_dtype(x.dtype))))
+        self._build(values)
+        same = _same_names(scope)
+        return [
+            Parameter("x", x.dtype, tuple(same.get(name, name) for name in named))
+            for x, named in zip(inputs, declared, strict=True)
+        ]
+
+
+def _same_names(scope: Scope) -> dict[str | int, str]:
+    classes: dict[str, set[str]] = {}
+    for guard in scope.guards:
+        terms = guard.expr.terms
+        atoms = [factors[0] for factors, _ in terms if len(factors) == 1]
+        names = [atom.name for atom in atoms if isinstance(atom, algebra.Symbol)]
+        is_difference = len(terms) == len(names) == 2 and terms[0][1] == -terms[1][1]
+        if guard.equality and guard.expected and is_difference:
+            joined = set(names).union(*(classes.get(name, ()) for name in names))
+            classes.update(dict.fromkeys(joined, joined))
+    return {name: min(others) for name, others in classes.items()}
+
+
+compiled = lru_cache(maxsize=_MOST_FUNCTIONS)(Compiled)

@@ -1,0 +1,109 @@
+"""Computes recorded nodes, and reads their values."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from pumice.array.lazy import offload
+from pumice.array.lazy.compiling import Leaf, compiled, is_number, runner_of
+from pumice.array.lazy.keeping import to_store
+from pumice.array.lazy.programs import structure_of, walk
+from pumice.array.lazy.tape import Node, from_stored
+from pumice.array.traces import tracing
+from pumice.compiler.progress import Progress
+from pumice.compiler.segments import Shaped
+from pumice.core.dtypes import NDArray
+from pumice.core.errors import TracingError
+from pumice.runtime.arrays import Data, DeviceArray, on_device
+from pumice.runtime.device import DeviceInfo
+
+MOST_ON_HOST = 256
+"""The bytes up to which data travels with each call, and is not worth memory on a device."""
+
+_lock = threading.RLock()  # over the nodes' fields, never over a run
+
+
+@dataclass(frozen=True)
+class Run:
+    """How a node got its data."""
+
+    choice: offload.Choice
+    shaped: Shaped | None = None
+    """None for the work of a library on the host."""
+    notes: tuple[str, ...] = ()
+    """The reasons for such work, where it gave an input."""
+
+
+def compute(nodes: Iterable[Node]) -> None:
+    by_device: dict[str, list[Node]] = {}
+    for node in nodes:
+        if node.data is None:
+            by_device.setdefault(node.device, []).append(node)
+    for roots in by_device.values():
+        _run(roots, is_read=False)
+
+
+def data_of(node: Node, *, is_read: bool = False) -> Data:
+    return _run([node], is_read=is_read)[node] if node.data is None else node.data
+
+
+def value_of(node: Node, *, is_read: bool = False) -> Data:
+    """As `data_of`, for a use that a trace cannot record, and so has to know of."""
+    if trace := tracing.outermost():
+        around = [x for x in walk([node], trace.is_leaf)[0] if x.serial < trace.start]
+        trace.read += [(array, x) for x in around if (array := x.holder) is not None]
+    return data_of(node, is_read=is_read)
+
+
+def read(node: Node) -> NDArray:
+    """A new array on the host."""
+    data = value_of(node, is_read=True)
+    return from_stored(data.numpy() if isinstance(data, DeviceArray) else data.copy(), node.dtype)
+
+
+def move(data: Data, device: DeviceInfo) -> Data:
+    """`data` as `device` keeps it."""
+    if isinstance(data, np.ndarray) and data.nbytes <= MOST_ON_HOST:
+        return data
+    return on_device(data, runner_of(device).device)
+
+
+def _run(wanted: Sequence[Node], *, is_read: bool) -> dict[Node, Data]:
+    with _lock:
+        known = {node: node.data for node in wanted if node.data is not None}
+        if not (roots := [node for node in wanted if node not in known]):
+            return known
+        leaves, steps = walk(roots)
+        if siblings := [x for node in steps for pick in node.picks if (x := pick()) and x.op]:
+            leaves, steps = walk(roots := list(dict.fromkeys([*roots, *siblings])))
+        if any(leaf.data is None for leaf in leaves):
+            raise TracingError(
+                "this array stands for any input of a function under `jit`, `loop` or `cond`, so "
+                "it has no value: choose with `where` or `cond`, and return what you need"
+            )
+        choice = offload.choose(roots, leaves, steps)
+        outputs = to_store(roots, steps, fuses=choice.device.kind != "cpu")
+        structure, sizes = structure_of(leaves, steps, outputs)
+
+    device, data = choice.device, [cast(Data, leaf.data) for leaf in leaves]
+    kinds = tuple([Leaf(x.dtype, None if is_number(x) else len(x.shape)) for x in leaves])
+    if device.kind != "cpu":
+        for position, leaf in enumerate(leaves):
+            if leaf.shape:
+                leaf.data = data[position] = move(data[position], device)
+    function, inputs = compiled(device, structure, kinds).bind(data, sizes)
+    progress = Progress(function.runner, inputs)
+    shaped = function.last_segment((), progress)
+    is_small = is_read and outputs[0].nbytes <= MOST_ON_HOST
+    results = function.runner.run(shaped, progress.data, frozenset(range(is_small, len(outputs))))
+
+    notes = (x.ran.choice.reason for x in leaves if x.ran and x.ran.shaped is None)
+    run, trace = Run(choice, shaped, tuple(dict.fromkeys(notes))), tracing.outermost()
+    with _lock:
+        for node, result in zip(outputs, results, strict=True):
+            if not trace or node.serial < trace.start:  # a trace must see how its nodes were made
+                node.settle(result).ran = run
+    return known | dict(zip(outputs, results, strict=True))

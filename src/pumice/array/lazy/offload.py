@@ -1,0 +1,71 @@
+"""Chooses where work runs when its arrays name no device."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pumice.array.lazy.calibration import calibration
+from pumice.array.lazy.tape import AUTO, MEBIBYTE, Node
+from pumice.core.dtypes import DType
+from pumice.core.errors import ArgumentError
+from pumice.core.text import format_bytes
+from pumice.ops.complex import part_dtype
+from pumice.runtime import discovery
+from pumice.runtime.arrays import DeviceArray
+from pumice.runtime.device import DeviceInfo
+
+_LEAST_WEIGHED = 50_000  # NumPy does less sooner than any GPU answers, so no driver is started
+_LEAST_UPLOADED = 16 * MEBIBYTE  # from here on, a copy costs as much on the host as to a GPU
+_OPTIONAL = discovery.CPU.features - {"bfloat16"}
+
+
+class Choice(NamedTuple):
+    device: DeviceInfo
+    reason: str
+
+
+def label(device: Any) -> str:
+    """What an array's `device` is, given the argument of that name."""
+    if isinstance(device, DeviceInfo):
+        device = device.id
+    if device is not None and not isinstance(device, str):
+        raise ArgumentError(f"a device is an id from `pumice.devices()`, got {device!r}")
+    if device in (None, AUTO) and os.environ.get("PUMICE_DEVICE", "").strip() in ("", AUTO):
+        return AUTO
+    return discovery.resolve(device or AUTO).id
+
+
+def first_home(device: str, dtype: DType, nbytes: int) -> DeviceInfo:
+    """Where new data from the host is put."""
+    if device != AUTO:
+        return discovery.resolve(device)
+    gpu = discovery.best_gpu() if nbytes >= _LEAST_UPLOADED else None
+    return gpu if gpu and not lacking(gpu, [dtype]) else discovery.CPU
+
+
+def choose(roots: Sequence[Node], leaves: Sequence[Node], steps: Sequence[Node]) -> Choice:
+    if (named := next((x.device for x in roots if x.device != AUTO), None)) is not None:
+        return Choice(discovery.resolve(named), "its arrays name that device")
+    homes = (x.data.device for x in leaves if isinstance(x.data, DeviceArray))
+    home, work = next((home for home in homes if home != "cpu"), None), sum(x.work for x in steps)
+    if home is None and work < _LEAST_WEIGHED:
+        return Choice(discovery.CPU, "its data is on the host, and it is too small for any GPU")
+    gpu = discovery.resolve(home or AUTO, warn=True)
+    if gpu.kind == "cpu":
+        return Choice(gpu, "there is no GPU")
+    if missing := lacking(gpu, [node.dtype for node in (*leaves, *steps)]):
+        return Choice(discovery.CPU, f"{gpu.id} has no {missing}")
+    if home is not None:
+        return Choice(gpu, "its data is there")
+    moved = sum(node.nbytes for node in (*leaves, *roots))
+    on_cpu, on_gpu = calibration(gpu).seconds(len(steps), work, moved)
+    return Choice(
+        gpu if on_gpu < on_cpu else discovery.CPU,
+        f"its data is on the host, and it should take {on_cpu * 1e3:.3g} ms on cpu, or "
+        f"{on_gpu * 1e3:.3g} ms on {gpu.id} with {format_bytes(moved)} to move",
+    )
+
+
+def lacking(gpu: DeviceInfo, dtypes: Sequence[DType]) -> str:
+    names = {part_dtype(dtype).name.removeprefix("u") for dtype in set(dtypes)}
+    return " or ".join(sorted(names & _OPTIONAL - gpu.features))

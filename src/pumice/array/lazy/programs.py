@@ -1,0 +1,65 @@
+"""Recorded nodes in order, apart from their data, their numbers and their sizes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from pumice.array.lazy.tape import Node, Op
+from pumice.core.sizes import Size
+from pumice.graph.value import originating
+
+
+class Structure(NamedTuple):
+    """Operands are numbered over the leaves, and then the steps."""
+
+    steps: tuple[tuple[Op, tuple[int, ...], int], ...]
+    """Each with its operands, and how many of the sizes it takes."""
+    outputs: tuple[int, ...]
+
+    def build(self, leaves: Sequence[Any], sizes: Sequence[Size]) -> tuple[Any, ...]:
+        known, start = list(leaves), 0
+        for op, operands, count in self.steps:
+            with originating(op.name):
+                known.append(op.build([known[i] for i in operands], sizes[start : start + count]))
+            start += count
+        return tuple(known[i] for i in self.outputs)
+
+
+def _has_no_op(node: Node) -> bool:
+    return node.op is None
+
+
+def walk(
+    roots: Iterable[Node], is_leaf: Callable[[Node], bool] = _has_no_op
+) -> tuple[list[Node], list[Node]]:
+    """The leaves that `roots` need, and the other nodes, each after its inputs."""
+    leaves, steps, seen = [], [], set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            steps.append(node)
+        elif node not in seen:
+            seen.add(node)
+            if is_leaf(node):
+                leaves.append(node)
+            else:
+                stack.append((node, True))
+                stack += [(operand, False) for operand in node.inputs[::-1]]
+    return leaves, steps
+
+
+def structure_of(
+    leaves: Sequence[Node], steps: Sequence[Node], outputs: Sequence[Node]
+) -> tuple[Structure, tuple[int, ...]]:
+    """And the sizes of its steps."""
+    numbers = {node: number for number, node in enumerate((*leaves, *steps))}
+    number = numbers.__getitem__
+    listed: Any = [(x.op, tuple(map(number, x.inputs)), len(x.sizes)) for x in steps]
+    sizes = [size for node in steps for size in node.sizes]
+    return Structure(tuple(listed), tuple(map(number, outputs))), tuple(sizes)
+
+
+@lru_cache(maxsize=1024)
+def as_op(name: str, structure: Structure) -> Op:
+    return Op(name, structure.build)

@@ -1,0 +1,1 @@
+"""`jit`, `loop` and `cond`, which run a function on stand-ins."""

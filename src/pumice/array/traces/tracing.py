@@ -1,0 +1,68 @@
+"""What is known while `jit`, `loop` or `cond` runs a user's function on stand-ins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pumice.array.lazy.tape import Node, serials
+
+if TYPE_CHECKING:
+    from pumice.array.ndarray import Array
+    from pumice.array.traces.draws import Counter, Draws
+
+active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+@dataclass(eq=False)
+class Trace:
+    outer: Trace | None
+    start: int = field(default_factory=lambda: next(serials))
+    """Nodes with a lower serial number come from around the function."""
+    changed: dict[int, tuple[Array, Node]] = field(default_factory=dict)
+    """The arrays from around it that it has assigned to, each with the node that it had."""
+    written: list[tuple[Array, Node]] = field(default_factory=list)
+    """Once it has ended: those arrays, as they were again, each with the node that it got."""
+    draws: dict[Counter, Draws] = field(default_factory=dict)
+    late: dict[Node, Callable[[Any], Node]] = field(default_factory=dict)
+    """The stand-ins whose values follow from a call's floats, each with the function of those."""
+    read: list[tuple[Array, Node]] = field(default_factory=list)
+    """The arrays from around it on whose values its Python code depends, with their nodes."""
+    repeats: bool = True
+    """Whether the function stands for many calls."""
+
+    def is_leaf(self, node: Node) -> bool:
+        return node.op is None or node.serial < self.start
+
+    def is_from_around(self, array: Array) -> bool:
+        return array._node.serial < self.start or id(array) in self.changed
+
+
+@contextmanager
+def traced(*, repeats: bool = True) -> Iterator[Trace]:
+    token = active.set(trace := Trace(active.get(), repeats=repeats))
+    try:
+        yield trace
+    finally:
+        active.reset(token)
+        for array, node in trace.changed.values():
+            trace.written.append((array, array._node))
+            array._own(node)
+
+
+def outermost() -> Trace | None:
+    trace = active.get()
+    while trace and trace.outer:
+        trace = trace.outer
+    return trace
+
+
+def repeating() -> Trace | None:
+    """The innermost that stands for many calls."""
+    trace = active.get()
+    while trace and not trace.repeats:
+        trace = trace.outer
+    return trace
