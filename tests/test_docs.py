@@ -23,8 +23,9 @@ def test_example(code, tmp_path):
         pooled = GlobalAveragePool(input)  logits = Flatten(pooled)
     }"""
     (tmp_path / "model.onnx").write_bytes(model(text))
+    (tmp_path / "example.py").write_text(code, "utf-8")  # a kernel's source must be in a file
     done = subprocess.run(
-        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
 

@@ -1,7 +1,7 @@
 """Runs a command with what the tests need of Vulkan: python tools/with_vulkan.py COMMAND...
 
 It installs the loader, the validation layer and spirv-val from conda-forge into .vulkan/, and
-the software driver lavapipe too if the machine has no GPU. Linux only.
+the software driver lavapipe too if the machine has no GPU. For HIP source it adds clang. Linux only.
 """
 
 import asyncio
@@ -53,6 +53,7 @@ def main(command):
     prepend("LD_LIBRARY_PATH", exposed)
     prepend("VK_LAYER_PATH", tools / "share/vulkan/explicit_layer.d")
     prepend("PATH", tools / "bin")
+    prepend("PATH", install("clang", ["clang-23"]) / "bin")
     if not has_gpu():
         (driver,) = install("lavapipe", LAVAPIPE).glob("share/vulkan/icd.d/lvp_icd*.json")
         os.environ["VK_DRIVER_FILES"] = str(driver)

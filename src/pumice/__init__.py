@@ -9,6 +9,7 @@ from pumice.core.errors import (
     DeviceError,
     Error,
     InputError,
+    KernelError,
     MissingFileError,
     ModelError,
     NoGpuWarning,
@@ -19,6 +20,7 @@ from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.discovery import devices
 
 if TYPE_CHECKING:
+    from pumice.array.kernels.launching import kernel
     from pumice.array.lazy.explaining import explain
     from pumice.array.traces.control import cond, loop
     from pumice.array.traces.replaying import jit
@@ -32,6 +34,7 @@ __all__ = [
     "Error",
     "InferenceSession",
     "InputError",
+    "KernelError",
     "MissingFileError",
     "ModelError",
     "NoGpuWarning",
@@ -41,6 +44,7 @@ __all__ = [
     "devices",
     "explain",
     "jit",
+    "kernel",
     "loop",
     "stats",
 ]
@@ -49,6 +53,7 @@ _LATE = {  # a door is imported when it is used: onnx, for one, is slow to impor
     "cond": "array.traces.control",
     "explain": "array.lazy.explaining",
     "jit": "array.traces.replaying",
+    "kernel": "array.kernels.launching",
     "loop": "array.traces.control",
 }
 

@@ -20,14 +20,16 @@ TYPICAL = calibration.Calibration(cpu_call=5e-6, cpu_addition=1e-9, gpu_call=2e-
 def best(unchecked):
     info = replace(discovery.resolve(unchecked), kind="discrete")
     with (
-        mock.patch.object(discovery, "devices", return_value=[info, discovery.CPU]) as devices,
+        mock.patch.object(
+            discovery.vulkan, "survey", return_value=mock.Mock(devices=[info])
+        ) as survey,
         mock.patch.object(offload, "calibration", return_value=TYPICAL),
     ):
-        yield devices.return_value
+        yield survey.return_value.devices
 
 
 def test_small_work_stays_on_cpu_and_starts_no_driver():
-    with mock.patch.object(discovery, "devices", side_effect=AssertionError):
+    with mock.patch.object(discovery.vulkan, "survey", side_effect=AssertionError):
         explanation = pumice.explain(xp.sin(xp.asarray(sample(100))) + 1)
     assert explanation.device == "cpu" and "too small" in explanation
 

@@ -98,6 +98,6 @@ def test_arrays_need_no_onnx():
 def test_scikit_learn_and_scipy_run_on_arrays():
     """SciPy reads its switch when it is imported, so they get a process of their own."""
     environment = {**os.environ, "SCIPY_ARRAY_API": "1"}
-    command = [sys.executable, "-m", "tests.support.clients", devices.vulkan_id()]
+    command = [sys.executable, "-m", "tests.support.clients", devices.gpu_id()]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "agreed\n"), done.stderr

@@ -156,7 +156,7 @@ def test_names_from_a_model_stay_text(pumice):
 
 
 def test_inspect_bench_and_devices(pumice):
-    gpu = devices.vulkan_id()
+    gpu = devices.gpu_id()
     report = pumice(f"inspect m.onnx --size n=5 --device {gpu}")
     assert "subtract, maximum" in report and "float32[5, 4]" in report
     assert "2 nodes became 1 dispatches" in report and "Memory: " in report
@@ -171,7 +171,7 @@ def test_profile_counts_each_kernels_work_and_writes_a_trace(pumice):
         a = MatMul(x, w)  b = LogSoftmax(a)  c = MatMul(b, w)  y = Softmax(c)
     }"""
     Path("p.onnx").write_bytes(model(text, w=normal(64, 64)))
-    printed = pumice(f"profile p.onnx --size n=32 --trace t.json --device {devices.vulkan_id()}")
+    printed = pumice(f"profile p.onnx --size n=32 --trace t.json --device {devices.gpu_id()}")
     assert "Ceilings, as measured" in printed
     (row,) = (line.split() for line in printed.splitlines() if " matmul " in line)
     assert row[1] == "2"

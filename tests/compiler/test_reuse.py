@@ -95,7 +95,7 @@ def test_a_new_shape_runs_while_it_is_recorded():
     """On the real device, since the checked one records first."""
     nodes = " ".join(f"x{i + 1} = Softmax<axis = {i % 2}>(x{i})" for i in range(70))
     source = model(f"(float[m, n] x0) => (float[m, n] x70) {{ {nodes} }}")
-    session = pumice.InferenceSession(source, device=devices.vulkan_id())
+    session = pumice.InferenceSession(source, device=devices.gpu_id())
     with spying(Queue, "start") as started:
         for rows in (3, 4, 9, 7, 9, 9):
             feed = {"x0": normal(rows, 5) * 9}

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import pumice
-from pumice import lang as pl
 from pumice.core.dtypes import FLOAT32, FLOAT64, UINT32
 from pumice.ir.builder import Builder
 from pumice.ir.kernel import Op
 from pumice.ir.verifier import verify
+from pumice.lang import bare as pl
 from pumice.lang import maths
 from pumice.runtime.device import Dispatch, Place, Region
 from tests.support import devices
@@ -66,39 +66,6 @@ def test_each_team_gets_its_total(profile, lanes, stride):
     teams = x.reshape(-1, lanes, stride)
     expected = np.broadcast_to(teams.max(1, keepdims=True), teams.shape).reshape(-1)
     np.testing.assert_array_equal(launch(kernel, x, 128, profile), expected)
-
-
-@pl.function
-def mixes_types(source, target):
-    target.store(0, [source.load(0)[0] + pl.thread_index()])
-
-
-@pl.function
-def loops_with_while(source, target):
-    while pl.thread_index() < 3:
-        pass
-
-
-@pl.function
-def leaks_a_name(source, target):
-    if pl.thread_index() == 0:
-        (inner,) = source.load(0)
-    target.store(0, [inner])
-
-
-@pytest.mark.parametrize(
-    ("kernel", "message", "line"),
-    [
-        (mixes_types, "expected float32, got uint32", "    target.store(0, [source"),
-        (loops_with_while, "no such statement", "    while"),
-        (leaks_a_name, "'inner' is not defined", "    target.store(0, [inner])"),
-    ],
-)
-def test_an_error_shows_its_line_with_a_caret(kernel, message, line):
-    with pytest.raises(pumice.CompileError, match=message) as caught:
-        launch(kernel, normal(4), 4)
-    place, source, caret = str(caught.value).splitlines()
-    assert place.startswith(__file__) and source.startswith(line) and caret == "    ^"
 
 
 def test_the_verifier_rejects_mixed_types_and_values_out_of_scope():

@@ -26,7 +26,7 @@ def on_cpu(monkeypatch):
 
 
 def test_onnx_s_own_runner(monkeypatch):
-    monkeypatch.setenv("PUMICE_DEVICE", devices.vulkan_id())
+    monkeypatch.setenv("PUMICE_DEVICE", devices.gpu_id())
     with warnings.catch_warnings(action="ignore"):
         runner = onnx.backend.test.BackendTest(backend, __name__, {"test_relu": {"rtol": 1e-6}})
     tests, result = runner.tests, unittest.TestResult()
@@ -40,7 +40,7 @@ def test_inputs_by_position_or_name():
     prepared = backend.prepare(MODEL, precision="exact")
     assert_close(prepared.run([A, B])[0], A - B)
     assert_close(prepared.run({"b": B, "a": A})["y"], A - B)
-    assert_close(backend.run_model(MODEL, (A, B), devices.vulkan_id()).y, A - B)
+    assert_close(backend.run_model(MODEL, (A, B), devices.gpu_id()).y, A - B)
     with pytest.raises(pumice.InputError, match="1 were given"):
         prepared.run(A)
 
@@ -59,7 +59,7 @@ def test_run_node():
 
 
 def test_what_is_supported():
-    names = ["CPU", "cpu", devices.vulkan_id(), "CUDA:0", "vulkan:99", "TPU"]
+    names = ["CPU", "cpu", devices.gpu_id(), "CUDA:0", "vulkan:99", "TPU"]
     assert [*map(backend.supports_device, names)] == [True] * 3 + [False] * 3
     assert backend.is_compatible(MODEL) and not backend.is_compatible(MODEL, "TPU")
     assert not backend.is_compatible(model("(float x) => (float y) { y = com.example.No(x) }"))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pumice
-from pumice.runtime.vulkan import recording
+from pumice.runtime import submits as cutting
 from pumice.runtime.vulkan.queue import Queue
 from tests.support import devices
 from tests.support.nodes import ints, run
@@ -152,8 +152,8 @@ def test_a_large_picture_is_cut_into_short_submits(profile, monkeypatch):
     text = f"(float[1, 8, 32, 32] x0) => (float[1, 8, 32, 32] x4) {{ {body} }}"
     source, feeds = model(text, w=normal(8, 8, 3, 3) / 8), {"x0": normal(1, 8, 32, 32)}
     one_conv = 32 * 32 * 8 * 8 * 9 // devices.real().features.multiprocessors
-    monkeypatch.setattr(recording, "_WORK_OF_A_SUBMIT", one_conv * 3 // 2)
-    loaded = pumice.InferenceSession(source, device=devices.vulkan_id())
+    monkeypatch.setattr(cutting, "_WORK_OF_A_SUBMIT", one_conv * 3 // 2)
+    loaded = pumice.InferenceSession(source, device=devices.gpu_id())
     loaded.run(None, feeds)
     with mock.patch.object(Queue, "run", autospec=True, side_effect=Queue.run) as submits:
         assert_close(*loaded.run(None, feeds), *reference(source, feeds))

@@ -117,7 +117,7 @@ def test_calls_from_many_threads(lookup):
 def test_stats_count_the_work_and_memory_returns_with_the_session():
     gc.collect()
     held = pumice.stats()["device_bytes"]
-    loaded = pumice.InferenceSession(LOOKUP, device=devices.vulkan_id())
+    loaded = pumice.InferenceSession(LOOKUP, device=devices.gpu_id())
     loaded.run(None, FEEDS)
     work = counted(lambda: loaded.run(None, FEEDS))  # noqa: F821
     assert (work["dispatches"], work["kernels_compiled"], work["device_bytes"]) == (1, 0, 0)

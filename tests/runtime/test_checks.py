@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import pumice
-from pumice import lang as pl
 from pumice import ops
 from pumice.codegen import spirv
+from pumice.lang import bare as pl
 from pumice.runtime.device import Copy, Dispatch, Place, Region
 from pumice.runtime.verifier import verify_levels
 from tests.support import devices

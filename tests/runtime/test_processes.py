@@ -6,6 +6,7 @@ import sys
 import textwrap
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -26,7 +27,7 @@ feeds = {"x": np.zeros(4, np.float32)}
 def python(script, **environment):
     done = subprocess.run(
         [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
-        env=os.environ | {"PUMICE_DEVICE": devices.vulkan_id()} | environment,
+        env=os.environ | {"PUMICE_DEVICE": devices.gpu_id()} | environment,
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
@@ -107,12 +108,20 @@ def test_with_no_gpu_auto_warns_once_and_runs_on_the_cpu():
     assert done.stderr.count("found no GPU") == 1
 
 
-def test_auto_prefers_a_discrete_gpu_and_never_a_software_one(monkeypatch):
-    kinds = ["software", "integrated", "discrete"]
-    found = [replace(devices.real().info, id=f"vulkan:{i}", kind=k) for i, k in enumerate(kinds)]
-    for count, expected in ((3, "vulkan:2"), (2, "vulkan:1"), (1, "cpu")):
-        monkeypatch.setattr(discovery, "devices", lambda n=count: [*found[:n], discovery.CPU])
-        assert discovery.resolve("auto").id == expected
+def test_auto_prefers_vulkan_then_a_discrete_gpu_and_never_a_software_one(monkeypatch):
+    def offer(back_end, *kinds):
+        info = devices.real().info
+        found = [replace(info, id=f"{back_end}:{i}", kind=kind) for i, kind in enumerate(kinds)]
+        monkeypatch.setattr(
+            getattr(discovery, back_end), "survey", lambda: mock.Mock(devices=found)
+        )
+        return discovery.resolve("auto").id
+
+    offer("vulkan", "software")
+    assert offer("webgpu", "software") == "cpu"
+    assert offer("webgpu", "discrete") == "webgpu:0"
+    assert offer("vulkan", "software", "integrated") == "vulkan:1"
+    assert offer("vulkan", "software", "integrated", "discrete") == "vulkan:2"
     monkeypatch.setenv("PUMICE_DEVICE", "vulkan:0")
     assert (discovery.resolve("auto").id, discovery.resolve("cpu").id) == ("vulkan:0", "cpu")
 

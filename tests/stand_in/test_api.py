@@ -34,7 +34,7 @@ def settings(monkeypatch):
 @pytest.fixture(params=["cpu", "gpu", "real"])
 def anywhere(request, monkeypatch, settings):
     if request.param == "gpu":
-        monkeypatch.setenv("PUMICE_DEVICE", devices.vulkan_id())
+        monkeypatch.setenv("PUMICE_DEVICE", devices.gpu_id())
     settings.exclude = ("*",) * (request.param == "real")
     return request.param
 

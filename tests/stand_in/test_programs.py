@@ -142,7 +142,7 @@ def test_workers_get_the_stand_in_and_its_options(python):
                 with multiprocessing.get_context(method).Pool(1) as pool:
                     print(*pool.map(where, ["m.onnx", "vad.onnx"]))
     """
-    device = devices.vulkan_id()
+    device = devices.gpu_id()
     options = ("--device", device, "--precision", "half", "--exclude", "vad*", "--exclude", "x")
     assert {*python(code, *EXEC, *options, "app/main.py").stdout.splitlines()} == {f"{device} real"}
 

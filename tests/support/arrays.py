@@ -26,7 +26,7 @@ def on(profile, **changes):
         compiling.compiled.cache_clear()
     checked = devices.real() if profile == "unchecked" else devices.device(profile, **changes)
     with mock.patch.object(discovery, "open_device", lambda x: None if x.id == "cpu" else checked):
-        yield devices.vulkan_id()
+        yield devices.gpu_id(profile)
 
 
 def sample(shape, dtype="float32", seed=0):

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from pumice.codegen import spirv
-from pumice.core.dtypes import FLOAT16
-from pumice.runtime import discovery, vulkan
+from pumice.core.dtypes import FLOAT16, FLOAT64
+from pumice.runtime import discovery
 from pumice.runtime.device import Copy, Dispatch, Place, Region
 from pumice.runtime.verifier import accesses, verify_levels
 
@@ -35,33 +35,52 @@ PROFILES = {
         "multiprocessors": 40,
     },
 }
+# WebGPU as the adapter has it, and with its default limits and only what an Apple GPU has.
+WEBGPU = {
+    "webgpu": {},
+    "apple": {"wide_atomics": False, "max_bindings": 8, "max_threads": 256, "shared_bytes": 16384},
+}
 EVERYWHERE = ("cpu", "gpu", "small")
 POISON = 0xFF  # NaN in every float type
 _GUARD = 256
+_WANTED = os.environ.get("PUMICE_DEVICE")
 _validated = set()
 _allocated = weakref.WeakSet()  # a buffer that is not here is lent, and outlives the call
 
 
 @functools.cache
-def vulkan_id():
-    """PUMICE_DEVICE if that names a GPU, else the best GPU, else a software driver."""
-    ids = [device.id for device in discovery.devices() if device.id != "cpu"]
-    wanted = os.environ.get("PUMICE_DEVICE"), getattr(discovery.best_gpu(), "id", None)
-    return next((name for name in (*wanted, *ids) if name in ids), None)
+def id_of(back_end):
+    """PUMICE_DEVICE if that is one of its GPUs, else its best GPU, else a software driver."""
+    found = getattr(discovery, back_end).survey().devices
+    order = sorted(
+        found, key=lambda x: (x.id != _WANTED, x.kind != "discrete", x.kind == "software")
+    )
+    return order[0].id if order else None
 
 
-def real():
-    return vulkan.open_device(vulkan_id())
+def gpu_id(profile="gpu"):
+    """PUMICE_TEST_BACK_END puts another back end in the place of Vulkan."""
+    return id_of(
+        "webgpu" if profile in WEBGPU else os.environ.get("PUMICE_TEST_BACK_END", "vulkan")
+    )
+
+
+def real(profile="gpu"):
+    name = gpu_id(profile)
+    return getattr(discovery, name.partition(":")[0]).open_device(name)
 
 
 def device(profile, **changes):
     """None for "cpu". "small" puts guard bytes around tensors; the others poison the arena."""
     if profile == "cpu":
         return None
-    features = real().features
+    features = real(profile).features
     if profile == "subgroup" and not features.matrix_pieces:
         features = replace(features, matrix_pieces=FLOAT16)  # lavapipe has no bfloat16 matrices
-    return CheckedDevice(replace(features, **PROFILES[profile] | changes), profile == "small")
+    if profile == "apple":
+        features = replace(features, dtypes=features.dtypes - {FLOAT64})
+    features = replace(features, **(PROFILES | WEBGPU)[profile] | changes)
+    return CheckedDevice(real(profile), features, profile == "small")
 
 
 def validate(code):
@@ -77,23 +96,25 @@ def validate(code):
 class CheckedDevice:
     """Validates each kernel, verifies each plan, and runs each level backwards."""
 
-    def __init__(self, features, guarded):
-        self.features, self.info, self._guarded = features, real().info, guarded
-        self.require, self.upload, self.download = real().require, real().upload, real().download
-        self.load, self.target = real().load, real().target
-        self.stopwatch, self.share, self.levels = real().stopwatch, real().share, None
+    def __init__(self, inner, features, guarded):
+        self._inner = inner
+        self.features, self.info, self._guarded = features, inner.info, guarded
+        self.require, self.upload, self.download = inner.require, inner.upload, inner.download
+        self.load, self.target = inner.load, inner.target
+        self.stopwatch, self.share, self.levels = inner.stopwatch, inner.share, None
 
     def allocate(self, size, place):
-        buffer = real().allocate(size, place)
+        buffer = self._inner.allocate(size, place)
         _allocated.add(buffer)
         return buffer
 
     def compile(self, kernel, features):
-        validate(spirv.emit(kernel, features))
-        return real().compile(kernel, features)
+        if self.target == "SPIR-V":
+            validate(spirv.emit(kernel, features))
+        return self._inner.compile(kernel, features)
 
     def pull(self, array):
-        return real().pull(array)
+        return self._inner.pull(array)
 
     def run(self, levels):
         self.record(list(levels)).run()
@@ -102,7 +123,11 @@ class CheckedDevice:
         verify_levels(levels)
         self.levels = levels
         backwards = [level[::-1] for level in levels]
-        return _Guarded(backwards) if self._guarded else real().record(_poisoned(backwards))
+        return (
+            _Guarded(backwards)
+            if self._guarded
+            else self._inner.record(_poisoned(self._inner, backwards))
+        )
 
 
 def _temporaries(levels):
@@ -117,10 +142,10 @@ def _temporaries(levels):
     return {region: (number, last_read.get(region)) for region, number in born.items()}
 
 
-def _poisoned(levels):
+def _poisoned(inner, levels):
     """Fill each tensor with NaN before it is written, and again once nothing reads it."""
     lives = {region: life for region, life in _temporaries(levels).items() if region.size > 4}
-    poison = real().upload(np.full(max((r.size for r in lives), default=1), POISON, np.uint8))
+    poison = inner.upload(np.full(max((r.size for r in lives), default=1), POISON, np.uint8))
     before = [[] for _ in range(len(levels) + 1)]
     after = [[] for _ in levels]
     for region, (first, last) in lives.items():

@@ -4,34 +4,14 @@ Lavapipe rounds quotients and roots correctly, and has a close `exp2`. Real GPUs
 and differ in whether they fuse `fma` and flush subnormal numbers.
 """
 
-import operator
-
 import numpy as np
 
-from pumice import lang as pl
+from pumice.ir.interpreter import ARITHMETIC
 from pumice.ir.kernel import Op
 from pumice.ir.types import dtype_of
 from pumice.kernels.functions import FUNCTIONS
+from pumice.lang import bare as pl
 from tests.support import devices
-
-_EXACT = {
-    Op.ADD: operator.add,
-    Op.SUBTRACT: operator.sub,
-    Op.MULTIPLY: operator.mul,
-    Op.DIVIDE: operator.floordiv,
-    Op.REMAINDER: operator.mod,
-    Op.NEGATE: operator.neg,
-    Op.FLOOR: np.floor,
-    Op.AND: operator.and_,
-    Op.OR: operator.or_,
-    Op.XOR: operator.xor,
-    Op.NOT: operator.invert,
-    Op.SHIFT_LEFT: operator.lshift,
-    Op.SHIFT_RIGHT: operator.rshift,
-    Op.EQUAL: operator.eq,
-    Op.LESS: operator.lt,
-    Op.LESS_EQUAL: operator.le,
-}
 
 
 def _wide(x):
@@ -121,7 +101,7 @@ class LooseFunction:
                 return self._off(np.exp2(_wide(x)), 3 + 2 * abs(x), dtype)
             case Op.LOG2:
                 return np.log2(x) + self._signs(x.size).astype(dtype) * 2.0**-21
-        return _EXACT[op](*operands)
+        return ARITHMETIC[op](*operands)
 
     def _signs(self, count):
         return self._random.choice([-1, 1], count)

@@ -86,7 +86,7 @@ def model(text, opset=21, **weights):
 
 
 def session(source, profile, **options):
-    name = "cpu" if profile == "cpu" else devices.vulkan_id()
+    name = "cpu" if profile == "cpu" else devices.gpu_id(profile)
     with mock.patch.object(discovery, "open_device", return_value=devices.device(profile)):
         return pumice.InferenceSession(source, device=name, **options)
 

@@ -24,7 +24,7 @@ from pumice.graph.value import Value, is_plain_view, keeps_order
 
 THIN = 4
 """A product with this few rows or columns would leave a tile nearly empty."""
-_CLOSED = p.Sort | p.Fourier | p.Scatter | Repeat  # anchors that nothing joins
+_CLOSED = p.Sort | p.Fourier | p.Scatter | p.Launch | Repeat  # anchors that nothing joins
 _MOST_FLOATING = 40  # nodes in one load
 _MOST_IN_GROUP = 160
 _MOST_REPEATED = 4  # operations that several consumers may each compute
@@ -152,6 +152,9 @@ class _Fuser:
         elif isinstance(value.primitive, Repeat):
             self._add_loop(value, value.primitive)
             return
+        elif isinstance(value.primitive, p.Launch):
+            self._add_launch(value, value.primitive)
+            return
         elif is_product(value):
             for operand in factors(value):  # each tile reads them again
                 self._pin_source(operand, unless_below=0)
@@ -187,6 +190,17 @@ class _Fuser:
         pin(() if is_one_kernel else value.inputs)
         self._pin(value)
         self.home[value].is_one_kernel = is_one_kernel
+
+    def _add_launch(self, value: Value, launch: p.Launch) -> None:
+        """A user's kernel may read an element many times, and so takes what a product does."""
+        inputs = launch.split(value.inputs)[0]
+        for operand in inputs:
+            self._pin_source(operand, unless_below=0)
+        for operand in map(base, inputs):
+            is_crowded = len(self._load(inputs).reads) + len(launch.results) > self.budget
+            if is_crowded and self._floats(operand) and len(self._load([operand]).reads) > 1:
+                self._pin(operand)
+        self._pin(value)
 
     def _decodes(self, value: Value) -> bool:
         if isinstance(value.primitive, p.Keep):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -30,6 +31,7 @@ from pumice.kernels.scan import Scan
 from pumice.kernels.sort import Sort
 from pumice.kernels.template import Template
 from pumice.kernels.totals import Fold
+from pumice.kernels.users import Operand, Role, UserKernel, UserTemplate, domains
 from pumice.lang.tiles import Method
 
 
@@ -68,9 +70,11 @@ def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -
             steps.append(_loop(primitive, group))
             needed.update(map(base, group.anchor.inputs))
             continue
-        # A scatter copies its tensor, and then stores over the copy.
-        is_scatter = isinstance(primitive, p.Scatter)
-        for make in (_Lowering.template, _Lowering.copy)[: 1 + is_scatter]:
+        copies = [
+            partial(_Lowering.copy, source=a, target=b) for a, b in _overwritten(group.anchor)
+        ]
+        makers: list[Callable[[_Lowering], Template]] = [_Lowering.template, *copies]
+        for make in makers:
             lowering = _Lowering(group, home, storage, needed)
             template, writer = make(lowering), lowering.writer
             needed.update(key.value for key in writer.slots if isinstance(key, Tensor))
@@ -78,6 +82,20 @@ def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -
             template = templates.setdefault(template, template)
             steps.append(Step(template, tuple(writer.slots), tuple(writer.scalars), computed))
     return steps[::-1]
+
+
+def _results(launch: Value) -> list[Value]:
+    """Those that nothing reads need memory too. An empty one gets one element."""
+    results = enumerate(cast(p.Launch, launch.primitive).results)
+    return [apply(Pick(i, () if 0 in x.shape else x.shape, x.dtype), launch) for i, x in results]
+
+
+def _overwritten(anchor: Value) -> list[tuple[Value, Value]]:
+    """A scatter or a user's kernel copies a tensor, and then stores over the copy."""
+    if isinstance(anchor.primitive, p.Launch):
+        pairs = zip(anchor.primitive.split(anchor.inputs)[1], _results(anchor), strict=True)
+        return [(old, new) for old, new in pairs if old is not None]
+    return [(anchor.inputs[0], anchor)] if isinstance(anchor.primitive, p.Scatter) else []
 
 
 def _loop(repeat: Repeat, group: Group) -> Loop:
@@ -129,12 +147,38 @@ class _Lowering:
                 return self._fourier(anchor)
             case p.Scatter(axis):
                 return self._scatter(anchor, axis)
+            case p.Launch() as launch:
+                return self._launch(anchor, launch)
             case Repeat() as loop:
                 return self._recurrence(anchor, loop)
         return self._map(anchor)
 
-    def copy(self) -> Template:
-        return self._map(self.group.anchor.inputs[0])
+    def copy(self, source: Value, target: Value) -> Template:
+        domain, (element,) = _axes(element=algebra.product(terms(source.shape)))
+        step = self.writer.load(source, unravel(element, terms(source.shape)))
+        write = self.writer.write(target, element, step)
+        return Map(self.writer.finish(domain), (write,))
+
+    def _launch(self, anchor: Value, launch: p.Launch) -> UserTemplate:
+        writer, kernel, operands = self.writer, cast(UserKernel, launch.kernel), []
+        inputs, outputs = iter(anchor.inputs), zip(launch.results, _results(anchor), strict=True)
+        for parameter in kernel.parameters:
+            if parameter.role is Role.OUTPUT:
+                result, value = next(outputs)
+                slot = writer.slot(Tensor(value, value.dtype))
+                operands.append(Operand(terms(result.shape), (slot,)))
+                continue
+            shape = terms((x := next(inputs)).shape)
+            axes, (flat,) = (
+                [0 if i.extent in (0, 1) else algebra.of(i) for i in x] for x in domains(shape)
+            )
+            positions = tuple(axes), tuple(axes) if x.is_empty else unravel(flat, shape)
+            operands.append(Operand(shape, tuple(writer.load(x, at) for at in positions)))
+        flag = writer.slot(Flag(anchor, self.group.number)) if kernel.is_checked else None
+        threads = Index("thread", sizes.term(sizes.product((*launch.groups, *kernel.group))))
+        return UserTemplate(
+            writer.finish([threads]), kernel, tuple(operands), terms(launch.groups), flag
+        )
 
     def _map(self, source: Value) -> Map:
         shape = terms(source.shape)

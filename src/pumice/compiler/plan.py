@@ -33,6 +33,7 @@ from pumice.graph.evaluation import evaluate
 from pumice.graph.value import Value, apply
 from pumice.kernels.baking import baked, symbols
 from pumice.kernels.template import Option, Template
+from pumice.kernels.users import UserTemplate
 from pumice.runtime import workers
 from pumice.runtime.device import Buffer, Device
 
@@ -180,8 +181,9 @@ class Plan:
             return sized(step, option, kernels, bindings, features)
 
         usual = template.options(features, bindings)[0]
-        label = None if features.far else winners.find(template, bindings)
-        if label is None and (features.far or not self._is_tuning):
+        is_fixed = features.far or isinstance(template, UserTemplate)
+        label = None if is_fixed else winners.find(template, bindings)
+        if label is None and (is_fixed or not self._is_tuning):
             return prepare(template, usual)
         exact = baked(template, bindings)
         ways = {str(option): option for option in exact.options(features, {})}

@@ -16,6 +16,7 @@ from pumice.core.features import Features
 from pumice.ir.kernel import Signature
 from pumice.kernels.formula import Scalar
 from pumice.kernels.template import Scratch, Template
+from pumice.kernels.users import UserTemplate
 from pumice.runtime import cache
 from pumice.runtime.device import Device, Program
 
@@ -50,8 +51,10 @@ _SOURCE = _source()  # now, since an upgrade may replace the files while this pr
 
 
 def compiled(device: Device, features: Features, template: Template, variant: Hashable) -> Kernels:
-    key = str([_SOURCE, device.target, *map(digest, (features, template, variant))]).encode()
-    if _SOURCE and (stored := cache.read(_FOLDER, key)):
+    key = None
+    if _SOURCE and not isinstance(template, UserTemplate):  # a user's may call anything
+        key = str([_SOURCE, device.target, *map(digest, (features, template, variant))]).encode()
+    if key and (stored := cache.read(_FOLDER, key)):
         entries = restore(stored, _STORED)
         return [(recipe, device.load(kernel, code, features)) for recipe, kernel, code in entries]
     kernels = []
@@ -60,6 +63,6 @@ def compiled(device: Device, features: Features, template: Template, variant: Ha
         program = device.compile(launch.traced.kernel, features)
         kernels.append((Recipe(launch.groups, launch.times, *keys), program))
     entries = tuple((recipe, program.kernel, program.code) for recipe, program in kernels)
-    if _SOURCE:
+    if key:
         cache.write(_FOLDER, key, dump(entries))
     return kernels

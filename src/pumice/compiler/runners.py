@@ -204,7 +204,10 @@ class GpuRunner:
         count(bytes_uploaded=replay.uploaded, bytes_downloaded=replay.downloaded)
         for indexing, flag in replay.flags:
             if flag[0]:
-                error = p.out_of_range(shaped.shape(indexing.inputs[0]))
+                if isinstance(launch := indexing.primitive, p.Launch):
+                    error = launch.kernel.fault(int(flag[0]))
+                else:
+                    error = p.out_of_range(shaped.shape(indexing.inputs[0]))
                 raise OutOfRangeError(f"{indexing.origin}: {error}")
         self.ran(shaped, schedule, levels)
         return buffers

@@ -8,7 +8,7 @@ from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT16, FLOAT32, DType
 from pumice.core.features import Features
 from pumice.graph import primitives as p
-from pumice.graph.loops import Repeat
+from pumice.graph.loops import Pick, Repeat
 from pumice.graph.value import SMALL, Value
 from pumice.lang.tiles import Method
 
@@ -25,8 +25,8 @@ class Storage:
     ) -> None:
         self._halves = options.precision == "half" and FLOAT16 in device.dtypes
         self.is_exact = options.precision == "exact"
-        loops = [group for group in groups if isinstance(group.anchor.primitive, Repeat)]
-        crossing = (value for loop in loops for value in (*loop.anchor.inputs, *loop.members))
+        loops = [x.anchor for x in groups if isinstance(x.anchor.primitive, Repeat | p.Launch)]
+        crossing = (value for loop in loops for value in loop.inputs)
         self._outputs = {base(value) for value in (*outputs, *crossing)}
         products = [group for group in groups if is_product(group.anchor)]
         self._operands = {source(x) for group in products for x in factors(group.anchor)}
@@ -47,7 +47,9 @@ class Storage:
 
     def dtype(self, value: Value, *, as_operand: bool = False) -> DType:
         """A constant is kept once for products, `as_operand`, and once for other uses."""
-        if isinstance(value.primitive, p.Input) or (value in self._outputs and not value.folds):
+        if isinstance(value.primitive, p.Input | Pick) or (
+            value in self._outputs and not value.folds
+        ):
             return value.dtype
         if as_operand if value.folds else value in self._operands:
             return FLOAT16 if self.is_half(value.dtype) else value.dtype

@@ -75,5 +75,9 @@ class CompileError(Error, RuntimeError):
     """A kernel or a plan is malformed."""
 
 
+class KernelError(Error, RuntimeError):
+    """A user's kernel has done what is undefined on a GPU, such as a race."""
+
+
 class NoGpuWarning(UserWarning):
     """`device="auto"` found no GPU, so the work runs on `cpu`."""

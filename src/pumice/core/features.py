@@ -44,6 +44,10 @@ class Features:
     subgroup_matrix: MatrixShape | None = None
     matrix_pieces: DType | None = None
     """bfloat16, if subgroup matrices take it. Two of those stand for one float32 operand."""
+    wide_atomics: bool = False
+    """Whether 64-bit integers have atomics, in buffers and in shared memory."""
+    float_atomics: bool = False
+    """Whether float32 is added to a buffer in one atomic step."""
     unrolls: bool = True
     """Whether hot loops are unrolled. A software driver takes seconds to compile one that is."""
     far: bool = False

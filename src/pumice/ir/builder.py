@@ -3,13 +3,14 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, UINT32, DType
-from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op
+from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, Place
 from pumice.ir.types import Element, Memory, Type, dtype_of, same
 
 _UNSIGNED_FOLDS: dict[Op, Callable[[int, int], int]] = {
@@ -22,9 +23,23 @@ _UNSIGNED_FOLDS: dict[Op, Callable[[int, int], int]] = {
 }
 
 
+@dataclass
+class Fragment:
+    """Instructions that have no place in the kernel yet."""
+
+    block: Block = field(default_factory=list)
+    known: dict[tuple[Any, ...], Instruction] = field(default_factory=dict)
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """Whether it may run where it is not needed."""
+        return len(self.known) == len(self.block) and all(i.op is not Op.LOAD for i in self.block)
+
+
 class Builder:
-    def __init__(self, name: str, threads: int) -> None:
-        self.name, self.threads = name, threads
+    def __init__(self, name: str, threads: int, *, is_strict: bool = True) -> None:
+        self.name, self.threads, self.is_strict = name, threads, is_strict
+        self.place: Place | None = None
         self._head: Block = []
         self._block: Block = []
         self._known: dict[tuple[Any, ...], Instruction] = {}
@@ -37,13 +52,14 @@ class Builder:
             buffers=tuple(dtype_of(i.result) for i in self._head if i.op is Op.BUFFER),
             scalars=tuple(dtype_of(i.result) for i in self._head if i.op is Op.ARGUMENT),
             body=self._head + self._block,
+            is_strict=self.is_strict,
         )
 
     def emit(
         self, op: Op, type_: Type | None, *operands: Instruction, attribute: Any = None
     ) -> Instruction:
         """Add an instruction that has an effect, or that depends on one."""
-        instruction = Instruction(op, type_, operands, attribute)
+        instruction = Instruction(op, type_, operands, attribute, place=self.place)
         (self._head if op in DECLARATIONS else self._block).append(instruction)
         return instruction
 
@@ -80,18 +96,27 @@ class Builder:
         return self.emit(op, type_, attribute=sum(i.op is op for i in self._head))
 
     @contextmanager
-    def inside(self, owner: Instruction) -> Iterator[None]:
-        """Give `owner` one more block, and build into that."""
-        outer = self._block
-        self._block = []
-        owner.blocks += (self._block,)
-        count = len(self._known)
+    def apart(self, fragment: Fragment) -> Iterator[Fragment]:
+        """Build on into `fragment`. What that computes is not visible afterwards."""
+        outer, count = self._block, len(self._known)
+        self._block = fragment.block
         try:
-            yield
+            yield fragment
         finally:
             self._block = outer
-            while len(self._known) > count:  # what the block computed is not visible after it
-                self._known.popitem()
+            fragment.known.update(self._known.popitem() for _ in range(len(self._known) - count))
+
+    def splice(self, fragment: Fragment) -> None:
+        self._block += fragment.block
+        for key, instruction in fragment.known.items():
+            self._known.setdefault(key, instruction)
+
+    @contextmanager
+    def inside(self, owner: Instruction) -> Iterator[None]:
+        """Give `owner` one more block, and build into that."""
+        with self.apart(Fragment()) as fragment:
+            owner.blocks += (fragment.block,)
+            yield
 
     def _fold(
         self, op: Op, type_: Type, operands: tuple[Instruction, ...], attribute: Any

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from pumice.core.dtypes import DType
 from pumice.ir.types import Matrix, Type, bytes_of, dtype_of
@@ -55,14 +56,32 @@ class Op(Enum):
 
     LOAD = auto()  # memory, index in units of the result, and perhaps a mask: false gives 0
     STORE = auto()  # memory, index in units of the value, value
+    ATOMIC = auto()  # memory, index, value, and what "compare" expects; one of `ATOMICS`
     IF = auto()  # condition. Two blocks.
     FOR = auto()  # start, stop, step; whether to unroll. Its own value is the counter.
+    LOOP = auto()  # One block, which repeats.
+    BREAK = auto()  # condition. It stands directly in the block of a loop.
     BARRIER = auto()  # ; scope. Orders shared memory.
+    SHUFFLE = auto()  # value, the subgroup lane to take it from
     SHUFFLE_XOR = auto()  # value, bits to flip in the subgroup lane
 
     MATRIX_LOAD = auto()  # shared, index, stride; whether it is stored column by column
     MATRIX_STORE = auto()  # shared, index, stride, matrix
     MATRIX_PRODUCT = auto()  # left, right, sum
+
+
+ATOMICS = ("add", "minimum", "maximum", "and", "or", "xor", "exchange", "compare")
+"""Each gives the old element. In a buffer it may take a float's bits as an unsigned integer."""
+
+
+class Place(NamedTuple):
+    """A line of a user's source."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}\n{linecache.getline(self.file, self.line).rstrip()}"
 
 
 @dataclass(eq=False, slots=True)
@@ -72,6 +91,7 @@ class Instruction:
     operands: tuple[Instruction, ...] = ()
     attribute: Any = None
     blocks: tuple[Block, ...] = ()
+    place: Place | None = None
 
     @property
     def result(self) -> Type:
@@ -101,31 +121,33 @@ class Signature:
     scalars: tuple[DType, ...]
     reads: frozenset[int]
     writes: frozenset[int]
+    """It may read these too."""
     uses_matrices: bool
     uses_subgroups: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Float arithmetic is strict: no back end may reorder it or assume that it is finite."""
-
     name: str
     threads: int
     buffers: tuple[DType, ...]
     scalars: tuple[DType, ...]
     body: Block
+    is_strict: bool = True
+    """Whether no back end may reorder float arithmetic, or assume that it is finite."""
 
     @cached_property
     def signature(self) -> Signature:
         instructions = list(walk(self.body))
 
-        def accessed(op: Op) -> frozenset[int]:
-            targets = (i.operands[0] for i in instructions if i.op is op)
+        def accessed(*ops: Op) -> frozenset[int]:
+            targets = (i.operands[0] for i in instructions if i.op in ops)
             return frozenset(target.attribute for target in targets if target.op is Op.BUFFER)
 
         matrices = any(isinstance(i.type, Matrix) for i in instructions)
-        subgroups = matrices or any(i.op is Op.SHUFFLE_XOR for i in instructions)
-        uses = (accessed(Op.LOAD), accessed(Op.STORE), matrices, subgroups)
+        subgroups = matrices or any(i.op in (Op.SHUFFLE, Op.SHUFFLE_XOR) for i in instructions)
+        writes = accessed(Op.STORE, Op.ATOMIC)
+        uses = (accessed(Op.LOAD) - writes, writes, matrices, subgroups)
         return Signature(self.name, self.buffers, self.scalars, *uses)
 
     @cached_property

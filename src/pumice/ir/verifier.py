@@ -5,7 +5,7 @@ import numpy as np
 from pumice.core.dtypes import BOOL, UINT32, UINT64
 from pumice.core.errors import CompileError, UnsupportedError
 from pumice.core.features import Features
-from pumice.ir.kernel import Block, Instruction, Kernel, Op
+from pumice.ir.kernel import ATOMICS, Block, Instruction, Kernel, Op
 from pumice.ir.printer import format_kernel
 from pumice.ir.types import (
     VECTOR_BYTES,
@@ -52,19 +52,24 @@ def verify(kernel: Kernel, features: Features) -> None:
         raise UnsupportedError(f"kernel {kernel.name} needs whole subgroups of a known size")
 
 
-def _verify_block(kernel: Kernel, block: Block, visible: set[Instruction]) -> None:
+def _verify_block(
+    kernel: Kernel, block: Block, visible: set[Instruction], *, is_loop: bool = False
+) -> None:
     for instruction in block:
         problem = None
         if not visible.issuperset(instruction.operands):
             problem = "uses a value outside the block that defines it"
+        elif instruction.op is Op.BREAK and not is_loop:
+            problem = "stands in no loop"
         elif not _is_well_typed(instruction):
             types = ", ".join(str(operand.type) for operand in instruction.operands)
             problem = f"cannot take ({types}) to {instruction.type}"
         if problem:
-            raise CompileError(f"{instruction.op.name} {problem}, in\n{format_kernel(kernel)}")
+            where = instruction.place or format_kernel(kernel)
+            raise CompileError(f"{instruction.op.name} {problem}, in\n{where}")
         inner = {instruction} if instruction.op is Op.FOR else set()
         for nested in instruction.blocks:
-            _verify_block(kernel, nested, visible | inner)
+            _verify_block(kernel, nested, visible | inner, is_loop=instruction.op is not Op.IF)
         if instruction.op is not Op.FOR:
             visible.add(instruction)
 
@@ -120,7 +125,20 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return same(condition, BOOL) and len(instruction.blocks) == 2
         case Op.FOR, [_, _, _]:
             return _is_scalar(result, "iu") and _all(result, *types)
-        case Op.SHUFFLE_XOR, [value, bits]:
+        case Op.LOOP, []:
+            return len(instruction.blocks) == 1
+        case Op.BREAK, [condition]:
+            return same(condition, BOOL)
+        case Op.ATOMIC, [Memory(element) as memory, index, *values]:
+            name, is_buffer = instruction.attribute, operands[0].op is Op.BUFFER
+            fits = same(element, result) or (is_buffer and _is_scalar(result, "u"))
+            return (
+                (name in ATOMICS and len(values) == 1 + (name == "compare"))
+                and (_is_scalar(result, "iuf" if name == "add" else "iu") and _all(result, *values))
+                and (fits and _can_access(operands[0], index, element))
+                and bytes_of(memory.element) == bytes_of(instruction.result) >= 4
+            )
+        case Op.SHUFFLE | Op.SHUFFLE_XOR, [value, bits]:
             return _is_scalar(value) and same(result, value) and same(bits, UINT32)
         case Op.BUFFER, []:
             return isinstance(result, Memory) and _is_scalar(result.element, "iuf")

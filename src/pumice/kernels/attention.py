@@ -12,13 +12,12 @@ from functools import cached_property, partial, reduce
 from operator import add
 from typing import Literal, NamedTuple
 
-from pumice import lang as pl
 from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
 from pumice.core.dtypes import FLOAT16, FLOAT32
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels import staging, tilings
+from pumice.kernels import tilings
 from pumice.kernels.blocks import Blocks, board_bytes, fitting
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
@@ -32,7 +31,8 @@ from pumice.kernels.template import (
     scratch_in,
     scratch_out,
 )
-from pumice.lang import maths, registers, subgroups
+from pumice.lang import bare as pl
+from pumice.lang import maths, registers, staging, subgroups
 from pumice.lang.exponentials import fast_exp
 from pumice.lang.frontend import rolled
 from pumice.lang.tiles import Method, Panel, Share, Slab, Sum, fill_with_zeros

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pumice.core.features import Features
-from pumice.kernels import staging, tilings
-from pumice.lang import registers, subgroups
+from pumice.kernels import tilings
+from pumice.lang import registers, staging, subgroups
 from pumice.lang.tiles import Method, Slab, Tiling
 
 _MOST_DEPTH = 128

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
 
-from pumice import lang as pl
 from pumice.core.dtypes import FLOAT16, FLOAT32
 from pumice.core.features import Features
-from pumice.kernels import staging, tilings
+from pumice.kernels import tilings
 from pumice.kernels.template import Launch, launch
+from pumice.lang import bare as pl
+from pumice.lang import staging
 from pumice.lang.frontend import rolled
 from pumice.lang.tiles import Method, Tiling
 from pumice.lang.value import Position, Value

@@ -11,7 +11,6 @@ from functools import cache, partial, reduce
 from math import prod
 from typing import NamedTuple
 
-from pumice import lang as pl
 from pumice.core.algebra import Term, ceil_divide
 from pumice.core.dtypes import DType
 from pumice.core.features import Features
@@ -20,6 +19,7 @@ from pumice.ir.types import Vector
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import Launch, Option, launch, scratch_in, scratch_out
+from pumice.lang import bare as pl
 from pumice.lang import maths
 from pumice.lang.memory import pack, unpack
 from pumice.lang.value import Number, Value

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 
-from pumice import lang as pl
+from pumice.lang import bare as pl
 from pumice.lang import exponentials, logarithms, maths, powers, random, special, trigonometry
 from pumice.lang.value import Value
 

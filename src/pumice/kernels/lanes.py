@@ -7,13 +7,13 @@ from functools import partial, reduce
 
 import numpy as np
 
-from pumice import lang as pl
 from pumice.core import algebra, dtypes, variates
 from pumice.core.algebra import Atom, Index, Monomial, Quotient, Symbol, Term
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32
 from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels import formula as f
 from pumice.kernels.functions import FUNCTIONS
+from pumice.lang import bare as pl
 from pumice.lang.memory import reinterpreted, rounded
 from pumice.lang.random import KERNEL
 from pumice.lang.value import Condition, Position, Value

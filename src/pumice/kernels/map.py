@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from pumice import lang as pl
 from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
 from pumice.core.features import Features
@@ -11,6 +10,7 @@ from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Read, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import Launch, Option, is_ragged, launch
+from pumice.lang import bare as pl
 from pumice.lang.value import Value
 
 _LINE, _ELEMENT = 1, 2

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from pumice import lang as pl
 from pumice.core.algebra import Term, ceil_divide
 from pumice.core.dtypes import DType
 from pumice.core.features import Features
@@ -11,6 +10,7 @@ from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels.formula import Formula, Read
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import Launch, is_ragged, launch, scratch_in, scratch_out
+from pumice.lang import bare as pl
 from pumice.lang.tiles import Panel, Slab
 from pumice.lang.value import Position, Value
 

@@ -4,13 +4,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from pumice import lang as pl
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
 from pumice.core.dtypes import FLOAT16, DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels import staging, tilings
+from pumice.kernels import tilings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.operands import BATCH, COLUMN, DEPTH, ROW, Operand
@@ -24,6 +23,8 @@ from pumice.kernels.template import (
     scratch_out,
 )
 from pumice.kernels.tilings import Choice
+from pumice.lang import bare as pl
+from pumice.lang import staging
 from pumice.lang.frontend import rolled
 from pumice.lang.subgroups import SubgroupSum
 from pumice.lang.tiles import Method, Panel, Tiling

@@ -4,12 +4,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pumice import lang as pl
 from pumice.core.features import Features
 from pumice.kernels.formula import Result, needs
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.map import Map
 from pumice.kernels.template import Launch
+from pumice.lang import bare as pl
 from pumice.lang.frontend import rolled
 from pumice.lang.value import Value
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 
-from pumice import lang as pl
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
 from pumice.core.features import Features
@@ -27,6 +26,7 @@ from pumice.kernels.template import (
     scratch_out,
 )
 from pumice.kernels.totals import CompensatedSum, Fold, Total
+from pumice.lang import bare as pl
 from pumice.lang.frontend import inner, rolled
 from pumice.lang.value import Position, Value
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from itertools import accumulate
 
-from pumice import lang as pl
 from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
 from pumice.core.dtypes import UINT32
@@ -22,6 +21,7 @@ from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.rows import ELEMENT, ROW, Teams
 from pumice.kernels.template import PARTS, Launch, Option, launch, scratch_in, scratch_out
 from pumice.kernels.totals import Fold
+from pumice.lang import bare as pl
 from pumice.lang.threads import Item
 from pumice.lang.value import Position, Value
 

@@ -8,7 +8,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from pumice import lang as pl
 from pumice.core import algebra, dtypes
 from pumice.core.algebra import Term, ceil_divide
 from pumice.core.dtypes import INT32, UINT32, UINT64, DType
@@ -18,6 +17,7 @@ from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.rows import ELEMENT, ROW
 from pumice.kernels.template import PARTS, PASS, Launch, Option, launch, scratch_in, scratch_out
+from pumice.lang import bare as pl
 from pumice.lang import maths
 from pumice.lang.value import Position, Value
 

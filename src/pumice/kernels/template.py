@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from pumice import lang as pl
 from pumice.core import algebra
 from pumice.core.algebra import Term
 from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula
+from pumice.lang import bare as pl
 from pumice.lang.value import Value
 
 PARTS_NAME = "parts"
@@ -82,12 +82,17 @@ class Template(Protocol):
 
 
 def launch(
-    name: str, threads: int, groups: Term, device: Features, body: Callable[[Value], None]
+    name: str,
+    threads: int,
+    groups: Term,
+    device: Features,
+    body: Callable[[Value], None],
+    **how: Any,
 ) -> Launch:
-    """Trace `body`, which is given the number of its workgroup."""
+    """Trace `body`, which is given the number of its workgroup. `how` goes to `trace`."""
     most = groups if isinstance(groups, int) else 2**31 - 1
     spare = groups if most > device.max_groups else None
-    return Launch(pl.trace(name, threads, device, lambda: _enter(body, spare)), groups)
+    return Launch(pl.trace(name, threads, device, lambda: _enter(body, spare), **how), groups)
 
 
 @pl.function

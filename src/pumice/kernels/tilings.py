@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pumice.core.features import Features, MatrixShape
-from pumice.kernels.staging import shared_bytes
 from pumice.lang import subgroups
+from pumice.lang.staging import shared_bytes
 from pumice.lang.tiles import Method, Tiling
 
 

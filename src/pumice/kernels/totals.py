@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from operator import mul
 
-from pumice import lang as pl
 from pumice.core.dtypes import DType
 from pumice.kernels.formula import Call, Formula
 from pumice.kernels.functions import FUNCTIONS
 from pumice.kernels.lanes import Lanes
+from pumice.lang import bare as pl
 from pumice.lang.maths import isnan
 from pumice.lang.value import Value
 

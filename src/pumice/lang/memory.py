@@ -76,17 +76,19 @@ def word(position: Position) -> Instruction:
     return constant(position, UINT32).instruction
 
 
-def _address(position: Position) -> Instruction:
+def address(position: Position) -> Instruction:
     """A driver takes an index of 32 bits as signed, and may scale it to bytes in as few."""
     return constant(position, UINT32).cast(UINT64 if features().far else UINT32).instruction
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """A flat buffer that a kernel either reads or writes. Values have its working dtype."""
+    """A flat buffer. Values have its working dtype."""
 
     buffer: Instruction
     dtype: DType
+    changes: bool = False
+    """Whether the kernel reads it between writes. Otherwise it either reads or writes."""
 
     def load(self, index: Position, width: int = 1, mask: Condition = True) -> list[Value]:
         """The `index`-th run of `width` elements. Where `mask` is false: zeros, and any index."""
@@ -95,12 +97,13 @@ class Tensor:
         if masks and width == 1:  # of many loads under branches, each waits for the last
             return [select(mask, self.load(select(mask, index, 0))[0], 0)]
         type_ = vector(dtype_of(self.buffer.result), width)
-        loaded = Value(builder().pure(Op.LOAD, type_, self.buffer, _address(index), *masks))
+        make = builder().emit if self.changes else builder().pure
+        loaded = Value(make(Op.LOAD, type_, self.buffer, address(index), *masks))
         return [_from_storage(lane, self.dtype) for lane in unpack(loaded)]
 
     def store(self, index: Position, lanes: Sequence[Value]) -> None:
         value = pack([_to_storage(lane, self.dtype) for lane in lanes])
-        builder().emit(Op.STORE, None, self.buffer, _address(index), value.instruction)
+        builder().emit(Op.STORE, None, self.buffer, address(index), value.instruction)
 
 
 def tensor(key: Hashable, dtype: DType) -> Tensor:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
+from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.ir.builder import Builder
 from pumice.ir.kernel import Instruction, Kernel
@@ -19,10 +21,19 @@ class Traced:
     scalars: tuple[Hashable, ...]
 
 
+class WiderError(Exception):
+    """A variable has met a value that needs a wider dtype, so the kernel is traced again."""
+
+
 @dataclass
 class Trace:
     builder: Builder
     features: Features
+    scopes: dict[Callable[..., Any], dict[str, Any]]
+    """The names around each function, as they were when it was first traced."""
+    widened: dict[int, DType]
+    """By the numbers of the variables."""
+    variables: int = 0
     buffers: dict[Hashable, Instruction] = field(default_factory=dict)
     scalars: dict[Hashable, Instruction] = field(default_factory=dict)
 
@@ -30,13 +41,26 @@ class Trace:
 active: ContextVar[Trace] = ContextVar("trace")
 
 
-def trace(name: str, threads: int, device: Features, body: Callable[[], None]) -> Traced:
-    state = Trace(Builder(name, threads), device)
-    token = active.set(state)
-    try:
-        body()
-    finally:
-        active.reset(token)
+def trace(
+    name: str,
+    threads: int,
+    device: Features,
+    body: Callable[[], None],
+    *,
+    is_strict: bool = True,
+    scopes: dict[Callable[..., Any], dict[str, Any]] | None = None,
+) -> Traced:
+    scopes, widened = {} if scopes is None else scopes, dict[int, DType]()
+    while True:
+        state = Trace(Builder(name, threads, is_strict=is_strict), device, scopes, widened)
+        token = active.set(state)
+        try:
+            body()
+            break
+        except WiderError:
+            continue
+        finally:
+            active.reset(token)
     kernel = state.builder.finish()
     verify(kernel, device)
     return Traced(kernel, tuple(state.buffers), tuple(state.scalars))

@@ -19,10 +19,11 @@ from pumice.core.dtypes import DType
 from pumice.core.errors import InputError, UnsupportedError
 from pumice.core.sizes import Sym
 from pumice.graph.host import host_array
-from pumice.graph.value import Value, constant
+from pumice.graph.value import Value, constant, full
 from pumice.onnx import registry, translate
 from pumice.onnx.graphs import Reader
 from pumice.onnx.tensors import WeightFiles, dtype_of
+from pumice.ops.launching import GraphTensor
 from pumice.ops.random import Stream
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,14 +64,11 @@ def _floor_divide(a: Any, b: Any) -> Any:
     return node("Where", rest == node("Mod", a, b), whole, whole - 1)
 
 
-class Tensor:
+class Tensor(GraphTensor):
     """What an added operator computes with. It has no elements: it describes work to compile."""
 
-    __slots__ = ("_value",)
+    __slots__ = ()
     __array_ufunc__ = None  # so that `array * tensor` comes here
-
-    def __init__(self, value: Value) -> None:
-        self._value = value
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -193,6 +191,14 @@ def node(
     stream = call.stream.branch(next(call.nodes)) if graph.is_random else None
     tensors = tuple(map(_tensor, translate.run(graph, results, given, stream)))
     return tensors if outputs > 1 else tensors[0]
+
+
+def empty(shape: Sequence[Any], dtype: Any) -> Tensor:
+    """A tensor for a `pumice.kernel` to fill, inside a function that `operator` decorates."""
+    if np.dtype(dtype) not in dtypes.ALL or any(size < 0 for size in shape):
+        raise InputError(f"there is no tensor of {np.dtype(dtype)} with shape {tuple(shape)}")
+    sizes = tuple(size if isinstance(size, Sym) else int(size) for size in shape)
+    return Tensor(full(sizes, 0, np.dtype(dtype)), is_unset=True)
 
 
 def _schema(name: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:

@@ -9,11 +9,17 @@ from enum import IntEnum, auto
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pumice.core.dtypes import NDArray
+from pumice.core.errors import OutOfMemoryError
 from pumice.core.features import Features
+from pumice.core.text import format_bytes
 from pumice.ir.kernel import Kernel, Signature
 
 Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "software", "cpu"]
 
+FORKED = (
+    "a GPU cannot be used in a process that was forked after Pumice first looked for one; "
+    'start workers with multiprocessing\'s "spawn" method'
+)
 LEAST_PULLED = 4 << 20
 """The bytes from which `pull` repays its calls to the driver."""
 
@@ -27,7 +33,7 @@ class DeviceInfo:
     name: str
     kind: Kind
     memory: int | None
-    """In bytes. `cpu` has no limit of its own."""
+    """In bytes. `cpu` has no limit of its own, and WebGPU does not tell."""
     features: frozenset[str]
     """The optional dtypes, and the kinds of cooperative matrix, that it has."""
     driver: str
@@ -147,3 +153,34 @@ class Device(Protocol):
         """Run them once. The first start while later ones are still being made."""
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch: ...
+
+
+class Survey(Protocol):
+    @property
+    def devices(self) -> Sequence[DeviceInfo]: ...
+
+    @property
+    def problems(self) -> Sequence[str]: ...
+
+
+class BackEnd(Protocol):
+    """A folder beside this file."""
+
+    def survey(self) -> Survey: ...
+
+    def open_device(self, name: str) -> Device: ...
+
+
+def require_room(device: Device, size: int) -> None:
+    if size > device.features.max_allocation:
+        raise OutOfMemoryError(
+            f"{device.info.id} cannot allocate {format_bytes(size)} at once: "
+            f"its limit is {format_bytes(device.features.max_allocation)}"
+        )
+
+
+def labels(features: Features) -> frozenset[str]:
+    """For `DeviceInfo.features`."""
+    found = {str(d) for d in features.dtypes if d.kind not in "ub" and d.itemsize != 4}
+    found |= {"subgroup matrices"} if features.subgroup_matrix else set()
+    return frozenset(found | ({"bfloat16 matrices"} if features.matrix_pieces else set()))

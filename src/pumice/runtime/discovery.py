@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from pumice.core.errors import Error, NoGpuWarning, UnknownDeviceError
-from pumice.runtime import vulkan, workers
-from pumice.runtime.device import Device, DeviceInfo
+from pumice.runtime import vulkan, webgpu, workers
+from pumice.runtime.device import BackEnd, Device, DeviceInfo
 
 CPU = DeviceInfo(
     id="cpu",
@@ -23,23 +23,30 @@ CPU = DeviceInfo(
     driver=f"NumPy {np.__version__}",
 )
 _AUTOMATIC = ("discrete", "integrated", "virtual")  # a software driver is slower than `cpu`
+_BACK_ENDS: dict[str, BackEnd] = {"vulkan": vulkan, "webgpu": webgpu}  # the fastest first
 _first_warning = threading.Lock()
 
 
 def devices() -> list[DeviceInfo]:
     """Every device that Pumice can use. `cpu` is always there, and last."""
-    return [*vulkan.survey().devices, CPU]
+    return [
+        *(device for back_end in _BACK_ENDS.values() for device in back_end.survey().devices),
+        CPU,
+    ]
 
 
 def best_gpu() -> DeviceInfo | None:
-    gpus = [device for device in devices() if device.kind in _AUTOMATIC]
-    return min(gpus, key=lambda d: (_AUTOMATIC.index(d.kind), -(d.memory or 0)), default=None)
+    """Of the first back end that has a GPU. The later ones are not started."""
+    for back_end in _BACK_ENDS.values():
+        if gpus := [device for device in back_end.survey().devices if device.kind in _AUTOMATIC]:
+            return min(gpus, key=lambda d: (_AUTOMATIC.index(d.kind), -(d.memory or 0)))
+    return None
 
 
 def problems() -> list[str]:
     """Why a GPU may be missing from `devices()`, each with what to do about it."""
-    survey = vulkan.survey()
-    return [*survey.problems, *([] if best_gpu() else vulkan.explain_absence(survey))]
+    found = [problem for back_end in _BACK_ENDS.values() for problem in back_end.survey().problems]
+    return found + ([] if best_gpu() else vulkan.explain_absence(vulkan.survey()))
 
 
 def resolve(name: str, *, warn: bool = False) -> DeviceInfo:
@@ -55,7 +62,8 @@ def resolve(name: str, *, warn: bool = False) -> DeviceInfo:
             message = "Pumice found no GPU, and runs on the CPU. `pumice devices` says why."
             warnings.warn(message, NoGpuWarning, stacklevel=3)
         return gpu or CPU
-    for device in devices():
+    back_end = _BACK_ENDS.get(name.partition(":")[0])
+    for device in back_end.survey().devices if back_end else ():
         if device.id == name:
             return device
     known = ", ".join(repr(device.id) for device in devices())
@@ -80,4 +88,4 @@ def opening(name: str) -> Iterator[None]:
 
 def open_device(info: DeviceInfo) -> Device | None:
     """None for `cpu`, which needs no runtime."""
-    return None if info is CPU else vulkan.open_device(info.id)
+    return None if info is CPU else _BACK_ENDS[info.id.partition(":")[0]].open_device(info.id)

@@ -40,8 +40,13 @@ def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
 
 
 def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
-    """It holds zeros, which cost no more."""
-    return zeros(shape, dtype, device=device)
+    """It holds zeros, unless a kernel gets it as an output: that need not start from them."""
+    fill = asarray(0, FLOAT64 if dtype is None else dtype, device=device)
+    return record(_full, fill, shape_of("empty", shape), name="empty")
+
+
+def is_unset(x: Array) -> bool:
+    return x.node.op is not None and x.node.op.name == "empty"
 
 
 def full_like(
@@ -68,7 +73,9 @@ def ones_like(
 def empty_like(
     x: ArrayLike, /, dtype: Any = None, *, shape: Any = None, device: Any = None
 ) -> Array:
-    return full_like(x, 0, dtype, shape=shape, device=device)
+    x = asarray(x)
+    dtype = x.dtype if dtype is None else dtype
+    return empty(x.shape if shape is None else shape, dtype, device=device or x.device)
 
 
 def _arange(length: Size, *, dtype: DType) -> Value:

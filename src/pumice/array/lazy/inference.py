@@ -22,6 +22,7 @@ _QUICK = {
 }
 # NumPy's time for an element, in additions.
 _SLOW, _INDEXED, _DRAWN, _SORTED, _MULTIPLY_ADD = 5, 10, 100, 10, 1 / 16
+_INTERPRETED = 10_000  # for a group of a user's kernel
 _LIGHT = p.View | p.Elementwise | p.Cast | p.Bitcast | p.Iota | p.Sizes | p.Input | p.Random
 
 
@@ -72,6 +73,8 @@ def _work(value: Value) -> float:
             return count * _SORTED * math.log2(value.shape[axis])
         case p.Fourier():
             return count * math.log2(value.shape[-2])
+        case p.Launch(_, groups):
+            return _INTERPRETED * (1000 + int(sizes.product(groups)))
         case Repeat(turns, _, results):
             return int(turns) * sum(map(_work, nodes(results)))
     return count

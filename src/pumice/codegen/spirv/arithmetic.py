@@ -53,7 +53,9 @@ def opcode_for(op: Op, dtype: DType) -> Opcode:
     return next(opcode for kinds, opcode in _OPCODES[op].items() if dtype.kind in kinds)
 
 
-def compute(function: Function, instruction: Instruction, operands: list[int], glsl: int) -> int:
+def compute(
+    function: Function, instruction: Instruction, operands: list[int], glsl: int, is_strict: bool
+) -> int:
     module = function.module
     result = module.type(instruction.result)
     source = instruction.operands[0].result
@@ -80,7 +82,7 @@ def compute(function: Function, instruction: Instruction, operands: list[int], g
         case op:
             opcode = opcode_for(op, dtype_of(source))
     value = function.make(opcode, result, *operands)
-    if opcode in _CONTRACTIBLE:
+    if is_strict and opcode in _CONTRACTIBLE:
         module.decorate(value, Decoration.NoContraction)
     return value
 

@@ -21,6 +21,21 @@ from pumice.core.features import Features
 from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op
 from pumice.ir.types import Element, Matrix, Memory, Scope, bytes_of, dtype_of
 
+_SHUFFLES = {
+    Op.SHUFFLE: Opcode.GroupNonUniformShuffle,
+    Op.SHUFFLE_XOR: Opcode.GroupNonUniformShuffleXor,
+}
+_ATOMICS = {  # by the kinds of dtype that each one takes
+    "add": {"iu": Opcode.AtomicIAdd, "f": Opcode.AtomicFAddEXT},
+    "minimum": {"i": Opcode.AtomicSMin, "u": Opcode.AtomicUMin},
+    "maximum": {"i": Opcode.AtomicSMax, "u": Opcode.AtomicUMax},
+    "and": {"iu": Opcode.AtomicAnd},
+    "or": {"iu": Opcode.AtomicOr},
+    "xor": {"iu": Opcode.AtomicXor},
+    "exchange": {"iu": Opcode.AtomicExchange},
+    "compare": {"iu": Opcode.AtomicCompareExchange},
+}
+
 
 def emit(kernel: Kernel, features: Features) -> bytes:
     """The SPIR-V module of a verified kernel. Its entry point is `main`."""
@@ -44,7 +59,8 @@ def emit(kernel: Kernel, features: Features) -> bytes:
     state(Opcode.MemoryModel, Addressing.PhysicalStorageBuffer64, model)
     state(Opcode.EntryPoint, ExecutionModel.GLCompute, main.id, *text("main"), *module.variables)
     state(Opcode.ExecutionMode, main.id, ExecutionMode.LocalSize, kernel.threads, 1, 1)
-    for size in sorted(dtype.itemsize for dtype in kernel.dtypes & features.strict_floats):
+    strict = kernel.dtypes & features.strict_floats if kernel.is_strict else ()
+    for size in sorted(dtype.itemsize for dtype in strict):
         module.require(Capability.SignedZeroInfNanPreserve)
         state(Opcode.ExecutionMode, main.id, ExecutionMode.SignedZeroInfNanPreserve, 8 * size)
     if FLOAT16 in kernel.dtypes and features.rounds_halves:
@@ -59,6 +75,8 @@ class _Emitter:
         self.kernel, self.interface, self.function, self.glsl = kernel, interface, function, glsl
         self.module = function.module
         self.ids: dict[Instruction, int] = {}
+        self.ends: list[int] = []
+        """The label after each loop around."""
 
     def block(self, block: Block) -> None:
         for instruction in block:
@@ -86,20 +104,30 @@ class _Emitter:
                 self._branch(instruction, *operands)
             case Op.FOR:
                 self._loop(instruction, *operands)
+            case Op.LOOP:
+                self._forever(instruction)
+            case Op.BREAK:
+                onwards = module.new_id()
+                function.do(Opcode.BranchConditional, operands[0], self.ends[-1], onwards)
+                function.begin(onwards)
+            case Op.ATOMIC:
+                return self._atomic(instruction, *operands[1:])
             case Op.BARRIER:
                 scope = module.number(SCOPES[instruction.attribute])
                 semantics = module.number(Semantics.AcquireRelease | Semantics.WorkgroupMemory)
                 function.do(Opcode.ControlBarrier, scope, scope, semantics)
-            case Op.SHUFFLE_XOR:
+            case Op.SHUFFLE | Op.SHUFFLE_XOR as op:
                 module.require(Capability.GroupNonUniformShuffle)
                 scope = module.number(SCOPES[Scope.SUBGROUP])
-                return self._make(Opcode.GroupNonUniformShuffleXor, instruction, scope, *operands)
+                return self._make(_SHUFFLES[op], instruction, scope, *operands)
             case Op.MATRIX_LOAD | Op.MATRIX_STORE:
                 return self._shared_matrix(instruction, *operands[1:])
             case Op.MATRIX_PRODUCT:
                 return self._make(Opcode.CooperativeMatrixMulAddKHR, instruction, *operands)
             case _:
-                return arithmetic.compute(function, instruction, operands, self.glsl)
+                return arithmetic.compute(
+                    function, instruction, operands, self.glsl, self.kernel.is_strict
+                )
         return None
 
     def _make(self, opcode: Opcode, instruction: Instruction, *operands: int) -> int:
@@ -173,6 +201,18 @@ class _Emitter:
         zero = self.module.null(instruction.result)
         return self._make(Opcode.Phi, instruction, value, inside, zero, before)
 
+    def _atomic(self, instruction: Instruction, index: int, *values: int) -> int:
+        module, memory, dtype = self.module, instruction.operands[0], dtype_of(instruction.result)
+        if dtype.kind == "f":
+            module.require(Capability.AtomicFloat32AddEXT, "SPV_EXT_shader_atomic_float_add")
+        elif dtype.itemsize == 8:
+            module.require(Capability.Int64Atomics)
+        scope = module.number(ScopeId.Device if memory.op is Op.BUFFER else ScopeId.Workgroup)
+        opcodes, relaxed = _ATOMICS[instruction.attribute], [module.number(0)] * len(values)
+        opcode = next(opcode for kinds, opcode in opcodes.items() if dtype.kind in kinds)
+        pointer = self._pointer(memory, index, instruction)
+        return self._make(opcode, instruction, pointer, scope, *relaxed, *values)
+
     # Control flow
 
     def _branch(self, instruction: Instruction, condition: int) -> None:
@@ -201,12 +241,29 @@ class _Emitter:
         function.do(Opcode.BranchConditional, running, body, after)
         function.begin(body)
         self.ids[instruction] = counter
-        self.block(instruction.blocks[0])
-        function.do(Opcode.Branch, advance)
-        function.begin(advance)
+        self._loop_body(instruction, advance, after)
         function.do(Opcode.IAdd, module.type(instruction.result), following, counter, step)
         function.do(Opcode.Branch, header)
         function.begin(after)
+
+    def _forever(self, instruction: Instruction) -> None:
+        function = self.function
+        header, body, advance, after = (self.module.new_id() for _ in range(4))
+        function.do(Opcode.Branch, header)
+        function.begin(header)
+        function.do(Opcode.LoopMerge, after, advance, 0)
+        function.do(Opcode.Branch, body)
+        function.begin(body)
+        self._loop_body(instruction, advance, after)
+        function.do(Opcode.Branch, header)
+        function.begin(after)
+
+    def _loop_body(self, instruction: Instruction, advance: int, after: int) -> None:
+        self.ends.append(after)
+        self.block(instruction.blocks[0])
+        self.ends.pop()
+        self.function.do(Opcode.Branch, advance)
+        self.function.begin(advance)
 
     # Cooperative matrices
 

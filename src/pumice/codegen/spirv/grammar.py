@@ -79,6 +79,16 @@ class Opcode(IntEnum):
     BitwiseAnd = 199
     Not = 200
     ControlBarrier = 224
+    AtomicExchange = 229
+    AtomicCompareExchange = 230
+    AtomicIAdd = 234
+    AtomicSMin = 236
+    AtomicUMin = 237
+    AtomicSMax = 238
+    AtomicUMax = 239
+    AtomicAnd = 240
+    AtomicOr = 241
+    AtomicXor = 242
     Phi = 245
     LoopMerge = 246
     SelectionMerge = 247
@@ -86,11 +96,13 @@ class Opcode(IntEnum):
     Branch = 249
     BranchConditional = 250
     Return = 253
+    GroupNonUniformShuffle = 345
     GroupNonUniformShuffleXor = 346
     TypeCooperativeMatrixKHR = 4456
     CooperativeMatrixLoadKHR = 4457
     CooperativeMatrixStoreKHR = 4458
     CooperativeMatrixMulAddKHR = 4459
+    AtomicFAddEXT = 6035
 
 
 class Glsl(IntEnum):
@@ -119,6 +131,7 @@ class Capability(IntEnum):
     Float16 = 9
     Float64 = 10
     Int64 = 11
+    Int64Atomics = 12
     Int16 = 22
     Int8 = 39
     GroupNonUniform = 61
@@ -132,6 +145,7 @@ class Capability(IntEnum):
     VulkanMemoryModel = 5345
     PhysicalStorageBufferAddresses = 5347
     CooperativeMatrixKHR = 6022
+    AtomicFloat32AddEXT = 6033
 
 
 class Decoration(IntEnum):
@@ -182,6 +196,7 @@ class MemoryModel(IntEnum):
 
 
 class ScopeId(IntEnum):
+    Device = 1
     Workgroup = 2
     Subgroup = 3
 

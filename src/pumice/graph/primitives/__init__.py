@@ -16,6 +16,7 @@ from pumice.graph.primitives.combining import (
     Zeros,
 )
 from pumice.graph.primitives.elementwise import Bitcast, Cast, Elementwise
+from pumice.graph.primitives.launch import Launch, Result
 from pumice.graph.primitives.random import Random
 from pumice.graph.primitives.sources import Constant, Input, Iota, Sizes
 from pumice.graph.primitives.views import (
@@ -48,6 +49,7 @@ __all__ = [
     "Input",
     "Iota",
     "Keep",
+    "Launch",
     "Matmul",
     "Pad",
     "Permute",
@@ -56,6 +58,7 @@ __all__ = [
     "Reduce",
     "Reshape",
     "Resolve",
+    "Result",
     "Scan",
     "Scatter",
     "Sizes",

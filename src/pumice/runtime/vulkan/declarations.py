@@ -88,6 +88,7 @@ STRUCTURE_TYPES = {
     "VkPhysicalDeviceExternalMemoryHostPropertiesEXT": 1000178002,
     "VkPhysicalDeviceFeatures2": 1000059000,
     "VkPhysicalDeviceProperties2": 1000059001,
+    "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT": 1000260000,
     "VkPhysicalDeviceShaderBfloat16FeaturesKHR": 1000141000,
     "VkPhysicalDeviceShaderCoreProperties2AMD": 1000227000,
     "VkPhysicalDeviceShaderIntegerDotProductProperties": 1000280001,

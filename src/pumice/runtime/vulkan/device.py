@@ -8,9 +8,7 @@ import numpy as np
 from pumice.codegen import spirv
 from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
-from pumice.core.errors import OutOfMemoryError
 from pumice.core.features import Features
-from pumice.core.text import format_bytes
 from pumice.ir.kernel import Kernel, Signature
 from pumice.runtime import workers
 from pumice.runtime.device import (
@@ -23,12 +21,14 @@ from pumice.runtime.device import (
     Recording,
     Region,
     Stopwatch,
+    require_room,
 )
+from pumice.runtime.submits import Parts, short_parts
 from pumice.runtime.vulkan.memory import Heap
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.pipelines import Pipelines
 from pumice.runtime.vulkan.queue import Queue
-from pumice.runtime.vulkan.recording import Recorder, VulkanRecording, stream
+from pumice.runtime.vulkan.recording import Recorder, Submit, stream
 from pumice.runtime.vulkan.stopwatch import VulkanStopwatch
 
 _STAGING_BYTES = 4 << 20  # several threads may upload, and still share one slab
@@ -50,11 +50,7 @@ class VulkanDevice:
 
     def allocate(self, size: int, place: Place) -> Buffer:
         self.require()
-        if size > self.features.max_allocation:
-            raise OutOfMemoryError(
-                f"{self.info.id} cannot allocate {format_bytes(size)} at once: "
-                f"its limit is {format_bytes(self.features.max_allocation)}"
-            )
+        require_room(self, size)
         return self._heaps[place].pool.allocate(size)
 
     def share(self, size: int) -> Buffer | None:
@@ -114,7 +110,8 @@ class VulkanDevice:
 
     def record(self, levels: Sequence[Level]) -> Recording:
         self.require()
-        return VulkanRecording(self._recorder, levels, self.features.multiprocessors)
+        parts = short_parts(levels, self.features.multiprocessors)
+        return Parts([Submit(self._recorder, part) for part in parts])
 
     def run(self, levels: Iterable[Level]) -> None:
         self.require()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pumice.core.errors import DeviceError, Error
-from pumice.runtime.device import DeviceInfo
+from pumice.runtime.device import FORKED, DeviceInfo
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import (
     NULL,
@@ -19,7 +19,6 @@ from pumice.runtime.vulkan.api import (
 )
 from pumice.runtime.vulkan.device import VulkanDevice
 from pumice.runtime.vulkan.physical import PhysicalDevice
-from pumice.runtime.vulkan.queue import FORKED
 
 _PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides MoltenVK
 

@@ -8,7 +8,7 @@ from typing import Any
 from pumice.core import dtypes
 from pumice.core.errors import UnsupportedError
 from pumice.core.features import Features, MatrixShape
-from pumice.runtime.device import DeviceInfo, Kind
+from pumice.runtime.device import DeviceInfo, Kind, labels
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Functions, Structures, text, version
 
@@ -17,6 +17,7 @@ _KINDS: dict[int, Kind] = {
     vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
     vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
 }
+_MEMORY_MODEL = {"vulkanMemoryModel", "vulkanMemoryModelDeviceScope"}  # atomics: both or neither
 _FEATURES = {  # each structure, its extension, and the members that we turn on where offered
     "VkPhysicalDeviceVulkan11Features": (None, ["storageBuffer16BitAccess"]),
     "VkPhysicalDeviceVulkan12Features": (
@@ -24,9 +25,11 @@ _FEATURES = {  # each structure, its extension, and the members that we turn on 
         [
             "bufferDeviceAddress",
             "storageBuffer8BitAccess",
+            "shaderBufferInt64Atomics",
+            "shaderSharedInt64Atomics",
             "shaderFloat16",
             "shaderInt8",
-            "vulkanMemoryModel",
+            *_MEMORY_MODEL,
         ],
     ),
     "VkPhysicalDeviceSubgroupSizeControlFeatures": (
@@ -36,6 +39,10 @@ _FEATURES = {  # each structure, its extension, and the members that we turn on 
     "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": (
         "VK_KHR_cooperative_matrix",
         ["cooperativeMatrix"],
+    ),
+    "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT": (
+        "VK_EXT_shader_atomic_float",
+        ["shaderBufferFloat32AtomicAdd"],
     ),
     "VkPhysicalDeviceShaderBfloat16FeaturesKHR": (
         "VK_KHR_shader_bfloat16",
@@ -104,7 +111,9 @@ class PhysicalDevice:
         kind = _KINDS.get(self.core.deviceType, "virtual")
         self.features = self._summarise(kind)
         driver = " ".join(text(self.properties[key]) for key in ("driverName", "driverInfo"))
-        self.info = DeviceInfo(name, title, kind, self._local_bytes(), self._labels(), driver)
+        self.info = DeviceInfo(
+            name, title, kind, self._local_bytes(), labels(self.features), driver
+        )
 
     @property
     def extensions(self) -> list[str]:
@@ -125,7 +134,8 @@ class PhysicalDevice:
         *chain, head = self.feature_chain(self._new, set())
         self.api.vkGetPhysicalDeviceFeatures2(self.handle, head)
         wanted = [*_CORE_FEATURES, *(name for _, names in _FEATURES.values() for name in names)]
-        return {name for name in wanted for s in (*chain, head.features) if getattr(s, name, 0)}
+        found = {name for name in wanted for s in (*chain, head.features) if getattr(s, name, 0)}
+        return found if found >= _MEMORY_MODEL else found - _MEMORY_MODEL
 
     def _ask_properties(self) -> dict[str, Any]:
         chain = [NULL]
@@ -166,6 +176,8 @@ class PhysicalDevice:
             rounds_halves=self._rounds_halves(),
             subgroup_size=subgroup,
             subgroup_matrix=matrix,
+            wide_atomics={"shaderBufferInt64Atomics", "shaderSharedInt64Atomics"} <= self.enabled,
+            float_atomics="shaderBufferFloat32AtomicAdd" in self.enabled,
             unrolls=kind != "software",
             matrix_pieces=dtypes.BFLOAT16 if has_pieces else None,
         )
@@ -217,12 +229,6 @@ class PhysicalDevice:
     def _local_bytes(self) -> int:
         heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
         return max(int(h.size) for h in heaps if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
-
-    def _labels(self) -> frozenset[str]:
-        features = self.features
-        labels = {str(d) for d in features.dtypes if d.kind not in "ub" and d.itemsize != 4}
-        labels |= {"subgroup matrices"} if features.subgroup_matrix else set()
-        return frozenset(labels | ({"bfloat16 matrices"} if features.matrix_pieces else set()))
 
 
 def _is_product(offer: Any, operand: int) -> bool:

@@ -10,14 +10,11 @@ from contextlib import suppress
 from typing import Any
 
 from pumice.core.errors import DeviceError
+from pumice.runtime.device import FORKED
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Functions, Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
 
-FORKED = (
-    "a GPU cannot be used in a process that was forked after Pumice first looked for one; "
-    'start workers with multiprocessing\'s "spawn" method'
-)
 _POLL_SECONDS = 0.002
 _LEAST_SLEEP = 500_000  # nanoseconds
 _FOREVER = 2**64 - 1

@@ -10,6 +10,7 @@ from typing import Any
 
 from pumice.core.counters import count
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Program
+from pumice.runtime.submits import short_parts
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, create
 from pumice.runtime.vulkan.pipelines import Pipeline
@@ -21,9 +22,7 @@ _READS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
 _DONE = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _ADDRESS = struct.Struct("Q")
-_WORK_OF_A_SUBMIT = 4 * 10**9  # for each multiprocessor: a fifth of a second on a slow one
 _STREAMED = 32  # levels in one submit
-_MOST_COMMANDS = 50_000
 
 
 class Recorder:
@@ -48,36 +47,6 @@ class Recorder:
             "VkCommandBufferAllocateInfo", commandPool=self.pool, commandBufferCount=1
         )
         return create(api.vkAllocateCommandBuffers, "VkCommandBuffer", device, info)
-
-
-def short_parts(levels: Sequence[Level], multiprocessors: int) -> Sequence[Sequence[Level]]:
-    """A display's driver resets the device when one submit takes about two seconds."""
-    most, work = _WORK_OF_A_SUBMIT * multiprocessors, 0
-    commands = [command for level in levels for command in level]
-    total = sum(command.work for command in commands if isinstance(command, Dispatch))
-    if total + len(commands) * (most // _MOST_COMMANDS) <= most:
-        return [levels]
-    parts: list[list[list[Dispatch | Copy]]] = [[]]
-    for level in levels:
-        parts[-1].append([])
-        for command in level:
-            cost = most // _MOST_COMMANDS + (command.work if isinstance(command, Dispatch) else 0)
-            if work and work + cost > most:
-                parts[-1] = [level for level in parts[-1] if level]
-                parts.append([[]])
-                work = 0
-            parts[-1][-1].append(command)
-            work += cost
-    return parts
-
-
-class VulkanRecording:
-    def __init__(self, recorder: Recorder, levels: Sequence[Level], multiprocessors: int) -> None:
-        self._submits = [Submit(recorder, part) for part in short_parts(levels, multiprocessors)]
-
-    def run(self) -> None:
-        for submit in self._submits:
-            submit.run()
 
 
 def stream(recorder: Recorder, levels: Iterable[Level], multiprocessors: int) -> None:

@@ -6,11 +6,12 @@ from itertools import pairwise
 
 from pumice.core.errors import UnsupportedError
 from pumice.runtime.device import Copy, Dispatch
+from pumice.runtime.submits import short_parts
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.queue import Queue
-from pumice.runtime.vulkan.recording import Recorder, Submit, short_parts
+from pumice.runtime.vulkan.recording import Recorder, Submit
 
 _READING = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
 

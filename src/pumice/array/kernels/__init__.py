@@ -1,0 +1,1 @@
+"""`pumice.kernel`: launches a function of the kernel language on arrays."""

@@ -1,0 +1,246 @@
+"""The `Kernel` class."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, overload
+
+import numpy as np
+
+from pumice import lang as pl
+from pumice import ops
+from pumice.array import views
+from pumice.array.conversion import WEAK, asarray, astype, number
+from pumice.array.functions.creation import is_unset
+from pumice.array.kernels import tuning
+from pumice.array.kernels.signatures import declarations, grid_of, group_of
+from pumice.array.lazy import offload
+from pumice.array.lazy.compiling import runner_of
+from pumice.array.lazy.tape import AUTO, common_device
+from pumice.array.ndarray import Array
+from pumice.array.recording import record_many
+from pumice.array.traces.varying import Varying
+from pumice.codegen.listing import adapted, listing
+from pumice.core import dtypes
+from pumice.core.dtypes import FLOAT32, FLOAT64, DType
+from pumice.core.errors import ArgumentError, InputError, UnsupportedError
+from pumice.core.features import Features
+from pumice.core.sizes import Shape
+from pumice.ir.kernel import Kernel as Traced
+from pumice.kernels.users import INTERPRETER, Parameter, Role, UserKernel
+from pumice.ops.launching import GraphTensor, launch
+from pumice.runtime import discovery
+from pumice.runtime.device import DeviceInfo
+
+_MOST_VERSIONS = 1024
+_MOST_ELEMENTS = 2**31 - 1
+
+
+class Kernel:
+    """What `pumice.kernel` makes of a function."""
+
+    def __init__(self, python: Callable[..., None], *, checked: bool, relaxed: bool) -> None:
+        functools.update_wrapper(self, python)
+        self._name, self._function = python.__name__, pl.function(python)
+        self._signature, self._declared = inspect.signature(python), declarations(python)
+        self._options = {"is_checked": checked, "is_strict": not relaxed}
+        self._version = functools.lru_cache(_MOST_VERSIONS)(self._new_version)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentError(f"a kernel runs by `{self._name}.launch(..., threads=...)`")
+
+    def launch(
+        self, *args: Any, threads: Any = None, groups: Any = None, group: Any = None, **kwargs: Any
+    ) -> None:
+        """Record a run, which assigns to the outputs. It takes `threads` or `groups`.
+
+        Each is a count, or up to three. `threads` is rounded up to whole groups of `group` threads.
+        """
+        sizes, counts = grid_of(threads, groups, group)
+        given = self._bind(args, kwargs)
+        if any(isinstance(x, GraphTensor) for x in given.values()):
+            self._in_graph(given, sizes, counts)
+        else:
+            self._on_arrays(given, sizes, counts)
+
+    def source(self, target: str, /, *args: Any, group: Any = None, **kwargs: Any) -> str:
+        """The code for arguments like these, in "ir", "spirv", "wgsl", "cuda" or "hip"."""
+        given = self._bind(args, kwargs)
+        arrays = self._arrays(given)
+        version = self._version_for(given, arrays, group_of(group))
+        features = adapted(_features(_device_of(arrays.values())), target)
+        return listing(_traced(version, features), features, target)
+
+    def tune(
+        self, *args: Any, candidates: Iterable[Mapping[str, Any]], **kwargs: Any
+    ) -> dict[str, Any]:
+        """The fastest of `candidates`, each of which is more keywords for `launch`.
+
+        They must give the same results. Those that the device cannot run are left out. The outputs
+        do not change.
+        """
+
+        def run(candidate: Mapping[str, Any]) -> list[Array]:
+            keywords = {**kwargs, **candidate}
+            grid = grid_of(*(keywords.pop(key, None) for key in ("threads", "groups", "group")))
+            given = self._bind(args, keywords)
+            for name, x in self._arrays(given).items():
+                is_output = self._declared[name].role is Role.OUTPUT
+                given[name] = x.compute().copy() if is_output else x.compute()
+            self._on_arrays(given, *grid)
+            return [given[name] for name in self._with(Role.OUTPUT)]
+
+        return tuning.fastest(self._name, run, candidates)
+
+    def _with(self, *roles: Role | None) -> list[str]:
+        return [name for name, declared in self._declared.items() if declared.role in roles]
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self._name}: {error}") from None
+        bound.apply_defaults()
+        return bound.arguments
+
+    def _number_dtype(self, name: str, tensors: Iterable[Any]) -> DType:
+        is_wide = any(x.dtype == FLOAT64 for x in tensors)
+        return self._declared[name].dtype or (FLOAT64 if is_wide else FLOAT32)
+
+    def _require_number(self, name: str, x: Any, dtype: DType) -> None:
+        is_float = isinstance(x, float | Varying) or dtypes.is_float(getattr(x, "dtype", dtype))
+        if getattr(x, "shape", ()) or (is_float and not dtypes.is_float(dtype)):
+            raise ArgumentError(f"{self._name}: `{name}` takes one {dtype}")
+
+    def _arrays(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        arrays = {name: asarray(given[name]) for name in self._with(Role.INPUT, Role.OUTPUT)}
+        tensors = list(arrays.values())
+        for name in self._with(Role.NUMBER):
+            x, dtype = given[name], self._number_dtype(name, tensors)
+            x = x if type(x) in WEAK and type(x) is not complex else asarray(x)
+            self._require_number(name, 0.0 if type(x) is Varying else x, dtype)
+            arrays[name] = (
+                astype(x, dtype, copy=False) if type(x) is Array else Array(number(x, dtype))
+            )
+        return arrays
+
+    def _version_for(
+        self, given: Mapping[str, Any], tensors: Mapping[str, Any], group: tuple[int, ...]
+    ) -> UserKernel:
+        parameters, constants = [], []
+        for name, (role, _) in self._declared.items():
+            if role is None:
+                value = given[name].pinned() if type(given[name]) is Varying else given[name]
+                if not isinstance(value, Hashable):
+                    raise ArgumentError(f"{self._name}: `{name}` is a constant, and needs a hash")
+                constants.append((name, repr(value), value))  # 1, 1.0 and True are equal
+                continue
+            if (x := tensors[name]).dtype not in dtypes.ALL:
+                raise ArgumentError(f"{self._name}: `{name}` is {x.dtype}, which no kernel takes")
+            if np.prod(x.shape, dtype=object) > _MOST_ELEMENTS:
+                raise UnsupportedError(f"{self._name}: `{name}` has 2^31 elements or more")
+            parameters.append(Parameter(name, role, x.dtype, len(x.shape)))
+        return self._version(tuple(parameters), tuple(constants), group)
+
+    def _new_version(
+        self,
+        parameters: tuple[Parameter, ...],
+        constants: tuple[tuple[str, str, Any], ...],
+        group: tuple[int, ...],
+    ) -> UserKernel:
+        values = {name: value for name, _, value in constants}
+        return UserKernel(self._function, parameters, values, group, **self._options)
+
+    def _on_arrays(self, given: Mapping[str, Any], group: tuple[int, ...], groups: Shape) -> None:
+        arrays, names = self._arrays(given), self._with(Role.OUTPUT)
+        outputs = [arrays[name] for name in names]
+        for i, (name, x) in enumerate(zip(names, outputs, strict=True)):
+            if not isinstance(given[name], Array | np.ndarray):
+                raise ArgumentError(f"{self._name}: `{name}` is written to, and must be an array")
+            if any(views.is_same_place(x, other) for other in outputs[:i]):
+                raise InputError(f"{self._name}: `{name}` is the same array as another output")
+        version = self._version_for(given, arrays, group)
+        _check(version, _device_of(arrays.values()))
+        inputs = [arrays[name] for name in self._with(Role.INPUT, Role.NUMBER)]
+        unset = tuple(map(is_unset, outputs))
+        results = record_many(
+            launch, inputs, outputs, groups, kernel=version, unset=unset, name=self._name
+        )
+        for name, result in zip(names, results, strict=True):
+            if isinstance(given[name], np.ndarray):
+                given[name][...] = np.asarray(result)
+            else:
+                views.assign(given[name], result)
+
+    def _in_graph(self, given: Mapping[str, Any], group: tuple[int, ...], groups: Shape) -> None:
+        targets = [given[name] for name in self._with(Role.OUTPUT)]
+        if not all(isinstance(x, GraphTensor) for x in targets):
+            raise ArgumentError(f"{self._name}: in an operator, make outputs with `onnx.empty`")
+        values = {
+            name: x._value
+            if isinstance(x := given[name], GraphTensor)
+            else ops.constant(np.array(x))
+            for name in self._with(Role.INPUT, Role.OUTPUT)
+        }
+        tensors = list(values.values())
+        for name in self._with(Role.NUMBER):
+            x, dtype = given[name], self._number_dtype(name, tensors)
+            self._require_number(name, x, dtype)
+            values[name] = (
+                ops.cast(x._value, dtype) if isinstance(x, GraphTensor) else ops.constant(x, dtype)
+            )
+        version = self._version_for(given, values, group)
+        _check(version, discovery.CPU)
+        inputs = [values[name] for name in self._with(Role.INPUT, Role.NUMBER)]
+        olds, unset = zip(*((x._value, x._is_unset) for x in targets), strict=True)
+        results = launch(inputs, olds, groups, kernel=version, unset=unset)
+        for target, result in zip(targets, results, strict=True):
+            target._value, target._is_unset = result, False
+
+
+def _device_of(arrays: Iterable[Array]) -> DeviceInfo:
+    named = functools.reduce(
+        functools.partial(common_device, "a kernel"), (x.device for x in arrays)
+    )
+    return discovery.resolve(offload.label(None) if named == AUTO else named)
+
+
+def _features(device: DeviceInfo) -> Features:
+    opened = runner_of(device).device
+    return INTERPRETER if opened is None else opened.features
+
+
+def _traced(version: UserKernel, features: Features) -> Traced:
+    """In a real launch, the numbers of one dtype share a buffer."""
+    numbers = [x.dtype for x in version.parameters if x.role is Role.NUMBER]
+    roomy = replace(features, max_bindings=features.max_bindings + len(numbers) - len(set(numbers)))
+    return version.plain(is_checked=version.is_checked).build(roomy, "")[0].traced.kernel
+
+
+def _check(version: UserKernel, device: DeviceInfo) -> None:
+    """So that a mistake shows at the launch, not when its result is needed."""
+    if (features := _features(device)) not in version.fits:
+        try:
+            _traced(version, features)
+        except UnsupportedError as error:
+            raise type(error)(f"{version.name}, on {device.id}: {error}") from None
+        version.fits.add(features)
+
+
+@overload
+def kernel(function: Callable[..., None], /) -> Kernel: ...
+@overload
+def kernel(
+    *, checked: bool = True, relaxed: bool = False
+) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(function: Any = None, /, *, checked: bool = True, relaxed: bool = False) -> Any:
+    """Makes a GPU kernel of a function in the language of `pumice.lang`.
+
+    Without `checked`, an index out of bounds is undefined on a GPU. With `relaxed`, the driver may
+    reorder float arithmetic, and float32 takes the hardware's division, roots, `exp` and `log`.
+    """
+    make = functools.partial(Kernel, checked=checked, relaxed=relaxed)
+    return make if function is None else make(function)

@@ -1,0 +1,179 @@
+"""Walks a kernel and writes it as C++. What CUDA and HIP spell differently is in their preludes.
+
+Its parameters are its buffers and then its scalars. A float16 is held as its bits.
+"""
+
+import functools
+import math
+from importlib import resources
+
+import numpy as np
+
+from pumice.codegen.writer import SIGNS, Writer
+from pumice.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT32, UINT64, DType
+from pumice.core.features import Features
+from pumice.ir.kernel import Instruction, Kernel, Op
+from pumice.ir.types import Memory, Type, Vector, dtype_of
+
+ENTRY = "run"
+_CALLS = {
+    Op.FMA: "fused",
+    Op.CLAMP: "clamp",
+    Op.SQRT: "root",
+    Op.EXP2: "power_of_two",
+    Op.LOG2: "logarithm",
+    Op.FLOOR: "whole",
+    Op.MULTIPLY_HIGH: "multiply_high",
+    Op.THREAD: "thread",
+    Op.GROUP: "group",
+}
+_WRAPPING = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.SHIFT_LEFT)
+
+
+def emit(kernel: Kernel, features: Features) -> bytes:
+    return (_prelude("cuda.h") + _Emitter(kernel).function()).encode()
+
+
+def emit_hip(kernel: Kernel, features: Features) -> bytes:
+    return (_prelude("hip.h") + _Emitter(kernel).function()).encode()
+
+
+@functools.cache
+def _prelude(name: str) -> str:
+    own, types = (resources.files(__package__).joinpath(x).read_text() for x in (name, "types.h"))
+    return own.replace("// types\n", types)
+
+
+def _type(type_: Type) -> str:
+    if isinstance(type_, Vector):
+        return f"Lanes<{_type(type_.dtype)}, {type_.width}>"
+    dtype = dtype_of(type_)
+    return "bool" if dtype == BOOL else f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def _constant(value: float, dtype: DType) -> str:
+    if dtype == BOOL:
+        return "true" if value else "false"
+    if dtype.kind == "f" and dtype != FLOAT16 and math.isfinite(value):
+        return f"{value!r}{'f' * (dtype == FLOAT32)}"
+    bits = int(np.array(value, dtype).view(unsigned := np.dtype(f"u{dtype.itemsize}")))
+    if dtype.kind == "f":
+        return f"bits<{_type(dtype)}>({_type(unsigned)}({bits}ull))"
+    return f"{_type(dtype)}({bits}ull)" if value < 0 or value >= 2**31 else str(value)
+
+
+class _Emitter(Writer):
+    FOREVER = "for (;;)"
+
+    def function(self) -> str:
+        kernel = self.kernel
+        self.block(kernel.body)
+        parameters = [
+            f"{'const ' * (i not in kernel.signature.writes)}{_type(dtype)}* __restrict__ b{i}"
+            for i, dtype in enumerate(kernel.buffers)
+        ]
+        parameters += [f"{_type(dtype)} a{i}" for i, dtype in enumerate(kernel.scalars)]
+        head = f"KERNEL({kernel.threads}) void {ENTRY}({', '.join(parameters)})"
+        return "\n".join(["", head + " {", *self.lines, "}", ""])
+
+    def count(self, loop: Instruction) -> None:
+        (start, stop, step), i = map(self.name, loop.operands), self.new_name()
+        self.lanes[loop] = [i]
+        if loop.attribute is not None:
+            self.line("#pragma unroll" if loop.attribute else "#pragma unroll 1")
+        with self.braces(f"for ({_type(loop.result)} {i} = {start}; {i} < {stop}; {i} += {step})"):
+            self.block(loop.blocks[0])
+
+    def _whole(self, value: Instruction) -> str:
+        if isinstance(value.result, Vector):
+            return f"{_type(value.result)}{{{{{', '.join(self.lanes[value])}}}}}"
+        return self.name(value)
+
+    def _element(self, memory: Instruction, index: Instruction, type_: Type) -> str:
+        base = self.name(memory)
+        if memory.op is Op.BUFFER and _type(type_) != _type(memory.result):
+            is_read = memory.attribute not in self.kernel.signature.writes
+            base = f"(({'const ' * is_read}{_type(type_)}*){base})"
+        return f"{base}[{self.name(index)}]"
+
+    def instruction(self, instruction: Instruction) -> list[str]:
+        name, operands = self.new_name(), instruction.operands
+        match instruction.op:
+            case Op.BUFFER | Op.ARGUMENT as op:
+                return [f"{'b' if op is Op.BUFFER else 'a'}{instruction.attribute}"]
+            case Op.SHARED | Op.LOCAL as op:
+                memory = instruction.result
+                assert isinstance(memory, Memory)
+                where = "SHARED " * (op is Op.SHARED)
+                self.line(f"{where}{_type(memory.element)} {name}[{memory.length}];")
+                return [name]
+            case Op.STORE:
+                place = self._element(operands[0], operands[1], operands[2].result)
+                self.line(f"{place} = {self._whole(operands[2])};")
+                return []
+            case Op.BARRIER:
+                self.line("barrier();")
+                return []
+        type_ = instruction.result
+        self.line(f"const {_type(type_)} {name} = {self._expression(instruction)};")
+        if isinstance(type_, Vector):
+            return [f"{name}.at[{i}]" for i in range(type_.width)]
+        return [name]
+
+    def _expression(self, instruction: Instruction) -> str:
+        type_, name = instruction.result, _type(instruction.result)
+        match instruction.op, instruction.operands:
+            case Op.CONSTANT, _:
+                return _constant(instruction.attribute, dtype_of(type_))
+            case Op.LOAD, [memory, index]:
+                return self._element(memory, index, type_)
+            case Op.LOAD, [memory, index, mask]:
+                return f"{self.name(mask)} ? {self._element(memory, index, type_)} : {name}{{}}"
+            case Op.ATOMIC, [memory, index, *values]:
+                # CUDA has only unsigned forms of 64 bits, apart from the least and the greatest.
+                is_signed = instruction.attribute in ("minimum", "maximum")
+                own = name if is_signed or name != "i64" else "u64"
+                listed = ", ".join(f"{own}({self.name(value)})" for value in values)
+                place = f"({own}*)&{self._element(memory, index, type_)}"
+                return f"atomic_{instruction.attribute}({place}, {listed})"
+            case Op.BITCAST, [source]:
+                return f"bits<{name}>({self._whole(source)})"
+            case Op.CAST, [source]:
+                return _cast(self.name(source), dtype_of(source.result), dtype_of(type_))
+            case Op.SHUFFLE | Op.SHUFFLE_XOR as op, [x, lane]:
+                return (
+                    f"bits<{name}>({op.name.lower()}(bits<u32>({self.name(x)}), {self.name(lane)}))"
+                )
+        operands = [*map(self.name, instruction.operands)]
+        return self._arithmetic(instruction.op, dtype_of(type_), operands)
+
+    def _arithmetic(self, op: Op, dtype: DType, operands: list[str]) -> str:
+        wide = _type(UINT64 if dtype.itemsize == 8 else UINT32)  # signed overflow is undefined
+        is_strict = dtype.kind == "f" and self.kernel.is_strict
+        match op, operands:
+            case _ if op in _CALLS:
+                return f"{_CALLS[op]}({', '.join(operands)})"
+            case Op.SELECT, [condition, yes, no]:
+                return f"{condition} ? {yes} : {no}"
+            case Op.NOT, [x]:
+                return f"!{x}" if dtype == BOOL else f"~{x}"
+            case Op.NEGATE, [x]:
+                return f"-{x}" if dtype.kind == "f" else f"-{wide}({x})"
+            case Op.DIVIDE, [a, b] if dtype.kind == "f":
+                return f"divide({a}, {b})"
+            case Op.ADD | Op.SUBTRACT, [a, b] if is_strict:
+                return f"add({a}, {'-' * (op is Op.SUBTRACT)}{b})"
+            case Op.MULTIPLY, [a, b] if is_strict:
+                return f"multiply({a}, {b})"
+            case _, [a, b] if op in _WRAPPING and dtype.kind != "f" and _type(dtype) != wide:
+                return f"{wide}({a}) {SIGNS[op]} {wide}({b})"
+        return f" {SIGNS[op]} ".join(operands)
+
+
+def _cast(text: str, source: DType, dtype: DType) -> str:
+    if source == FLOAT16:
+        text = f"from_half({text})"
+    if dtype == FLOAT16:
+        return f"to_half(f32({text}))"
+    is_small = source.kind == "f" and dtype.kind != "f" and dtype.itemsize < 4
+    return f"{_type(dtype)}({f'i32({text})' if is_small else text})"

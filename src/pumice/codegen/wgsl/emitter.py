@@ -1,0 +1,273 @@
+"""Walks a kernel and writes its declarations, control flow and memory accesses.
+
+Binding 0 is the arguments, and the buffers follow. All are read-write, since wgpu takes one buffer
+twice only then. A binding has one type, so it is declared in the unit that its accesses allow.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pumice.codegen.wgsl import numbers
+from pumice.codegen.wgsl.numbers import ZERO, type_name
+from pumice.codegen.writer import Writer
+from pumice.core.dtypes import INT32, UINT32, DType
+from pumice.core.features import Features
+from pumice.ir.kernel import Instruction, Kernel, Op, Signature, walk
+from pumice.ir.types import Memory, Type, Vector, bytes_of, dtype_of, width_of
+
+_ROUNDED = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE)
+_ATOMICS = {
+    "add": "atomicAdd",
+    "minimum": "atomicMin",
+    "maximum": "atomicMax",
+    "and": "atomicAnd",
+    "or": "atomicOr",
+    "xor": "atomicXor",
+    "exchange": "atomicExchange",
+}
+
+
+def arguments(kernel: Signature, scalars: Sequence[float]) -> bytes:
+    """The contents of binding 0."""
+    kinds = "".join({"u": "I", "i": "i", "f": "f"}[dtype.kind] for dtype in kernel.scalars)
+    return struct.pack(f"<I{kinds}{-(1 + len(kinds)) % 4 * 4}x", 0, *scalars)
+
+
+class _Unit(NamedTuple):
+    """The element that a memory is declared with."""
+
+    dtype: DType
+    width: int
+    is_atomic: bool = False
+
+    def __str__(self) -> str:
+        name = type_name(self.dtype)
+        if self.width > 4:
+            return f"array<{name}, {self.width}>"
+        return (
+            f"atomic<{name}>"
+            if self.is_atomic
+            else f"vec{self.width}<{name}>"
+            if self.width > 1
+            else name
+        )
+
+
+def _moved(access: Instruction) -> Type:
+    return access.operands[2].result if access.op is Op.STORE else access.result
+
+
+def _unit(memory: Instruction, accesses: Sequence[Instruction]) -> _Unit:
+    assert isinstance(memory.type, Memory)
+    dtype, atomics = dtype_of(memory.type), [x for x in accesses if x.op is Op.ATOMIC]
+    if atomics:
+        return _Unit(dtype_of(atomics[0].result), 1, is_atomic=True)
+    if memory.op is not Op.BUFFER or dtype.itemsize == 8:
+        return _Unit(dtype, width_of(memory.type.element))
+    stores = [bytes_of(_moved(x)) for x in accesses if x.op is Op.STORE]
+    # A store to one lane may write the whole vector, and one to part of a word must be atomic.
+    size = min(stores) if stores else max((bytes_of(x.result) for x in accesses), default=4)
+    return _Unit(UINT32, max(size // 4, 1), is_atomic=bool(stores) and size < 4)
+
+
+def emit(kernel: Kernel, features: Features) -> bytes:
+    """The WGSL of a verified kernel. Its entry point is `main`."""
+    return _Emitter(kernel, features).module().encode()
+
+
+class _Emitter(Writer):
+    FOREVER = "loop"
+
+    def __init__(self, kernel: Kernel, features: Features) -> None:
+        super().__init__(kernel)
+        self._subgroup, self._globals = features.subgroup_size, list[str]()
+        instructions = list(walk(kernel.body))
+        self._accesses: dict[Instruction, list[Instruction]] = {}
+        for x in instructions:
+            if x.op in (Op.LOAD, Op.STORE, Op.ATOMIC):
+                self._accesses.setdefault(x.operands[0], []).append(x)
+        self._units: dict[Instruction, _Unit] = {}
+
+    def module(self) -> str:
+        kernel = self.kernel
+        self.line(f"let {ZERO} = given.{ZERO};")
+        self.block(kernel.body)
+        body = "\n".join(self.lines)
+        fields = "".join(f" a{i}: {type_name(dtype)}," for i, dtype in enumerate(kernel.scalars))
+        inputs = {"workgroup_id": "vec3<u32>", "num_workgroups": "vec3<u32>"}
+        if kernel.signature.uses_subgroups:
+            inputs |= dict.fromkeys(
+                ("subgroup_id", "subgroup_size", "subgroup_invocation_id"), "u32"
+            )
+        else:
+            inputs["local_invocation_index"] = "u32"
+        listed = ", ".join(f"@builtin({name}) {name}: {type_}" for name, type_ in inputs.items())
+        parts = [
+            f"struct Given {{ {ZERO}: u32,{fields} }}",
+            "@group(0) @binding(0) var<uniform> given: Given;",
+            *self._globals,
+            *(text for name, text in numbers.HELPERS.items() if f"{name}(" in body),
+            f"@compute @workgroup_size({kernel.threads})",
+            f"fn main({listed}) {{\n{body}\n}}\n",
+        ]
+        return "\n".join(parts)
+
+    def _let(self, text: str) -> str:
+        self.line(f"let {(name := self.new_name())} = {text};")
+        return name
+
+    def count(self, loop: Instruction) -> None:
+        """WGSL has no hint to unroll, and an array stays in registers only if that is done."""
+        dtype, (body,) = dtype_of(loop.result), loop.blocks
+        fixed = [bound.attribute for bound in loop.operands if bound.op is Op.CONSTANT]
+        if loop.attribute and len(fixed) == 3 and all(x.op is not Op.BREAK for x in body):
+            for number in range(*fixed):
+                with self.braces(""):
+                    self.lanes[loop] = [self._let(numbers.constant(number, dtype))]
+                    self.block(body)
+            return
+        (start, stop, step), counter = map(self.name, loop.operands), self.new_name()
+        with self.braces(f"for (var {counter} = {start}; {counter} < {stop}; {counter} += {step})"):
+            self.lanes[loop] = [self._let(counter)]
+            self.block(body)
+
+    def instruction(self, instruction: Instruction) -> list[str]:
+        match instruction.op:
+            case Op.BUFFER | Op.SHARED | Op.LOCAL:
+                return [self._declare(instruction)]
+            case Op.LOAD:
+                return self._load(instruction)
+            case Op.STORE:
+                self._store(*instruction.operands)
+                return []
+            case Op.ATOMIC:
+                return [self._atomic(instruction)]
+            case Op.BARRIER:
+                self.line("workgroupBarrier();")
+                return []
+            case Op.BITCAST if isinstance(vector := instruction.result, Vector):
+                (source,) = instruction.operands
+                words = numbers.to_words(self.lanes[source], dtype_of(source.result))
+                lanes = numbers.from_words([*map(self._let, words)], vector.dtype, vector.width)
+                return [*map(self._let, lanes)]
+        return [self._let(self._expression(instruction, [*map(self.name, instruction.operands)]))]
+
+    def _expression(self, instruction: Instruction, operands: list[str]) -> str:
+        dtype = dtype_of(instruction.result)
+        source = dtype_of(instruction.operands[-1].result) if operands else dtype
+        match instruction.op:
+            case Op.CONSTANT:
+                return numbers.constant(instruction.attribute, dtype)
+            case Op.ARGUMENT:
+                return f"given.a{instruction.attribute}"
+            case Op.THREAD if self.kernel.signature.uses_subgroups:
+                return "subgroup_id * subgroup_size + subgroup_invocation_id"
+            case Op.THREAD:
+                return "local_invocation_index"
+            case Op.GROUP:
+                return "workgroup_id.y * num_workgroups.x + workgroup_id.x"
+            case Op.SHUFFLE:  # the device's own subgroup may be several of ours
+                first = f"(subgroup_invocation_id & ~{self._subgroup - 1}u)"
+                return f"subgroupShuffle({operands[0]}, {first} | {operands[1]})"
+            case Op.SHUFFLE_XOR:
+                return f"subgroupShuffleXor({operands[0]}, {operands[1]})"
+            case Op.CAST:
+                return numbers.cast(operands[0], source, dtype)
+            case Op.BITCAST:
+                return numbers.bitcast(operands[0], source, dtype)
+        text = numbers.compute(instruction.op, source, operands)
+        is_guarded = self.kernel.is_strict and dtype.kind == "f" and instruction.op in _ROUNDED
+        return numbers.opaque(text, dtype) if is_guarded else text
+
+    # Memory
+
+    def _declare(self, memory: Instruction) -> str:
+        assert isinstance(memory.type, Memory)
+        unit = self._units[memory] = _unit(memory, self._accesses.get(memory, ()))
+        name = self.new_name()
+        if memory.op is Op.BUFFER:
+            where = f"@group(0) @binding({memory.attribute + 1}) var<storage, read_write>"
+            self._globals.append(f"{where} {name}: array<{unit}>;")
+        elif memory.op is Op.SHARED:
+            self._globals.append(f"var<workgroup> {name}: array<{unit}, {memory.type.length}>;")
+        else:
+            self.line(f"var {name}: array<{unit}, {memory.type.length}>;")
+        return name
+
+    def _get(self, memory: Instruction, index: str) -> list[str]:
+        unit, place = self._units[memory], f"{self.name(memory)}[{index}]"
+        whole = self._let(f"atomicLoad(&{place})" if unit.is_atomic else place)
+        return [whole] if unit.width == 1 else [f"{whole}[{i}]" for i in range(unit.width)]
+
+    def _set(self, memory: Instruction, index: str, lanes: Sequence[str]) -> None:
+        unit, place = self._units[memory], f"{self.name(memory)}[{index}]"
+        value = lanes[0] if unit.width == 1 else f"{unit}({', '.join(lanes)})"
+        self.line(f"atomicStore(&{place}, {value});" if unit.is_atomic else f"{place} = {value};")
+
+    def _load(self, load: Instruction) -> list[str]:
+        memory, index, *mask = load.operands
+        if not mask:
+            return [*map(self._let, self._read(memory, self._index(index), load.result))]
+        names = [self.new_name() for _ in range(width_of(load.result))]
+        for name in names:
+            self.line(f"var {name}: {type_name(dtype_of(load.result))};")
+        with self.braces(f"if ({self.name(mask[0])})"):
+            lanes = self._read(memory, self._index(index), load.result)
+            for name, lane in zip(names, lanes, strict=True):
+                self.line(f"{name} = {lane};")
+        return names
+
+    def _index(self, index: Instruction) -> str:
+        name = self.name(index)
+        return name if dtype_of(index.result) in (UINT32, INT32) else f"u32({name})"
+
+    def _read(self, memory: Instruction, index: str, type_: Type) -> list[str]:
+        unit, dtype, size = self._units[memory], dtype_of(type_), bytes_of(type_)
+        if memory.op is not Op.BUFFER:
+            return self._get(memory, index)
+        if size >= (whole := unit.dtype.itemsize * unit.width):
+            count = size // whole
+            parts = [x for i in range(count) for x in self._get(memory, _scaled(index, count, i))]
+        elif size >= 4:
+            vector = f"{self.name(memory)}[{index} / {whole // size}u]"
+            first = f"{index} % {whole // size}u * {size // 4}u"
+            parts = [self._let(f"{vector}[{first} + {i}u]") for i in range(size // 4)]
+        else:
+            (word,) = self._read(memory, f"({index} / {4 // size}u)", UINT32)
+            parts = [self._let(f"{word} >> ({index} % {4 // size}u * {8 * size}u)")]
+        if dtype.itemsize >= 4:
+            return [numbers.bitcast(part, unit.dtype, dtype) for part in parts]
+        return numbers.from_words(parts, dtype, width_of(type_))
+
+    def _store(self, memory: Instruction, position: Instruction, value: Instruction) -> None:
+        unit, index, parts = self._units[memory], self._index(position), self.lanes[value]
+        dtype, size = dtype_of(value.result), bytes_of(value.result)
+        if memory.op is Op.BUFFER and dtype.itemsize < 4:
+            parts = numbers.to_words(parts, dtype)
+        elif memory.op is Op.BUFFER:
+            parts = [numbers.bitcast(part, dtype, unit.dtype) for part in parts]
+        if memory.op is Op.BUFFER and size < 4:
+            word = f"&{self.name(memory)}[{index} / {4 // size}u]"
+            shift = self._let(f"{index} % {4 // size}u * {8 * size}u")
+            self.line(f"atomicAnd({word}, ~({256**size - 1}u << {shift}));")
+            self.line(f"atomicOr({word}, ({parts[0]}) << {shift});")
+            return
+        for i in range(count := len(parts) // unit.width):
+            self._set(memory, _scaled(index, count, i), parts[i * unit.width :][: unit.width])
+
+    def _atomic(self, atomic: Instruction) -> str:
+        memory, index, *operands = atomic.operands
+        place, values = f"&{self.name(memory)}[{self._index(index)}]", [*map(self.name, operands)]
+        if atomic.attribute != "compare":
+            return self._let(f"{_ATOMICS[atomic.attribute]}({place}, {values[0]})")
+        self.line(f"var {(old := self.new_name())} = {values[1]};")
+        with self.braces("loop"):  # it may fail though the two are equal
+            outcome = self._let(f"atomicCompareExchangeWeak({place}, {values[1]}, {values[0]})")
+            self.line(f"{old} = {outcome}.old_value;")
+            self.line(f"if ({outcome}.exchanged || {old} != {values[1]}) {{ break; }}")
+        return self._let(old)
+
+
+def _scaled(index: str, count: int, part: int) -> str:
+    return index if count == 1 else f"{index} * {count}u + {part}u"

@@ -1,0 +1,1 @@
+"""The language as users write it: with promotion, signed positions and checked bounds."""

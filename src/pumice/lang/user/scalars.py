@@ -1,0 +1,285 @@
+"""Numbers with Python's operators. Unlike a bare `Value` they promote, and are never undefined."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pumice.core import dtypes
+from pumice.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
+from pumice.core.errors import CompileError
+from pumice.ir.kernel import Op
+from pumice.lang import maths, memory, powers
+from pumice.lang.tracing import builder
+from pumice.lang.value import Value, apply, constant, select
+from pumice.lang.variables import NUMBERS
+
+Rule = Callable[[Value, Value], Value]
+
+
+def dtype_named(spec: Any) -> DType:
+    """Python's `int` and `float` have 32 bits here."""
+    if spec is int or spec is float:
+        return INT32 if spec is int else FLOAT32
+    dtype: DType = np.dtype(spec)
+    if spec is None or dtype not in dtypes.ALL:
+        raise CompileError(f"a kernel has no numbers of type {spec}")
+    return dtype
+
+
+def _promoted(a: DType, b: DType) -> DType:
+    """A float before an integer, then the wider, then the unsigned one."""
+    return max(a, b, key=lambda x: (x.kind == "f", x.kind != "b", x.itemsize, x.kind == "u"))
+
+
+def _fits(number: float, dtype: DType) -> bool:
+    least, greatest = dtypes.limits(dtype)
+    return least <= number <= greatest
+
+
+def common(*numbers: Any) -> DType:
+    """Python's own numbers follow the others. Alone, they have 32 bits if they fit."""
+    if strangers := [x for x in numbers if not isinstance(x, NUMBERS)]:
+        raise CompileError(f"expected a number, got a {type(strangers[0]).__name__}")
+    own = [dtypes.working(x.dtype) for x in numbers if not isinstance(x, int | float)]
+    dtype = functools.reduce(_promoted, own, BOOL)
+    if any(isinstance(x, float) for x in numbers):
+        return _promoted(dtype, FLOAT32)
+    whole = [x for x in numbers if isinstance(x, int) and not isinstance(x, bool)]
+    if dtype != BOOL or not whole:
+        return dtype
+    return next((t for t in (INT32, UINT32, INT64) if all(_fits(x, t) for x in whole)), UINT64)
+
+
+def bare(number: Any, dtype: DType) -> Value:
+    """As `dtype`, which is no 16-bit float."""
+    if isinstance(number, Value):
+        return Value(number.instruction).cast(dtype)
+    if not isinstance(number, NUMBERS):
+        raise CompileError(f"expected a number, got a {type(number).__name__}")
+    plain = {"f": float, "b": bool}.get(dtype.kind, int)(number)
+    if dtype.kind in "iu" and not _fits(plain, dtype):
+        raise CompileError(f"{number} does not fit into {dtype}")
+    return constant(plain, dtype)
+
+
+def wrap(value: Value) -> Scalar:
+    return Scalar(value.instruction)
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """A float becomes an integer towards zero. A 16-bit float is rounded, and held in float32."""
+    if isinstance(x, Vector):
+        return Vector(cast(lane, dtype) for lane in x)
+    value = bare(x, dtypes.working(dtype := dtype_named(dtype)))
+    return wrap(value if value.dtype == dtype else memory.rounded(value, dtype))
+
+
+def bitcast(x: Any, dtype: Any, source: Any = None) -> Scalar:
+    """The same bits as another type. `source` says that `x` stands for a 16-bit float."""
+    dtype, source = dtype_named(dtype), common(x) if source is None else dtype_named(source)
+    if source.itemsize != dtype.itemsize or BOOL in (source, dtype):
+        raise CompileError(f"cannot read the bits of {source} as {dtype}")
+    return wrap(memory.reinterpreted(bare(x, dtypes.working(source)), source, dtype))
+
+
+def divide(a: Value, b: Value) -> Value:
+    a, b = (x if x.dtype.kind == "f" else x.cast(FLOAT32) for x in (a, b))
+    return maths.divide(a, b) if builder().is_strict else a / b
+
+
+def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """Python's. An integer divided by zero gives two zeros."""
+    if a.dtype.kind == "f":
+        rest = maths.fmod(a, b)
+        quotient = select(b == 0, a / b, maths.round_even(maths.divide(a - rest, b)))
+    elif b.instruction.op is Op.CONSTANT and b.instruction.attribute > 0:
+        rest = a - (quotient := apply(Op.DIVIDE, a, b)) * b
+    else:
+        rest = select(b == 0, 0, a - (quotient := maths.divide(a, b)) * b)
+    if a.dtype.kind == "u":
+        return quotient, rest
+    borrows = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    return select(borrows, quotient - 1, quotient), select(borrows, rest + b, rest)
+
+
+def _comparison(compare: Rule) -> Callable[[Any, Any], Any]:
+    def method(a: Any, b: Any) -> Any:
+        if not isinstance(b, NUMBERS):
+            return NotImplemented
+        dtype = INT32 if (dtype := common(a, b)) == BOOL else dtype
+        result = compare(bare(a, dtype), bare(b, dtype))
+        for signed, order in ((a, (0, 1)), (b, (1, 0))) if dtype.kind == "u" else ():
+            if isinstance(signed, Value) and signed.dtype.kind == "i":  # a negative one is less
+                result = select(Value(signed.instruction) < 0, compare(*order), result)  # type: ignore[arg-type]
+        return wrap(result)
+
+    return method
+
+
+def _both_ways(function: Callable[[Any, Any], Value]) -> tuple[Any, Any]:
+    def method(a: Any, b: Any) -> Any:
+        return wrap(function(a, b)) if isinstance(b, NUMBERS) else NotImplemented
+
+    return method, lambda b, a: method(a, b) if isinstance(a, NUMBERS) else NotImplemented
+
+
+def _arithmetic(sign: str, rule: Rule) -> tuple[Any, Any]:
+    def function(a: Any, b: Any) -> Value:
+        dtype = INT32 if (dtype := common(a, b)) == BOOL else dtype
+        is_mixed = dtype.kind == "u" and "i" in (getattr(x, "dtype", dtype).kind for x in (a, b))
+        if sign == "/" and dtype.kind != "f":
+            dtype = FLOAT32
+        elif is_mixed and sign in ("//", "%"):
+            raise CompileError(f"`{sign}` of a signed and an unsigned integer: cast one of them")
+        return rule(bare(a, dtype), bare(b, dtype))
+
+    return _both_ways(function)
+
+
+def _bitwise(sign: str, rule: Rule) -> tuple[Any, Any]:
+    def function(a: Any, b: Any) -> Value:
+        if (dtype := common(a, b)).kind == "f":
+            raise CompileError(f"`{sign}` is not defined for {dtype}")
+        return rule(*(bare(_as_mask(x, dtype), dtype) for x in (a, b)))
+
+    return _both_ways(function)
+
+
+def _as_mask(x: Any, dtype: DType) -> Any:
+    """`~3` and `0x80000000` are bits, whatever the sign of `dtype`."""
+    span = 1 << 8 * dtype.itemsize
+    if type(x) is not int or not -span // 2 <= x < span:
+        return x
+    return x % span if dtype.kind == "u" else (x + span // 2) % span - span // 2
+
+
+def _shift(plain: Rule, guarded: Rule) -> tuple[Any, Any]:
+    def function(x: Any, count: Any) -> Value:
+        dtype = (
+            common(x) if isinstance(x, Value | np.generic) else _promoted(common(x), common(count))
+        )
+        if "f" in (dtype.kind, common(count).kind):
+            raise CompileError("only integers can be shifted")
+        dtype, bits = (
+            INT32 if dtype == BOOL else dtype,
+            8 * max(dtype.itemsize, 4 * (dtype == BOOL)),
+        )
+        if isinstance(count, int) and 0 <= count < bits:
+            return plain(bare(x, dtype), bare(count, dtype))
+        own = bare(count, common(count))
+        return guarded(bare(x, dtype), select((own >= 0) & (own < bits), own, bits).cast(dtype))
+
+    return _both_ways(function)
+
+
+def _power(x: Any, exponent: Any) -> Value:
+    dtype = INT32 if (dtype := common(x, exponent)) == BOOL else dtype
+    base = bare(x, dtype)
+    if type(exponent) is int and 1 <= exponent <= 4:
+        return functools.reduce(operator.mul, [base] * exponent)
+    return powers.power(base, bare(exponent, dtype))
+
+
+class Scalar(Value):
+    """A number that exists when the kernel runs."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that `np.uint32(1) + x` comes here
+
+    def astype(self, dtype: Any) -> Scalar:
+        return cast(self, dtype)  # type: ignore[no-any-return]
+
+    __add__, __radd__ = _arithmetic("+", operator.add)
+    __sub__, __rsub__ = _arithmetic("-", operator.sub)
+    __mul__, __rmul__ = _arithmetic("*", operator.mul)
+    __truediv__, __rtruediv__ = _arithmetic("/", divide)
+    __floordiv__, __rfloordiv__ = _arithmetic("//", lambda a, b: _divmod(a, b)[0])
+    __mod__, __rmod__ = _arithmetic("%", lambda a, b: _divmod(a, b)[1])
+    __pow__, __rpow__ = _both_ways(_power)
+    __and__, __rand__ = _bitwise("&", operator.and_)
+    __or__, __ror__ = _bitwise("|", operator.or_)
+    __xor__, __rxor__ = _bitwise("^", operator.xor)
+    __lshift__, __rlshift__ = _shift(operator.lshift, maths.shift_left)
+    __rshift__, __rrshift__ = _shift(operator.rshift, maths.shift_right)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __pos__(self) -> Scalar:
+        return self
+
+    def __neg__(self) -> Scalar:
+        return wrap(-bare(self, common(self, 0)))
+
+    def __abs__(self) -> Scalar:
+        return wrap(maths.absolute(bare(self, common(self, 0))))
+
+    def __invert__(self) -> Scalar:
+        if self.dtype.kind == "f":
+            raise CompileError(f"`~` is not defined for {self.dtype}")
+        return wrap(~Value(self.instruction))
+
+    def __bool__(self) -> bool:
+        raise CompileError(
+            "this value is known only when the kernel runs: a function that branches on one "
+            "needs `@pl.function`"
+        )
+
+    def __index__(self) -> int:
+        raise CompileError(
+            "this value is known only when the kernel runs, but Python needs it now: use a "
+            "`pl.Const`, a loop over `pl.unroll`, or an array from `pl.local`"
+        )
+
+    def __repr__(self) -> str:
+        return f"<a {self.dtype} in a kernel>"
+
+
+def by_lanes(function: Callable[..., Any], *operands: Any) -> Any:
+    """Of numbers, or of each lane of vectors."""
+    if not (widths := {len(x) for x in operands if isinstance(x, Vector)}):
+        return function(*operands)
+    if len(widths) > 1:
+        raise CompileError(f"vectors of {' and '.join(map(str, widths))} lanes do not fit together")
+    lanes = (x if isinstance(x, Vector) else [x] * min(widths) for x in operands)
+    return Vector(map(function, *lanes))
+
+
+def _lanewise(function: Callable[..., Any]) -> tuple[Any, Any]:
+    return (lambda *xs: by_lanes(function, *xs)), lambda a, b: by_lanes(function, b, a)
+
+
+class Vector(tuple[Any, ...]):
+    """A tuple of numbers whose operators work lane by lane."""
+
+    __slots__ = ()
+    __array_ufunc__ = None
+
+    __add__, __radd__ = _lanewise(operator.add)
+    __sub__, __rsub__ = _lanewise(operator.sub)
+    __mul__, __rmul__ = _lanewise(operator.mul)
+    __truediv__, __rtruediv__ = _lanewise(operator.truediv)
+    __floordiv__, __rfloordiv__ = _lanewise(operator.floordiv)
+    __mod__, __rmod__ = _lanewise(operator.mod)
+    __pow__, __rpow__ = _lanewise(operator.pow)
+    __and__, __rand__ = _lanewise(operator.and_)
+    __or__, __ror__ = _lanewise(operator.or_)
+    __xor__, __rxor__ = _lanewise(operator.xor)
+    __lshift__, __rlshift__ = _lanewise(operator.lshift)
+    __rshift__, __rrshift__ = _lanewise(operator.rshift)
+    __lt__, __gt__ = _lanewise(operator.lt)
+    __le__, __ge__ = _lanewise(operator.le)
+    __eq__, __ne__ = _lanewise(operator.eq)[0], _lanewise(operator.ne)[0]
+    __neg__, __abs__ = _lanewise(operator.neg)[0], _lanewise(abs)[0]
+    __invert__ = _lanewise(operator.invert)[0]
+
+    def __bool__(self) -> bool:
+        raise CompileError("a vector has no truth value: use `pl.select`, or test its lanes")

@@ -1,0 +1,128 @@
+"""The `Device` interface on WebGPU."""
+
+import functools
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from pumice.codegen import wgsl
+from pumice.core.counters import count
+from pumice.core.dtypes import BOOL, UINT8, UINT32, NDArray
+from pumice.core.errors import CompileError
+from pumice.core.features import Features
+from pumice.ir.builder import Builder
+from pumice.ir.kernel import Kernel, Op, Signature
+from pumice.runtime import workers
+from pumice.runtime.device import (
+    Buffer,
+    Copy,
+    DeviceInfo,
+    Dispatch,
+    Level,
+    Place,
+    Program,
+    Recording,
+    Stopwatch,
+    require_room,
+)
+from pumice.runtime.submits import HostStopwatch, Parts, short_parts
+from pumice.runtime.webgpu import memory
+from pumice.runtime.webgpu.queue import Queue
+from pumice.runtime.webgpu.recording import COPY_THREADS, Pipeline, Recorder, Submit
+
+
+class WebGpuDevice:
+    target = "WGSL"
+
+    def __init__(self, device: Any, info: DeviceInfo, features: Features) -> None:
+        self._device, self.info, self.features = device, info, features
+        self._queue = Queue(device)
+        self._pools = {
+            place: memory.pool(device, place, features.max_allocation) for place in Place
+        }
+        self._pipelines: dict[tuple[bytes, int], Future[Pipeline]] = {}
+        self._lock = threading.Lock()
+        copier = functools.cache(lambda unit: self.compile(_copying(unit), features))
+        self._recorder = Recorder(device, self._queue, copier)
+
+    def require(self) -> None:
+        self._queue.require()
+
+    def allocate(self, size: int, place: Place) -> Buffer:
+        self.require()
+        require_room(self, size)
+        return self._pools[place].allocate(size)
+
+    def share(self, size: int) -> Buffer | None:
+        return None
+
+    def pull(self, array: NDArray) -> Buffer | None:
+        """It saves the copy into a slab on the host."""
+        return self.upload(array)
+
+    def upload(self, array: NDArray) -> Buffer:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        buffer = self.allocate(data.size, Place.DEVICE)
+        self._queue.run(uploads=[(buffer.handle, data)])
+        count(bytes_uploaded=data.size)
+        return buffer
+
+    def download(self, buffer: Buffer) -> NDArray:
+        count(bytes_downloaded=buffer.size)
+        if buffer.host is not None:
+            return buffer.host.copy()
+        self._queue.run(downloads=[(buffer.handle, data := np.empty(buffer.size, np.uint8))])
+        return data
+
+    def compile(self, kernel: Kernel, features: Features) -> Program:
+        return self.load(kernel.signature, wgsl.emit(kernel, features), features)
+
+    def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
+        self.require()
+        with self._lock:
+            known = self._pipelines.get(key := (code, features.max_groups))
+            if known is None or (known.done() and known.exception()):
+                build = functools.partial(self._build, kernel, code, features)
+                known = self._pipelines[key] = workers.start(workers.compilers, build)
+                count(kernels_compiled=1)
+        return Program(kernel, code, known)
+
+    def _build(self, kernel: Signature, code: bytes, features: Features) -> Pipeline:
+        device, kinds = self._device, enumerate(["uniform", *["storage"] * len(kernel.buffers)])
+        entries = [{"binding": i, "visibility": "COMPUTE", "buffer": {"type": x}} for i, x in kinds]
+        with memory.translated(f"wgpu cannot compile kernel {kernel.name}", CompileError):
+            layout = device.create_bind_group_layout(entries=entries)
+            pipeline = device.create_compute_pipeline(
+                layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
+                compute={"module": device.create_shader_module(code=code.decode())},
+            )
+        return Pipeline(pipeline, layout, features.max_groups)
+
+    def record(self, levels: Sequence[Level]) -> Recording:
+        self.require()
+        parts = short_parts(levels, self.features.multiprocessors)
+        return Parts([Submit(self._recorder, part) for part in parts])
+
+    def run(self, levels: Iterable[Level]) -> None:
+        self.record(list(levels)).run()
+
+    def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:
+        return HostStopwatch(self, commands)
+
+
+def _copying(unit: int) -> Kernel:
+    build, dtype = Builder("copy", COPY_THREADS), UINT32 if unit == 4 else UINT8
+    source, target = build.buffer(dtype), build.buffer(dtype)
+    length, start = build.argument(UINT32), build.argument(UINT32)
+    group, threads = build.pure(Op.GROUP, UINT32), build.constant(COPY_THREADS, UINT32)
+    first = build.pure(Op.MULTIPLY, UINT32, group, threads)
+    index = build.pure(Op.ADD, UINT32, first, build.pure(Op.THREAD, UINT32))
+    branch = build.emit(Op.IF, None, build.pure(Op.LESS, BOOL, index, length))
+    with build.inside(branch):
+        value = build.pure(Op.LOAD, dtype, source, index)
+        build.emit(Op.STORE, None, target, build.pure(Op.ADD, UINT32, start, index), value)
+    branch.blocks += ([],)
+    return build.finish()

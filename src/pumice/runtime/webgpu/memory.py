@@ -1,0 +1,64 @@
+"""Slabs of WebGPU memory. The host reaches none, so a slab on the host is an array and a mirror."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pumice.core.dtypes import NDArray
+from pumice.core.errors import DeviceError, Error, OutOfMemoryError
+from pumice.core.text import format_bytes
+from pumice.runtime.allocator import Pool
+from pumice.runtime.device import Buffer, Place, Region
+
+_SLAB_BYTES = {Place.DEVICE: 64 << 20, Place.HOST: 16 << 20}
+
+
+@contextmanager
+def translated(what: str, kind: type[Error] = DeviceError) -> Iterator[None]:
+    """wgpu's errors as ours."""
+    from wgpu import GPUError
+
+    try:
+        yield
+    except GPUError as error:
+        is_full = "memory" in f"{type(error).__name__} {error}".lower() and kind is DeviceError
+        raise (OutOfMemoryError if is_full else kind)(f"{what}: {error}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Slab:
+    buffer: Any
+    host: NDArray | None
+
+
+class Location(NamedTuple):
+    """A `Buffer`'s handle on this back end."""
+
+    slab: Slab
+    offset: int
+
+
+def located(region: Region) -> Location:
+    slab, offset = region.buffer.handle
+    return Location(slab, offset + region.offset)
+
+
+def padded(size: int, unit: int = 4) -> int:
+    """Every tensor has room for this, since each starts at a multiple of 256 bytes."""
+    return -(-max(size, 1) // unit) * unit
+
+
+def pool(device: Any, place: Place, most: int) -> Pool[Slab]:
+    def create(size: int) -> Slab:
+        with translated(f"allocating {format_bytes(size)}"):
+            buffer = device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+        return Slab(buffer, np.empty(size, np.uint8) if place is Place.HOST else None)
+
+    def carve(slab: Slab, offset: int, size: int) -> Buffer:
+        host = None if slab.host is None else slab.host[offset : offset + size]
+        return Buffer(size, place, Location(slab, offset), host)
+
+    return Pool(min(_SLAB_BYTES[place], most), create, lambda slab: slab.buffer.destroy(), carve)

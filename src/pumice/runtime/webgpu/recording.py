@@ -1,0 +1,129 @@
+"""WebGPU cannot replay commands. A recording is their bind groups, and each run encodes anew."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from pumice.codegen import wgsl
+from pumice.core.counters import count
+from pumice.core.ranges import ALIGNMENT, aligned
+from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Program, Region
+from pumice.runtime.verifier import accesses
+from pumice.runtime.webgpu.memory import located, padded, translated
+from pumice.runtime.webgpu.queue import Queue, Transfer
+
+COPY_THREADS = 128
+
+
+class Pipeline(NamedTuple):
+    handle: Any
+    layout: Any
+    max_groups: int
+
+
+class Recorder(NamedTuple):
+    device: Any
+    queue: Queue
+    copier: Callable[[int], Program]
+    """The kernel that copies units of so many bytes. Its scalars are a count and a first target."""
+
+
+class _Launch(NamedTuple):
+    pipeline: Any
+    bindings: Any
+    grid: tuple[int, int]
+
+
+class Submit:
+    def __init__(self, recorder: Recorder, levels: Sequence[Level]) -> None:
+        self._recorder, self._barriers = recorder, max(0, len(levels) - 1)
+        given = [command for level in levels for command in level]
+        self._dispatches = sum(isinstance(command, Dispatch) for command in given)
+        self._alive: set[Buffer] = {r.buffer for command in given for r, _ in accesses(command)}
+        self._uploads, self._downloads = _on_host(given)
+        commands = [self._feasible(x) for x in given if isinstance(x, Dispatch) or x.source.size]
+        lists = [
+            wgsl.arguments(x.program.kernel, x.scalars) for x in commands if isinstance(x, Dispatch)
+        ]
+        with translated("recording for WebGPU"):
+            data = b"".join(x.ljust(aligned(len(x)), b"\0") for x in lists) or bytes(ALIGNMENT)
+            arguments = recorder.device.create_buffer_with_data(data=data, usage="UNIFORM")
+            sizes, start, work = map(len, lists), 0, list[Any]()
+            for command in commands:
+                if isinstance(command, Copy):
+                    work.append(_copy(command))
+                    continue
+                own = {"buffer": arguments, "offset": start, "size": (size := next(sizes))}
+                work.append(self._launch(command, own))
+                start += aligned(size)
+        self._passes = [(kind, list(run)) for kind, run in groupby(work, type)]
+
+    def _feasible(self, command: Dispatch | Copy) -> Dispatch | Copy:
+        """WebGPU copies only whole words, and only from one buffer to another."""
+        if isinstance(command, Dispatch):
+            return command
+        source, target, offset = command
+        is_whole = offset % 4 == 0 and (source.size % 4 == 0 or offset + source.size == target.size)
+        if is_whole and located(source).slab is not located(target).slab:
+            return command
+        unit = 4 if is_whole else 1
+        units = -(-source.size // unit)
+        groups = -(-units // COPY_THREADS)
+        return Dispatch(
+            self._recorder.copier(unit), (source, target), (units, offset // unit), groups
+        )
+
+    def _launch(self, dispatch: Dispatch, arguments: dict[str, Any]) -> _Launch:
+        pipeline: Pipeline = dispatch.program.pipeline.result()
+        resources = [arguments]
+        for region in dispatch.regions:
+            slab, offset = located(region)
+            resources.append(
+                {"buffer": slab.buffer, "offset": offset, "size": padded(region.size, 16)}
+            )
+        entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
+        bindings = self._recorder.device.create_bind_group(layout=pipeline.layout, entries=entries)
+        rows = -(-dispatch.groups // pipeline.max_groups)
+        return _Launch(pipeline.handle, bindings, (-(-dispatch.groups // rows), rows))
+
+    def _encode(self, encoder: Any) -> None:
+        for kind, commands in self._passes:
+            if kind is not _Launch:
+                for copy in commands:
+                    encoder.copy_buffer_to_buffer(*copy)
+                continue
+            work, bound = encoder.begin_compute_pass(), None
+            for pipeline, bindings, grid in commands:
+                if pipeline is not bound:
+                    work.set_pipeline(bound := pipeline)
+                work.set_bind_group(0, bindings)
+                work.dispatch_workgroups(*grid)
+            work.end()
+
+    def run(self) -> None:
+        self._recorder.queue.run(self._encode, self._uploads, self._downloads)
+        count(dispatches=self._dispatches, barriers=self._barriers)
+
+
+def _copy(copy: Copy) -> tuple[Any, ...]:
+    (source, start), (target, at) = located(copy.source), located(copy.target)
+    return source.buffer, start, target.buffer, at + copy.offset, padded(copy.source.size)
+
+
+def _on_host(commands: Sequence[Dispatch | Copy]) -> tuple[list[Transfer], list[Transfer]]:
+    """What the mirrors need before the commands, and what they have changed afterwards."""
+    needed: dict[Region, bool] = {}
+    written: dict[Region, None] = {}
+    for command in commands:
+        for region, writes in accesses(command):
+            if region.buffer.place is Place.HOST and region.size:
+                fills = writes and isinstance(command, Copy) and command.source.size == region.size
+                needed.setdefault(region, not fills)
+                written.update({region: None} if writes else {})
+
+    def transfer(region: Region) -> Transfer:
+        slab, offset = place = located(region)
+        assert slab.host is not None
+        return place, slab.host[offset : offset + region.size]
+
+    return [transfer(x) for x, is_needed in needed.items() if is_needed], [*map(transfer, written)]
