@@ -1,7 +1,7 @@
 """Runs a command with what the tests need of Vulkan: python tools/with_vulkan.py COMMAND...
 
 It installs the loader, the validation layer and spirv-val from conda-forge into .vulkan/, and
-the software driver lavapipe too if the machine has no GPU. For HIP source it adds clang. Linux only.
+the software driver lavapipe too if the machine has no GPU. It adds clang, for HIP. Linux only.
 """
 
 import asyncio

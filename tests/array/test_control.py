@@ -229,7 +229,6 @@ def test_jit_refuses_what_a_replay_would_get_wrong():
         pumice.jit(_assign)(np.zeros(3))
     with pytest.raises(TypeError, match="changes a list"):
         pumice.jit(lambda items: items.append(1))([x])
-    pumice.jit(lambda a: leaked.append(a + 1))(x)
-    with pytest.raises(TypeError, match="has no value"):
-        np.asarray(leaked[0])
+    with pytest.raises(TypeError, match="keeps an array"):
+        pumice.jit(lambda a: leaked.append(a + 1))(x)
     assert x.tolist() == [0, 0, 0]

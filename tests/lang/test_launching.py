@@ -81,7 +81,9 @@ def test_as_an_operator_of_a_model(profile):
         saxpy.launch(alpha, x, y, out := empty(x.shape, x.dtype), threads=x.shape[0])
         return out
 
-    text = "(float[n] x) => (float[n] y) { e = Exp(x) z = test.kernels.Axpy<alpha=3.0>(x, e) y = Neg(z) }"
+    text = """(float[n] x) => (float[n] y) {
+        e = Exp(x)  z = test.kernels.Axpy<alpha=3.0>(x, e)  y = Neg(z)
+    }"""
     source = model(text, opset='21, "test.kernels" : 1')
     loaded = session(source, profile)
     for x in (sample(5), sample(999), sample(0)):

@@ -1,13 +1,15 @@
 """Makes arrays of other things, and of one another."""
 
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from pumice import array as xp
+from pumice import ops
 from pumice.array.dtypes import NUMBERS, checked, result_type
 from pumice.array.lazy import execution, offload
 from pumice.array.lazy.tape import AUTO, Node, as_stored, leaf
@@ -17,7 +19,8 @@ from pumice.array.traces import tracing
 from pumice.array.traces.varying import Varying
 from pumice.core.dtypes import FLOAT64, DType, NDArray
 from pumice.core.errors import ArgumentError, InputError, NumberError
-from pumice.ops.complex import Tensor, as_dtype
+from pumice.core.sizes import Shape
+from pumice.ops.complex import Tensor, as_dtype, by_parts
 from pumice.runtime import discovery
 from pumice.runtime.arrays import DeviceArray
 
@@ -49,11 +52,19 @@ def asarray(
     if isinstance(obj, list | tuple) and _holds_arrays(obj):
         return xp.stack([asarray(part, dtype, device=device) for part in obj])
     array = _on_host(obj, dtype)
+    if isinstance(obj, np.ndarray) and (trace := tracing.outermost()):
+        trace.guards.append(_unchanged(obj))
     home = offload.first_home(device, array.dtype, array.nbytes)
     if home.kind == "cpu" or array.nbytes <= execution.MOST_ON_HOST:
         return Array(leaf(array.copy(), device))
     stored = execution.move(as_stored(array), home)
     return Array(Node(array.shape, array.dtype, device).settle(stored))
+
+
+def _unchanged(array: NDArray) -> Callable[[], bool]:
+    """One that has died, and was no view of another, cannot have changed."""
+    find, contents = weakref.ref(array) if array.base is None else lambda: array, array.tobytes()
+    return lambda: (found := find()) is None or found.tobytes() == contents
 
 
 def _holds_arrays(items: Sequence[Any]) -> bool:
@@ -111,6 +122,11 @@ def common_dtype(*given: DType | str) -> DType:
 
 def _astype(x: Tensor, *, dtype: DType) -> Tensor:
     return as_dtype(x, dtype)
+
+
+def spread(x: Tensor, shape: Shape) -> Tensor:
+    """For `record`: `x` broadcast."""
+    return by_parts(lambda part: ops.broadcast_to(part, shape), x)
 
 
 def _copy(x: Tensor) -> Tensor:

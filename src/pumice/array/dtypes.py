@@ -62,7 +62,7 @@ def _dtype_of(x: Any) -> DType:
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype that these promote to, by NumPy's rules."""
-    given = [x if type(x) in NUMBERS else _dtype_of(x) for x in arrays_and_dtypes]
+    given = [x.__class__() if x.__class__ in NUMBERS else _dtype_of(x) for x in arrays_and_dtypes]
     try:
         return checked(np.result_type(*given))
     except TypeError:

@@ -12,14 +12,15 @@ from pumice import array as xp
 from pumice import ops
 from pumice.array import views
 from pumice.array.arguments import common_shape, integer
-from pumice.array.conversion import asarray
+from pumice.array.conversion import asarray, spread
+from pumice.array.lazy import bounding
 from pumice.array.lazy.tape import Dims, Node, Op
 from pumice.array.ndarray import Array
 from pumice.array.recording import array_of, record
 from pumice.array.traces import tracing
 from pumice.core.dtypes import BOOL, INT32, INT64
 from pumice.core.errors import ArgumentError, InputError, OutOfRangeError, ShapeError
-from pumice.core.sizes import LEAST_SYMBOLIC, Shape, Size
+from pumice.core.sizes import LEAST_SYMBOLIC, Size
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, broadcast_shapes
 from pumice.ops.complex import Tensor, by_parts
@@ -44,17 +45,46 @@ def get(x: Array, key: Any) -> Array:
     if not has_arrays:
         return _basic(x, items, is_view=len(items) != x.ndim or _spans(items))
     view, axis, indices, *_ = _picking(x, items)
-    return record(_index, view, indices, axis=axis)
+    result = record(_index, view, indices, axis=axis)
+    is_by_numbers = all(x.dtype != BOOL and not x.ndim for x in items if type(x) is Array)
+    return _as_view(x, items, result) if is_by_numbers and result.ndim and result.size else result
+
+
+def _as_view(x: Array, items: Sequence[Any], result: Array) -> Array:
+    """In NumPy an index that was computed is a scalar, which gives a view."""
+    shifts, axis, strides = [], 0, views.layout(x)[1]
+    for item in items:
+        if type(item) is Array:  # picking it from all positions checks it
+            shifts.append(xp.arange(x.shape[axis])[item] * strides[axis])
+        axis += x.ndim - sum(map(_axes_taken, items)) if item is Ellipsis else _axes_taken(item)
+    first = _basic(x, [0 if type(item) is Array else item for item in items], is_view=True)
+    return views.shifted(result, first, sum(shifts[1:], shifts[0]))
 
 
 def put(x: Array, key: Any, value: Any) -> None:
+    with views.assigning:
+        _put(x, key, value.item() if isinstance(value, np.floating) else value)
+
+
+def add_at(x: Array, key: Any, value: Any) -> None:
+    """As `x[key] += value`, where an element that is named several times gets each value."""
+    items, has_arrays = _items(x, key)
+    with views.assigning:
+        if not has_arrays:
+            return _put(x, key, get(x, key) + value)
+        view, axis, indices, *_ = _picking(x, items)
+        value = _fitted(asarray(value, x.dtype), record(_index, view, indices, axis=axis).shape)
+        views.assign(view, record(_index_add, view, indices, value, axis=axis).compute())
+
+
+def _put(x: Array, key: Any, value: Any) -> None:
     items, has_arrays = _items(x, key)
     value = asarray(value, x.dtype, device=None if isinstance(value, Array) else x.device)
     if not has_arrays:
         whole = all(item is Ellipsis or item == _ALL for item in items)
         target = x if whole else _basic(x, items, is_view=True)
         if not views.is_same_place(target, value):  # as after `x[1:] += 1`
-            views.assign(target, record(_spread, _fitted(value, target.shape), target.shape))
+            views.assign(target, record(spread, _fitted(value, target.shape), target.shape))
     elif len(items) == 1 and items[0].dtype == BOOL and value.size == 1:
         mask = items[0]
         _require_mask(mask, x.shape, 0)
@@ -120,7 +150,8 @@ def _as_index(item: Any) -> Array | int:
             "an index is made of integers, slices, `...`, None, and arrays of integers or bools; "
             f"got {found}"
         )
-    return index
+    is_known = isinstance(index.node.data, np.ndarray) and not tracing.active.get()
+    return int(index) if is_known and not index.ndim and index.dtype != BOOL else index
 
 
 def _axes_taken(item: Any) -> int:
@@ -174,6 +205,7 @@ def _basic(x: Array, items: Sequence[Any], *, is_view: bool) -> Array:
             axis += 1
     op, dims = _slicing(tuple(plan)), (*shape, *sizes[axis:])
     result = array_of(Node(dims, node.dtype, node.device, op, (node,), tuple(numbers)))
+    bounding.watch(result._node)
     if not is_view:
         return result
     box = (starts, lengths) if is_block else None
@@ -264,12 +296,12 @@ def _check(index: Array, axis: int, size: int) -> bool:
     return True
 
 
-def _spread(x: Tensor, shape: Shape) -> Tensor:
-    return by_parts(lambda part: ops.broadcast_to(part, shape), x)
-
-
 def _index(x: Tensor, indices: Sequence[Value], *, axis: int) -> Tensor:
     return by_parts(lambda part: ops.gather(part, indices, axis), x)
+
+
+def _index_add(x: Tensor, indices: Sequence[Value], value: Tensor, *, axis: int) -> Tensor:
+    return by_parts(lambda old, new: scatter(old, indices, new, axis, function="add"), x, value)
 
 
 def _index_assign(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -181,7 +182,9 @@ class Array(Lazy):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU
 
-    def item(self) -> Any:
+    def item(self, *index: Any) -> Any:
+        if index:
+            return (self[index] if len(index) > 1 else xp.reshape(self, -1)[index[0]]).item()
         if self.size != 1:
             raise InputError(f"an array of shape {self.shape} is not one number")
         return np.asarray(self).item()
@@ -317,6 +320,9 @@ class Array(Lazy):
     def __abs__(self) -> Array:
         return xp.abs(self)
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return builtins.round(self._number("a Python number", "biuf"), digits)
+
     def __invert__(self) -> Array:
         return xp.bitwise_invert(self)
 
@@ -326,4 +332,4 @@ class Array(Lazy):
     dot, max, mean, min, nonzero = map(_method, ("dot", "max", "mean", "min", "nonzero"))
     prod, ravel, repeat, round = map(_method, ("prod", "ravel", "repeat", "round"))
     squeeze, std, sum, swapaxes = map(_method, ("squeeze", "std", "sum", "swapaxes"))
-    take, trace, var = map(_method, ("take", "trace", "var"))
+    take, trace, var, conjugate = map(_method, ("take", "trace", "var", "conj"))

@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,14 @@ import numpy as np
 from pumice import array as xp
 from pumice.array import views
 from pumice.array.conversion import OPERANDS, asarray
+from pumice.array.dtypes import checked
 from pumice.array.functions.reductions import running
 from pumice.array.ndarray import Array
-from pumice.core.errors import MissingFunctionError, ShapeError
+from pumice.core.dtypes import DType
+from pumice.core.errors import ArgumentError, MissingFunctionError, ShapeError
 
 _ADVICE = "To run NumPy's on the host, pass it `numpy.asarray(x)`"
+_ORDERED, _ACCUMULATING = ("ravel", "reshape"), ("sum", "prod", "mean", "cumsum", "cumprod")
 _REDUCTIONS = {
     "add": "sum",
     "multiply": "prod",
@@ -35,6 +40,10 @@ def call(
     """With NumPy's `out`, and a clear error for its other arguments."""
     kwargs = {key: x for key, x in kwargs.items() if x is not np._NoValue}
     out = kwargs.pop("out", None)
+    if kwargs.get("order") in ("C", "K") and (kwargs["order"] == "C" or name not in _ORDERED):
+        del kwargs["order"]
+    if name in _ACCUMULATING and out is not None and len(args) < 3:
+        kwargs.setdefault("dtype", xp.result_type(args[0], out))
     try:
         result = function(*args, **kwargs)
     except TypeError:
@@ -51,10 +60,10 @@ def call(
 def _stored(name: str, out: Any, result: Any) -> Any:
     if out is None:
         return result
-    if xp.broadcast_shapes(out.shape, result.shape) != out.shape:
+    if out.shape != result.shape:
         raise ShapeError(f"{name}: a result of shape {result.shape} does not fit into {out.shape}")
     if isinstance(out, Array):
-        return views.store(name, out, xp.copy(xp.broadcast_to(result, out.shape)))
+        return views.store(name, out, xp.copy(result))
     np.copyto(out, np.asarray(result))
     return out
 
@@ -76,13 +85,32 @@ def call_function(
         raise _missing(label)
     extension = function.__module__.partition(".")[2]
     namespace = getattr(xp, extension) if extension else xp
-    return call(name, _lookup(namespace, name, label), args, kwargs)
+    ours = _lookup(namespace, name, label)
+    args, kwargs = list(args), dict(kwargs)
+    for key in _by_position(function, ours)[len(args) :] if kwargs else ():
+        if key not in kwargs:
+            break
+        args.append(kwargs.pop(key))
+    return call(name, ours, args, kwargs)
+
+
+@cache
+def _by_position(theirs: Callable[..., Any], ours: Callable[..., Any]) -> list[str]:
+    """NumPy's names for our leading parameters. The standard gives some of them others."""
+    own = [x for x in inspect.signature(ours).parameters.values() if x.kind < x.VAR_POSITIONAL]
+    with suppress(ValueError):  # a function in C may have no signature
+        names = list(inspect.signature(theirs).parameters)
+        pairs = zip(names, own, strict=False)
+        return [name for name, _ in takewhile(lambda x: x[0] != "out", pairs)]
+    return []
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = ufunc.__name__
+    if (name, method) == ("add", "at") and isinstance(inputs[0], Array):
+        return xp.indexing.add_at(*inputs)
     if not all(isinstance(x, OPERANDS) for x in inputs):
         return NotImplemented
-    name = ufunc.__name__
     if method in ("reduce", "accumulate"):
         kwargs.setdefault("axis", 0)
     if method == "reduce" and name in _REDUCTIONS:
@@ -98,8 +126,30 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict
         inputs = xp.reshape(a, a.shape + (1,) * b.ndim), b
     elif method != "__call__":
         raise _missing(f"{name}.{method}")
-    if (dtype := kwargs.pop("dtype", None)) is not None and np.dtype(dtype).kind != "b":
-        inputs = [xp.astype(x, dtype, copy=False) for x in inputs]
-    elif dtype is not None:
-        kwargs["dtype"] = dtype
-    return call(name, _lookup(xp, name, name), inputs, kwargs)
+    function, out, where = _lookup(xp, name, name), kwargs.get("out"), kwargs.pop("where", True)
+    if (dtype := kwargs.pop("dtype", None)) is not None:
+        inputs = _for_dtype(ufunc, inputs, checked(dtype))
+    if where is not True and (out is None or ufunc.nout > 1):
+        raise _missing(f"{name} with `where` but no `out`")
+
+    def applied(*operands: Any) -> Any:
+        result = function(*operands)
+        if out is None or ufunc.nout > 1 or ufunc.signature:
+            return result
+        result = xp.broadcast_to(result, xp.broadcast_shapes(result.shape, out[0].shape))
+        return result if where is True else xp.where(where, result, out[0])
+
+    return call(name, function if ufunc.signature else applied, inputs, kwargs)
+
+
+def _for_dtype(ufunc: np.ufunc, inputs: Sequence[Any], dtype: DType) -> list[Array]:
+    """In the dtypes of NumPy's loop that gives `dtype`."""
+    given = [
+        x.__class__ if x.__class__ in (int, float, complex) else asarray(x).dtype for x in inputs
+    ]
+    signature: Any = (*[None] * ufunc.nin, *[dtype] * ufunc.nout)
+    try:
+        wanted = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)
+    except TypeError as error:
+        raise ArgumentError(str(error)) from None
+    return [asarray(x, own) for x, own in zip(inputs, wanted, strict=False)]

@@ -17,6 +17,7 @@ from pumice.array.lazy import bounding
 from pumice.array.lazy.inference import infer
 from pumice.array.lazy.tape import AUTO, Dims, Node, Op, leaf
 from pumice.array.ndarray import Array
+from pumice.array.traces import tracing
 from pumice.core.dtypes import BOOL, DType
 from pumice.core.sizes import LEAST_SYMBOLIC, Size
 
@@ -32,7 +33,10 @@ def record(
     op, inputs, sizes = flatten(build, operands, static, name)
     results, work, is_light = infer(op, tuple([(x.shape, x.dtype) for x in inputs]), sizes)
     ((shape, dtype),) = results
-    return array_of(Node(shape, dtype, device, op, inputs, sizes, work, is_light))
+    array = array_of(Node(shape, dtype, device, op, inputs, sizes, work, is_light))
+    if not is_light:
+        bounding.watch(array._node)
+    return array
 
 
 def record_many(
@@ -53,6 +57,8 @@ def array_of(node: Node) -> Array:
     if 0 in node.shape:
         return Array(leaf(np.empty(node.shape, node.dtype), node.device))
     array = Array(node)
+    if trace := tracing.active.get():
+        trace.made.append((weakref.ref(array), False))
     if node.weight > bounding.HEAVY:
         bounding.bound(node)
     return array
@@ -70,6 +76,8 @@ def picks_of(node: Node, results: Sequence[tuple[Dims, DType]]) -> tuple[Array, 
         pick.weight = weight
     if picks and weight > bounding.HEAVY:
         bounding.bound(picks[0])
+    if picks:
+        bounding.watch(min(picks, key=lambda pick: pick.count))
     return arrays
 
 

@@ -6,12 +6,15 @@ and it reads the base again when that has changed.
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from pumice import array as xp
 from pumice import ops
@@ -21,7 +24,7 @@ from pumice.array.ndarray import Array
 from pumice.array.recording import Offset, record
 from pumice.array.traces import tracing
 from pumice.core import sizes
-from pumice.core.dtypes import BOOL, INT32, INT64
+from pumice.core.dtypes import BOOL, INT32, INT64, NDArray
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.core.sizes import Shape, Size
 from pumice.graph import primitives as p
@@ -30,6 +33,10 @@ from pumice.ops.complex import Complex, Tensor, by_parts
 from pumice.ops.indexing import flatten, scatter
 
 Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
+
+assigning = threading.RLock()
+"""An assignment reads all of its base. Without this, one thread's would undo another's."""
+_NOTHING = np.zeros(1, np.uint8)  # only addresses are taken from it
 
 
 @dataclass(slots=True)
@@ -45,12 +52,15 @@ class View:
     is_writable: bool = True
     part: int | None = None
     """Which part it shows of complex numbers."""
+    shift: Array | None = None
+    """More offset, from indices that only the device knows."""
 
     def follow(self, array: Array) -> Node:
+        seen = self.base._node
         node = record(_strided, self._whole(), array.shape, *self._place()).node
         if tracing.active.get() is None:
             array._own(node)
-            self.seen = self.base._node
+            self.seen = seen
         return node
 
     def written(self, value: Array) -> Array:
@@ -67,8 +77,8 @@ class View:
     def _whole(self) -> Array:
         return self.base if self.part is None else record(_part, self.base, part=self.part)
 
-    def _place(self) -> tuple[Offset, list[Offset]]:
-        return Offset(self.offset), [*map(Offset, self.strides)]
+    def _place(self) -> tuple[Offset, list[Offset], Array | None]:
+        return Offset(self.offset), [*map(Offset, self.strides)], self.shift
 
 
 def layout(x: Array) -> tuple[int, Dims]:
@@ -95,15 +105,21 @@ def view_of(
     is_writable: bool = True,
 ) -> Array:
     """Make `result`, which was just recorded from `x`, a view. `box` is along the axes of `x`."""
-    base, part = x, None
+    base, part, shift = x, None, None
     if (outer := x._view) is not None:
-        base, box, is_writable, part = (
-            outer.base,
-            None,
-            is_writable and outer.is_writable,
-            outer.part,
-        )
-    result._view = View(base, base._node, offset, strides, box, is_writable, part)
+        base, box, part, shift = outer.base, None, outer.part, outer.shift
+        is_writable &= outer.is_writable
+    result._view = View(base, base._node, offset, strides, box, is_writable, part, shift)
+    return result
+
+
+def shifted(result: Array, first: Array, shift: Array) -> Array:
+    """Make `result` the view that lies `shift` elements of the base after the view `first`."""
+    view = first._view
+    assert view is not None
+    result._view = replace(
+        view, box=None, shift=shift if view.shift is None else view.shift + shift
+    )
     return result
 
 
@@ -117,9 +133,24 @@ def part_of(x: Array, part: int) -> Array:
 
 def is_same_place(a: Array, b: Array) -> bool:
     def place(x: Array) -> tuple[object, ...]:
-        return id(base_of(x)), x.shape, layout(x), x._view and x._view.part
+        view = x._view or View(x, x._node, *layout(x))
+        return id(view.base), x.shape, view.offset, view.strides, view.part, id(view.shift)
 
     return place(a) == place(b)
+
+
+def overlap(a: Array, b: Array) -> bool:
+    """Whether they may have an element in common."""
+    if base_of(a) is not base_of(b):
+        return False
+    if any(x._view and x._view.shift is not None for x in (a, b)):
+        return True
+
+    def outline(x: Array) -> NDArray:
+        offset, strides = layout(x)
+        return as_strided(as_strided(_NOTHING, (offset + 1,), (1,))[offset:], x.shape, strides)
+
+    return bool(np.shares_memory(outline(a), outline(b)))
 
 
 def base_of(x: Array) -> Array:
@@ -130,18 +161,23 @@ def assign(x: Array, value: Array) -> None:
     """`value` has the shape and the dtype of `x`, and is used up."""
     view, trace = x._view, tracing.active.get()
     if view is not None and not view.is_writable:
-        raise InputError("a broadcast array or a diagonal is read-only: assign to a copy of it")
+        raise InputError("this view is read-only, as a broadcast array is: assign to a copy of it")
     if not x.size:
         return
-    node = (value if view is None else view.written(value)).node
     base = base_of(x)
-    node.device = common_device("assignment", base.device, node.device)
-    if trace is not None and base._node.serial < trace.start:
-        trace.changed.setdefault(id(base), (base, base._node))
-    base._own(node)
-    if view is not None and (trace is None or x._node.serial > trace.start):
-        x._own(value.node)
-        view.seen = node
+    if view is not None and view.shift is not None:
+        view.shift.compute()  # so that a bad index leaves the base whole
+    with assigning:
+        node = (value if view is None else view.written(value)).node
+        node.device = common_device("assignment", base.device, node.device)
+        if trace is not None and base._node.serial < trace.start:
+            trace.changed.setdefault(id(base), (base, base._node))
+        elif trace is not None:
+            trace.made.append((weakref.ref(base), True))
+        base._own(node)
+        if view is not None and (trace is None or x._node.serial > trace.start):
+            x._own(value.node)
+            view.seen = node
 
 
 def store(name: str, x: Array, result: Array) -> Array:
@@ -162,21 +198,24 @@ def _with_part(z: Complex, new: Value, *, part: int) -> Complex:
     return Complex(z.real, new) if part else Complex(new, z.imag)
 
 
-def _positions(count: Size, shape: Shape, offset: Size, strides: Shape) -> Value:
+def _positions(
+    count: Size, shape: Shape, offset: Size, strides: Shape, shift: Value | None
+) -> Value:
     dtype = INT32 if count < 2**31 else INT64
     total = ops.full(shape, offset, dtype)
+    total = total if shift is None else total + ops.convert(shift, dtype)
     for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
         total += ops.convert(ops.positions(size, axis, len(shape)), dtype) * stride
     return total
 
 
-def _strided(base: Tensor, shape: Shape, offset: Size, strides: Shape) -> Tensor:
-    places = _positions(sizes.product(base.shape), shape, offset, strides)
+def _strided(base: Tensor, shape: Shape, *place: Any) -> Tensor:
+    places = _positions(sizes.product(base.shape), shape, *place)
     return by_parts(lambda part: ops.gather(flatten(part), [places]), base)
 
 
-def _assign(base: Tensor, value: Tensor, offset: Size, strides: Shape) -> Tensor:
-    places = _positions(sizes.product(base.shape), value.shape, offset, strides)
+def _assign(base: Tensor, value: Tensor, *place: Any) -> Tensor:
+    places = _positions(sizes.product(base.shape), value.shape, *place)
 
     def put(old: Value, new: Value) -> Value:
         return ops.reshape(scatter(flatten(old), [places], new), old.shape)

@@ -167,7 +167,7 @@ class Lanes:
             return index.cast(UINT32)
         index = (
             index
-            if index.dtype.itemsize == 8
+            if index.dtype.itemsize == 8 or index.dtype == UINT32
             else index.cast(INT64 if pl.features().far else INT32)
         )
         extent = size.cast(index.dtype)

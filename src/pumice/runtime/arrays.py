@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -103,16 +103,24 @@ def on_device(data: Data, device: Device | None) -> Data:
 
 def stack(parts: Sequence[Data], device: Device | None) -> Data:
     """Along a new first axis. The parts have one shape and dtype."""
-    memories = [memory_of(part, device) for part in parts]
+    return _joined(parts, (len(parts), *parts[0].shape), device)
+
+
+def concatenate(parts: Sequence[Data], device: Device | None) -> Data:
+    """Along the first axis."""
+    return _joined(parts, (sum(x.shape[0] for x in parts), *parts[0].shape[1:]), device)
+
+
+def _joined(parts: Sequence[Data], shape: tuple[int, ...], device: Device | None) -> Data:
+    memories, dtype = [memory_of(part, device) for part in parts], parts[0].dtype
     if device is None or not any(isinstance(memory, Buffer) for memory in memories):
-        return np.stack([np.asarray(memory) for memory in memories])
-    buffers = [m if isinstance(m, Buffer) else device.upload(m) for m in memories]
-    shape, dtype = parts[0].shape, parts[0].dtype
-    size = math.prod(shape) * dtype.itemsize
-    whole = device.allocate(size * len(parts), Place.DEVICE)
-    copies = [
-        Copy(Region(buffer, 0, size, -1), Region(whole, number * size, size, number))
-        for number, buffer in enumerate(buffers)
-    ]
+        return np.concatenate([np.ravel(cast(NDArray, x)) for x in memories]).reshape(shape)
+    whole = device.allocate(math.prod(shape) * dtype.itemsize, Place.DEVICE)
+    copies, start = [], 0
+    for number, (part, memory) in enumerate(zip(parts, memories, strict=True)):
+        if size := math.prod(part.shape) * dtype.itemsize:
+            buffer = memory if isinstance(memory, Buffer) else device.upload(memory)
+            copies.append(Copy(Region(buffer, 0, size, -1), Region(whole, start, size, number)))
+        start += size
     device.record([copies]).run()
-    return DeviceArray(whole, (len(parts), *shape), dtype, device)
+    return DeviceArray(whole, shape, dtype, device)

@@ -8,7 +8,7 @@ import numpy as np
 from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import integer, shape_of
-from pumice.array.conversion import ArrayLike, asarray, astype
+from pumice.array.conversion import WEAK, ArrayLike, asarray, astype, spread
 from pumice.array.dtypes import COMPLEX128, checked, kind, result_type
 from pumice.array.lazy import offload
 from pumice.array.lazy.tape import AUTO
@@ -16,19 +16,14 @@ from pumice.array.ndarray import Array
 from pumice.array.recording import Offset, record
 from pumice.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError
-from pumice.core.sizes import Shape, Size
+from pumice.core.sizes import Size
 from pumice.graph.value import Value
-from pumice.ops.complex import Tensor, by_parts
 from pumice.runtime import discovery
-
-
-def _full(fill: Tensor, shape: Shape) -> Tensor:
-    return by_parts(lambda part: ops.broadcast_to(part, shape), fill)
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
     fill = asarray(fill_value, dtype, device=device)
-    return record(_full, fill, shape_of("full", shape))
+    return record(spread, fill, shape_of("full", shape))
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
@@ -42,7 +37,7 @@ def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
 def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """It holds zeros, unless a kernel gets it as an output: that need not start from them."""
     fill = asarray(0, FLOAT64 if dtype is None else dtype, device=device)
-    return record(_full, fill, shape_of("empty", shape), name="empty")
+    return record(spread, fill, shape_of("empty", shape), name="empty")
 
 
 def is_unset(x: Array) -> bool:
@@ -128,9 +123,10 @@ def linspace(
 ) -> Array:
     """In float64, as NumPy's, unless a narrower dtype is asked of a GPU that has none."""
     num, device = integer("linspace", num), offload.label(device)
+    own = result_type(*(x if type(x) in WEAK else asarray(x) for x in (start, stop)), 1.0)
     start, stop = asarray(start), asarray(stop)
     work = COMPLEX128 if "c" in (start.dtype.kind, stop.dtype.kind) else FLOAT64
-    dtype = work if dtype is None else checked(dtype)
+    dtype = own if dtype is None else checked(dtype)
     if dtype.itemsize < work.itemsize and "float64" not in discovery.resolve(device).features:
         work = result_type(FLOAT32, 0j if work.kind == "c" else 0.0)
     start, stop = xp.broadcast_arrays(*(_on_host_as(x, work) for x in (start, stop)))

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from pumice import array as xp
 from pumice import ops
 from pumice.array import views
 from pumice.array.arguments import integer
 from pumice.array.conversion import ArrayLike, asarray, astype, converted, copy, promoted
-from pumice.array.dtypes import finfo, inexact, kind, result_type
+from pumice.array.dtypes import finfo, inexact, kind
 from pumice.array.functions.creation import full_like, zeros_like
 from pumice.array.functions.ufuncs import Binary, Unary, binary, unary
 from pumice.array.ndarray import Array
@@ -149,7 +150,7 @@ def real(x: ArrayLike, /) -> Array:
 
 def imag(x: ArrayLike, /) -> Array:
     x = asarray(x)
-    return views.part_of(x, 1) if x.dtype.kind == "c" else zeros_like(x)
+    return views.part_of(x, 1) if x.dtype.kind == "c" else xp.broadcast_to(zeros_like(x), x.shape)
 
 
 def angle(x: ArrayLike, /, deg: bool = False) -> Array:
@@ -206,8 +207,7 @@ def nan_to_num(
 def isclose(
     x1: ArrayLike, x2: ArrayLike, /, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Array:
-    a, b = promoted(x1, x2)
-    b = astype(b, result_type(b, 1.0), copy=False)
+    a, b, _ = promoted(x1, x2, 1.0)
     close: Array = (abs(a - b) <= atol + rtol * abs(b)) & isfinite(b) | (a == b)
     return close | isnan(a) & isnan(b) if equal_nan else close
 

@@ -17,11 +17,13 @@ from pumice.array.arguments import (
     require_kind,
     shape_of,
 )
-from pumice.array.conversion import ArrayLike, asarray, astype, promoted
+from pumice.array.conversion import ArrayLike, asarray, astype, promoted, spread
 from pumice.array.functions.creation import positions
+from pumice.array.lazy import execution
 from pumice.array.lazy.tape import Dims
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
+from pumice.array.traces import tracing
 from pumice.array.views import layout, view_of
 from pumice.core.dtypes import INT32, INT64
 from pumice.core.errors import InputError, ShapeError
@@ -30,6 +32,7 @@ from pumice.ops.complex import Tensor, by_parts
 
 Groups: TypeAlias = tuple[tuple[int, int, int], ...]
 _ALL = slice(None)
+_MOST_FUSED = 16  # more arrays are joined by copies, so that no count of them compiles anything
 
 
 def _reshape(x: Tensor, shape: Shape) -> Tensor:
@@ -176,17 +179,13 @@ def matrix_transpose(x: ArrayLike, /) -> Array:
     return swapaxes(x, -1, -2)
 
 
-def _broadcast_to(x: Tensor, shape: Shape) -> Tensor:
-    return by_parts(lambda part: ops.broadcast_to(part, shape), x)
-
-
 def broadcast_to(x: ArrayLike, /, shape: Any) -> Array:
     x, shape = asarray(x), shape_of("broadcast_to", shape)
     if common_shape("broadcast_to", x.shape, shape) != shape:
         raise ShapeError(f"broadcast_to: shape {x.shape} cannot be broadcast to {shape}")
     offset, own = layout(x)
     strides = [0] * (len(shape) - x.ndim) + [s * (n > 1) for n, s in zip(x.shape, own, strict=True)]
-    return view_of(x, record(_broadcast_to, x, shape), offset, tuple(strides), is_writable=False)
+    return view_of(x, record(spread, x, shape), offset, tuple(strides), is_writable=False)
 
 
 def broadcast_shapes(*shapes: Any) -> Dims:
@@ -243,7 +242,7 @@ def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> lis
     x = asarray(x)
     axis = axis_of("split", axis, x.ndim)
     cuts: Sequence[int] = integers("split", indices_or_sections)
-    if not hasattr(indices_or_sections, "__len__"):
+    if not xp.ndim(indices_or_sections):
         if (count := cuts[0]) < 1:
             raise InputError(f"split: there cannot be {count} sections")
         size, longer = divmod(x.shape[axis], count)
@@ -253,7 +252,7 @@ def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> lis
 
 def split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     parts = array_split(x, indices_or_sections, axis)
-    if not hasattr(indices_or_sections, "__len__") and parts[0].shape != parts[-1].shape:
+    if not xp.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
         raise ShapeError(f"split: axis {axis} does not divide into {len(parts)} equal sections")
     return parts
 
@@ -269,7 +268,13 @@ def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Array:
         raise ShapeError("concat: arrays with no axes cannot be joined; `stack` them")
     axis = axis_of("concat", axis or 0, parts[0].ndim)
     parts = promoted(*parts) if dtype is None else [astype(x, dtype, copy=False) for x in parts]
-    return record(_concat, parts, axis=axis)
+    if len(parts) <= _MOST_FUSED or tracing.active.get():
+        return record(_concat, parts, axis=axis)
+    shapes = {(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}
+    if len(shapes) > 1:
+        raise ShapeError(f"concat: the arrays differ in more than axis {axis}")
+    joined = execution.joined([moveaxis(x, axis, 0).node if axis else x.node for x in parts])
+    return xp.copy(moveaxis(Array(joined), 0, axis)) if axis else Array(joined)
 
 
 def stack(arrays: Any, /, axis: int = 0, *, dtype: Any = None) -> Array:
@@ -319,10 +324,8 @@ def tile(x: ArrayLike, repetitions: Any, /) -> Array:
 
 def _repeated(x: Array, axis: int, at: int, count: int) -> Array:
     """`axis` joins a new one of `count`, which is put in `at`."""
-    spread = broadcast_to(expand_dims(x, at), (*x.shape[:at], count, *x.shape[at:]))
-    return reshape(
-        spread, (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :]), copy=True
-    )
+    wide = broadcast_to(expand_dims(x, at), (*x.shape[:at], count, *x.shape[at:]))
+    return reshape(wide, (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :]), copy=True)
 
 
 def repeat(x: ArrayLike, /, repeats: Any, axis: int | None = None) -> Array:

@@ -10,6 +10,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from pumice import array as xp
 from pumice import lang as pl
 from pumice import ops
 from pumice.array import views
@@ -160,8 +161,8 @@ class Kernel:
         for i, (name, x) in enumerate(zip(names, outputs, strict=True)):
             if not isinstance(given[name], Array | np.ndarray):
                 raise ArgumentError(f"{self._name}: `{name}` is written to, and must be an array")
-            if any(views.is_same_place(x, other) for other in outputs[:i]):
-                raise InputError(f"{self._name}: `{name}` is the same array as another output")
+            if any(views.overlap(x, other) for other in outputs[:i]):
+                raise InputError(f"{self._name}: `{name}` overlaps another output")
         version = self._version_for(given, arrays, group)
         _check(version, _device_of(arrays.values()))
         inputs = [arrays[name] for name in self._with(Role.INPUT, Role.NUMBER)]
@@ -169,6 +170,10 @@ class Kernel:
         results = record_many(
             launch, inputs, outputs, groups, kernel=version, unset=unset, name=self._name
         )
+        if version.is_checked and not all(unset):
+            max(
+                results, key=xp.size
+            ).compute()  # so that an index out of bounds leaves the outputs whole
         for name, result in zip(names, results, strict=True):
             if isinstance(given[name], np.ndarray):
                 given[name][...] = np.asarray(result)

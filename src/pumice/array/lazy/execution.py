@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import cast
 
 import numpy as np
@@ -11,13 +12,14 @@ from pumice.array.lazy import offload
 from pumice.array.lazy.compiling import Leaf, compiled, is_number, runner_of
 from pumice.array.lazy.keeping import to_store
 from pumice.array.lazy.programs import structure_of, walk
-from pumice.array.lazy.tape import Node, from_stored
+from pumice.array.lazy.tape import AUTO, Node, common_device, from_stored
 from pumice.array.traces import tracing
 from pumice.compiler.progress import Progress
 from pumice.compiler.segments import Shaped
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import TracingError
-from pumice.runtime.arrays import Data, DeviceArray, on_device
+from pumice.runtime import discovery
+from pumice.runtime.arrays import Data, DeviceArray, concatenate, on_device
 from pumice.runtime.device import DeviceInfo
 
 MOST_ON_HOST = 256
@@ -53,8 +55,7 @@ def data_of(node: Node, *, is_read: bool = False) -> Data:
 def value_of(node: Node, *, is_read: bool = False) -> Data:
     """As `data_of`, for a use that a trace cannot record, and so has to know of."""
     if trace := tracing.outermost():
-        around = [x for x in walk([node], trace.is_leaf)[0] if x.serial < trace.start]
-        trace.read += [(array, x) for x in around if (array := x.holder) is not None]
+        trace.depend_on(walk([node], trace.is_leaf)[0])
     return data_of(node, is_read=is_read)
 
 
@@ -71,6 +72,16 @@ def move(data: Data, device: DeviceInfo) -> Data:
     return on_device(data, runner_of(device).device)
 
 
+def joined(nodes: Sequence[Node]) -> Node:
+    """Along the first axis. Each is computed by itself, and so like the one before it."""
+    label = reduce(partial(common_device, "concat"), (node.device for node in nodes))
+    shape = (sum(node.shape[0] for node in nodes), *nodes[0].shape[1:])
+    parts = [data_of(node) for node in nodes]
+    homes = (x.device for x in parts if isinstance(x, DeviceArray))
+    home = discovery.resolve(next(homes, "cpu") if label == AUTO else label)
+    return Node(shape, nodes[0].dtype, label).settle(concatenate(parts, runner_of(home).device))
+
+
 def _run(wanted: Sequence[Node], *, is_read: bool) -> dict[Node, Data]:
     with _lock:
         known = {node: node.data for node in wanted if node.data is not None}
@@ -81,8 +92,9 @@ def _run(wanted: Sequence[Node], *, is_read: bool) -> dict[Node, Data]:
             leaves, steps = walk(roots := list(dict.fromkeys([*roots, *siblings])))
         if any(leaf.data is None for leaf in leaves):
             raise TracingError(
-                "this array stands for any input of a function under `jit`, `loop` or `cond`, so "
-                "it has no value: choose with `where` or `cond`, and return what you need"
+                "under `jit`, `loop` or `cond` this array has no value, but Python needs one: for "
+                "an `if`, a number, a count, a slice, a NumPy array or its index, or the shape "
+                "that a mask selects. Use `where`, `cond`, or an index array on an array of ours."
             )
         choice = offload.choose(roots, leaves, steps)
         outputs = to_store(roots, steps, fuses=choice.device.kind != "cpu")

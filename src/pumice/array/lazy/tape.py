@@ -70,7 +70,7 @@ class Node:
         """For an operation with several results, the nodes of those."""
         self.ran: Any = None
         self.serial = next(serials)
-        self.uses, weight = 0, 1
+        self.uses, weight = 0, 1 + len(sizes)
         for node in inputs:
             node.uses += 1
             weight += node.weight

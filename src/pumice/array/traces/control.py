@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import integer
-from pumice.array.conversion import ArrayLike, asarray, copy
-from pumice.array.dtypes import NUMBERS
+from pumice.array.conversion import WEAK, ArrayLike, asarray, copy
 from pumice.array.lazy.inference import infer
 from pumice.array.lazy.programs import Structure, structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, Op, common_device
@@ -82,7 +81,7 @@ def loop(count: int, body: Callable[[Array, State], State], state: State) -> Sta
 
 
 def _next_state(old: Array, new: ArrayLike) -> Array:
-    new = asarray(new, xp.result_type(old, new) if type(new) in NUMBERS else None)
+    new = asarray(new, xp.result_type(old, new) if type(new) in WEAK else None)
     if new.shape != old.shape:
         raise ShapeError(f"loop: a state of shape {old.shape} becomes one of shape {new.shape}")
     if new.dtype != old.dtype:

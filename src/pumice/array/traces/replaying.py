@@ -1,6 +1,7 @@
 """`jit`: a function is traced once for each kind of arguments, and then recorded as one node."""
 
 import functools
+import gc
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -9,14 +10,14 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from pumice.array import views
-from pumice.array.conversion import asarray
+from pumice.array.conversion import asarray, number
 from pumice.array.lazy import execution
 from pumice.array.lazy.programs import as_op, structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, common_device
 from pumice.array.ndarray import Array
 from pumice.array.recording import picks_of, stand_in
 from pumice.array.traces import tracing, trees
-from pumice.array.traces.varying import Floats, Guard, Varying
+from pumice.array.traces.varying import Sums, Varying
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import ArgumentError, TracingError
 from pumice.runtime.arrays import DeviceArray
@@ -37,6 +38,13 @@ class _Call(NamedTuple):
     key: Hashable
 
 
+class _Found(NamedTuple):
+    """Where a call finds a result: among its "arguments", its "outputs" or its "floats"."""
+
+    among: str
+    position: int
+
+
 def _take_apart(arguments: Any) -> _Call:
     (leaves, tree), arrays, floats, key = trees.flatten(arguments), [], [], list[Hashable]()
     for leaf in leaves:
@@ -55,33 +63,21 @@ def _take_apart(arguments: Any) -> _Call:
 
 class _Replay:
     def __init__(self, function: Callable[..., Any], call: _Call) -> None:
-        self._guards: list[Guard] = []
+        self.sums = Sums(call.floats)
         with tracing.traced() as trace:
-            parameters = [stand_in(x) for x in call.arrays]
-            inputs = [x.node for x in parameters]
-            args, kwargs = trees.unflatten(call.tree, self._stand_ins(call, parameters))
-            given = trees.flatten((args, kwargs))
-            results, self._tree = trees.flatten(function(*args, **kwargs))
-            outputs: list[Node] = []
-            self._results = [_result(x, parameters, outputs, trace) for x in results]
-        _require_same(given, trees.flatten((args, kwargs)))
-        self._assigned = [i for i, x in enumerate(parameters) if x.node is not inputs[i]]
-        originals = [leaf for leaf in call.leaves if isinstance(leaf, _DATA)]
-        if any(originals[i] is not call.arrays[i] for i in self._assigned):
-            raise TracingError("jit: the function assigns to a NumPy array; pass it `asarray(x)`")
-        self._first_assigned, self._written = len(outputs), [x for x, _ in trace.written]
-        outputs += [parameters[i].node for i in self._assigned] + [x for _, x in trace.written]
-
+            inputs, outputs = self._run(function, call, trace)
+        _require_nothing_kept(trace)
+        self._written = [array for array, _ in trace.written]
+        outputs += [node for _, node in trace.written]
         leaves, steps = walk(outputs, trace.is_leaf)
         self._draws = [(counter, x.count) for counter, x in trace.draws.items()]
         inputs += [word.node for x in trace.draws.values() for word in (x.low, x.high)]
-        self._late = list(trace.late.values())
-        inputs += trace.late
-        known = set(inputs)
+        self._late = [(position, node.dtype) for node, position in trace.late.items()]
+        known = set(inputs := [*inputs, *trace.late])
         around = [node for node in leaves if node not in known]
         holders = [node.holder if node.serial < trace.start else None for node in around]
         self._around = [a if b is None else b for a, b in zip(around, holders, strict=True)]
-        self._read, self._work = trace.read, sum(node.work for node in steps)
+        self._guards, self._work = trace.guards, sum(node.work for node in steps)
         structure, self._sizes = structure_of([*inputs, *around], steps, outputs)
         self._op = as_op(getattr(function, "__name__", "jit"), structure)
         self._typed = [(node.shape, node.dtype) for node in outputs]
@@ -89,66 +85,97 @@ class _Replay:
         for node in outputs:
             self._device = common_device("jit", self._device, node.device)
 
-    def _stand_ins(self, call: _Call, parameters: Sequence[Array]) -> list[Any]:
-        arrays, places = iter(parameters), iter(range(len(call.floats)))
+    def _run(
+        self, function: Callable[..., Any], call: _Call, trace: tracing.Trace
+    ) -> tuple[list[Node], list[Node]]:
+        """The nodes of its parameters; and of its results and the parameters that it changed."""
+        parameters = [stand_in(x) for x in call.arrays]
+        inputs, arrays = [x.node for x in parameters], iter(parameters)
+        floats = (Varying(self.sums, position) for position in range(len(call.floats)))
+        leaves = [
+            next(arrays) if isinstance(x, _DATA) else next(floats) if type(x) is float else x
+            for x in call.leaves
+        ]
+        args, kwargs = trees.unflatten(call.tree, leaves)
+        results, self._tree = trees.flatten(function(*args, **kwargs))
+        after, tree = trees.flatten((args, kwargs))
+        if tree != call.tree or any(map(operator.is_not, leaves, after)):
+            raise TracingError(
+                "jit: the function changes a list, dict or data class that it was given; "
+                "return a new one, or assign to the elements of its arrays"
+            )
+        outputs: list[Node] = []
+        self._results = [_found(x, parameters, outputs, trace) for x in results]
+        self._assigned = [i for i, x in enumerate(parameters) if x.node is not inputs[i]]
+        originals = [leaf for leaf in call.leaves if isinstance(leaf, _DATA)]
+        if any(originals[i] is not call.arrays[i] for i in self._assigned):
+            raise TracingError("jit: the function assigns to a NumPy array; pass it `asarray(x)`")
+        self._first_assigned = len(outputs)
+        return inputs, outputs + [parameters[i].node for i in self._assigned]
 
-        def stand_in_for(leaf: Any) -> Any:
-            if type(leaf) is float:
-                return Varying(operator.itemgetter(next(places)), call.floats, self._guards)
-            return next(arrays) if isinstance(leaf, _DATA) else leaf
+    def floats_for(self, call: _Call) -> list[Any] | None:
+        """None if the trace does not hold for `call`."""
+        return self.sums.again(call.floats) if all(guard() for guard in self._guards) else None
 
-        return list(map(stand_in_for, call.leaves))
-
-    def holds(self, floats: Floats) -> bool:
-        is_current = all(array.node is node for array, node in self._read)
-        return is_current and all(guard(floats) for guard in self._guards)
-
-    def __call__(self, call: _Call) -> Any:
+    def __call__(self, call: _Call, floats: Sequence[Any]) -> Any:
         targets = [call.arrays[i] for i in self._assigned] + self._written
         if targets:
-            self._require_distinct(call.arrays, targets)
+            self._require_apart(call.arrays)
         inputs = [x.node for x in call.arrays]
         around = [x.node if isinstance(x, Array) else x for x in self._around]
         execution.compute([*inputs, *around])  # so that each call is the same program
         inputs += [word.node for counter, count in self._draws for word in counter.take(count)]
-        inputs += [late(call.floats) for late in self._late]
+        inputs += [number(floats[position], dtype) for position, dtype in self._late]
         operands = (*inputs, *around)
         node = Node((), BOOL, self._device, self._op, operands, self._sizes, self._work, False)
         arrays = picks_of(node, self._typed)
-        for target, value in zip(targets, arrays[self._first_assigned :], strict=True):
+        changed = arrays[self._first_assigned :]
+        execution.compute([x.node for x in changed])  # so that an error leaves the targets whole
+        for target, value in zip(targets, changed, strict=True):
             views.assign(target, value)
-        return trees.unflatten(self._tree, [result(call, arrays) for result in self._results])
+        lists: dict[str, Any] = {"arguments": call.arrays, "outputs": arrays, "floats": floats}
+        found = (lists[x.among][x.position] if type(x) is _Found else x for x in self._results)
+        return trees.unflatten(self._tree, found)
 
-    def _require_distinct(self, arguments: Sequence[Array], targets: Sequence[Array]) -> None:
-        given = [id(views.base_of(x)) for x in arguments]
-        held = (x for x in (*self._around, *self._written) if isinstance(x, Array))
-        around = {id(views.base_of(x)) for x in held}
-        for base in (id(views.base_of(x)) for x in targets):
-            if given.count(base) + (base in around) > 1:
-                raise TracingError("jit: the function assigns to an array that it gets twice")
-
-
-def _require_same(before: tuple[list[Any], Any], after: tuple[list[Any], Any]) -> None:
-    if before[1] != after[1] or any(map(operator.is_not, before[0], after[0])):
-        raise TracingError(
-            "jit: the function changes a list, dict or data class that it was given; "
-            "return a new one, or assign to the elements of its arrays"
-        )
+    def _require_apart(self, arguments: Sequence[Array]) -> None:
+        around = [x for x in (*self._around, *self._written) if isinstance(x, Array)]
+        pairs = [(a, b) for a in self._written for b in arguments]
+        for i in self._assigned:
+            pairs += [(arguments[i], x) for x in (*arguments[:i], *arguments[i + 1 :], *around)]
+        if any(views.overlap(*pair) for pair in pairs):
+            raise TracingError("jit: the function assigns to an array that it gets twice")
 
 
-def _result(
+def _found(
     result: Any, parameters: Sequence[Array], outputs: list[Node], trace: tracing.Trace
-) -> Callable[[_Call, Sequence[Array]], Any]:
-    """How a call finds `result`. What has to be computed for it joins `outputs`."""
-    if isinstance(result, Varying):
-        return lambda call, _: result.at(call.floats)
+) -> Any:
+    """What has to be computed for `result` joins `outputs`."""
+    if type(result) is Varying:
+        return _Found("floats", result.position)
     if not isinstance(result, Array) or trace.is_from_around(result):
-        return lambda *_: result
+        return result
     if (given := next((i for i, x in enumerate(parameters) if x is result), None)) is not None:
-        return lambda call, _: call.arrays[given]
-    position = len(outputs)
+        return _Found("arguments", given)
     outputs.append(result.node)
-    return lambda _, arrays: arrays[position]
+    return _Found("outputs", len(outputs) - 1)
+
+
+def _require_nothing_kept(trace: tracing.Trace) -> None:
+    """An array that outlives the trace would have to be a constant."""
+
+    def is_any_kept() -> bool:
+        alive = [(x, is_assigned) for made, is_assigned in trace.made if (x := made()) is not None]
+        own = [(x._node, is_assigned) for x, is_assigned in alive if not trace.is_from_around(x)]
+        leaves = walk([node for node, _ in own], trace.is_leaf)[0]
+        is_open = any(leaf.op is None and leaf.data is None for leaf in leaves)
+        return is_open or any(is_assigned for _, is_assigned in own)
+
+    if is_any_kept() and (gc.collect() == 0 or is_any_kept()):
+        raise TracingError(
+            "jit: the function keeps an array that it has computed, in a variable or an object, "
+            "and a replay would not renew that; return it, or make it before and assign to its "
+            "elements"
+        )
 
 
 def jit(function: Callable[P, R]) -> Callable[P, R]:
@@ -166,13 +193,14 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
         if tracing.active.get() is not None:
             return function(*args, **kwargs)
         call = _take_apart((args, kwargs))
-        alike = replays.get(call.key, [])
-        if (replay := next((x for x in alike if x.holds(call.floats)), None)) is None:
-            replay = _Replay(function, call)
-            with lock:
-                replays[call.key] = [replay, *alike[: _MOST_ALIKE - 1]]
-                if len(replays) > _MOST_REPLAYS:
-                    del replays[next(iter(replays))]
-        return replay(call)
+        for replay in (alike := replays.get(call.key, [])):
+            if (floats := replay.floats_for(call)) is not None:
+                return replay(call, floats)
+        replay = _Replay(function, call)
+        with lock:
+            replays[call.key] = [replay, *alike[: _MOST_ALIKE - 1]]
+            if len(replays) > _MOST_REPLAYS:
+                del replays[next(iter(replays))]
+        return replay(call, replay.sums.values)
 
     return replayed

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 from pumice.array.lazy.tape import Node, serials
 
@@ -27,18 +29,31 @@ class Trace:
     written: list[tuple[Array, Node]] = field(default_factory=list)
     """Once it has ended: those arrays, as they were again, each with the node that it got."""
     draws: dict[Counter, Draws] = field(default_factory=dict)
-    late: dict[Node, Callable[[Any], Node]] = field(default_factory=dict)
-    """The stand-ins whose values follow from a call's floats, each with the function of those."""
-    read: list[tuple[Array, Node]] = field(default_factory=list)
-    """The arrays from around it on whose values its Python code depends, with their nodes."""
+    late: dict[Node, int] = field(default_factory=dict)
+    """The stand-ins whose values follow from a call's floats, each with its place among those."""
+    guards: list[Callable[[], bool]] = field(default_factory=list)
+    """Whether what its Python code has read from around it is still the same."""
+    made: list[tuple[weakref.ref[Array], bool]] = field(default_factory=list)
+    """The arrays that it has recorded or, with True, assigned to."""
     repeats: bool = True
     """Whether the function stands for many calls."""
 
     def is_leaf(self, node: Node) -> bool:
         return node.op is None or node.serial < self.start
 
+    def depend_on(self, nodes: Iterable[Node]) -> None:
+        """Python has seen a value that was computed from `nodes`."""
+        before = {node: array for array, node in self.changed.values()}
+        for node in nodes:
+            if node.serial < self.start and (array := before.get(node, node.holder)) is not None:
+                self.guards.append(partial(_has, array, node))
+
     def is_from_around(self, array: Array) -> bool:
         return array._node.serial < self.start or id(array) in self.changed
+
+
+def _has(array: Array, node: Node) -> bool:
+    return array.node is node
 
 
 @contextmanager

@@ -28,7 +28,7 @@ def _flatten(item: Any, leaves: list[Any]) -> Tree | None:
     elif item is None:
         parts = ()
     elif is_dataclass(kind):
-        keys = tuple(field.name for field in fields(item))
+        keys = tuple({**{x.name: None for x in fields(item)}, **getattr(item, "__dict__", {})})
         parts = [getattr(item, name) for name in keys]
     else:
         leaves.append(item)

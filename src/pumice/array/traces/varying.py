@@ -2,32 +2,56 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pumice.array.lazy.tape import AUTO, Node, leaf
+from pumice.array.lazy.tape import AUTO, Node
 from pumice.array.traces import tracing
 from pumice.core.dtypes import DType
 from pumice.core.errors import TracingError
 
-Floats = Sequence[float]
-Guard = Callable[[Floats], bool]
+
+class Sums:
+    """The arithmetic that a trace has done on its floats, to be done again at each call."""
+
+    def __init__(self, floats: Sequence[float]) -> None:
+        self.values: list[Any] = list(floats)
+        """The floats, and then the result of each step."""
+        self._steps: list[tuple[Callable[..., Any], Sequence[Any]]] = []
+
+    def add(self, function: Callable[..., Any], operands: Sequence[Any]) -> Varying:
+        self.values.append(function(*_known(operands, self.values)))
+        self._steps.append((function, operands))
+        return Varying(self, len(self.values) - 1)
+
+    def again(self, floats: Sequence[float]) -> list[Any] | None:
+        """The values for other floats, or None if the trace does not hold for them."""
+        values: list[Any] = list(floats)
+        for function, operands in self._steps:
+            try:
+                values.append(value := function(*_known(operands, values)))
+            except (ArithmeticError, ValueError):
+                return None
+            traced = self.values[len(values) - 1]
+            if type(value) is not type(traced) or (function is repr and value != traced):
+                return None
+        return values
+
+
+def _known(operands: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    return [values[x.position] if type(x) is Varying else x for x in operands]
 
 
 def _arithmetic(function: Callable[..., Any], *, swap: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        if not all(isinstance(x, Varying | int | float) for x in operands):
+        if not all(type(x) in (Varying, bool, int, float, complex) for x in operands):
             return NotImplemented
-        self, ordered = operands[0], operands[::-1] if swap else operands
-
-        def at(floats: Floats) -> Any:
-            return function(*(x.at(floats) if isinstance(x, Varying) else x for x in ordered))
-
-        result = Varying(at, self.floats, self.guards)
-        return result if type(at(self.floats)) is float else result.pinned()
+        result = operands[0].sums.add(function, operands[::-1] if swap else operands)
+        return result if type(result.sums.values[-1]) is float else result.pinned()
 
     return method
 
@@ -37,24 +61,24 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callab
 
 
 class Varying:
-    """Its arithmetic is done again on the host at each call.
+    """Any use but arithmetic takes this call's value, and so holds only while that is the same."""
 
-    Any other use takes this call's value, and so holds only for calls in which that is the same.
-    """
+    def __init__(self, sums: Sums, position: int) -> None:
+        self.sums, self.position = sums, position
 
-    def __init__(self, at: Callable[[Floats], Any], floats: Floats, guards: list[Guard]) -> None:
-        self.at, self.floats, self.guards = at, floats, guards
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`. A real subclass would show its value to C code, unnoticed."""
+        return float
 
     def pinned(self) -> Any:
-        at, value = self.at, self.at(self.floats)
-        self.guards.append(lambda floats: repr(at(floats)) == repr(value))
-        return value
+        self.sums.add(repr, [self])
+        return self.sums.values[self.position]
 
     def node(self, dtype: DType) -> Node:
-        trace, at = tracing.outermost(), self.at
-        if trace is None:
+        if (trace := tracing.outermost()) is None:
             raise TracingError("a float argument was kept beyond the call that `jit` traced")
-        trace.late[node := Node((), dtype, AUTO)] = lambda floats: leaf(np.array(at(floats), dtype))
+        trace.late[node := Node((), dtype, AUTO)] = self.position
         return node
 
     def __float__(self) -> float:
@@ -72,9 +96,15 @@ class Varying:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.pinned(), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if not all(isinstance(x, np.ndarray | np.generic | int | float | complex) for x in inputs):
+            return NotImplemented
+        plain = (x.pinned() if type(x) is Varying else x for x in inputs)
+        return getattr(ufunc, method)(*plain, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
+        if name.startswith("__") or not hasattr(float, name):
+            raise AttributeError(f"a float has no attribute {name!r}")
         return getattr(self.pinned(), name)
 
     __add__, __radd__ = _both_ways(operator.add)
@@ -83,10 +113,11 @@ class Varying:
     __truediv__, __rtruediv__ = _both_ways(operator.truediv)
     __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
     __mod__, __rmod__ = _both_ways(operator.mod)
+    __divmod__, __rdivmod__ = _both_ways(divmod)
     __pow__, __rpow__ = _both_ways(operator.pow)
     __lt__, __gt__ = _both_ways(operator.lt)
     __le__, __ge__ = _both_ways(operator.le)
     __eq__, __ne__ = _arithmetic(operator.eq), _arithmetic(operator.ne)
     __neg__, __pos__ = _arithmetic(operator.neg), _arithmetic(operator.pos)
     __abs__, __round__ = _arithmetic(abs), _arithmetic(round)
-    __bool__, __int__ = _arithmetic(bool), _arithmetic(int)
+    __bool__, __int__, __trunc__ = _arithmetic(bool), _arithmetic(int), _arithmetic(math.trunc)

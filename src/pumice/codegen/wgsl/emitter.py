@@ -211,7 +211,8 @@ class _Emitter(Writer):
             return [*map(self._let, self._read(memory, self._index(index), load.result))]
         names = [self.new_name() for _ in range(width_of(load.result))]
         for name in names:
-            self.line(f"var {name}: {type_name(dtype_of(load.result))};")
+            # Without a first value, wgpu does not clear it again in each step of a loop.
+            self.line(f"var {name} = {type_name(dtype_of(load.result))}();")
         with self.braces(f"if ({self.name(mask[0])})"):
             lanes = self._read(memory, self._index(index), load.result)
             for name, lane in zip(names, lanes, strict=True):

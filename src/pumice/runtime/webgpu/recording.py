@@ -63,14 +63,16 @@ class Submit:
         if isinstance(command, Dispatch):
             return command
         source, target, offset = command
-        is_whole = offset % 4 == 0 and (source.size % 4 == 0 or offset + source.size == target.size)
+        rest = target.offset % ALIGNMENT  # a binding starts at a multiple of that
+        target = Region(target.buffer, target.offset - rest, target.size + rest, target.tensor)
+        start, stop = offset + rest, offset + rest + source.size
+        is_whole = start % 4 == 0 and stop % 4 == 0
         if is_whole and located(source).slab is not located(target).slab:
             return command
         unit = 4 if is_whole else 1
-        units = -(-source.size // unit)
-        groups = -(-units // COPY_THREADS)
+        units, program = source.size // unit, self._recorder.copier(unit)
         return Dispatch(
-            self._recorder.copier(unit), (source, target), (units, offset // unit), groups
+            program, (source, target), (units, start // unit), -(-units // COPY_THREADS)
         )
 
     def _launch(self, dispatch: Dispatch, arguments: dict[str, Any]) -> _Launch:
@@ -107,7 +109,7 @@ class Submit:
 
 def _copy(copy: Copy) -> tuple[Any, ...]:
     (source, start), (target, at) = located(copy.source), located(copy.target)
-    return source.buffer, start, target.buffer, at + copy.offset, padded(copy.source.size)
+    return source.buffer, start, target.buffer, at + copy.offset, copy.source.size
 
 
 def _on_host(commands: Sequence[Dispatch | Copy]) -> tuple[list[Transfer], list[Transfer]]:

@@ -1,0 +1,91 @@
+"""NumPy's shorthands for other functions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from pumice import array as xp
+from pumice.array.arguments import axis_of, integers, require_kind, shape_of
+from pumice.array.conversion import ArrayLike
+from pumice.array.functions.checking import is_found
+from pumice.array.ndarray import Array
+from pumice.core.errors import ArgumentError, InputError, ShapeError
+
+
+def array(obj: Any, dtype: Any = None, *, copy: bool | None = True, device: Any = None) -> Array:
+    return xp.asarray(obj, dtype, device=device, copy=copy)
+
+
+def ascontiguousarray(x: ArrayLike, /, dtype: Any = None) -> Array:
+    return xp.reshape(xp.ravel(x := xp.atleast_1d(xp.asarray(x, dtype))), x.shape)
+
+
+def flipud(x: ArrayLike, /) -> Array:
+    return xp.flip(x, 0)
+
+
+def fliplr(x: ArrayLike, /) -> Array:
+    return xp.flip(x, 1)
+
+
+def dstack(arrays: Any, /) -> Array:
+    return xp.concat([x if x.ndim > 2 else x[..., None] for x in map(xp.atleast_2d, arrays)], 2)
+
+
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
+    return xp.linalg.cross(x1, x2, axis=axis)
+
+
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Array:
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise InputError("select: there is one choice for each condition, and at least one")
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        require_kind("select", xp.asarray(condition).dtype, "b")
+        default = xp.where(condition, choice, default)
+    return xp.asarray(default)
+
+
+def _require_within(x: ArrayLike, kth: Any, axis: int | None) -> None:
+    size = xp.size(x, None if axis is None else axis_of("partition", axis, xp.ndim(x)))
+    if not all(-size <= k < size for k in integers("partition", kth)):
+        raise InputError(f"partition: {kth} is out of bounds for a size of {size}")
+
+
+def partition(x: ArrayLike, /, kth: Any, axis: int | None = -1) -> Array:
+    """It sorts, which partitions at every place."""
+    _require_within(x, kth, axis)
+    return xp.sort(x, axis)
+
+
+def argpartition(x: ArrayLike, /, kth: Any, axis: int | None = -1) -> Array:
+    _require_within(x, kth, axis)
+    return xp.argsort(x, axis)
+
+
+def unravel_index(indices: ArrayLike, /, shape: Any) -> tuple[Array, ...]:
+    flat, sizes = xp.asarray(indices), shape_of("unravel_index", shape)
+    require_kind("unravel_index", flat.dtype, "iu")
+    if is_found(lambda x: (x < 0) | (x >= math.prod(sizes)), flat):
+        raise InputError(f"unravel_index: an index is out of bounds for shape {sizes}")
+    flat = xp.astype(flat, xp.int64)
+    return tuple(flat // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes))
+
+
+def _target(name: str, x: Any) -> Array:
+    if not isinstance(x, Array):
+        raise ArgumentError(f"{name} works in place on an Array, not a {type(x).__name__}")
+    return x
+
+
+def copyto(dst: Array, src: ArrayLike, /, *, where: Any = True) -> None:
+    if not xp.can_cast(xp.result_type(dst, src), _target("copyto", dst).dtype, "same_kind"):
+        raise ArgumentError(f"copyto: {xp.result_type(dst, src)} does not fit into {dst.dtype}")
+    dst[...] = src if where is True else xp.where(where, src, dst)
+
+
+def fill_diagonal(x: Array, /, val: ArrayLike) -> None:
+    if _target("fill_diagonal", x).ndim != 2:
+        raise ShapeError(f"fill_diagonal: an array of shape {x.shape} is no matrix")
+    places = xp.arange(min(x.shape), device=x.device)
+    values = xp.ravel(xp.asarray(val, x.dtype))
+    x[places, places] = values[places % values.size]
