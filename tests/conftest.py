@@ -24,7 +24,7 @@ os.environ.update(
 def pytest_sessionstart():
     if not shutil.which("spirv-val"):
         pytest.exit("spirv-val is missing: run the tests with `make test`", returncode=1)
-    if devices.gpu_id() is None:
+    if devices.id_of("vulkan") is None:
         pytest.exit("there is no Vulkan device: run the tests with `make test`", returncode=1)
     # The layer has opened its log. A child process would truncate it, so it gets standard output.
     del os.environ["VK_KHRONOS_VALIDATION_LOG_FILENAME"]

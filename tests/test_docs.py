@@ -1,5 +1,6 @@
 """The docs' examples run, and what they list is current."""
 
+import os
 import re
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.devices import gpu_id
 from tests.support.running import model
 
 ROOT = Path(__file__).parents[1]
@@ -35,3 +37,12 @@ def test_the_table_of_operators_is_current():
         [sys.executable, ROOT / "tools/generate_operators.py"], text=True
     )
     assert (ROOT / "docs/operators.md").read_text("utf-8") == printed
+
+
+@pytest.mark.parametrize("name", ["histogram", "sha3", "softmax"])
+@pytest.mark.parametrize("profile", ["cpu", "gpu", "webgpu"])
+def test_a_kernel_among_the_examples_checks_itself(name, profile):
+    environment = {**os.environ, "PUMICE_DEVICE": "cpu" if profile == "cpu" else gpu_id(profile)}
+    command = [sys.executable, ROOT / f"examples/{name}.py"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

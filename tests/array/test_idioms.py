@@ -4,9 +4,9 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy
 import numpy as np
 import pytest
-from numpy import add as numpy_add
 
 import pumice
 import pumice.array as xp
@@ -28,8 +28,8 @@ def through_a_computed_index(np, m):
 def in_place(np, m):
     np.fill_diagonal(m, 7)
     np.copyto(m, -m, where=m > 1)
-    numpy_add.at(m, ([0, 0, 1], [1, 1, 2]), 5)
-    return np.divide(1, m.round(), out=m, where=m.round() != 0)
+    numpy.add.at(m, ([0, 0, 1], [1, 1, 2]), 5)
+    return numpy.divide(1, m.round(), out=m, where=m.round() != 0)
 
 
 IDIOMS = [

@@ -76,6 +76,7 @@ def test_large_results_stay_as_they_are_while_any_view_of_them_lives(profile):
         np.testing.assert_array_equal(doubled, (x + turn) * 2)
 
 
+@devices.vulkan_only
 def test_large_results_that_are_dropped_take_no_new_memory():
     compiled, x = Compiled(lambda x: x + 1, "gpu"), normal(2**18)
     results = [compiled(x), compiled(x)]
@@ -91,6 +92,7 @@ def test_large_results_that_are_dropped_take_no_new_memory():
         assert_close(results[1], x + np.float64(turn))
 
 
+@devices.vulkan_only
 def test_a_new_shape_runs_while_it_is_recorded():
     """On the real device, since the checked one records first."""
     nodes = " ".join(f"x{i + 1} = Softmax<axis = {i % 2}>(x{i})" for i in range(70))
@@ -103,6 +105,7 @@ def test_a_new_shape_runs_while_it_is_recorded():
     assert started.call_count == 2 * 2  # the third and fourth shapes, each in three submits
 
 
+@devices.vulkan_only
 def test_a_small_result_keeps_no_large_memory_alive():
     outer = Compiled(lambda x: ops.expand_dims(x, [1]) * x, "gpu", symbolic=True)
     results = [outer(normal(count)) for count in (3, 4, 1000, 5, 6)]

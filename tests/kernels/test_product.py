@@ -150,6 +150,7 @@ def test_symbolic_sizes_from_tiny_to_several_tiles(dtype):
         ("small", "float16", "half", 256, "on registers"),
     ],
 )
+@devices.vulkan_only
 def test_the_fastest_path_that_keeps_the_precision(profile, dtype, precision, size, path):
     compiled = Compiled(ops.matmul, profile, precision=precision, features={"multiprocessors": 1})
     x = normal(size, size, dtype=dtype)
@@ -170,6 +171,7 @@ def test_the_precision_contract(precision, bound, signs):
     assert compiled.report(a).weight_bytes == b.nbytes // (2 if precision == "half" else 1)
 
 
+@devices.vulkan_only
 def test_pieces_keep_infinities_nan_and_the_largest_floats():
     compiled = Compiled(ops.matmul, "subgroup", features={"multiprocessors": 1})
     a, b = normal(256, 256), normal(256, 256, seed=1) * 100
@@ -204,6 +206,7 @@ def test_other_dtypes(dtype):
     assert_close(Compiled(ops.matmul, "gpu")(a, b), exact(a, b))
 
 
+@devices.vulkan_only
 def test_bfloat16_code_is_valid_even_where_it_cannot_run():
     features = {"matrix_pieces": BFLOAT16, "multiprocessors": 1}
     compiled, codes = Compiled(ops.matmul, "gpu", features=features), []

@@ -1,5 +1,6 @@
 """ONNX's own node tests: every one whose inputs and outputs are numeric tensors."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -53,8 +54,14 @@ def compare(result, expected, case):
     np.testing.assert_allclose(*wide, rtol, case.atol)
 
 
-@pytest.mark.parametrize("profile", ["cpu", "gpu"])
-@pytest.mark.parametrize("name", sorted(CASES))
+# WebGPU takes a sample. With PUMICE_TEST_BACK_END=webgpu it takes them all.
+NODES = [
+    *itertools.product(sorted(CASES), ["cpu", "gpu"]),
+    *((x, "webgpu") for x in sorted(CASES)[::16]),
+]
+
+
+@pytest.mark.parametrize(("name", "profile"), NODES)
 def test_node(name, profile):
     case = CASES[name]
     source, feeds, outputs = parts(case)
@@ -69,7 +76,7 @@ def test_node(name, profile):
     if name in unpassed.DISPUTED or (name in unpassed.CORRECTED and IS_OLD):
         outputs = reference(source, feeds)
     for result, expected in zip(results, outputs, strict=True):
-        if name in unpassed.ROUNDING or (name in unpassed.ROUNDING_ON_GPU and profile == "gpu"):
+        if name in unpassed.ROUNDING or (name in unpassed.ROUNDING_ON_GPU and profile != "cpu"):
             noise = np.finfo(expected.dtype).eps * abs(expected).max()
             np.testing.assert_allclose(result, expected, case.rtol, noise)
         else:

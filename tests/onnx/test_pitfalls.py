@@ -145,6 +145,7 @@ def test_more_than_65535_workgroups(profile):
     np.testing.assert_array_equal(y, -x)
 
 
+@devices.vulkan_only
 def test_a_large_picture_is_cut_into_short_submits(profile, monkeypatch):
     if profile == "cpu":
         pytest.skip("cpu has no submits")

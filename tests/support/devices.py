@@ -7,6 +7,7 @@ import weakref
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from pumice.codegen import spirv
 from pumice.core.dtypes import FLOAT16, FLOAT64
@@ -44,6 +45,8 @@ EVERYWHERE = ("cpu", "gpu", "small")
 POISON = 0xFF  # NaN in every float type
 _GUARD = 256
 _WANTED = os.environ.get("PUMICE_DEVICE")
+_BACK_END = os.environ.get("PUMICE_TEST_BACK_END", "vulkan")
+vulkan_only = pytest.mark.skipif(_BACK_END != "vulkan", reason="only Vulkan has this")
 _validated = set()
 _allocated = weakref.WeakSet()  # a buffer that is not here is lent, and outlives the call
 
@@ -60,9 +63,7 @@ def id_of(back_end):
 
 def gpu_id(profile="gpu"):
     """PUMICE_TEST_BACK_END puts another back end in the place of Vulkan."""
-    return id_of(
-        "webgpu" if profile in WEBGPU else os.environ.get("PUMICE_TEST_BACK_END", "vulkan")
-    )
+    return id_of("webgpu" if profile in WEBGPU else _BACK_END)
 
 
 def real(profile="gpu"):

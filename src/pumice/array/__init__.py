@@ -200,6 +200,7 @@ from pumice.array.functions.quantiles import (
     percentile,
     quantile,
 )
+from pumice.array.functions.quantization import Quantized, dequantize, quantize
 from pumice.array.functions.reductions import (
     all,
     allclose,
@@ -293,6 +294,7 @@ true_divide = divide
 
 __all__ = [
     "Array",
+    "Quantized",
     "abs",
     "absolute",
     "acos",
@@ -375,6 +377,7 @@ __all__ = [
     "cumulative_sum",
     "deg2rad",
     "degrees",
+    "dequantize",
     "diag",
     "diagonal",
     "diff",
@@ -511,6 +514,7 @@ __all__ = [
     "prod",
     "ptp",
     "quantile",
+    "quantize",
     "rad2deg",
     "radians",
     "random",

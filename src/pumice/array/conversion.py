@@ -24,10 +24,37 @@ from pumice.ops.complex import Tensor, as_dtype, by_parts
 from pumice.runtime import discovery
 from pumice.runtime.arrays import DeviceArray
 
-ArrayLike: TypeAlias = Array | DeviceArray | NDArray | np.generic | complex | Sequence[Any]
+
+class Coded:
+    """The base of `Quantized`."""
+
+    __array_ufunc__ = None  # so that NumPy does not take one for an object
+
+    def decoded(self) -> Array:
+        raise NotImplementedError
+
+    def __matmul__(self, other: Any) -> Array:
+        return xp.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Array:
+        return xp.matmul(other, self)
+
+
+ArrayLike: TypeAlias = Coded | Array | DeviceArray | NDArray | np.generic | complex | Sequence[Any]
 WEAK: dict[type, Any] = {**{kind: kind() for kind in NUMBERS}, Varying: 0.0}
 """The types that have no dtype of their own, each with its zero."""
-OPERANDS = (Array, *NUMBERS, Varying, np.ndarray, np.generic, list, tuple, range, DeviceArray)
+OPERANDS = (
+    Array,
+    Coded,
+    *NUMBERS,
+    Varying,
+    np.ndarray,
+    np.generic,
+    list,
+    tuple,
+    range,
+    DeviceArray,
+)
 
 
 def asarray(
@@ -41,6 +68,8 @@ def asarray(
         if copy is False and result is not obj:
             raise InputError("asarray: another dtype or device needs a copy, but copy=False")
         return result
+    if isinstance(obj, Coded):
+        return asarray(obj.decoded(), dtype, device=device)
     if isinstance(obj, DeviceArray):
         adopted = Array(Node(obj.shape, checked(obj.dtype), obj.device).settle(obj))
         return asarray(adopted, dtype, device=device, copy=copy)

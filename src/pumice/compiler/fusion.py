@@ -204,8 +204,10 @@ class _Fuser:
 
     def _decodes(self, value: Value) -> bool:
         if isinstance(value.primitive, p.Keep):
-            return value.inputs[0].footprint is not None
-        varying = [base(operand) for operand in value.inputs if operand.footprint is None]
+            if value.primitive.is_coded:
+                self._pin_source(value.inputs[0], unless_below=0)
+            return value.primitive.is_coded or value.inputs[0].footprint is not None
+        varying = [base(operand) for operand in value.inputs if source(operand).footprint is None]
         is_cheap = _is_elementwise(value) or isinstance(value.primitive, p.View)
         return is_cheap and bool(varying) and self.decoded.issuperset(varying)
 

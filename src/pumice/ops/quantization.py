@@ -53,8 +53,13 @@ def _decode_weight(x: Value, rows: Value | None) -> Value:
     if bits >= 8:
         return _decode(pick_rows(keep(x), rows))
     words = bitcast(pack(bitcast(x, UINT8), bits), INT32 if narrow.is_signed(x.dtype) else UINT32)
-    codes = _fields(words, bits, x.shape[-1], rows)
-    return codes if narrow.is_integer(x.dtype) else narrow.look_up(codes, x.dtype)
+    return decode_words(words, x.dtype, x.shape[-1], rows)
+
+
+def decode_words(words: Value, dtype: DType, length: Size, rows: Value | None = None) -> Value:
+    """Rows of `length` codes of `dtype`, packed in int32 if that is signed and else in uint32."""
+    codes = _fields(words, dtypes.bits(dtype), length, rows)
+    return codes if narrow.is_integer(dtype) else narrow.look_up(codes, dtype)
 
 
 def widen_packed(data: Value, bits: int, length: Size, rows: Value | None = None) -> Value:

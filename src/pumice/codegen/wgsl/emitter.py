@@ -176,6 +176,8 @@ class _Emitter(Writer):
                 return numbers.cast(operands[0], source, dtype)
             case Op.BITCAST:
                 return numbers.bitcast(operands[0], source, dtype)
+        if self.kernel.is_strict and source.kind == "f" and len({*operands}) == 1 < len(operands):
+            operands[-1] = numbers.opaque(operands[-1], source)  # or x - x would be 0
         text = numbers.compute(instruction.op, source, operands)
         is_guarded = self.kernel.is_strict and dtype.kind == "f" and instruction.op in _ROUNDED
         return numbers.opaque(text, dtype) if is_guarded else text

@@ -33,6 +33,8 @@ class Keep(View):
     """Its input, but never a constant: what is made from it is computed at each call."""
 
     foldable = False
+    is_coded: bool = False
+    """Whether what is made from it is larger, and so is computed by each kernel that reads it."""
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         return inputs[0].shape, inputs[0].dtype
