@@ -150,6 +150,37 @@ def test_the_source_is_shown(target, words):
     assert words in saxpy.source(target, 2.0, x, x, x)
 
 
+def add_up(totals, x):
+    for j in range(3):
+        totals[0] += x[j]
+
+
+ADD_UP, WEIGHTS = pl.function(add_up), [1]
+
+
+@pumice.kernel
+def as_in_python(x: pl.Tensor, out: pl.Output):
+    alias = totals = [0]
+    ADD_UP(totals, x)
+    steps = 0
+    for j in range(0, x[0], 16):
+        steps += j * 100
+    tenth, i = 0.1 if x[1] else 0.2, pl.global_id(0)
+    results = alias[0], steps, x[2] or 7, x[1] and 7, tenth, x[0] << 8, (i + 2) ** -1, 1 / (i * 0)
+    for row, value in enumerate((*results, pl.float32(i < 2**31), 1 << (i == 0), WEIGHTS[0])):
+        out[row] = value
+
+
+def test_what_python_would_give(device):
+    x = xp.asarray([250, 200, 0], xp.uint8, device=device)
+    as_in_python.launch(x, out := xp.empty(11), groups=1, group=1)
+    WEIGHTS[0] = 2
+    try:
+        assert out.tolist() == [450, 192000, 7, 7, 0.1, 64000, 0.5, np.inf, 1, 2, 1]
+    finally:
+        WEIGHTS[0] = 1
+
+
 # Mistakes that show when the kernel runs
 
 
@@ -174,8 +205,33 @@ def leaves_its_array(x, out, i):
     out[i] = pl.local(8, float)[i]
 
 
+def follows_a_fault(x, out, i):
+    out[i + 64] = x[i + 64]
+
+
+def leaves_shared_memory(x, out, i):
+    out[i] = pl.shared(64, float)[i + 64]
+
+
+def searches_in_vain(x, out, i):
+    while x[i] != 7:
+        i += 1
+
+
+def test_a_fault_ends_a_loop(device):
+    with pytest.raises(IndexError):
+        launched(searches_in_vain, device)
+
+
 @pytest.mark.parametrize(
-    ("body", "words"), [(reads_past, "`x`"), (writes_before, "`out`"), (leaves_its_array, "local")]
+    ("body", "words"),
+    [
+        (reads_past, "`x`"),
+        (writes_before, "`out`"),
+        (leaves_its_array, "local"),
+        (follows_a_fault, "`x`"),
+        (leaves_shared_memory, "shared"),
+    ],
 )
 def test_an_index_out_of_bounds_is_reported_with_its_line(device, body, words):
     with pytest.raises(IndexError, match=words) as caught:
@@ -276,6 +332,26 @@ def never_ends(x, out, i):
         out[i] = 1
 
 
+def appends(x, out, i):
+    found = []
+    if x[i] > 0:
+        found.append(i)
+
+
+def counts_in_a_dict(x, out, i):
+    seen = {"steps": 0}
+    for _ in range(i):
+        seen["steps"] += 1
+
+
+def skips_a_walrus(x, out, i):
+    out[i] = i > 0 and (y := x[i]) > y
+
+
+def orders_signed_with_unsigned(x, out, i):
+    out[i] = min(i - 2, pl.uint32(3))
+
+
 def misspells(x, out, i):
     out[i] = pl.exq(x[i])
 
@@ -291,6 +367,10 @@ def misspells(x, out, i):
         (indexes_a_list, "known only when the kernel runs", "[1, 2][i]"),
         (calls_plain_python, "needs `@pl.function`", "sorted([x[0], x[1]])"),
         (never_ends, "never ends", "w"),
+        (appends, "`found` is changed under", "i"),
+        (counts_in_a_dict, "`seen` is changed under", "f"),
+        (skips_a_walrus, "`:=` cannot stand", "i > 0"),
+        (orders_signed_with_unsigned, "cast one", "min(i - 2, pl.uint32(3))"),
         (misspells, "no attribute 'exq'", "pl.exq"),
     ],
 )

@@ -207,9 +207,10 @@ class _Fuser:
             if value.primitive.is_coded:
                 self._pin_source(value.inputs[0], unless_below=0)
             return value.primitive.is_coded or value.inputs[0].footprint is not None
-        varying = [base(operand) for operand in value.inputs if source(operand).footprint is None]
+        others = [operand for operand in value.inputs if base(operand) not in self.decoded]
         is_cheap = _is_elementwise(value) or isinstance(value.primitive, p.View)
-        return is_cheap and bool(varying) and self.decoded.issuperset(varying)
+        are_fixed = all(source(operand).footprint is not None for operand in others)
+        return is_cheap and len(others) < len(value.inputs) and are_fixed
 
     # Floating nodes
 

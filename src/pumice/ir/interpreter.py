@@ -152,6 +152,7 @@ class _Batch:
         source = (
             own ^ lane if instruction.op is Op.SHUFFLE_XOR else own - own % self._subgroup + lane
         )
-        if (active & ~active[source]).any():
+        present = active.reshape(-1, self._subgroup)
+        if (present.any(1) != present.all(1)).any():
             raise KernelError(f"only some threads of a subgroup take part at {instruction.place}")
         return np.broadcast_to(x, self.count)[source]

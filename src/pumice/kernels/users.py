@@ -13,8 +13,8 @@ import numpy as np
 
 from pumice.core import algebra, dtypes
 from pumice.core.algebra import Index, Symbol, Term
-from pumice.core.dtypes import UINT32, DType, NDArray
-from pumice.core.errors import OutOfRangeError
+from pumice.core.dtypes import FLOAT32, FLOAT64, UINT32, DType, NDArray
+from pumice.core.errors import KernelError, OutOfRangeError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.ir.interpreter import interpret
@@ -22,8 +22,9 @@ from pumice.kernels.formula import Formula, Read
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import Launch, Option, launch
 from pumice.lang import bare as pl
+from pumice.lang.snapshots import copied
 from pumice.lang.user.context import AXES, Context, Site, running
-from pumice.lang.user.scalars import wrap
+from pumice.lang.user.scalars import floats, wrap
 from pumice.lang.user.tensors import Output, Reader, Tensor
 from pumice.lang.value import Position, Value
 
@@ -85,7 +86,7 @@ class UserKernel:
         is_strict: bool,
     ) -> None:
         self.name, self.function, self.group = function.__name__, function, group
-        self.parameters, self.constants = parameters, constants
+        self.parameters, self.constants = parameters, copied(constants)
         self.is_checked, self.is_strict = is_checked, is_strict
         self.fits: set[Features] = set()
         """The devices for which it is known to compile."""
@@ -137,13 +138,13 @@ class UserKernel:
         flats = [x.reshape(-1) if x.size else np.zeros(1, x.dtype) for x in (*arrays, flag)]
         pairs: Any = zip(traced.buffers, traced.kernel.buffers, strict=True)
         terms: Any = traced.scalars
-        interpret(
-            traced.kernel,
-            [flats[slot].view(stored) for slot, stored in pairs],
-            [algebra.evaluate(term, sizes) % 2**32 for term in terms],
-            math.prod(groups),
-            INTERPRETER.subgroup_size,
-        )
+        buffers = [flats[slot].view(stored) for slot, stored in pairs]
+        scalars = [algebra.evaluate(term, sizes) % 2**32 for term in terms]
+        try:
+            interpret(traced.kernel, buffers, scalars, math.prod(groups), INTERPRETER.subgroup_size)
+        except KernelError:
+            if not flag[0]:
+                raise
         if flag[0]:
             raise self.fault(int(flag[0]))
 
@@ -181,16 +182,26 @@ class UserTemplate:
         kernel, fault = self.kernel, None if self.flag is None else pl.local(UINT32)
         if fault:
             fault[0] = 0
-        token = running.set(
-            Context(kernel.group, [*map(pl.size, self.groups)], fault, kernel.sites)
-        )
+
+        def report() -> None:
+            if fault:
+                self._report(fault[0])
+
+        # The interpreter may stop at what follows from a fault, and must know of it by then.
+        at_once = report if pl.features() is INTERPRETER else lambda: None
+        groups = [*map(pl.size, self.groups)]
+        token = running.set(Context(kernel.group, groups, fault, kernel.sites, at_once))
+        is_wide = any(x.dtype == FLOAT64 and x.role is not Role.NUMBER for x in kernel.parameters)
+        width = floats.set(FLOAT64 if is_wide else FLOAT32)
         try:
             pairs = zip(kernel.parameters, self.operands, strict=True)
-            kernel.function(**{x.name: self._argument(x, y) for x, y in pairs}, **kernel.constants)
+            kernel.function(
+                **{x.name: self._argument(x, y) for x, y in pairs}, **copied(kernel.constants)
+            )
         finally:
             running.reset(token)
-        if fault:
-            self._report(fault[0])
+            floats.reset(width)
+        report()
 
     @pl.function
     def _report(self, site: Value) -> None:

@@ -16,19 +16,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from pumice.core.dtypes import BOOL, UINT32
 from pumice.core.errors import CompileError, Error, UnsupportedError
 from pumice.ir.builder import Fragment
-from pumice.ir.kernel import Op, Place
+from pumice.ir.kernel import Op, Place, walk
 from pumice.lang import syntax
 from pumice.lang.memory import local
+from pumice.lang.snapshots import Watch
 from pumice.lang.tracing import WiderError, builder
 from pumice.lang.value import Position, Value, constant, select
 from pumice.lang.variables import Dialect, Variable, branch, holds_values, truth, variable_for
 
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Pass, ast.Raise)
+_TOGETHER = (Op.BARRIER, Op.SHUFFLE, Op.SHUFFLE_XOR)
 _MOST_UNROLLED = 65536
 
 
@@ -65,6 +67,14 @@ class _Jump(IntEnum):
     CONTINUE = 1
     BREAK = 2
     RETURN = 3
+
+
+class _Carried(NamedTuple):
+    variables: dict[str, Variable | None]
+    """None for a name whose value cannot be carried."""
+    lists: dict[str, list[Any]]
+    """Those of them of which only items are assigned."""
+    watch: Watch
 
 
 class Frame:
@@ -130,7 +140,10 @@ class Frame:
         caret = "".join(c if c == "\t" else " " for c in before) + "^" * max(width, 1)
         cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         if isinstance(error, NameError) and error.name in self._dropped:
-            cause = f"`{error.name}` is not set on every path to here: give it a value before"
+            cause = (
+                f"`{error.name}` is not set on every path to here, or is no number: a kernel's "
+                "branches and loops carry only numbers, and lists or tuples of them"
+            )
         kind = _LackingError if isinstance(error, UnsupportedError) else SourceError
         return kind(f"{self._file}:{line}: {cause}\n{text}\n{caret}")
 
@@ -218,10 +231,11 @@ class Frame:
     def _branch(
         self, test: Value, statements: Sequence[ast.stmt], *arms: Callable[[], None]
     ) -> None:
-        variables, pending = self._spill(statements), set[_Jump]()
+        carried, pending = self._spill(statements), set[_Jump]()
+        variables = carried.variables
         fragments, live = [], []
         for arm in arms:
-            with builder().apart(Fragment()) as fragment, self._carrying(variables):
+            with builder().apart(Fragment()) as fragment, self._carrying(carried):
                 arm()
             fragments.append(fragment)
             if not self._stopped:
@@ -240,7 +254,7 @@ class Frame:
                         with builder().apart(fragment):
                             new.store(value, name)
         branch(test, fragments)
-        self._restore(variables)
+        self._restore(carried)
         self._names.update(same)
 
     # Loops
@@ -279,39 +293,43 @@ class Frame:
 
     def _count(self, statement: ast.For, loop: Range) -> None:
         dialect, given = self._dialect, (loop.start, loop.stop, loop.step)
-        if (dtype := dialect.common(*given)).kind not in "iu":
+        if (dtype := dialect.counter(*given)).kind not in "iu":
             raise CompileError(f"`range` takes integers, not {dtype}")
         start, stop, step = (Value(dialect.convert(x, dtype).instruction) for x in given)
         if isinstance(loop.step, int) and loop.step < 1:
             if not loop.step or dtype.kind == "u":
                 raise CompileError(f"a loop over {dtype} cannot take steps of {loop.step}")
             start, stop, step = -start, -stop, constant(-loop.step, dtype)
-        variables = self._spill([statement])
+        carried = self._spill([statement])
         bounds = (bound.instruction for bound in (start, stop, step))
         counter = builder().emit(Op.FOR, dtype, *bounds, attribute=loop.unroll)
-        with builder().inside(counter), self._repeating(variables):
+        with builder().inside(counter), self._repeating(carried):
             is_backwards = isinstance(loop.step, int) and loop.step < 0
             item = (-Value(counter)).instruction if is_backwards else counter
             self._step(statement, dialect.wrap(item))
-        self._end_loop(variables)
+        self._end_loop(carried)
 
     def _while(self, statement: ast.While) -> None:
-        variables = self._spill([statement])
-        with builder().inside(builder().emit(Op.LOOP, None)), self._repeating(variables):
+        carried = self._spill([statement])
+        with builder().inside(loop := builder().emit(Op.LOOP, None)), self._repeating(carried):
             test = truth(self._evaluate(statement.test))
             if test is not True:
                 builder().emit(Op.BREAK, None, (~constant(test, BOOL)).instruction)
             self._run(statement.body)
+        if not any(x.op in _TOGETHER for x in walk(loop.blocks[0])):
+            with builder().apart(Fragment(loop.blocks[0])):
+                if (is_lost := self._dialect.is_lost()) is not None:
+                    builder().emit(Op.BREAK, None, is_lost.instruction)
         if test is True and not self._pending:
             raise CompileError("this loop never ends")
-        self._end_loop(variables, returns=test is True and _Jump.BREAK not in self._pending)
+        self._end_loop(carried, returns=test is True and _Jump.BREAK not in self._pending)
 
     def _visit(self, statement: ast.For, visits: Visits) -> None:
-        variables = self._spill([statement])
+        carried = self._spill([statement])
 
         def body(item: Any) -> None:
             self._loops.append(-1)
-            with self._carrying(variables):
+            with self._carrying(carried):
                 self._step(statement, item)
             self._loops.pop()
             self._land(_Jump.CONTINUE)
@@ -319,49 +337,72 @@ class Frame:
                 raise CompileError("the threads run this loop together, and cannot leave it early")
 
         visits.run(body)
-        self._restore(variables)
+        self._restore(carried)
 
     @contextmanager
-    def _repeating(self, variables: dict[str, Variable | None]) -> Iterator[None]:
+    def _repeating(self, carried: _Carried) -> Iterator[None]:
         self._loops.append(-1)
-        with self._carrying(variables):
+        with self._carrying(carried):
             yield
         self._loops.pop()
         self._land(_Jump.CONTINUE)
         if self._pending:
             builder().emit(Op.BREAK, None, (self._jump[0] != 0).instruction)
 
-    def _end_loop(self, variables: dict[str, Variable | None], *, returns: bool = False) -> None:
+    def _end_loop(self, carried: _Carried, *, returns: bool = False) -> None:
         self._land(_Jump.BREAK)
         self._stopped = returns
-        self._restore(variables)
+        self._restore(carried)
 
     # What a kernel branch or loop assigns crosses its boundary in variables.
 
-    def _spill(self, statements: Sequence[ast.stmt]) -> dict[str, Variable | None]:
-        variables = {}
+    def _spill(self, statements: Sequence[ast.stmt]) -> _Carried:
+        variables, lists = {}, dict[str, Any]()
         for name, by_item in syntax.assigned(*statements).items():
             value = self._names.get(name)
-            if not by_item or isinstance(value, list):
-                variables[name] = variable = variable_for([value], self._dialect)
-                if variable:
-                    variable.store(value, name)
-        return variables
+            if by_item and not isinstance(value, list):
+                continue
+            variable = variable_for([value], self._dialect)
+            if variable:
+                variable.store(value, name)
+            if variable or not by_item:
+                variables[name] = variable
+            if variable and by_item:
+                lists[name] = value
+        used = syntax.mentioned(*statements) if self._is_users else ()
+        watched = {name: self._names[name] for name in used if name in self._names}
+        return _Carried(variables, lists, Watch(watched, list(lists.values())))
 
-    def _restore(self, variables: dict[str, Variable | None]) -> None:
-        for name, variable in variables.items():
+    def _restore(self, carried: _Carried) -> None:
+        if name := carried.watch.changed():
+            raise CompileError(
+                f"`{name}` is changed under a branch or a loop of the kernel, where only a list of "
+                "numbers can be, by `name[i] = ...` in this function; `pl.local` gives an array"
+            )
+        for name, variable in carried.variables.items():
             if variable is None:
                 self._names.pop(name, None)
                 self._dropped.add(name)
+            elif name in carried.lists:
+                _refill(carried.lists[name], variable.load())
             else:
                 self._names[name] = variable.load()
 
     @contextmanager
-    def _carrying(self, variables: dict[str, Variable | None]) -> Iterator[None]:
-        self._restore(variables)
+    def _carrying(self, carried: _Carried) -> Iterator[None]:
+        self._restore(carried)
         self._depth += 1
         yield
         self._depth -= 1
-        for name, variable in variables.items():
+        for name, variable in carried.variables.items():
             if variable:
                 variable.store(self._names.get(name), name)
+
+
+def _refill(old: list[Any], new: Any) -> None:
+    """In place, since other names may have the same list."""
+    for i, item in enumerate(new):
+        if isinstance(old[i], list) and isinstance(item, list):
+            _refill(old[i], item)
+        else:
+            old[i] = item

@@ -12,16 +12,16 @@ from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 from pumice.core.errors import CompileError
-from pumice.lang import syntax
+from pumice.lang import snapshots, syntax
 from pumice.lang.frames import Frame, Range
-from pumice.lang.tracing import active, features
+from pumice.lang.tracing import Trace, active, features
 from pumice.lang.value import Position, Value, common_dtype, constant
 from pumice.lang.variables import Dialect, logic
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_BARE = Dialect(Value, common_dtype, constant, {})
+_BARE = Dialect(Value, common_dtype, constant, common_dtype, lambda: None, {})
 
 
 def unrolled(count: int) -> Iterable[Position]:
@@ -56,6 +56,14 @@ def _scope(python: Callable[..., Any]) -> dict[str, Any]:
     return names
 
 
+def _first_scope(python: Callable[..., Any], trace: Trace) -> dict[str, Any]:
+    """A copy of the names around `python` as they were at first, so that all traces agree."""
+    if python not in trace.scopes:
+        scope, used = _scope(python), snapshots.used_by(python.__code__)
+        trace.scopes[python] = snapshots.copied({x: scope[x] for x in used if x in scope})
+    return snapshots.copied(trace.scopes[python])
+
+
 def inlined(python: Callable[P, T], dialect: Dialect) -> Callable[P, T]:
     signature, code, is_users = inspect.signature(python), python.__code__, dialect is not _BARE
     helpers = {**dialect.names, **logic(dialect), "_pumice_range": _range}
@@ -66,7 +74,7 @@ def inlined(python: Callable[P, T], dialect: Dialect) -> Callable[P, T]:
             raise CompileError(f"{python.__name__} can be called only from a kernel")
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        scope = trace.scopes.setdefault(python, _scope(python)) if is_users else _scope(python)
+        scope = _first_scope(python, trace) if is_users else _scope(python)
         frame = Frame(code.co_filename, {**helpers, **scope, **bound.arguments}, dialect, is_users)
         return frame.call(syntax.parse(code, code.co_filename, is_users))
 

@@ -115,6 +115,8 @@ def moderate_divide(a: Value, b: Value) -> Value:
 
 def divide(a: Value, b: Value) -> Value:
     """Integers round towards zero, and a zero divisor gives 0."""
+    if a.dtype.kind == "f" and b.instruction.op is Op.CONSTANT and b.instruction.attribute == 0:
+        return a * math.copysign(math.inf, b.instruction.attribute)  # lavapipe folds it to 0
     if a.dtype.kind == "f":
         scale = select(absolute(b) > 1 / least_normal(b), 0.25, constant(1.0, b.dtype))
         return moderate_divide(a * scale, b * scale)

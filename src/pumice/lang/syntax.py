@@ -27,6 +27,8 @@ class _Rewriter(ast.NodeTransformer):
 
     @staticmethod
     def _call(helper: str, first: ast.expr, *lazy: ast.expr) -> ast.expr:
+        if any(isinstance(x, ast.NamedExpr) for operand in lazy for x in ast.walk(operand)):
+            helper = "_pumice_walrus"
         nothing = ast.arguments([], [], None, [], [], None, [])
         operands = [first, *(ast.Lambda(nothing, operand) for operand in lazy)]
         return ast.copy_location(ast.Call(ast.Name(helper, ast.Load()), operands, []), first)
@@ -120,6 +122,13 @@ def assigned(*statements: ast.stmt) -> dict[str, bool]:
                 if isinstance(target, ast.Name):
                     found.setdefault(target.id, True)
     return found
+
+
+@functools.cache
+def mentioned(*statements: ast.stmt) -> set[str]:
+    return {
+        x.id for statement in statements for x in ast.walk(statement) if isinstance(x, ast.Name)
+    }
 
 
 @functools.cache

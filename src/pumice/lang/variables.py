@@ -27,6 +27,10 @@ class Dialect:
     common: Callable[..., DType]
     """The dtype that holds some numbers."""
     convert: Callable[[Any, DType], Value]
+    counter: Callable[..., DType]
+    """That of a `range` with some bounds."""
+    is_lost: Callable[[], Value | None]
+    """Whether a thread has met an error, after which a `while` might never end."""
     names: Mapping[str, Any]
     """What its rewritten code calls."""
 
@@ -79,7 +83,10 @@ def variable_for(values: Sequence[Any], dialect: Dialect) -> Variable | None:
     """One that holds each of `values`, if they are numbers, or lists or tuples of such."""
     if all(isinstance(value, NUMBERS) for value in values):
         return _Cell(values, dialect)
-    if all(isinstance(x, list | tuple) and len(x) == len(values[0]) for x in values):
+    first = values[0]
+    if isinstance(first, list | tuple) and all(
+        type(x) is type(first) and len(x) == len(first) for x in values
+    ):
         parts = [variable_for(same, dialect) for same in zip(*values, strict=True)]
         if len(found := [part for part in parts if part is not None]) == len(parts):
             return _Cells(type(values[0]), found)
@@ -132,12 +139,15 @@ def logic(dialect: Dialect) -> dict[str, Callable[..., Any]]:
     def both(left: Any, right: Callable[[], Any]) -> Any:
         if not isinstance(left, Value):
             return left and right()
-        return choose(dialect, left, lambda: as_bool(right()), lambda: False)
+        return choose(dialect, left, right, lambda: False if left.dtype == BOOL else left)
 
     def either(left: Any, right: Callable[[], Any]) -> Any:
         if not isinstance(left, Value):
             return left or right()
-        return choose(dialect, left, lambda: True, lambda: as_bool(right()))
+        return choose(dialect, left, lambda: True if left.dtype == BOOL else left, right)
+
+    def walrus(*_: Any) -> None:
+        raise CompileError("`:=` cannot stand in a part that may be skipped")
 
     def as_bool(test: Any) -> Value:
         return dialect.wrap(dialect.convert(truth(test), BOOL).instruction)
@@ -145,6 +155,7 @@ def logic(dialect: Dialect) -> dict[str, Callable[..., Any]]:
     return {
         "_pumice_and": both,
         "_pumice_or": either,
+        "_pumice_walrus": walrus,
         "_pumice_not": lambda x: ~as_bool(x) if isinstance(x, Value) else not x,
         "_pumice_choose": lambda *operands: choose(dialect, *operands),
     }

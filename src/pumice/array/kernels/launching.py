@@ -121,6 +121,7 @@ class Kernel:
         tensors = list(arrays.values())
         for name in self._with(Role.NUMBER):
             x, dtype = given[name], self._number_dtype(name, tensors)
+            x = x.item() if isinstance(x, np.integer) else x  # which is then checked to fit
             x = x if type(x) in WEAK and type(x) is not complex else asarray(x)
             self._require_number(name, 0.0 if type(x) is Varying else x, dtype)
             arrays[name] = (

@@ -1,7 +1,7 @@
 """What a user's kernel knows of its launch, and where in it a thread is."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,13 +30,20 @@ class Context:
     group: tuple[int, ...]
     groups: Sequence[Position]
     fault: Array | None
-    """A thread's last site, counted from 1, where an index was out of bounds. None if unchecked."""
+    """A thread's first site, from 1, where an index was out of bounds. None if unchecked."""
     sites: dict[Site, int]
+    report: Callable[[], None]
+    """Called after each check."""
+
+    def is_lost(self) -> Value | None:
+        return None if self.fault is None else self.fault[0] != 0
 
     def check(self, inside: Condition, name: str) -> None:
         if self.fault is not None and inside is not True:
             code = self.sites.setdefault(Site(builder().place, name), len(self.sites) + 1)
-            self.fault[0] = select(inside, self.fault[0], code)
+            earlier = self.fault[0]
+            self.fault[0] = select((earlier != 0) | inside, earlier, code)
+            self.report()
 
 
 running: ContextVar[Context] = ContextVar("context")

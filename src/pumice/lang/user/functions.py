@@ -3,9 +3,13 @@
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
+from pumice.core.dtypes import DType
 from pumice.lang.frontend import inlined
+from pumice.lang.user.context import context
 from pumice.lang.user.library import FOR_PYTHONS
-from pumice.lang.user.scalars import Scalar, bare, common
+from pumice.lang.user.scalars import Scalar, bare, cast, common, ordered, widened
 from pumice.lang.user.tensors import Indexed
 from pumice.lang.variables import Dialect, holds_values
 
@@ -16,6 +20,10 @@ T = TypeVar("T")
 def _callee(python: Any) -> Any:
     if python is len:
         return lambda x: x.shape[0] if isinstance(x, Indexed) else len(x)
+    if isinstance(python, np.dtype):
+        return lambda x: cast(x, python)
+    if isinstance(python, type) and issubclass(python, np.generic):
+        return lambda x: cast(x, python) if holds_values(x) else python(x)
     if not isinstance(python, Hashable) or python not in FOR_PYTHONS:
         return python
 
@@ -26,7 +34,13 @@ def _callee(python: Any) -> Any:
     return call
 
 
-_USERS = Dialect(Scalar, common, bare, {"_pumice_callee": _callee})
+def _counter(*bounds: Any) -> DType:
+    return widened(ordered(*bounds))
+
+
+_USERS = Dialect(
+    Scalar, common, bare, _counter, lambda: context().is_lost(), {"_pumice_callee": _callee}
+)
 
 
 def function(python: Callable[P, T]) -> Callable[P, T]:

@@ -11,7 +11,7 @@ from pumice.core.errors import CompileError
 from pumice.ir.kernel import Op
 from pumice.lang import exponentials, logarithms, maths, powers, special, trigonometry, value
 from pumice.lang.tracing import builder
-from pumice.lang.user.scalars import Scalar, bare, by_lanes, cast, common, wrap
+from pumice.lang.user.scalars import Scalar, bare, by_lanes, cast, common, ordered, wrap
 from pumice.lang.value import Position, Value, apply
 
 Function = Callable[..., Any]
@@ -22,7 +22,7 @@ def _lifted(rule: Callable[..., Value], least: Any = False) -> Function:
     """The operands promote with one another, and with `least`."""
 
     def function(*operands: Any) -> Scalar:
-        dtype = common(*operands, least)
+        dtype = ordered(*operands, least)
         return wrap(rule(*(bare(x, dtype) for x in operands)))
 
     return functools.partial(by_lanes, function)
@@ -128,6 +128,8 @@ def _reversed(x: Value, bits: int) -> Value:
 
 
 def _rotated(x: Value, bits: int, count: Position) -> Value:
+    if common(count).kind == "f":
+        raise CompileError("bits are rotated by an integer")
     count = count % bits if isinstance(count, int) else bare(count, x.dtype) & bits - 1
     return x << count | x >> (bits - count & bits - 1)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -20,11 +22,13 @@ from pumice.lang.variables import NUMBERS
 
 Rule = Callable[[Value, Value], Value]
 
+floats: ContextVar[DType] = ContextVar("floats", default=FLOAT32)
+"""What a float is where nothing else says: float64 in a kernel that has an array of that."""
+
 
 def dtype_named(spec: Any) -> DType:
-    """Python's `int` and `float` have 32 bits here."""
     if spec is int or spec is float:
-        return INT32 if spec is int else FLOAT32
+        return INT32 if spec is int else floats.get()
     dtype: DType = np.dtype(spec)
     if spec is None or dtype not in dtypes.ALL:
         raise CompileError(f"a kernel has no numbers of type {spec}")
@@ -48,11 +52,25 @@ def common(*numbers: Any) -> DType:
     own = [dtypes.working(x.dtype) for x in numbers if not isinstance(x, int | float)]
     dtype = functools.reduce(_promoted, own, BOOL)
     if any(isinstance(x, float) for x in numbers):
-        return _promoted(dtype, FLOAT32)
+        return dtype if dtype.kind == "f" else floats.get()
     whole = [x for x in numbers if isinstance(x, int) and not isinstance(x, bool)]
     if dtype != BOOL or not whole:
         return dtype
     return next((t for t in (INT32, UINT32, INT64) if all(_fits(x, t) for x in whole)), UINT64)
+
+
+def widened(dtype: DType) -> DType:
+    """As in C, arithmetic on bools and narrow integers is in int32."""
+    return INT32 if dtype.itemsize < 4 else dtype
+
+
+def ordered(*numbers: Any) -> DType:
+    """As `common`, where a negative number must not become a large one."""
+    dtype = common(*numbers)
+    kinds = {x.dtype.kind for x in numbers if not isinstance(x, int | float)}
+    if dtype.kind == "u" and "i" in kinds and dtype.itemsize >= 4:
+        raise CompileError("a signed and an unsigned integer meet here: cast one of them")
+    return INT32 if dtype.kind == "u" and "i" in kinds else dtype
 
 
 def bare(number: Any, dtype: DType) -> Value:
@@ -88,15 +106,18 @@ def bitcast(x: Any, dtype: Any, source: Any = None) -> Scalar:
 
 
 def divide(a: Value, b: Value) -> Value:
-    a, b = (x if x.dtype.kind == "f" else x.cast(FLOAT32) for x in (a, b))
-    return maths.divide(a, b) if builder().is_strict else a / b
+    """Of floats. A driver may fold a quotient wrongly if it can see that the divisor is 0."""
+    if not builder().is_strict:
+        return a / b
+    by_zero = a * maths.copysign(constant(math.inf, b.dtype), b)
+    return select(b == 0, by_zero, maths.divide(a, b))
 
 
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
     """Python's. An integer divided by zero gives two zeros."""
     if a.dtype.kind == "f":
         rest = maths.fmod(a, b)
-        quotient = select(b == 0, a / b, maths.round_even(maths.divide(a - rest, b)))
+        quotient = select(b == 0, divide(a, b), maths.round_even(maths.divide(a - rest, b)))
     elif b.instruction.op is Op.CONSTANT and b.instruction.attribute > 0:
         rest = a - (quotient := apply(Op.DIVIDE, a, b)) * b
     else:
@@ -107,11 +128,17 @@ def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
     return select(borrows, quotient - 1, quotient), select(borrows, rest + b, rest)
 
 
+def _as_wide(x: Any) -> Any:
+    return x if isinstance(x, int | float) else bare(x, widened(common(x)))
+
+
 def _comparison(compare: Rule) -> Callable[[Any, Any], Any]:
     def method(a: Any, b: Any) -> Any:
         if not isinstance(b, NUMBERS):
             return NotImplemented
-        dtype = INT32 if (dtype := common(a, b)) == BOOL else dtype
+        if type(b) is int and (own := common(a, 0)).kind != "f" and not _fits(b, own):
+            return compare(0, b)  # type: ignore[arg-type]
+        dtype = common(_as_wide(a), _as_wide(b))
         result = compare(bare(a, dtype), bare(b, dtype))
         for signed, order in ((a, (0, 1)), (b, (1, 0))) if dtype.kind == "u" else ():
             if isinstance(signed, Value) and signed.dtype.kind == "i":  # a negative one is less
@@ -130,12 +157,8 @@ def _both_ways(function: Callable[[Any, Any], Value]) -> tuple[Any, Any]:
 
 def _arithmetic(sign: str, rule: Rule) -> tuple[Any, Any]:
     def function(a: Any, b: Any) -> Value:
-        dtype = INT32 if (dtype := common(a, b)) == BOOL else dtype
-        is_mixed = dtype.kind == "u" and "i" in (getattr(x, "dtype", dtype).kind for x in (a, b))
-        if sign == "/" and dtype.kind != "f":
-            dtype = FLOAT32
-        elif is_mixed and sign in ("//", "%"):
-            raise CompileError(f"`{sign}` of a signed and an unsigned integer: cast one of them")
+        dtype = (ordered if sign in ("//", "%") else common)(_as_wide(a), _as_wide(b))
+        dtype = floats.get() if sign == "/" and dtype.kind != "f" else dtype
         return rule(bare(a, dtype), bare(b, dtype))
 
     return _both_ways(function)
@@ -160,25 +183,22 @@ def _as_mask(x: Any, dtype: DType) -> Any:
 
 def _shift(plain: Rule, guarded: Rule) -> tuple[Any, Any]:
     def function(x: Any, count: Any) -> Value:
-        dtype = (
-            common(x) if isinstance(x, Value | np.generic) else _promoted(common(x), common(count))
-        )
+        x, count = _as_wide(x), _as_wide(count)
+        dtype = common(x) if isinstance(x, Value) else _promoted(common(x), common(count))
         if "f" in (dtype.kind, common(count).kind):
             raise CompileError("only integers can be shifted")
-        dtype, bits = (
-            INT32 if dtype == BOOL else dtype,
-            8 * max(dtype.itemsize, 4 * (dtype == BOOL)),
-        )
+        bits = 8 * dtype.itemsize
         if isinstance(count, int) and 0 <= count < bits:
             return plain(bare(x, dtype), bare(count, dtype))
-        own = bare(count, common(count))
+        own = bare(count, common(count, 0))
         return guarded(bare(x, dtype), select((own >= 0) & (own < bits), own, bits).cast(dtype))
 
     return _both_ways(function)
 
 
 def _power(x: Any, exponent: Any) -> Value:
-    dtype = INT32 if (dtype := common(x, exponent)) == BOOL else dtype
+    is_fraction = isinstance(exponent, int) and exponent < 0
+    dtype = common(_as_wide(x), _as_wide(exponent), *[0.0] * is_fraction)
     base = bare(x, dtype)
     if type(exponent) is int and 1 <= exponent <= 4:
         return functools.reduce(operator.mul, [base] * exponent)
@@ -217,10 +237,10 @@ class Scalar(Value):
         return self
 
     def __neg__(self) -> Scalar:
-        return wrap(-bare(self, common(self, 0)))
+        return wrap(-_as_wide(self))
 
     def __abs__(self) -> Scalar:
-        return wrap(maths.absolute(bare(self, common(self, 0))))
+        return wrap(maths.absolute(_as_wide(self)))
 
     def __invert__(self) -> Scalar:
         if self.dtype.kind == "f":
@@ -229,8 +249,8 @@ class Scalar(Value):
 
     def __bool__(self) -> bool:
         raise CompileError(
-            "this value is known only when the kernel runs: a function that branches on one "
-            "needs `@pl.function`"
+            "this value is known only when the kernel runs, so only `if`, `while`, `and`, `or`, "
+            "`not` and `a if c else b` can test it; a helper that does so needs `@pl.function`"
         )
 
     def __index__(self) -> int:
