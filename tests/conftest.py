@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import devices
+from tests.support import arrays, devices
 
 _FOLDER = Path(tempfile.mkdtemp(prefix="pumice-tests-"))
 _LOG = _FOLDER / "validation.log"
@@ -48,3 +48,23 @@ def validation_errors():
         yield log.read
         messages = log.read()
     assert not messages, messages
+
+
+@pytest.fixture(params=devices.EVERYWHERE)
+def device(request):
+    """The id of `cpu` or of the GPU, which also stands in for a small one."""
+    with arrays.on(request.param) as name:
+        yield name
+
+
+@pytest.fixture
+def gpu():
+    with arrays.on("gpu") as name:
+        yield name
+
+
+@pytest.fixture
+def unchecked():
+    """The GPU for tests that count bytes: the checks move some of their own."""
+    with arrays.on("unchecked") as name:
+        yield name

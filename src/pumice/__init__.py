@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pumice.core.counters import stats
 from pumice.core.errors import (
+    CheckpointError,
     CompileError,
     DeviceError,
     Error,
@@ -23,11 +24,14 @@ if TYPE_CHECKING:
     from pumice.array.kernels.launching import kernel
     from pumice.array.lazy.explaining import explain
     from pumice.array.traces.control import cond, loop
+    from pumice.array.traces.custom import custom_gradient
+    from pumice.array.traces.gradients import grad, stop_gradient, value_and_grad
     from pumice.array.traces.replaying import jit
     from pumice.onnx import InferenceSession
 
 __version__ = "0.1.0"
 __all__ = [
+    "CheckpointError",
     "CompileError",
     "DeviceArray",
     "DeviceError",
@@ -41,20 +45,28 @@ __all__ = [
     "OutOfMemoryError",
     "UnsupportedError",
     "cond",
+    "custom_gradient",
     "devices",
     "explain",
+    "grad",
     "jit",
     "kernel",
     "loop",
     "stats",
+    "stop_gradient",
+    "value_and_grad",
 ]
 _LATE = {  # a door is imported when it is used: onnx, for one, is slow to import
     "InferenceSession": "onnx",
     "cond": "array.traces.control",
+    "custom_gradient": "array.traces.custom",
     "explain": "array.lazy.explaining",
+    "grad": "array.traces.gradients",
     "jit": "array.traces.replaying",
     "kernel": "array.kernels.launching",
     "loop": "array.traces.control",
+    "stop_gradient": "array.traces.gradients",
+    "value_and_grad": "array.traces.gradients",
 }
 
 

@@ -18,12 +18,6 @@ def device(request):
         yield name
 
 
-@pytest.fixture
-def gpu():
-    with arrays.on("gpu") as name:
-        yield name
-
-
 @pumice.kernel
 def saxpy(a: float, x: pl.Tensor, y: pl.Tensor, out: pl.Output):
     i = pl.global_id(0)

@@ -218,7 +218,7 @@ class Array(Lazy):
 
     def _text(self, show: Callable[[NDArray], str]) -> str:
         try:
-            return show(np.asarray(self))
+            return show(execution.read(self.node, is_shown=True))
         except TracingError:
             return f"Array({self.dtype}{list(self.shape)}, being traced)"
 

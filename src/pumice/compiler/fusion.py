@@ -158,6 +158,8 @@ class _Fuser:
         elif is_product(value):
             for operand in factors(value):  # each tile reads them again
                 self._pin_source(operand, unless_below=0)
+            if isinstance(value.primitive, p.Conv) and self._is_scattered(base(value.inputs[1])):
+                self._pin(base(value.inputs[1]))
         elif isinstance(value.primitive, p.Broadcast | p.Window | p.Gather):
             self._pin_source(value.inputs[0], unless_below=2)
         if self.optimize and self._join(value):
@@ -216,6 +218,10 @@ class _Fuser:
 
     def _floats(self, value: Value) -> bool:
         return value not in self.home and not is_stored(value) and not is_scalar(value)
+
+    def _is_scattered(self, filters: Value) -> bool:
+        """Filters that change between calls lie as the user has them, with their taps innermost."""
+        return self._floats(filters) and filters not in self.decoded and is_plain_view(filters)
 
     def _is_stored_number(self, value: Value) -> bool:
         """Whether `value` is, or repeats, one element of memory. That costs a kernel nothing."""

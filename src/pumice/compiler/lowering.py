@@ -33,6 +33,7 @@ from pumice.kernels.template import Template
 from pumice.kernels.totals import Fold
 from pumice.kernels.users import Operand, Role, UserKernel, UserTemplate, domains
 from pumice.lang.tiles import Method
+from pumice.ops.windows import patches
 
 
 @dataclass(frozen=True)
@@ -381,12 +382,6 @@ def _as_matrices(product: Value) -> tuple[Value, Value]:
         return ops.reshape(left, batch + left.shape[-2:]), ops.reshape(
             right, batch + right.shape[-2:]
         )
-    groups, rank = product.primitive.groups, left.ndim - 2
-    rows, depth = sizes.product(product.shape[:-1]), sizes.product(right.shape[:-1])
-    windows = apply(product.primitive.window, left)
-    patches = ops.reshape(
-        windows, (rows, groups, right.shape[-2], sizes.product(windows.shape[-rank:]))
-    )
+    groups, depth = product.primitive.groups, sizes.product(right.shape[:-1])
     filters = ops.reshape(right, (depth, groups, right.shape[-1] // groups))
-    patches = ops.reshape(ops.permute(patches, (1, 0, 3, 2)), (groups, rows, depth))
-    return patches, ops.permute(filters, (1, 0, 2))
+    return patches(left, product.primitive), ops.permute(filters, (1, 0, 2))

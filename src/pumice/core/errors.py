@@ -39,7 +39,15 @@ class OutOfRangeError(InputError, IndexError):
     """An index points outside its tensor."""
 
 
-class MissingFileError(Error, FileNotFoundError):
+class FileError(Error, OSError):
+    """A file cannot be read or written."""
+
+
+class CheckpointError(Error, ValueError):
+    """A checkpoint is damaged, or does not fit what it is loaded into."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
     """A model or an input file does not exist."""
 
 

@@ -42,6 +42,8 @@ class Scope:
     def __init__(self) -> None:
         self.bindings: dict[str | int, int] = {}
         self.guards: dict[Guard, None] = {}
+        self.fixed: set[Expr] = set()
+        """The sizes that were turned into ints, and not merely found equal to one."""
 
     def named(self, name: str, least: int = LEAST_SYMBOLIC) -> Size:
         """The size that `bindings` has under `name`."""
@@ -89,6 +91,7 @@ class Sym:
 
     def __index__(self) -> int:
         value = current(self)
+        self.scope.fixed.add(self.expr)
         self.scope.decide(self.expr - value, equality=True)
         return value
 

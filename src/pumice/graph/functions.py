@@ -50,6 +50,7 @@ FUNCTIONS = {
     "add": Function(np.add, "if", operator.add),
     "subtract": Function(np.subtract, "if", operator.sub),
     "multiply": Function(np.multiply, "if", operator.mul),
+    "chain": Function(lambda a, b: np.where((a == 0) | (b == 0), 0, a * b), "f"),
     "divide": Function(_divide, "if", _divide_sizes),
     "negative": Function(np.negative, "if", operator.neg),
     "absolute": Function(np.absolute, "if", abs),

@@ -11,6 +11,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
+    "chain": lambda a, b: pl.select((a == 0) | (b == 0), 0.0, a * b),
     "divide": maths.divide,
     "negative": operator.neg,
     "absolute": maths.absolute,

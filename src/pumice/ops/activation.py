@@ -2,12 +2,13 @@
 
 import math
 
+from pumice.graph.derived import with_gradient
 from pumice.graph.value import Operand, Value, elementwise
-from pumice.ops.arithmetic import absolute, exp, maximum, where
+from pumice.ops.arithmetic import absolute, chain, exp, maximum, where
 
 
 def relu(x: Value) -> Value:
-    return maximum(x, 0)
+    return with_gradient(maximum(x, 0), lambda g, y, _: where(y <= 0, 0, g), x)
 
 
 def leaky_relu(x: Value, slope: Operand) -> Value:
@@ -19,7 +20,7 @@ def elu(x: Value, alpha: float, width: float = 1) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
+    return with_gradient(1 / (1 + exp(-x)), lambda g, y, _: chain(g, y * (1 - y)), x)
 
 
 def swish(x: Value, alpha: float = 1) -> Value:
@@ -27,7 +28,8 @@ def swish(x: Value, alpha: float = 1) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    return relu(x) + elementwise("log1p", exp(-absolute(x)))
+    result = relu(x) + elementwise("log1p", exp(-absolute(x)))
+    return with_gradient(result, lambda g, _, x: chain(g, sigmoid(x)), x)
 
 
 def gelu(x: Value, *, approximate: bool = False) -> Value:

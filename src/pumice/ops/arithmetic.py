@@ -57,6 +57,11 @@ def where(condition: Value, yes: Operand, no: Operand) -> Value:
     return elementwise("where", condition, yes, no)
 
 
+def chain(gradient: Value, slope: Value) -> Value:
+    """Their product, which is 0 if either is: an infinity in a branch not taken spoils nothing."""
+    return elementwise("chain", gradient, slope)
+
+
 def exp(x: Value) -> Value:
     return elementwise("exp", x)
 

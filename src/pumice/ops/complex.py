@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar, cast
 
@@ -87,6 +87,17 @@ def by_parts(function: Callable[..., Value], *operands: T) -> T:
     parts = zip(*([broadcast_to(part, z.shape) for part in z.parts] for z in numbers), strict=True)
     real, imag = (function(*same) for same in parts)
     return cast(T, Complex(real, imag))
+
+
+def to_parts(tensors: Iterable[Tensor]) -> list[Value]:
+    pairs = ((x.shape, x.parts if isinstance(x, Complex) else [x]) for x in tensors)
+    return [broadcast_to(part, shape) for shape, parts in pairs for part in parts]
+
+
+def from_parts(parts: Iterable[Value], like: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """The reverse of `to_parts(like)`."""
+    take = iter(parts).__next__
+    return tuple(Complex(take(), take()) if isinstance(x, Complex) else take() for x in like)
 
 
 def part_dtype(dtype: DType) -> DType:

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import describe
 from pumice.graph import primitives as p
+from pumice.graph.derived import with_gradient
 from pumice.graph.value import Value, apply, elementwise, reshape
-from pumice.ops.arithmetic import convert, exp, where
+from pumice.ops.arithmetic import chain, convert, exp, where
 from pumice.ops.reduction import mean, reduce, vector_norm
 from pumice.ops.shaping import pad
 
 
 def softmax(x: Value, axes: Sequence[int]) -> Value:
+    def pull(g: Value, y: Value, _: Value) -> Value:
+        return chain(y, g - reduce("add", chain(g, y), axes))
+
     weights = exp(x - reduce("maximum", x, axes))
-    return weights / reduce("add", weights, axes)
+    return with_gradient(weights / reduce("add", weights, axes), pull, x)
 
 
 def log_softmax(x: Value, axes: Sequence[int]) -> Value:
@@ -22,7 +26,8 @@ def log_softmax(x: Value, axes: Sequence[int]) -> Value:
     is_top = shifted >= 0
     others = reduce("add", where(is_top, 0, exp(shifted)), axes)
     ties = reduce("add", convert(is_top, x.dtype), axes) - 1
-    return shifted - elementwise("log1p", others + ties)
+    result = shifted - elementwise("log1p", others + ties)
+    return with_gradient(result, lambda g, y, _: g - chain(reduce("add", g, axes), exp(y)), x)
 
 
 def standardize(x: Value, average: Value, variance: Value, epsilon: float) -> tuple[Value, Value]:
@@ -33,10 +38,14 @@ def standardize(x: Value, average: Value, variance: Value, epsilon: float) -> tu
 
 def layer_norm(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
     """The standardised `x`, its mean, and the inverse of its deviation."""
+
+    def pull(g: Value, y: Value, _: Value, factor: Value) -> Value:
+        return factor * (g - mean(g, axes) - y * mean(g * y, axes))
+
     average = mean(x, axes)
     centered = x - average
     result, factor = standardize(x, average, mean(centered * centered, axes), epsilon)
-    return result, average, factor
+    return with_gradient(result, pull, x, factor), average, factor
 
 
 def instance_norm(x: Value, epsilon: float) -> Value:

@@ -7,11 +7,12 @@ from pumice.core import dtypes, sizes
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Shape, Size, describe
 from pumice.graph.value import Value, full, permute, reshape
-from pumice.ops.arithmetic import convert, equal, fmod, where
+from pumice.ops.arithmetic import convert
 from pumice.ops.filters import Linear
-from pumice.ops.indexing import arange, gather, positions, unstack
+from pumice.ops.indexing import positions, unstack
 from pumice.ops.linalg import matmul
-from pumice.ops.reduction import reduce
+from pumice.ops.overlaps import overlap_add
+from pumice.ops.shaping import pad
 from pumice.ops.warping import sample
 from pumice.ops.windows import Sliding, pooling_windows
 
@@ -31,21 +32,11 @@ def fold(patches: Value, space: Sequence[Size], sliding: Sliding) -> Value:
             f"of {list(sliding.extents)}"
         )
     x = reshape(patches, (patches.shape[0], patches.shape[1] // volume, *sliding.extents, *steps))
-    x = permute(x, (0, 1, *(axis for i in range(2, 2 + rank) for axis in (i, i + rank))))
-    for i, size in enumerate(space):
-        axis, stride, dilation = 2 + i, sliding.strides[i], sliding.dilations[i]
-        span = (sliding.extents[i] - 1) * dilation + 1
-        # For each element, the steps at which the window may cover it, from the last one back.
-        place = positions(size, 0, 2) + sliding.padding[i][0]
-        step = place / stride - arange(math.ceil(span / stride))
-        within = place - step * stride
-        covers = (
-            (step >= 0) & (step < steps[i]) & (within < span) & equal(fmod(within, dilation), 0)
-        )
-        x = gather(x, [where(covers, index, 0) for index in (within / dilation, step)], axis)
-        covers = reshape(covers, (*covers.shape, *[1] * (x.ndim - axis - 2)))
-        x = reduce("add", where(covers, x, 0), [axis + 1], keepdims=False)
-    return x
+    x = permute(x, (0, 1, *range(2 + rank, x.ndim), *range(2, 2 + rank)))
+    padded = [size + sum(pair) for size, pair in zip(space, sliding.padding, strict=True)]
+    whole = full((*x.shape[:2], *padded), 0, x.dtype)
+    whole = overlap_add(x, sliding.window(whole, first_axis=2), whole.shape)
+    return pad(whole, [(0, 0), (0, 0), *((-before, -after) for before, after in sliding.padding)])
 
 
 def deformable_conv(

@@ -7,6 +7,7 @@ from pumice.core import dtypes, sizes
 from pumice.core.dtypes import INT64
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.graph import primitives as p
+from pumice.graph.derived import stop_gradient
 from pumice.graph.value import Value, apply, constant, elementwise, full, identity
 from pumice.ops.arithmetic import convert, exp, power, where
 from pumice.ops.shaping import normalize_axes, squeeze
@@ -56,7 +57,8 @@ def log_sum_exp(x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Valu
     _require_floats(x, "a logarithm")
     axes = normalize_axes(axes, x.ndim)
     top = reduce("maximum", x, axes)
-    shift = where(elementwise("absolute", top) < math.inf, top, 0)  # inf - inf would be NaN
+    # inf - inf would be NaN
+    shift = stop_gradient(where(elementwise("absolute", top) < math.inf, top, 0))
     result = log_sum(exp(x - shift), axes) + shift
     return result if keepdims else squeeze(result, axes)
 

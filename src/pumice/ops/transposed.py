@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from pumice.core import sizes
 from pumice.core.errors import ShapeError
-from pumice.core.sizes import Size, describe
+from pumice.core.sizes import describe
 from pumice.graph.value import Value, full, permute, reshape
-from pumice.ops.shaping import expand_dims, flip, pad, slice_axis
+from pumice.ops.overlaps import extend, merge, spread
+from pumice.ops.shaping import flip, slice_axis
 from pumice.ops.windows import Sliding, conv
 
 
@@ -42,7 +43,7 @@ def conv_transpose(x: Value, weights: Value, sliding: Sliding, groups: int = 1) 
         stride, (before, _) = sliding.strides[i], sliding.padding[i]
         period, dilation = stride // gaps[i], sliding.dilations[i] // gaps[i]
         if period > 1:
-            weights, dilation = _spread(weights, axis, dilation), 1
+            weights, dilation = spread(weights, axis, dilation), 1
         extent = int(weights.shape[axis])
         phases.append(min(period, extent))
         taps.append(math.ceil(extent / period))
@@ -59,27 +60,12 @@ def conv_transpose(x: Value, weights: Value, sliding: Sliding, groups: int = 1) 
     return permute(result, (0, x.ndim - 1, *range(1, x.ndim - 1)))
 
 
-def _extend(x: Value, axis: int, length: Size) -> Value:
-    return pad(x, [(0, length - size if i == axis else 0) for i, size in enumerate(x.shape)])
-
-
-def _merge(x: Value, axis: int) -> Value:
-    """Join `axis` and the next one."""
-    return reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
-
-
-def _spread(x: Value, axis: int, step: int) -> Value:
-    """Move neighbours `step` apart, with zeros between them."""
-    spread = _merge(_extend(expand_dims(x, [axis + 1]), axis + 1, step), axis)
-    return slice_axis(spread, axis, 0, spread.shape[axis] - (step - 1))
-
-
 def _filters(weights: Value, taps: Sequence[int], phases: Sequence[int], groups: int) -> Value:
     """The mirrored weights of each phase: [(group, *phase, feature), channels of a group, *tap]."""
     depth, features = weights.shape[0] // groups, weights.shape[1]
     pairs = list(zip(taps, phases, strict=True))
     for axis, pair in enumerate(pairs, 2):
-        weights = _extend(weights, axis, math.prod(pair))
+        weights = extend(weights, axis, math.prod(pair))
     weights = reshape(weights, (groups, depth, features, *(n for pair in pairs for n in pair)))
     tap_axes, phase_axes = range(3, weights.ndim, 2), range(4, weights.ndim, 2)
     for axis in tap_axes:
@@ -98,5 +84,5 @@ def _interleave(
     paired = (axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i))
     x = permute(x, (0, *paired, rank + 1, x.ndim - 1))
     for axis, (gap, stride) in enumerate(zip(gaps, strides, strict=True), 1):
-        x = _merge(_extend(_spread(x, axis + 1, gap), axis + 1, stride), axis)
-    return _merge(x, rank + 1)
+        x = merge(extend(spread(x, axis + 1, gap), axis + 1, stride), axis)
+    return merge(x, rank + 1)

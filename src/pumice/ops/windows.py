@@ -1,12 +1,13 @@
 """Convolution and pooling, on tensors of [batch, channels, *space]."""
 
+import math
 from dataclasses import dataclass
 
 from pumice.core import sizes
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph import primitives as p
-from pumice.graph.value import Operand, Value, apply, full, identity, permute
+from pumice.graph.value import Operand, Value, apply, full, identity, permute, reshape
 from pumice.ops.reduction import reduce, vector_norm
 from pumice.ops.shaping import pad
 
@@ -54,6 +55,14 @@ def conv(x: Value, weights: Value, sliding: Sliding, groups: int = 1) -> Value:
         else apply(primitive, *operands)
     )
     return permute(result, (0, x.ndim - 1, *range(1, x.ndim - 1)))
+
+
+def patches(x: Value, conv: p.Conv) -> Value:
+    """The padded operand of `conv` as [groups, places, (*window, channels of a group)]."""
+    windows, taps = apply(conv.window, x), math.prod(conv.window.extents)
+    rows, channels = sizes.product(windows.shape[: x.ndim - 1]), x.shape[-1] // conv.groups
+    split = reshape(windows, (rows, conv.groups, channels, taps))
+    return reshape(permute(split, (1, 0, 3, 2)), (conv.groups, rows, taps * channels))
 
 
 def max_pool(x: Value, sliding: Sliding) -> Value:

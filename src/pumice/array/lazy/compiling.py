@@ -95,24 +95,33 @@ class Compiled:
             )
             values.append(apply(p.Input(position, shape, part_dtype(x.dtype))))
         self._build(values)
-        same = _same_names(scope)
+        same = _same_sizes(scope)
         return [
             Parameter("x", x.dtype, tuple(same.get(name, name) for name in named))
             for x, named in zip(inputs, declared, strict=True)
         ]
 
 
-def _same_names(scope: Scope) -> dict[str | int, str]:
-    classes: dict[str, set[str]] = {}
+def _same_sizes(scope: Scope) -> dict[str | int, str | int]:
+    """For each name, the first of those that equal it or, if one was fixed, their number."""
+    fixed = {name for size in scope.fixed if len(size.terms) == 1 for name in _names(size)}
+    classes = {name: {name} for name in fixed}
     for guard in scope.guards:
-        terms = guard.expr.terms
-        atoms = [factors[0] for factors, _ in terms if len(factors) == 1]
-        names = [atom.name for atom in atoms if isinstance(atom, algebra.Symbol)]
+        terms, names = guard.expr.terms, _names(guard.expr)
         is_difference = len(terms) == len(names) == 2 and terms[0][1] == -terms[1][1]
         if guard.equality and guard.expected and is_difference:
             joined = set(names).union(*(classes.get(name, ()) for name in names))
             classes.update(dict.fromkeys(joined, joined))
-    return {name: min(others) for name, others in classes.items()}
+    return {
+        name: min(others) if fixed.isdisjoint(others) else scope.bindings[name]
+        for name, others in classes.items()
+    }
+
+
+def _names(size: algebra.Expr) -> list[str]:
+    """Those that are terms by themselves."""
+    atoms = [factors[0] for factors, _ in size.terms if len(factors) == 1]
+    return [atom.name for atom in atoms if isinstance(atom, algebra.Symbol)]
 
 
 compiled = lru_cache(maxsize=_MOST_FUNCTIONS)(Compiled)

@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from pumice.array.dtypes import kind
 from pumice.array.lazy import offload
 from pumice.array.lazy.compiling import Leaf, compiled, is_number, runner_of
 from pumice.array.lazy.keeping import to_store
@@ -52,16 +53,32 @@ def data_of(node: Node, *, is_read: bool = False) -> Data:
     return _run([node], is_read=is_read)[node] if node.data is None else node.data
 
 
-def value_of(node: Node, *, is_read: bool = False) -> Data:
-    """As `data_of`, for a use that a trace cannot record, and so has to know of."""
+def value_of(node: Node, *, is_read: bool = False, is_shown: bool = False) -> Data:
+    """As `data_of`, for a use that a trace cannot record, and so has to know of.
+
+    What `is_shown` only becomes text, and no gradient is lost by it.
+    """
     if trace := tracing.outermost():
+        if not is_shown and _has_gradient(node, tracing.sources()):
+            raise TracingError(
+                "under `grad` this array cannot go to Python, NumPy or another device, since its "
+                "gradient would be lost; to use it as a constant, pass it through `stop_gradient`"
+            )
         trace.depend_on(walk([node], trace.is_leaf)[0])
     return data_of(node, is_read=is_read)
 
 
-def read(node: Node) -> NDArray:
+def _has_gradient(node: Node, sources: set[Node]) -> bool:
+    def is_end(x: Node) -> bool:
+        has_slope = x.picks or kind(x.dtype) in "fc"
+        return x in sources or x.op is None or x.op.name == tracing.STOP or not has_slope
+
+    return bool(sources) and not sources.isdisjoint(walk([node], is_end)[0])
+
+
+def read(node: Node, *, is_shown: bool = False) -> NDArray:
     """A new array on the host."""
-    data = value_of(node, is_read=True)
+    data = value_of(node, is_read=True, is_shown=is_shown)
     return from_stored(data.numpy() if isinstance(data, DeviceArray) else data.copy(), node.dtype)
 
 

@@ -18,7 +18,7 @@ from pumice.ops.complex import Complex, Tensor, part_dtype
 _QUICK = {
     *("add", "subtract", "multiply", "divide", "negative", "absolute", "maximum", "minimum"),
     *("floor", "ceil", "trunc", "round", "sqrt", "copysign", "shift_left", "shift_right"),
-    *("isnan", "equal", "less", "less_equal", "and", "or", "xor", "not"),
+    *("isnan", "equal", "less", "less_equal", "and", "or", "xor", "not", "chain"),
 }
 # NumPy's time for an element, in additions.
 _SLOW, _INDEXED, _DRAWN, _SORTED, _MULTIPLY_ADD = 5, 10, 100, 10, 1 / 16

@@ -33,7 +33,7 @@ def on_host(name: str, function: Callable[..., Any], x: Array, *others: Any) -> 
     try:
         given = [np.asarray(y) if isinstance(y, Array) else y for y in (x, *others)]
     except TracingError:
-        message = f"{name} runs on the host, so `jit`, `loop` and `cond` cannot record it"
+        message = f"{name} runs on the host, so `jit`, `loop`, `cond` and `grad` cannot record it"
         raise TracingError(message) from None
     try:
         results = function(*given)

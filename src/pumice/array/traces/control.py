@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from pumice import array as xp
-from pumice import ops
 from pumice.array.arguments import integer
 from pumice.array.conversion import WEAK, ArrayLike, asarray, copy
 from pumice.array.lazy.inference import infer
@@ -20,7 +19,7 @@ from pumice.core.errors import ArgumentError, InputError, ShapeError, TracingErr
 from pumice.core.sizes import Size
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
-from pumice.ops.complex import Complex, Tensor
+from pumice.ops.complex import Tensor, from_parts, to_parts
 
 State = TypeVar("State")
 
@@ -89,11 +88,6 @@ def _next_state(old: Array, new: ArrayLike) -> Array:
     return new
 
 
-def _parts(tensors: Sequence[Tensor]) -> list[Value]:
-    pairs = ((x.shape, x.parts if isinstance(x, Complex) else [x]) for x in tensors)
-    return [ops.broadcast_to(part, shape) for shape, parts in pairs for part in parts]
-
-
 @lru_cache(maxsize=1024)
 def _repeated(body: Structure) -> Op:
     """Its first inputs are the states, and its last size is the count."""
@@ -101,14 +95,10 @@ def _repeated(body: Structure) -> Op:
     def build(inputs: Sequence[Tensor], sizes: Sequence[Size]) -> tuple[Tensor, ...]:
         states, around = inputs[: len(body.outputs)], inputs[len(body.outputs) :]
 
-        def joined(parts: Sequence[Value]) -> tuple[Tensor, ...]:
-            take = iter(parts).__next__
-            return tuple(Complex(take(), take()) if x.dtype.kind == "c" else take() for x in states)
-
         def step(_: Value, parts: list[Value]) -> tuple[list[Value], list[Value]]:
-            return _parts(body.build([*joined(parts), *around], sizes[:-1])), []
+            return to_parts(body.build([*from_parts(parts, states), *around], sizes[:-1])), []
 
-        return joined(repeat(sizes[-1], _parts(states), step)[0])
+        return from_parts(repeat(sizes[-1], to_parts(states), step)[0], states)
 
     return Op("loop", build)
 
@@ -121,7 +111,7 @@ def cond(
     Only the predicate is read back. Under `jit` or `loop` not even that: both branches are
     computed there, so they must give the same shapes and assign to nothing from outside.
     """
-    if tracing.active.get() is None or not isinstance(predicate, Array):
+    if tracing.repeating() is None or not isinstance(predicate, Array):
         return (if_true if predicate else if_false)(*operands)
     if predicate.size != 1:
         raise InputError(f"cond: a predicate of shape {predicate.shape} is ambiguous; use `where`")

@@ -35,7 +35,19 @@ class Counter:
         self._high = _word(used // _WORD)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Counter, (self._seed, self._used)
+        return Counter, self.state
+
+    @property
+    def state(self) -> tuple[int, int]:
+        """Its seed, and the draws that it has made."""
+        return self._seed, self._used
+
+    def restore(self, seed: int, used: int) -> None:
+        """Traces have the arrays of the key, which therefore change in place."""
+        with _lock:
+            self._seed, self._used, self._high = seed, used, _word(used // _WORD)
+            for word, value in zip(self.key, (seed % _WORD, seed // _WORD), strict=True):
+                word._own(number(value, UINT32))
 
     def take(self, count: int) -> tuple[Array, Array]:
         """The low and the high word of the first of `count` draws. They all have that high one."""

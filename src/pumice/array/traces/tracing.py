@@ -1,4 +1,4 @@
-"""What is known while `jit`, `loop` or `cond` runs a user's function on stand-ins."""
+"""What is known while `jit`, `loop`, `cond` or `grad` records a user's function."""
 
 from __future__ import annotations
 
@@ -8,13 +8,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from pumice.array.lazy.tape import Node, serials
 
 if TYPE_CHECKING:
     from pumice.array.ndarray import Array
     from pumice.array.traces.draws import Counter, Draws
+
+T = TypeVar("T")
+
+STOP = "stop_gradient"
+"""The name of the operation that no gradient passes."""
 
 active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -35,6 +40,8 @@ class Trace:
     """Whether what its Python code has read from around it is still the same."""
     made: list[tuple[weakref.ref[Array], bool]] = field(default_factory=list)
     """The arrays that it has recorded or, with True, assigned to."""
+    sources: set[Node] = field(default_factory=set)
+    """What `grad` differentiates by."""
     repeats: bool = True
     """Whether the function stands for many calls."""
 
@@ -66,6 +73,8 @@ def traced(*, repeats: bool = True) -> Iterator[Trace]:
         for array, node in trace.changed.values():
             trace.written.append((array, array._node))
             array._own(node)
+        if trace.outer:
+            trace.outer.made += trace.made
 
 
 def outermost() -> Trace | None:
@@ -81,3 +90,20 @@ def repeating() -> Trace | None:
     while trace and not trace.repeats:
         trace = trace.outer
     return trace
+
+
+def sources() -> set[Node]:
+    """Those of all traces that are under way."""
+    trace, found = active.get(), set[Node]()
+    while trace:
+        found |= trace.sources
+        trace = trace.outer
+    return found
+
+
+def watched(read: Callable[[], T]) -> T:
+    """A setting that Python branches on. A trace holds only while it stays the same."""
+    value = read()
+    if trace := outermost():
+        trace.guards.append(lambda: read() == value)
+    return value

@@ -1,0 +1,5 @@
+"""Gradients in reverse mode: from a graph of the primitives, another one."""
+
+from pumice.autodiff.reverse import gradients
+
+__all__ = ["gradients"]

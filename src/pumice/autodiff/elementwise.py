@@ -1,0 +1,106 @@
+"""The gradients of the elementwise functions."""
+
+import math
+from collections.abc import Callable
+
+from pumice.graph.value import Operand, Value, elementwise
+from pumice.ops.arithmetic import chain, equal, exp, log, sign, sqrt, where
+
+Pull = Callable[..., Value]
+"""From the result's gradient, the result and the operands: the gradient of one operand."""
+
+_SHIFTS = 12  # from there on, the series below is right to float64
+_BERNOULLI = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)  # B(2n) / 2n
+
+
+def _digamma(x: Value) -> Value:
+    positive = where(x < 0.5, 1 - x, x)
+    far = positive + _SHIFTS
+    step, series = 1 / (far * far), 0 * far
+    for coefficient in reversed(_BERNOULLI):
+        series = (series + coefficient) * step
+    total = log(far) - 0.5 / far - series
+    for shift in range(_SHIFTS):
+        total -= 1 / (positive + shift)
+    turn = math.pi * (x - elementwise("round", x))
+    return where(x < 0.5, total - math.pi / elementwise("tan", turn), total)
+
+
+def _times(*slopes: Callable[..., Value]) -> tuple[Pull | None, ...]:
+    """Each slope is a function of the result and the operands."""
+    return tuple(lambda g, *values, slope=slope: chain(g, slope(*values)) for slope in slopes)
+
+
+def _same(g: Value, *_: Value) -> Value:
+    return g
+
+
+def _if_greater(g: Value, a: Value, b: Value) -> Value:
+    """Equal operands get half each."""
+    return where(a < b, 0, where(equal(a, b), 0.5 * g, g))
+
+
+def _over_squares(numerator: Value, a: Value, b: Operand) -> Value:
+    length = elementwise("hypot", a, b)
+    return chain(chain(numerator, 1 / length), 1 / length)
+
+
+def _bell(x: Value) -> Value:
+    return 2 / math.sqrt(math.pi) * exp(-(x * x))
+
+
+def share(x: Value, total: Value) -> Value:
+    """The slope of a log-sum-exp."""
+    return where(equal(x, -math.inf), 0, where(equal(x, math.inf), 1, exp(x - total)))
+
+
+PULLS: dict[str, tuple[Pull | None, ...]] = {
+    "add": (_same, _same),
+    "subtract": (_same, lambda g, *_: -g),
+    "negative": (lambda g, *_: -g,),
+    "multiply": _times(lambda y, a, b: b, lambda y, a, b: a),
+    "chain": _times(lambda y, a, b: b, lambda y, a, b: a),
+    "divide": _times(lambda y, a, b: 1 / b, lambda y, a, b: -chain(y, 1 / b)),
+    "absolute": _times(lambda y, x: sign(x)),
+    "maximum": (lambda g, y, a, b: _if_greater(g, a, b), lambda g, y, a, b: _if_greater(g, b, a)),
+    "minimum": (lambda g, y, a, b: _if_greater(g, b, a), lambda g, y, a, b: _if_greater(g, a, b)),
+    "power": _times(
+        lambda y, a, b: chain(b, elementwise("power", a, b - 1)), lambda y, a, b: chain(y, log(a))
+    ),
+    "sqrt": _times(lambda y, x: 0.5 / y),
+    "cbrt": _times(lambda y, x: 1 / (3 * y * y)),
+    "hypot": _times(lambda y, a, b: chain(a, 1 / y), lambda y, a, b: chain(b, 1 / y)),
+    "exp": _times(lambda y, x: y),
+    "exp2": _times(lambda y, x: y * math.log(2)),
+    "expm1": _times(lambda y, x: exp(x)),
+    "log": _times(lambda y, x: 1 / x),
+    "log2": _times(lambda y, x: 1 / math.log(2) / x),
+    "log10": _times(lambda y, x: 1 / math.log(10) / x),
+    "log1p": _times(lambda y, x: 1 / (1 + x)),
+    "logaddexp": _times(lambda y, a, b: share(a, y), lambda y, a, b: share(b, y)),
+    "sin": _times(lambda y, x: elementwise("cos", x)),
+    "cos": _times(lambda y, x: -elementwise("sin", x)),
+    "tan": _times(lambda y, x: 1 + y * y),
+    "asin": _times(lambda y, x: 1 / sqrt((1 - x) * (1 + x))),
+    "acos": _times(lambda y, x: -1 / sqrt((1 - x) * (1 + x))),
+    "atan": _times(lambda y, x: 1 / (1 + x * x)),
+    "atan2": _times(
+        lambda y, a, b: _over_squares(b, a, b), lambda y, a, b: _over_squares(-a, a, b)
+    ),
+    "sinh": _times(lambda y, x: elementwise("cosh", x)),
+    "cosh": _times(lambda y, x: elementwise("sinh", x)),
+    "tanh": _times(lambda y, x: (1 - y) * (1 + y)),
+    "asinh": _times(lambda y, x: 1 / elementwise("hypot", x, 1)),
+    "acosh": _times(lambda y, x: 1 / (sqrt(x - 1) * sqrt(x + 1))),
+    "atanh": _times(lambda y, x: 1 / ((1 - x) * (1 + x))),
+    "erf": _times(lambda y, x: _bell(x)),
+    "erfc": _times(lambda y, x: -_bell(x)),
+    "gamma": _times(lambda y, x: y * _digamma(x)),
+    "lgamma": _times(lambda y, x: _digamma(x)),
+    "copysign": (*_times(lambda y, a, b: sign(a) * sign(y)), None),
+    "nextafter": (_same, None),
+    "fmod": (_same, *_times(lambda y, a, b: elementwise("round", (y - a) / b))),
+    "where": (None, lambda g, y, c, *_: where(c, g, 0), lambda g, y, c, *_: where(c, 0, g)),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), (None,)),
+}
+"""For each function that gives floats, and each operand. None where the slope is 0."""

@@ -1,0 +1,180 @@
+"""Checkpoints, as safetensors files.
+
+A tensor is named by the keys that lead to it, with dots between them. A generator is two uint64:
+its seed, and the draws that it has made. The metadata has the format's version under
+"pumice.format", and under "pumice.crc32" a JSON object with the checksum of each tensor's bytes.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pumice import array as xp
+from pumice.array.ndarray import Array
+from pumice.array.random import Generator
+from pumice.array.traces import tracing
+from pumice.core import dtypes
+from pumice.core.dtypes import UINT64, NDArray
+from pumice.core.errors import (
+    ArgumentError,
+    CheckpointError,
+    FileError,
+    MissingFileError,
+    TracingError,
+    UnsupportedError,
+)
+from pumice.nn.modules import named
+
+_VERSION, _CHECKSUMS, _FORMAT = "pumice.format", "pumice.crc32", "1"
+
+
+class Loaded(NamedTuple):
+    metadata: dict[str, str]
+    missing: list[str]
+    """The names that the file lacks."""
+    unused: list[str]
+    """The names that only the file has."""
+
+
+def _safetensors() -> Any:
+    try:
+        import safetensors.numpy
+    except ImportError:
+        message = "checkpoints need safetensors: pip install 'pumice[checkpoints]'"
+        raise UnsupportedError(message) from None
+    return safetensors
+
+
+def _stored(name: str, state: Any) -> dict[str, Array | Generator]:
+    if tracing.active.get():
+        raise TracingError(f"{name} cannot be traced: call it outside `jit`, `loop` and `grad`")
+    for key in named(state, lambda x: isinstance(x.leaf, np.ndarray | np.random.Generator)):
+        raise ArgumentError(f"{name}: {key!r} is NumPy's; a checkpoint holds only Pumice's")
+    if not (found := named(state, lambda place: isinstance(place.leaf, Array | Generator))):
+        raise ArgumentError(f"{name}: a {type(state).__name__} with no arrays is nothing to store")
+    return found
+
+
+def _checksum(tensor: NDArray) -> int:
+    return zlib.crc32(tensor.reshape(-1).view(np.uint8).data)
+
+
+def save(
+    path: str | os.PathLike[str], state: Any, *, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Store the arrays and generators of a model, an optimiser, or any nest of such.
+
+    The file is replaced only once all is written. `load` gives `metadata` back.
+    """
+    library, path, metadata = _safetensors(), Path(path), dict(metadata or {})
+    if not all(isinstance(x, str) for pair in metadata.items() for x in pair):
+        raise ArgumentError("save: the keys and values of `metadata` are strings")
+    tensors = {
+        name: np.array(x._counter.state, UINT64) if isinstance(x, Generator) else np.asarray(x)
+        for name, x in _stored("save", state).items()
+    }
+    for name, tensor in tensors.items():
+        if tensor.dtype == np.complex128 or name == "__metadata__":
+            raise UnsupportedError(f"save: safetensors cannot hold {name!r}, of {tensor.dtype}")
+    sums = json.dumps({name: _checksum(tensor) for name, tensor in tensors.items()})
+    contents = library.numpy.save(tensors, metadata | {_VERSION: _FORMAT, _CHECKSUMS: sums})
+    target = path.resolve()  # a link stays a link
+    draft = target.parent / f".{secrets.token_hex(8)}.tmp"
+    try:
+        with draft.open("xb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def load(path: str | os.PathLike[str], state: Any, *, strict: bool = True) -> Loaded:
+    """Assign to all in `state` what `save` stored of its like. An error changes nothing.
+
+    Without `strict`, names that only one side has are passed over, and floats are converted. A
+    file with no version, such as PyTorch's, is taken as it is.
+    """
+    targets, library = _stored("load", state), _safetensors()
+    if not Path(path).is_file():
+        raise MissingFileError(f"there is no file {path}")
+    try:
+        with library.safe_open(path, "numpy") as file:
+            metadata, names = dict(file.metadata() or {}), file.keys()
+            missing = [name for name in targets if name not in names]
+            unused = [name for name in names if name not in targets]
+            sums = _checksums(metadata, names)
+            if missing and (strict or len(missing) == len(targets)):
+                raise CheckpointError(f"it lacks {_listed(missing)}")
+            if unused and strict:
+                raise CheckpointError(f"it has {_listed(unused)}, for which there is no place")
+            read = {
+                name: _read(file, name, x, sums, strict)
+                for name, x in targets.items()
+                if name not in missing
+            }
+    except CheckpointError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+    except library.SafetensorError as error:
+        raise CheckpointError(f"{path} is damaged, or is no safetensors file: {error}") from None
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error}") from None
+    for name, value in read.items():
+        if isinstance(target := targets[name], Generator):
+            target._counter.restore(*value)
+        else:
+            xp.views.assign(target, value)
+    return Loaded(metadata, missing, unused)
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more
+
+
+def _checksums(metadata: dict[str, str], names: list[str]) -> dict[str, int] | None:
+    """It takes our own entries out of `metadata`."""
+    version, text = metadata.pop(_VERSION, None), metadata.pop(_CHECKSUMS, None)
+    if version is None and text is None:
+        return None
+    if version != _FORMAT:
+        raise CheckpointError(f"its format is {version!r}, and this Pumice reads {_FORMAT!r}")
+    try:
+        sums = dict(json.loads(text or ""))
+    except (ValueError, TypeError, RecursionError):
+        raise CheckpointError("its checksums are damaged") from None
+    if odd := sorted(map(str, sums.keys() ^ names)):
+        raise CheckpointError(f"it is damaged around {_listed(odd)}")
+    return sums
+
+
+def _read(
+    file: Any, name: str, target: Array | Generator, sums: dict[str, int] | None, strict: bool
+) -> Any:
+    try:
+        tensor = file.get_tensor(name)
+    except (TypeError, AttributeError):
+        raise CheckpointError(f"{name!r} has a dtype that arrays lack") from None
+    if sums is not None and sums[name] != _checksum(tensor):
+        raise CheckpointError(f"the tensor {name!r} is damaged")
+    like = target if isinstance(target, Array) else np.empty(2, UINT64)
+    converts = not strict and dtypes.is_float(tensor.dtype) and dtypes.is_float(like.dtype)
+    if tensor.shape != like.shape or (tensor.dtype != like.dtype and not converts):
+        raise CheckpointError(
+            f"{name!r} is {tensor.dtype} {list(tensor.shape)} there, "
+            f"and {like.dtype} {list(like.shape)} here"
+        )
+    if isinstance(target, Generator):
+        return tensor.tolist()
+    return xp.asarray(tensor, target.dtype, device=target.device)
