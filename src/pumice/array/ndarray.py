@@ -83,8 +83,9 @@ class Array(Lazy):
     @property
     def node(self) -> Node:
         """Internal: what it holds now. A view follows the array that it is a view of."""
-        view = self._view
-        return self._node if view is None or view.seen is view.base._node else view.follow(self)
+        node, view = self._node, self._view
+        node.is_private = False
+        return node if view is None or view.seen is view.base._node else view.follow(self)
 
     @property
     def shape(self) -> Dims:
@@ -113,7 +114,7 @@ class Array(Lazy):
     @property
     def device(self) -> str:
         """An id from `pumice.devices()`, or "auto" where Pumice chooses for each piece of work."""
-        return self.node.device
+        return (self._node if self._view is None else self.node).device
 
     @property
     def T(self) -> Array:

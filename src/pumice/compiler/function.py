@@ -57,7 +57,7 @@ class Function:
 
     def last_segment(self, selection: tuple[str, ...], progress: Progress) -> Shaped:
         """Run all segments before it."""
-        key: Hashable = (selection, tuple(array.shape for array in progress.data))
+        key: Hashable = (selection, tuple([array.shape for array in progress.data]))
         while True:
             shaped = self._shapes.get(key)
             if shaped is None:

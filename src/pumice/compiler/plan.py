@@ -88,6 +88,7 @@ class Plan:
         ]
         stored = {key.value: number for key, number in numbers.items() if isinstance(key, Tensor)}
         self.results = [None if stays_on_host(v) else stored[base(v)] for v in outputs]
+        self.has_distinct_results = len(set(self.results) - {None}) == len(outputs)
         self.inputs = {
             value.primitive.position: number
             for value, number in stored.items()

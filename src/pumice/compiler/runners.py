@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Protocol, cast
+from typing import Any, Protocol, TypeAlias, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -29,6 +29,10 @@ from pumice.runtime import workers
 from pumice.runtime.arrays import Data, DeviceArray, memory_of
 from pumice.runtime.device import LEAST_PULLED, Buffer, Device, Level, Place
 
+Targets: TypeAlias = Mapping[int, DeviceArray]
+"""By their positions, earlier outputs that nothing else holds. They are written over."""
+
+_NO_TARGETS: Targets = {}
 _MOST_PLACEMENTS = 8
 
 
@@ -39,8 +43,13 @@ class Runner(Protocol):
     def prepare(self, segment: Segment) -> None:
         """Do all that may still ask about sizes."""
 
-    def run(self, shaped: Shaped, data: Sequence[Data], resident: frozenset[int]) -> list[Data]:
+    def run(
+        self, shaped: Shaped, data: Sequence[Data], resident: frozenset[int], targets: Targets = ...
+    ) -> list[Data]:
         """The outputs whose positions are in `resident` may stay on the device."""
+
+    def gives_own_memory(self, shaped: Shaped) -> bool:
+        """Whether each output has device memory to itself. Only then may a run have targets."""
 
     def report(self, shaped: Shaped) -> Report: ...
 
@@ -69,7 +78,16 @@ class CpuRunner:
             folded = (value for value in nodes(segment.outputs) if value.folds)
             self._prepared[segment] = {value: self._constant(value) for value in folded}
 
-    def run(self, shaped: Shaped, data: Sequence[Data], resident: frozenset[int]) -> list[Data]:
+    def gives_own_memory(self, shaped: Shaped) -> bool:
+        return False
+
+    def run(
+        self,
+        shaped: Shaped,
+        data: Sequence[Data],
+        resident: frozenset[int],
+        targets: Targets = _NO_TARGETS,
+    ) -> list[Data]:
         segment = shaped.segment
         with _host_memory():
             return [*shaped.on_host(segment.outputs, self._prepared[segment] | shaped.feeds(data))]
@@ -106,14 +124,23 @@ class GpuRunner:
         segment = shaped.segment
         return report_gpu(self.schedule(shaped, range(segment.kept)), shaped.shape)
 
-    def run(self, shaped: Shaped, data: Sequence[Data], resident: frozenset[int]) -> list[Data]:
+    def gives_own_memory(self, shaped: Shaped) -> bool:
+        return self._plans[shaped.segment].has_distinct_results
+
+    def run(
+        self,
+        shaped: Shaped,
+        data: Sequence[Data],
+        resident: frozenset[int],
+        targets: Targets = _NO_TARGETS,
+    ) -> list[Data]:
         device = self.device
         device.require()  # a forked process shares its parent's mapped memory
         memories = {i: memory_of(data[i], device) for i in shaped.segment.inputs}
         for position, memory in memories.items():
             if isinstance(memory, np.ndarray) and memory.nbytes >= LEAST_PULLED:
                 memories[position] = device.pull(memory) or memory
-        lent = tuple(i for i, memory in memories.items() if isinstance(memory, Buffer))
+        lent = tuple([i for i, memory in memories.items() if isinstance(memory, Buffer)])
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -131,8 +158,9 @@ class GpuRunner:
                 blocks = blocks | {block: buffer.borrowed() for block, buffer in own.items()}
             if gift := workspace.gift(replay):
                 blocks, given = {**blocks, RESULTS: gift[0]}, replay.schedule.results_in(gift[1])
-            buffers = self._submit(replay, shaped, memories, blocks, is_fleeting)
-            return self._results(replay, shaped, data, buffers, given, resident)
+            buffers = self._buffers(replay.schedule, memories, targets)
+            self._submit(replay, shaped, memories, blocks, buffers, is_fleeting)
+            return self._results(replay, shaped, data, buffers, given, resident, targets)
         finally:
             self._idle.append(workspace)
 
@@ -171,19 +199,27 @@ class GpuRunner:
             downloaded=sum(array.nbytes for array in outputs.values()),
         )
 
+    def _buffers(
+        self, schedule: Schedule, memories: Mapping[int, Any], targets: Targets
+    ) -> dict[int, Buffer]:
+        """Those of the tensors that outlive the call."""
+        buffers = {n: memories[position] for position, n in schedule.lent.items()}
+        results, allocate = schedule.plan.results, self.device.allocate
+        old: dict[int | None, Any] = {results[i]: x._memory for i, x in targets.items()}
+        for n in schedule.resident:
+            buffers[n] = old.get(n) or allocate(schedule.lengths[n], Place.DEVICE)
+        return buffers
+
     def _submit(
         self,
         replay: Replay,
         shaped: Shaped,
         memories: dict[int, Buffer | NDArray],
         blocks: Mapping[Block, Buffer],
+        buffers: Mapping[int, Buffer],
         is_fleeting: bool,
-    ) -> dict[int, Buffer]:
-        """Returns the buffers of the tensors that outlive the call."""
+    ) -> None:
         schedule, recordings = replay.schedule, replay.recordings
-        buffers = {n: cast(Buffer, memories[position]) for position, n in schedule.lent.items()}
-        for tensor in schedule.resident:
-            buffers[tensor] = self.device.allocate(schedule.lengths[tensor], Place.DEVICE)
 
         def levels() -> Iterator[Level]:
             return schedule.commands(blocks, {n: x.borrowed() for n, x in buffers.items()})
@@ -195,12 +231,12 @@ class GpuRunner:
         if is_fleeting:
             self.device.run(levels())
         else:
-            places = tuple(buffer.handle for buffer in (*buffers.values(), *blocks.values()))
-            if places not in recordings:
+            places = tuple([buffer.handle for buffer in (*buffers.values(), *blocks.values())])
+            if (recording := recordings.get(places)) is None:
                 if len(recordings) == _MOST_PLACEMENTS:
                     del recordings[next(iter(recordings))]
-                recordings[places] = self.device.record(list(levels()))
-            recordings[places].run()
+                recording = recordings[places] = self.device.record(list(levels()))
+            recording.run()
         count(bytes_uploaded=replay.uploaded, bytes_downloaded=replay.downloaded)
         for indexing, flag in replay.flags:
             if flag[0]:
@@ -210,7 +246,6 @@ class GpuRunner:
                     error = p.out_of_range(shaped.shape(indexing.inputs[0]))
                 raise OutOfRangeError(f"{indexing.origin}: {error}")
         self.ran(shaped, schedule, levels)
-        return buffers
 
     def ran(
         self, shaped: Shaped, schedule: Schedule, levels: Callable[[], Iterator[Level]]
@@ -225,12 +260,15 @@ class GpuRunner:
         buffers: dict[int, Buffer],
         given: dict[int, NDArray],
         resident: frozenset[int],
+        targets: Targets,
     ) -> list[Data]:
         """`given` has the bytes of the tensors that need no copy."""
         plan, results = replay.schedule.plan, list[Data]()
         for position, (value, tensor) in enumerate(zip(plan.outputs, plan.results, strict=True)):
             shape = replay.shapes[position]
-            if tensor is None:
+            if position in targets:
+                results.append(targets[position])
+            elif tensor is None:
                 results.append(self._without_kernel(value, shaped, data, position in resident))
             elif position in resident:
                 results.append(DeviceArray(buffers[tensor], shape, value.dtype, self.device))

@@ -5,6 +5,7 @@ from typing import Any
 from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import require_kind
+from pumice.array.functions.elementwise import choose_between
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
 from pumice.core.dtypes import FLOAT32
@@ -69,4 +70,4 @@ class Dropout(Module):
         if not self.training or not self.probability:
             return x
         is_kept = self.generator.random(x.shape, FLOAT32) >= self.probability
-        return xp.asarray(xp.where(is_kept, x * (1 / (1 - self.probability)), 0))
+        return choose_between(is_kept, x * (1 / (1 - self.probability)), 0)

@@ -24,7 +24,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def swish(x: Value, alpha: float = 1) -> Value:
-    return x * sigmoid(x if alpha == 1 else x * alpha)
+    return _gated(x, alpha)
 
 
 def softplus(x: Value) -> Value:
@@ -34,5 +34,22 @@ def softplus(x: Value) -> Value:
 
 def gelu(x: Value, *, approximate: bool = False) -> Value:
     if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the left tail
-        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x)))
-    return 0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5)))
+        return _gated(x, math.sqrt(8 / math.pi), 0.044715)
+    twice_below = 1 + elementwise("erf", x * math.sqrt(0.5))
+
+    def pull(g: Value, _: Value, x: Value, twice_below: Value) -> Value:
+        return chain(g, 0.5 * twice_below + chain(x, exp(-0.5 * (x * x))) * (2 * math.pi) ** -0.5)
+
+    return with_gradient(0.5 * x * twice_below, pull, x, twice_below)
+
+
+def _gated(x: Value, scale: float, cubic: float = 0) -> Value:
+    """`x * sigmoid(scale * (x + cubic * x³))`. Its gradient needs one tensor stored, the slope."""
+    inner = x + cubic * (x * x * x) if cubic else x
+    gate = sigmoid(inner if scale == 1 else inner * scale)
+
+    def pull(g: Value, _: Value, x: Value, gate: Value) -> Value:
+        rise = x + 3 * cubic * (x * x * x) if cubic else x
+        return chain(g, gate + chain(gate * (1 - gate), rise * scale))
+
+    return with_gradient(x * gate, pull, x, gate)

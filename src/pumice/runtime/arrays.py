@@ -85,9 +85,9 @@ def memory_of(data: Data, device: Device | None) -> Buffer | NDArray:
     """Its buffer if it lies on `device`, and otherwise its elements."""
     if not isinstance(data, DeviceArray):
         return data
-    if isinstance(data._memory, Buffer) and (device is None or data.device != device.info.id):
-        return data.numpy()
-    return data._memory
+    if data._device is device or not isinstance(data._memory, Buffer):
+        return data._memory
+    return data._memory if device and data.device == device.info.id else data.numpy()
 
 
 def on_device(data: Data, device: Device | None) -> Data:

@@ -4,15 +4,17 @@ import functools
 import gc
 import operator
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from pumice.array import views
 from pumice.array.conversion import asarray, number
-from pumice.array.lazy import execution
+from pumice.array.lazy import execution, offload
 from pumice.array.lazy.programs import as_op, structure_of, walk
+from pumice.array.lazy.stepping import Stepper
 from pumice.array.lazy.tape import AUTO, Node, common_device
 from pumice.array.ndarray import Array
 from pumice.array.recording import picks_of, stand_in
@@ -80,10 +82,12 @@ class _Replay:
         self._guards, self._work = trace.guards, sum(node.work for node in steps)
         structure, self._sizes = structure_of([*inputs, *around], steps, outputs)
         self._op = as_op(getattr(function, "__name__", "jit"), structure)
+        self._stepper: Stepper | None = None
         self._typed = [(node.shape, node.dtype) for node in outputs]
         self._device = AUTO
         for node in outputs:
             self._device = common_device("jit", self._device, node.device)
+        self._structure, self._written_ids = structure, set(map(id, self._written))
 
     def _run(
         self, function: Callable[..., Any], call: _Call, trace: tracing.Trace
@@ -118,31 +122,68 @@ class _Replay:
         return self.sums.again(call.floats) if all(guard() for guard in self._guards) else None
 
     def __call__(self, call: _Call, floats: Sequence[Any]) -> Any:
-        targets = [call.arrays[i] for i in self._assigned] + self._written
-        if targets:
-            self._require_apart(call.arrays)
-        inputs = [x.node for x in call.arrays]
-        around = [x.node if isinstance(x, Array) else x for x in self._around]
-        execution.compute([*inputs, *around])  # so that each call is the same program
-        inputs += [word.node for counter, count in self._draws for word in counter.take(count)]
-        inputs += [number(floats[position], dtype) for position, dtype in self._late]
-        operands = (*inputs, *around)
-        node = Node((), BOOL, self._device, self._op, operands, self._sizes, self._work, False)
-        arrays = picks_of(node, self._typed)
-        changed = arrays[self._first_assigned :]
-        execution.compute([x.node for x in changed])  # so that an error leaves the targets whole
-        for target, value in zip(targets, changed, strict=True):
-            views.assign(target, value)
+        arrays = (
+            self._step(call, floats)
+            if self._written or self._assigned
+            else self._record(call, floats)
+        )
         lists: dict[str, Any] = {"arguments": call.arrays, "outputs": arrays, "floats": floats}
         found = (lists[x.among][x.position] if type(x) is _Found else x for x in self._results)
         return trees.unflatten(self._tree, found)
 
+    def _operands(self, call: _Call, floats: Sequence[Any], own: Container[int] = ()) -> list[Node]:
+        """The arrays whose ids are in `own` keep their nodes private."""
+        inputs, around = (
+            [x if isinstance(x, Node) else x._node if id(x) in own else x.node for x in arrays]
+            for arrays in (call.arrays, self._around)
+        )
+        execution.compute([*inputs, *around])  # so that each call is the same program
+        inputs += [word.node for counter, count in self._draws for word in counter.take(count)]
+        inputs += [number(floats[position], dtype) for position, dtype in self._late]
+        return inputs + around
+
+    def _node(self, operands: Sequence[Node]) -> Node:
+        return Node((), BOOL, self._device, self._op, (*operands,), self._sizes, self._work, False)
+
+    def _record(self, call: _Call, floats: Sequence[Any]) -> Sequence[Array]:
+        return picks_of(self._node(self._operands(call, floats)), self._typed)
+
+    def _step(self, call: _Call, floats: Sequence[Any]) -> Sequence[Array]:
+        """A call that assigns runs at once."""
+        assigned = [call.arrays[i] for i in self._assigned]
+        self._require_apart(call.arrays)
+        targets, first = assigned + self._written, self._first_assigned
+        own = self._written_ids.union(id(x) for x in assigned if x._view is None)
+        with views.assigning:
+            operands = self._operands(call, floats, own)
+            olds = [x._node for x in targets]
+            self._stepper = self._stepper or self._new_stepper(operands, olds)
+            nodes = self._stepper(operands, olds)
+            for target, node in zip(targets, nodes[first:], strict=True):
+                if target._view is None:
+                    target._own(node)
+                else:
+                    views.assign(target, Array(node))
+        return [*map(Array, nodes[:first])]
+
+    def _new_stepper(self, operands: Sequence[Node], olds: Sequence[Node]) -> Stepper:
+        whole, changing = self._node(operands), set(olds)
+        outputs = [Node(shape, dtype, whole.device) for shape, dtype in self._typed]
+        choice = offload.choose([whole], operands, [whole, *outputs])
+        changes = [node in changing for node in operands]
+        return Stepper(self._structure, self._sizes, outputs, choice, changes)
+
     def _require_apart(self, arguments: Sequence[Array]) -> None:
-        around = [x for x in (*self._around, *self._written) if isinstance(x, Array)]
-        pairs = [(a, b) for a in self._written for b in arguments]
-        for i in self._assigned:
-            pairs += [(arguments[i], x) for x in (*arguments[:i], *arguments[i + 1 :], *around)]
-        if any(views.overlap(*pair) for pair in pairs):
+        bases = [id(views.base_of(x)) for x in arguments]
+        is_shared = not self._written_ids.isdisjoint(bases)
+        if self._assigned:
+            others = [*arguments, *(x for x in self._around if type(x) is Array)]
+            by_base = defaultdict(list)
+            for position, x in enumerate(others):
+                by_base[id(views.base_of(x))].append(position)
+            pairs = ((i, j) for i in self._assigned for j in by_base[bases[i]] if i != j)
+            is_shared |= any(views.overlap(others[i], others[j]) for i, j in pairs)
+        if is_shared:
             raise TracingError("jit: the function assigns to an array that it gets twice")
 
 

@@ -1,0 +1,69 @@
+"""Runs one structure again and again, where each run gives some arrays their next contents.
+
+Such an array has two buffers, and a run writes the one that it does not read. So nothing is
+allocated, two recordings serve all runs, and an error or Ctrl-C leaves every array as it was.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pumice.array.lazy import offload
+from pumice.array.lazy.compiling import Compiled, Leaf, compiled, is_number
+from pumice.array.lazy.execution import Run, move
+from pumice.array.lazy.programs import Structure
+from pumice.array.lazy.tape import Dims, Node
+from pumice.compiler.progress import Progress
+from pumice.runtime.arrays import Data
+
+
+class Stepper:
+    def __init__(
+        self,
+        structure: Structure,
+        sizes: Dims,
+        outputs: Sequence[Node],
+        choice: offload.Choice,
+        changing: Sequence[bool],
+    ) -> None:
+        """`changing` tells for each input whether a run gives it its next contents."""
+        self._structure, self._sizes, self._choice = structure, sizes, choice
+        self._typed = [(node.shape, node.dtype, node.device) for node in outputs]
+        self._steady = [position for position, changes in enumerate(changing) if not changes]
+        self._resident = frozenset(range(len(outputs)))
+        self._compiled: dict[tuple[int, ...], Compiled] = {}
+
+    def _program(self, inputs: Sequence[Node]) -> Compiled:
+        numbers = tuple([i for i in self._steady if is_number(inputs[i])])
+        if (program := self._compiled.get(numbers)) is None:
+            ranks = (None if i in numbers else len(x.shape) for i, x in enumerate(inputs))
+            leaves = tuple(map(Leaf, (x.dtype for x in inputs), ranks))
+            program = compiled(self._choice.device, self._structure, leaves)
+            self._compiled = {numbers: program}
+        return program
+
+    def __call__(self, inputs: Sequence[Node], olds: Sequence[Node]) -> list[Node]:
+        """`inputs` have their data. The last outputs take the place of `olds`, in their arrays."""
+        device, first = self._choice.device, len(self._typed) - len(olds)
+        if device.kind != "cpu":
+            for node in inputs:
+                if type(node.data) is np.ndarray and node.shape:
+                    node.data = move(node.data, device)
+        data: list[Data] = [node.data for node in inputs]  # type: ignore[misc]
+        function, bound = self._program(inputs).bind(data, self._sizes)
+        runner, progress = function.runner, Progress(function.runner, bound)
+        shaped = function.last_segment((), progress)
+
+        recycles, run = runner.gives_own_memory(shaped), Run(self._choice, shaped)
+        found = enumerate([old.spare for old in olds] if recycles else (), first)
+        spares = {i: x for i, x in found if x and x.is_private and x.ran.choice.device is device}
+        targets = {i: node.data for i, node in spares.items()}
+        results = runner.run(shaped, progress.data, self._resident, targets)  # type: ignore[arg-type]
+
+        nodes = [spares.get(i) or Node(*self._typed[i]).settle(x) for i, x in enumerate(results)]
+        for node in nodes:
+            node.ran = run
+        for old, new in zip(olds, nodes[first:], strict=True):
+            old.is_private &= recycles  # otherwise a result may be its very memory
+            old.spare, new.spare, new.is_private = None, old if old.is_private else None, recycles
+        return nodes
