@@ -1,0 +1,1 @@
+from tests.array.conftest import gpu, unchecked  # noqa: F401
