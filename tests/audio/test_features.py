@@ -81,7 +81,7 @@ def test_power_to_db_is_librosas_for_each_clip(librosa, settings, dtype):
 
 def test_power_to_db_of_few_axes():
     assert_agrees(audio.power_to_db(100.0), 20, "float64")
-    assert_agrees(audio.power_to_db([1, 1e-20], ref=[10.0, 1.0]), [-10, -90], "float64")
+    assert_agrees(audio.power_to_db([1, 1e-20], ref=[10, 1]), [-10, -90], "float64")
 
 
 def test_on_the_gpu(gpu):
@@ -131,6 +131,7 @@ def test_features_refuse(function, settings, cause):
         ("power_to_db", [np.ones(2, "float32")], {"amin": 1e-50}, "amin must be at least"),
         ("power_to_db", [[1.0]], {"top_db": -1}, "top_db must be at least 0"),
         ("power_to_db", [[1.0]], {"ref": "max"}, "ref must be a real number"),
+        ("power_to_db", [[1.0]], {"ref": max}, "ref must be a reduction"),
         ("power_to_db", [np.ones(2)], {"ref": np.ones(3)}, "cannot be broadcast"),
     ],
 )

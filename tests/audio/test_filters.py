@@ -85,9 +85,14 @@ def test_a_stream_is_filtered_as_the_whole(sos, dtype):
     for chunk in np.split(y, [1, 500, 999], axis=1):
         part, state = audio.sosfilt(sos, on_cpu(chunk), zi=state)
         parts.append(part)
-    expected, final = signal.sosfilt(sos, y.astype("float64"), zi=np.zeros(state.shape))
+    expected = signal.sosfilt(sos, y.astype("float64"))
     assert_agrees(xp.concat(parts, 1), expected, dtype, TOLERANCES)
-    assert (state.shape, state.dtype) == (final.shape, dtype)
+
+
+@pytest.mark.parametrize(("cascade", "dtype"), [("treble", "float32"), ("rumble", "float64")])
+def test_float32_is_widened_only_where_rounding_would_change_the_filter(cascade, dtype):
+    y, state = audio.sosfilt(CASCADES[cascade], sample(9), zi=0)
+    assert (y.dtype, state.dtype) == ("float32", dtype)
 
 
 def test_the_state_is_scipys():
@@ -130,7 +135,7 @@ def test_biquad_refuses(kind, frequency, options, cause):
         (np.full(6, np.nan), None, "must be finite"),
         (np.full(6, 2), None, "must be all ones"),
         (CASCADES["treble"], np.zeros(2), "zi must have shape"),
-        (CASCADES["treble"], 1j, "zi is not defined for complex"),
+        (CASCADES["treble"], 1j, "zi must hold real numbers"),
     ],
 )
 def test_sosfilt_refuses(sos, zi, cause):

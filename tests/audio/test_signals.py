@@ -42,6 +42,7 @@ def counted(call):
         (np.zeros(99, "complex64"), "must hold real floats"),
         (np.zeros((2, 0)), "has no samples"),
         (1.0, "has no samples"),
+        ("speech.wav", "must be an array of numbers"),
     ],
 )
 def test_what_is_no_signal_is_refused(name, y, cause):

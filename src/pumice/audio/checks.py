@@ -13,19 +13,34 @@ from pumice.array.conversion import ArrayLike
 from pumice.array.dtypes import kind
 from pumice.array.ndarray import Array
 from pumice.core import dtypes
+from pumice.core.dtypes import DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError
+
+
+def array(name: str, what: str, given: ArrayLike) -> Array:
+    try:
+        return xp.asarray(given)
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {what} must be an array of numbers; {error}") from None
 
 
 def floats(name: str, what: str, given: ArrayLike) -> Array:
     """As float32 or float64."""
-    x = xp.asarray(given)
+    x = array(name, what, given)
     if kind(x.dtype) != "f":
         raise ArgumentError(f"{name}: {what} must hold real floats, not {x.dtype}")
     return xp.astype(x, dtypes.working(x.dtype), copy=False)
 
 
+def reals(name: str, what: str, given: ArrayLike, dtype: DType) -> Array:
+    """Data from the host is converted there, since a device may lack the dtype that it had."""
+    if kind(found := array(name, what, given).dtype) not in "iuf":
+        raise ArgumentError(f"{name}: {what} must hold real numbers, not {found}")
+    return xp.asarray(given, dtype)
+
+
 def signal(name: str, given: ArrayLike) -> Array:
-    y = xp.asarray(given)
+    y = array(name, "the signal", given)
     if kind(y.dtype) in "iu":
         raise ArgumentError(
             f"{name}: the signal must hold floats, not {y.dtype}; scale integer PCM first, "

@@ -92,6 +92,22 @@ def _floored(name: str, levels: Array, top_db: float | None) -> Array:
     return xp.maximum(levels, xp.max(levels, _clip_axes(levels), keepdims=True) - top_db)
 
 
+def _reference(S: Array, ref: Any, amin: float) -> Array | float:
+    """In decibels."""
+    if callable(ref):
+        try:
+            ref = ref(S, axis=_clip_axes(S), keepdims=True)
+        except TypeError as error:
+            raise ArgumentError(
+                f"power_to_db: ref must be a reduction with `axis` and `keepdims`; {error}"
+            ) from error
+    if not isinstance(ref, list | tuple | np.ndarray | Array):
+        return 10 * math.log10(max(abs(checks.real("power_to_db", "ref", ref)), amin))
+    ref = checks.reals("power_to_db", "ref", ref, S.dtype)
+    common_shape("power_to_db", S.shape, ref.shape)
+    return _decibels(abs(ref), amin)
+
+
 def power_to_db(
     S: ArrayLike,
     *,
@@ -110,16 +126,7 @@ def power_to_db(
     limits = np.finfo(S.dtype)
     if (amin := checks.real("power_to_db", "amin", amin, float(limits.tiny))) > float(limits.max):
         raise InputError(f"power_to_db: amin={amin:g} is too large for {S.dtype}")
-    levels = _decibels(S, amin)
-    if callable(ref):
-        ref = ref(S, axis=_clip_axes(S), keepdims=True)
-    if isinstance(ref, list | tuple | Array) or getattr(ref, "ndim", 0):
-        ref = xp.astype(checks.floats("power_to_db", "ref", ref), S.dtype)
-        common_shape("power_to_db", S.shape, ref.shape)
-        levels = levels - _decibels(abs(ref), amin)
-    else:
-        levels = levels - 10 * math.log10(max(abs(checks.real("power_to_db", "ref", ref)), amin))
-    return _floored("power_to_db", levels, top_db)
+    return _floored("power_to_db", _decibels(S, amin) - _reference(S, ref, amin), top_db)
 
 
 def _cosine_basis(n_mels: int, n_mfcc: int, lifter: float) -> NDArray:

@@ -6,7 +6,6 @@ from typing import overload
 import numpy as np
 
 from pumice import array as xp
-from pumice.array.arguments import require_kind
 from pumice.array.conversion import ArrayLike
 from pumice.array.functions.checking import on_host
 from pumice.array.ndarray import Array
@@ -42,6 +41,8 @@ def _sections(sos: ArrayLike) -> NDArray:
         raise ShapeError(f"sosfilt: sos must have shape (sections, 6), not {sections.shape}")
     if not np.isfinite(sections).all():
         raise InputError("sosfilt: the coefficients must be finite")
+    if (sections[:, 3] != 1).any():
+        raise InputError("sosfilt: sos[:, 3] must be all ones")
     return sections
 
 
@@ -55,16 +56,15 @@ def sosfilt(
     """Filters [..., samples] by one section, or by each of several in turn.
 
     With `zi`, it also returns the state for the next chunk, which is SciPy's [sections, ..., 2].
-    A stream starts with `zi=0`. Unlike `pumice.array.sosfilt`, the results have the dtype of `y`.
+    A stream starts with `zi=0`. Unlike `pumice.array.sosfilt`, the output has the dtype of `y`.
     """
     sections, y = _sections(sos), checks.signal("sosfilt", y)
     if y.dtype == FLOAT32 and _survives_float32(sections.tobytes()):
         sections = sections.astype(FLOAT32)
     if zi is None:
         return xp.astype(xp.sosfilt(sections, y), y.dtype, copy=False)
-    state = xp.asarray(zi)
-    require_kind("sosfilt: zi", state.dtype, "iuf")
+    state = checks.reals("sosfilt", "zi", zi, sections.dtype)
     if not state.ndim:
-        state = xp.broadcast_to(xp.asarray(zi, y.dtype), (len(sections), *y.shape[:-1], 2))
-    filtered, state = xp.sosfilt(sections, y, zi=xp.astype(state, y.dtype, copy=False))
-    return xp.astype(filtered, y.dtype, copy=False), xp.astype(state, y.dtype, copy=False)
+        state = xp.broadcast_to(state, (len(sections), *y.shape[:-1], 2))
+    filtered, state = xp.sosfilt(sections, y, zi=state)
+    return xp.astype(filtered, y.dtype, copy=False), state

@@ -137,7 +137,7 @@ def istft(
     An odd `n_fft` has to be given. The result is cut or padded to `length`. Samples at its ends
     that no window reaches are 0.
     """
-    spectra = xp.asarray(spectra)
+    spectra = checks.array("istft", "the spectra", spectra)
     if spectra.dtype.kind != "c":
         raise ArgumentError(f"istft: the spectra must be complex, not {spectra.dtype}")
     if spectra.ndim < 2 or 0 in spectra.shape[-2:]:
