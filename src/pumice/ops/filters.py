@@ -15,7 +15,7 @@ class Linear:
     radius: ClassVar[int] = 1
 
     def weight(self, distance: Value) -> Value:
-        return maximum(1 - distance, 0)
+        return where(distance > 1, 0, 1 - distance)  # `maximum` would split the gradient at 1
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Resampling on a regular grid, one axis at a time.
+"""Resampling on a regular grid.
 
 Positions are quotients of integers. Floats would land just under a whole number on some devices,
 and lose the fraction on a long axis.
@@ -11,14 +11,13 @@ from typing import Literal, TypeAlias, assert_never
 from pumice.core import algebra, sizes
 from pumice.core.dtypes import FLOAT32, INT32, INT64, DType
 from pumice.core.errors import ShapeError, UnsupportedError
-from pumice.core.sizes import Size, describe
-from pumice.graph.value import Value, constant, elementwise, full, reshape
-from pumice.ops.arithmetic import clip, convert, where
-from pumice.ops.filters import Filter, blending_dtype, from_blend
-from pumice.ops.indexing import arange, gather
+from pumice.core.sizes import Shape, Size, describe
+from pumice.graph.value import Value, broadcast_to, constant, elementwise, full, reshape
+from pumice.ops.arithmetic import absolute, clip, convert, maximum, minimum, where
+from pumice.ops.blending import Taps, along, blend_long, blend_short, blend_square, enlarge
+from pumice.ops.filters import Filter, Linear, blending_dtype, from_blend
+from pumice.ops.indexing import arange, gather, positions
 from pumice.ops.rearranging import repeat
-from pumice.ops.reduction import reduce
-from pumice.ops.shaping import expand_dims, slice_axis, squeeze
 
 Rounding: TypeAlias = Literal["floor", "ceil", "half_down", "half_up"]
 Alignment: TypeAlias = Literal["edges", "middles", "corners", "starts", "edge_to_start"]
@@ -84,7 +83,7 @@ def resize_nearest(
             if (times := line.repeats()) and size * times == how.length:
                 result = repeat(result, times, axis)
                 continue
-            index, _ = line.split(how.length)
+            index, _ = line.split((how.length,))
         result = gather(result, [clip(index, 0, size - 1)], axis)
     return _fill_outside(result, x, axes, fill, FLOAT32)
 
@@ -106,11 +105,37 @@ def resize(
     if (empty := _empty_result(x, axes)) is not None:
         return empty
     dtype = blending_dtype(x.dtype)
-    result = convert(x, dtype)
-    for axis, how in axes.items():
-        if not _changes_nothing(x.shape[axis], how):
-            result = _blend(result, axis, how, kernel, antialias, exclude_outside)
+    changed = {axis: how for axis, how in axes.items() if not _changes_nothing(x.shape[axis], how)}
+    widened = {axis for axis, how in changed.items() if antialias and how.scale.new < how.scale.old}
+    taps = {
+        axis: _filter_taps(
+            x.shape[axis], how, kernel, dtype, widens=axis in widened, inside=exclude_outside
+        )
+        for axis, how in changed.items()
+    }
+    regions = {axis for axis, how in changed.items() if isinstance(how.placement, Region)}
+    result, first = convert(x, dtype), min(changed, default=0)
+    if kernel == Linear() and changed.keys() == {first, first + 1} and not widened | regions:
+        down, across = (_whole_factor(x.shape[axis], changed[axis]) for axis in (first, first + 1))
+        if down and across:
+            result = enlarge(result, first, (down, across))
+        else:
+            result = blend_square(result, first, taps[first], taps[first + 1])
+    else:
+        for axis in changed:
+            # A region may be all of the batch axis, along which one picture's NaN must not spread.
+            blend = blend_long if axis in widened | regions else blend_short
+            result = blend(result, axis, taps[axis])
     return from_blend(_fill_outside(result, x, axes, fill, dtype), x.dtype)
+
+
+def resize_area(x: Value, lengths: Mapping[int, Size]) -> Value:
+    """Each element is the mean of what it covers. None of the axes is empty."""
+    result = convert(x, blending_dtype(x.dtype))
+    for axis, length in lengths.items():
+        if length != x.shape[axis]:
+            result = blend_long(result, axis, _area_taps(x.shape[axis], length, result.dtype))
+    return from_blend(result, x.dtype)
 
 
 def _empty_result(x: Value, axes: Mapping[int, Resampling]) -> Value | None:
@@ -125,6 +150,14 @@ def _changes_nothing(size: Size, how: Resampling) -> bool:
     if isinstance(how.placement, Region) or how.placement == "edge_to_start":
         return False
     return how.scale.new == how.scale.old and how.length == size
+
+
+def _whole_factor(size: Size, how: Resampling) -> int | None:
+    """The plain number of samples that evidently take the place of each element."""
+    scale = how.scale.reduced()
+    if how.placement != "edges" or not isinstance(scale.new, int) or sizes.term(scale.old) != 1:
+        return None
+    return scale.new if how.length == size * scale.new else None
 
 
 # Where the samples lie
@@ -154,8 +187,12 @@ class _Line:
             return None
         return unit // step if 0 <= start - unit < step and unit % step == 0 else None
 
-    def split(self, length: Size, dtype: DType = FLOAT32) -> tuple[Value, Value]:
-        """The floor of each sample's position, and the fraction that is left."""
+    def split(self, shape: Shape, dtype: DType = FLOAT32) -> tuple[Value, Value]:
+        """The floor of each sample's position, and the fraction that is left.
+
+        Samples run along the last axis. To broadcast these later would take further kernels.
+        """
+        length = shape[-1]
         greatest = length * self.step + self.start + self.unit
         if greatest >= 2**63:
             raise UnsupportedError("a scale this far from 1 is not supported")
@@ -164,7 +201,7 @@ class _Line:
             constant(size if size < 2**31 else int(size), whole)
             for size in (self.step, self.start, self.unit)
         )
-        numerator = arange(length, whole) * step + start
+        numerator = broadcast_to(arange(length, whole), shape) * step + start
         quotient = numerator / unit
         fraction = convert(numerator - quotient * unit, dtype) / convert(unit, dtype)
         return convert(quotient, INT32) - 1, fraction
@@ -218,54 +255,36 @@ def _fill_outside(
         if isinstance(how.placement, Region):
             points = _points(how.placement, x.shape[axis], how.length, dtype)
             inside = (points >= 0) & (points <= x.shape[axis] - 1)
-            result = where(_along(inside, axis, x.ndim), result, fill)
+            result = where(along(inside, axis, x.ndim), result, fill)
     return result
 
 
-# Weighted sums
+# Weights
 
 
-def _along(table: Value, axis: int, rank: int) -> Value:
-    """Line up the first axis of `table` with `axis` of a tensor of `rank`."""
-    return reshape(table, (*table.shape, *(1,) * (rank - axis - 1)))
-
-
-def _blend(
-    x: Value, axis: int, how: Resampling, kernel: Filter, antialias: bool, exclude_outside: bool
-) -> Value:
-    size, scale = x.shape[axis], how.scale.reduced()
-    if isinstance(how.placement, Region):
-        below, fraction = _split(_points(how.placement, size, how.length, x.dtype))
-    else:
-        below, fraction = _line(how.placement, size, how).split(how.length, x.dtype)
-    widens = antialias and scale.new < scale.old
+def _filter_taps(
+    size: Size, how: Resampling, kernel: Filter, dtype: DType, *, widens: bool, inside: bool
+) -> Taps:
+    scale = how.scale.reduced()
     reach = sizes.ceil_divide(kernel.radius * scale.old, scale.new) if widens else kernel.radius
-
-    # The tables are [samples, taps].
-    taps = arange(2 * reach) - (reach - 1)
-    index = expand_dims(below, [1]) + taps
-    distance = elementwise("absolute", convert(taps, x.dtype) - expand_dims(fraction, [1]))
+    shape = (2 * reach, how.length)
+    if isinstance(how.placement, Region):
+        below, fraction = _split(_points(how.placement, size, how.length, dtype))
+    else:
+        below, fraction = _line(how.placement, size, how).split(shape, dtype)
+    steps = broadcast_to(positions(shape[0], 0, 2), shape) - (reach - 1)
+    index, distance = below + steps, absolute(convert(steps, dtype) - fraction)
     weights = kernel.weight(distance * scale.new / scale.old if widens else distance)
-    if exclude_outside:
+    if inside:
         weights = where((index >= 0) & (index < size), weights, 0)
-    if widens or exclude_outside:
-        total = reduce("add", weights, [1])
-        weights = weights / where(elementwise("equal", total, 0), 1, total)
-    index = clip(index, 0, size - 1)
+    taps = Taps(clip(index, 0, size - 1), weights)
+    return taps.normalized() if widens or inside else taps
 
-    def weighted(index: Value, weights: Value) -> Value:
-        weights = _along(weights, axis, x.ndim)
-        product = gather(x, [index], axis) * weights
-        if isinstance(how.placement, Region):
-            # It may be all of the batch axis, along which one picture's NaN must not spread.
-            return where(elementwise("equal", weights, 0), 0, product)
-        return product
 
-    if widens:
-        return reduce("add", weighted(index, weights), [axis + 1], keepdims=False)
-    columns = (
-        [squeeze(slice_axis(table, 1, tap, tap + 1), [1]) for table in (index, weights)]
-        for tap in range(2 * kernel.radius)
-    )
-    first, *others = (weighted(*column) for column in columns)
-    return sum(others, first)
+def _area_taps(size: Size, length: Size, dtype: DType) -> Taps:
+    shape = (sizes.ceil_divide(size, length) + 1, length)
+    first, start = _Line(size, length, length).split(shape, dtype)
+    steps, span = broadcast_to(positions(shape[0], 0, 2), shape), full(shape, size, dtype) / length
+    near = convert(steps, dtype) - start
+    covered = maximum(minimum(near + 1, span) - maximum(near, 0), 0)
+    return Taps(minimum(first + steps, size - 1), covered / span)

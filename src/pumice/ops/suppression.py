@@ -6,8 +6,8 @@ from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph.host import host_number, host_sizes, keeping
 from pumice.graph.loops import iterate
-from pumice.graph.value import Value, full, reshape
-from pumice.ops.arithmetic import cast, clip, maximum, minimum, where
+from pumice.graph.value import Value, constant, full, reshape
+from pumice.ops.arithmetic import cast, clip, equal, maximum, minimum, where
 from pumice.ops.indexing import (
     along_axis,
     arange,
@@ -84,20 +84,36 @@ def _candidates(scores: Value, threshold: Value | None) -> tuple[Value, Value]:
 def _turn(
     _: Value, states: list[Value], context: list[Value]
 ) -> tuple[Value, list[Value], list[Value]]:
-    """No kept box overlaps a pending one. So keep each that no earlier pending box overlaps."""
     boxes, limit, overlap = context
     pending, kept = (reshape(state, boxes.shape[:3]) for state in states)
-    ranks = _ranks(pending)
-    block = gather(boxes, along_axis(pending, _first(pending, _BLOCK), 2))
+    go_on, pending, kept = settle(boxes, None, pending, kept, limit, overlap)
+    return go_on, [pending, kept], []
+
+
+def settle(
+    boxes: Value, labels: Value | None, pending: Value, kept: Value, limit: Value, overlap: Value
+) -> tuple[Value, Value, Value]:
+    """One turn: whether another is needed, and the next `pending` and `kept`.
+
+    All are [batch, classes, boxes from the best down]. Boxes with different `labels` never overlap.
+    No kept box overlaps a pending one. So keep each that no earlier pending box overlaps.
+    """
+    ranks, places = _ranks(pending), along_axis(pending, _first(pending, _BLOCK), 2)
+    block = gather(boxes, places)
     earlier = positions(_BLOCK, 1, 2) < positions(_BLOCK, 0, 2)
+    alike = constant(True)
+    if labels is not None:
+        own = gather(labels, places)
+        earlier &= equal(expand_dims(own, [3]), expand_dims(own, [2]))
+        alike = equal(expand_dims(labels, [3]), expand_dims(own, [2]))
     filled = arange(_BLOCK) < slice_axis(ranks, 2, ranks.shape[2] - 1, ranks.shape[2])
     clear = filled & ~_any_overlaps(block, block, overlap, earlier)
 
     slots = clip(ranks, 1, _BLOCK) - 1
     kept = kept | (pending & (ranks <= _BLOCK) & take_along_axis(clear, slots, 2))
-    covered = _any_overlaps(boxes, block, overlap, expand_dims(clear, [2]))
+    covered = _any_overlaps(boxes, block, overlap, expand_dims(clear, [2]) & alike)
     pending = pending & ~kept & ~covered & (_ranks(kept) < limit)
-    return reduce("maximum", pending, range(3)), [pending, kept], []
+    return reduce("maximum", pending, range(3)), pending, kept
 
 
 def _ranks(mask: Value) -> Value:
@@ -115,9 +131,14 @@ def _first(mask: Value, count: Size) -> Value:
 
 def _any_overlaps(boxes: Value, others: Value, overlap: Value, among: Value) -> Value:
     """For each of `boxes`, whether one of `others` overlaps it. `among` is [..., boxes, others]."""
-    a, b = unstack(expand_dims(boxes, [3])), unstack(expand_dims(others, [2]))
+    overlaps = intersection_over_union(boxes, others) > maximum(overlap, 0)
+    return reduce("maximum", overlaps & among, [3], keepdims=False)
+
+
+def intersection_over_union(boxes: Value, others: Value) -> Value:
+    """[..., boxes, others], of [..., boxes, 4] and [..., others, 4]. An empty box gives 0."""
+    a, b = unstack(expand_dims(boxes, [-2])), unstack(expand_dims(others, [-3]))
     height, width = (maximum(minimum(a[i + 2], b[i + 2]) - maximum(a[i], b[i]), 0) for i in (0, 1))
     shared = height * width
     first, second = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
-    overlaps = (shared > 0) & (shared / (first + second - shared) > overlap)
-    return reduce("maximum", overlaps & among, [3], keepdims=False)
+    return shared / where(equal(shared, 0), 1, first + second - shared)

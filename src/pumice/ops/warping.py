@@ -11,7 +11,7 @@ from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT64, INT32, DType
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
-from pumice.graph.value import Value, broadcast_to, elementwise, reshape
+from pumice.graph.value import Operand, Value, broadcast_to, elementwise, reshape
 from pumice.ops.arithmetic import clip, convert, where
 from pumice.ops.borders import Border, fold_index
 from pumice.ops.filters import Filter, blending_dtype, from_blend
@@ -38,13 +38,22 @@ def grid_sample(
 
 
 def sample(
-    x: Value, points: Sequence[Value], kernel: Filter | None, border: Border | None
+    x: Value,
+    points: Sequence[Value],
+    kernel: Filter | None,
+    border: Border | None,
+    *,
+    fill: Value | None = None,
+    channels_last: bool = False,
 ) -> Value:
-    """`points` are [batch, *space of the result], one for each axis, and count in elements."""
+    """`points` are [batch or 1, *space of the result], one for each axis, and count in elements.
+
+    `fill` broadcasts to the result, and takes the place of 0 outside.
+    """
     batch, *space = points[0].shape
-    # All is laid out as [batch, channels, *space of the result, *taps of each axis].
+    # All is laid out as the result is, followed by the taps of each axis.
     taps = range(2 + len(space), 2 + len(space) + (len(points) if kernel else 0))
-    layout = (batch, 1, *space, *(1 for _ in taps))
+    layout = (batch, *((*space, 1) if channels_last else (1, *space)), *(1 for _ in taps))
     indices, weights = [], []
     for axis, coordinate in enumerate(points):
         point = clip(reshape(coordinate, layout), -_FARTHEST, _FARTHEST)
@@ -54,9 +63,10 @@ def sample(
         below = elementwise("floor", point)
         steps = positions(2 * kernel.radius, taps[axis], len(layout)) - (kernel.radius - 1)
         indices.append(convert(below, INT32) + steps)
-        distance = elementwise("absolute", convert(steps, point.dtype) - (point - below))
-        weights.append(kernel.weight(distance))
-    samples = _read(x, indices, border)
+        ahead = convert(steps, point.dtype) - (point - below)
+        weights.append(kernel.weight(where(steps > 0, ahead, -ahead)))  # |0| has no gradient
+    outside = 0 if fill is None else reshape(fill, (*fill.shape, *(1 for _ in taps)))
+    samples = _read(x, indices, border, outside, channels_last)
     if kernel is None:
         return samples
     samples = convert(samples, blending_dtype(x.dtype))
@@ -65,13 +75,18 @@ def sample(
     return from_blend(reduce("add", samples, taps, keepdims=False), x.dtype)
 
 
-def _read(x: Value, indices: Sequence[Value], border: Border | None) -> Value:
-    pairs = list(zip(indices, x.shape[2:], strict=True))
-    leading = (positions(x.shape[axis], axis, indices[0].ndim) for axis in (0, 1))
-    samples = gather(x, [*leading, *(fold_index(i, size, border or "edge") for i, size in pairs)])
+def _read(
+    x: Value, indices: Sequence[Value], border: Border | None, outside: Operand, channels_last: bool
+) -> Value:
+    channel = x.ndim - 1 if channels_last else 1
+    pairs = list(zip(indices, x.shape[1:-1] if channels_last else x.shape[2:], strict=True))
+    batch, channels = (positions(x.shape[axis], axis, indices[0].ndim) for axis in (0, channel))
+    every = [batch, *(fold_index(index, size, border or "edge") for index, size in pairs)]
+    every.insert(channel, channels)
+    samples = gather(x, every)
     if border is None:
         for index, size in pairs:
-            samples = where((index >= 0) & (index < size), samples, 0)
+            samples = where((index >= 0) & (index < size), samples, outside)
     return samples
 
 
