@@ -1,0 +1,1 @@
+from tests.array.conftest import device, gpu, unchecked  # noqa: F401
