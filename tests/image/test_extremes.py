@@ -40,6 +40,11 @@ def test_morphology(operation, dtype):
     assert_near(image.morphology(on("cpu", x), operation, LOPSIDED), expected)
 
 
+def test_a_large_element():
+    x, disc = picture(17, 23), image.structuring_element("ellipse", (7, 9))
+    assert_near(image.dilate(on("cpu", x), disc), cv2.dilate(x, np.uint8(disc)))
+
+
 def test_masks_on_the_gpu(gpu):
     x, cross = picture(17, 23) > 60, image.structuring_element("cross", 3)
     eroded = ndimage.binary_erosion(x, cross, border_value=1)

@@ -93,7 +93,7 @@ def test_median_of_other_dtypes(dtype):
     assert_near(image.median_blur(on("cpu", x), (3, 5), border="reflect"), expected)
 
 
-@pytest.mark.parametrize("size", [3, 5])
+@pytest.mark.parametrize("size", [3, 7])
 def test_median_on_the_gpu_passes_a_nan_on(gpu, size):
     x = picture(12, 13, dtype="float32") - 0.5
     x[0, 0], x[8, 8] = np.inf, np.nan
@@ -103,4 +103,5 @@ def test_median_on_the_gpu_passes_a_nan_on(gpu, size):
 
 def test_a_bilateral_filter_of_more_taps_than_one_kernel_takes():
     x = picture(9, 8)
-    assert_near(image.bilateral_filter(x, 50, 6, 21), cv2.bilateralFilter(x, 21, 50, 6), 1)
+    result = image.bilateral_filter(on("cpu", x), 50, 6, 21)
+    assert_near(result, cv2.bilateralFilter(x, 21, 50, 6), 1)

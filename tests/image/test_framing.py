@@ -59,7 +59,7 @@ def test_letterbox(gpu):
 def test_boxes_come_back_from_a_letterbox(gpu):
     x = np.zeros((40, 20), np.uint8)
     x[10:30, 4:12] = 255
-    rows, columns = np.nonzero(np.asarray(image.letterbox(x, (100, 90), mode="nearest")))
+    rows, columns = np.nonzero(np.asarray(image.letterbox(on("cpu", x), (100, 90), mode="nearest")))
     boxes = [[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], [0, 0, 90, 100]]
     result = image.unletterbox(on(gpu, np.float32(boxes)), (100, 90), x.shape)
     assert_near(result, np.float32([[4, 10, 12, 30], [0, 0, 20, 40]]), 1e-5)

@@ -56,7 +56,7 @@ def test_an_even_picture_gives_zeros_and_a_nan_stays_in_its_picture():
 
 def test_float16_is_summed_in_float32():
     x = picture(64, 64, dtype="float16") * 2000
-    assert_near(image.normalize(x), standardized(x, None).astype(np.float16), 1e-3)
+    assert_near(image.normalize(on("cpu", x)), standardized(x, None).astype(np.float16), 1e-3)
 
 
 def test_convert_dtype(gpu):

@@ -38,8 +38,8 @@ def test_otsu_level_agrees_with_opencv():
     for size in [*SIZES, (300, 400)]:
         x = two_humps(*size)
         level, expected = cv2.threshold(x, 0, 255, cv2.THRESH_OTSU)
-        assert_near(image.otsu_level(on("cpu", x)), np.uint8([[level]]))
-        assert_near(image.threshold(x, image.otsu_level(x)), expected)
+        assert_near(found := image.otsu_level(on("cpu", x)), np.uint8([[level]]))
+        assert_near(image.threshold(x, found), expected)
 
 
 def test_otsu_level_of_each_picture_on_the_gpu(gpu):
@@ -54,7 +54,7 @@ def test_otsu_level_of_floats_leaves_out_what_is_not_finite():
     x[0, :2] = 0, 255
     level, _ = cv2.threshold(x, 0, 255, cv2.THRESH_OTSU)
     floats = np.vstack([x, np.resize([np.nan, np.inf, -np.inf], 50)]) * 3 - 100
-    assert_near(image.otsu_level(floats), [[level * 3 - 100]])
+    assert_near(image.otsu_level(on("cpu", floats)), [[level * 3 - 100]])
 
 
 @pytest.mark.parametrize("invert", [False, True])

@@ -32,6 +32,12 @@ def test_warps_agree_with_opencv(mode, border):
         assert_near(result, cv2.warpPerspective(x, PERSPECTIVE, (21, 19), **theirs), tolerance)
 
 
+def test_float32_positions_serve_a_thousand_pixels():
+    x, matrix = picture(100, 1000, dtype="float32"), np.vstack([AFFINE, [2e-4, -1e-4, 1]])
+    expected = cv2.warpPerspective(x, matrix, (1000, 100))
+    assert_near(image.warp_perspective(on("cpu", x), matrix), expected, 3e-4)
+
+
 def test_remap_agrees_with_scipy_and_opencv():
     columns, rows = picture(2, 9, 8, dtype="float32") * 30 - 5
     for size in SIZES:
@@ -94,6 +100,6 @@ def test_an_angle_for_each_picture(place):
 
 
 def test_expand_keeps_the_whole_picture():
-    result = image.rotate(np.ones((20, 30), np.float32), 30, expand=True)
+    result = image.rotate(on("cpu", np.ones((20, 30), np.float32)), 30, expand=True)
     assert result.shape == (33, 36)
     assert float(result.sum()) == pytest.approx(600, rel=2e-3)

@@ -12,8 +12,9 @@ from pumice.image.filters import box_blur, filter2d, gaussian_blur, laplacian, s
 from pumice.image.framing import center_crop, crop, flip, letterbox, pad, unletterbox
 from pumice.image.normalization import convert_dtype, normalize
 from pumice.image.resizing import resize, upsample
+from pumice.image.sampling import remap
 from pumice.image.thresholds import adaptive_threshold, otsu_level, threshold
-from pumice.image.warping import remap, rotate, warp_affine, warp_perspective
+from pumice.image.warping import rotate, warp_affine, warp_perspective
 
 __all__ = [
     "adaptive_threshold",

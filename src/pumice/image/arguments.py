@@ -26,6 +26,7 @@ Pair: TypeAlias = tuple[int, int]
 Window: TypeAlias = int | Sequence[int]
 
 LONGEST_SIDE = 2**24  # float32 tells no more positions apart
+_MOST_PIXELS = 2**31
 
 
 def one_of(name: str, what: str, given: Any, choices: Collection[str]) -> None:
@@ -61,6 +62,8 @@ def size_of(name: str, size: Any) -> Pair:
         raise ShapeError(
             f"{name}: a size is (height, width), each from 1 to {LONGEST_SIDE}, not {size!r}"
         )
+    if found[0] * found[1] > _MOST_PIXELS:
+        raise ShapeError(f"{name}: a picture of size {found} would have over 2^31 pixels")
     return found[0], found[1]
 
 

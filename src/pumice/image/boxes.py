@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import common_shape, integer, require_kind
+from pumice.array.arguments import common_shape, integer
 from pumice.array.conversion import ArrayLike, promoted
 from pumice.array.ndarray import Array
 from pumice.array.recording import record, record_many
@@ -16,6 +16,7 @@ from pumice.core.sizes import Size
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
 from pumice.image.arguments import bounded, real, scalar
+from pumice.image.pictures import real_array
 from pumice.ops.arithmetic import equal
 from pumice.ops.indexing import along_axis
 from pumice.ops.shaping import move_axis
@@ -27,8 +28,7 @@ _MOST_PADDED = 10_000  # each is a step of a recorded loop
 
 def corners(name: str, boxes: ArrayLike) -> Array:
     """As float32 at least, since the area of a box overflows float16."""
-    boxes = xp.asarray(boxes)
-    require_kind(name, boxes.dtype, "iuf")
+    boxes = real_array(name, boxes, "iuf")
     if boxes.shape[-1:] != (4,):
         raise ShapeError(f"{name}: boxes have a last axis of 4, not the shape {boxes.shape}")
     return xp.astype(boxes, FLOAT64 if boxes.dtype == FLOAT64 else FLOAT32, copy=False)
@@ -116,7 +116,7 @@ def _ranked(
     score_threshold: float | None,
 ) -> _Ranked:
     def for_each_box(what: str, given: ArrayLike) -> Array:
-        require_kind(name, (x := xp.asarray(given)).dtype, "iuf")
+        x = real_array(name, given, "iuf")
         if boxes.ndim < 2 or x.shape != boxes.shape[:-1]:
             raise ShapeError(f"{name}: {what} of shape {x.shape} do not fit boxes {boxes.shape}")
         return x

@@ -82,6 +82,7 @@ def pad(
             f"each from 0 to {LONGEST_SIDE}, not {widths!r}"
         )
     pairs = np.broadcast_to(table[:, None] if table.ndim == 1 else table, (2, 2)).tolist()
+    size_of("pad", np.add(axes.size(x.shape), np.sum(pairs, 1)).tolist())
     if (rule := border_of("pad", border)) is None:
         return _surround("pad", x, axes, pairs, fill)
     return record(_extended, x, pairs, axes=axes, border=rule, name="pad")

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from pumice import array as xp
 from pumice import ops
 from pumice.array.conversion import ArrayLike
 from pumice.array.ndarray import Array
@@ -27,6 +26,7 @@ from pumice.image.pictures import (
     as_pixels,
     float_dtype,
     pictures,
+    real_array,
     vectorized,
     white,
 )
@@ -39,7 +39,7 @@ _PROBES = (0.5 + np.outer([1 / _PLASTIC, 1 / _PLASTIC**2], np.arange(128))) % 1
 
 def convert_dtype(x: ArrayLike, dtype: Any) -> Array:
     """White stays white: it is 1 in floats, and the greatest value in integers."""
-    x = xp.asarray(x)
+    x = real_array("convert_dtype", x)
     target = result_dtype("convert_dtype", dtype, x.dtype)
     own = FLOAT32 if x.dtype == dtypes.BOOL else float_dtype("convert_dtype", x.dtype)
     return record(_convert_dtype, x, dtype=target, work=FLOAT64 if target == FLOAT64 else own)

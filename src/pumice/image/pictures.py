@@ -60,14 +60,22 @@ class Axes:
         return self.resized(((0, 0),) * rank, (widths[0], widths[1]))
 
 
+def real_array(name: str, given: ArrayLike, kinds: str = "biuf") -> Array:
+    try:
+        x = xp.asarray(given)
+    except (ArgumentError, InputError) as error:
+        raise type(error)(f"{name}: this {type(given).__name__} is no array: {error}") from None
+    require_kind(name, x.dtype, kinds)
+    return x
+
+
 def pictures(name: str, x: ArrayLike, layout: Layout) -> tuple[Array, Axes]:
     if layout not in ("HWC", "CHW", "HW"):
         raise InputError(
             f"{name}: the layout is 'HWC', 'CHW' or 'HW', not {layout!r}; "
             "any axes before those are the batch"
         )
-    x = xp.asarray(x)
-    require_kind(name, x.dtype, "biuf")
+    x = real_array(name, x)
     if not 2 <= x.ndim <= _MOST_AXES:
         raise ShapeError(f"{name}: pictures have 2 to {_MOST_AXES} axes, not the shape {x.shape}")
     letters = "HW" if x.ndim == 2 else layout

@@ -75,7 +75,7 @@ def _scaled(name: str, size: Pair, scale: float | Sequence[float]) -> Pair:
     height, width = size[0] * down, size[1] * across
     if height > LONGEST_SIDE or width > LONGEST_SIDE:
         raise InputError(f"{name}: a scale of {scale} makes a side longer than {LONGEST_SIDE}")
-    return max(1, round(height)), max(1, round(width))
+    return size_of(name, (max(1, round(height)), max(1, round(width))))
 
 
 def resized(

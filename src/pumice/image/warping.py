@@ -1,77 +1,35 @@
-"""Pictures sampled at other positions.
-
-A position is (x, y), in pixels from the centre of the top left one.
-"""
+"""Pictures moved by a matrix, which acts on positions as `sampling.py` counts them."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import require_kind
 from pumice.array.conversion import ArrayLike
-from pumice.array.functions.formulas import rounded
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
-from pumice.core import sizes
-from pumice.core.dtypes import FLOAT32, FLOAT64, DType, NDArray
+from pumice.core.dtypes import FLOAT32, FLOAT64, NDArray
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
 from pumice.image.arguments import (
     Border,
     Pair,
-    border_of,
-    color_of,
     finite_numbers,
     numbers_of,
-    one_of,
     size_of,
 )
-from pumice.image.pictures import Axes, Layout, float_dtype, pictures, with_fixed_channels
-from pumice.ops import borders
-from pumice.ops.arithmetic import absolute
-from pumice.ops.filters import Cubic, Filter, Linear
+from pumice.image.pictures import Axes, Layout, pictures
+from pumice.image.sampling import Mode, position_dtype, require_batch, sample_at
 from pumice.ops.indexing import unstack
-from pumice.ops.warping import sample
 
-Mode: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
 Numbers: TypeAlias = Array | NDArray
 """Ours stay lazy. Those from the host are worked on there, in float64, and so can be checked."""
 
-_FILTERS: dict[str, Filter | None] = {"nearest": None, "bilinear": Linear(), "bicubic": Cubic()}
 _LEAST_DETERMINANT = 1e-14  # as a part of its terms
-
-
-def remap(
-    x: ArrayLike,
-    map_x: ArrayLike,
-    map_y: ArrayLike,
-    *,
-    mode: Mode = "bilinear",
-    border: Border = "constant",
-    fill: ArrayLike = 0,
-    layout: Layout = "HWC",
-) -> Array:
-    """Each pixel comes from the position that the maps hold for it, or is `fill` if that is NaN.
-
-    The maps are [height, width], or have the batch's axes before those.
-    """
-    x, axes = pictures("remap", x, layout)
-    maps = xp.asarray(map_x), xp.asarray(map_y)
-    if maps[0].shape != maps[1].shape or maps[0].ndim < 2:
-        raise ShapeError(
-            f"remap: the maps must both be [..., height, width], not {maps[0].shape} and "
-            f"{maps[1].shape}"
-        )
-    _require_batch("remap", "maps", maps[0].shape[:-2], axes.batch(x.shape))
-    for positions in maps:
-        require_kind("remap", positions.dtype, "iuf")
-    columns, rows = (xp.astype(one, _position_dtype(x), copy=False) for one in maps)
-    return _sample("remap", x, axes, columns, rows, mode, border, fill)
 
 
 def warp_affine(
@@ -128,7 +86,7 @@ def rotate(
     """
     x, axes = pictures("rotate", x, layout)
     angles: Any = np.deg2rad(_numbers("rotate", "degrees", degrees, x) % 360)
-    _require_batch("rotate", "angles", angles.shape, axes.batch(x.shape))
+    require_batch("rotate", "angles", angles.shape, axes.batch(x.shape))
     cos, sin, size = np.cos(angles), np.sin(angles), axes.size(x.shape)
     source = target = _middle(size)
     if expand:
@@ -157,21 +115,12 @@ def _bounding_size(size: Pair, cos: float, sin: float) -> Pair:
     return math.ceil(round(height, 6)), math.ceil(round(width, 6))  # cos 90° is not quite 0
 
 
-def _position_dtype(x: Array) -> DType:
-    return FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-
-
 def _numbers(name: str, what: str, given: ArrayLike, x: Array) -> Numbers:
     if isinstance(given, Array):
         return numbers_of(
             name, what, given, FLOAT64 if FLOAT64 in (given.dtype, x.dtype) else FLOAT32
         )
     return finite_numbers(name, what, given)
-
-
-def _require_batch(name: str, what: str, own: tuple[int, ...], batch: tuple[int, ...]) -> None:
-    if own not in ((), batch):
-        raise ShapeError(f"{name}: a batch of {own} {what} does not fit one of {batch} pictures")
 
 
 def _backwards(
@@ -181,7 +130,7 @@ def _backwards(
     matrix: Any = _numbers(name, "the matrix", given, x)
     if matrix.shape[-2:] != (rows, 3):
         raise ShapeError(f"{name}: the matrix must be {rows} x 3, not of shape {matrix.shape}")
-    _require_batch(name, "matrices", matrix.shape[:-2], axes.batch(x.shape))
+    require_batch(name, "matrices", matrix.shape[:-2], axes.batch(x.shape))
     backwards: Numbers = matrix if is_inverse else _inverse(name, matrix)
     return backwards
 
@@ -211,9 +160,9 @@ def _warp(
     fill: ArrayLike,
 ) -> Array:
     size = size_of(name, axes.size(x.shape) if size is None else size)
-    matrix = xp.asarray(backwards, _position_dtype(x))
+    matrix = xp.asarray(backwards, position_dtype(x))
     columns, rows = (record(_transformed, matrix, size, row=row, name=name) for row in (0, 1))
-    return _sample(name, x, axes, columns, rows, mode, border, fill)
+    return sample_at(name, x, axes, columns, rows, mode, border, fill)
 
 
 def _transformed(matrix: Value, size: tuple[Size, Size], *, row: int) -> Value:
@@ -229,47 +178,3 @@ def _transformed(matrix: Value, size: tuple[Size, Size], *, row: int) -> Value:
         return a * across + b * down + c
 
     return product(row) if matrix.shape[-2] == 2 else product(row) / product(2)
-
-
-def _sample(
-    name: str,
-    x: Array,
-    axes: Axes,
-    columns: Array,
-    rows: Array,
-    mode: Mode,
-    border: Border,
-    fill: ArrayLike,
-) -> Array:
-    one_of(name, "mode", mode, _FILTERS)
-    if mode != "nearest":
-        float_dtype(name, x.dtype)
-    color, rule = color_of(name, "fill", fill, x, axes), border_of(name, border)
-    return record(
-        _sampled, x, columns, rows, color, axes=axes, kernel=_FILTERS[mode], border=rule, name=name
-    )
-
-
-def _sampled(
-    x: Value,
-    columns: Value,
-    rows: Value,
-    color: Value,
-    *,
-    axes: Axes,
-    kernel: Filter | None,
-    border: borders.Border | None,
-) -> Value:
-    *own, height, width = columns.shape
-    shape, is_last = axes.resized(x.shape, (height, width)), axes.has_channels_last
-    if 0 in shape:
-        return ops.full(shape, 0, x.dtype)
-    x, count = with_fixed_channels(x, axes), sizes.product(axes.batch(x.shape))
-    inner = x.shape[-3:] if axes.channel is not None else (1, *x.shape[-2:])
-    points = [ops.reshape(one, (sizes.product(own), height, width)) for one in (rows, columns)]
-    is_finite = (absolute(points[0]) < math.inf) & (absolute(points[1]) < math.inf)
-    points = [ops.where(is_finite, one, 0) for one in points]
-    flat = ops.reshape(x, (count, *inner))
-    result = sample(flat, points, kernel, border, fill=color, channels_last=is_last)
-    result = ops.where(ops.expand_dims(is_finite, [3 if is_last else 1]), result, color)
-    return rounded(ops.reshape(result, shape))
