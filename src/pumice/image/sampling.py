@@ -16,12 +16,7 @@ from pumice.core import sizes
 from pumice.core.dtypes import FLOAT32, FLOAT64, DType
 from pumice.core.errors import ShapeError
 from pumice.graph.value import Value
-from pumice.image.arguments import (
-    Border,
-    border_of,
-    color_of,
-    one_of,
-)
+from pumice.image.arguments import Border, border_of, color_of, one_of
 from pumice.image.pictures import (
     Axes,
     Layout,

@@ -15,13 +15,7 @@ from pumice.core.dtypes import FLOAT32, FLOAT64, NDArray
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
-from pumice.image.arguments import (
-    Border,
-    Pair,
-    finite_numbers,
-    numbers_of,
-    size_of,
-)
+from pumice.image.arguments import Border, Pair, finite_numbers, numbers_of, size_of
 from pumice.image.pictures import Axes, Layout, pictures
 from pumice.image.sampling import Mode, position_dtype, require_batch, sample_at
 from pumice.ops.indexing import unstack
