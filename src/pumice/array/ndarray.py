@@ -158,6 +158,9 @@ class Array(Lazy):
             raise InputError(f"a model takes no {self.dtype}")
         return execution.value_of(self.node)
 
+    def _is_traced(self) -> bool:
+        return tracing.active.get() is not None
+
     # The host
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:

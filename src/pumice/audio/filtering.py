@@ -24,7 +24,7 @@ def _response(sections: NDArray, angles: NDArray) -> NDArray:
 
 @lru_cache(maxsize=256)
 def _survives_float32(coefficients: bytes) -> bool:
-    """Poles near 1 or -1, as of a low corner, move far when their coefficients are rounded."""
+    """Poles near 1 or -1, as of a low corner, make a filter sensitive to its state's rounding."""
     sections = np.frombuffer(coefficients).reshape(-1, 6)
     poles = np.concatenate([np.roots(a) for a in sections[:, 3:]])
     angles = np.concatenate([np.angle(poles), np.linspace(0, np.pi, _PROBES)])
@@ -59,12 +59,11 @@ def sosfilt(
     A stream starts with `zi=0`. Unlike `pumice.array.sosfilt`, the output has the dtype of `y`.
     """
     sections, y = _sections(sos), checks.signal("sosfilt", y)
-    if y.dtype == FLOAT32 and _survives_float32(sections.tobytes()):
-        sections = sections.astype(FLOAT32)
     if zi is None:
-        return xp.astype(xp.sosfilt(sections, y), y.dtype, copy=False)
-    state = checks.reals("sosfilt", "zi", zi, sections.dtype)
+        return xp.asarray(xp.sosfilt(sections, y, dtype=y.dtype))
+    dtype = y.dtype if _survives_float32(sections.tobytes()) else FLOAT64
+    state = checks.reals("sosfilt", "zi", zi, dtype)
     if not state.ndim:
         state = xp.broadcast_to(state, (len(sections), *y.shape[:-1], 2))
-    filtered, state = xp.sosfilt(sections, y, zi=state)
+    filtered, state = xp.sosfilt(sections, y, zi=state, dtype=dtype)
     return xp.astype(filtered, y.dtype, copy=False), state

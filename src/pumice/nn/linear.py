@@ -66,8 +66,8 @@ class Dropout(Module):
         self.generator = generator()
 
     def forward(self, x: Any) -> Array:
-        x = checks.floats(self, x)
+        given = checks.floats(self, x)
         if not self.training or not self.probability:
-            return x
-        is_kept = self.generator.random(x.shape, FLOAT32) >= self.probability
-        return choose_between(is_kept, x * (1 / (1 - self.probability)), 0)
+            return given
+        is_kept = self.generator.random(given.shape, FLOAT32) >= self.probability
+        return choose_between(is_kept, given * (1 / (1 - self.probability)), 0)

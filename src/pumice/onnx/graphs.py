@@ -22,6 +22,7 @@ from pumice.onnx.tensors import WeightFiles, read_sparse, read_tensor
 
 @dataclass(frozen=True)
 class Node:
+    operator: str
     label: str
     handler: Callable[..., Any]
     """It returns the node's results, or a graph that computes them from the node's inputs."""
@@ -147,7 +148,8 @@ class Reader:
         handler = self._handler(node)
         if handler is None:
             # A copy, since a part of a message keeps all of it in memory.
-            return Node(label, partial(self._body, node.SerializeToString()), inputs, outputs, {})
+            body = partial(self._body, node.SerializeToString())
+            return Node(node.op_type, label, body, inputs, outputs, {})
         attributes = {a.name: self._attribute(a, label, scopes) for a in node.attribute}
         if registry.OUTPUT_COUNT in handler.signature.parameters:
             attributes[registry.OUTPUT_COUNT] = len(outputs)
@@ -157,7 +159,7 @@ class Reader:
             handler.signature.bind(*inputs, **attributes)
         except TypeError as error:
             raise ModelError(f"{label} has the wrong inputs or attributes: {error}") from None
-        return Node(label, handler.function, inputs, outputs, attributes)
+        return Node(node.op_type, label, handler.function, inputs, outputs, attributes)
 
     def _body(self, node: bytes, *operands: Value | None) -> Graph:
         graph, opsets = functions.body(onnx.NodeProto.FromString(node), self.opset, operands)

@@ -62,6 +62,17 @@ class Port(Parameter):
         array: Data = given if type(given) in (np.ndarray, DeviceArray) else self._as_array(given)
         if not array.dtype.isnative:
             array = np.asarray(array, array.dtype.newbyteorder("="))
+        self._require_fit(array)
+        return array
+
+    def traced(self, given: Any) -> Any:
+        """As `take`, of one tensor, but what is lazy stays so."""
+        if not isinstance(given, Lazy):
+            return self._checked(given)
+        self._require_fit(given)
+        return given
+
+    def _require_fit(self, array: Any) -> None:
         declared = array.shape if self.shape is None else self.shape
         fits = declared == array.shape or (
             len(declared) == array.ndim
@@ -72,7 +83,6 @@ class Port(Parameter):
         if array.dtype != self.dtype or not fits:
             found = f"{array.dtype} {list(array.shape)}"
             raise InputError(f"input {self.name!r} must be {self}, got {found}")
-        return array
 
     def _as_array(self, given: Any) -> Data:
         """Python's own numbers have no dtype, so they take the input's where it holds them."""

@@ -5,8 +5,8 @@ import itertools
 import os
 import secrets
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,10 @@ from pumice.onnx.translate import ENTROPY, entropy, translate
 from pumice.runtime import discovery
 from pumice.runtime.arrays import Data, Lazy, held
 from pumice.runtime.device import DeviceInfo
+
+if TYPE_CHECKING:
+    from pumice.array.ndarray import Array
+    from pumice.onnx.recording import Recorder
 
 _MOST_FUNCTIONS = 16
 
@@ -74,21 +78,39 @@ class InferenceSession:
     def get_modelmeta(self) -> Metadata:
         return copy.deepcopy(self._model.metadata)
 
+    def get_weights(self) -> "dict[str, Array]":
+        """Copies of its float initialisers, but for scalars, statistics and scales. See `run`."""
+        return self._recorder.weights()
+
+    @cached_property
+    def _recorder(self) -> "Recorder":
+        from pumice.onnx.recording import Recorder
+
+        return Recorder(self._model, self._device.id, self._seed)
+
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: None = None,
+        *,
+        weights: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """The named outputs, or all of them for None, as new arrays. A sequence is a list.
 
         They are NumPy's, unless an input is a `pumice.array.Array`: then they are such arrays too.
+        `weights` take the place of the model's own. With them, or under `jit` or `grad`, the model
+        is recorded as array code is.
         """
         if run_options is not None:
             raise UnsupportedError("run_options must be None")
-        function, arrays = self._bind(input_feed)
-        selection = self._select(output_names)
-        if any(isinstance(x, Lazy) for x in input_feed.values()):
+        ports, selection = self._ports(input_feed), self._select(output_names)
+        lazy = next((x for x in input_feed.values() if isinstance(x, Lazy)), None)
+        if weights is not None or (lazy is not None and lazy._is_traced()):
+            feed = {port: input_feed.get(port.name) for port in ports}
+            return self._recorder.run(selection, feed, {} if weights is None else weights)
+        function, arrays = self._bind(input_feed, ports)
+        if lazy is not None:
             return self._run_to_arrays(function, selection, arrays)
         results = function(selection, arrays)
         if self._model.gives_tensors:
@@ -148,15 +170,21 @@ class InferenceSession:
                 raise InputError(f"the model has no output {name!r}; it has {_listed(self._names)}")
         return selection or self._names
 
-    def _bind(self, feed: Mapping[str, Any]) -> tuple[Function, list[Data]]:
-        model = self._model
+    def _ports(self, feed: Mapping[str, Any]) -> tuple[Port, ...]:
+        """The inputs, and then the initialisers that `feed` overrides."""
         if not isinstance(feed, Mapping):
             raise InputError(
                 f"inputs must be a dict of names and arrays, got {type(feed).__name__}"
             )
-        overridden = tuple(port for port in model.overridable if port.name in feed)
-        ports = (*model.inputs, *overridden)
+        ports = (*self._model.inputs, *(x for x in self._model.overridable if x.name in feed))
         self._check_names(feed, ports)
+        return ports
+
+    def _bind(
+        self, feed: Mapping[str, Any], ports: tuple[Port, ...] = ()
+    ) -> tuple[Function, list[Data]]:
+        model, ports = self._model, ports or self._ports(feed)
+        overridden = ports[len(model.inputs) :]
         arrays: list[Data] = []
         counts = tuple([port.take(feed.get(port.name), arrays) for port in ports])
         if self._runner.device is None:  # cpu computes straight from mapped files

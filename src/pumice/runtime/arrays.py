@@ -73,6 +73,10 @@ class Lazy:
         """Its elements, computed if need be, where they lie. They must not be changed."""
         raise NotImplementedError
 
+    def _is_traced(self) -> bool:
+        """Whether `jit` or its like is recording."""
+        raise NotImplementedError
+
 
 def held(data: Data, device: Device | None) -> DeviceArray:
     """What needed no kernel stays in host memory until one reads it. `data` must not change."""

@@ -13,7 +13,7 @@ from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import axis_of
 from pumice.array.conversion import ArrayLike
-from pumice.array.dtypes import inexact
+from pumice.array.dtypes import checked, inexact
 from pumice.array.functions.checking import on_host
 from pumice.array.functions.convolution import sliding_sums
 from pumice.array.functions.state_space import blocks_of
@@ -210,12 +210,16 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: Any = 
     return signals.from_rows(y) if zi is None else (signals.from_rows(y), signals.from_rows(final))
 
 
-def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: Any = None) -> Any:
+def sosfilt(
+    sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: Any = None, *, dtype: Any = None
+) -> Any:
     """As `scipy.signal.sosfilt`: the output, and with `zi` also the state at the end.
 
-    The coefficients are read on the host. Their dtype counts for that of the result.
+    The coefficients are read on the host. Their dtype counts for that of the result, or `dtype` in
+    its place: they are not rounded to that, which would change a filter with a low corner.
     """
-    sections, dtype = _coefficients("sosfilt", sos)
+    sections, own = _coefficients("sosfilt", sos)
+    dtype = own if dtype is None or own.kind == "c" else checked(dtype)
     sections = np.atleast_2d(sections)
     if sections.shape[1:] != (6,) or not sections.size:
         raise ShapeError(f"sosfilt: sos must have shape (sections, 6), not {sections.shape}")

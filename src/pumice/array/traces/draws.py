@@ -29,8 +29,9 @@ class Draws:
 
 
 class Counter:
-    def __init__(self, seed: int, used: int = 0) -> None:
-        self._seed, self._used, self._serial = seed, used, next(serials)
+    def __init__(self, seed: int, used: int = 0, *, outlives: bool = False) -> None:
+        """One that is made within a trace starts anew in each call, unless it `outlives` that."""
+        self._seed, self._used, self._serial = seed, used, -1 if outlives else next(serials)
         self.key = _word(seed % _WORD), _word(seed // _WORD)
         self._high = _word(used // _WORD)
 

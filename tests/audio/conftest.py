@@ -1,1 +1,0 @@
-from tests.array.conftest import gpu, unchecked  # noqa: F401

@@ -1,1 +1,0 @@
-from tests.array.conftest import device, gpu, unchecked  # noqa: F401
