@@ -25,7 +25,7 @@ def _parser():
     add("--unmasked", action="store_true", help="time the networks only with all GPU features")
     add("--tune", action="store_true", help="also time the networks with tune=True")
     add("--patience", type=float, default=240, help="seconds to wait for a network or a row")
-    add("--size", type=int, default=4096, help="scales products, bandwidth and arrays, in 256s")
+    add("--size", type=int, default=4096, help="scales all but the networks, in 256s")
     add("--tokens", type=int, default=128, help="how many GPT-2 generates")
     add("--voice", type=Path, help="a piper voice's .onnx file, for speech")
     add("--mnist", type=Path, help="mnist-12.onnx of the ONNX Model Zoo, for startup")

@@ -28,6 +28,12 @@ def _divide(a: NDArray, b: NDArray) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _chain(a: NDArray, b: NDArray) -> Any:
+    """A product that is 0 if either factor is."""
+    product = a * b
+    return np.where((a == 0) | (b == 0), 0, product) if np.isnan(product).any() else product
+
+
 def _power(x: NDArray, y: NDArray) -> Any:
     """A negative power of an integer rounds towards zero."""
     if x.dtype.kind != "i":
@@ -50,7 +56,7 @@ FUNCTIONS = {
     "add": Function(np.add, "if", operator.add),
     "subtract": Function(np.subtract, "if", operator.sub),
     "multiply": Function(np.multiply, "if", operator.mul),
-    "chain": Function(lambda a, b: np.where((a == 0) | (b == 0), 0, a * b), "f"),
+    "chain": Function(_chain, "f"),
     "divide": Function(_divide, "if", _divide_sizes),
     "negative": Function(np.negative, "if", operator.neg),
     "absolute": Function(np.absolute, "if", abs),
