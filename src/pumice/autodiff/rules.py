@@ -1,6 +1,7 @@
 """For each primitive with one result, the gradient of an operand from that of the result."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pumice import ops
 from pumice.autodiff import totals
@@ -58,7 +59,7 @@ def pull(y: Value, g: Value, position: int) -> Value:
             start = sum(other.shape[axis] for other in y.inputs[:position])
             return ops.slice_axis(g, axis, start, start + x.shape[axis])
         case p.Window() as window:
-            return overlap_add(g, window, x.shape)
+            return _of_windows(g, window, x)
         case p.Gather(axis):
             return scatter(full(x.shape, 0, g.dtype), y.inputs[1:], g, axis, function="add")
         case p.Scatter() as primitive:
@@ -76,6 +77,15 @@ def pull(y: Value, g: Value, position: int) -> Value:
         case p.Conv() as conv:
             return (_of_filters if position else _of_convolved)(conv, g, *y.inputs)
     raise UnsupportedError(f"{y.primitive.name} has no gradient")
+
+
+def _of_windows(g: Value, window: p.Window, x: Value) -> Value:
+    """With the channels last, as the convolutions around a pool have them."""
+    order = list(dict.fromkeys([0, *window.axes, *range(x.ndim)]))
+    moved = replace(window, axes=tuple(map(order.index, window.axes)))
+    g = permute(g, [*order, *range(x.ndim, g.ndim)])
+    total = overlap_add(g, moved, tuple(x.shape[axis] for axis in order))
+    return permute(total, [*map(order.index, range(x.ndim))])
 
 
 def _of_right_factor(g: Value, left: Value, right: Value) -> Value:

@@ -9,7 +9,7 @@ from pumice.array.ndarray import Array
 from pumice.array.recording import record, record_many
 from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import product
-from pumice.graph.derived import stop_gradient
+from pumice.graph.derived import Values, derived, stop_gradient
 from pumice.graph.value import Value
 from pumice.nn import checks
 from pumice.nn.checks import fixed
@@ -102,14 +102,27 @@ class GroupNorm(_Norm):
 def _by_batch(x: Value, *operands: Any, momentum: float, epsilon: float) -> tuple[Value, ...]:
     weight, bias, *running = operands
     axes = (0, *range(2, x.ndim))
-    result, average, _ = ops.layer_norm(x, axes, epsilon)
+    standard, average, factor = ops.layer_norm(x, axes, epsilon)
     centered, count = x - average, ops.constant(product(x.shape[i] for i in axes), x.dtype)
     variance = ops.mean(centered * centered, axes) * (count / (count - 1))
     moved = (
         fixed(old) * (1 - momentum) + stop_gradient(ops.squeeze(new, axes)) * momentum
         for old, new in zip(running, (average, variance), strict=True)
     )
-    return _scaled(result, weight, bias, x.ndim - 2), *moved
+    if weight is None or bias is None:
+        return _scaled(standard, weight, bias, x.ndim - 2), *moved
+
+    def pull(seeds: Values, _: Values, now: Values) -> Values:
+        """The sums that are the parameters' gradients serve that of `x` too, which saves a pass."""
+        (g,), weight, (standard, factor) = seeds, now[1], now[3:]
+        slope, total = (ops.reduce("add", y, axes) for y in (g * standard, g))
+        share = 1 / ops.constant(product(g.shape[i] for i in axes), g.dtype)
+        scale = _scaled(factor, weight, None, g.ndim - 2)
+        rest = g - total * share - standard * (slope * share)
+        return [scale * rest, ops.squeeze(slope, axes), ops.squeeze(total, axes)]
+
+    result = _scaled(standard, weight, bias, x.ndim - 2)
+    return *derived([result], [x, weight, bias, standard, factor], pull), *moved
 
 
 def _by_statistics(x: Value, *operands: Any, epsilon: float) -> Value:
