@@ -1,13 +1,23 @@
 """Faults at the driver's boundary."""
 
+import gc
+import itertools
+import signal
+import threading
+from unittest import mock
+
 import numpy as np
 import pytest
+import wgpu
 
 import pumice
+import pumice.array as xp
 from pumice import ops
+from pumice.array.lazy import compiling
+from pumice.runtime import submits, vulkan, webgpu
 from pumice.runtime.vulkan import declarations as vk
 from tests.support import devices
-from tests.support.running import Compiled, assert_close, normal
+from tests.support.running import Compiled, assert_close, model, normal, reference
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, TimeoutError])
@@ -23,14 +33,6 @@ def test_an_interrupted_call_leaves_the_next_one_right(monkeypatch, interruption
     assert_close(compiled(-x), np.maximum(-x, 0) + 1)
 
 
-def test_a_lost_device_raises_and_returns_nothing(monkeypatch):
-    compiled, api = Compiled(ops.relu, "gpu"), devices.real()._queue.api
-    compiled(normal(4))
-    monkeypatch.setattr(api, "vkGetFenceStatus", lambda *_: vk.VK_ERROR_DEVICE_LOST)
-    with pytest.raises(pumice.DeviceError, match="reset or removed"):
-        compiled(normal(4))
-
-
 def test_room_to_grow_is_given_up_when_memory_is_short():
     def allocate(size, place):
         if size > 45_000:
@@ -44,3 +46,135 @@ def test_room_to_grow_is_given_up_when_memory_is_short():
     with pytest.raises(MemoryError):
         compiled(normal(20_000))
     assert_close(compiled(normal(9)), np.maximum(normal(9), 0))
+
+
+TEXT = "(float[n,96] x) => (float[n,96] y) { a = MatMul(x, w)  b = Softmax(a)  y = MatMul(b, v) }"
+MODEL, FEEDS = model(TEXT, w=normal(96, 96), v=normal(96, 96, seed=1)), {"x": normal(9, 96)}
+
+
+@pytest.fixture
+def fresh(monkeypatch):
+    """A Vulkan device of the test's own, which has allocated and compiled nothing."""
+    monkeypatch.setattr(vulkan.survey(), "opened", {})
+    monkeypatch.setattr(compiling, "_runners", {})
+    return vulkan.open_device(devices.id_of("vulkan"))
+
+
+def is_right(session):
+    assert_close(*session.run(None, FEEDS), *reference(MODEL, FEEDS), 1e-5)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("name", "result", "error"),
+    [
+        *(
+            (name, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, pumice.OutOfMemoryError)
+            for name in (
+                *("vkCreateBuffer", "vkAllocateMemory", "vkBindBufferMemory", "vkMapMemory"),
+                *("vkAllocateCommandBuffers", "vkBeginCommandBuffer", "vkCreateFence"),
+                *("vkQueueSubmit", "vkCreateShaderModule", "vkCreatePipelineCache"),
+            )
+        ),
+        ("vkCreateComputePipelines", -13, pumice.CompileError),  # an unknown error
+    ],
+)
+def test_a_failure_at_each_call_of_the_driver(name, result, error, monkeypatch):
+    """From its n-th call on, for each n. The session works once the driver does."""
+    for allowed in itertools.count():
+        monkeypatch.setattr(vulkan.survey(), "opened", {})
+        gc.collect()
+        before = pumice.stats()["device_bytes"]
+        api, calls = vulkan.open_device(devices.id_of("vulkan"))._queue.api, itertools.count()
+        real = getattr(api, name)
+
+        def failing(*arguments, real=real, calls=calls, allowed=allowed):
+            return real(*arguments) if next(calls) < allowed else result
+
+        with pumice.InferenceSession(MODEL, device=devices.id_of("vulkan")) as session:
+            try:
+                with mock.patch.object(api, name, failing):
+                    assert is_right(session) and allowed > 0
+                    return
+            except error:
+                assert is_right(session)
+        gc.collect()
+        assert pumice.stats()["device_bytes"] == before
+
+
+@pytest.mark.parametrize("name", ["vkQueueSubmit", "vkGetFenceStatus"])
+def test_after_a_lost_device_a_new_session_works(name, fresh):
+    gpu = fresh.info.id
+    session, old = pumice.InferenceSession(MODEL, device=gpu), xp.arange(999, device=gpu).compute()
+    kept = session.run_on_device(None, FEEDS)[0]
+    with (
+        mock.patch.object(fresh._queue.api, name, lambda *_: vk.VK_ERROR_DEVICE_LOST),
+        pytest.raises(pumice.DeviceLostError, match="reset or removed"),
+    ):
+        session.run(None, FEEDS)
+    again = pumice.InferenceSession(MODEL, device=gpu)
+    assert is_right(again) and xp.sum(xp.arange(999, device=gpu)) == 999 * 499
+    gone = [
+        kept.numpy,
+        (old + 1).compute,
+        lambda: is_right(session),
+        lambda: again.run(None, {"x": kept}),
+    ]
+    for use in gone:
+        with pytest.raises(pumice.DeviceLostError):
+            use()
+
+
+def test_a_lost_webgpu_device_is_opened_again(monkeypatch):
+    monkeypatch.setattr(webgpu.survey(), "opened", {})
+    session = pumice.InferenceSession(MODEL, device=(name := devices.id_of("webgpu")))
+    assert is_right(session)
+    lost = mock.Mock(side_effect=wgpu.GPUValidationError("Parent device is lost"))
+    with (
+        mock.patch.object(webgpu.open_device(name)._device.queue, "submit", lost),
+        pytest.raises(pumice.DeviceLostError),
+    ):
+        is_right(session)
+    with pytest.raises(pumice.DeviceLostError):
+        is_right(session)
+    assert is_right(pumice.InferenceSession(MODEL, device=name))
+
+
+@pytest.mark.parametrize("profile", ["registers", "small", "webgpu"])
+def test_a_long_kernel_is_cut_into_short_submits(profile, monkeypatch):
+    a, b, most = normal(300, 64), normal(64, 500), 10**6
+    monkeypatch.setattr(
+        submits, "_WORK_OF_A_SUBMIT", most // devices.real(profile).features.multiprocessors
+    )
+    compiled = Compiled(lambda x, y: ops.softmax(ops.matmul(x, y), [1]), profile)
+    weights = np.exp(product := a.astype(float) @ b)
+    assert_close(compiled(a, b), weights / weights.sum(1, keepdims=True), 1e-5)
+    parts = submits.short_parts(
+        compiled.device.levels, devices.real(profile).features.multiprocessors
+    )
+    works = [sum(getattr(x, "work", 0) for level in part for x in level) for part in parts]
+    assert sum(works) >= 0.99 * product.size * 64 and max(works) <= 2 * most
+
+
+def test_waiting_lets_other_threads_run_and_ctrl_c_through(monkeypatch):
+    """The signal comes from a thread that can run only while the first waits for the device."""
+    monkeypatch.setattr(submits, "_WORK_OF_A_SUBMIT", 10**5)
+    session = pumice.InferenceSession(MODEL, device=devices.id_of("vulkan"))
+    feeds, queue = {"x": normal(4000, 96)}, vulkan.open_device(devices.id_of("vulkan"))._queue
+    session.run(None, feeds)
+    run, started, count = queue.run, threading.Event(), itertools.count(1)
+
+    def interrupt():
+        started.wait()
+        signal.raise_signal(signal.SIGINT)
+
+    def counted(*arguments):
+        started.set()
+        next(count)
+        run(*arguments)
+
+    (thread := threading.Thread(target=interrupt)).start()
+    with mock.patch.object(queue, "run", counted), pytest.raises(KeyboardInterrupt):
+        session.run(None, feeds)
+    thread.join()
+    assert next(count) < 100 and is_right(session)

@@ -101,8 +101,12 @@ class CheckedDevice:
         self._inner = inner
         self.features, self.info, self._guarded = features, inner.info, guarded
         self.require, self.upload, self.download = inner.require, inner.upload, inner.download
-        self.load, self.target = inner.load, inner.target
+        self.load, self.target, self.room = inner.load, inner.target, inner.room
         self.stopwatch, self.share, self.levels = inner.stopwatch, inner.share, None
+
+    @property
+    def is_lost(self):
+        return self._inner.is_lost
 
     def allocate(self, size, place):
         buffer = self._inner.allocate(size, place)

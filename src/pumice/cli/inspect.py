@@ -1,5 +1,6 @@
 """`pumice inspect`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -7,6 +8,7 @@ import typer
 from pumice.cli import models
 from pumice.cli.inputs import Files, SizeOption, describe, given_or_invented
 from pumice.cli.terminal import counted, progress, say, table
+from pumice.compiler.report import Stage
 from pumice.core.text import format_bytes
 
 
@@ -18,24 +20,34 @@ def inspect(
     device: models.DeviceOption = "auto",
     precision: models.PrecisionOption = models.Precision.high,
     optimize: models.OptimizeOption = True,
+    memory_limit: models.MemoryOption = None,
 ) -> None:
     """Show a model's kernels, what was fused into each, its barriers and its memory."""
-    session = models.open_session(model, device, precision, optimize)
+    session = models.open_session(model, device, precision, optimize, memory_limit=memory_limit)
     parameters, outputs = session._model.inputs, session._model.outputs
     feeds = given_or_invented(files, parameters, size)
     with progress("Compiling"):
         report = session._report(feeds)
 
-    say(f"Device: {session.device.id} ({session.device.name})")
+    for info in session.devices:
+        say(f"Device: {info.id} ({info.name})")
     for kind, declared in (("Input", parameters), ("Output", outputs)):
         for parameter in declared:
             say(f"{kind} {parameter.name}: {parameter}")
     say(f"Planned for: {describe(feeds)}")
     say("")
     table(
-        ("level", "kernel", "fused", "writes", *(["nodes"] if nodes else [])),
+        (
+            *["device"] * bool(report.stages),
+            "level",
+            "kernel",
+            "fused",
+            "writes",
+            *(["nodes"] if nodes else []),
+        ),
         (
             (
+                *[operation.device] * bool(report.stages),
                 operation.level,
                 f"{operation.kernel} {operation.variant}".strip(),
                 counted(operation.fused),
@@ -46,6 +58,9 @@ def inspect(
         ),
     )
     say("")
+    if report.stages:
+        _placement(report.stages)
+        return
     weights = f"{format_bytes(report.weight_bytes)} of weights"
     if session.device.id == "cpu":
         say(f"{len(report.operations)} NumPy operations, none fused; {weights}.")
@@ -61,3 +76,24 @@ def inspect(
     say(f"On the host: size arithmetic{direct}.")
     if report.round_trips:
         say(f"Round trips to the host, for data that decides what runs: {report.round_trips}.")
+
+
+def _placement(stages: Sequence[Stage]) -> None:
+    table(
+        ("turn", "device", "kernels", "from", "to", "takes over", "weights", "between kernels"),
+        (
+            (
+                stage.wave + 1,
+                stage.device,
+                len(stage.report.operations),
+                next((name for x in stage.report.operations for name in x.origins), ""),
+                next((name for x in stage.report.operations[::-1] for name in x.origins[::-1]), ""),
+                format_bytes(stage.taken_bytes),
+                format_bytes(stage.report.weight_bytes),
+                format_bytes(stage.report.arena_bytes) if stage.device != "cpu" else "",
+            )
+            for stage in stages
+        ),
+    )
+    say("")
+    say("The stages of one turn run at once.")

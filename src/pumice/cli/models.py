@@ -26,13 +26,22 @@ class Precision(StrEnum):
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf:owner/repo/file.onnx.")
 ]
-DeviceOption = Annotated[str, typer.Option(help='"auto", or an id from `pumice devices`.')]
+DeviceOption = Annotated[
+    str,
+    typer.Option(help='"auto", an id from `pumice devices`, or several ids with commas between.'),
+]
+MemoryOption = Annotated[int | None, typer.Option(help="In bytes, for each device.")]
 PrecisionOption = Annotated[Precision, typer.Option(help="Of float32 products.")]
 OptimizeOption = Annotated[bool, typer.Option(help="Fuse nodes into kernels.")]
 
 
 def open_session(
-    model: str, device: str, precision: Precision, optimize: bool, tune: bool = False
+    model: str,
+    device: str,
+    precision: Precision,
+    optimize: bool,
+    tune: bool = False,
+    memory_limit: int | None = None,
 ) -> "InferenceSession":
     from pumice.onnx.tensors import MissingWeightsError
 
@@ -42,7 +51,12 @@ def open_session(
         try:
             with progress(f"Loading {path.name}"):
                 session = pumice.InferenceSession(
-                    path, device=device, precision=precision.value, optimize=optimize, tune=tune
+                    path,
+                    device=device.split(","),
+                    memory_limit=memory_limit,
+                    precision=precision.value,
+                    optimize=optimize,
+                    tune=tune,
                 )
             break
         except MissingWeightsError as missing:

@@ -1,13 +1,8 @@
 """A graph compiled for a GPU. It holds for every shape that passes the guards of its trace."""
 
-from collections.abc import Hashable, Iterator, MutableMapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import cast
-
-import numpy as np
 
 from pumice.compiler.attention import fuse_attention
 from pumice.compiler.calls import Chosen, sized
@@ -29,15 +24,12 @@ from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.core.text import format_bytes
 from pumice.graph import primitives as p
-from pumice.graph.evaluation import evaluate
 from pumice.graph.value import Value, apply
 from pumice.kernels.baking import baked, symbols
 from pumice.kernels.template import Option, Template
 from pumice.kernels.users import UserTemplate
-from pumice.runtime import workers
 from pumice.runtime.device import Buffer, Device
 
-_UPLOADERS = 3
 _FAR = 2**31
 _COUNT_LIMIT = 2**32 - 2**20
 """Kernels count in 32 bits, and their last threads a little further.
@@ -61,7 +53,6 @@ class Plan:
         outputs: Sequence[Value],
         device: Device,
         options: Options,
-        weights: MutableMapping[Tensor, Buffer],
         *,
         all_on_device: bool = False,
     ) -> None:
@@ -97,11 +88,18 @@ class Plan:
         self.flags = {n: key.indexing for key, n in numbers.items() if isinstance(key, Flag)}
         self.templates = {id(s.template): s for s in self.steps if isinstance(s, Step)}
         self.bodies = {
-            step: Plan(step.repeat.results, device, options, weights, all_on_device=True)
+            step: Plan(step.repeat.results, device, options, all_on_device=True)
             for step in self.steps
             if isinstance(step, Loop)
         }
-        self._weights = weights
+        self.constants = {
+            n: key for key, n in numbers.items() if isinstance(key, Tensor) and key.value.folds
+        }
+        self.weight_bytes = {key: cast(int, self.lengths[n]) for n, key in self.constants.items()}
+        """Those of its loops' bodies too."""
+        for body in self.bodies.values():
+            self.weight_bytes |= body.weight_bytes
+        self.buffers: dict[Tensor, Buffer] = {}
         self._is_tuning, self._winners = options.tune, Winners(device)
         self._is_eager = options.general
         self._programs: dict[Hashable, Kernels] = {}
@@ -109,19 +107,19 @@ class Plan:
         """The choices of the templates that no size changes."""
         self._first_sizes: Bindings | None = None
         self.is_general = False
-        self.constants: dict[int, Buffer] = {}
+
+    @property
+    def is_loaded(self) -> bool:
+        return len(self.buffers) == len(self.weight_bytes)
 
     def choose(self, bindings: Bindings, largest: int) -> dict[int, Chosen]:
         """The kernels for these sizes, by the id of each template. They may still be compiling.
 
         `largest` is the size of the largest tensor, in bytes.
         """
+        chosen = self._choose_all(bindings, largest >= _FAR)
         if self._first_sizes is None:
-            with self._uploading():
-                chosen = self._choose_all(bindings, largest >= _FAR)
             self._first_sizes = bindings
-        else:
-            chosen = self._choose_all(bindings, largest >= _FAR)
         varies = self._is_eager or bindings != self._first_sizes
         if varies and not (self.is_general or self._is_tuning):
             self._generalise()
@@ -194,31 +192,6 @@ class Plan:
             if label := fastest(self.device, step, lengths, prepare(template, usual), short):
                 winners.add(template, bindings, label)
         return prepare(exact, ways[label]) if label in ways else prepare(template, usual)
-
-    @contextmanager
-    def _uploading(self) -> Iterator[None]:
-        """Other threads pack and upload the weights meanwhile."""
-        weights = {
-            number: key
-            for number, key in enumerate(self.tensors)
-            if isinstance(key, Tensor) and key.value.folds
-        }
-        with ThreadPoolExecutor(_UPLOADERS, "pumice-upload") as pool:
-            pending = {n: workers.start(pool, partial(self._upload, k)) for n, k in weights.items()}
-            try:
-                if self._is_tuning:
-                    wait(pending.values())
-                yield
-                self.constants = {number: upload.result() for number, upload in pending.items()}
-            finally:
-                pool.shutdown(cancel_futures=True)
-
-    def _upload(self, key: Tensor) -> Buffer:
-        if (buffer := self._weights.get(key)) is None:
-            with np.errstate(over="ignore"):
-                array = evaluate([key.value], {})[0].astype(key.dtype, "C", copy=False)
-            buffer = self._weights[key] = self.device.upload(array)
-        return buffer
 
     def measure(self, bindings: Bindings) -> list[int]:
         """The bytes of each tensor."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pumice.compiler.options import Options
+from pumice.compiler.replays import GpuRunner
 from pumice.compiler.report import Operation, operation_of
-from pumice.compiler.runners import GpuRunner
 from pumice.compiler.schedule import Schedule, Task
 from pumice.compiler.segments import Shaped
 from pumice.kernels import ceilings

@@ -1,6 +1,6 @@
 """What a call does: its kernels, what was fused into each, its barriers and its memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pumice.compiler.formulas import Tensor
@@ -25,6 +25,19 @@ class Operation:
     origins: tuple[str, ...]
     """The model's nodes that those came from."""
     results: tuple[str, ...]
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The part of a call that one device runs at a stretch."""
+
+    device: str
+    wave: int
+    """Those of one wave run at once."""
+    taken_bytes: int
+    """From earlier stages."""
+    report: "Report"
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,8 @@ class Report:
     """The outputs that need no kernel: inputs, constants and sizes."""
     round_trips: int = 0
     """How often the host waits for data that decides what runs next."""
+    stages: tuple[Stage, ...] = ()
+    """Only where it has several devices."""
 
     @property
     def weight_bytes(self) -> int:
@@ -62,7 +77,21 @@ def joined(segments: Sequence[Report]) -> Report:
         host_bytes=max(report.host_bytes for report in segments),
         host_outputs=segments[-1].host_outputs,
         round_trips=len(segments) - 1,
+        stages=tuple(_in_turn(segments)),
     )
+
+
+def _in_turn(segments: Sequence[Report]) -> Iterator[Stage]:
+    start = 0
+    for report in segments:
+        yield from (replace(stage, wave=start + stage.wave) for stage in report.stages)
+        start += 1 + max((stage.wave for stage in report.stages), default=0)
+
+
+def of_stages(stages: Sequence[Stage]) -> Report:
+    reports = [stage.report for stage in stages]
+    on_host = tuple(position for report in reports for position in report.host_outputs)
+    return replace(joined(reports), host_outputs=on_host, round_trips=0, stages=tuple(stages))
 
 
 def _computed(values: Sequence[Value]) -> list[Value]:
@@ -89,19 +118,19 @@ def operation_of(level: int, task: Task, shape_of: ShapeOf) -> Operation:
 
 
 def report_gpu(schedule: Schedule, shape_of: ShapeOf) -> Report:
-    plan, arena = schedule.plan, schedule.arena
+    plan, arena, device = schedule.plan, schedule.arena, schedule.plan.device.info.id
     on_device = (n for n, ((place, _), _) in arena.spots.items() if place is Place.DEVICE)
     totals = {
         place: sum(n for (at, _), n in arena.blocks.items() if at is place) for place in Place
     }
     return Report(
         operations=tuple(
-            operation_of(number, work, shape_of)
+            replace(operation_of(number, work, shape_of), device=device)
             for number, level in enumerate(schedule.levels)
             for work in level
             if isinstance(work, Task)
         ),
-        weights={id(buffer): buffer.size for buffer in schedule.constants.values()},
+        weights={hash((device, key)): size for key, size in plan.weight_bytes.items()},
         barriers=max(0, len(schedule.levels) - 1),
         arena_bytes=totals[Place.DEVICE],
         unplanned_bytes=sum(schedule.lengths[tensor] for tensor in on_device),

@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 
 from pumice.compiler.arena import RESULTS, Arena, Block
 from pumice.compiler.calls import Call, Chosen, dispatch
+from pumice.compiler.formulas import Tensor
 from pumice.compiler.lowering import Loop, Step
 from pumice.compiler.plan import Plan
 from pumice.core import algebra
@@ -88,7 +89,7 @@ class Schedule:
         self._steady: dict[Task | Transfer, Dispatch | Copy | None] = {}
         """The work that is the same at every size and placement, with its command once made."""
         self.levels: list[list[Task | Transfer]] = []
-        self.constants: dict[int, Buffer] = {}
+        self.constants: dict[int, Tensor] = {}
         self.flags: dict[int, Value] = {}
         self.arena = Arena(self._room, plan.device.features.max_allocation)
         self._sized: dict[Plan, _Sized] = {}
@@ -118,6 +119,10 @@ class Schedule:
         self._lay_out()
         if self.is_roomy:
             self._steady = dict.fromkeys(filter(self._is_steady, chain(*self.levels)))
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(self.lengths[tensor] for tensor in self.resident)
 
     def resized(self, bindings: Bindings) -> "Schedule | None":
         """The same levels and layout for another shape, if that fits and runs the same kernels."""
@@ -165,7 +170,7 @@ class Schedule:
             ]
             choices = plan.choose(self._bindings, max(lengths, default=0))
             self._sized[plan] = _Sized(choices, tensors)
-            self.constants.update((tensors[n], buffer) for n, buffer in plan.constants.items())
+            self.constants.update((tensors[n], key) for n, key in plan.constants.items())
             for number, indexing in plan.flags.items():
                 self.flags[tensors[number]] = indexing
                 self.arena.place(tensors[number], Place.HOST)
@@ -284,7 +289,7 @@ class Schedule:
         def region(n: int) -> Region:
             if (spot := spots.get(n)) is not None:
                 return Region(blocks[spot[0]], spot[1], lengths[n], n)
-            return Region(loans.get(n) or self.constants[n], 0, lengths[n], n)
+            return Region(loans.get(n) or self.plan.buffers[self.constants[n]], 0, lengths[n], n)
 
         def command(work: Task | Transfer) -> Dispatch | Copy:
             if isinstance(work, Transfer):

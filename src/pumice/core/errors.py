@@ -67,6 +67,10 @@ class DeviceError(Error, RuntimeError):
     """The device or its driver failed."""
 
 
+class DeviceLostError(DeviceError):
+    """The device was reset or removed."""
+
+
 class UnknownDeviceError(DeviceError, ValueError):
     """No usable device has the given id."""
 

@@ -185,6 +185,12 @@ def current(size: Size) -> int:
     return algebra.evaluate(size.expr, size.scope.bindings) if isinstance(size, Sym) else size
 
 
+def require_at_most(size: Size, most: int) -> None:
+    """It is so in this call. The guard keeps the trace from the calls in which it is not."""
+    if isinstance(size, Sym):
+        size.scope.decide(most - size.expr, equality=False)
+
+
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:

@@ -1,19 +1,23 @@
-"""`InferenceSession`: a loaded model, on one device."""
+"""`InferenceSession`: a loaded model, on its devices."""
 
 import copy
 import itertools
 import os
 import secrets
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from pumice.compiler import Function, Options, Parameter, Precision, Report, runner
+from pumice.compiler import Function, Options, Parameter, Precision, Report
 from pumice.compiler.profiling import Ceilings, Timing, TimingRunner, measure_ceilings
 from pumice.core.errors import InputError, UnsupportedError
-from pumice.onnx.loader import Metadata, load
+from pumice.onnx import lanes
+from pumice.onnx.lanes import Lane
+from pumice.onnx.loader import Metadata, Model, load
+from pumice.onnx.origins import Origin
 from pumice.onnx.ports import Count, NodeArg, Port, gathered, tensor_count
 from pumice.onnx.translate import ENTROPY, entropy, translate
 from pumice.runtime import discovery
@@ -24,16 +28,21 @@ if TYPE_CHECKING:
     from pumice.array.ndarray import Array
     from pumice.onnx.recording import Recorder
 
+_Kind = tuple[tuple[Port, ...], tuple[Count, ...]]
+"""Of a feed: the initialisers that it overrides, and the lengths of its sequences."""
+
 _MOST_FUNCTIONS = 16
 
 
 class InferenceSession:
     """Runs an ONNX model, given as a path or as bytes. Calls may come from several threads.
 
-    `device` is "auto" or an id from `pumice.devices()`. `precision` is "exact", "high" or "half",
-    and bounds the error of float32 products. Without `optimize`, nothing is fused. With a
-    `seed`, the n-th call of every session draws the same random numbers. With `tune`, the first
-    call at each shape times several kernels, and stores the fastest for later sessions too.
+    `device` is "auto", an id from `pumice.devices()`, or a list of ids. The model is then split
+    over those or, with `replicate`, copied to each. `memory_limit` is in bytes for each device, or
+    a dict of those by id. `precision` is "exact", "high" or "half", and bounds the error of float32
+    products. Without `optimize`, nothing is fused. With a `seed`, the n-th call of every session
+    draws the same random numbers. With `tune`, the first call at each shape times several kernels,
+    and stores the fastest for later sessions too.
     """
 
     def __init__(
@@ -41,8 +50,10 @@ class InferenceSession:
         model: str | os.PathLike[str] | bytes,
         /,
         *,
-        device: str = "auto",
+        device: str | Sequence[str] = "auto",
         precision: Precision = "high",
+        memory_limit: int | Mapping[str, int | None] | None = None,
+        replicate: bool = False,
         optimize: bool = True,
         seed: int | None = None,
         tune: bool = False,
@@ -51,19 +62,59 @@ class InferenceSession:
         if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
             raise InputError(f"a seed is an integer from 0 to 2**64 - 1, got {seed!r}")
         self._seed = secrets.randbits(64) if seed is None else int(seed)
-        self._calls = itertools.count()
-        with discovery.opening(device):
-            self._model = load(model)
-        self._device = discovery.resolve(device, warn=True)
+        self._calls, names = itertools.count(), lanes.device_names(device)
+        with discovery.opening(names[0]):
+            self._open: tuple[Model, Origin] | None = load(model), Origin(model)
+        self._devices = tuple(discovery.resolve(name, warn=True) for name in names)
         self._names = tuple(output.name for output in self._model.outputs)
-        self._runner = runner(discovery.open_device(self._device), self._options)
-        self._functions: dict[Hashable, Function] = {}
-        """By the initialisers that the feed overrides, and the lengths of its sequences."""
+        self._lanes = lanes.open_lanes(self._devices, self._options, memory_limit, replicate)
+        limit = None if isinstance(memory_limit, Mapping) else memory_limit
+        self._reopen = partial(
+            type(self),
+            precision=precision,
+            memory_limit=limit,
+            optimize=optimize,
+            seed=seed,
+            tune=tune,
+        )
+
+    @property
+    def _parts(self) -> tuple[Model, Origin]:
+        if (parts := self._open) is None:
+            raise InputError("the session is closed")
+        return parts
+
+    @property
+    def _model(self) -> Model:
+        return self._parts[0]
 
     @property
     def device(self) -> DeviceInfo:
-        """Where the model runs."""
-        return self._device
+        """Where the model runs. Of several, the first."""
+        return self._devices[0]
+
+    @property
+    def devices(self) -> tuple[DeviceInfo, ...]:
+        return self._devices
+
+    def close(self) -> None:
+        """Give its memory back, once the calls under way have ended. Results stay valid."""
+        self._open = None
+        vars(self).pop("_recorder", None)
+        for lane in self._lanes:
+            lane.functions = {}
+            lane.runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It opens again on "auto", since ids belong to a machine."""
+        model, origin = self._parts
+        return self._reopen, (origin.portable(model.files.are_used),)
 
     def get_inputs(self) -> list[NodeArg]:
         return [port.describe() for port in self._model.inputs]
@@ -86,7 +137,7 @@ class InferenceSession:
     def _recorder(self) -> "Recorder":
         from pumice.onnx.recording import Recorder
 
-        return Recorder(self._model, self._device.id, self._seed)
+        return Recorder(self._model, self.device.id, self._seed)
 
     def run(
         self,
@@ -109,24 +160,37 @@ class InferenceSession:
         if weights is not None or (lazy is not None and lazy._is_traced()):
             feed = {port: input_feed.get(port.name) for port in ports}
             return self._recorder.run(selection, feed, {} if weights is None else weights)
-        function, arrays = self._bind(input_feed, ports)
-        if lazy is not None:
-            return self._run_to_arrays(function, selection, arrays)
-        results = function(selection, arrays)
-        if self._model.gives_tensors:
-            return results
-        return gathered(np.asarray(results.pop()).tolist(), iter(results))
-
-    def _run_to_arrays(
-        self, function: Function, selection: tuple[str, ...], arrays: Sequence[Data]
-    ) -> list[Any]:
-        from pumice.array import asarray
-
-        device, gives_tensors = self._runner.device, self._model.gives_tensors
-        results = function(selection, arrays, frozenset(range(len(selection) * gives_tensors)))
+        gives_tensors = self._model.gives_tensors
+        resident = frozenset(range(len(selection) if lazy is not None and gives_tensors else 0))
+        results = self._run(selection, input_feed, ports, resident)
         counts = None if gives_tensors else np.asarray(results.pop()).tolist()
-        outputs = [asarray(held(x, device)) for x in results]
-        return outputs if counts is None else gathered(counts, iter(outputs))
+        if lazy is not None:
+            from pumice.array import asarray
+
+            results = [
+                asarray(x, device=None if gives_tensors else self.device.id) for x in results
+            ]
+        return results if counts is None else gathered(counts, iter(results))
+
+    def _run(
+        self,
+        selection: tuple[str, ...],
+        feed: Mapping[str, Any],
+        ports: tuple[Port, ...],
+        resident: frozenset[int],
+    ) -> list[Any]:
+        arrays, kind = self._take(feed, ports)
+        lane = self._lanes[0]
+        try:
+            lane = lanes.enter(self._lanes, arrays) if len(self._lanes) > 1 else lane
+            results = self._function(lane, *kind)(selection, arrays, resident)
+        finally:
+            lane.calls.discard(threading.get_ident())
+            if self._open is None:  # it was closed meanwhile, and this call may have allocated
+                self.close()
+        for position in resident:
+            results[position] = held(results[position], lane.runner.device)
+        return results
 
     def run_on_device(
         self,
@@ -139,20 +203,19 @@ class InferenceSession:
         if not self._model.gives_tensors:
             raise UnsupportedError("sequences and optionals cannot stay on the device")
         selection, wanted = self._select(output_names), self._select(download) if download else ()
-        function, arrays = self._bind(input_feed)
         resident = frozenset(i for i, name in enumerate(selection) if name not in wanted)
-        results, device = function(selection, arrays, resident), self._runner.device
-        return [held(x, device) if i in resident else x for i, x in enumerate(results)]
+        return self._run(selection, input_feed, self._ports(input_feed), resident)
 
     def _report(self, input_feed: Mapping[str, Any]) -> Report:
-        function, arrays = self._bind(input_feed)
-        return function.report(self._names, arrays)
+        arrays, kind = self._take(input_feed, self._ports(input_feed))
+        return self._function(self._lanes[0], *kind).report(self._names, arrays)
 
     def _profile(self, input_feed: Mapping[str, Any]) -> tuple[list[Timing], Ceilings]:
-        if (device := self._runner.device) is None:
-            raise UnsupportedError("cpu has no kernels to profile: choose a GPU with --device")
-        twin, timer = copy.copy(self), TimingRunner(device, self._options)
-        twin._runner, twin._functions = timer, {}
+        if (device := self._lanes[0].runner.device) is None:
+            what = "cpu" if len(self._devices) == 1 else "a split model"
+            raise UnsupportedError(f"{what} has no kernels to profile: choose a GPU with --device")
+        twin, timer = object.__new__(InferenceSession), TimingRunner(device, self._options)
+        vars(twin).update(vars(self), _lanes=[Lane(timer)])
         twin.run(None, input_feed)
         reach = measure_ceilings(device)  # after compiling, so that it also warms the device up
         timer.timings = []
@@ -180,28 +243,28 @@ class InferenceSession:
         self._check_names(feed, ports)
         return ports
 
-    def _bind(
-        self, feed: Mapping[str, Any], ports: tuple[Port, ...] = ()
-    ) -> tuple[Function, list[Data]]:
-        model, ports = self._model, ports or self._ports(feed)
-        overridden = ports[len(model.inputs) :]
-        arrays: list[Data] = []
+    def _take(self, feed: Mapping[str, Any], ports: tuple[Port, ...]) -> tuple[list[Data], _Kind]:
+        model, arrays = self._model, list[Data]()
         counts = tuple([port.take(feed.get(port.name), arrays) for port in ports])
-        if self._runner.device is None:  # cpu computes straight from mapped files
+        if discovery.CPU in self._devices:  # it computes straight from mapped files
             model.files.verify()
         if model.graph.is_random:
             arrays.append(entropy(self._seed, next(self._calls)))
-        function = self._functions.get((overridden, counts))
-        return function or self._new_function(overridden, counts), arrays
+        return arrays, (ports[len(model.inputs) :], counts)
 
-    def _new_function(self, overridden: tuple[Port, ...], counts: tuple[Count, ...]) -> Function:
-        given = dict(zip((*self._model.inputs, *overridden), counts, strict=True))
+    def _function(
+        self, lane: Lane, overridden: tuple[Port, ...], counts: tuple[Count, ...]
+    ) -> Function:
+        if function := lane.functions.get((overridden, counts)):
+            return function
+        model = self._model
+        given = dict(zip((*model.inputs, *overridden), counts, strict=True))
         parameters: list[Parameter] = [x for x, n in given.items() for _ in range(tensor_count(n))]
-        parameters += [ENTROPY] * self._model.graph.is_random
-        function = Function(partial(translate, self._model, given), parameters, self._runner)
+        parameters += [ENTROPY] * model.graph.is_random
+        function = Function(partial(translate, model, given), parameters, lane.runner)
         # A new dict, since other threads read this one.
-        recent = list(self._functions.items())[1 - _MOST_FUNCTIONS :]
-        self._functions = {**dict(recent), (overridden, counts): function}
+        recent = list(lane.functions.items())[1 - _MOST_FUNCTIONS :]
+        lane.functions = {**dict(recent), (overridden, counts): function}
         return function
 
     def _check_names(self, feed: Mapping[str, Any], ports: Sequence[Port]) -> None:

@@ -51,6 +51,10 @@ class WeightFiles:
         self._contents: dict[str, NDArray] = {}
         self._mapped: dict[Path, os.stat_result] = {}
 
+    @property
+    def are_used(self) -> bool:
+        return bool(self._contents)
+
     def verify(self) -> None:
         """A file that was written over shows through its map, and a shorter one would crash."""
         for path, then in self._mapped.items():

@@ -48,16 +48,21 @@ class Pool(Generic[Memory]):
         self._slabs: list[_Slab[Memory]] = []
         self._returned: deque[tuple[_Slab[Memory], int, int]] = deque()
         self._lock = threading.Lock()
-        self._is_swept = False
+        self._is_swept, self._used = False, 0
 
     def allocate(self, size: int) -> Buffer:
         with self._lock:
             self._collect()
             slab, offset = self._take(size)
+            self._used += aligned(size)
         count(device_bytes=size)
         buffer = self._carve(slab.memory, offset, size)
         weakref.finalize(buffer, self._release, slab, offset, size).atexit = False
         return buffer
+
+    def unused_bytes(self) -> int:
+        with self._lock:
+            return sum(slab.ranges.capacity for slab in self._slabs) - self._used
 
     def _take(self, size: int) -> tuple[_Slab[Memory], int]:
         for slab in self._slabs:
@@ -104,6 +109,7 @@ class Pool(Generic[Memory]):
         while self._returned:
             slab, offset, size = self._returned.popleft()
             slab.ranges.give_back(offset, size)
+            self._used -= aligned(size)
             if slab.ranges.is_unused:
                 slab.emptied = time.monotonic()
                 self._trim(spare=1, linger=_LINGER_SECONDS)

@@ -85,12 +85,18 @@ def held(data: Data, device: Device | None) -> DeviceArray:
     return DeviceArray(data, data.shape, data.dtype, device)
 
 
+def lies_on(data: Data | None, device: Device | None) -> bool:
+    return isinstance(data, DeviceArray) and data._device is device
+
+
 def memory_of(data: Data, device: Device | None) -> Buffer | NDArray:
     """Its buffer if it lies on `device`, and otherwise its elements."""
     if not isinstance(data, DeviceArray):
         return data
     if data._device is device or not isinstance(data._memory, Buffer):
         return data._memory
+    assert data._device is not None
+    data._device.require()  # one that was lost has the id of the one that took its place
     return data._memory if device and data.device == device.info.id else data.numpy()
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -13,6 +12,7 @@ from pumice.core.errors import OutOfMemoryError
 from pumice.core.features import Features
 from pumice.core.text import format_bytes
 from pumice.ir.kernel import Kernel, Signature
+from pumice.runtime.workers import Compilation
 
 Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "software", "cpu"]
 
@@ -20,6 +20,7 @@ FORKED = (
     "a GPU cannot be used in a process that was forked after Pumice first looked for one; "
     'start workers with multiprocessing\'s "spawn" method'
 )
+LOST = "the GPU was reset or removed, and all on it is gone; a new session opens it again"
 LEAST_PULLED = 4 << 20
 """The bytes from which `pull` repays its calls to the driver."""
 
@@ -73,7 +74,7 @@ class Region(NamedTuple):
 class Program:
     kernel: Signature
     code: bytes
-    pipeline: Future[Any]
+    pipeline: Compilation[Any]
 
 
 class Dispatch(NamedTuple):
@@ -83,6 +84,21 @@ class Dispatch(NamedTuple):
     groups: int
     work: int = 0
     """About how many multiply-adds it takes."""
+    part: tuple[int, int] = (0, 1)
+    """Which of how many parts of its grid it runs."""
+
+    def grid(self, most: int) -> tuple[range, range]:
+        """The columns and the rows of its groups, where an axis may have `most`.
+
+        A group's number is its column, plus its row times the number of columns.
+        """
+        rows, (index, count) = -(-self.groups // most), self.part
+        if rows == 1:
+            first, stop = (n * self.groups // count for n in (index, index + 1))
+            return range(first, stop), range(1)
+        rows = max(rows, count)
+        first, stop = (n * rows // count for n in (index, index + 1))
+        return range(-(-self.groups // rows)), range(first, stop)
 
 
 class Copy(NamedTuple):
@@ -119,6 +135,13 @@ class Device(Protocol):
 
     def require(self) -> None:
         """Raise unless this process may use the device. A forked one may not."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it was reset or removed. Opening it again then gives another."""
+
+    def room(self) -> float:
+        """The bytes that can still be allocated on it, as far as its driver tells."""
 
     def allocate(self, size: int, place: Place) -> Buffer: ...
 

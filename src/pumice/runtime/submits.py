@@ -2,11 +2,13 @@
 
 import timeit
 from collections.abc import Sequence
+from itertools import chain
 
 from pumice.runtime.device import Copy, Device, Dispatch, Level, Recording
 
 _WORK_OF_A_SUBMIT = 4 * 10**9  # for each multiprocessor: a fifth of a second on a slow one
 _MOST_COMMANDS = 50_000
+_MOST_PARTS = 65535  # each may be a row of a grid
 _REPEATS = 8
 
 
@@ -20,7 +22,7 @@ def short_parts(levels: Sequence[Level], multiprocessors: int) -> Sequence[Seque
     parts: list[list[list[Dispatch | Copy]]] = [[]]
     for level in levels:
         parts[-1].append([])
-        for command in level:
+        for command in chain.from_iterable(_cut(whole, most) for whole in level):
             cost = most // _MOST_COMMANDS + (command.work if isinstance(command, Dispatch) else 0)
             if work and work + cost > most:
                 parts[-1] = [level for level in parts[-1] if level]
@@ -29,6 +31,14 @@ def short_parts(levels: Sequence[Level], multiprocessors: int) -> Sequence[Seque
             parts[-1][-1].append(command)
             work += cost
     return parts
+
+
+def _cut(command: Dispatch | Copy, most: int) -> list[Dispatch | Copy]:
+    """Groups never wait for one another, so a long kernel can run its grid in parts."""
+    if isinstance(command, Copy) or command.work <= 2 * most:
+        return [command]
+    count = min(-(-command.work // most), command.groups, _MOST_PARTS)
+    return [command._replace(work=command.work // count, part=(i, count)) for i in range(count)]
 
 
 class Parts:

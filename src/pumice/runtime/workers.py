@@ -1,18 +1,23 @@
 """The threads that compile pipelines and share out large copies."""
 
 import os
-from collections.abc import Callable
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
 
 T = TypeVar("T")
 
 _THREADS = min(8, os.cpu_count() or 1)
+_MOST_UNUSED = 4096
 _SHARE_BYTES = 1 << 20
 _LEAST_SHARES = 4  # less is copied sooner than threads wake
 
@@ -24,9 +29,42 @@ def start(pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T]:
     try:
         return pool.submit(task)
     except RuntimeError:  # pools refuse work once the main thread has ended, but others go on
-        done: Future[T] = Future()
-        done.set_result(task())
-        return done
+        return _done(task())
+
+
+def _done(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
+
+
+class Compilation(Generic[T]):
+    """Starts at once, on another thread. If that fails, whoever needs it tries again."""
+
+    def __init__(self, build: Callable[[], T]) -> None:
+        self._build, self._future = build, start(compilers, build)
+
+    def result(self) -> T:
+        if self._future.exception():
+            self._future = _done(self._build())
+        return self._future.result()
+
+
+class Compilations(Generic[T]):
+    """Each is made once. Those that nothing uses are forgotten, but for the most recent."""
+
+    def __init__(self) -> None:
+        self._known: WeakValueDictionary[Hashable, Compilation[T]] = WeakValueDictionary()
+        self._recent: deque[Compilation[T]] = deque(maxlen=_MOST_UNUSED)
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> Compilation[T]:
+        with self._lock:
+            if (known := self._known.get(key)) is None:
+                known = self._known[key] = Compilation(build)
+                self._recent.append(known)
+                count(kernels_compiled=1)
+            return known
 
 
 def copy(target: NDArray, source: NDArray) -> None:

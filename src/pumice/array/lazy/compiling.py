@@ -5,7 +5,7 @@ slice starts, is the second axis of an empty input.
 """
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,10 +34,15 @@ class Leaf(NamedTuple):
     """None for a number on the host."""
 
 
-@cache
+_runners: dict[DeviceInfo, Runner] = {}
+
+
 def runner_of(device: DeviceInfo) -> Runner:
-    options = Options("exact", general=True, frugal=True)
-    return runner(discovery.open_device(device), options)
+    known = _runners.get(device)
+    if known is None or (known.device is not None and known.device.is_lost):
+        options = Options("exact", general=True, frugal=True)
+        known = _runners[device] = runner(discovery.open_device(device), options)
+    return known
 
 
 def is_number(node: Node) -> bool:
@@ -48,7 +53,7 @@ class Compiled:
     """Its inputs are the arrays, the numbers of each dtype, and the sizes."""
 
     def __init__(self, device: DeviceInfo, structure: Structure, leaves: tuple[Leaf, ...]) -> None:
-        self._runner, self._structure, self._leaves = runner_of(device), structure, leaves
+        self._device, self._structure, self._leaves = device, structure, leaves
         self._arrays = [i for i, leaf in enumerate(leaves) if leaf.rank is not None]
         self._numbers: dict[DType, list[int]] = {}
         for position, leaf in enumerate(leaves):
@@ -60,10 +65,12 @@ class Compiled:
         inputs = [data[position] for position in self._arrays]
         inputs += [np.array([data[i] for i in positions]) for positions in self._numbers.values()]
         inputs += [np.empty((0, size), BOOL) for size in sizes]
-        self._function = self._function or Function(
-            lambda _, values: self._build(values), self._parameters(inputs), self._runner
-        )
-        return self._function, inputs
+        function, runner = self._function, runner_of(self._device)
+        if function is None or function.runner is not runner:
+            function = self._function = Function(
+                lambda _, values: self._build(values), self._parameters(inputs), runner
+            )
+        return function, inputs
 
     def _build(self, inputs: Sequence[Value]) -> list[Value]:
         remaining = iter(inputs)

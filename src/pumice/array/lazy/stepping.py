@@ -14,7 +14,7 @@ from pumice.array.lazy.execution import Run, move
 from pumice.array.lazy.programs import Structure
 from pumice.array.lazy.tape import Dims, Node
 from pumice.compiler.progress import Progress
-from pumice.runtime.arrays import Data
+from pumice.runtime.arrays import Data, lies_on
 
 
 class Stepper:
@@ -56,7 +56,7 @@ class Stepper:
 
         recycles, run = runner.gives_own_memory(shaped), Run(self._choice, shaped)
         found = enumerate([old.spare for old in olds] if recycles else (), first)
-        spares = {i: x for i, x in found if x and x.is_private and x.ran.choice.device is device}
+        spares = {i: x for i, x in found if x and x.is_private and lies_on(x.data, runner.device)}
         targets = {i: node.data for i, node in spares.items()}
         results = runner.run(shaped, progress.data, self._resident, targets)  # type: ignore[arg-type]
 

@@ -28,10 +28,10 @@ _ATOMICS = {
 }
 
 
-def arguments(kernel: Signature, scalars: Sequence[float]) -> bytes:
+def arguments(kernel: Signature, scalars: Sequence[float], first_group: int) -> bytes:
     """The contents of binding 0."""
     kinds = "".join({"u": "I", "i": "i", "f": "f"}[dtype.kind] for dtype in kernel.scalars)
-    return struct.pack(f"<I{kinds}{-(1 + len(kinds)) % 4 * 4}x", 0, *scalars)
+    return struct.pack(f"<II{kinds}{-(2 + len(kinds)) % 4 * 4}x", 0, first_group, *scalars)
 
 
 class _Unit(NamedTuple):
@@ -104,7 +104,7 @@ class _Emitter(Writer):
             inputs["local_invocation_index"] = "u32"
         listed = ", ".join(f"@builtin({name}) {name}: {type_}" for name, type_ in inputs.items())
         parts = [
-            f"struct Given {{ {ZERO}: u32,{fields} }}",
+            f"struct Given {{ {ZERO}: u32, first_group: u32,{fields} }}",
             "@group(0) @binding(0) var<uniform> given: Given;",
             *self._globals,
             *(text for name, text in numbers.HELPERS.items() if f"{name}(" in body),
@@ -166,7 +166,7 @@ class _Emitter(Writer):
             case Op.THREAD:
                 return "local_invocation_index"
             case Op.GROUP:
-                return "workgroup_id.y * num_workgroups.x + workgroup_id.x"
+                return "given.first_group + workgroup_id.y * num_workgroups.x + workgroup_id.x"
             case Op.SHUFFLE:  # the device's own subgroup may be several of ours
                 first = f"(subgroup_invocation_id & ~{self._subgroup - 1}u)"
                 return f"subgroupShuffle({operands[0]}, {first} | {operands[1]})"

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from pumice.core.errors import DeviceError, OutOfMemoryError
+from pumice.core.errors import DeviceError, DeviceLostError, OutOfMemoryError
+from pumice.runtime.device import LOST
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan import layouts
 
@@ -89,7 +90,7 @@ def check(result: int | None, action: str) -> None:
     if result in _OUT_OF_MEMORY:
         raise OutOfMemoryError(f"out of memory while {action} ({name})")
     if result == vk.VK_ERROR_DEVICE_LOST:
-        raise DeviceError(f"the GPU was reset or removed while {action} ({name})")
+        raise DeviceLostError(f"while {action}, {LOST}")
     raise DeviceError(f"Vulkan failed while {action} ({name})")
 
 

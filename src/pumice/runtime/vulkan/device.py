@@ -48,6 +48,13 @@ class VulkanDevice:
     def require(self) -> None:
         self._queue.require()
 
+    @property
+    def is_lost(self) -> bool:
+        return self._queue.is_lost
+
+    def room(self) -> float:
+        return self._heaps[Place.DEVICE].room()
+
     def allocate(self, size: int, place: Place) -> Buffer:
         self.require()
         require_room(self, size)

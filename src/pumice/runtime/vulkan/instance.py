@@ -53,7 +53,7 @@ def open_device(name: str) -> VulkanDevice:
     if found.process != os.getpid():
         raise DeviceError(FORKED)
     with _lock:
-        if name not in found.opened:
+        if name not in found.opened or found.opened[name].is_lost:
             found.opened[name] = VulkanDevice(found.physical[name])
         return found.opened[name]
 

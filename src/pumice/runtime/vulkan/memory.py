@@ -18,7 +18,7 @@ from pumice.core.text import format_bytes
 from pumice.runtime.allocator import Pool
 from pumice.runtime.device import Buffer, Place, Region
 from pumice.runtime.vulkan import declarations as vk
-from pumice.runtime.vulkan.api import NULL, Structures, check, create, ffi
+from pumice.runtime.vulkan.api import Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.queue import Queue
 
@@ -68,16 +68,21 @@ class Heap:
 
     def _candidates(self, allowed: int, size: int) -> list[tuple[int, int]]:
         """The memory types that could hold a slab, with their flags, the best first."""
-        memory = self._physical.memory
+        memory, free = self._physical.memory, self._physical.free_bytes()
         types = [
             (index, kind.propertyFlags)
             for index, kind in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
             if allowed >> index & 1
             and kind.propertyFlags & self._required == self._required
             and not kind.propertyFlags & ~(_LOCAL | _MAPPABLE | _CACHED)
-            and size <= memory.memoryHeaps[kind.heapIndex].size
+            and size <= free[kind.heapIndex]
         ]
         return sorted(types, key=lambda kind: kind[1] & self._preferred != self._preferred)
+
+    def room(self) -> int:
+        kinds, free = self._physical.memory.memoryTypes, self._physical.free_bytes()
+        heaps = {kinds[index].heapIndex for index, _ in self._candidates(-1, 0)}
+        return self.pool.unused_bytes() + sum(free[heap] for heap in heaps)
 
     def share(self, size: int) -> Buffer | None:
         unit = self._physical.properties.get("minImportedHostPointerAlignment")
@@ -164,9 +169,8 @@ class Heap:
         raise OutOfMemoryError(f"{name} has no room for another {format_bytes(needs.size)}")
 
     def _destroy(self, slab: _Slab) -> None:
-        if self._queue.is_usable:
-            self._queue.api.vkDestroyBuffer(self._queue.device, slab.buffer, NULL)
-            self._queue.api.vkFreeMemory(self._queue.device, slab.memory, NULL)
+        self._queue.destroy(self._queue.api.vkDestroyBuffer, slab.buffer)
+        self._queue.destroy(self._queue.api.vkFreeMemory, slab.memory)
 
     def _carve(self, slab: _Slab, offset: int, size: int) -> Buffer:
         host = None if slab.host is None else slab.host[offset : offset + size]

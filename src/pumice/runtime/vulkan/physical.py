@@ -49,7 +49,8 @@ _FEATURES = {  # each structure, its extension, and the members that we turn on 
         ["shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"],
     ),
 }
-_PLAIN_EXTENSIONS = ["VK_KHR_portability_subset", "VK_EXT_external_memory_host"]
+_BUDGET = "VK_EXT_memory_budget"
+_PLAIN_EXTENSIONS = ["VK_KHR_portability_subset", "VK_EXT_external_memory_host", _BUDGET]
 _CORE_FEATURES = ["shaderInt16", "shaderInt64", "shaderFloat64"]
 _PROPERTIES = {
     "VkPhysicalDeviceVulkan11Properties": None,
@@ -225,6 +226,16 @@ class PhysicalDevice:
             and {offer.MSize, offer.NSize, offer.KSize} <= {8, 16}
             and offer.MSize * offer.NSize >= 4 * threads
         ]
+
+    def free_bytes(self) -> list[int]:
+        """Of each heap. Past its budget, a driver may page, and slow down the whole screen."""
+        heaps, new = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount], Structures()
+        if _BUDGET not in self._offered:
+            return [int(heap.size) for heap in heaps]
+        now = new("VkPhysicalDeviceMemoryBudgetPropertiesEXT")
+        query = new("VkPhysicalDeviceMemoryProperties2", pNext=now)
+        self.api.vkGetPhysicalDeviceMemoryProperties2(self.handle, query)
+        return [max(now.heapBudget[i] - now.heapUsage[i], 0) for i in range(len(heaps))]
 
     def _local_bytes(self) -> int:
         heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]

@@ -1,14 +1,12 @@
 """Turns SPIR-V into pipelines, on threads and through the disk cache."""
 
 import struct
-import threading
-from concurrent.futures import Future
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from pumice.codegen import spirv
-from pumice.core.counters import count
-from pumice.core.errors import CompileError, DeviceError
+from pumice.core.errors import CompileError, DeviceError, DeviceLostError
 from pumice.core.features import Features
 from pumice.ir.kernel import Signature
 from pumice.runtime import cache, workers
@@ -32,8 +30,7 @@ class Pipeline:
 class Pipelines:
     def __init__(self, physical: PhysicalDevice, queue: Queue) -> None:
         self._physical, self._queue = physical, queue
-        self._known: dict[tuple[bytes, int], Future[Pipeline]] = {}
-        self._lock = threading.Lock()
+        self._known = workers.Compilations[Pipeline]()
         core = physical.core
         numbers = struct.pack("3I", core.vendorID, core.deviceID, core.driverVersion)
         self._driver = numbers + bytes(core.pipelineCacheUUID)
@@ -48,16 +45,12 @@ class Pipelines:
         )
         self.layout = queue.create(queue.api.vkCreatePipelineLayout, "VkPipelineLayout", info)
 
-    def compile(self, kernel: Signature, code: bytes, features: Features) -> Future[Pipeline]:
-        key = (code, features.max_groups)
-        with self._lock:
-            known = self._known.get(key)
-            if known is None or (known.done() and known.exception()):
-                known = self._known[key] = workers.start(
-                    workers.compilers, lambda: self._build(kernel, features, code)
-                )
-                count(kernels_compiled=1)
-            return known
+    def compile(
+        self, kernel: Signature, code: bytes, features: Features
+    ) -> workers.Compilation[Pipeline]:
+        return self._known.get(
+            (code, features.max_groups), lambda: self._build(kernel, features, code)
+        )
 
     def _build(self, kernel: Signature, features: Features, code: bytes) -> Pipeline:
         queue, api, new = self._queue, self._queue.api, Structures()
@@ -74,12 +67,16 @@ class Pipelines:
             handle = self._create(code, subgroup, holder)
             if not stored:
                 cache.write(_FOLDER, key, self._contents(holder))
+        except DeviceLostError:
+            raise
         except DeviceError as error:
             raise CompileError(f"the driver cannot compile kernel {kernel.name}: {error}") from None
         finally:
             api.vkDestroyPipelineCache(queue.device, holder, NULL)
         arguments, spills = spirv.argument_format(kernel), spirv.spills_arguments(kernel, features)
-        return Pipeline(handle, arguments, spills, features.max_groups)
+        pipeline = Pipeline(handle, arguments, spills, features.max_groups)
+        weakref.finalize(pipeline, queue.destroy, api.vkDestroyPipeline, handle).atexit = False
+        return pipeline
 
     def _create(self, code: bytes, subgroup: int, holder: int) -> Any:
         queue, api, new = self._queue, self._queue.api, Structures()
@@ -99,6 +96,7 @@ class Pipelines:
                 "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=subgroup
             )
         info = new("VkComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
+        info.flags = vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT
         try:
             function = api.vkCreateComputePipelines
             return create(function, "VkPipeline", queue.device, holder, 1, info, NULL)

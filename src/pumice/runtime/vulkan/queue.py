@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from pumice.core.errors import DeviceError
-from pumice.runtime.device import FORKED
+from pumice.core.errors import DeviceError, DeviceLostError
+from pumice.runtime.device import FORKED, LOST
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Functions, Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
@@ -58,7 +58,7 @@ class Queue:
         self.chores: deque[Callable[[], None]] = deque()
         """Done while the host next waits for the device."""
         self._process = os.getpid()
-        self._closed = False
+        self._closed = self.is_lost = False
         atexit.register(self._close)
 
     @property
@@ -68,6 +68,16 @@ class Queue:
     def require(self) -> None:
         if not self.is_usable:
             raise DeviceError("Python is shutting down" if self._closed else FORKED)
+        if self.is_lost:
+            raise DeviceLostError(LOST)
+
+    def destroy(self, function: Any, handle: Any) -> None:
+        if self.is_usable:
+            function(self.device, handle, NULL)
+
+    def _check(self, result: int, action: str) -> None:
+        self.is_lost |= result == vk.VK_ERROR_DEVICE_LOST
+        check(result, action)
 
     def create(self, function: Any, ctype: str, info: Any) -> Any:
         return create(function, ctype, self.device, info, NULL)
@@ -76,7 +86,7 @@ class Queue:
         """Submit, and leave the waiting to the next `run` or `drain`."""
         with self._lock:
             self.require()
-            check(self.api.vkQueueSubmit(self._queue, 1, submit, 0), "submitting work")
+            self._check(self.api.vkQueueSubmit(self._queue, 1, submit, 0), "submitting work")
 
     def run(self, submit: Any, expected: float = 0) -> None:
         """Submit and wait. Even when interrupted, it returns only once the device is done.
@@ -88,20 +98,24 @@ class Queue:
         try:
             with self._lock:
                 self.require()
-                check(api.vkResetFences(device, 1, fence), "resetting a fence")
-                check(api.vkQueueSubmit(self._queue, 1, submit, fence[0]), "submitting work")
+                self._check(api.vkResetFences(device, 1, fence), "resetting a fence")
+                self._check(api.vkQueueSubmit(self._queue, 1, submit, fence[0]), "submitting work")
             waking = time.perf_counter() + expected - _POLL_SECONDS * 0.75
             while self.chores:
                 with suppress(IndexError):  # another thread took it
                     self.chores.popleft()()
             if (nanoseconds := int((waking - time.perf_counter()) * 1e9)) > _LEAST_SLEEP:
-                check(api.vkWaitForFences(device, 1, fence, True, nanoseconds), "running kernels")
+                self._check(
+                    api.vkWaitForFences(device, 1, fence, True, nanoseconds), "running kernels"
+                )
             deadline = time.perf_counter() + _POLL_SECONDS
             while (status := api.vkGetFenceStatus(device, fence[0])) == vk.VK_NOT_READY:
                 if time.perf_counter() > deadline:
                     # A wait may succeed on a lost device, so the status has the last word.
-                    check(api.vkWaitForFences(device, 1, fence, True, _FOREVER), "running kernels")
-            check(status, "running kernels")
+                    self._check(
+                        api.vkWaitForFences(device, 1, fence, True, _FOREVER), "running kernels"
+                    )
+            self._check(status, "running kernels")
         except BaseException:  # also whatever a signal handler raises
             self.drain()
             raise

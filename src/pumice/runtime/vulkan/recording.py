@@ -74,7 +74,7 @@ class Submit:
         self._barriers = max(0, len(levels) - 1)
         programs = [c.program for level in levels for c in level if isinstance(c, Dispatch)]
         self._dispatches = len(programs)
-        pipelines = {program: program.pipeline.result() for program in set(programs)}
+        self._pipelines = pipelines = {x: x.pipeline.result() for x in set(programs)}
         with recorder.lock:
             self._buffer = recorder.take()
             weakref.finalize(self, recorder.spare.append, self._buffer).atexit = False
@@ -147,5 +147,5 @@ class Submit:
             arguments = _ADDRESS.pack(block.handle.address)
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
         api.vkCmdPushConstants(buffer, self._recorder.layout, stage, 0, len(arguments), arguments)
-        rows = -(-dispatch.groups // pipeline.max_groups)
-        api.vkCmdDispatch(buffer, -(-dispatch.groups // rows), rows, 1)
+        columns, rows = dispatch.grid(pipeline.max_groups)
+        api.vkCmdDispatchBase(buffer, columns.start, rows.start, 0, len(columns), len(rows), 1)

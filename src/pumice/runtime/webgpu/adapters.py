@@ -63,7 +63,7 @@ def open_device(name: str) -> WebGpuDevice:
     if found.process != os.getpid():
         raise DeviceError(FORKED)
     with _lock:
-        if name not in found.opened:
+        if name not in found.opened or found.opened[name].is_lost:
             handle, info, features = found.adapters[name]
             device = handle.request_device_sync(
                 required_features=sorted(_WANTED & handle.features),

@@ -1,9 +1,8 @@
 """The `Device` interface on WebGPU."""
 
 import functools
-import threading
+import math
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -43,13 +42,19 @@ class WebGpuDevice:
         self._pools = {
             place: memory.pool(device, place, features.max_allocation) for place in Place
         }
-        self._pipelines: dict[tuple[bytes, int], Future[Pipeline]] = {}
-        self._lock = threading.Lock()
+        self._pipelines = workers.Compilations[Pipeline]()
         copier = functools.cache(lambda unit: self.compile(_copying(unit), features))
         self._recorder = Recorder(device, self._queue, copier)
 
     def require(self) -> None:
         self._queue.require()
+
+    @property
+    def is_lost(self) -> bool:
+        return self._queue.is_lost
+
+    def room(self) -> float:
+        return math.inf
 
     def allocate(self, size: int, place: Place) -> Buffer:
         self.require()
@@ -82,13 +87,8 @@ class WebGpuDevice:
 
     def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
         self.require()
-        with self._lock:
-            known = self._pipelines.get(key := (code, features.max_groups))
-            if known is None or (known.done() and known.exception()):
-                build = functools.partial(self._build, kernel, code, features)
-                known = self._pipelines[key] = workers.start(workers.compilers, build)
-                count(kernels_compiled=1)
-        return Program(kernel, code, known)
+        build = functools.partial(self._build, kernel, code, features)
+        return Program(kernel, code, self._pipelines.get((code, features.max_groups), build))
 
     def _build(self, kernel: Signature, code: bytes, features: Features) -> Pipeline:
         device, kinds = self._device, enumerate(["uniform", *["storage"] * len(kernel.buffers)])

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.core.dtypes import NDArray
-from pumice.core.errors import DeviceError, Error, OutOfMemoryError
+from pumice.core.errors import DeviceError, DeviceLostError, Error, OutOfMemoryError
 from pumice.core.text import format_bytes
 from pumice.runtime.allocator import Pool
-from pumice.runtime.device import Buffer, Place, Region
+from pumice.runtime.device import LOST, Buffer, Place, Region
 
 _SLAB_BYTES = {Place.DEVICE: 64 << 20, Place.HOST: 16 << 20}
 
@@ -24,7 +24,10 @@ def translated(what: str, kind: type[Error] = DeviceError) -> Iterator[None]:
     try:
         yield
     except GPUError as error:
-        is_full = "memory" in f"{type(error).__name__} {error}".lower() and kind is DeviceError
+        text = f"{type(error).__name__} {error}".lower()
+        if "device is lost" in text or "device lost" in text:
+            raise DeviceLostError(f"{what}: {LOST}") from None
+        is_full = "memory" in text and kind is DeviceError
         raise (OutOfMemoryError if is_full else kind)(f"{what}: {error}") from None
 
 

@@ -2,15 +2,16 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from pumice.core.dtypes import NDArray
-from pumice.core.errors import DeviceError
+from pumice.core.errors import DeviceError, DeviceLostError
 from pumice.runtime import workers
-from pumice.runtime.device import FORKED
+from pumice.runtime.device import FORKED, LOST
 from pumice.runtime.webgpu.memory import Location, padded, translated
 
 Transfer = tuple[Location, NDArray]
@@ -22,12 +23,24 @@ _MOST_WRITTEN = 32 << 20  # at once: wgpu keeps a copy until the next submit
 
 class Queue:
     def __init__(self, device: Any) -> None:
-        self._device, self._process = device, os.getpid()
+        self._device, self._process, self.is_lost = device, os.getpid(), False
         self._lock, self._staging = threading.Lock(), self._new_staging(4096)
 
     def require(self) -> None:
         if self._process != os.getpid():
             raise DeviceError(FORKED)
+        if self.is_lost:
+            raise DeviceLostError(LOST)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        self.require()
+        try:
+            with self._lock, translated("running on WebGPU"):
+                yield
+        except DeviceLostError:
+            self.is_lost = True
+            raise
 
     def _new_staging(self, size: int) -> Any:
         return self._device.create_buffer(size=size, usage="MAP_READ|COPY_DST")
@@ -39,8 +52,7 @@ class Queue:
         downloads: Sequence[Transfer] = (),
     ) -> None:
         """It returns when all three are done."""
-        self.require()
-        with self._lock, translated("running on WebGPU"):
+        with self._running():
             for place, data in uploads:
                 self._write(place, data)
             encoder, total = self._device.create_command_encoder(), 0

@@ -42,9 +42,7 @@ class Submit:
         self._alive: set[Buffer] = {r.buffer for command in given for r, _ in accesses(command)}
         self._uploads, self._downloads = _on_host(given)
         commands = [self._feasible(x) for x in given if isinstance(x, Dispatch) or x.source.size]
-        lists = [
-            wgsl.arguments(x.program.kernel, x.scalars) for x in commands if isinstance(x, Dispatch)
-        ]
+        lists = [_arguments(x) for x in commands if isinstance(x, Dispatch)]
         with translated("recording for WebGPU"):
             data = b"".join(x.ljust(aligned(len(x)), b"\0") for x in lists) or bytes(ALIGNMENT)
             arguments = recorder.device.create_buffer_with_data(data=data, usage="UNIFORM")
@@ -85,8 +83,8 @@ class Submit:
             )
         entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
         bindings = self._recorder.device.create_bind_group(layout=pipeline.layout, entries=entries)
-        rows = -(-dispatch.groups // pipeline.max_groups)
-        return _Launch(pipeline.handle, bindings, (-(-dispatch.groups // rows), rows))
+        columns, rows = dispatch.grid(pipeline.max_groups)
+        return _Launch(pipeline.handle, bindings, (len(columns), len(rows)))
 
     def _encode(self, encoder: Any) -> None:
         for kind, commands in self._passes:
@@ -105,6 +103,12 @@ class Submit:
     def run(self) -> None:
         self._recorder.queue.run(self._encode, self._uploads, self._downloads)
         count(dispatches=self._dispatches, barriers=self._barriers)
+
+
+def _arguments(dispatch: Dispatch) -> bytes:
+    columns, rows = dispatch.grid(dispatch.program.pipeline.result().max_groups)
+    first = columns.start + rows.start * len(columns)
+    return wgsl.arguments(dispatch.program.kernel, dispatch.scalars, first)
 
 
 def _copy(copy: Copy) -> tuple[Any, ...]:
