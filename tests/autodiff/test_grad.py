@@ -28,9 +28,13 @@ def test_a_gradient_is_nested_as_its_argument():
         )
 
     value, found = value_and_grad(total)(tree)
-    assert value == 48 and found["line"].scale == 3.0
+    assert value == 48 and found["line"].scale is None
     assert_same(found["line"].slope, [0.0, 48.0])
-    assert found["rest"][0] == 12 and found["rest"][1:] == [None, None, "name"]
+    assert found["rest"][0] == 12 and found["rest"][1:] == [None] * 3
+
+
+def test_a_list_of_numbers_that_have_gradients():
+    assert grad(lambda x: xp.sum(xp.asarray([x, 2 * x]) ** 2))(1.0) == 10
 
 
 def test_argnums_keywords_and_aux():

@@ -50,6 +50,7 @@ def test_version_1_opens(path):
     tensors = {
         "model.weight": ("F32", np.float32([[1, 2]])),
         "optimizer.steps": ("I32", np.int32(3)),
+        "optimizer.counts": ("I32", np.int32([3])),
         "optimizer.fixed_rate": ("F32", np.float32(0.5)),
         "optimizer.state.weight.mean": ("F32", np.float32([[3, 4]])),
         "optimizer.state.weight.square": ("F32", np.float32([[5, 6]])),
@@ -133,7 +134,10 @@ def test_mistakes(path):
         nn.load(path, nn.Linear(1, 1))
     with pytest.raises(OSError, match="cannot write"):
         nn.save(path / "inside", nn.Linear(1, 1))
-    with pytest.raises(TypeError, match="'rng' is NumPy's"):
-        nn.save(path, {"rng": np.random.default_rng()})
+    with pytest.raises(TypeError, match="'epoch' is of type int"):
+        nn.save(path, {"model": nn.Linear(1, 1), "epoch": 7})
+    nn.save(path, [xp.zeros(1), xp.ones(1)])
+    with pytest.raises(pumice.CheckpointError, match="'0' and '1' differ"):
+        nn.load(path, [xp.zeros(1)] * 2)
     with pytest.raises(ValueError, match=r"both called 'a\.b'"):
         nn.save(path, {"a.b": xp.ones(1), "a": {"b": xp.ones(1)}})

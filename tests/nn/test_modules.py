@@ -34,12 +34,66 @@ def test_parameters_come_once_and_without_statistics():
 
 
 def test_a_shared_parameter_gets_all_its_gradients():
-    model = Tied()
-    before, found = model.first.weight.copy(), pumice.grad(loss)(model)
-    assert found.norm.running_mean is None and found.scale == 2.0
-    nn.SGD(model, 1.0).update(model, found)
-    total = found.first.weight + found.rest["layers"][0].weight
-    assert_same(before - model.first.weight, total)
+    nn.seed(0)
+    model, apart = Tied(), Tied()
+    for name, x in apart.parameters().items():
+        x[...] = model.parameters()[name]
+    apart.rest["layers"][0].weight = model.first.weight.copy()
+    found, parts = pumice.grad(loss)(model), pumice.grad(loss)(apart)
+    assert list(found) == list(model.parameters())
+    assert_same(found["first.weight"], parts["first.weight"] + parts["rest.layers.0.weight"], 1e-5)
+
+    weights = dict.fromkeys("ab", x := xp.ones(1))
+    nn.SGD(weights, 1.0).update(weights, pumice.grad(lambda w: (w["a"] + 2 * w["b"])[0])(weights))
+    assert x == -2
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pumice.jit])
+def test_every_way_to_reach_a_parameter_counts(wrap):
+    class Roundabout(nn.Module):
+        def __init__(self):
+            self.a, self.b = xp.ones(4, "float32").reshape(2, 2), nn.Linear(2, 1, bias=False)
+            self.ways = nn.Sequential(self.first, pumice.jit(self.b))
+
+        def first(self, x):
+            return x @ self.a
+
+    model, x = Roundabout(), np.float32([1, 2])
+    found = wrap(pumice.grad(lambda _: model.ways(x)[0]))(model)
+    assert_same([*found.values()], [np.outer(x, np.asarray(model.b.weight)), np.float32([[3, 3]])])
+
+
+def test_a_trace_follows_the_attributes_of_its_modules():
+    model = nn.Sequential(nn.Linear(4, 2))
+    compiled = pumice.jit(lambda x: model(x.astype(model[0].weight.dtype)))
+    compiled(X)
+    model[0].bias = None
+    assert_same(compiled(X), X @ np.asarray(model[0].weight).T)
+    assert model.to(dtype="float64") and compiled(X).dtype == "float64"
+
+
+def test_a_bad_batch_leaves_the_statistics_whole():
+    model = nn.Sequential(nn.Embedding(5, 3), nn.BatchNorm(3))
+    for use in (model, lambda rows: pumice.grad(lambda m: xp.sum(m(rows)))(model)):
+        with pytest.raises(IndexError):
+            use([0, 9])
+        assert model[1].running_var.tolist() == [1, 1, 1]
+
+
+def test_adam_counts_each_parameters_own_steps():
+    weights = {"early": xp.zeros(2), "late": xp.zeros(2)}
+    optimizer = nn.Adam(weights, 0.5)
+    for _ in range(30):
+        optimizer.update(weights, {"early": np.ones(2), "late": None})
+    optimizer.update(weights, {"late": xp.ones(2)})
+    np.testing.assert_allclose([*weights.values()], [[-15, -15], [-0.5, -0.5]], rtol=1e-6)
+
+
+def test_padding_is_not_attended_to():
+    layer, x = nn.MultiHeadAttention(4, 2), sample((3, 3, 4))
+    kept, everywhere = np.arange(3) < [[2], [3], [1]], np.zeros((1, 1, 3, 3), "float32")
+    for options in ({}, {"mask": everywhere}, {"mask": everywhere == 0}):
+        assert_same(layer(x, key_mask=kept, **options)[0, :2], np.asarray(layer(x[:1, :2])[0]))
 
 
 def test_freezing_reaches_a_traced_step():
@@ -80,9 +134,8 @@ def test_to_keeps_what_is_shared(gpu):
     layer = model.first
     assert model.to(gpu, "float16") is model and model.first is layer
     assert layer.weight is model.rest["layers"][0].weight
-    assert {(x.device, x.dtype.name) for x in (layer.bias, model.norm.running_var)} == {
-        (gpu, "float16")
-    }
+    assert model(X.astype("float16")).dtype == layer.bias.dtype == "float16"
+    assert (model.norm.running_var.device, model.norm.running_var.dtype) == (gpu, "float32")
 
 
 def test_dropout():
@@ -165,6 +218,11 @@ MISTAKES = [
     (lambda: nn.cross_entropy(X, [0, 1, 2, 3, 4, 0]).compute(), "out of range"),
     (lambda: nn.l1_loss(X, X, reduction="all"), "reduction is one of"),
     (lambda: nn.Adam({"w": X}), "no arrays of ours"),
+    (lambda: nn.Adam({"w": (w := xp.eye(2)), "v": w.T}), "'w' and 'v' are views"),
+    (lambda: setattr(nn.Adam(Tied()), "lr", 1), "no setting 'lr'"),
+    (lambda: nn.Adam(m := Tied()).update(pumice.grad(loss)(m), m), "the model, and then"),
+    (lambda: nn.MultiHeadAttention(4, 2)(X[None], mask=np.eye(6) > 0), "batch, heads, queries"),
+    (lambda: nn.gelu(X, approximate="none"), "approximate is one of"),
     (lambda: nn.Adam(Tied(), -1), "rate must be from 0"),
     (lambda: optimise({"v": xp.ones(2)}), "'v' has a gradient, but was no parameter"),
     (lambda: optimise({"w": xp.ones(3)}), r"its gradient float64 \(3,\)"),

@@ -52,7 +52,7 @@ def check(ours, theirs, *shapes, device="cpu"):
     expected += [x.grad for x in tensors]
     assert_same([*results, *given], [x.detach().numpy().astype(dtype) for x in expected], tolerance)
     if own:  # as one vector, since the true gradient of some, such as the keys' bias, is 0
-        found, wanted = nn.parameters(learnt), dict(theirs.named_parameters())
+        found, wanted = learnt, dict(theirs.named_parameters())
         assert_same(
             xp.asarray(np.concatenate([np.asarray(found[name]).ravel() for name in own])),
             np.concatenate([wanted[name].grad.numpy().ravel() for name in own]).astype(dtype),

@@ -19,6 +19,7 @@ from numpy.lib.stride_tricks import as_strided
 from pumice import array as xp
 from pumice import ops
 from pumice.array.conversion import astype
+from pumice.array.lazy import execution
 from pumice.array.lazy.tape import Dims, Node, common_device
 from pumice.array.ndarray import Array
 from pumice.array.recording import Offset, record
@@ -178,6 +179,14 @@ def assign(x: Array, value: Array) -> None:
         if view is not None and (trace is None or x._node.serial > trace.start):
             x._own(value.node)
             view.seen = node
+
+
+def assign_all(changes: Sequence[tuple[Array, Array]]) -> None:
+    """Unless a trace records them, the values are computed first, so an error changes nothing."""
+    if tracing.active.get() is None:
+        execution.compute(value.node for _, value in changes)
+    for x, value in changes:
+        assign(x, value)
 
 
 def store(name: str, x: Array, result: Array) -> Array:

@@ -1,5 +1,6 @@
 """Layers, losses, optimisers and checkpoints, as plain array code."""
 
+from pumice.array.traces.parameters import parameters
 from pumice.nn import init
 from pumice.nn.activations import (
     elu,
@@ -23,7 +24,7 @@ from pumice.nn.experts import MixtureOfExperts
 from pumice.nn.init import seed
 from pumice.nn.linear import Dropout, Embedding, Linear
 from pumice.nn.losses import binary_cross_entropy, cross_entropy, l1_loss, mse_loss, smooth_l1_loss
-from pumice.nn.modules import Module, Sequential, parameters
+from pumice.nn.modules import Module, Sequential
 from pumice.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from pumice.nn.optimizers import SGD, Adam, AdamW, Muon, clip_by_norm
 from pumice.nn.pooling import AdaptiveAvgPool, AvgPool, MaxPool, Upsample

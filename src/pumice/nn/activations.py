@@ -27,15 +27,16 @@ def _leaky_relu(x: Value, *, slope: float) -> Value:
 
 
 def leaky_relu(x: Any, /, slope: float = 0.01) -> Array:
-    return _applied(_leaky_relu, x, slope=float(slope))
+    return _applied(_leaky_relu, x, slope=checks.real("leaky_relu", "slope", slope, -math.inf))
 
 
 def elu(x: Any, /, alpha: float = 1.0) -> Array:
-    return _applied(activation.elu, x, alpha=float(alpha))
+    return _applied(activation.elu, x, alpha=checks.real("elu", "alpha", alpha, -math.inf))
 
 
 def gelu(x: Any, /, *, approximate: bool = False) -> Array:
     """With `approximate`, by tanh and not by erf."""
+    checks.choice("gelu", "approximate", approximate, (False, True))
     return _applied(activation.gelu, x, approximate=bool(approximate))
 
 

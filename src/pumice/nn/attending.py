@@ -7,6 +7,7 @@ import numpy as np
 from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import require_kind
+from pumice.array.functions.elementwise import choose_between
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
 from pumice.core import dtypes
@@ -90,6 +91,15 @@ def _split(x: Value, *, heads: int) -> Value:
     return steps.split_heads(x, heads)
 
 
+def _with_key_mask(mask: Array | None, key_mask: Array, shape: tuple[int, ...]) -> Array:
+    require_kind("MultiHeadAttention's key_mask", key_mask.dtype, "b")
+    checks.require_shape("MultiHeadAttention's key_mask", key_mask, *shape)
+    kept = key_mask[:, None, None]
+    if mask is None:
+        return kept
+    return choose_between(kept, mask, False if mask.dtype == dtypes.BOOL else -np.inf)
+
+
 class MultiHeadAttention(Module):
     """Over [batch, length, width]. With `key_heads`, that many keys and values are shared."""
 
@@ -118,12 +128,25 @@ class MultiHeadAttention(Module):
         self.key, self.value = Linear(source, shared, bias=bias), Linear(source, shared, bias=bias)
         self.output = Linear(width, width, bias=bias)
 
-    def forward(self, x: Any, context: Any = None, *, mask: Any = None) -> Array:
-        """Keys and values come from `context`, or else from `x`. `mask` is that of `attention`."""
+    def forward(
+        self, x: Any, context: Any = None, *, key_mask: Any = None, mask: Any = None
+    ) -> Array:
+        """Keys and values come from `context`, or else from `x`.
+
+        `key_mask` is [batch, keys], and false for padding. `mask` is that of `attention`, with all
+        four axes, since fewer could be read in two ways.
+        """
         x = xp.asarray(x)
         context = x if context is None else xp.asarray(context)
         checks.require_shape(self, x, "batch", "length", self.query.weight.shape[1])
         checks.require_shape(self, context, len(x), "length", self.key.weight.shape[1])
+        if mask is not None:
+            mask = xp.asarray(mask)
+            checks.require_shape(
+                "MultiHeadAttention's mask", mask, "batch", "heads", "queries", "keys"
+            )
+        if key_mask is not None:
+            mask = _with_key_mask(mask, xp.asarray(key_mask), context.shape[:2])
         queries = record(_split, self.query(x), heads=self.heads)
         keys, values = (
             record(_split, f(context), heads=self.key_heads) for f in (self.key, self.value)

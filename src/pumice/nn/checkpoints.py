@@ -7,8 +7,10 @@ its seed, and the draws that it has made. The metadata has the format's version 
 
 import contextlib
 import json
+import numbers
 import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +22,7 @@ from pumice import array as xp
 from pumice.array.ndarray import Array
 from pumice.array.random import Generator
 from pumice.array.traces import tracing
+from pumice.array.traces.parameters import Place, named
 from pumice.core import dtypes
 from pumice.core.dtypes import UINT64, NDArray
 from pumice.core.errors import (
@@ -30,7 +33,6 @@ from pumice.core.errors import (
     TracingError,
     UnsupportedError,
 )
-from pumice.nn.modules import named
 
 _VERSION, _CHECKSUMS, _FORMAT = "pumice.format", "pumice.crc32", "1"
 
@@ -52,12 +54,23 @@ def _safetensors() -> Any:
     return safetensors
 
 
-def _stored(name: str, state: Any) -> dict[str, Array | Generator]:
+def _is_foreign(place: Place) -> bool:
+    """A number within an object is a setting, which the program gives again."""
+    is_number = isinstance(place.item, numbers.Number) and not place.is_attribute
+    return is_number or isinstance(place.item, np.ndarray | np.random.Generator)
+
+
+def _stored(name: str, path: Any, state: Any) -> dict[str, Array | Generator]:
     if tracing.active.get():
         raise TracingError(f"{name} cannot be traced: call it outside `jit`, `loop` and `grad`")
-    for key in named(state, lambda x: isinstance(x.leaf, np.ndarray | np.random.Generator)):
-        raise ArgumentError(f"{name}: {key!r} is NumPy's; a checkpoint holds only Pumice's")
-    if not (found := named(state, lambda place: isinstance(place.leaf, Array | Generator))):
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"{name} takes a path first, not a {type(path).__name__}")
+    for key, item in named(state, _is_foreign).items():
+        raise ArgumentError(
+            f"{name}: {key!r} is of type {type(item).__name__}, and a checkpoint holds only "
+            "Pumice's arrays and generators; use `asarray`, or `metadata`"
+        )
+    if not (found := named(state, lambda place: isinstance(place.item, Array | Generator))):
         raise ArgumentError(f"{name}: a {type(state).__name__} with no arrays is nothing to store")
     return found
 
@@ -73,25 +86,27 @@ def save(
 
     The file is replaced only once all is written. `load` gives `metadata` back.
     """
-    library, path, metadata = _safetensors(), Path(path), dict(metadata or {})
+    sources, library, metadata = _stored("save", path, state), _safetensors(), dict(metadata or {})
     if not all(isinstance(x, str) for pair in metadata.items() for x in pair):
         raise ArgumentError("save: the keys and values of `metadata` are strings")
     tensors = {
         name: np.array(x._counter.state, UINT64) if isinstance(x, Generator) else np.asarray(x)
-        for name, x in _stored("save", state).items()
+        for name, x in sources.items()
     }
     for name, tensor in tensors.items():
         if tensor.dtype == np.complex128 or name == "__metadata__":
             raise UnsupportedError(f"save: safetensors cannot hold {name!r}, of {tensor.dtype}")
     sums = json.dumps({name: _checksum(tensor) for name, tensor in tensors.items()})
     contents = library.numpy.save(tensors, metadata | {_VERSION: _FORMAT, _CHECKSUMS: sums})
-    target = path.resolve()  # a link stays a link
+    target = Path(path).resolve()  # a link stays a link
     draft = target.parent / f".{secrets.token_hex(8)}.tmp"
     try:
         with draft.open("xb") as file:
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}") from None
@@ -106,7 +121,7 @@ def load(path: str | os.PathLike[str], state: Any, *, strict: bool = True) -> Lo
     Without `strict`, names that only one side has are passed over, and floats are converted. A
     file with no version, such as PyTorch's, is taken as it is.
     """
-    targets, library = _stored("load", state), _safetensors()
+    targets, library = _stored("load", path, state), _safetensors()
     if not Path(path).is_file():
         raise MissingFileError(f"there is no file {path}")
     try:
@@ -124,6 +139,7 @@ def load(path: str | os.PathLike[str], state: Any, *, strict: bool = True) -> Lo
                 for name, x in targets.items()
                 if name not in missing
             }
+            _require_same_where_shared(file, {name: targets[name] for name in read})
     except CheckpointError as error:
         raise CheckpointError(f"{path}: {error}") from None
     except library.SafetensorError as error:
@@ -136,6 +152,14 @@ def load(path: str | os.PathLike[str], state: Any, *, strict: bool = True) -> Lo
         else:
             xp.views.assign(target, value)
     return Loaded(metadata, missing, unused)
+
+
+def _require_same_where_shared(file: Any, targets: dict[str, Any]) -> None:
+    firsts: dict[int, str] = {}
+    for name, target in targets.items():
+        first = firsts.setdefault(id(target), name)
+        if first != name and file.get_tensor(first).tobytes() != file.get_tensor(name).tobytes():
+            raise CheckpointError(f"{first!r} and {name!r} differ there, and are one array here")
 
 
 def _listed(names: list[str]) -> str:
@@ -177,4 +201,6 @@ def _read(
         )
     if isinstance(target, Generator):
         return tensor.tolist()
+    if target._view is not None and not target._view.is_writable:
+        raise CheckpointError(f"{name!r} is a read-only view here")
     return xp.asarray(tensor, target.dtype, device=target.device)

@@ -7,61 +7,71 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from pumice import array as xp
+from pumice.array.arguments import integer
 from pumice.array.dtypes import checked, kind
 from pumice.array.lazy import execution
 from pumice.array.ndarray import Array
 from pumice.array.traces import tracing, trees
-from pumice.core.errors import ArgumentError, InputError, TracingError
+from pumice.array.traces.parameters import Holder, everything, is_array, parameters
+from pumice.core import dtypes
+from pumice.core.errors import ArgumentError, InputError, OutOfRangeError, TracingError
 
 observer: ContextVar[Callable[[Module, Any], None] | None] = ContextVar("observer", default=None)
 """Hears of each module's result, for `summary`."""
 
 
-class _Mode:
-    """Shared with the copies that `grad` and `jit` make, so that a trace can see it change."""
-
-    is_training: bool = True
-    frozen: frozenset[str] = frozenset()
-    statistics: frozenset[str] = frozenset()
-
-
-class Module(trees.Container):
+class Module(Holder):
     """A subclass sets its attributes in `__init__`, and defines `forward`.
 
     Its arrays of floats are its parameters. Those of other modules, and of lists and dicts, count.
     """
 
-    _mode: _Mode
+    _changes = 0
+    _is_training = True
+    _frozen: frozenset[str] = frozenset()
+    _statistics: frozenset[str] = frozenset()
 
-    def __new__(cls, *_: Any, **__: Any) -> Self:
-        module = super().__new__(cls)
-        module._mode = _Mode()
-        return module
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("_is_training", "_frozen") and vars(self).get(name, self) is not value:
+            vars(self)["_changes"] = self._changes + 1
+        super().__setattr__(name, value)
+
+    def _watch(self) -> None:
+        """A trace that has used it holds only in this mode, and until an attribute is set."""
+        tracing.watch(self, lambda: (self._changes, self._is_training, self._frozen))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise ArgumentError(f"{type(self).__name__} has no method `forward`")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._watch()
         result = self.forward(*args, **kwargs)
         if hear := observer.get():
             hear(self, result)
         return result
 
+    def __repr__(self) -> str:
+        count = sum(x.size for x in self.parameters().values())
+        return f"<{type(self).__name__} with {count:,} parameters>"
+
+    def parameters(self) -> dict[str, Array]:
+        return parameters(self)
+
     @property
     def training(self) -> bool:
-        mode = self._mode
-        return tracing.watched(lambda: mode.is_training)
+        self._watch()
+        return self._is_training
 
     @property
     def frozen(self) -> frozenset[str]:
-        mode = self._mode
-        return tracing.watched(lambda: mode.frozen) | mode.statistics
+        self._watch()
+        return self._frozen | self._statistics
 
     def train(self, training: bool = True) -> Self:
         """For it and all modules in it. `Dropout` and `BatchNorm` depend on this."""
         _require_untraced("train")
         for _, module in modules(self):
-            module._mode.is_training = bool(training)
+            module._is_training = bool(training)
         return self
 
     def eval(self) -> Self:
@@ -78,36 +88,41 @@ class Module(trees.Container):
         _require_untraced("freeze")
         if unknown := set(names) - set(vars(self)):
             raise InputError(f"{type(self).__name__} has no attribute {min(unknown)!r}")
-        chosen = set(names or vars(self))
+        chosen = list(names or vars(self))
         for _, module in modules([getattr(self, name) for name in chosen]):
-            module._mode.frozen = change(module._mode.frozen, _own(module))
-        self._mode.frozen = change(self._mode.frozen, _own(self) & chosen)
+            module._frozen = change(module._frozen, vars(module))
+        self._frozen = change(self._frozen, chosen)
         return self
 
     def set_statistics(self, **arrays: Any) -> None:
         """Set attributes that are saved and moved with it, but are never parameters."""
-        vars(self).update({name: xp.array(x) for name, x in arrays.items()})
-        self._mode.statistics |= set(arrays)
+        for name, x in arrays.items():
+            setattr(self, name, xp.array(x))
+        self._statistics |= set(arrays)
 
     def to(self, device: Any = None, dtype: Any = None) -> Self:
-        """Move its arrays, and convert those of floats. Do so before making an optimiser."""
+        """Move its arrays, and convert those of floats. Statistics stay float32 or wider."""
         _require_untraced("to")
         if dtype is not None and kind(dtype := checked(dtype)) != "f":
             raise ArgumentError(f"to: parameters are floats, not {dtype}")
-        leaves = trees.flatten(self)[0]
-        moved = {
-            id(x): xp.asarray(x, dtype if kind(x.dtype) == "f" else None, device=device)
-            for x in leaves
-            if isinstance(x, Array)
-        }
+        parameters(self)  # which refuses views of one another, since they would part
+        within = [module for _, module in modules(self)]
+        sums = {id(getattr(module, name)) for module in within for name in module._statistics}
+
+        def converted(x: Array) -> Array:
+            wanted = dtype if dtype is None or id(x) not in sums else dtypes.working(dtype)
+            return xp.asarray(x, wanted if kind(x.dtype) == "f" else None, device=device)
+
+        moved = {id(x.item): converted(x.item) for x in filter(is_array, everything(self))}
         execution.compute(x.node for x in moved.values())
-        trees.replace_leaves(self, lambda x: moved.get(id(x), x))
+        for module in within:
+            for name, part in list(vars(module).items()):
+                leaves, tree = trees.flatten(part)
+                if not moved.keys().isdisjoint(map(id, leaves)):
+                    setattr(
+                        module, name, trees.unflatten(tree, (moved.get(id(x), x) for x in leaves))
+                    )
         return self
-
-
-def _own(module: Module) -> set[str]:
-    """Its attributes that hold no module."""
-    return {name for name, part in vars(module).items() if next(modules(part), None) is None}
 
 
 def _require_untraced(name: str) -> None:
@@ -115,33 +130,9 @@ def _require_untraced(name: str) -> None:
         raise TracingError(f"`{name}` changes a model, and a replay would not: call it outside")
 
 
-def modules(item: Any) -> Iterator[tuple[str, Module]]:
+def modules(item: Any) -> list[tuple[str, Module]]:
     """All within `item`, by name, each before those within it."""
-    return ((x.name, x.leaf) for x in trees.everything(item) if isinstance(x.leaf, Module))
-
-
-def named(item: Any, wanted: Callable[[trees.Place], bool]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for place in filter(wanted, trees.places(item)):
-        if place.name in found:
-            raise InputError(f"two arrays are both called {place.name!r}")
-        found[place.name] = place.leaf
-    return found
-
-
-def is_parameter(place: trees.Place) -> bool:
-    return isinstance(place.leaf, Array) and kind(place.leaf.dtype) in "fc" and not place.is_frozen
-
-
-def parameters(model: Any) -> dict[str, Array]:
-    """The arrays that training changes, by name. One that is shared comes once.
-
-    `model` is a module, or any nest of tuples, lists, dicts and data classes.
-    """
-    firsts: dict[int, tuple[str, Array]] = {}
-    for name, x in named(model, is_parameter).items():
-        firsts.setdefault(id(x), (name, x))
-    return dict(firsts.values())
+    return [(x.name, x.item) for x in everything(item) if isinstance(x.item, Module)]
 
 
 class Sequential(Module):
@@ -154,14 +145,18 @@ class Sequential(Module):
             setattr(self, str(number), layer)
 
     def __iter__(self) -> Iterator[Any]:
-        return (layer for name, layer in vars(self).items() if name.isdigit())
+        return iter([layer for name, layer in vars(self).items() if name.isdigit()])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __getitem__(self, index: int | slice) -> Any:
         layers = list(self)
-        return Sequential(*layers[index]) if isinstance(index, slice) else layers[index]
+        if isinstance(index, slice):
+            return Sequential(*layers[index])
+        if not -len(layers) <= integer("Sequential", index) < len(layers):
+            raise OutOfRangeError(f"Sequential: it has {len(layers)} layers, and no layer {index}")
+        return layers[index]
 
     def forward(self, x: Any) -> Any:
         for layer in self:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from pumice import ops
+from pumice.array import views
 from pumice.array.arguments import integers
 from pumice.array.ndarray import Array
 from pumice.array.recording import record, record_many
@@ -105,16 +106,16 @@ def _by_batch(x: Value, *operands: Any, momentum: float, epsilon: float) -> tupl
     standard, average, factor = ops.layer_norm(x, axes, epsilon)
     centered, count = x - average, ops.constant(product(x.shape[i] for i in axes), x.dtype)
     variance = ops.mean(centered * centered, axes) * (count / (count - 1))
-    moved = (
-        fixed(old) * (1 - momentum) + stop_gradient(ops.squeeze(new, axes)) * momentum
-        for old, new in zip(running, (average, variance), strict=True)
-    )
+    moved = []
+    for old, new in zip(running, (average, variance), strict=True):
+        taken = ops.convert(stop_gradient(ops.squeeze(new, axes)), old.dtype)
+        moved.append(fixed(old) * (1 - momentum) + taken * momentum)
     if weight is None or bias is None:
         return _scaled(standard, weight, bias, x.ndim - 2), *moved
 
     def pull(seeds: Values, _: Values, now: Values) -> Values:
         """The sums that are the parameters' gradients serve that of `x` too, which saves a pass."""
-        (g,), weight, (standard, factor) = seeds, now[1], now[3:]
+        g, weight, standard, factor = seeds[0], now[1], now[3], now[4]
         slope, total = (ops.reduce("add", y, axes) for y in (g * standard, g))
         share = 1 / ops.constant(product(g.shape[i] for i in axes), g.dtype)
         scale = _scaled(factor, weight, None, g.ndim - 2)
@@ -127,7 +128,9 @@ def _by_batch(x: Value, *operands: Any, momentum: float, epsilon: float) -> tupl
 
 def _by_statistics(x: Value, *operands: Any, epsilon: float) -> Value:
     weight, bias, *running = operands
-    average, variance = (ops.expand_dims(fixed(y), range(1, x.ndim - 1)) for y in running)
+    average, variance = (
+        ops.expand_dims(ops.convert(fixed(y), x.dtype), range(1, x.ndim - 1)) for y in running
+    )
     return _scaled(ops.standardize(x, average, variance, epsilon)[0], weight, bias, x.ndim - 2)
 
 
@@ -151,7 +154,7 @@ class BatchNorm(_Norm):
 
     def forward(self, x: Any) -> Array:
         running = self.running_mean, self.running_var
-        x = self._channels(checks.floats(self, x, self.running_mean))
+        x = self._channels(x)
         if not self.training:
             return self._record(_by_statistics, x, *running)
         if x.size <= self.shape[0]:
@@ -160,7 +163,8 @@ class BatchNorm(_Norm):
                 "has fewer; call `eval()`"
             )
         static = {"momentum": float(self.momentum), "epsilon": float(self.epsilon)}
-        result, self.running_mean[...], self.running_var[...] = record_many(
+        result, *moved = record_many(
             _by_batch, x, self.weight, self.bias, *running, name="BatchNorm", **static
         )
+        views.assign_all(list(zip(running, moved, strict=True)))
         return result

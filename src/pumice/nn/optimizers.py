@@ -4,27 +4,31 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from pumice import array as xp
 from pumice import ops
+from pumice.array import views
 from pumice.array.conversion import converted
-from pumice.array.dtypes import kind
 from pumice.array.lazy import execution
 from pumice.array.ndarray import Array
 from pumice.array.recording import record, record_many
-from pumice.array.traces import tracing, trees
+from pumice.array.traces import trees
+from pumice.array.traces.parameters import Holder, is_array, is_parameter, named, parameters
+from pumice.array.traces.varying import Varying
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, FLOAT64, INT32, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.nn import checks
-from pumice.nn.modules import is_parameter, named, parameters
 from pumice.nn.schedules import Schedule
 
 State: TypeAlias = dict[str, Array]
 Decay: TypeAlias = float | Callable[[str, Array], float]
 
+_ATTRIBUTES = ("rate", "fixed_rate", "steps", "counts", "state")
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 _ITERATIONS = 5
 
@@ -39,18 +43,29 @@ def _sum(terms: Iterable[Array]) -> Array:
 
 def clip_by_norm(gradients: Any, limit: float) -> tuple[Any, Array]:
     """`gradients`, scaled down to a joint L2 norm of `limit` if theirs is more, and that norm."""
-    limit, (leaves, tree) = checks.real("clip_by_norm", "limit", limit), trees.flatten(gradients)
-    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array) and kind(x.dtype) in "fc"}
-    if not arrays:
-        raise ArgumentError("clip_by_norm: there is no array of floats among the gradients")
-    squares = ((_wide(x) * xp.conj(_wide(x))).real for x in arrays.values())
-    norm = xp.sqrt(_sum(map(xp.sum, squares)))
+    limit = checks.real("clip_by_norm", "limit", limit)
+    parts, tree = trees.flatten(gradients)
+    given = {id(x): xp.asarray(x) for x in parts if isinstance(x, Array | np.ndarray)}
+    if not given:
+        raise ArgumentError("clip_by_norm: there is no array among the gradients")
+    wide = {key: _wide(checks.floats("clip_by_norm", x)) for key, x in given.items()}
+    norm = xp.sqrt(_sum(xp.sum(x * x) for x in wide.values()))
     scale = xp.where(norm <= limit, 1, limit / norm)
-    scaled = {i: converted(_wide(x) * scale, x.dtype) for i, x in arrays.items()}
-    return trees.unflatten(tree, (scaled.get(i, x) for i, x in enumerate(leaves))), norm
+    scaled = {key: converted(x * scale, given[key].dtype) for key, x in wide.items()}
+    return trees.unflatten(tree, (scaled.get(id(x), x) for x in parts)), norm
 
 
-class Optimizer(trees.Container):
+class Step(NamedTuple):
+    """One parameter's."""
+
+    number: int
+    rate: Array
+    decay: float
+    state: State
+    """The update replaces its items."""
+
+
+class Optimizer(Holder):
     """`rate` is a number or a schedule. `weight_decay` may be a function of a name and a parameter.
 
     With `max_norm`, gradients are clipped as by `clip_by_norm`.
@@ -61,27 +76,32 @@ class Optimizer(trees.Container):
     ) -> None:
         if not (found := parameters(model)):
             raise ArgumentError(f"{type(self).__name__}: the model has no arrays of ours to train")
-        for x in found.values():
+        self._decays: dict[str, float] = {}
+        for name, x in found.items():
             checks.floats(self, x)
+            decay = weight_decay(name, x) if callable(weight_decay) else weight_decay
+            self._decays[name] = checks.real(self, "weight_decay", decay)
         self._dtype: DType = FLOAT64 if any(x.dtype == FLOAT64 for x in found.values()) else FLOAT32
         self._max_norm = None if max_norm is None else checks.real(self, "max_norm", max_norm)
-        decays = (
-            weight_decay(*x) if callable(weight_decay) else weight_decay for x in found.items()
-        )
-        self._decays = dict(
-            zip(found, (checks.real(self, "weight_decay", x) for x in decays), strict=True)
-        )
         firsts = {id(x): name for name, x in found.items()}
         self._owners = {name: firsts[id(x)] for name, x in named(model, is_parameter).items()}
         self._schedule = rate if callable(rate) else None
         self.steps = xp.zeros((), INT32)
         """The number of updates so far."""
+        self.counts = xp.zeros(len(found), INT32)
+        """For each parameter, those in which it had a gradient."""
         self.state = {name: self._start(name, _wide(x)) for name, x in found.items()}
         self.fixed_rate = None if callable(rate) else self._number(rate)
-        execution.compute(x.node for x in trees.flatten(self)[0] if isinstance(x, Array))
+        execution.compute(x.node for x in named(self, is_array).values())
 
-    def _number(self, rate: float) -> Array:
-        return xp.asarray(checks.real(self, "rate", rate), self._dtype)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and name not in _ATTRIBUTES:
+            raise ArgumentError(f"{type(self).__name__} has no setting {name!r}; it has `rate`")
+        super().__setattr__(name, value)
+
+    def _number(self, rate: Any) -> Array:
+        is_traced = isinstance(rate, Array | Varying)
+        return xp.asarray(rate if is_traced else checks.real(self, "rate", rate), self._dtype)
 
     @property
     def rate(self) -> Array:
@@ -96,43 +116,45 @@ class Optimizer(trees.Container):
     def rate(self, rate: float | Array) -> None:
         if self.fixed_rate is None:
             raise InputError(f"{type(self).__name__}: its rate follows a schedule")
-        self.fixed_rate[...] = rate if isinstance(rate, Array) else self._number(rate)
+        self.fixed_rate[...] = self._number(rate)
 
     def _start(self, name: str, x: Array) -> State:
         raise NotImplementedError
 
-    def _moved(self, x: Array, g: Array, state: State, rate: Array, decay: float) -> Array:
-        """The next `x`. It replaces the items of `state`."""
+    def _moved(self, x: Array, g: Array, step: Step) -> Array:
         raise NotImplementedError
 
     def update(self, model: Any, gradients: Any) -> None:
-        """Assign to the parameters of `model`. One whose gradient is None stays as it is."""
-        targets = named(model, lambda place: isinstance(place.leaf, Array))
-        summed = self._summed(targets, named(gradients, is_parameter))
+        """Assign to the parameters of `model`. One that has no gradient stays as it is."""
+        targets = named(model, is_array)
+        summed = self._summed(targets, gradients)
         if self._max_norm is not None:
             summed = clip_by_norm(summed, self._max_norm)[0]
-        rate, changes = self.rate, [(self.steps, self.steps + 1)]
-        for name, g in summed.items():
-            x, state = targets[name], dict(self.state[name])
-            wide = _wide(record(checks.fixed, x))
-            moved = self._moved(wide, g, state, converted(rate, g.dtype), self._decays[name])
-            changes += [(x, converted(moved, x.dtype))]
-            changes += [(old, state[key]) for key, old in self.state[name].items()]
-        if tracing.active.get() is None:
-            execution.compute(new.node for _, new in changes)  # so that an error changes nothing
-        for old, new in changes:
-            xp.views.assign(old, new)
+        rate, taking = self.rate, tuple(name in summed for name in self.state)
+        changes = [(self.steps, self.steps + 1)]
+        changes += [(self.counts, record(_counted, self.counts, taking=taking))]
+        for number, (name, state) in enumerate(self.state.items()):
+            if (g := summed.get(name)) is not None:
+                x, step = (
+                    targets[name],
+                    Step(number, converted(rate, g.dtype), self._decays[name], dict(state)),
+                )
+                moved = self._moved(_wide(record(checks.fixed, x)), g, step)
+                changes += [(x, converted(moved, x.dtype))]
+                changes += [(old, step.state[key]) for key, old in state.items()]
+        views.assign_all(changes)
 
-    def _summed(self, targets: dict[str, Array], gradients: dict[str, Array]) -> dict[str, Array]:
-        """A parameter that the model has in several places gets the gradients of all."""
-        title, terms = type(self).__name__, dict[str, list[Array]]()
-        if not gradients:
-            raise ArgumentError(f"{title}: there is no array among the gradients")
-        for name, g in gradients.items():
+    def _summed(self, targets: dict[str, Array], gradients: Any) -> dict[str, Array]:
+        """An array that a dict has in several places gets the gradients of all."""
+        title, terms = type(self).__name__, dict[str, dict[int, Array]]()
+        given = named(gradients, lambda x: isinstance(x.item, Array | np.ndarray | np.generic))
+        if not given or any(isinstance(x, Holder) for x in trees.flatten(gradients)[0]):
+            raise ArgumentError(f"{title}: update takes the model, and then what `grad` gave")
+        for name, g in given.items():
             if name not in self._owners or name not in targets:
                 raise InputError(
                     f"{title}: {name!r} has a gradient, but was no parameter when the optimiser "
-                    "was made, or is none now"
+                    "was made. To unfreeze one later, make the optimiser before freezing it."
                 )
             if (g.shape, g.dtype) != ((x := targets[name]).shape, x.dtype):
                 raise ShapeError(
@@ -141,8 +163,12 @@ class Optimizer(trees.Container):
             for part in self.state[self._owners[name]].values():
                 if (part.shape, part.dtype) != (x.shape, dtypes.working(x.dtype)):
                     raise ShapeError(f"{title}: {name!r} has changed since the optimiser was made")
-            terms.setdefault(self._owners[name], []).append(_wide(g))
-        return {name: _sum(parts) for name, parts in terms.items()}
+            terms.setdefault(self._owners[name], {})[id(g)] = _wide(xp.asarray(g))
+        return {name: _sum(parts.values()) for name, parts in terms.items()}
+
+
+def _counted(counts: Value, *, taking: tuple[bool, ...]) -> Value:
+    return checks.fixed(counts) + ops.constant(taking, INT32)
 
 
 class SGD(Optimizer):
@@ -164,9 +190,11 @@ class SGD(Optimizer):
     def _start(self, name: str, x: Array) -> State:
         return {"velocity": xp.zeros_like(x)} if self._momentum else {}
 
-    def _moved(self, x: Array, g: Array, state: State, rate: Array, decay: float) -> Array:
-        g = g + decay * x if decay else g
-        return x - rate * (_with_momentum(g, state, self._momentum, self._nesterov) if state else g)
+    def _moved(self, x: Array, g: Array, step: Step) -> Array:
+        g = g + step.decay * x if step.decay else g
+        if self._momentum:
+            g = _with_momentum(g, step.state, self._momentum, self._nesterov)
+        return x - step.rate * g
 
 
 def _with_momentum(g: Array, state: State, momentum: float, nesterov: bool) -> Array:
@@ -196,27 +224,38 @@ class Adam(Optimizer):
     def _start(self, name: str, x: Array) -> State:
         return {"mean": xp.zeros_like(x), "square": xp.zeros_like(x)}
 
-    def _moved(self, x: Array, g: Array, state: State, rate: Array, decay: float) -> Array:
-        return x - rate * self._direction(g + decay * x if decay else g, state)
+    def _moved(self, x: Array, g: Array, step: Step) -> Array:
+        return x - step.rate * self._direction(g + step.decay * x if step.decay else g, step)
 
-    def _direction(self, g: Array, state: State) -> Array:
-        betas, epsilon = tuple(map(float, self._betas)), float(self._epsilon)
+    def _direction(self, g: Array, step: Step) -> Array:
+        state, settings = step.state, (*self._betas, self._epsilon)
         direction, state["mean"], state["square"] = record_many(
-            _adam, g, state["mean"], state["square"], self.steps, betas=betas, epsilon=epsilon
+            _adam,
+            g,
+            state["mean"],
+            state["square"],
+            self.counts,
+            number=step.number,
+            settings=settings,
         )
         return direction
 
 
 def _adam(
-    g: Value, mean: Value, square: Value, steps: Value, *, betas: tuple[float, ...], epsilon: float
+    g: Value, mean: Value, square: Value, counts: Value, *, number: int, settings: tuple[float, ...]
 ) -> tuple[Value, Value, Value]:
-    """In the graph, so that all parameters share the two corrections for the start at zero."""
-    count = ops.convert(steps + 1, g.dtype)
-    logs = (math.log(beta) if beta else -math.inf for beta in betas)
-    first, second = (-1 / ops.elementwise("expm1", count * log) for log in logs)
-    mean = mean + (g - mean) * (1 - betas[0])
-    square = square * betas[1] + g * g * (1 - betas[1])
-    return mean * first / (ops.elementwise("sqrt", square * second) + epsilon), mean, square
+    """In the graph, so that one kernel corrects all parameters for their start at zero."""
+    first, second, epsilon = settings
+    taken = ops.convert(checks.fixed(counts) + 1, g.dtype)
+
+    def correction(beta: float) -> Value:
+        each = -1 / ops.elementwise("expm1", taken * (math.log(beta) if beta else -math.inf))
+        return ops.take(each, ops.constant(number, INT32), 0)
+
+    mean = mean + (g - mean) * (1 - first)
+    square = square * second + g * g * (1 - second)
+    spread = ops.elementwise("sqrt", square * correction(second)) + epsilon
+    return mean * correction(first) / spread, mean, square
 
 
 class AdamW(Adam):
@@ -227,14 +266,18 @@ class AdamW(Adam):
         model: Any,
         rate: float | Schedule = 1e-3,
         *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        epsilon: float = 1e-8,
         weight_decay: Decay = 0.01,
-        **options: Any,
+        max_norm: float | None = None,
     ) -> None:
-        super().__init__(model, rate, weight_decay=weight_decay, **options)
+        super().__init__(
+            model, rate, betas=betas, epsilon=epsilon, weight_decay=weight_decay, max_norm=max_norm
+        )
 
-    def _moved(self, x: Array, g: Array, state: State, rate: Array, decay: float) -> Array:
-        direction = self._direction(g, state)
-        return x - rate * (direction + decay * x if decay else direction)
+    def _moved(self, x: Array, g: Array, step: Step) -> Array:
+        direction = self._direction(g, step)
+        return x - step.rate * (direction + step.decay * x if step.decay else direction)
 
 
 def _is_matrix(name: str, x: Array) -> bool:
@@ -267,10 +310,12 @@ class Muon(AdamW):
             return {"velocity": xp.zeros_like(x)}
         return super()._start(name, x)
 
-    def _direction(self, g: Array, state: State) -> Array:
-        if "velocity" not in state:
-            return super()._direction(g, state)
-        rows = xp.reshape(_with_momentum(g, state, self._momentum, self._nesterov), (len(g), -1))
+    def _direction(self, g: Array, step: Step) -> Array:
+        if "velocity" not in step.state:
+            return super()._direction(g, step)
+        rows = xp.reshape(
+            _with_momentum(g, step.state, self._momentum, self._nesterov), (len(g), -1)
+        )
         turned = _orthogonalized(rows.T).T if len(rows) > rows.shape[1] else _orthogonalized(rows)
         return xp.reshape(turned * (0.2 * math.sqrt(max(rows.shape))), g.shape)
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from pumice.array.lazy.tape import Dims
 from pumice.array.ndarray import Array
-from pumice.array.traces import tracing, trees
+from pumice.array.traces import tracing
+from pumice.array.traces.parameters import everything, is_array, parameters
 from pumice.core.errors import ArgumentError
 from pumice.core.text import format_bytes, printable
-from pumice.nn.modules import Module, modules, observer, parameters
+from pumice.nn.modules import Module, modules, observer
 
 
 class Layer(NamedTuple):
@@ -51,7 +52,7 @@ class Summary:
 
 
 def _arrays(item: Any) -> list[Array]:
-    return list({id(x): x for x in trees.flatten(item)[0] if isinstance(x, Array)}.values())
+    return list({id(x.item): x.item for x in filter(is_array, everything(item))}.values())
 
 
 def summary(model: Module, /, *args: Any, **kwargs: Any) -> Summary:

@@ -64,7 +64,7 @@ class TransformerBlock(Module):
         self.feed_forward = FeedForward(width, 4 * width) if feed_forward is None else feed_forward
         self.dropout = Dropout(dropout)
 
-    def forward(self, x: Any, *, mask: Any = None) -> Any:
+    def forward(self, x: Any, *, key_mask: Any = None, mask: Any = None) -> Any:
         x = xp.asarray(x)
-        x = x + self.dropout(self.attention(self.attention_norm(x), mask=mask))
+        x = x + self.dropout(self.attention(self.attention_norm(x), key_mask=key_mask, mask=mask))
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))

@@ -38,7 +38,15 @@ class Recorder:
     def weights(self) -> dict[str, Array]:
         graph = self._model.graph
         used = {name for node in graph.nodes for name in node.needs}
+        scales = {
+            name
+            for node in graph.nodes
+            if "Quantize" in node.operator
+            for name in node.outputs[1:2]
+        }
         for node in graph.nodes:
+            if not scales.isdisjoint(node.inputs):  # it joins them with the scales of weights
+                used -= set(node.inputs)
             positions = _NOT_LEARNT.get(node.operator, ())
             used -= {name for position, name in enumerate(node.inputs) if position in positions}
         return {

@@ -28,7 +28,7 @@ def on_host(name: str, numbers: Any, kinds: str = "biuf") -> NDArray:
     except TracingError:
         raise TracingError(
             f"{name}: its parameters are read on the host, so they cannot be arrays that `jit`, "
-            "`loop` or `cond` traces: close over them, or pass a tuple"
+            "`loop`, `cond` or `grad` traces: close over them, or pass a tuple"
         ) from None
     except ValueError as error:
         raise InputError(f"{name}: {error}") from None

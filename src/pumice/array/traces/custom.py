@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pumice.array.conversion import asarray
-from pumice.array.dtypes import kind
 from pumice.array.functions.creation import zeros_like
 from pumice.array.lazy.programs import Structure, structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, Op, serials
 from pumice.array.ndarray import Array
 from pumice.array.recording import picks_of, stand_in
 from pumice.array.traces import tracing, trees
+from pumice.array.traces.parameters import is_parameter, leaves
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import ArgumentError, ShapeError, TracingError
 from pumice.core.sizes import Size
@@ -20,9 +20,8 @@ from pumice.graph.value import full
 from pumice.ops.complex import Tensor, from_parts, to_parts
 
 
-def _floats(item: Any) -> dict[str, Array]:
-    leaves = ((name, x) for name, x, *_ in trees.places(item))
-    return {name: x for name, x in leaves if isinstance(x, Array) and kind(x.dtype) in "fc"}
+def _floats(item: Any, *, opens: bool) -> dict[str, Array]:
+    return {x.name: x.item for x in leaves(item, opens=opens) if is_parameter(x)}
 
 
 def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
@@ -35,19 +34,22 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
 
     @functools.wraps(function)
     def with_own_gradient(*args: Any, **kwargs: Any) -> Any:
-        operands, start = {key: x.node for key, x in _floats(args).items()}, next(serials)
+        operands, start = (
+            {key: x.node for key, x in _floats(args, opens=True).items()},
+            next(serials),
+        )
         pair = function(*args, **kwargs)
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
             raise ArgumentError(f"{name} must return its result and the function of its gradient")
         result, backward = pair
-        outputs = _floats(result)
+        outputs = _floats(result, opens=False)
         if not outputs or not tracing.sources():
             return result
 
         def replaced(arrays: Sequence[Array]) -> Any:
             known = dict(zip(outputs, arrays, strict=True))
-            leaves = (known.get(key, x) for key, x, *_ in trees.places(result))
-            return trees.unflatten(trees.flatten(result)[1], leaves)
+            parts = (known.get(x.name, x.item) for x in leaves(result, opens=False))
+            return trees.unflatten(trees.flatten(result)[1], parts)
 
         results = [x.node for x in outputs.values()]
         with tracing.traced(repeats=False) as trace:
@@ -56,8 +58,8 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
             found = _gradients(name, backward(replaced(seeds)), len(args), operands)
         if trace.changed:
             raise TracingError(f"{name}: its gradient assigns to an array from outside")
-        leaves, steps = walk(found, trace.is_leaf)
-        kept = [node for node in leaves if node not in known]
+        ends, steps = walk(found, trace.is_leaf)
+        kept = [node for node in ends if node not in known]
         structure, sizes = structure_of([*known, *kept], steps, found)
         used = walk(results, lambda node: node.op is None or node.serial < start)[0]
         others = [x for x in used if x.serial < start and x not in operands.values()]
@@ -73,7 +75,7 @@ def _gradients(name: str, given: Any, count: int, operands: dict[str, Node]) -> 
     given = given if isinstance(given, tuple) else (given,)
     if len(given) != count:
         raise ArgumentError(f"{name}: {len(given)} gradients for {count} positional arguments")
-    by_name, found = {key: x for key, x, *_ in trees.places(given)}, []
+    by_name, found = {x.name: x.item for x in leaves(given)}, []
     for key, node in operands.items():
         if key not in by_name and given[int(key.partition(".")[0])] is not None:
             raise ArgumentError(f"{name}: no gradient is nested as argument {key} is")

@@ -1,7 +1,8 @@
 """`grad`: a function is recorded at each call, and its gradient is then one more node."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from pumice.array.lazy.tape import AUTO, Node, Op, common_device
 from pumice.array.ndarray import Array
 from pumice.array.recording import picks_of, record
 from pumice.array.traces import tracing, trees
+from pumice.array.traces.parameters import Holder, Place, leaves, parameters
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import ArgumentError, ShapeError, TracingError
 from pumice.core.sizes import Size
@@ -54,8 +56,9 @@ def grad(
 ) -> Callable[..., Any]:
     """The gradient of `function`, which gives one real number, by the arguments at `argnums`.
 
-    A gradient is nested as its argument is. With `has_aux`, `function` gives the number and
-    anything else, and the new function gives the gradient and that.
+    A gradient is nested as its argument is, and that of a module is a dict, by the names of its
+    parameters. With `has_aux`, `function` gives the number and anything else, and the new function
+    gives the gradient and that.
     """
     both = value_and_grad(function, argnums, has_aux=has_aux)
 
@@ -73,49 +76,73 @@ def _stop_gradient(x: Tensor) -> Tensor:
 
 def stop_gradient(x: Any, /) -> Any:
     """The same values, as constants for `grad`. `x` may be nested."""
-    leaves, tree = trees.flatten(x)
+    parts, tree = trees.flatten(x)
+    if any(isinstance(part, Holder) for part in parts):
+        raise ArgumentError("stop_gradient takes arrays: freeze a module, or pass its result")
     stop = functools.partial(record, _stop_gradient, name=tracing.STOP)
-    return trees.unflatten(tree, (stop(x) if isinstance(x, Array) else x for x in leaves))
+    return trees.unflatten(tree, (stop(x) if isinstance(x, Array) else x for x in parts))
 
 
-def _is_source(place: trees.Place) -> bool:
-    if isinstance(place.leaf, Array | np.ndarray):
-        return kind(place.leaf.dtype) in "fc" and not place.is_frozen
-    return isinstance(place.leaf, float | complex | np.inexact) and not place.is_attribute
+def _is_source(place: Place) -> bool:
+    if isinstance(place.item, Array | np.ndarray):
+        return kind(place.item.dtype) in "fc"
+    return isinstance(place.item, float | complex | np.inexact) and not place.is_attribute
+
+
+@contextmanager
+def _lending(arrays: Sequence[Array], sources: Sequence[Node]) -> Iterator[list[Node]]:
+    """A model's own arrays hold `sources` meanwhile, so that every way to reach them counts.
+
+    Afterwards the list has what each held at the end.
+    """
+    before, after = [(x._node, x._view) for x in arrays], list[Node]()
+    with views.assigning if arrays else nullcontext():
+        try:
+            for x, source in zip(arrays, sources, strict=True):
+                x._node, x._view = source, None
+            yield after
+        finally:
+            after += [x._node for x in arrays]
+            for x, held in zip(arrays, before, strict=True):
+                x._node, x._view = held
 
 
 def _differentiate(
     function: Callable[..., Any], arguments: tuple[Any, ...], has_aux: bool
 ) -> tuple[Any, Any]:
-    places, tree = trees.places(arguments), trees.flatten(arguments)[1]
-    chosen = {i: asarray(place.leaf) for i, place in enumerate(places) if _is_source(place)}
-    if not chosen:
+    places, tree = leaves(arguments, opens=False), trees.flatten(arguments)[1]
+    plain = {i: asarray(x.item) for i, x in enumerate(places) if _is_source(x)}
+    models = {i: parameters(x.item) for i, x in enumerate(places) if isinstance(x.item, Holder)}
+    lent = list({id(x): x for own in models.values() for x in own.values()}.values())
+    if not (originals := [*lent, *plain.values()]):
         raise ArgumentError("grad: the argument has no floats, or only frozen ones")
-    inputs = [x.node for x in chosen.values()]
+    inputs = [x.node for x in originals]
 
     with tracing.traced(repeats=False) as trace:
-        copies = {i: copy(x) for i, x in chosen.items()}
-        sources = [x.node for x in copies.values()]
+        copies = [*map(copy, originals)]
+        sources = [x.node for x in copies]
         trace.sources.update(sources)
-        given = (copies.get(i, place.leaf) for i, place in enumerate(places))
-        results, result_tree = _results(function(*trees.unflatten(tree, given)), has_aux)
-        returned = [x.node for x in results if isinstance(x, Array)]
-    written = list(trace.written)
-    for (i, x), source in zip(copies.items(), sources, strict=True):
-        if x.node is not source:
-            if chosen[i] is not places[i].leaf:
-                raise TracingError("grad: the function assigns to an argument that is no `Array`")
-            written.append((chosen[i], x.node))
+        twins = dict(zip(plain, copies[len(lent) :], strict=True))
+        given = trees.unflatten(tree, (twins.get(i, x.item) for i, x in enumerate(places)))
+        with _lending(lent, sources[: len(lent)]) as finals:
+            results, result_tree = _results(function(*given), has_aux)
+            returned = [x.node for x in results if isinstance(x, Array)]
+        finals += [x.node for x in twins.values()]
+    ends = zip(originals, sources, finals, strict=True)
+    written = [*trace.written, *((x, last) for x, first, last in ends if last is not first)]
+    if any(x is plain[i] is not places[i].item for x, _ in written for i in plain):
+        raise TracingError("grad: the function assigns to an argument that is no `Array`")
 
     arrays = iter(_record(trace, sources, inputs, [*returned, *(node for _, node in written)]))
     results = [next(arrays) if isinstance(x, Array) else x for x in results]
-    for target, _ in written:
-        views.assign(target, next(arrays))
-    found = (
-        next(arrays) if i in chosen else None if isinstance(x, Array | np.ndarray) else x
-        for i, (_, x, *_) in enumerate(places)
+    views.assign_all([(target, next(arrays)) for target, _ in written])
+    of_lent = {id(x): next(arrays) for x in lent}
+    found: dict[int, Any] = {i: next(arrays) for i in plain}
+    for i, own in models.items():
+        found[i] = {name: of_lent[id(x)] for name, x in own.items()}
+    return trees.unflatten(result_tree, results), trees.unflatten(
+        tree, map(found.get, range(len(places)))
     )
-    return trees.unflatten(result_tree, results), trees.unflatten(tree, found)
 
 
 def _results(result: Any, has_aux: bool) -> tuple[list[Any], trees.Tree | None]:
@@ -138,8 +165,8 @@ def _record(
     trace: tracing.Trace, sources: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]
 ) -> Sequence[Array]:
     """`outputs`, and the first one's gradients, with `inputs` in the place of `sources`."""
-    leaves, steps = walk(outputs, lambda node: trace.is_leaf(node) or node in trace.sources)
-    around = [node for node in leaves if node not in trace.sources]
+    ends, steps = walk(outputs, lambda node: trace.is_leaf(node) or node in trace.sources)
+    around = [node for node in ends if node not in trace.sources]
     structure, sizes = structure_of([*sources, *around], steps, outputs)
     if tracing.active.get() is None:
         execution.compute([*inputs, *around])  # so that each step of training is the same program

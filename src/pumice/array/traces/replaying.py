@@ -56,7 +56,7 @@ def _take_apart(arguments: Any) -> _Call:
         elif type(leaf) is float:
             floats.append(leaf)
             key.append(float)
-        elif isinstance(leaf, Hashable):
+        elif isinstance(leaf, Hashable):  # a module too, whose arrays are then from around
             key.append((type(leaf), leaf))
         else:
             raise ArgumentError(f"jit: a {type(leaf).__name__} is no array, and has no hash")

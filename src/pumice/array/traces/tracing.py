@@ -8,15 +8,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from pumice.array.lazy.tape import Node, serials
 
 if TYPE_CHECKING:
     from pumice.array.ndarray import Array
     from pumice.array.traces.draws import Counter, Draws
-
-T = TypeVar("T")
 
 STOP = "stop_gradient"
 """The name of the operation that no gradient passes."""
@@ -38,6 +36,7 @@ class Trace:
     """The stand-ins whose values follow from a call's floats, each with its place among those."""
     guards: list[Callable[[], bool]] = field(default_factory=list)
     """Whether what its Python code has read from around it is still the same."""
+    watched: set[int] = field(default_factory=set)
     made: list[tuple[weakref.ref[Array], bool]] = field(default_factory=list)
     """The arrays that it has recorded or, with True, assigned to."""
     sources: set[Node] = field(default_factory=set)
@@ -101,9 +100,12 @@ def sources() -> set[Node]:
     return found
 
 
-def watched(read: Callable[[], T]) -> T:
-    """A setting that Python branches on. A trace holds only while it stays the same."""
-    value = read()
-    if trace := outermost():
-        trace.guards.append(lambda: read() == value)
-    return value
+def watch(owner: object, read: Callable[[], object]) -> None:
+    """A trace holds only while `read` gives what it did when `owner` was first watched."""
+    if (trace := outermost()) and id(owner) not in trace.watched:
+        trace.watched.add(id(owner))
+        trace.guards.append(partial(_gives, read, read()))
+
+
+def _gives(read: Callable[[], object], value: object) -> bool:
+    return read() == value

@@ -1,20 +1,10 @@
-"""Takes nested tuples, lists, dicts, data classes and models apart, and puts them together."""
+"""Takes nested tuples, lists, dicts and data classes apart, and puts them together again."""
 
-import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 from pumice.core.errors import ArgumentError
-
-
-class Container:
-    """The base of `pumice.nn.Module`. Its attributes are its parts."""
-
-    @property
-    def frozen(self) -> Collection[str]:
-        """The attributes whose arrays get no gradient."""
-        return ()
 
 
 class Tree(NamedTuple):
@@ -25,28 +15,17 @@ class Tree(NamedTuple):
     branches: tuple["Tree | None", ...]
 
 
-class Place(NamedTuple):
-    name: str
-    """The keys that lead to it, with dots between them."""
-    leaf: Any
-    is_attribute: bool
-    """Whether it lies within an object, where a number is a setting and not data."""
-    is_frozen: bool
-
-
-def _is_named_tuple(item: Any) -> bool:
+def is_named_tuple(item: Any) -> bool:
     return isinstance(item, tuple) and hasattr(item, "_make")
 
 
 def parts_of(item: Any) -> tuple[tuple[Hashable, ...] | None, Iterable[Any] | None]:
     """Its keys, if it has any, and its parts, unless it is a leaf."""
     kind = type(item)
-    if kind in (tuple, list) or _is_named_tuple(item):
+    if kind in (tuple, list) or is_named_tuple(item):
         return None, item
     if isinstance(item, dict):
         return tuple(item), item.values()
-    if isinstance(item, Container):
-        return tuple(vars(item)), vars(item).values()
     if is_dataclass(kind):
         keys = tuple({**{x.name: None for x in fields(item)}, **getattr(item, "__dict__", {})})
         return keys, [getattr(item, name) for name in keys]
@@ -67,43 +46,6 @@ def _flatten(item: Any, leaves: list[Any]) -> Tree | None:
         leaves.append(item)
         return None
     return Tree(type(item), keys, tuple([_flatten(part, leaves) for part in parts]))
-
-
-def everything(item: Any) -> Iterator[Place]:
-    """`item` and all its parts, each before its own. A `leaf` here may have parts."""
-    flatten(item)  # which refuses a cycle
-    pending = [Place("", item, False, False)]
-    while pending:
-        name, item, is_attribute, is_frozen = place = pending.pop()
-        yield place
-        keys, parts = parts_of(item)
-        is_attribute |= keys is not None and not isinstance(item, dict)
-        frozen = item.frozen if isinstance(item, Container) else ()
-        labels, prefix = (
-            keys or (item._fields if _is_named_tuple(item) else itertools.count()),
-            name and f"{name}.",
-        )
-        pending += [
-            Place(f"{prefix}{key}", part, is_attribute, is_frozen or key in frozen)
-            for key, part in (() if parts is None else zip(labels, parts, strict=False))
-        ][::-1]
-
-
-def places(item: Any) -> list[Place]:
-    """The leaves, in the order of `flatten`."""
-    return [place for place in everything(item) if parts_of(place.leaf)[1] is None]
-
-
-def replace_leaves(item: Any, change: Callable[[Any], Any]) -> Any:
-    """Containers change in place, and the rest is made anew."""
-    keys, parts = parts_of(item)
-    if parts is None:
-        return change(item)
-    new = [replace_leaves(part, change) for part in parts]
-    if isinstance(item, Container):
-        vars(item).update(zip(list(vars(item)), new, strict=True))
-        return item
-    return unflatten(Tree(type(item), keys, (None,) * len(new)), new)
 
 
 def unflatten(tree: Tree | None, leaves: Iterable[Any]) -> Any:
