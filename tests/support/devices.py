@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from pumice.codegen import spirv
-from pumice.core.dtypes import FLOAT16, FLOAT64
+from pumice.core.dtypes import ALL, BFLOAT16, BOOL, FLOAT16, FLOAT64
 from pumice.runtime import discovery
 from pumice.runtime.device import Copy, Dispatch, Place, Region
 from pumice.runtime.verifier import accesses, verify_levels
@@ -35,6 +35,16 @@ PROFILES = {
         "unified_memory": False,
         "multiprocessors": 40,
     },
+}
+# Nothing that Vulkan 1.2 leaves optional.
+PROFILES["bare"] = PROFILES["small"] | {
+    "dtypes": frozenset(ALL) - {FLOAT64},
+    "emulated": frozenset(x for x in ALL if x.itemsize != 4) - {BOOL, BFLOAT16, FLOAT64},
+    "max_groups": 65535,
+    "argument_bytes": 128,
+    "max_allocation": 1 << 30,
+    "strict_floats": frozenset(),
+    **dict.fromkeys(["rounds_halves", "wide_atomics", "float_atomics"], False),
 }
 # WebGPU as the adapter has it, and with its default limits and only what an Apple GPU has.
 WEBGPU = {
@@ -81,7 +91,7 @@ def device(profile, **changes):
     if profile == "apple":
         features = replace(features, dtypes=features.dtypes - {FLOAT64})
     features = replace(features, **(PROFILES | WEBGPU)[profile] | changes)
-    return CheckedDevice(real(profile), features, profile == "small")
+    return CheckedDevice(real(profile), features, profile in ("small", "bare"))
 
 
 def validate(code):
@@ -114,6 +124,7 @@ class CheckedDevice:
         return buffer
 
     def compile(self, kernel, features):
+        assert kernel.dtypes.isdisjoint(self.features.emulated)
         if self.target == "SPIR-V":
             validate(spirv.emit(kernel, features))
         return self._inner.compile(kernel, features)

@@ -35,6 +35,8 @@ class Features:
     multiprocessors: int
     unified_memory: bool
     """Whether kernels read host memory at full speed, so that nothing needs staging."""
+    emulated: frozenset[DType] = frozenset()
+    """Those of `dtypes` that the device lacks, and kernels make of 32-bit words."""
     strict_floats: frozenset[DType] = frozenset()
     """The float types for which the driver can be told to preserve NaN, infinities and -0."""
     rounds_halves: bool = False

@@ -8,6 +8,7 @@ from typing import Any
 from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.ir.builder import Builder
+from pumice.ir.emulation import emulate
 from pumice.ir.kernel import Instruction, Kernel
 from pumice.ir.verifier import verify
 
@@ -63,6 +64,8 @@ def trace(
             active.reset(token)
     kernel = state.builder.finish()
     verify(kernel, device)
+    if not device.emulated.isdisjoint(kernel.dtypes):
+        verify(kernel := emulate(kernel, device.emulated), device)
     return Traced(kernel, tuple(state.buffers), tuple(state.scalars))
 
 

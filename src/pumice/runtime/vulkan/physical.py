@@ -61,13 +61,11 @@ _PROPERTIES = {
     "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
     "VkPhysicalDeviceShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
 }
-_DTYPES = {
-    (dtypes.BOOL, dtypes.INT8, dtypes.UINT8): {"shaderInt8", "storageBuffer8BitAccess"},
-    (dtypes.INT16, dtypes.UINT16, dtypes.BFLOAT16): {"shaderInt16", "storageBuffer16BitAccess"},
-    (dtypes.INT32, dtypes.UINT32, dtypes.FLOAT32): set(),
+_HALVES = {"shaderFloat16", "shaderInt16", "storageBuffer16BitAccess"}
+_EMULATED_WITHOUT = {
+    (dtypes.INT8, dtypes.UINT8): {"shaderInt8", "storageBuffer8BitAccess"},
+    (dtypes.INT16, dtypes.UINT16, dtypes.FLOAT16): _HALVES,
     (dtypes.INT64, dtypes.UINT64): {"shaderInt64"},
-    (dtypes.FLOAT16,): {"shaderFloat16", "storageBuffer16BitAccess"},
-    (dtypes.FLOAT64,): {"shaderFloat64"},
 }
 
 
@@ -149,7 +147,10 @@ class PhysicalDevice:
 
     def _summarise(self, kind: Kind) -> Features:
         limits, properties = self.core.limits, self.properties
-        offered = [group for group, needs in _DTYPES.items() if self.enabled.issuperset(needs)]
+        lacking = [group for group, needs in _EMULATED_WITHOUT.items() if not needs <= self.enabled]
+        has_doubles = {"shaderFloat64", "shaderInt64"} <= self.enabled  # its maths works on bits
+        # Vulkan does not promise that an index reaches further into an array.
+        reach = 2**32 if "shaderInt64" in self.enabled else 2**31 - 256
         strict = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
         preserve = "shaderSignedZeroInfNanPreserveFloat"
         subgroup = self._subgroup_size()
@@ -163,14 +164,14 @@ class PhysicalDevice:
         if subgroup and self.can_pin_subgroups:
             threads.append(subgroup * properties["maxComputeWorkgroupSubgroups"])
         return Features(
-            dtypes=frozenset(dtype for group in offered for dtype in group),
+            dtypes=frozenset(x for x in dtypes.ALL if has_doubles or x != dtypes.FLOAT64),
+            emulated=frozenset(dtype for group in lacking for dtype in group),
             max_threads=min(threads),
             max_groups=limits.maxComputeWorkGroupCount[0],
             shared_bytes=limits.maxComputeSharedMemorySize,
             argument_bytes=min(256, limits.maxPushConstantsSize),
             max_bindings=24,  # addresses have no limit, but each takes registers
-            # Vulkan does not promise that an index reaches further into an array.
-            max_allocation=min(properties["maxMemoryAllocationSize"], 2**32),
+            max_allocation=min(properties["maxMemoryAllocationSize"], reach),
             multiprocessors=cores or {"discrete": 32, "software": 2}.get(kind, 8),
             unified_memory=kind in ("integrated", "software"),
             strict_floats=frozenset(d for d in strict if properties[f"{preserve}{8 * d.itemsize}"]),
@@ -210,7 +211,7 @@ class PhysicalDevice:
         return max(least, min(32, most)) if self.can_pin_subgroups or least == most else 0
 
     def _subgroup_matrices(self, threads: int, operand: int) -> list[MatrixShape]:
-        needs = {"cooperativeMatrix", "vulkanMemoryModel", *_DTYPES[dtypes.FLOAT16,]}
+        needs = {"cooperativeMatrix", "vulkanMemoryModel", *_HALVES}
         is_poor = _POOR_MATRICES.get(self.properties["driverID"])
         if not threads or not needs <= self.enabled or (is_poor and is_poor(self.properties)):
             return []

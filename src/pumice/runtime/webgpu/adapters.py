@@ -99,16 +99,16 @@ def _take_survey() -> Survey:
 def _features(adapter: Any, kind: Kind) -> Features:
     """The emitter packs what has under 32 bits into words, so every adapter has those."""
     limits, offered = adapter.limits, adapter.features
-    held = {dtype for dtype in dtypes.ALL if dtype.itemsize < 8}
-    if "shader-int64" in offered:
-        held |= {dtypes.INT64, dtypes.UINT64, *[dtypes.FLOAT64] * ("shader-f64" in offered)}
+    has_doubles = {"shader-f64", "shader-int64"} <= offered
+    emulated = () if "shader-int64" in offered else (dtypes.INT64, dtypes.UINT64)
     sizes = limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 256
     threads = (
         limits["max-compute-invocations-per-workgroup"],
         limits["max-compute-workgroup-size-x"],
     )
     return Features(
-        dtypes=frozenset(held),
+        dtypes=frozenset(x for x in dtypes.ALL if has_doubles or x != dtypes.FLOAT64),
+        emulated=frozenset(emulated),
         max_threads=min(threads),
         max_groups=limits["max-compute-workgroups-per-dimension"],
         shared_bytes=limits["max-compute-workgroup-storage-size"],
