@@ -17,6 +17,7 @@ NAMES = (
     "speech",
     "arrays",
     "training",
+    "endurance",
 )
 
 
