@@ -10,8 +10,8 @@ import onnx
 import pytest
 from PIL import Image
 
-from pumice import cli
 from pumice.compiler.profiling import measure_ceilings
+from pumice.runtime import cache
 from tests.support import devices
 from tests.support.running import assert_close, model, normal
 
@@ -19,24 +19,11 @@ A, B = normal(3, 4), normal(4)
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 
 
-@pytest.fixture
-def pumice(tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder with a model and its inputs, and returns what it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PUMICE_DEVICE", "cpu")
+@pytest.fixture(autouse=True)
+def model_and_inputs(pumice):
     text = "(float[n,4] a, float[4] b) => (float[n,4] y) { d = Sub(a, b)  y = Relu(d) }"
     Path("m.onnx").write_bytes(model(text))
     np.save("a.npy", A), np.save("b.npy", B), np.savez("both.npz", b=B, a=A)
-
-    def command(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["pumice", *line.split()])
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        printed = capsys.readouterr()
-        assert stopped.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return command
 
 
 def fitted(pumice, declared, picture, options="", name="p.png", **saving):
@@ -190,3 +177,17 @@ def test_the_probes_of_the_ceilings_are_valid_kernels():
     reach = measure_ceilings(devices.device("one-core"))
     assert reach.bandwidth > 0 and reach.arithmetic > 0
     assert (reach.matrices is None) == (devices.real().features.subgroup_matrix is None)
+
+
+def test_cache_shows_and_clears_only_its_own_files(pumice, monkeypatch):
+    monkeypatch.setenv("PUMICE_CACHE_DIR", ".")
+    assert "holds 0 B, of at most 1.0 GiB" in pumice("cache")
+    cache.write("kernels", b"a", bytes(5000)), cache.write("tuning", b"b", b"{}")
+    Path("kernels/mine.cu").write_text("mine")
+    theirs = set(Path().rglob("*")) - set(Path().rglob("*.pumice"))
+    assert ["kernels", "1", "8.0", "KiB"] in [line.split() for line in pumice("cache").splitlines()]
+    with mock.patch("os.unlink", side_effect=OSError(30, "Read-only file system")):
+        error = pumice("cache --clear", status=1)
+    assert "cannot remove 2 of 2 files" in error and "Read-only file system" in error
+    assert "Removed 12.0 KiB" in pumice("cache --clear")
+    assert set(Path().rglob("*")) == theirs

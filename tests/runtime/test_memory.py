@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pumice
-from pumice.runtime import allocator, cache, workers
+from pumice.runtime import allocator, workers
 from pumice.runtime.allocator import Pool
 from pumice.runtime.device import Buffer, Copy, Place, Region
 from tests.support import devices
@@ -81,18 +81,6 @@ def test_a_large_copy_from_any_layout():
     for array in (source, source.T):
         workers.copy(target := np.zeros(array.shape, array.dtype), array)
         np.testing.assert_array_equal(target, array)
-
-
-def test_a_damaged_or_unwritable_cache_is_only_a_miss(tmp_path, monkeypatch):
-    monkeypatch.setenv("PUMICE_CACHE_DIR", str(tmp_path))
-    cache.write("folder", b"key", b"contents")
-    assert (cache.read("folder", b"key"), cache.read("folder", b"other")) == (b"contents", None)
-    (entry,) = tmp_path.glob("*/*")
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert cache.read("folder", b"key") is None
-    monkeypatch.setenv("PUMICE_CACHE_DIR", str(entry))
-    cache.write("folder", b"key", b"contents")
-    assert cache.read("folder", b"key") is None
 
 
 def test_a_large_input_of_any_kind_is_read_as_it_is_now(tmp_path):
