@@ -12,6 +12,7 @@ import typer
 from pumice.cli import models
 from pumice.cli.inputs import Feeds, Files, read_inputs, split_name
 from pumice.cli.pictures import Fitting, Layout
+from pumice.cli.targets import check_target, replacing
 from pumice.cli.terminal import progress, say
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
@@ -56,7 +57,7 @@ def run(
     session = models.open_session(model, device, precision, optimize)
     parameters = session._model.inputs
     if output is not None:
-        _check_target(output, [Path(model), *(split_name(f, parameters)[1] for f in files or ())])
+        _check_output(output, [Path(model), *(split_name(f, parameters)[1] for f in files or ())])
     feeds = read_inputs(files or (), parameters, fitting)
     with progress(f"Compiling and running on {session.device.id}"):
         arrays = session.run(None, feeds)
@@ -104,25 +105,15 @@ def _summary(array: NDArray) -> str:
     return f"first: {first}; from {flat.min()!s} to {flat.max()!s}"
 
 
-def _check_target(target: Path, sources: list[Path]) -> None:
-    is_other = os.path.exists(target) and not os.path.isfile(target)
-    if target.suffix.lower() != ".npz" or is_other or not os.path.isdir(target.parent):
-        raise InputError(f"--output {str(target)!r} must be a .npz file in a folder that exists")
+def _check_output(target: Path, sources: list[Path]) -> None:
+    check_target("--output", target, ".npz")
     if os.path.exists(target) and any(os.path.exists(s) and s.samefile(target) for s in sources):
         raise InputError(f"--output {str(target)!r} would overwrite the model or an input")
 
 
 def _save(target: Path, outputs: Feeds) -> None:
-    """As `np.savez`, which cannot take every name; and an older file survives a failure."""
-    target = Path(os.path.realpath(target))
-    draft = target.with_name(f".{os.getpid()}.npz.tmp")
-    try:
-        with zipfile.ZipFile(draft, "w") as archive:
-            for name, array in outputs.items():
-                with archive.open(f"{printable(name)}.npy", "w", force_zip64=True) as member:
-                    np.save(member, _widened(array))
-        draft.replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {str(target)!r}: {error.strerror}") from None
-    finally:
-        draft.unlink(missing_ok=True)
+    """As `np.savez`, which cannot take every name."""
+    with replacing(target) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{printable(name)}.npy", "w", force_zip64=True) as member:
+                np.save(member, _widened(array))

@@ -1,0 +1,1 @@
+"""`pumice devices --check`: the kernels against NumPy, on the user's own GPU."""
