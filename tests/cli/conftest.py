@@ -8,7 +8,7 @@ from pumice import cli
 
 @pytest.fixture
 def pumice(tmp_path, monkeypatch, capsys):
-    """Runs the command in an empty folder, and returns what it printed, or else its error."""
+    """Runs the command in an empty folder, and returns what it printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PUMICE_DEVICE", "cpu")
 
@@ -18,6 +18,6 @@ def pumice(tmp_path, monkeypatch, capsys):
             cli.main()
         printed = capsys.readouterr()
         assert stopped.value.code == status, printed.out + printed.err
-        return (printed.err or printed.out) if status else printed.out
+        return printed.out + printed.err
 
     return command

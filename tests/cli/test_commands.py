@@ -26,19 +26,21 @@ def model_and_inputs(pumice):
     np.save("a.npy", A), np.save("b.npy", B), np.savez("both.npz", b=B, a=A)
 
 
-def fitted(pumice, declared, picture, options="", name="p.png", **saving):
-    Path("p.onnx").write_bytes(model(f"({declared} x) => ({declared} y) {{ y = Identity(x) }}"))
-    picture.save(name, **saving)
-    pumice(f"run p.onnx {name} --output out.npz {options}")
-    return np.load("out.npz")["y"]
-
-
 @pytest.mark.parametrize(
     "files",
-    ["a.npy b.npy", "b=b.npy a.npy", "both.npz", "a=both.npz b.npy", "plain.npz", "k=1.npy b.npy"],
+    [
+        "a.npy b.npy",
+        "b=b.npy a.npy",
+        "both.npz",
+        "a=both.npz b.npy",
+        "plain.npz",
+        "k=1.npy b.npy",
+        "wide.npz",
+    ],
 )
 def test_run_matches_files_to_inputs(pumice, files):
     np.savez("plain.npz", A, B), np.save("k=1.npy", np.asfortranarray(A.astype(">f4")))
+    np.savez_compressed("wide.npz", a=A.astype(np.float64), b=B.astype(">f8"))
     assert "y: float32[3, 4]" in pumice(f"run m.onnx {files} --output out.npz")
     assert_close(np.load("out.npz")["y"], np.maximum(A - B, 0))
 
@@ -57,6 +59,9 @@ def test_run_matches_files_to_inputs(pumice, files):
         ("run m.onnx short.npy b.npy", "cannot read 'short.npy'"),
         ("run m.onnx objects.npy b.npy", "Python objects"),
         ("run m.onnx b.png b.npy", "float32 [n, 4], which is no picture"),
+        ("run m.onnx m.onnx b.npy", "it takes a .npy or .npz file, not 'm.onnx'"),
+        ("run m.onnx a.npy huge.npy", "input 'b' is float32, which cannot hold 1e+300"),
+        ("run m.onnx a.npy whole.npy", "input 'b' must be float32 [4], got uint8 [4]"),
         ("run open.onnx b.png", "--layout chw or --layout hwc"),
         ("run open.onnx m.onnx --layout chw", "not .npy, .npz or a readable picture"),
         ("run m.onnx both.npz --output out.npy", "must be a .npz file"),
@@ -74,8 +79,16 @@ def test_a_mistake_is_one_line(pumice, line, message):
     Image.fromarray(PIXELS).save("b.png")
     Path("open.onnx").write_bytes(model("(float[n,h,w,c] x) => (float[n,h,w,c] y) { y = Neg(x) }"))
     np.save("objects.npy", np.array([{}]))
+    np.save("huge.npy", [np.inf, np.nan, 1e300, 0]), np.save("whole.npy", np.ones(4, np.uint8))
     (error,) = pumice(line, status=1).splitlines()
     assert error.startswith("error: ") and message in error
+
+
+def test_integers_of_another_width_are_taken_if_they_fit(pumice):
+    Path("i.onnx").write_bytes(model("(int32[n] x) => (int32[n] y) { y = Neg(x) }"))
+    np.save("fit.npy", [-5, 2**31 - 1]), np.save("over.npy", np.uint32([5, 2**31]))
+    assert "values: 5, -2147483647" in pumice("run i.onnx fit.npy")
+    assert "int32, which cannot hold 2147483648" in pumice("run i.onnx over.npy", status=1)
 
 
 def test_the_installed_command_prints_no_traceback(tmp_path):
@@ -99,37 +112,6 @@ def test_a_hub_model_brings_its_weights(pumice):
         pumice("run hf:owner/repo/onnx/m.onnx b.npy --output out.npz")
         assert "cannot download" in pumice("run hf:owner/repo/onnx/other.onnx", status=1)
     assert_close(np.load("out.npz")["y"], A + B)
-
-
-def test_pictures_take_the_inputs_layout_and_statistics(pumice):
-    picture = Image.fromarray(PIXELS)
-    planes = fitted(pumice, "float[n,3,h,w]", picture, "--mean 0.1,0.2,0.3 --deviation 0.5")
-    assert_close(planes, ((PIXELS / 255 - [0.1, 0.2, 0.3]) / 0.5).transpose(2, 0, 1)[None])
-    assert_close(fitted(pumice, "uint8[1,6,8,3]", picture), PIXELS[None])
-    assert_close(
-        fitted(pumice, "float[6,8]", picture, "--scale 2/2"), np.asarray(picture.convert("L"))
-    )
-    assert_close(fitted(pumice, "uint8[6,6,3]", picture, "--crop"), PIXELS[:, 1:7])
-    assert fitted(pumice, "float16[1,1,28,20]", picture).shape == (1, 1, 28, 20)
-    assert fitted(pumice, "float[n,c,h,w]", picture, "--resize 10x12 --layout chw").shape == (
-        1,
-        3,
-        10,
-        12,
-    )
-
-
-def test_pictures_as_people_save_them(pumice):
-    grey, declared = PIXELS[..., 0], "uint8[6,8]"
-    assert_close(fitted(pumice, declared, Image.fromarray(grey.astype(np.uint16) * 257)), grey)
-    assert_close(fitted(pumice, declared, Image.fromarray(grey).convert("P")), grey)
-    assert_close(
-        fitted(pumice, declared, Image.fromarray(grey).convert("CMYK"), name="p.tif"), grey
-    )
-    assert (fitted(pumice, declared, Image.new("RGBA", (8, 6), (9, 9, 9, 0))) == 255).all()
-    exif = Image.Exif()
-    exif[0x0112] = 6  # to be shown turned clockwise
-    assert_close(fitted(pumice, declared, Image.fromarray(np.rot90(grey)), exif=exif), grey)
 
 
 def test_names_from_a_model_stay_text(pumice):

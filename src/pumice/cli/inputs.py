@@ -11,7 +11,7 @@ import typer
 from pumice.cli.pictures import Fitting, read_picture
 from pumice.compiler import Parameter
 from pumice.core import dtypes
-from pumice.core.dtypes import BFLOAT16, FLOAT32, NDArray
+from pumice.core.dtypes import NDArray
 from pumice.core.errors import InputError, MissingFileError
 
 Feeds = dict[str, NDArray]
@@ -58,8 +58,8 @@ def read_inputs(
             raise InputError(f"input {name!r} is given twice")
         if isinstance(data, Path):
             data = read_picture(data, by_name[name], fitting)
-        elif name in by_name and (by_name[name].dtype, data.dtype) == (BFLOAT16, FLOAT32):
-            data = data.astype(BFLOAT16)  # NumPy's files have no bfloat16
+        elif name in by_name:
+            data = _converted(data, by_name[name])
         feeds[name] = data
 
     for name, path in (split_name(argument, parameters) for argument in arguments):
@@ -85,6 +85,20 @@ def read_inputs(
     for key, item in zip(free, unnamed, strict=False):
         give(key, item)
     return feeds
+
+
+def _converted(array: NDArray, parameter: Parameter) -> NDArray:
+    """To another width. Integers stay so: as pixels for a float input, they may need a scale."""
+    dtype, kind = parameter.dtype, array.dtype.kind
+    is_float = kind == "f" and dtypes.is_float(dtype)
+    if array.dtype == dtype or not (is_float or (kind in "iu" and dtype.kind in "iu")):
+        return array
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype)
+    lost = np.isfinite(array) & ~np.isfinite(converted) if is_float else array != converted
+    if lost.any():
+        raise InputError(f"input {parameter.name!r} is {dtype}, which cannot hold {array[lost][0]}")
+    return converted
 
 
 def _is_nameless(key: str, inputs: dict[str, Parameter]) -> bool:

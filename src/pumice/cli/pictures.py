@@ -37,7 +37,7 @@ class Fitting:
 
 
 def read_picture(path: Path, parameter: Parameter, fitting: Fitting) -> NDArray:
-    axes, declared = _axes(parameter, fitting.layout)
+    axes, declared = _axes(path, parameter, fitting.layout)
     fixed = {axis: size for axis, size in zip(axes, declared, strict=True) if isinstance(size, int)}
     channels = fixed.get("c", 3 if "c" in axes else 1)
     if channels not in _MODES or fixed.get("n", 1) != 1:
@@ -62,13 +62,18 @@ def read_picture(path: Path, parameter: Parameter, fitting: Fitting) -> NDArray:
     return np.asarray(arranged.reshape(arranged.shape[-len(axes) :]), parameter.dtype)
 
 
-def _axes(parameter: Parameter, layout: Layout | None) -> tuple[str, tuple[int | str | None, ...]]:
+def _axes(
+    path: Path, parameter: Parameter, layout: Layout | None
+) -> tuple[str, tuple[int | str | None, ...]]:
     """A letter for each axis of the input, and the sizes that the model declares for them."""
     shape = (None,) * 4 if parameter.shape is None else parameter.shape
     if len(shape) == 2 and all(isinstance(size, int) and size > 1 for size in shape):
         return "hw", shape
     if len(shape) not in (3, 4) or 0 in shape:
-        raise InputError(f"input {parameter.name!r} is {parameter}, which is no picture")
+        raise InputError(
+            f"input {parameter.name!r} is {parameter}, which is no picture: "
+            f"it takes a .npy or .npz file, not {str(path)!r}"
+        )
     if layout is None:
         first, last = shape[-3] in _MODES, shape[-1] in _MODES
         if first == last:
@@ -80,33 +85,18 @@ def _axes(parameter: Parameter, layout: Layout | None) -> tuple[str, tuple[int |
     return f"n{layout}"[-len(shape) :], shape
 
 
-def _open(path: Path, mode: str) -> "Image":
-    try:
-        from PIL import Image, ImageOps
-    except ImportError:
-        raise UnsupportedError(
-            f"reading {str(path)!r} as a picture needs `pip install pillow`"
-        ) from None
-    try:
-        with Image.open(path) as stored:
-            picture = ImageOps.exif_transpose(stored)
-        if picture.mode.startswith("I;16") or (picture.mode, stored.format) == ("I", "PPM"):
-            # `convert` would clip these to 255.
-            picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
-        elif picture.mode in ("I", "F"):
-            raise ValueError("its 32-bit pixels have no known range")
-        if mode != "RGBA" and picture.has_transparency_data:
-            white = Image.new("RGBA", picture.size, "white")
-            picture = Image.alpha_composite(white, picture.convert("RGBA"))
-        return picture.convert(mode)
-    except Exception as error:  # each decoder has errors of its own
-        raise InputError(
-            f"{str(path)!r} is not .npy, .npz or a readable picture: {error}"
-        ) from None
-
-
 def _resized(picture: "Image", size: tuple[int, int], crop: bool) -> NDArray:
     from PIL import Image, ImageOps
 
     method = Image.Resampling.BILINEAR
     return np.asarray(ImageOps.fit(picture, size, method) if crop else picture.resize(size, method))
+
+
+def _open(path: Path, mode: str) -> "Image":
+    try:
+        from pumice.cli.decoding import decoded
+    except ImportError:
+        raise UnsupportedError(
+            f"reading {str(path)!r} as a picture needs `pip install pillow`"
+        ) from None
+    return decoded(path, mode)
