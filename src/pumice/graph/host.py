@@ -10,7 +10,8 @@ from typing import NoReturn, Protocol
 
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import INT32, INT64, NDArray
-from pumice.core.sizes import Size
+from pumice.core.errors import ShapeError
+from pumice.core.sizes import Size, describe
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
 from pumice.graph.functions import FUNCTIONS
@@ -88,14 +89,30 @@ def host_array(value: Value) -> NDArray:
     return tracer.get().read(value) if value.footprint is None else evaluate([value], {})[0]
 
 
+def _require_at_most(value: Value, most: int) -> None:
+    if sizes.product(map(sizes.current, value.shape)) > most:
+        wanted = "one number" if most == 1 else f"at most {most:,} numbers"
+        raise ShapeError(f"it takes {wanted}, not a tensor of shape {describe(value.shape)}")
+
+
 def host_number(value: Value) -> float:
+    _require_at_most(value, 1)
     (element,) = host_array(value).reshape(-1).tolist()
     return element if isinstance(element, float) else int(element)
 
 
-def host_sizes(value: Value) -> list[Size]:
+def host_floats(value: Value) -> list[float]:
+    """About one for each axis of a tensor."""
+    _require_at_most(value, MOST_SIZES)
+    return list(host_array(value).reshape(-1).tolist())
+
+
+def host_sizes(value: Value, most: int = MOST_SIZES) -> list[Size]:
     """The elements of `value`, as sizes that may differ from call to call."""
-    if at_hand(value) is None and value.footprint is None and dtypes.is_integer(value.dtype):
+    if not dtypes.is_integer(value.dtype):
+        raise ShapeError(f"sizes, positions and axes must be integers, got {value.dtype}")
+    _require_at_most(value, most)
+    if at_hand(value) is None and value.footprint is None:
         value = _as_sizes(value)
         if at_hand(value) is None:
             return tracer.get().read_sizes([value])[0]

@@ -25,9 +25,16 @@ MOST_SIZES = 64
 _MOST_SCALE = 2**20
 _MOST_AXES = 32
 _MOST_ELEMENTS = 2**48
+_MOST_PASSING = 2**22  # the elements of a tensor on the way to a constant that is folded,
+_MOST_GROWTH = 16  # unless it is at most this many times what it comes from
 
 _origin: ContextVar[str] = ContextVar("origin", default="")
 _known: weakref.WeakValueDictionary[Hashable, Value] = weakref.WeakValueDictionary()
+
+
+def check_rank(rank: int) -> None:
+    if rank > _MOST_AXES:
+        raise UnsupportedError(f"a tensor may have {_MOST_AXES} axes, not {rank}")
 
 
 def _operator(function: str, *, swap: bool = False) -> Callable[[Value, Operand], Value]:
@@ -40,18 +47,32 @@ def _operator(function: str, *, swap: bool = False) -> Callable[[Value, Operand]
 class Value:
     """A tensor that `primitive` computes from `inputs`. `==` is identity."""
 
-    __slots__ = ("__weakref__", "dtype", "footprint", "inputs", "origin", "primitive", "shape")
+    __slots__ = (
+        "__weakref__",
+        "dtype",
+        "footprint",
+        "inputs",
+        "origin",
+        "peak",
+        "primitive",
+        "shape",
+    )
 
     def __init__(self, primitive: p.Primitive, inputs: tuple[Value, ...]) -> None:
         self.primitive, self.inputs = primitive, inputs
         self.shape, self.dtype = primitive.infer(inputs)
-        if len(self.shape) > _MOST_AXES:
-            raise UnsupportedError(f"a tensor may have {_MOST_AXES} axes, not {len(self.shape)}")
+        check_rank(len(self.shape))
         if math.prod(max(1, sizes.current(size)) for size in self.shape) > _MOST_ELEMENTS:
             raise UnsupportedError(f"a tensor of shape {describe(self.shape)} is too large")
         self.origin = _origin.get()
         self.footprint = self._footprint()
         """For a constant, how many stored elements it comes from. Otherwise None."""
+        self.peak: int = 0
+        """For a constant, the elements of the largest tensor that it takes to compute."""
+        if self.footprint is not None:
+            self.peak = max([math.prod(map(int, self.shape)), *(x.peak for x in inputs)])
+            if self.folds and self.peak > max(_MOST_PASSING, _MOST_GROWTH * self.footprint):
+                self.footprint = None  # a device can do without storing that, and the host cannot
 
     def _footprint(self) -> int | None:
         count = sizes.fixed_count(self.shape)
@@ -189,7 +210,7 @@ def _fold(value: Value) -> Value | None:
     count, primitive = sizes.fixed_count(value.shape), value.primitive
     if count is None or count > SMALL or not primitive.foldable:
         return None
-    if isinstance(primitive, p.Broadcast | p.Sizes):
+    if isinstance(primitive, p.Broadcast | p.Sizes) or (value.peak and value.footprint is None):
         return None
     arrays = [array for operand in value.inputs if (array := at_hand(operand)) is not None]
     if len(arrays) < len(value.inputs) or sizes.fixed_count(primitive.offsets) is None:

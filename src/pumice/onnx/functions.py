@@ -1,22 +1,20 @@
 """Expands functions: those that a model defines, and the bodies that define some operators."""
 
-import graphlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
 from onnx import helper
 
-from pumice.core.errors import ModelError, UnsupportedError
+from pumice.core.errors import ModelError
 from pumice.graph.value import Value
+from pumice.onnx.names import text
 from pumice.onnx.registry import DEFAULT_DOMAINS
 
-_Key = tuple[str, str, str]
+Key = tuple[str, str, str]
 
-MOST_NODES = 1_000_000
-"""After expansion. Functions that call each other twice double a model at each level."""
-MOST_NESTED = 100
+_LONGEST_PREFIX = 200  # each level of calls adds to the names of all nodes beneath it
 
 BY_BODY = frozenset(
     {
@@ -57,18 +55,20 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(inner.node)
 
 
-def inline(graph: onnx.GraphProto, functions: Sequence[onnx.FunctionProto]) -> None:
+def by_key(functions: Iterable[onnx.FunctionProto]) -> dict[Key, onnx.FunctionProto]:
+    return {(f.domain, f.name, f.overload): f for f in functions}
+
+
+def inline(graph: onnx.GraphProto, functions: Mapping[Key, onnx.FunctionProto]) -> None:
     """Replace each call of one of `functions` by its nodes.
 
     onnx's own inliner drops the defaults of attributes.
     """
     if functions:
-        table = {(f.domain, f.name, f.overload): f for f in functions}
-        _check_expansion(graph, table)
-        _Inliner(table).expand(graph)
+        _Inliner(functions).expand(graph)
 
 
-def _callee(node: onnx.NodeProto) -> _Key:
+def callee(node: onnx.NodeProto) -> Key:
     return node.domain, node.op_type, node.overload
 
 
@@ -79,14 +79,14 @@ def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 class _Inliner:
-    def __init__(self, table: dict[_Key, onnx.FunctionProto]) -> None:
+    def __init__(self, table: Mapping[Key, onnx.FunctionProto]) -> None:
         self._table, self._serial = table, itertools.count()
 
     def expand(self, graph: onnx.GraphProto) -> None:
         pending, done = list(reversed(graph.node)), []
         while pending:
             node = pending.pop()
-            if _callee(node) in self._table:
+            if callee(node) in self._table:
                 pending += reversed(self._instance(node).node)
                 continue
             for inner in _subgraphs(node):
@@ -98,15 +98,15 @@ class _Inliner:
 
     def _instance(self, call: onnx.NodeProto) -> onnx.GraphProto:
         """The function's nodes, with the call's operands and attributes, and names of their own."""
-        function = self._table[_callee(call)]
+        function = self._table[callee(call)]
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
             raise ModelError(f"a call of {function.name!r} has too many inputs or outputs")
-        prefix = f"{call.name or function.name}#{next(self._serial)}/"
+        prefix = f"{call.name or function.name}#{next(self._serial)}/"[-_LONGEST_PREFIX:]
         names = {"": "", **dict(itertools.zip_longest(function.input, call.input, fillvalue=""))}
         given = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
 
         def rename(name: str) -> str:
-            return names.get(name, f"{prefix}{name}")
+            return text(names.get(name, f"{prefix}{name}"))
 
         body = onnx.GraphProto(node=function.node)
         for node in list(all_nodes(body.node)):
@@ -123,29 +123,15 @@ class _Inliner:
                 if (value := given.get(attribute.ref_attr_name)) is None:
                     node.attribute.remove(attribute)
                 else:
-                    name = attribute.name
+                    name = text(attribute.name)
                     attribute.CopyFrom(value)
                     attribute.name = name
         for inner_name, outer_name in zip(function.output, call.output, strict=False):
             if outer_name:
-                body.node.append(helper.make_node("Identity", [rename(inner_name)], [outer_name]))
+                body.node.append(
+                    helper.make_node("Identity", [rename(inner_name)], [text(outer_name)])
+                )
         return body
-
-
-def _check_expansion(graph: onnx.GraphProto, table: dict[_Key, onnx.FunctionProto]) -> None:
-    bodies = {key: [*map(_callee, all_nodes(function.node))] for key, function in table.items()}
-    counts: dict[_Key, int] = {}
-    depths: dict[_Key, int] = {}
-    try:
-        for key in graphlib.TopologicalSorter(bodies).static_order():
-            counts[key] = 1 + sum(counts[callee] for callee in bodies.get(key, ()))
-            depths[key] = 1 + max((depths[callee] for callee in bodies.get(key, ())), default=0)
-    except graphlib.CycleError as error:
-        raise ModelError(f"function {error.args[1][0][1]!r} calls itself") from None
-    if max(depths.values()) > MOST_NESTED:
-        raise UnsupportedError(f"its functions nest more than {MOST_NESTED} deep")
-    if sum(counts.get(key, 1) for key in map(_callee, all_nodes(graph.node))) > MOST_NODES:
-        raise UnsupportedError(f"its functions expand to more than {MOST_NODES:,} nodes")
 
 
 def body(
@@ -158,9 +144,12 @@ def body(
     node.attribute.extend(default for default in defaults if default.name)
     if schema.has_context_dependent_function:
         types = [onnx.TypeProto() if x is None else _type_of(x) for x in operands]
-        data = schema.get_context_dependent_function(
-            node.SerializeToString(), [type_.SerializeToString() for type_ in types]
-        )
+        try:
+            data = schema.get_context_dependent_function(
+                node.SerializeToString(), [type_.SerializeToString() for type_ in types]
+            )
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise ModelError(f"ONNX's definition refuses it: {error}") from None
         function = onnx.FunctionProto.FromString(data)
     else:
         function = schema.function_body
@@ -173,7 +162,7 @@ def body(
         [onnx.ValueInfoProto(name=n) for n in names if n] for names in (node.input, node.output)
     )
     graph = helper.make_graph([node], node.op_type, inputs, outputs)
-    inline(graph, [function])
+    inline(graph, by_key([function]))
     return graph, opsets(function.opset_import)
 
 

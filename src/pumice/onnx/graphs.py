@@ -17,6 +17,8 @@ from pumice.core.errors import ModelError, UnsupportedError
 from pumice.core.text import printable
 from pumice.graph.value import Value, constant
 from pumice.onnx import functions, operators, registry  # noqa: F401 (importing registers them)
+from pumice.onnx.attributes import misfit
+from pumice.onnx.names import text
 from pumice.onnx.tensors import WeightFiles, read_sparse, read_tensor
 
 
@@ -89,6 +91,7 @@ class Reader:
     def _require_operators(self, nodes: Iterator[onnx.NodeProto]) -> None:
         missing: dict[str, str] = {}
         for node in nodes:
+            name = registry.qualified(text(node.domain), text(node.op_type))
             is_default = node.domain in registry.DEFAULT_DOMAINS
             if is_default and not self.opset:
                 raise ModelError("it does not say which opset it uses")
@@ -103,7 +106,6 @@ class Reader:
                 )
             has_body = is_default and functions.has_body(node.op_type, self.opset)
             if not has_body and self._handler(node) is None:
-                name = registry.qualified(node.domain, node.op_type)
                 missing.setdefault(printable(name), _label(node))
         if missing:
             count = "1 operator" if len(missing) == 1 else f"{len(missing)} operators"
@@ -150,7 +152,9 @@ class Reader:
             # A copy, since a part of a message keeps all of it in memory.
             body = partial(self._body, node.SerializeToString())
             return Node(node.op_type, label, body, inputs, outputs, {})
-        attributes = {a.name: self._attribute(a, label, scopes) for a in node.attribute}
+        attributes = {text(a.name): self._attribute(a, label, scopes) for a in node.attribute}
+        if problem := misfit(node.attribute, handler.signature):
+            raise ModelError(f"{label}: {problem}")
         if registry.OUTPUT_COUNT in handler.signature.parameters:
             attributes[registry.OUTPUT_COUNT] = len(outputs)
         if registry.STREAM in handler.signature.parameters:
@@ -178,7 +182,7 @@ class Reader:
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
             case AttributeProto.STRINGS:
-                return tuple(text.decode(errors="replace") for text in attribute.strings)
+                return tuple(item.decode(errors="replace") for item in attribute.strings)
             case AttributeProto.TENSOR:
                 return self._constant(attribute.t)
             case AttributeProto.SPARSE_TENSOR:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,10 +11,17 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from pumice.core.errors import InputError, MissingFileError, ModelError, UnsupportedError
+from pumice.core.errors import (
+    InputError,
+    MissingFileError,
+    ModelError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
 from pumice.core.text import printable
-from pumice.onnx import functions
+from pumice.onnx import functions, limits
 from pumice.onnx.graphs import Graph, Reader
+from pumice.onnx.names import prose
 from pumice.onnx.ports import Port, read_port
 from pumice.onnx.tensors import WeightFiles
 
@@ -58,31 +65,45 @@ def load(source: str | os.PathLike[str] | bytes) -> Model:
         name, folder, data = printable(str(path)), path.parent, _read(path)
     else:
         raise InputError(f"a model is a path or bytes, got {type(source).__name__}")
-    proto = _parse(name, data)
-    del data
     try:
-        functions.inline(proto.graph, proto.functions)
-        files = WeightFiles(folder)
-        graph = Reader(functions.opsets(proto.opset_import), files).read(proto.graph)
-        inputs = [info for info in proto.graph.input if info.name not in graph.initializers]
-        # Before version 4 of the format, every initialiser had to be listed as an input.
-        defaults = [info for info in proto.graph.input if info.name in graph.initializers]
-        declared = inputs, defaults if proto.ir_version >= 4 else [], _outputs(proto)
-        required, overridable, outputs = (tuple(map(read_port, infos)) for infos in declared)
-        return Model(required, overridable, outputs, graph, _metadata(proto), files)
+        proto = _parse(name, data)
+        del data
+        with _naming(name):
+            return _model(proto, WeightFiles(folder))
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{name} does not fit in memory: {error}") from None
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"{name}: {error}") from None
 
 
+def _model(proto: onnx.ModelProto, files: WeightFiles) -> Model:
+    own = functions.by_key(proto.functions)
+    limits.check_graph(proto.graph, own)
+    functions.inline(proto.graph, own)
+    graph = Reader(functions.opsets(proto.opset_import), files).read(proto.graph)
+    inputs = [info for info in proto.graph.input if info.name not in graph.initializers]
+    # Before version 4 of the format, every initialiser had to be listed as an input.
+    defaults = [info for info in proto.graph.input if info.name in graph.initializers]
+    declared = inputs, defaults if proto.ir_version >= 4 else [], _outputs(proto)
+    required, overridable, outputs = (tuple(map(read_port, infos)) for infos in declared)
+    return Model(required, overridable, outputs, graph, _metadata(proto), files)
+
+
 def _metadata(proto: onnx.ModelProto) -> Metadata:
     return Metadata(
-        proto.producer_name,
-        proto.graph.name,
-        proto.domain,
-        proto.doc_string,
-        proto.graph.doc_string,
+        prose(proto.producer_name),
+        prose(proto.graph.name),
+        prose(proto.domain),
+        prose(proto.doc_string),
+        prose(proto.graph.doc_string),
         proto.model_version,
-        {entry.key: entry.value for entry in proto.metadata_props},
+        {prose(entry.key): prose(entry.value) for entry in proto.metadata_props},
     )
 
 
@@ -105,9 +126,13 @@ def _parse(name: str, data: memoryview) -> onnx.ModelProto:
         raise ModelError(f"{name} is a Git LFS pointer, not the model itself: run `git lfs pull`")
     if not data:
         raise ModelError(f"{name} is empty")
+    with _naming(name):
+        limits.check_file(data)
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
-    except (DecodeError, UnicodeDecodeError):
+    except (DecodeError, UnicodeDecodeError) as error:
+        if "MaxDepth" in str(error):
+            raise UnsupportedError(f"{name}: {limits.NESTED_TOO_DEEP}") from None
         proto = onnx.ModelProto()
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{name} is not an ONNX model, or is truncated or damaged")

@@ -11,6 +11,7 @@ import onnx
 from pumice.compiler import Parameter
 from pumice.core import dtypes
 from pumice.core.errors import InputError, ModelError, UnsupportedError
+from pumice.onnx.names import prose, text
 from pumice.onnx.tensors import dtype_of, type_name
 from pumice.runtime.arrays import Data, DeviceArray, Lazy
 
@@ -113,8 +114,6 @@ def gathered(counts: Sequence[Count], tensors: Iterator[T]) -> list[T | list[T] 
 
 
 def read_port(info: onnx.ValueInfoProto) -> Port:
-    if not isinstance(info.name, str):  # protobuf gives bytes for what is not UTF-8
-        raise ModelError(f"the name {info.name!r} is damaged")
     type_ = info.type
     if is_optional := type_.HasField("optional_type"):
         type_ = type_.optional_type.elem_type
@@ -129,7 +128,7 @@ def read_port(info: onnx.ValueInfoProto) -> Port:
     def size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return int(dim.dim_value)
-        return None if dim.dim_param in ("", "?") else str(dim.dim_param)
+        return None if dim.dim_param in ("", "?") else prose(dim.dim_param)
 
     shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Port(info.name, dtype_of(tensor.elem_type), shape, is_sequence, is_optional)
+    return Port(text(info.name), dtype_of(tensor.elem_type), shape, is_sequence, is_optional)

@@ -13,6 +13,8 @@ from onnx.external_data_helper import uses_external_data
 from pumice.core import dtypes
 from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import Error, MissingFileError, ModelError, UnsupportedError
+from pumice.graph.value import check_rank
+from pumice.onnx.names import text
 
 _DTYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in (*dtypes.ALL, *dtypes.NARROW)
@@ -85,13 +87,14 @@ class WeightFiles:
 
 def read_tensor(tensor: onnx.TensorProto, files: WeightFiles) -> NDArray:
     dtype = dtype_of(tensor.data_type)
+    check_rank(len(tensor.dims))
     problem = f"the data of tensor {tensor.name!r} is not a {dtype}{list(tensor.dims)}"
     if min(tensor.dims, default=0) < 0:
         raise ModelError(f"{problem}: a size is negative")
     try:
         if not uses_external_data(tensor):
             return numpy_helper.to_array(tensor)
-        entries, bits = {e.key: e.value for e in tensor.external_data}, dtypes.bits(dtype)
+        entries, bits = {e.key: text(e.value) for e in tensor.external_data}, dtypes.bits(dtype)
         data = files.read(entries, -(-math.prod(tensor.dims) * bits // 8))
         if bits >= 8:
             return data.view(dtype).reshape(tensor.dims)
@@ -107,6 +110,7 @@ def read_tensor(tensor: onnx.TensorProto, files: WeightFiles) -> NDArray:
 
 def read_sparse(tensor: onnx.SparseTensorProto, files: WeightFiles) -> NDArray:
     values, indices = read_tensor(tensor.values, files), read_tensor(tensor.indices, files)
+    check_rank(len(tensor.dims))
     if math.prod(tensor.dims) > _MOST_SPARSE:
         raise UnsupportedError(f"a sparse tensor may have {_MOST_SPARSE:,} elements")
     try:

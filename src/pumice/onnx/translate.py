@@ -11,10 +11,10 @@ import numpy as np
 from pumice import ops
 from pumice.compiler import Parameter
 from pumice.core.dtypes import INT64, UINT32, NDArray
-from pumice.core.errors import Error, ModelError, UnsupportedError
+from pumice.core.errors import Error, ModelError, OutOfMemoryError, UnsupportedError
 from pumice.graph.host import keeping
 from pumice.graph.value import Value, originating
-from pumice.onnx import registry
+from pumice.onnx import limits, registry
 from pumice.onnx.containers import Nothing, Object, Tensors, tensors_in
 from pumice.onnx.graphs import Graph, Node
 from pumice.onnx.loader import Model
@@ -127,12 +127,16 @@ def _call(
     try:
         with originating(origin):
             results = node.handler(*operands, **attributes)
-        if isinstance(results, Graph):
+        if isinstance(results, Value):
+            limits.check_constant(results)
+        elif isinstance(results, Graph):
             given = dict(zip(results.inputs, filter(None, operands), strict=True))
             inner = iter(run(results, results.outputs, given, stream, within=origin))
             return [next(inner) if name else None for name in node.outputs]
     except Error as error:
         raise type(error)(f"{node.label}: {error}") from None
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{node.label}: {error}") from None
     except _MALFORMED as error:  # handlers trust the specification, and a file need not follow it
         raise ModelError(f"{node.label} has invalid inputs or attributes: {error}") from error
     return [results] if isinstance(results, Object) else list(results)

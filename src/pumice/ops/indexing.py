@@ -19,17 +19,24 @@ from pumice.graph.value import (
     reshape,
 )
 from pumice.ops.arithmetic import convert, fmod, remainder
-from pumice.ops.shaping import normalize_axis, slice_axis, squeeze
+from pumice.ops.shaping import normalize_axis, part_count, slice_axis, squeeze
 
 
 def arange(length: Size, dtype: DType = INT32) -> Value:
     return apply(p.Iota(length, dtype))
 
 
-def gather(x: Value, indices: Sequence[Value], axis: int = 0) -> Value:
-    """NumPy's `x[:, ..., i, j]`, where `i` indexes `axis`."""
+def _check_indices(x: Value, indices: Sequence[Value], axis: int) -> None:
     if axis + len(indices) > x.ndim:
         raise ShapeError(f"too many indices for a tensor of shape {describe(x.shape)}")
+    for index in indices:
+        if not dtypes.is_integer(index.dtype):
+            raise ShapeError(f"indices must be integers, got {index.dtype}")
+
+
+def gather(x: Value, indices: Sequence[Value], axis: int = 0) -> Value:
+    """NumPy's `x[:, ..., i, j]`, where `i` indexes `axis`."""
+    _check_indices(x, indices, axis)
     shape = broadcast_shapes(*(index.shape for index in indices))
     result = apply(p.Gather(axis), x, *(broadcast_to(index, shape) for index in indices))
     if x.is_empty and not result.is_empty:
@@ -51,8 +58,7 @@ def scatter(
     With `function`, such as "add", updates join what is there. Indices where `mask` is false
     are passed over, and need not be in range.
     """
-    if axis + len(indices) > x.ndim:
-        raise ShapeError(f"too many indices for a tensor of shape {describe(x.shape)}")
+    _check_indices(x, indices, axis)
     mask = constant(True) if mask is None else mask
     shape = broadcast_shapes(mask.shape, *(index.shape for index in indices))
     updates = broadcast_to(updates, (*x.shape[:axis], *shape, *x.shape[axis + len(indices) :]))
@@ -125,4 +131,5 @@ def flatten(x: Value) -> Value:
 def unstack(x: Value, axis: int = -1) -> list[Value]:
     """The slices along a short axis, without it."""
     axis = normalize_axis(axis, x.ndim)
-    return [squeeze(slice_axis(x, axis, i, i + 1), [axis]) for i in range(x.shape[axis])]
+    count = part_count(x.shape[axis])
+    return [squeeze(slice_axis(x, axis, i, i + 1), [axis]) for i in range(count)]

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from pumice.core import sizes
-from pumice.core.errors import AxisError, ShapeError
+from pumice.core.errors import AxisError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size, describe, negative_part
 from pumice.graph import primitives as p
 from pumice.graph.value import Operand, Value, apply, constant, full, permute, reshape
 
+MOST_PARTS = 100_000
 _CONCAT_WIDTH = 4  # wider ones become a tree, which fusion can cut to fit a kernel's bindings
 
 
@@ -47,6 +48,15 @@ def slice_axis(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> V
     if step == 1 and sizes.term(length) == sizes.term(x.shape[axis]):
         return x
     return apply(p.Slice(axis, start, step, length), x)
+
+
+def part_count(count: Size) -> int:
+    """`count`, if a tensor can be cut into as many. Each is a node of its own."""
+    if count > MOST_PARTS:
+        raise UnsupportedError(
+            f"a tensor may be split into {MOST_PARTS:,} parts, not {sizes.current(count):,}"
+        )
+    return int(count)
 
 
 def flip(x: Value, axis: int) -> Value:

@@ -19,7 +19,7 @@ from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
 from pumice.ops import Value
-from pumice.ops.shaping import flip, move_axis, stack
+from pumice.ops.shaping import flip, move_axis, part_count, stack
 
 _MOST_RECORDED = 4096  # a longer loop is driven by the host, where Ctrl-C can stop it
 _MOST_NESTED = 4 * _MOST_RECORDED  # with the turns of the loops inside it
@@ -105,7 +105,7 @@ def batched_scan(
             num_scan_inputs=num_scan_inputs,
             scan_input_directions=directions,
         )
-        for i in range(operands[0].shape[0])
+        for i in range(part_count(operands[0].shape[0]))
     ]
     return [stack(results, 0) for results in zip(*batch, strict=True)]
 

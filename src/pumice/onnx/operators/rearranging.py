@@ -1,9 +1,10 @@
 """Operators that repeat, move or mask elements by their position."""
 
 from pumice import ops
+from pumice.core import dtypes
 from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import describe
-from pumice.graph.host import host_sizes
+from pumice.graph.host import host_number, host_sizes
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
@@ -57,8 +58,7 @@ def one_hot_from_start(indices: Value, depth: Value, values: Value, *, axis: int
 def _one_hot(indices: Value, depth: Value, values: Value, axis: int, *, from_end: bool) -> Value:
     if values.shape != (2,):
         raise ShapeError(f"values must be [off, on], not of shape {describe(values.shape)}")
-    (count,) = host_sizes(depth)
-    count = int(count) if isinstance(count, float) else count
+    (count,) = [int(host_number(depth))] if dtypes.is_float(depth.dtype) else host_sizes(depth)
     off, on = (ops.reshape(ops.slice_axis(values, 0, i, i + 1), ()) for i in (0, 1))
     return ops.where(masks.one_hot(indices, count, axis, from_end=from_end), on, off)
 

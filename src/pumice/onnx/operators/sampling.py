@@ -9,7 +9,7 @@ import numpy as np
 from pumice import ops
 from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import Size, describe
-from pumice.graph.host import host_array, host_sizes
+from pumice.graph.host import host_floats, host_sizes
 from pumice.graph.value import at_hand
 from pumice.onnx.attributes import choice
 from pumice.onnx.operators.shaping import Ints
@@ -59,7 +59,7 @@ def resize(
     ops.normalize_axes(axes, x.ndim)  # refuses an axis that is named twice
     old = [x.shape[axis] for axis in axes]
     if scales is not None and sizes is None:
-        targets = _by_scales(old, host_array(scales).reshape(-1).tolist())
+        targets = _by_scales(old, host_floats(scales))
     elif sizes is not None and scales is None:
         targets = _by_sizes(old, host_sizes(sizes), keep_aspect_ratio_policy)
     else:
@@ -96,7 +96,7 @@ def resize(
 @operator("Resize", since=10, until=10)
 @operator("Upsample", since=9)
 def resize_from_starts(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
-    return upsample(x, scales=host_array(scales).reshape(-1).tolist(), mode=mode)
+    return upsample(x, scales=host_floats(scales), mode=mode)
 
 
 @operator("Upsample", until=8)

@@ -1,18 +1,26 @@
 """Sequences and optionals. Their structure is worked out while tracing, and costs no kernel."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import onnx
 
 from pumice import ops
 from pumice.core.dtypes import INT64
-from pumice.core.errors import InputError, OutOfRangeError, ShapeError
+from pumice.core.errors import InputError, ModelError, OutOfRangeError, ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph.host import host_number, host_sizes
 from pumice.onnx.containers import Nothing, Object, Rows, Subgraph, Tensors
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.shaping import move_axis
+from pumice.ops.shaping import MOST_PARTS, move_axis, part_count
+
+
+def _tensors(items: Sequence[Object | None]) -> tuple[Value, ...]:
+    tensors = tuple(item for item in items if isinstance(item, Value))
+    if len(tensors) < len(items):
+        raise ModelError("a sequence can hold only tensors")
+    return tensors
 
 
 def _position(sequence: Tensors, position: Value, *, past_end: bool = False) -> int:
@@ -29,7 +37,7 @@ def sequence_empty(*, dtype: int = 1) -> Tensors:
 
 @operator("SequenceConstruct")
 def sequence_construct(*items: Value) -> Tensors:
-    return Tensors(items)
+    return Tensors(_tensors(items))
 
 
 @operator("SequenceLength")
@@ -47,10 +55,11 @@ def sequence_at(sequence: Tensors, position: Value) -> Value:
 
 @operator("SequenceInsert")
 def sequence_insert(sequence: Tensors, item: Value, position: Value | None = None) -> Tensors:
+    added = _tensors([item])
     if position is None:
-        return Tensors((*sequence.parts, item))
+        return Tensors(sequence.parts + added)
     items, index = sequence.items, _position(sequence, position, past_end=True)
-    return Tensors((*items[:index], item, *items[index:]))
+    return Tensors(items[:index] + added + items[index:])
 
 
 @operator("SequenceErase")
@@ -65,7 +74,7 @@ def split_to_sequence(
 ) -> Tensors:
     axis = ops.normalize_axis(axis, x.ndim)
     total = x.shape[axis]
-    lengths: list[Size] = [1] if split is None else host_sizes(split)
+    lengths: list[Size] = [1] if split is None else host_sizes(split, MOST_PARTS)
     is_even = split is None or not split.ndim
     if is_even and lengths[0] == 1:
         # PyTorch's `unbind` has a split, though ONNX says that keepdims then has no effect.
@@ -73,7 +82,7 @@ def split_to_sequence(
         return Tensors((Rows(ops.expand_dims(rows, [axis + 1]) if keepdims else rows),))
     if is_even and lengths[0] > 0:
         whole, rest = total // lengths[0], total % lengths[0]
-        lengths = lengths * int(whole) + [rest] * (rest > 0)
+        lengths = lengths * part_count(whole) + [rest] * (rest > 0)
     if sum(lengths) != total or any(length < 0 for length in lengths):
         raise ShapeError(f"cannot split {describe(x.shape)} into {describe(lengths)}")
     bounds = pairwise([0, *accumulate(lengths)])
@@ -100,7 +109,7 @@ def sequence_map(first: Tensors, *others: Object, body: Subgraph) -> list[Tensor
     count = len(first.items)
     columns = (x.items if isinstance(x, Tensors) else [x] * count for x in (first, *others))
     rows = [body.at(i)(*row) for i, row in enumerate(zip(*columns, strict=True))]
-    return [Tensors(tuple(row[i] for row in rows)) for i in range(len(body.output_types))]
+    return [Tensors(_tensors([row[i] for row in rows])) for i in range(len(body.output_types))]
 
 
 @operator("Optional")

@@ -14,6 +14,7 @@ from pumice.graph.value import broadcast_shapes
 from pumice.onnx.registry import operator
 from pumice.ops import Value
 from pumice.ops.borders import Border, extend
+from pumice.ops.shaping import MOST_PARTS, part_count
 
 Ints = Sequence[int]
 _BORDERS: dict[str, Border] = {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}
@@ -161,8 +162,8 @@ def split(
     num_outputs: int | None = None,
 ) -> list[Value]:
     axis = ops.normalize_axis(axis, x.ndim)
-    total, count = x.shape[axis], num_outputs or outputs
-    lengths: Sequence[Size] | None = split if operand is None else host_sizes(operand)
+    total, count = x.shape[axis], part_count(num_outputs or outputs)
+    lengths: Sequence[Size] | None = split if operand is None else host_sizes(operand, MOST_PARTS)
     if not lengths:
         share = sizes.ceil_divide(total, count)
         lengths = [min(share, max(total - i * share, 0)) for i in range(count)]

@@ -18,6 +18,7 @@ from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.ops import Value
 from pumice.ops.attention import attention, join_heads, split_heads, write_cache
+from pumice.ops.shaping import part_count
 
 _LOWEST = float(np.finfo(np.float32).min)
 _ROTARY_BASE = 10_000
@@ -30,7 +31,7 @@ def split_features(x: Value, widths: Sequence[Size]) -> list[Value]:
 
 
 def _unstacked(x: Value, axis: int) -> list[Value]:
-    return [ops.take(x, ops.constant(i), axis) for i in range(int(x.shape[axis]))]
+    return [ops.take(x, ops.constant(i), axis) for i in range(part_count(x.shape[axis]))]
 
 
 @operator("com.microsoft.Attention")
