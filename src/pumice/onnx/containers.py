@@ -80,6 +80,9 @@ class Subgraph(Protocol):
     @property
     def output_types(self) -> Sequence[onnx.TypeProto]: ...
 
+    def inputs_of(self, output: int) -> set[int]:
+        """Those on which an output depends, by their positions. Random numbers depend on all."""
+
     @property
     def context(self) -> list[Object]:
         """What it uses from around it."""

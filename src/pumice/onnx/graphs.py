@@ -59,6 +59,14 @@ class Graph:
     def is_random(self) -> bool:
         return any(node.is_random for node in self.nodes)
 
+    def needed(self, selection: Iterable[str]) -> set[str]:
+        """`selection`, and the names of all that it takes to compute them."""
+        names = set(selection)
+        for node in reversed(self.nodes):
+            if not names.isdisjoint(node.outputs):
+                names.update(node.needs)
+        return names
+
 
 def _label(node: onnx.NodeProto) -> str:
     return f"node {node.name or next(iter(node.output), '')!r}"
@@ -142,7 +150,7 @@ class Reader:
         return Graph(inputs, outputs, initializers, _sorted(nodes, makers), captures, types)
 
     def _constant(self, tensor: onnx.TensorProto) -> Value:
-        return constant(read_tensor(tensor, self.files), verify=self.files.verify)
+        return constant(read_tensor(tensor, self.files), verify=self.files.verifier(tensor))
 
     def _node(self, node: onnx.NodeProto, scopes: Sequence[Container[str]]) -> Node:
         label = f"{node.op_type} {_label(node)}"

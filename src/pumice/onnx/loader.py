@@ -27,6 +27,13 @@ from pumice.onnx.tensors import WeightFiles
 
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_FILE = 2**31  # protobuf's own limit; larger models keep their weights in other files
+_NOT_INFERRED = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    LookupError,  # this and the next two are what C++'s exceptions become
+    RuntimeError,
+    ValueError,
+)
 
 
 @dataclass(frozen=True)
@@ -142,7 +149,7 @@ def _parse(name: str, data: memoryview) -> onnx.ModelProto:
 def _outputs(proto: onnx.ModelProto) -> Sequence[onnx.ValueInfoProto]:
     """People add outputs by name alone, to look inside a model."""
     if not all(info.type.WhichOneof("value") for info in proto.graph.output):
-        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        with contextlib.suppress(*_NOT_INFERRED):
             inferred = onnx.shape_inference.infer_shapes(proto).graph
             known = {x.name: x for x in (*inferred.output, *inferred.value_info, *inferred.input)}
             return [x if x.type.WhichOneof("value") else known[x.name] for x in proto.graph.output]

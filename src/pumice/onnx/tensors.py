@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,31 +53,41 @@ class WeightFiles:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._contents: dict[str, NDArray] = {}
-        self._mapped: dict[Path, os.stat_result] = {}
+        self._mapped: dict[str, tuple[Path, os.stat_result]] = {}
 
     @property
     def are_used(self) -> bool:
         return bool(self._contents)
 
     def verify(self) -> None:
-        """A file that was written over shows through its map, and a shorter one would crash."""
-        for path, then in self._mapped.items():
-            with contextlib.suppress(OSError):  # a map outlives its file's name
-                now = path.stat()
-                changed = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
-                if changed and os.path.samestat(now, then):
-                    raise ModelError(f"{str(path)!r} has changed: load the model again")
+        for location in self._mapped:
+            self._verify(location)
 
-    def _open(self, path: Path) -> NDArray:
+    def _verify(self, location: str) -> None:
+        """A file that was written over shows through its map, and a shorter one would crash."""
+        path, then = self._mapped[location]
+        with contextlib.suppress(OSError):  # a map outlives its file's name
+            now = path.stat()
+            changed = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+            if changed and os.path.samestat(now, then):
+                raise ModelError(f"{str(path)!r} has changed: load the model again")
+
+    def verifier(self, tensor: onnx.TensorProto) -> Callable[[], None] | None:
+        """Like `verify`, for the one file from which `tensor` was read."""
+        location = _entries(tensor).get("location", "")
+        return partial(self._verify, location) if location in self._mapped else None
+
+    def _open(self, location: str) -> NDArray:
+        path = _locate(location, self._folder)
         if (status := path.stat()).st_size < _LEAST_MAPPED:
             return np.fromfile(path, np.uint8)
-        self._mapped[path.absolute()] = status
+        self._mapped[location] = path.absolute(), status
         return np.asarray(np.memmap(path, np.uint8, "r"))
 
     def read(self, entries: dict[str, str], length: int) -> NDArray:
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
         if location not in self._contents:
-            self._contents[location] = self._open(_locate(location, self._folder))
+            self._contents[location] = self._open(location)
         if int(entries.get("length", length)) != length:
             raise ValueError(f"the model gives it {entries['length']} bytes")
         if offset < 0 or offset + length > self._contents[location].size:
@@ -83,6 +95,10 @@ class WeightFiles:
                 f"{location!r} is too short: an unfinished download, or a Git LFS pointer"
             )
         return self._contents[location][offset : offset + length]
+
+
+def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: text(entry.value) for entry in tensor.external_data}
 
 
 def read_tensor(tensor: onnx.TensorProto, files: WeightFiles) -> NDArray:
@@ -94,8 +110,8 @@ def read_tensor(tensor: onnx.TensorProto, files: WeightFiles) -> NDArray:
     try:
         if not uses_external_data(tensor):
             return numpy_helper.to_array(tensor)
-        entries, bits = {e.key: text(e.value) for e in tensor.external_data}, dtypes.bits(dtype)
-        data = files.read(entries, -(-math.prod(tensor.dims) * bits // 8))
+        bits = dtypes.bits(dtype)
+        data = files.read(_entries(tensor), -(-math.prod(tensor.dims) * bits // 8))
         if bits >= 8:
             return data.view(dtype).reshape(tensor.dims)
         packed = onnx.TensorProto(

@@ -164,6 +164,10 @@ class _Subgraph:
     def output_types(self) -> Sequence[Any]:
         return [self.graph.types[name] for name in self.graph.outputs]
 
+    def inputs_of(self, output: int) -> set[int]:
+        needed = self.graph.needed([self.graph.outputs[output]])
+        return {i for i, name in enumerate(self.graph.inputs) if name in needed or self.stream}
+
     @property
     def context(self) -> list[Object]:
         words = (*self.stream.key, self.stream.call, self.stream.path) if self.stream else ()

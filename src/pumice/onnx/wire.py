@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
-_LEAST_ENTERED = 1 << 16  # bytes; a shorter node has too few inside it to be worth the search
+_LEAST_ENTERED = 256  # bytes; a shorter node has too few inside it to be worth the search
 
 _WAYS_TO_NODES = {
     "model": {7: "graph", 25: "function"},
@@ -28,7 +28,7 @@ def has_more_nodes(data: memoryview, most: int) -> bool:
                 kind = ways.get(number)
                 if kind == "node" and (count := count + 1) > most:
                     return True
-                if kind and stop - start >= _LEAST_ENTERED:
+                if kind and (kind != "node" or stop - start >= _LEAST_ENTERED):
                     pending.append((kind, message[start:stop]))
     return False
 

@@ -37,7 +37,10 @@ def overlap_add(windows: Value, window: p.Window, shape: Shape) -> Value:
     """A tensor of `shape`, with the sum of all that `window` would have taken from each place."""
     for axis, stride, dilation in zip(window.axes, window.strides, window.dilations, strict=True):
         taps = spread(move_axis(windows, len(shape), axis + 1), axis + 1, dilation)
-        windows = extend(_overlapped(taps, axis, stride), axis, shape[axis])
+        windows = _overlapped(taps, axis, stride)
+        if not isinstance(shape[axis], int):  # so that it is only ever cut, whatever the size
+            windows = slice_axis(pad_axis(windows, axis, 0, stride - 1), axis, 0, shape[axis])
+        windows = extend(windows, axis, shape[axis])
     return windows
 
 

@@ -19,6 +19,8 @@ from pumice.ops.filters import Filter, Linear, blending_dtype, from_blend
 from pumice.ops.indexing import arange, gather, positions
 from pumice.ops.rearranging import repeat
 
+_MOST_FACTOR = 4096  # the host makes a table as long
+
 Rounding: TypeAlias = Literal["floor", "ceil", "half_down", "half_up"]
 Alignment: TypeAlias = Literal["edges", "middles", "corners", "starts", "edge_to_start"]
 """What of the result lies on what of the source.
@@ -157,7 +159,7 @@ def _whole_factor(size: Size, how: Resampling) -> int | None:
     scale = how.scale.reduced()
     if how.placement != "edges" or not isinstance(scale.new, int) or sizes.term(scale.old) != 1:
         return None
-    return scale.new if how.length == size * scale.new else None
+    return scale.new if scale.new <= _MOST_FACTOR and how.length == size * scale.new else None
 
 
 # Where the samples lie

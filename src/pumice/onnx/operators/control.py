@@ -24,6 +24,7 @@ from pumice.ops.shaping import flip, move_axis, part_count, stack
 _MOST_RECORDED = 4096  # a longer loop is driven by the host, where Ctrl-C can stop it
 _MOST_NESTED = 4 * _MOST_RECORDED  # with the turns of the loops inside it
 _MOST_UNROLLED = 10_000
+_CONDITION = 1  # among the inputs of a Loop's body
 
 _Results = tuple[Sequence[Object], list[Value]]
 _Turn = Callable[[Subgraph, Value, Sequence[Any], Sequence[Value]], list[Any]]
@@ -183,13 +184,15 @@ def _unrolled(
 ) -> _Results:
     """Sequences and optionals exist only while tracing, so each turn is traced."""
     taken: list[list[Value]] = []
+    most = math.inf if count is None else int(count)
+    never_stops = bool(scanned) or body.inputs_of(0) <= {_CONDITION}  # if not after the first turn
 
     def still_needed() -> list[Value]:
         return [x for items in (states, *taken) for item in items for x in tensors_in(item)]
 
     with keeping(still_needed):
-        while len(taken) < (math.inf if count is None else int(count)):
-            if len(taken) == _MOST_UNROLLED:
+        while len(taken) < most:
+            if taken and (most if never_stops else len(taken) + 1) > _MOST_UNROLLED:
                 raise UnsupportedError(f"a loop over sequences may take {_MOST_UNROLLED:,} turns")
             number = len(taken)
             go_on, *results = turn(body.at(number), ops.constant(number, INT64), states, scanned)

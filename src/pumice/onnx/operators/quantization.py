@@ -7,6 +7,7 @@ from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32, INT8, UINT8, DType
 from pumice.core.errors import ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import describe
+from pumice.graph.value import check_rank
 from pumice.onnx.operators import windows
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
@@ -97,6 +98,7 @@ def dequantize_packed(x: Value, *, format: str, shape: Ints, output_dtype: int =
     family, _, name = format.partition(":")
     if family != "gguf" or name not in gguf.FORMATS:
         raise UnsupportedError(f"the format {format!r} is not supported")
+    check_rank(len(shape))
     return ops.cast(gguf.decode(x, name, tuple(shape)), _float_dtype(dtype_of(output_dtype)))
 
 

@@ -6,12 +6,15 @@ import numpy as np
 
 from pumice import ops
 from pumice.core.dtypes import FLOAT32, FLOAT64
-from pumice.core.errors import InputError, ShapeError
+from pumice.core.errors import InputError, ShapeError, UnsupportedError
 from pumice.graph.host import host_number
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
 from pumice.ops import Value, fourier
 from pumice.ops.arithmetic import equal
+
+_LONGEST = 2**26  # the host makes a table as long as a transform
+_MOST_BANDS = 2**20
 
 
 @operator("DFT", since=20)
@@ -36,6 +39,8 @@ def dft_by_attribute(
         raise ShapeError("the last axis holds the parts of each number, and cannot be transformed")
     implied = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     size = implied if length is None else int(host_number(length))
+    if length is not None and size > max(_LONGEST, implied):
+        raise UnsupportedError(f"a transform may be padded to {_LONGEST:,} elements, not {size:,}")
     return fourier.dft(x, axis, size, inverse=bool(inverse), onesided=bool(onesided))
 
 
@@ -69,7 +74,7 @@ def mel_weight_matrix(
     """ONNX rounds the corners of each triangle down to whole bins."""
     bands, length, rate = (int(host_number(x)) for x in (num_mel_bins, dft_length, sample_rate))
     edges, bins = [host_number(x) for x in (lower_edge_hertz, upper_edge_hertz)], length // 2 + 1
-    if bands < 0 or min(length, rate) < 1:
+    if not 0 <= bands <= _MOST_BANDS or min(length, rate) < 1:
         raise InputError(f"cannot make {bands} bands of a transform of {length} at {rate} Hz")
     if not all(0 <= edge * (length + 1) / rate < bins for edge in edges):
         raise InputError(f"the edges {edges} lie outside the spectrum of a rate of {rate} Hz")

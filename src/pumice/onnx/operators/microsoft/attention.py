@@ -103,6 +103,8 @@ def _self_attention(
 def _rotated(x: Value, start: Size, width: int) -> Value:
     """With the angles of GPT-NeoX."""
     width = width or int(x.shape[-1])
+    if width > x.shape[-1]:
+        raise ShapeError(f"cannot rotate {width} elements of each head of {describe(x.shape)}")
     speeds = ops.constant(_ROTARY_BASE ** (-np.arange(0, width, 2) / width), FLOAT32)
     angles = ops.convert(ops.positions(x.shape[2], 0, 2) + start, FLOAT32) * speeds
     cos, sin = (ops.convert(ops.elementwise(f, angles), x.dtype) for f in ("cos", "sin"))
