@@ -135,6 +135,19 @@ def test_inspect_bench_and_devices(pumice):
     assert gpu in listing and '"auto" is cpu' in listing
 
 
+def test_a_limit_splits_a_model_over_the_listed_devices(pumice):
+    u, v = normal(4, 4096), normal(4096, 4)
+    text = "(float[n,4] a) => (float[n,4] y) { b = MatMul(a, u)  c = Relu(b)  y = MatMul(c, v) }"
+    Path("m.onnx").write_bytes(model(text, u=u, v=v))
+    np.save("a.npy", A[:1])
+    gpu, limit = devices.gpu_id(), "--memory-limit 120000"
+    assert "(memory_limit)" in pumice(f"run m.onnx a.npy --device {gpu} {limit}", status=1)
+    placement = pumice(f"inspect m.onnx a.npy --device {gpu},cpu {limit}").split("takes over")[1]
+    assert gpu in placement and "cpu" in placement
+    pumice(f"run m.onnx a.npy --device {gpu},cpu {limit} --output out.npz")
+    assert_close(np.load("out.npz")["y"], np.maximum(A[:1].astype(float) @ u, 0) @ v)
+
+
 def test_profile_counts_each_kernels_work_and_writes_a_trace(pumice):
     text = """(float[n, 64] x) => (float[n, 64] y) {
         a = MatMul(x, w)  b = LogSoftmax(a)  c = MatMul(b, w)  y = Softmax(c)

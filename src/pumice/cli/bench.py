@@ -20,15 +20,16 @@ def bench(
     files: Files = None,
     size: SizeOption = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to measure.")] = 2,
-    device: models.DeviceOption = "auto",
+    device: models.DevicesOption = "auto",
     precision: models.PrecisionOption = models.Precision.high,
     optimize: models.OptimizeOption = True,
+    memory_limit: models.MemoryOption = None,
     tune: Annotated[
         bool, typer.Option(help="Time several kernels, and store the fastest for these sizes.")
     ] = False,
 ) -> None:
     """Time a model, from host arrays to host arrays. Missing inputs are made up."""
-    session = models.open_session(model, device, precision, optimize, tune)
+    session = models.open_session(model, device, precision, optimize, tune, memory_limit)
     feeds = given_or_invented(files, session._model.inputs, size)
 
     def timed() -> float:
@@ -43,7 +44,8 @@ def bench(
             times.append(timed())
         return times
 
-    say(f"Device: {session.device.id} ({session.device.name})")
+    for used in session.devices:
+        say(f"Device: {used.id} ({used.name})")
     say(f"Inputs: {describe(feeds)}")
     with progress("Tuning" if tune else "Compiling"):
         first = timed()
@@ -56,6 +58,6 @@ def bench(
     fast, median, slow = np.percentile(times, (10, 50, 90)) * 1e3
     say(f"First call: {first:.2f} s, compiling {after['kernels_compiled']} kernels")
     say(f"Median: {median:.3f} ms over {len(times)} calls; 80% took {fast:.3f} to {slow:.3f} ms")
-    if session.device.id != "cpu":
+    if any(used.id != "cpu" for used in session.devices):
         work = " and ".join(f"{after[x] - before[x]} {x}" for x in ("dispatches", "barriers"))
         say(f"A call: {work}, in {format_bytes(after['device_bytes'])} of memory")

@@ -17,7 +17,7 @@ def inspect(
     files: Files = None,
     size: SizeOption = None,
     nodes: Annotated[bool, typer.Option(help="Name the model's nodes in each kernel.")] = False,
-    device: models.DeviceOption = "auto",
+    device: models.DevicesOption = "auto",
     precision: models.PrecisionOption = models.Precision.high,
     optimize: models.OptimizeOption = True,
     memory_limit: models.MemoryOption = None,

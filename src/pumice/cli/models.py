@@ -26,11 +26,14 @@ class Precision(StrEnum):
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf:owner/repo/file.onnx.")
 ]
-DeviceOption = Annotated[
+DeviceOption = Annotated[str, typer.Option(help='"auto", or an id from `pumice devices`.')]
+DevicesOption = Annotated[
     str,
     typer.Option(help='"auto", an id from `pumice devices`, or several ids with commas between.'),
 ]
-MemoryOption = Annotated[int | None, typer.Option(help="In bytes, for each device.")]
+MemoryOption = Annotated[
+    int | None, typer.Option(help="The most memory to use on each device, in bytes.")
+]
 PrecisionOption = Annotated[Precision, typer.Option(help="Of float32 products.")]
 OptimizeOption = Annotated[bool, typer.Option(help="Fuse nodes into kernels.")]
 

@@ -33,12 +33,13 @@ def _picture_option(help: str, metavar: str | None = None) -> typer.models.Optio
 def run(
     model: models.Model,
     files: Files = None,
-    device: models.DeviceOption = "auto",
+    device: models.DevicesOption = "auto",
     output: Annotated[
         Path | None, typer.Option(metavar="OUT.npz", help="Save the outputs.")
     ] = None,
     precision: models.PrecisionOption = models.Precision.high,
     optimize: models.OptimizeOption = True,
+    memory_limit: models.MemoryOption = None,
     scale: Annotated[
         str | None, _picture_option("1/255 for a float input, else 1.", "NUMBER")
     ] = None,
@@ -54,17 +55,18 @@ def run(
         raise InputError("--deviation cannot be 0")
     scales = None if scale is None else _numbers("--scale", scale)
     fitting = Fitting(scales, means, deviations, layout, _size(resize), crop)
-    session = models.open_session(model, device, precision, optimize)
+    session = models.open_session(model, device, precision, optimize, memory_limit=memory_limit)
     parameters = session._model.inputs
     if output is not None:
         _check_output(output, [Path(model), *(split_name(f, parameters)[1] for f in files or ())])
     feeds = read_inputs(files or (), parameters, fitting)
-    with progress(f"Compiling and running on {session.device.id}"):
+    place = ", ".join(f"{used.id} ({used.name})" for used in session.devices)
+    with progress(f"Compiling and running on {place}"):
         arrays = session.run(None, feeds)
     outputs = {info.name: array for info, array in zip(session.get_outputs(), arrays, strict=True)}
     if output is not None:
         _save(output, outputs)
-    say(f"Ran on {session.device.id} ({session.device.name}).")
+    say(f"Ran on {place}.")
     for name, array in outputs.items():
         say(f"{name}: {array.dtype}{list(array.shape)}")
         say(f"  {_summary(_widened(array))}")
