@@ -2,9 +2,19 @@
 
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
-from pumice.core.errors import ShapeError
+from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import Size
-from pumice.graph.value import SMALL, Value, broadcast_to, constant, elementwise, permute, reshape
+from pumice.graph.derived import Derived, Values, derived, differentiating, without_gradient
+from pumice.graph.value import (
+    SMALL,
+    Value,
+    broadcast_to,
+    constant,
+    elementwise,
+    in_order,
+    permute,
+    reshape,
+)
 from pumice.ops import narrow
 from pumice.ops.arithmetic import bitcast, cast, convert, equal, keep, maximum, minimum, where
 from pumice.ops.indexing import take
@@ -14,6 +24,32 @@ from pumice.ops.reduction import reduce
 from pumice.ops.shaping import expand_dims, slice_axis
 
 _WIDEST_WINDOW = 15
+_NO_GRADIENT = (
+    "a gradient cannot pass through quantisation: use floats there, or `stop_gradient` before it"
+)
+
+
+def _refuse(*_: Values) -> Values:
+    raise UnsupportedError(_NO_GRADIENT)
+
+
+def _coded(x: Value, *sources: Value) -> Value:
+    """`x`, which refuses a gradient for `sources`, or for whatever was quantised on the way to it.
+
+    Integers carry no gradient, so each such mark links to the earlier ones, across the codes.
+    """
+    if not differentiating.get() or x.footprint is not None:
+        return x
+    marks = [y for y in in_order([x], _ends_gradients) if _is_mark(y)]
+    return derived([x], [x, *sources, *marks], _refuse)[0] if sources or marks else x
+
+
+def _is_mark(x: Value) -> bool:
+    return isinstance(x.primitive, Derived) and x.primitive.rule is _refuse
+
+
+def _ends_gradients(x: Value) -> bool:
+    return _is_mark(x) or (isinstance(x.primitive, Derived) and len(x.inputs) == x.primitive.count)
 
 
 def _is_weight(x: Value) -> bool:
@@ -108,7 +144,7 @@ def centered(x: Value, zero: Value | None, dtype: DType = INT32) -> Value:
 
 def dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:
     """The result has the dtype of `scale`."""
-    return centered(x, zero, scale.dtype) * broadcast_to(scale, x.shape)
+    return _coded(centered(x, zero, scale.dtype)) * broadcast_to(scale, x.shape)
 
 
 def quantize(x: Value, scale: Value, zero: Value) -> Value:
@@ -119,6 +155,10 @@ def quantize(x: Value, scale: Value, zero: Value) -> Value:
 
 def to_codes(steps: Value, zero: Value | None, dtype: DType, *, saturate: bool = True) -> Value:
     """The nearest code to `steps` above `zero`. NaN becomes the least integer."""
+    return _coded(_nearest(steps, zero, dtype, saturate), steps)
+
+
+def _nearest(steps: Value, zero: Value | None, dtype: DType, saturate: bool) -> Value:
     is_integer = narrow.is_integer(dtype)
     steps = elementwise("round", steps) if is_integer else steps
     if zero is not None:  # adding a zero would turn -0 into 0
@@ -138,4 +178,4 @@ def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     greatest = maximum(reduce("maximum", x, range(x.ndim), keepdims=False), 0)
     scale = where(equal(least, greatest), 1, (greatest - least) / 255)
     zero = quantize(-least, scale, constant(0, UINT8))
-    return quantize(x, scale, zero), scale, zero
+    return quantize(x, scale, zero), without_gradient(scale, _NO_GRADIENT), zero
