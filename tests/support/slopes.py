@@ -55,3 +55,28 @@ def check(function, *operands, device="cpu"):
     for found, slopes in zip(gradients(total, operands, device), expected, strict=True):
         assert found.dtype == slopes.dtype
         np.testing.assert_allclose(found, slopes, rtol=1e-6, atol=2e-8 * max(1, abs(slopes).max()))
+
+
+def check_twice(function, *operands):
+    """The first and the second derivative, each along a random direction, from one program."""
+    positions = range(len(operands))
+    directions = [sample(x.shape, x.dtype, 50 + i) for i, x in enumerate(operands)]
+
+    def along(found):
+        return sum(xp.sum((g * d.conj()).real) for g, d in zip(found, directions, strict=True))
+
+    def slope(*arrays):
+        total, found = pumice.value_and_grad(weighed(function), positions)(*arrays)
+        return along(found), total
+
+    @pumice.jit
+    def derivatives(*arrays):
+        (first, total), found = pumice.value_and_grad(slope, positions, has_aux=True)(*arrays)
+        return total, first, along(found)
+
+    def at(step):
+        moved = (x + step * d for x, d in zip(operands, directions, strict=True))
+        return np.array([*map(float, derivatives(*(xp.asarray(x, device="cpu") for x in moved)))])
+
+    expected = (at(_STEP) - at(-_STEP))[:2] / (2 * _STEP)
+    np.testing.assert_allclose(at(0)[1:], expected, rtol=1e-6, atol=2e-8, equal_nan=False)

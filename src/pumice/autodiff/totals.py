@@ -3,16 +3,15 @@
 Elements that tie for a maximum share its gradient. In a scan, the last of them gets it.
 """
 
-import math
-
 from pumice import ops
 from pumice.autodiff.elementwise import share
+from pumice.autodiff.running import of_running_log_sum, of_running_product
 from pumice.core import sizes
-from pumice.core.dtypes import BOOL, INT32
+from pumice.core.dtypes import BOOL
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, elementwise, full
 from pumice.ops import where
-from pumice.ops.arithmetic import chain, equal, log
+from pumice.ops.arithmetic import chain, equal
 from pumice.ops.indexing import along_axis, scatter
 from pumice.ops.scan import scan
 
@@ -45,22 +44,13 @@ def _product_of_others(x: Value, axes: tuple[int, ...]) -> Value:
 
 def of_scan(primitive: p.Scan, g: Value, y: Value, x: Value) -> Value:
     axis = primitive.axis
-
-    def from_here_on(terms: Value, function: str = "add") -> Value:
-        return scan(function, terms, axis, reverse=True)
-
     match primitive.function:
         case "add":
-            return from_here_on(g)
+            return scan("add", g, axis, reverse=True)
         case "multiply":
-            is_first_zero = equal(x, 0) & equal(scan("add", ops.cast(equal(x, 0), INT32), axis), 1)
-            past_zero = scan("multiply", where(is_first_zero, 1, x), axis)
-            plain = chain(from_here_on(g * y), 1 / x)
-            return where(is_first_zero, from_here_on(g * past_zero), plain)
+            return of_running_product(g, x, axis)
         case "logaddexp":
-            logs = (where(part > 0, log(part) - y, -math.inf) for part in (g, -g))
-            gains, losses = (ops.exp(from_here_on(part, "logaddexp") + x) for part in logs)
-            return where(equal(x, -math.inf), 0, gains - losses)
+            return of_running_log_sum(g, x, y, axis)
     places = where(_is_chosen(x, y), ops.positions(x.shape[axis], axis, x.ndim), 0)
     sources = along_axis(x, scan("maximum", places, axis), axis)
     return scatter(full(x.shape, 0, g.dtype), sources, g, function="add")
@@ -88,7 +78,9 @@ def of_scatter(primitive: p.Scatter, g: Value, y: Value, position: int) -> Value
         case "multiply":
             zeros = count(equal(x, 0), equal(updates, 0))
             rest = g * joined("multiply", *(where(equal(z, 0), 1, z) for z in (x, updates)))
-            own, other = _over(rest, zeros, x), _over(taken(rest), taken(zeros), updates)
+            nought = joined("add", *(where(equal(z, 0), z, 0) for z in (x, updates)))
+            own = _over(x, rest, zeros, nought)
+            other = _over(updates, *map(taken, (rest, zeros, nought)))
         case None:  # of several updates of one element any may have won, and its value tells
             none = full(x.shape, False, BOOL)
             is_hit = apply(primitive, none, full(updates.shape, True, BOOL), mask, *indices)
@@ -101,7 +93,12 @@ def of_scatter(primitive: p.Scatter, g: Value, y: Value, position: int) -> Value
     return where(ops.reshape(mask, (*mask.shape, *[1] * trailing)), other, 0) if position else own
 
 
-def _over(product: Value, zeros: Value, factor: Value) -> Value:
-    """`product` leaves out all of its `zeros`. This leaves out `factor` alone."""
-    if_zero = where(equal(zeros, 1), product, 0)
-    return where(equal(factor, 0), if_zero, where(equal(zeros, 0), product / factor, 0))
+def _over(factor: Value, product: Value, zeros: Value, nought: Value) -> Value:
+    """`product` leaves out all of its `zeros`. This leaves out `factor` alone.
+
+    `nought` is the sum of those zeros, through which a second derivative reaches them.
+    """
+    is_zero = equal(factor, 0)
+    others, rest = where(is_zero, zeros - 1, zeros), product / where(is_zero, 1, factor)
+    if_one = chain(rest, where(is_zero, nought - factor, nought))
+    return where(equal(others, 0), rest, where(equal(others, 1), if_one, 0))

@@ -19,6 +19,7 @@ from pumice.image.pictures import Layout, as_pixels, pictures, white
 from pumice.ops import elementwise, where
 from pumice.ops.arithmetic import absolute, equal
 from pumice.ops.filters import blending_dtype
+from pumice.ops.slopes import with_gradient_of
 
 Space: TypeAlias = Literal["gray", "rgb", "bgr", "rgba", "bgra", "hsv", "ycrcb", "lab"]
 Planes: TypeAlias = Sequence[Value]
@@ -85,10 +86,14 @@ def _mixed(weights: Sequence[float], planes: Planes) -> Value:
 def _to_hsv(rgb: Planes, dtype: DType) -> Planes:
     red, green, blue = rgb
     value = ops.maximum(ops.maximum(red, green), blue)
-    chroma = value - ops.minimum(ops.minimum(red, green), blue)
-    others = where(equal(value, green), blue - red + 2 * chroma, red - green + 4 * chroma)
+    least = ops.minimum(ops.minimum(red, green), blue)
+    chroma = value - least
+    # The hue is smooth where two channels tie for the greatest, if all its terms take the same one.
+    greatest = where(equal(value, red), red, where(equal(value, green), green, blue))
+    span = with_gradient_of(chroma, greatest - least)
+    others = where(equal(value, green), blue - red + 2 * span, red - green + 4 * span)
     turn, circle = where(equal(value, red), green - blue, others), _circle(dtype)
-    hue = turn * (circle / 6) / where(equal(chroma, 0), 1, chroma)
+    hue = turn * (circle / 6) / where(equal(span, 0), 1, span)
     hue = elementwise("round", hue) if dtype == UINT8 else hue  # so that 179.5 comes round to 0
     saturation = chroma * white(dtype) / where(equal(value, 0), 1, absolute(value))
     return where(hue < 0, hue + circle, hue), saturation, value

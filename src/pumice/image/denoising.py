@@ -25,6 +25,7 @@ from pumice.ops import borders, maximum, minimum
 from pumice.ops.arithmetic import absolute, bitcast, equal
 from pumice.ops.filters import blending_dtype
 from pumice.ops.indexing import unstack
+from pumice.ops.slopes import with_gradient_of
 
 _WIDEST_BILATERAL = 127
 _MOST_CHANNELS = 16  # each is a state of a loop
@@ -153,10 +154,13 @@ def _bilateral_filter(
     def step(taps: Value, number: Value, totals: list[Value]) -> tuple[list[Value], list[Value]]:
         down, across = (ops.gather(taps, [number, ops.constant(i, INT32)]) for i in (0, 1))
         near = planes(down + radius, across + radius)
-        gaps = (absolute(a - b) for a, b in zip(near, centre, strict=True))
-        color = functools.reduce(operator.add, gaps) * by_color
+        gaps = [a - b for a, b in zip(near, centre, strict=True)]
+        color = functools.reduce(operator.add, map(absolute, gaps)) * by_color
+        square = color * color
+        if count == 1:  # then it has no corner at 0
+            square = with_gradient_of(square, gaps[0] * gaps[0] * by_color * by_color)
         space = ops.convert(down * down + across * across, work) * by_space * by_space
-        weight = ops.exp((color * color + space) * -0.5)
+        weight = ops.exp((square + space) * -0.5)
         terms = [weight, *(weight * plane for plane in near)]
         return [total + term for total, term in zip(totals, terms, strict=True)], []
 

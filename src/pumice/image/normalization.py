@@ -31,6 +31,7 @@ from pumice.image.pictures import (
     white,
 )
 from pumice.ops.arithmetic import sqrt
+from pumice.ops.slopes import with_gradient_of
 
 _PLASTIC = 1.324717957244746
 _PROBES = (0.5 + np.outer([1 / _PLASTIC, 1 / _PLASTIC**2], np.arange(128))) % 1
@@ -109,7 +110,8 @@ def _standardized(x: Value, epsilon: Value, *, axes: Axes, apart: bool) -> Value
     rough = ops.mean(_probed(x, axes), over)
     near = x - rough
     offset, squares = ops.mean(near, over), ops.mean(near * near, over)
-    factor = 1 / sqrt(ops.maximum(squares - offset * offset, 0) + epsilon)
+    variance = squares - offset * offset
+    factor = 1 / sqrt(with_gradient_of(ops.maximum(variance, 0), variance) + epsilon)
     # Only here: two sums over a reshaped picture would not share their pass.
     return (vectorized(x, axes) - rough - offset) * factor
 

@@ -14,6 +14,7 @@ from pumice.ops.matrices import (
     adjoint,
     choose,
     grid,
+    lower,
     panels,
     pick,
     product,
@@ -22,8 +23,18 @@ from pumice.ops.matrices import (
     resized,
     sweep,
 )
+from pumice.ops.slopes import closed_form
+from pumice.ops.substitution import over_adjoint, solve_upper
 
 
+def _pull(g: Matrices, factor: Matrices, x: Matrices) -> list[Matrices]:
+    upper = adjoint(factor)
+    inner = lower(product(upper, g), on_diagonal=0.5)
+    half = over_adjoint(solve_upper(upper, inner), upper)
+    return [lower(half + adjoint(half), on_diagonal=0.5)]
+
+
+@closed_form(_pull)
 def cholesky(x: Matrices) -> Matrices:
     """The lower factor, from the lower triangle of [batch, size, size].
 

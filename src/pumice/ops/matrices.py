@@ -15,10 +15,11 @@ from pumice.graph.loops import repeat
 from pumice.graph.value import Operand, Value, broadcast_to, reshape
 from pumice.ops import complex_functions
 from pumice.ops.arithmetic import equal, where
-from pumice.ops.complex import Complex, Tensor, by_parts
+from pumice.ops.complex import Complex, Tensor, as_dtype, by_parts
 from pumice.ops.indexing import arange, gather, positions
 from pumice.ops.linalg import matmul, transpose
-from pumice.ops.shaping import pad
+from pumice.ops.reduction import reduce
+from pumice.ops.shaping import concat, pad, slice_axis
 
 WIDTH = 32
 ROWS, COLUMNS = 1, 2
@@ -42,6 +43,16 @@ def resized(x: Matrices, rows: Size, columns: Size) -> Matrices:
     return by_parts(lambda part: pad(part, widths), x)
 
 
+def split(x: Matrices, axis: int, size: Size) -> tuple[Matrices, Matrices]:
+    """The first `size` rows or columns, and the others."""
+    first = by_parts(lambda part: slice_axis(part, axis, 0, size), x)
+    return first, by_parts(lambda part: slice_axis(part, axis, size, part.shape[axis]), x)
+
+
+def joined(first: Matrices, second: Matrices, axis: int) -> Matrices:
+    return by_parts(lambda *parts: concat(parts, axis), first, second)
+
+
 def grid(x: Tensor) -> tuple[Value, Value]:
     """The number of each row, and of each column."""
     return positions(x.shape[ROWS], ROWS, 3), positions(x.shape[COLUMNS], COLUMNS, 3)
@@ -57,6 +68,27 @@ def diagonal(x: Matrices) -> Matrices:
     """As a column."""
     places = positions(min(x.shape[ROWS:]), 0, 2)
     return by_parts(lambda part: gather(part, [places, places], ROWS), x)
+
+
+def identity(like: Matrices, width: Size) -> Matrices:
+    ones = equal(grid(like)[0], positions(width, COLUMNS, 3))
+    return as_dtype(broadcast_to(ones, (*like.shape[:COLUMNS], width)), like.dtype)
+
+
+def upper(x: Matrices) -> Matrices:
+    rows, columns = grid(x)
+    return choose(rows <= columns, x, 0)
+
+
+def lower(x: Matrices, *, on_diagonal: float) -> Matrices:
+    """The lower triangle, with its diagonal multiplied by `on_diagonal`."""
+    rows, columns = grid(x)
+    own = choose(equal(rows, columns), x * on_diagonal, 0) if on_diagonal else 0
+    return choose(rows > columns, x, own)
+
+
+def summed(x: Matrices, axes: Sequence[int]) -> Matrices:
+    return by_parts(lambda part: reduce("add", part, axes), x)
 
 
 def real_part(x: Tensor) -> Value:
@@ -107,12 +139,12 @@ def sweep(
     are_complex: list[bool] = []
 
     def flat_step(number: Value, parts: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = step(number, *_joined(parts, [isinstance(x, Complex) for x in states]))
+        results = step(number, *_tensors(parts, [isinstance(x, Complex) for x in states]))
         are_complex[:] = [isinstance(x, Complex) for x in results]
         return _parts(results[: len(states)]), _parts(results[len(states) :])
 
     finals, stacks = repeat(count, _parts(states), flat_step)
-    return list(_joined([*finals, *stacks], are_complex))
+    return list(_tensors([*finals, *stacks], are_complex))
 
 
 def _parts(tensors: Sequence[Tensor]) -> list[Value]:
@@ -123,7 +155,7 @@ def _parts(tensors: Sequence[Tensor]) -> list[Value]:
     ]
 
 
-def _joined(parts: Sequence[Value], are_complex: Sequence[bool]) -> Iterator[Tensor]:
+def _tensors(parts: Sequence[Value], are_complex: Sequence[bool]) -> Iterator[Tensor]:
     remaining = iter(parts)
     for is_complex in are_complex:
         yield Complex(next(remaining), next(remaining)) if is_complex else next(remaining)

@@ -5,9 +5,10 @@ Each reflection is `I - tau v v*`. Those of one panel act together as `I - V T V
 
 from pumice.core.dtypes import INT32
 from pumice.core.sizes import Size
-from pumice.graph.value import Value, broadcast_to, constant, elementwise, permute
+from pumice.graph.value import Value, constant, elementwise, permute
 from pumice.ops.arithmetic import equal, maximum, sqrt, where
 from pumice.ops.complex import Complex, as_dtype, by_parts
+from pumice.ops.elimination import solve
 from pumice.ops.exponents import exponent_of, largest_part, power_of_two, squared_length
 from pumice.ops.indexing import gather, positions
 from pumice.ops.matrices import (
@@ -20,6 +21,10 @@ from pumice.ops.matrices import (
     choose,
     conjugate,
     grid,
+    identity,
+    is_zero,
+    joined,
+    lower,
     panels,
     pick,
     product,
@@ -27,19 +32,57 @@ from pumice.ops.matrices import (
     real_part,
     reshaped,
     resized,
+    split,
+    summed,
     sweep,
+    upper,
 )
 from pumice.ops.reduction import reduce
-from pumice.ops.substitution import solve_lower
+from pumice.ops.slopes import closed_form
+from pumice.ops.substitution import over_adjoint, solve_lower
 
 
+def _pull(
+    of_q: Matrices, of_r: Matrices, q: Matrices, r: Matrices, x: Matrices, steps: Size, inner: Size
+) -> list[Matrices]:
+    """The signs of the diagonal of R count as constants. They jump where a column is clear."""
+    _, height, width = x.shape
+    if inner > steps:
+        q, (of_q, of_rest) = resized(q, height, steps), split(of_q, COLUMNS, steps)
+        of_q += _pull_completion(of_rest, q)
+    r, of_r = resized(r, steps, width), upper(resized(of_r, steps, width))
+    overlaps = product(adjoint(q), of_q)
+    turn = overlaps - product(of_r, adjoint(r))
+    moved = product(q, lower(turn - adjoint(turn), on_diagonal=0.5))
+    if height > steps:
+        moved += of_q - product(q, overlaps)
+    moved = over_adjoint(moved, resized(r, steps, steps))
+    return [product(q, of_r) + resized(moved, height, width)]
+
+
+def _pull_completion(g: Matrices, q: Matrices) -> Matrices:
+    """The gradient of the first columns of Q, from that of the others, which follow from them.
+
+    With `Y = q - I` and its top square K, the whole Q is `I + Y inverse(K*) Y*`. K is singular
+    where a column was clear, and there the other columns jump.
+    """
+    steps = q.shape[COLUMNS]
+    y = q - identity(q, steps)
+    top, bottom = split(y, ROWS, steps)
+    z, w = solve(adjoint(top), adjoint(bottom))[0], adjoint(solve(top, product(adjoint(y), g))[0])
+    found = product(g, adjoint(z)) + joined(-product(z, w), w, ROWS)
+    is_unused = reduce("minimum", is_zero(g), [ROWS, COLUMNS])
+    return choose(is_unused & ~is_zero(found), 0, found)
+
+
+@closed_form(_pull)
 def qr(x: Matrices, steps: Size, inner: Size) -> tuple[Matrices, Matrices]:
     """Q with `inner` columns, and R. `steps` is the lesser of the rows and the columns of `x`."""
     _, height, width = x.shape
     if steps <= WIDTH:
         x, vectors, weights = _reflect(x, 0, steps)
-        q = _reflected(_identity(x, inner), vectors, adjoint(weights))
-        return q, _upper(resized(x, inner, width))
+        q = _reflected(identity(x, inner), vectors, adjoint(weights))
+        return q, upper(resized(x, inner, width))
     count, spare = panels(steps)
 
     def factor(number: Value, x: Matrices) -> list[Matrices]:
@@ -55,18 +98,8 @@ def qr(x: Matrices, steps: Size, inner: Size) -> tuple[Matrices, Matrices]:
         vectors, weights = (by_parts(lambda part: gather(part, [last]), x) for x in stacks)
         return [_reflected(q, vectors, adjoint(weights))]
 
-    (q,) = sweep(count, [_identity(x, inner)], gather_q)
-    return resized(q, height, inner), _upper(resized(x, inner, width))
-
-
-def _identity(like: Matrices, width: Size) -> Matrices:
-    ones = equal(grid(like)[0], positions(width, COLUMNS, 3))
-    return as_dtype(broadcast_to(ones, (*like.shape[:COLUMNS], width)), like.dtype)
-
-
-def _upper(x: Matrices) -> Matrices:
-    rows, columns = grid(x)
-    return choose(rows <= columns, x, 0)
+    (q,) = sweep(count, [identity(x, inner)], gather_q)
+    return resized(q, height, inner), upper(resized(x, inner, width))
 
 
 def _reflected(x: Matrices, vectors: Matrices, weights: Matrices) -> Matrices:
@@ -80,7 +113,7 @@ def _reflect(x: Matrices, start: Value | int, steps: Size) -> tuple[Matrices, Ma
     def step(k: Value, x: Matrices) -> list[Matrices]:
         row = k + start
         vector, tau, top = _reflection(pick(x, COLUMNS, k), row)
-        overlaps = by_parts(lambda part: reduce("add", part, [ROWS]), conjugate(vector) * x)
+        overlaps = summed(conjugate(vector) * x, [ROWS])
         updated = x - vector * (conjugate(tau) * overlaps)
         changed = choose(equal(columns, k), choose(equal(rows, row), top, vector), updated)
         return [choose((rows >= row) & (columns >= k), changed, x), reshaped(tau, (batch, 1))]

@@ -10,9 +10,11 @@ from pumice.ops.matrices import (
     WIDTH,
     Matrices,
     Panel,
+    adjoint,
     choose,
     diagonal,
     grid,
+    lower,
     panels,
     pick,
     product,
@@ -21,8 +23,17 @@ from pumice.ops.matrices import (
     sweep,
 )
 from pumice.ops.shaping import flip
+from pumice.ops.slopes import closed_form
 
 
+def _pull_solution(
+    g: Matrices, x: Matrices, a: Matrices, b: Matrices, *, unit: bool = False
+) -> list[Matrices]:
+    of_b = solve_upper(adjoint(a), g, unit=unit)
+    return [-lower(product(of_b, adjoint(x)), on_diagonal=0 if unit else 1), of_b]
+
+
+@closed_form(_pull_solution)
 def solve_lower(a: Matrices, b: Matrices, *, unit: bool = False) -> Matrices:
     """What lies above the diagonal of `a` is ignored, and with `unit` the diagonal too."""
     _, size, width = b.shape
@@ -42,8 +53,13 @@ def solve_lower(a: Matrices, b: Matrices, *, unit: bool = False) -> Matrices:
 
 def solve_upper(a: Matrices, b: Matrices, *, unit: bool = False) -> Matrices:
     upside_down = partial(by_parts, partial(flip, axis=ROWS))
-    lower = by_parts(partial(flip, axis=COLUMNS), upside_down(a))
-    return upside_down(solve_lower(lower, upside_down(b), unit=unit))
+    turned = by_parts(partial(flip, axis=COLUMNS), upside_down(a))
+    return upside_down(solve_lower(turned, upside_down(b), unit=unit))
+
+
+def over_adjoint(x: Matrices, upper: Matrices) -> Matrices:
+    """`x` times the inverse of the adjoint of an upper triangle."""
+    return adjoint(solve_upper(upper, adjoint(x)))
 
 
 def _substitute(a: Matrices, b: Matrices, unit: bool) -> Matrices:

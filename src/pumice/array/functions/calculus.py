@@ -9,8 +9,10 @@ from pumice.array.conversion import ArrayLike, promoted
 from pumice.array.dtypes import inexact
 from pumice.array.functions.manipulation import along
 from pumice.array.ndarray import Array
+from pumice.array.recording import record
 from pumice.core import dtypes
 from pumice.core.errors import ArgumentError, InputError, NumberError, ShapeError
+from pumice.ops.slopes import with_gradient_of
 
 _LATER, _EARLIER = slice(1, None), slice(-1)
 
@@ -38,6 +40,7 @@ def _derivative(f: Array, steps: Array, edge_order: int) -> Array:
     if steps.ndim:  # with even steps a point takes no part in its own slope, even if it is NaN
         weighted = slopes[..., :-1] * (ahead / across) + slopes[..., 1:] * (behind / across)
         inner = xp.where(xp.all(steps == steps[0]), inner, weighted)
+        inner = record(with_gradient_of, inner, weighted, name="gradient")
     if edge_order == 2:
         near, far = behind[0] / across[0], ahead[-1] / across[-1]
         first = first * (1 + near) - slopes[..., 1:2] * near

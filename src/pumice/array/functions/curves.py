@@ -1,7 +1,9 @@
 """Functions that evaluate a curve, given by its coefficients or by its points."""
 
+import math
 from typing import Any
 
+from pumice import ops
 from pumice.array.arguments import require_kind
 from pumice.array.conversion import ArrayLike, asarray, astype
 from pumice.array.dtypes import COMPLEX128
@@ -12,8 +14,12 @@ from pumice.array.functions.manipulation import concat
 from pumice.array.functions.searching import searchsorted, where
 from pumice.array.functions.sorting import argsort
 from pumice.array.ndarray import Array
+from pumice.array.recording import record
 from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import ArgumentError, InputError, ShapeError
+from pumice.graph.value import Value
+from pumice.ops.arithmetic import absolute
+from pumice.ops.slopes import with_gradient_of
 
 
 def polyval(p: ArrayLike, x: ArrayLike) -> Array:
@@ -27,11 +33,17 @@ def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     return result
 
 
+def _on_knot(y0: Value, slope: Value, distance: Value) -> Value:
+    """`y0`, with the slope to its right, which is 0 at the last knot."""
+    return with_gradient_of(y0, y0 + ops.where(absolute(slope) < math.inf, slope, 0) * distance)
+
+
 def _between(x: Array, x0: Array, x1: Array, y0: Array, y1: Array) -> Array:
-    slope = (y1 - y0) / (x1 - x0)
-    forward, backward = y0 + slope * (x - x0), y1 + slope * (x - x1)
+    slope, distance = (y1 - y0) / (x1 - x0), x - x0
+    forward, backward = y0 + slope * distance, y1 + slope * (x - x1)
     line = where(isnan(forward), backward, forward)  # an infinite end spoils only one of them
-    return where(isnan(line) & (y0 == y1), y0, line)
+    line = where(isnan(line) & (y0 == y1), y0, line)
+    return where(x == x0, record(_on_knot, y0, slope, distance, name="interp"), line)
 
 
 def interp(
@@ -70,7 +82,6 @@ def interp(
     if dtype == COMPLEX128:
         result = astype(result, dtype)
         result.imag = _between(x, x0, x1, y0.imag, y1.imag)
-    result = where(x == x0, y0, result)
     result = where(x < knots[0], values[0] if left is None else asarray(left, dtype), result)
     result = where(x > knots[-1], values[-1] if right is None else asarray(right, dtype), result)
     return where(isnan(x), x, result) if last else result

@@ -20,6 +20,11 @@ from pumice.core.dtypes import BOOL, FLOAT64
 from pumice.core.errors import InputError, NumberError
 from pumice.graph.value import Value
 from pumice.ops.complex import Tensor, by_parts
+from pumice.ops.exponents import squared_length
+from pumice.ops.matrices import choose
+from pumice.ops.slopes import with_gradient_of
+
+_SINC_TERMS = 11  # enough for float64, within 1 of 0
 
 abs = unary("abs", np.absolute)
 acos = unary("acos", np.arccos)
@@ -212,6 +217,15 @@ def isclose(
     return close | isnan(a) & isnan(b) if equal_nan else close
 
 
+def _sinc(ratio: Any, angle: Any) -> Any:
+    """Near 0 its derivatives are those of the series: the terms of a quotient's would cancel."""
+    square = angle * angle
+    series = square * 0 + 1
+    for k in range(_SINC_TERMS, 0, -1):
+        series = series * square * (-1 / (2 * k * (2 * k + 1))) + 1
+    return with_gradient_of(ratio, choose(squared_length(angle) < 1, series, ratio))
+
+
 def sinc(x: ArrayLike, /) -> Array:
     turned = multiply(x, math.pi)
-    return choose_between(turned == 0, 1.0, sin(turned) / turned)
+    return record(_sinc, choose_between(turned == 0, 1.0, sin(turned) / turned), turned)

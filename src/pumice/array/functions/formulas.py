@@ -10,11 +10,14 @@ from pumice import ops
 from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, INT32, UINT16, UINT64
 from pumice.graph import primitives as p
+from pumice.graph.derived import stop_gradient
 from pumice.graph.value import Value, apply, elementwise
 from pumice.ops import where
 from pumice.ops.arithmetic import absolute, bitcast, equal, fmod, remainder, sign
 from pumice.ops.complex import Complex, T, Tensor, as_dtype
 from pumice.ops.complex_functions import COMPLEX_FUNCTIONS
+from pumice.ops.holomorphic import HOLOMORPHIC
+from pumice.ops.slopes import with_gradient_of
 
 Formula = Callable[..., Any]
 
@@ -37,6 +40,13 @@ def _floor_divide(a: Value, b: Value) -> Value:
         return a / b - borrow
     whole = elementwise("round", (a - rest) / b - borrow)
     return where(equal(b, 0), a / b, where(equal(whole, 0), _copysign(whole, a / b), whole))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    rest = remainder(a, b)
+    if not dtypes.is_float(a.dtype):
+        return rest
+    return with_gradient_of(rest, a - stop_gradient(_floor_divide(a, b)) * b)
 
 
 def _copysign(a: Value | float, b: Value) -> Value:
@@ -122,12 +132,12 @@ REAL: dict[str, Formula] = {
     "rint": _if_float("round"),
     "abs": lambda x: x if x.dtype == BOOL else absolute(x),
     "conj": lambda x: x,
-    "sign": lambda x: sign(x) + 0,  # of -0 it is 0
+    "sign": lambda x: stop_gradient(sign(x) + 0),  # of -0 it is 0
     "signbit": _signbit,
     "reciprocal": lambda x: 1 / x,
     "pow": partial(elementwise, "power"),
     "floor_divide": _floor_divide,
-    "remainder": remainder,
+    "remainder": _remainder,
     "fmod": fmod,
     "fmax": _ignoring_nan("maximum"),
     "fmin": _ignoring_nan("minimum"),
@@ -150,8 +160,9 @@ REAL: dict[str, Formula] = {
 }
 COMPLEX: dict[str, Formula] = {
     **_EITHER,
-    **COMPLEX_FUNCTIONS,
-    "pow": COMPLEX_FUNCTIONS["power"],
+    **HOLOMORPHIC,
+    "pow": HOLOMORPHIC["power"],
+    "sign": COMPLEX_FUNCTIONS["sign"],
     "abs": lambda z: elementwise("hypot", *z.parts),
     "conj": Complex.conj,
     "rint": lambda z: Complex(*map(REAL["rint"], z.parts)),

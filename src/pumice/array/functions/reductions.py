@@ -31,6 +31,7 @@ from pumice.graph.loops import repeat
 from pumice.graph.value import Value
 from pumice.ops.complex import Complex, Tensor, by_parts, part_dtype
 from pumice.ops.scan import scan
+from pumice.ops.slopes import with_gradient_of
 
 _WIDEST = {"b": INT64, "i": INT64, "u": UINT64}
 _ON_BOOLS = {"add": "maximum", "multiply": "minimum"}
@@ -152,7 +153,8 @@ def _variance(x: Tensor, count: Value, freedom: Value, *, axes: Dims, keepdims: 
         d = part - ops.reduce("add", part, axes) / count
         plain, squared = (ops.reduce("add", y, axes, keepdims=keepdims) for y in (d, d * d))
         excess = plain / count * plain
-        return ops.where(excess < math.inf, ops.maximum(squared - excess, 0), squared)
+        total = ops.where(excess < math.inf, ops.maximum(squared - excess, 0), squared)
+        return with_gradient_of(total, squared)
 
     if isinstance(x, Value):
         return squares(x) / freedom

@@ -10,9 +10,11 @@ from pumice.array.functions.checking import is_found
 from pumice.array.functions.reductions import count_of
 from pumice.array.lazy.tape import Dims
 from pumice.array.ndarray import Array
+from pumice.array.recording import record
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import ArgumentError, InputError, ShapeError
+from pumice.ops.slopes import with_gradient_of
 
 
 class ZeroWeightError(InputError, ZeroDivisionError):
@@ -142,5 +144,5 @@ def corrcoef(x: ArrayLike, y: Any = None, rowvar: bool = True, *, dtype: Any = N
     spread = xp.sqrt(xp.diagonal(covariance).real)
     result = covariance / spread[:, None] / spread
     for part in (result.real, result.imag) if result.dtype.kind == "c" else (result,):
-        part[...] = xp.clip(part, -1, 1)
+        part[...] = record(with_gradient_of, xp.clip(part, -1, 1), part, name="corrcoef")
     return xp.astype(xp.squeeze(result), variables.dtype)

@@ -16,6 +16,7 @@ from pumice.core.dtypes import FLOAT32, FLOAT64
 from pumice.core.errors import InputError
 from pumice.graph.value import Value
 from pumice.ops.arithmetic import absolute, sqrt
+from pumice.ops.slopes import with_gradient_of
 
 # The asymptotic series diverges, after a least term of about exp(-2x). Below the bound that this
 # sets, the power series is taken.
@@ -23,10 +24,15 @@ _SERIES = {FLOAT32: (10, 18, 10), FLOAT64: (20, 36, 24)}
 """The bound, and the terms of each series."""
 
 
+def _folded(x: Value) -> Value:
+    """`|x|` for an even function, whose derivatives at 0 are those of either side."""
+    return with_gradient_of(absolute(x), ops.where(x < 0, -x, x))
+
+
 def _damped_i0(x: Value, damping: Value) -> Value:
     """`i0(x) * exp(-damping)`, which stays finite where they would not."""
     bound, powers, inverse_powers = _SERIES[x.dtype]
-    x = absolute(x)
+    x = _folded(x)
     near = far = ops.full((), 1, x.dtype)
     for k in range(powers, 0, -1):
         near = 1 + near * (x * x * (1 / (2 * k) ** 2))
@@ -77,7 +83,7 @@ def hanning(M: int, *, dtype: Any = None, device: Any = None) -> Array:
 
 def kaiser(M: int, beta: Any, *, dtype: Any = None, device: Any = None) -> Array:
     def at(t: Array) -> Array:
-        peak = xp.abs(xp.asarray(beta, t.dtype))
+        peak = record(_folded, xp.asarray(beta, t.dtype), name="kaiser")
         # A GPU's division may leave `t` just above 1.
         heights = peak * xp.sqrt(xp.maximum((1 - t) * (1 + t), 0))
         return xp.divide(*(record(_damped_i0, x, peak, name="kaiser") for x in (heights, peak)))
