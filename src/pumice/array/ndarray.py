@@ -71,6 +71,7 @@ class Array(Lazy):
     """
 
     __slots__ = ("__weakref__", "_node", "_view")
+    __array_priority__ = 1.0  # above NumPy's: Dask picks the library for a product by it
 
     def __init__(self, node: Node) -> None:
         self._node, node.owner = node, weakref.ref(self)

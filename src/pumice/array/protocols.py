@@ -11,12 +11,13 @@ import numpy as np
 
 from pumice import array as xp
 from pumice.array import views
+from pumice.array.arguments import require_kind, shape_of
 from pumice.array.conversion import OPERANDS, asarray
 from pumice.array.dtypes import checked
 from pumice.array.functions.reductions import running
 from pumice.array.ndarray import Array
 from pumice.core.dtypes import DType
-from pumice.core.errors import ArgumentError, MissingFunctionError, ShapeError
+from pumice.core.errors import ArgumentError, InputError, MissingFunctionError, ShapeError
 
 _ADVICE = "To run NumPy's on the host, pass it `numpy.asarray(x)`"
 _ORDERED, _ACCUMULATING = ("ravel", "reshape"), ("sum", "prod", "mean", "cumsum", "cumprod")
@@ -68,8 +69,42 @@ def _stored(name: str, out: Any, result: Any) -> Any:
     return out
 
 
+def _array(obj: Any, dtype: Any = None, *, ndmin: int = 0, copy: bool | None = True) -> Array:
+    x = xp.array(obj, dtype, copy=copy)
+    return x if x.ndim >= ndmin else xp.reshape(x, (1,) * (ndmin - x.ndim) + x.shape)
+
+
+def _asanyarray(a: Any, dtype: Any = None, order: Any = None) -> Array:
+    """An order in memory changes no element, and our arrays do not show theirs."""
+    return asarray(a, dtype=dtype)
+
+
+def _ravel_multi_index(multi_index: Any, dims: Any) -> Array:
+    name, flat = "ravel_multi_index", asarray(0)
+    sizes = shape_of(name, dims)
+    if len(multi_index) != len(sizes):
+        raise ShapeError(f"{name}: shape {sizes} needs {len(sizes)} indices")
+    for index, size in zip(map(asarray, multi_index), sizes, strict=True):
+        require_kind(name, index.dtype, "iu")
+        index = xp.astype(index, xp.int64)
+        if xp.any((index < 0) | (index >= size)):
+            raise InputError(f"{name}: an index is out of bounds for shape {sizes}")
+        flat = flat * size + index
+    return flat
+
+
+_FOR_DASK: dict[str, Callable[..., Array]] = {
+    "numpy.array": _array,
+    "numpy.asanyarray": _asanyarray,
+    "numpy.ravel_multi_index": _ravel_multi_index,
+}
+"""Its assignment, `min`, `max`, `argmin` and `argmax` call these."""
+
+
 @cache
 def _lookup(namespace: Any, name: str, label: str) -> Callable[..., Any]:
+    if label in _FOR_DASK:
+        return _FOR_DASK[label]
     if name not in namespace.__all__:
         raise _missing(label)
     return getattr(namespace, name)  # type: ignore[no-any-return]
