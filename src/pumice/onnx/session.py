@@ -214,13 +214,23 @@ class InferenceSession:
         if (device := self._lanes[0].runner.device) is None:
             what = "cpu" if len(self._devices) == 1 else "a split model"
             raise UnsupportedError(f"{what} has no kernels to profile: choose a GPU with --device")
-        twin, timer = object.__new__(InferenceSession), TimingRunner(device, self._options)
-        vars(twin).update(vars(self), _lanes=[Lane(timer)])
+        timer = TimingRunner(device, self._options)
+        twin = self._twin(_lanes=[Lane(timer)])
         twin.run(None, input_feed)
         reach = measure_ceilings(device)  # after compiling, so that it also warms the device up
         timer.timings = []
         twin.run(None, input_feed)
         return timer.timings, reach
+
+    def _drawing(self, seed: int, call: int) -> "InferenceSession":
+        """The same session, whose next call draws what that call of a session with `seed` does."""
+        return self._twin(_seed=seed, _calls=itertools.count(call))
+
+    def _twin(self, **fields: Any) -> "InferenceSession":
+        """It shares all other fields. `copy.copy` would open the model again."""
+        twin = object.__new__(InferenceSession)
+        vars(twin).update(vars(self), **fields)
+        return twin
 
     def _select(self, names: Sequence[str] | None) -> tuple[str, ...]:
         if names is None:
