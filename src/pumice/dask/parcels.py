@@ -1,0 +1,83 @@
+"""Carries a session to the workers, and keeps it open there for as long as it is of use."""
+
+import pickle
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from pumice.onnx import InferenceSession
+
+LINGER = 30.0
+"""Seconds. Dask takes a parcel from a worker between computations, and when that one idles."""
+
+_names: WeakKeyDictionary[InferenceSession, str] = WeakKeyDictionary()
+
+
+class Parcel:
+    """A session in a graph. Unpickling one opens nothing, so a scheduler may pass it on.
+
+    It does not tell Dask its size. The scheduler would count that against every task, and move the
+    blocks to the one worker that has the model.
+    """
+
+    def __init__(self, name: str, contents: InferenceSession | bytes) -> None:
+        self.name, self._contents = name, contents
+        self._session: InferenceSession | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        contents = self._contents
+        return Parcel, (self.name, contents if type(contents) is bytes else pickle.dumps(contents))
+
+    def __dask_tokenize__(self) -> str:
+        return self.name
+
+    def duplicate(self) -> "Parcel":
+        """What tasks open, since a worker may keep the graph's own for as long as any result."""
+        return Parcel(self.name, self._contents)
+
+    @contextmanager
+    def opened(self) -> Iterator[InferenceSession]:
+        if isinstance(self._contents, InferenceSession):
+            yield self._contents
+            return
+        self._session = _shelf.take(self.name, self._contents)
+        try:
+            yield self._session
+        finally:
+            _shelf.keep(self._session)
+
+
+def packed(session: InferenceSession) -> Parcel:
+    return Parcel(_names.setdefault(session, f"session-{uuid.uuid4().hex}"), session)
+
+
+class _Shelf:
+    """The sessions of this process: those that a parcel holds and, for a while, the last used."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open: WeakValueDictionary[str, InferenceSession] = WeakValueDictionary()
+        self._last: list[InferenceSession] = []
+        self._timer: threading.Timer | None = None
+
+    def take(self, name: str, pickled: bytes) -> InferenceSession:
+        with self._lock:
+            if (session := self._open.get(name)) is None:
+                self._last.clear()  # the new model may need its memory
+                session = self._open[name] = pickle.loads(pickled)
+            return session
+
+    def keep(self, session: InferenceSession) -> None:
+        with self._lock:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._last[:] = [session]
+            self._timer = threading.Timer(LINGER, self._last.clear)
+            self._timer.name, self._timer.daemon = "pumice-linger", True
+            self._timer.start()
+
+
+_shelf = _Shelf()
