@@ -66,7 +66,7 @@ class Progress:
                 try:
                     self.data += (results := function(operands))
                 except Error as error:
-                    raise type(error)(f"{origin}: {error}" if replayed else error) from None
+                    raise type(error)(f"{origin}: {error}" if replayed else str(error)) from None
                 seen: Seen = tuple(result.shape for result in results)
             case Read(on_host=False) as read:
                 seen = _seen(read, self._run(shaped, resident=segment.kept))
