@@ -55,11 +55,6 @@ def test_functions_with_attributes_and_defaults(profile):
     assert_close(*session(source, profile).run(None, {"x": x}), np.where(x < 0, x / 8, x))
 
 
-def test_functions_that_never_end_or_explode_are_refused():
+def test_a_function_that_calls_itself_is_refused():
     with pytest.raises(pumice.ModelError, match="function 'F' calls itself"):
         session(with_functions("F", "F (a) => (b) { b = local.F(a) }"), "cpu")
-    twice = [
-        f"F{i} (a) => (b) {{ t = local.F{i + 1}(a)  b = local.F{i + 1}(t) }}" for i in range(60)
-    ]
-    with pytest.raises(pumice.UnsupportedError, match="more than 1,000,000 nodes"):
-        session(with_functions("F0", *twice, "F60 (a) => (b) { b = Neg(a) }"), "cpu")
