@@ -18,6 +18,7 @@ NAMES = (
     "arrays",
     "training",
     "endurance",
+    "scaling",
 )
 
 
