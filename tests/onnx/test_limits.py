@@ -1,14 +1,17 @@
 """A model past a limit is refused in words that name it, and one at the limit loads."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import pumice
+from pumice.compiler import patterns
 from pumice.onnx import limits
 from tests.support import oversized
 from tests.support.nodes import BOTH
 from tests.support.oversized import FEEDS, calls, nested_graphs, plain
-from tests.support.running import session
+from tests.support.running import assert_close, model, normal, reference, session
 
 X = FEEDS["x"]
 
@@ -18,6 +21,13 @@ def test_past_a_limit(case):
     make, words = oversized.CASES[case]
     with pytest.raises(pumice.Error, match=words):
         session(make(), "gpu").run(None, FEEDS)
+
+
+def test_a_file_past_protobufs_limit(tmp_path):
+    with (path := tmp_path / "model.onnx").open("wb") as file:
+        file.truncate(2**31)  # a hole, which takes no room
+    with pytest.raises(pumice.ModelError, match="those are under 2 GiB"):
+        session(path, "cpu")
 
 
 AT_A_LIMIT = {
@@ -73,3 +83,14 @@ def test_a_small_constant_from_a_large_one_is_left_to_the_device(profile):
     loaded = session(plain(body, one=np.float32(1), n=np.float32(2**22 + 2)), profile)
     np.testing.assert_array_equal(*loaded.run(None, FEEDS), X + 2**22 + 1)
     assert len(loaded._report(FEEDS).operations) > 1
+
+
+def test_a_long_chain_of_scales_is_not_all_folded_into_a_convolution():
+    """Each that is folded costs as much as all before it."""
+    chain = " ".join(f"v{i + 1} = Mul(v{i}, scale)" for i in range(20))
+    text = f"(float[1,2,4,4] x) => (float[1,3,2,2] v20) {{ v0 = Conv(x, w)  {chain} }}"
+    scale = np.float32([0.9, 1.1, -1]).reshape(3, 1, 1)
+    source, feeds = model(text, w=normal(3, 2, 3, 3), scale=scale), {"x": normal(1, 2, 4, 4)}
+    with mock.patch.object(patterns, "evaluate", side_effect=patterns.evaluate) as evaluations:
+        assert_close(*session(source, "gpu").run(None, feeds), *reference(source, feeds))
+    assert evaluations.call_count == 8

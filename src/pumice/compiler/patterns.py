@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +13,8 @@ from pumice.graph.evaluation import evaluate
 from pumice.graph.rewrite import nodes, rewrite
 from pumice.graph.value import Value, apply, constant, reshape
 
+_MOST_SCALES = 8  # in one convolution; to check one, all those before it are applied again
+
 
 @dataclass(frozen=True)
 class _Affine:
@@ -20,6 +22,7 @@ class _Affine:
 
     conv: Value
     shift: Value
+    scales: int = 0
 
     def value(self) -> Value:
         return self.conv + self.shift
@@ -57,14 +60,14 @@ def _per_channel(value: Value) -> Value | None:
 def _extend(affine: _Affine, function: str, factor: Value, on_left: bool) -> _Affine | None:
     match function, on_left:
         case "add", _:
-            return _Affine(affine.conv, affine.shift + factor)
+            return replace(affine, shift=affine.shift + factor)
         case "subtract", True:
-            return _Affine(affine.conv, affine.shift - factor)
+            return replace(affine, shift=affine.shift - factor)
         case "multiply", _:
             x, weights = affine.conv.inputs
-            if _stays_in_range(weights, factor):
+            if affine.scales < _MOST_SCALES and _stays_in_range(weights, factor):
                 conv = apply(affine.conv.primitive, x, weights * factor)
-                return _Affine(conv, affine.shift * factor)
+                return _Affine(conv, affine.shift * factor, affine.scales + 1)
     return None
 
 
