@@ -68,3 +68,29 @@ def test_a_wrong_axis_in_a_loop_that_the_host_drives():
     }"""
     with pytest.raises(pumice.InputError, match="node 'k': axis 2 is out of range"):
         session(model(text, yes=True), "cpu").run(None, oversized.FEEDS)
+
+
+@pytest.mark.parametrize(
+    ("node", "shapes", "words"),
+    [
+        ("RNN(t, w, r)", {"w": (1, 3, 2), "r": (1, 1, 1)}, "W must have 3 axes, .* of size 1,"),
+        ("LSTM(t, w, r)", {"w": (1, 4, 2), "r": (1, 1, 1, 1)}, "R must have 3 axes"),
+        ("GRU(t, w, r, b)", {"w": (1, 6, 2), "r": (1, 6, 2), "b": (1, 2)}, "B must .* size 12,"),
+        (
+            "LSTM(t, w, r, , , , , p)",
+            {"w": (1, 4, 2), "r": (1, 4, 1), "p": (1, 6)},
+            r"a state of float32 \[1, 1\] into one of float32 \[1, 2\]",
+        ),
+        (
+            'LinearAttention<q_num_heads=1, kv_num_heads=1, update_rule="gated">(k, k, k, , d)',
+            {"k": (1, 3, 1), "d": (1, 3, 2)},
+            "one decay for each head",
+        ),
+    ],
+    ids=["W", "R", "B", "peepholes", "decay"],
+)
+def test_weights_that_do_not_fit_a_recurrent_state(node, shapes, words):
+    weights = {name: normal(*shape) for name, shape in (shapes | {"t": (3, 1, 2)}).items()}
+    source = model(f"() => (float[] y) {{ y = {node} }}", 27, **weights)
+    with pytest.raises(pumice.InputError, match=words):
+        session(source, "cpu").run(None, {})

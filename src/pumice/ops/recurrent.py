@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pumice.core import dtypes
+from pumice.core.errors import ShapeError
+from pumice.core.sizes import describe
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value, full, reshape
 from pumice.ops.arithmetic import cast, convert, where
@@ -26,6 +28,12 @@ def recur(
     def step(number: Value, states: list[Value]) -> tuple[Sequence[Value], list[Value]]:
         time = (count - 1) - number if reverse else number
         after = cell(full(x.shape[1:], 0, x.dtype) if x.is_empty else take(x, time, 0), states)
+        for old, new in zip(states, after, strict=True):
+            if old.dtype != new.dtype or old.shape != new.shape:
+                raise ShapeError(
+                    f"the weights turn a state of {old.dtype} {describe(old.shape)} "
+                    f"into one of {new.dtype} {describe(new.shape)}"
+                )
         if lengths is None:
             return after, [after[0]]
         active = time < reshape(cast(lengths, time.dtype), (x.shape[1], 1))

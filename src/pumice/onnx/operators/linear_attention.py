@@ -62,6 +62,9 @@ def linear_attention_(
     past = past or ops.full(shape, 0, q.dtype)
     if past.shape != shape:
         raise ShapeError(f"the state must be {describe(shape)}, not {describe(past.shape)}")
+    decay = decay and by_head(decay, heads)
+    if decay is not None and decay.shape[-1] != 1 and decay.shape[-1] != keys.shape[-1]:
+        raise ShapeError("it takes one decay for each head, or one for each feature of its keys")
     if beta is not None:
         beta = by_head(ops.broadcast_to(beta, (batch, length, heads)), heads)
     last, read, *history = linear_attention(
@@ -69,7 +72,7 @@ def linear_attention_(
         keys,
         values,
         ops.convert(past, dtype),
-        decay and by_head(decay, heads),
+        decay,
         beta,
         history=outputs > 2,
     )

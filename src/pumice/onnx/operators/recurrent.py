@@ -124,6 +124,19 @@ def _maps(w: Value, r: Value, b: Value | None, number: int) -> list[Map]:
     ]
 
 
+def _width(w: Value, r: Value, b: Value | None, gate_count: int) -> int:
+    """That of the state. Weights of other sizes would broadcast, or be sliced past their end."""
+    width = int(r.shape[2])
+    rows = gate_count * width
+    for name, x, rank, wanted in (("W", w, 3, rows), ("R", r, 3, rows), ("B", b, 2, 2 * rows)):
+        if x is not None and (x.ndim != rank or x.shape[1] != wanted):
+            raise ShapeError(
+                f"{name} must have {rank} axes, the second of size {wanted}, "
+                f"but is {describe(x.shape)}"
+            )
+    return width
+
+
 @operator("RNN")
 def rnn(
     x: Value,
@@ -141,7 +154,7 @@ def rnn(
             project, feed_back = _maps(w, r, b, number)
             yield project, Elman(feed_back, layer.clipped(activation))
 
-    return layer.run(x, lengths, [hidden], int(r.shape[2]), parts())
+    return layer.run(x, lengths, [hidden], _width(w, r, b, 1), parts())
 
 
 @operator("GRU")
@@ -156,7 +169,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    layer, width = Layer(**attributes), int(r.shape[2])
+    layer, width = Layer(**attributes), _width(w, r, b, 3)
 
     def feed(number: int, start: int, stop: int) -> Map:
         weights, bias = row(r, number), biases(b, number)[1]
@@ -188,7 +201,7 @@ def lstm(
     **attributes: Any,
 ) -> list[Value]:
     maps = partial(_maps, w, r, b)
-    return lstm_of(maps, int(r.shape[2]), x, lengths, [hidden, cell], peepholes, **attributes)
+    return lstm_of(maps, _width(w, r, b, 4), x, lengths, [hidden, cell], peepholes, **attributes)
 
 
 def lstm_of(
