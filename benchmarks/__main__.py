@@ -19,6 +19,7 @@ def _parser():
     add = parser.add_argument
     add("--suites", nargs="+", choices=suites.NAMES, default=suites.NAMES)
     add("--device", default="auto")
+    add("--beside", nargs="+", default=[], metavar="ID", help="also time the networks on these")
     add("--models", nargs="+", choices=inputs.NAMES, default=inputs.NAMES)
     add("--batches", nargs="+", type=int, default=[1, 32])
     add("--alone", action="store_true", help="time the networks without peers")

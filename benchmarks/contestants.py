@@ -38,6 +38,23 @@ def pumice(case):
         yield column, partial(ready, column)
 
 
+def on(device):
+    return f"{PUMICE}, {device}"
+
+
+def beside(case):
+    """Through the card's other back ends."""
+    import pumice
+
+    def ready(device):
+        session = pumice.InferenceSession(case.path, device=device)
+        return _warmed(lambda: session.run(None, feeds)[0])
+
+    feeds = case.feeds()
+    for device in case.others:
+        yield on(device), partial(ready, device)
+
+
 def tuned(case):
     """The first call tunes. It is left to the timing, when the GPU is idle."""
     import pumice

@@ -31,6 +31,7 @@ class Case:
     batch: int
     path: str
     device: str
+    others: tuple[str, ...]
     masks: tuple[str, ...]
     scratch: str
     lock: object = field(compare=False)
@@ -149,7 +150,8 @@ def _table(race, cases, columns, ours):
 
 
 def _tables(race, cases, masks, variants):
-    ours = [PUMICE, *variants, *masks]
+    others = [*map(contestants.on, race.options.beside)]
+    ours = [PUMICE, *variants, *masks, *others]
     if race.options.alone:
         yield from _table(race, cases, [*ours, "our error"], ours)
         return
@@ -159,13 +161,17 @@ def _tables(race, cases, masks, variants):
     yield None
     ratios = [(WEBGPU, name) for name in (PUMICE, *masks[-1:])]
     yield from _table(race, cases, [PUMICE, *masks, WEBGPU, NCNN, *ratios], ours)
+    if others:
+        yield None
+        ratios = [pair for name in others for pair in ((name, PUMICE), (WEBGPU, name))]
+        yield from _table(race, cases, [PUMICE, *others, *ratios], ours)
 
 
 def run(options):
     race, lock = _Race(options), workers.context.Lock()
     masks = () if options.unmasked else tuple(sessions.MASKS)
     with tempfile.TemporaryDirectory() as scratch:
-        shared = options.device, masks, scratch, lock
+        shared = options.device, tuple(options.beside), masks, scratch, lock
         cases = [
             Case(model, dtype, batch, str(_path(options.folder, model, dtype)), *shared)
             for model, dtype, batch in itertools.product(
@@ -173,6 +179,8 @@ def run(options):
             )
         ]
         groups = [[(contestants.pumice, case) for case in cases]]
+        if options.beside:
+            groups.append([(contestants.beside, case) for case in cases])
         if options.tune:
             groups.append([(contestants.tuned, case) for case in cases])
         if not options.alone:

@@ -16,6 +16,7 @@ NAMES = (
     "operators",
     "speech",
     "arrays",
+    "kernels",
     "training",
     "endurance",
     "scaling",
