@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import arrays, devices
+from tests.support import arrays, cuda, devices
 
 _FOLDER = Path(tempfile.mkdtemp(prefix="pumice-tests-"))
 _LOG = _FOLDER / "validation.log"
@@ -24,6 +25,10 @@ os.environ.update(
 def pytest_sessionstart():
     if not shutil.which("spirv-val"):
         pytest.exit("spirv-val is missing: run the tests with `make test`", returncode=1)
+    if not shutil.which("g++"):
+        pytest.exit("g++ is missing, which builds the simulated CUDA card", returncode=1)
+    cuda.install(_FOLDER)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     if devices.id_of("vulkan") is None:
         pytest.exit("there is no Vulkan device: run the tests with `make test`", returncode=1)
     # The layer has opened its log. A child process would truncate it, so it gets standard output.

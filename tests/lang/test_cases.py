@@ -24,7 +24,7 @@ def runner(device):
 
 
 @pytest.mark.parametrize(("case", "dtype"), EACH)
-@pytest.mark.parametrize("profile", ["cpu", "gpu", "webgpu"])
+@pytest.mark.parametrize("profile", ["cpu", "gpu", "webgpu", "cuda"])
 def test_case(profile, case, dtype):
     with arrays.on(profile) as device:
         case(runner(device), dtype)

@@ -54,10 +54,11 @@ def compare(result, expected, case):
     np.testing.assert_allclose(*wide, rtol, case.atol)
 
 
-# WebGPU takes a sample. With PUMICE_TEST_BACK_END=webgpu it takes them all.
+# WebGPU and CUDA take a sample. With PUMICE_TEST_BACK_END, either takes them all.
 NODES = [
     *itertools.product(sorted(CASES), ["cpu", "gpu"]),
     *((x, "webgpu") for x in sorted(CASES)[::16]),
+    *((x, "cuda") for x in sorted(CASES)[8::32]),
 ]
 
 

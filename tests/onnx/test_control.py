@@ -281,11 +281,9 @@ def test_ctrl_c_stops_an_endless_loop_and_the_session_goes_on(profile, limit):
     main = threading.main_thread().ident
     if threading.get_ident() != main:
         pytest.skip("signals reach only the main thread")
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(0.5, signal.pthread_kill, (main, signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         loaded.run(None, {"x": normal(2), "go": np.array(True)})
-    signal.signal(signal.SIGINT, before)
     assert_close(loaded.run(None, {"x": normal(2), "go": np.array(False)})[0], normal(2))
 
 

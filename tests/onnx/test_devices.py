@@ -135,7 +135,7 @@ def test_what_is_too_large_raises_before_it_allocates(names, limit, rows, messag
 
 
 def test_the_drivers_budget_is_kept():
-    device = pumice.runtime.discovery.vulkan.open_device(ids()[0])
+    device = pumice.runtime.discovery.vulkan.survey().open(ids()[0])
     session = pumice.InferenceSession(chain(), device=ids()[0])
     assert 0 < device.room() < 2**50
     with (

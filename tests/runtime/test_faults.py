@@ -57,7 +57,7 @@ def fresh(monkeypatch):
     """A Vulkan device of the test's own, which has allocated and compiled nothing."""
     monkeypatch.setattr(vulkan.survey(), "opened", {})
     monkeypatch.setattr(compiling, "_runners", {})
-    return vulkan.open_device(devices.id_of("vulkan"))
+    return vulkan.survey().open(devices.id_of("vulkan"))
 
 
 def is_right(session):
@@ -85,7 +85,7 @@ def test_a_failure_at_each_call_of_the_driver(name, result, error, monkeypatch):
         monkeypatch.setattr(vulkan.survey(), "opened", {})
         gc.collect()
         before = pumice.stats()["device_bytes"]
-        api, calls = vulkan.open_device(devices.id_of("vulkan"))._queue.api, itertools.count()
+        api, calls = vulkan.survey().open(devices.id_of("vulkan"))._queue.api, itertools.count()
         real = getattr(api, name)
 
         def failing(*arguments, real=real, calls=calls, allowed=allowed):
@@ -131,7 +131,7 @@ def test_a_lost_webgpu_device_is_opened_again(monkeypatch):
     assert is_right(session)
     lost = mock.Mock(side_effect=wgpu.GPUValidationError("Parent device is lost"))
     with (
-        mock.patch.object(webgpu.open_device(name)._device.queue, "submit", lost),
+        mock.patch.object(webgpu.survey().open(name)._device.queue, "submit", lost),
         pytest.raises(pumice.DeviceLostError),
     ):
         is_right(session)
@@ -140,13 +140,13 @@ def test_a_lost_webgpu_device_is_opened_again(monkeypatch):
     assert is_right(pumice.InferenceSession(MODEL, device=name))
 
 
-@pytest.mark.parametrize("profile", ["registers", "small", "webgpu"])
+@pytest.mark.parametrize("profile", ["registers", "small", "webgpu", "cuda"])
 def test_a_long_kernel_is_cut_into_short_submits(profile, monkeypatch):
     a, b, most = normal(300, 64), normal(64, 500), 10**6
     monkeypatch.setattr(
         submits, "_WORK_OF_A_SUBMIT", most // devices.real(profile).features.multiprocessors
     )
-    compiled = Compiled(lambda x, y: ops.softmax(ops.matmul(x, y), [1]), profile)
+    compiled = Compiled(lambda x, y: ops.softmax(ops.matmul(x, y), [1]), profile, precision="exact")
     weights = np.exp(product := a.astype(float) @ b)
     assert_close(compiled(a, b), weights / weights.sum(1, keepdims=True), 1e-5)
     parts = submits.short_parts(
@@ -160,7 +160,7 @@ def test_waiting_lets_other_threads_run_and_ctrl_c_through(monkeypatch):
     """The signal comes from a thread that can run only while the first waits for the device."""
     monkeypatch.setattr(submits, "_WORK_OF_A_SUBMIT", 10**5)
     session = pumice.InferenceSession(MODEL, device=devices.id_of("vulkan"))
-    feeds, queue = {"x": normal(4000, 96)}, vulkan.open_device(devices.id_of("vulkan"))._queue
+    feeds, queue = {"x": normal(4000, 96)}, vulkan.survey().open(devices.id_of("vulkan"))._queue
     session.run(None, feeds)
     run, started, count = queue.run, threading.Event(), itertools.count(1)
 

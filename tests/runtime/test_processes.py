@@ -12,7 +12,7 @@ import pytest
 
 from pumice.runtime import discovery
 from pumice.runtime.vulkan import diagnosis
-from pumice.runtime.vulkan.instance import Survey
+from pumice.runtime.vulkan.instance import VulkanSurvey
 from tests.support import devices
 
 NO_DRIVER = {"VK_DRIVER_FILES": os.devnull, "VK_INSTANCE_LAYERS": ""}
@@ -109,8 +109,9 @@ def test_with_no_gpu_auto_warns_once_and_runs_on_the_cpu():
 
 
 def test_auto_prefers_vulkan_then_a_discrete_gpu_and_never_a_software_one(monkeypatch):
+    info = devices.real().info
+
     def offer(back_end, *kinds):
-        info = devices.real().info
         found = [replace(info, id=f"{back_end}:{i}", kind=kind) for i, kind in enumerate(kinds)]
         monkeypatch.setattr(
             getattr(discovery, back_end), "survey", lambda: mock.Mock(devices=found)
@@ -118,6 +119,7 @@ def test_auto_prefers_vulkan_then_a_discrete_gpu_and_never_a_software_one(monkey
         return discovery.resolve("auto").id
 
     offer("vulkan", "software")
+    offer("cuda", "discrete")
     assert offer("webgpu", "software") == "cpu"
     assert offer("webgpu", "discrete") == "webgpu:0"
     assert offer("vulkan", "software", "integrated") == "vulkan:1"
@@ -147,7 +149,7 @@ def test_a_missing_gpu_is_explained(
     monkeypatch.setattr(
         os, "environ", {"NVIDIA_DRIVER_CAPABILITIES": capabilities} if capabilities else {}
     )
-    explanation = " ".join(diagnosis.explain_absence(Survey(has_loader)))
+    explanation = " ".join(diagnosis.explain_absence(VulkanSurvey(has_loader)))
     assert advice in explanation and not_advised not in explanation
 
 

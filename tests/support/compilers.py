@@ -4,7 +4,8 @@ import shutil
 import subprocess
 
 import pytest
-from cuda.bindings import nvrtc
+
+from pumice.runtime.cuda import nvrtc
 
 
 def _joined(sources):
@@ -14,14 +15,7 @@ def _joined(sources):
 
 
 def _by_nvrtc(source):
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, 2, [b"--gpu-architecture=sm_90", b"-w"])
-    log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    code = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
-    nvrtc.nvrtcGetCUBIN(program, code)
-    return code
+    return nvrtc.compiled("joined", source.encode(), "sm_90")
 
 
 def _by_clang(source):

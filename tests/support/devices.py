@@ -51,6 +51,7 @@ WEBGPU = {
     "webgpu": {},
     "apple": {"wide_atomics": False, "max_bindings": 8, "max_threads": 256, "shared_bytes": 16384},
 }
+CUDA = {"cuda": {}}
 EVERYWHERE = ("cpu", "gpu", "small")
 POISON = 0xFF  # NaN in every float type
 _GUARD = 256
@@ -73,12 +74,12 @@ def id_of(back_end):
 
 def gpu_id(profile="gpu"):
     """PUMICE_TEST_BACK_END puts another back end in the place of Vulkan."""
-    return id_of("webgpu" if profile in WEBGPU else _BACK_END)
+    return id_of("webgpu" if profile in WEBGPU else "cuda" if profile in CUDA else _BACK_END)
 
 
 def real(profile="gpu"):
     name = gpu_id(profile)
-    return getattr(discovery, name.partition(":")[0]).open_device(name)
+    return getattr(discovery, name.partition(":")[0]).survey().open(name)
 
 
 def device(profile, **changes):
@@ -90,7 +91,7 @@ def device(profile, **changes):
         features = replace(features, matrix_pieces=FLOAT16)  # lavapipe has no bfloat16 matrices
     if profile == "apple":
         features = replace(features, dtypes=features.dtypes - {FLOAT64})
-    features = replace(features, **(PROFILES | WEBGPU)[profile] | changes)
+    features = replace(features, **(PROFILES | WEBGPU | CUDA)[profile] | changes)
     return CheckedDevice(real(profile), features, profile in ("small", "bare"))
 
 

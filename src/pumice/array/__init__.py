@@ -10,7 +10,7 @@ from pumice.array import fft, linalg, random
 from pumice.array import indexing as indexing
 from pumice.array import protocols as protocols
 from pumice.array import views as views
-from pumice.array.conversion import asarray, astype, copy, from_dlpack
+from pumice.array.conversion import asarray, astype, copy
 from pumice.array.dtypes import can_cast, finfo, iinfo, isdtype, result_type
 from pumice.array.functions.binning import bincount, digitize, histogram
 from pumice.array.functions.calculus import gradient, trapezoid, unwrap
@@ -244,6 +244,7 @@ from pumice.array.functions.sorting import (
 )
 from pumice.array.functions.statistics import average, corrcoef, cov
 from pumice.array.functions.windows import bartlett, blackman, hamming, hanning, i0, kaiser
+from pumice.array.interchange import from_dlpack
 from pumice.array.ndarray import Array
 
 __array_api_version__ = "2025.12"

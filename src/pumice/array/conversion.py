@@ -196,11 +196,3 @@ def _moved(x: Array, device: str) -> Array:
     if device != AUTO:
         data = execution.move(data, offload.first_home(device, x.dtype, x.nbytes))
     return array_of(Node(x.shape, x.dtype, device).settle(data))
-
-
-def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
-    if isinstance(x, Array):
-        return asarray(x, device=device, copy=copy)
-    if copy is False:
-        raise BufferError("from_dlpack: another library's data is always copied, but copy=False")
-    return asarray(np.from_dlpack(x, device="cpu"), device=device)

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from pumice.array.views import View
 
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-_DLPACK_CPU = (1, 0)
 _Binary = Callable[["Array", Any], "Array"]
 
 
@@ -178,14 +177,14 @@ class Array(Lazy):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """A copy on the host: no other library can reach Vulkan's memory."""
-        if copy is False:
-            raise BufferError("an array on a device is exported only as a copy on the host")
-        export: Any = np.asarray(self).__dlpack__
-        return export(stream=stream, max_version=max_version, dl_device=dl_device)
+        from pumice.array.interchange import exported
+
+        return exported(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+        from pumice.array.interchange import place_of
+
+        return place_of(self)
 
     def item(self, *index: Any) -> Any:
         if index:

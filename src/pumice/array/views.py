@@ -207,6 +207,11 @@ def _with_part(z: Complex, new: Value, *, part: int) -> Complex:
     return Complex(z.real, new) if part else Complex(new, z.imag)
 
 
+def strided(base: Array, shape: Dims, offset: int, strides: Dims) -> Array:
+    """A new array of those elements of `base`."""
+    return record(_strided, base, shape, Offset(offset), [*map(Offset, strides)], None)
+
+
 def _positions(
     count: Size, shape: Shape, offset: Size, strides: Shape, shift: Value | None
 ) -> Value:

@@ -10,6 +10,7 @@ from pumice.cli.terminal import say, table
 from pumice.core.errors import DeviceError, InputError
 from pumice.core.text import format_bytes
 from pumice.runtime import discovery
+from pumice.runtime.device import DeviceInfo
 
 _USUAL_SECONDS = 60
 _FAILED, _UNFINISHED = 1, 3  # 2 is for a mistake in the command line
@@ -46,7 +47,6 @@ def _check(name: str, patterns: list[str], seconds: int, target: Path | None) ->
     device = discovery.resolve(name, warn=True)
     target = target or Path(f"pumice-check-{device.id.replace(':', '-')}.json")
     check_target("--report", target, ".json")
-    say(f"Checking {device.id} ({device.name}; {device.driver}).")
     report = self_test(device, patterns, seconds, target)
     counts = report.counts()
     say("")
@@ -61,19 +61,22 @@ def _check(name: str, patterns: list[str], seconds: int, target: Path | None) ->
     return _UNFINISHED if left or not counts[Status.passed] else 0
 
 
+def _card(device: DeviceInfo) -> tuple[str, str, str]:
+    return device.name, device.kind, format_bytes(device.memory) if device.memory else ""
+
+
 def _list() -> None:
     table(
-        ("id", "name", "kind", "memory", "driver", "features"),
+        ("name", "kind", "memory", "id", "driver", "features"),
         (
             (
+                *(_card(device) if device is card[0] else ("", "", "")),
                 device.id,
-                device.name,
-                device.kind,
-                format_bytes(device.memory) if device.memory else "",
                 device.driver,
                 ", ".join(sorted(device.features)),
             )
-            for device in discovery.devices()
+            for card in discovery.cards()
+            for device in card
         ),
     )
     say("")

@@ -6,6 +6,7 @@ import numpy as np
 
 from pumice.codegen import cuda, spirv, wgsl
 from pumice.codegen.spirv.grammar import Opcode
+from pumice.core.dtypes import BFLOAT16
 from pumice.core.errors import InputError
 from pumice.core.features import Features
 from pumice.ir.kernel import Kernel
@@ -17,16 +18,18 @@ _HEADER_WORDS = 5
 
 
 def adapted(features: Features, target: str) -> Features:
-    """Without what `target` cannot express."""
+    """With the subgroups and matrices of `target`, and without what it cannot express."""
     if target not in _TARGETS:
         raise InputError(f"{target!r} is not one of the targets {', '.join(map(repr, _TARGETS))}")
     if target not in _EMITTERS:
         return features
+    if target == "cuda":
+        return replace(
+            features, subgroup_size=32, subgroup_matrix=cuda.MATRIX, matrix_pieces=BFLOAT16
+        )
     plain = replace(features, subgroup_matrix=None, matrix_pieces=None)
     return (
-        replace(plain, float_atomics=False)
-        if target == "wgsl"
-        else replace(plain, subgroup_size=32)
+        replace(plain, subgroup_size=32) if target == "hip" else replace(plain, float_atomics=False)
     )
 
 

@@ -30,7 +30,7 @@ from pumice.kernels.template import Option, Template
 from pumice.kernels.users import UserTemplate
 from pumice.runtime.device import Buffer, Device
 
-_FAR = 2**31
+_FAR, _MOST_ELEMENTS = 2**31, 2**32
 _COUNT_LIMIT = 2**32 - 2**20
 """Kernels count in 32 bits, and their last threads a little further.
 
@@ -196,18 +196,17 @@ class Plan:
     def measure(self, bindings: Bindings) -> list[int]:
         """The bytes of each tensor."""
         known = [algebra.evaluate(length, bindings) for length in self._distinct]
-        lengths, most = (
-            [known[n] for n in self._length_numbers],
-            self.device.features.max_allocation,
-        )
-        if max(known, default=0) > most:
-            key, length = next(
-                pair for pair in zip(self.tensors, lengths, strict=True) if pair[1] > most
-            )
-            raise TooLargeError(
-                f"{cast(Tensor, key).value.origin}: a tensor of {format_bytes(length)} is over "
-                f"{self.device.info.id}'s largest allocation, {format_bytes(most)}"
-            )
+        lengths = [known[n] for n in self._length_numbers]
+        most, name = self.device.features.max_allocation, self.device.info.id
+        if max(known, default=0) <= min(most, _MOST_ELEMENTS):
+            return lengths
+        for key, length in zip(self.tensors, lengths, strict=True):
+            if isinstance(key, Tensor) and length > min(most, _MOST_ELEMENTS * key.dtype.itemsize):
+                limit = f"{name}'s largest allocation, {format_bytes(most)}"
+                raise TooLargeError(
+                    f"{key.value.origin}: a tensor of {format_bytes(length)} is over "
+                    + (limit if length > most else f"{_MOST_ELEMENTS:,} elements")
+                )
         return lengths
 
 

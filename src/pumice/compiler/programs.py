@@ -43,8 +43,10 @@ _STORED = (Recipe, Signature, Scratch, Scalar, Expr, *_ATOMS)
 def _source() -> str | None:
     """Its digest. A frozen program has none, and so gets no cache."""
     root = Path(__file__).parents[1]
-    files = sorted(path for folder in _SOURCES for path in (root / folder).rglob("*.py"))
-    return cache.digest(b"".join(path.read_bytes() for path in files)) if files else None
+    paths = (path for folder in _SOURCES for path in (root / folder).rglob("*.*"))
+    files = sorted(path for path in paths if path.suffix in (".py", ".h", ".wgsl"))
+    is_whole = any(path.suffix == ".py" for path in files)
+    return cache.digest(b"".join(path.read_bytes() for path in files)) if is_whole else None
 
 
 _SOURCE = _source()  # now, since an upgrade may replace the files while this process runs

@@ -117,6 +117,7 @@ class Signature:
     """What it takes to run a kernel whose code is at hand."""
 
     name: str
+    threads: int
     buffers: tuple[DType, ...]
     scalars: tuple[DType, ...]
     reads: frozenset[int]
@@ -148,7 +149,7 @@ class Kernel:
         subgroups = matrices or any(i.op in (Op.SHUFFLE, Op.SHUFFLE_XOR) for i in instructions)
         writes = accessed(Op.STORE, Op.ATOMIC)
         uses = (accessed(Op.LOAD) - writes, writes, matrices, subgroups)
-        return Signature(self.name, self.buffers, self.scalars, *uses)
+        return Signature(self.name, self.threads, self.buffers, self.scalars, *uses)
 
     @cached_property
     def dtypes(self) -> frozenset[DType]:

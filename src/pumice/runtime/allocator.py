@@ -12,10 +12,11 @@ from typing import Generic, TypeVar
 from pumice.core.counters import count
 from pumice.core.errors import OutOfMemoryError
 from pumice.core.ranges import Ranges, aligned
-from pumice.runtime.device import Buffer
+from pumice.runtime.device import Buffer, Place
 
 Memory = TypeVar("Memory")
 
+SLAB_BYTES = {Place.DEVICE: 64 << 20, Place.HOST: 16 << 20}
 _LINGER_SECONDS = 0.5
 
 

@@ -111,6 +111,12 @@ def on_device(data: Data, device: Device | None) -> Data:
     return DeviceArray(pulled or device.upload(memory), data.shape, data.dtype, device)
 
 
+def copied(buffer: Buffer, device: Device) -> Buffer:
+    twin = device.allocate(buffer.size, Place.DEVICE)
+    device.run([[Copy(Region(buffer, 0, buffer.size, -1), Region(twin, 0, buffer.size, 0))]])
+    return twin
+
+
 def stack(parts: Sequence[Data], device: Device | None) -> Data:
     """Along a new first axis. The parts have one shape and dtype."""
     return _joined(parts, (len(parts), *parts[0].shape), device)

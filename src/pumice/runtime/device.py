@@ -178,22 +178,6 @@ class Device(Protocol):
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch: ...
 
 
-class Survey(Protocol):
-    @property
-    def devices(self) -> Sequence[DeviceInfo]: ...
-
-    @property
-    def problems(self) -> Sequence[str]: ...
-
-
-class BackEnd(Protocol):
-    """A folder beside this file."""
-
-    def survey(self) -> Survey: ...
-
-    def open_device(self, name: str) -> Device: ...
-
-
 def require_room(device: Device, size: int) -> None:
     if size > device.features.max_allocation:
         raise OutOfMemoryError(

@@ -4,15 +4,25 @@ import os
 import platform
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 import numpy as np
 
 from pumice.core.errors import Error, NoGpuWarning, UnknownDeviceError
-from pumice.runtime import vulkan, webgpu, workers
-from pumice.runtime.device import BackEnd, Device, DeviceInfo
+from pumice.runtime import cuda, vulkan, webgpu, workers
+from pumice.runtime.device import Device, DeviceInfo
+from pumice.runtime.surveys import Survey
+
+
+class BackEnd(Protocol):
+    """A folder beside this file."""
+
+    @property
+    def survey(self) -> Callable[[], Survey[Device]]: ...
+
 
 CPU = DeviceInfo(
     id="cpu",
@@ -23,7 +33,8 @@ CPU = DeviceInfo(
     driver=f"NumPy {np.__version__}",
 )
 _AUTOMATIC = ("discrete", "integrated", "virtual")  # a software driver is slower than `cpu`
-_BACK_ENDS: dict[str, BackEnd] = {"vulkan": vulkan, "webgpu": webgpu}  # the fastest first
+_BACK_ENDS: dict[str, BackEnd] = {"vulkan": vulkan, "cuda": cuda, "webgpu": webgpu}
+_PREFERRED: tuple[BackEnd, ...] = (vulkan, webgpu)  # CUDA has run on no card, so it must be named
 _first_warning = threading.Lock()
 
 
@@ -35,9 +46,28 @@ def devices() -> list[DeviceInfo]:
     ]
 
 
+def cards() -> list[list[DeviceInfo]]:
+    """`devices()`, with those together that reach one card through different back ends.
+
+    Where a device has no UUID, it goes with the first card of its name that is still free.
+    """
+    found: list[tuple[bytes | None, list[DeviceInfo]]] = []
+    for back_end in _BACK_ENDS.values():
+        survey, free = back_end.survey(), list(found)
+        for device in survey.devices:
+            own = survey.identities.get(device.id)
+            same = (x for x in free if (x[0] == own if own else x[1][0].name == device.name))
+            if card := next(same, None):
+                free.remove(card)
+                card[1].append(device)
+            else:
+                found.append((own, [device]))
+    return [*(card for _, card in found), [CPU]]
+
+
 def best_gpu() -> DeviceInfo | None:
     """Of the first back end that has a GPU. The later ones are not started."""
-    for back_end in _BACK_ENDS.values():
+    for back_end in _PREFERRED:
         if gpus := [device for device in back_end.survey().devices if device.kind in _AUTOMATIC]:
             return min(gpus, key=lambda d: (_AUTOMATIC.index(d.kind), -(d.memory or 0)))
     return None
@@ -88,4 +118,4 @@ def opening(name: str) -> Iterator[None]:
 
 def open_device(info: DeviceInfo) -> Device | None:
     """None for `cpu`, which needs no runtime."""
-    return None if info is CPU else _BACK_ENDS[info.id.partition(":")[0]].open_device(info.id)
+    return None if info is CPU else _BACK_ENDS[info.id.partition(":")[0]].survey().open(info.id)

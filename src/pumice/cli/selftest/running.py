@@ -23,6 +23,7 @@ def self_test(device: DeviceInfo, patterns: list[str], seconds: float, target: P
     """No check starts after `seconds`."""
     deadline, patience = time.monotonic() + seconds, max(_LEAST_PATIENCE, seconds / 3)
     chosen = [(check, _expectation(check, device)) for check in _matching(patterns)]
+    say(f"Checking {device.id} ({device.name}; {device.driver}).")
     report = Report(device=device, checks=[outcome for _, outcome in chosen])
     pending = deque(pair for pair in chosen if pair[1].status is not Status.skipped)
     report.save(target)

@@ -2,24 +2,21 @@
 #define INLINE static __device__ __forceinline__
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
 #define SHARED __shared__
-// types
+#include "types.h"
+#include "ptx.h"
 INLINE u32 thread() { return threadIdx.x; }
 INLINE u32 group() { return blockIdx.x; }
 INLINE void barrier() { __syncthreads(); }
+INLINE void subgroup_barrier() { __syncwarp(); }
 INLINE u32 shuffle(u32 x, u32 lane) { return __shfl_sync(~0u, x, lane); }
 INLINE u32 shuffle_xor(u32 x, u32 flip) { return __shfl_xor_sync(~0u, x, flip); }
 INLINE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
-INLINE f32 from_half(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
-INLINE f16 to_half(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 INLINE f32 add(f32 a, f32 b) { return __fadd_rn(a, b); }
 INLINE f64 add(f64 a, f64 b) { return __dadd_rn(a, b); }
 INLINE f32 multiply(f32 a, f32 b) { return __fmul_rn(a, b); }
 INLINE f64 multiply(f64 a, f64 b) { return __dmul_rn(a, b); }
-INLINE f32 divide(f32 a, f32 b) { f32 y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 INLINE f64 divide(f64 a, f64 b) { return a / b; }
-INLINE f32 root(f32 x) { f32 y; asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 INLINE f64 root(f64 x) { return sqrt(x); }
-INLINE f32 power_of_two(f32 x) { f32 y; asm("ex2.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 INLINE f32 logarithm(f32 x) { return __log2f(x); }
 template <class T> INLINE T fused(T a, T b, T c) { return fma(a, b, c); }
 template <class T> INLINE T whole(T x) { return floor(x); }

@@ -1,21 +1,24 @@
 """Walks a kernel and writes it as C++. What CUDA and HIP spell differently is in their preludes.
 
-Its parameters are its buffers and then its scalars. A float16 is held as its bits.
+Its parameters are its buffers, its scalars, and the number of its first group. A float16 is held as
+its bits. Only CUDA has matrices.
 """
 
 import functools
 import math
+import re
 from importlib import resources
 
 import numpy as np
 
 from pumice.codegen.writer import SIGNS, Writer
 from pumice.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT32, UINT64, DType
-from pumice.core.features import Features
+from pumice.core.features import Features, MatrixShape
 from pumice.ir.kernel import Instruction, Kernel, Op
-from pumice.ir.types import Memory, Type, Vector, dtype_of
+from pumice.ir.types import Matrix, Memory, Role, Scope, Type, Vector, dtype_of
 
 ENTRY = "run"
+MATRIX = MatrixShape(rows=16, columns=16, depth=16, threads=32)
 _CALLS = {
     Op.FMA: "fused",
     Op.CLAMP: "clamp",
@@ -25,13 +28,13 @@ _CALLS = {
     Op.FLOOR: "whole",
     Op.MULTIPLY_HIGH: "multiply_high",
     Op.THREAD: "thread",
-    Op.GROUP: "group",
 }
 _WRAPPING = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.SHIFT_LEFT)
 
 
 def emit(kernel: Kernel, features: Features) -> bytes:
-    return (_prelude("cuda.h") + _Emitter(kernel).function()).encode()
+    matrices = _prelude("matrices.h") if kernel.signature.uses_matrices else ""
+    return (_prelude("cuda.h") + matrices + _Emitter(kernel).function()).encode()
 
 
 def emit_hip(kernel: Kernel, features: Features) -> bytes:
@@ -40,11 +43,14 @@ def emit_hip(kernel: Kernel, features: Features) -> bytes:
 
 @functools.cache
 def _prelude(name: str) -> str:
-    own, types = (resources.files(__package__).joinpath(x).read_text() for x in (name, "types.h"))
-    return own.replace("// types\n", types)
+    """With the files that it includes, so that the source stands alone."""
+    text = resources.files(__package__).joinpath(name).read_text()
+    return re.sub('#include "(.*)"\n', lambda found: _prelude(found[1]), text)
 
 
 def _type(type_: Type) -> str:
+    if isinstance(type_, Matrix):
+        return "Sums" if type_.role is Role.SUM else "Words"
     if isinstance(type_, Vector):
         return f"Lanes<{_type(type_.dtype)}, {type_.width}>"
     dtype = dtype_of(type_)
@@ -73,7 +79,7 @@ class _Emitter(Writer):
             for i, dtype in enumerate(kernel.buffers)
         ]
         parameters += [f"{_type(dtype)} a{i}" for i, dtype in enumerate(kernel.scalars)]
-        head = f"KERNEL({kernel.threads}) void {ENTRY}({', '.join(parameters)})"
+        head = f"KERNEL({kernel.threads}) void {ENTRY}({', '.join([*parameters, 'u32 first'])})"
         return "\n".join(["", head + " {", *self.lines, "}", ""])
 
     def count(self, loop: Instruction) -> None:
@@ -112,7 +118,10 @@ class _Emitter(Writer):
                 self.line(f"{place} = {self._whole(operands[2])};")
                 return []
             case Op.BARRIER:
-                self.line("barrier();")
+                self.line(f"{'subgroup_' * (instruction.attribute is Scope.SUBGROUP)}barrier();")
+                return []
+            case Op.MATRIX_STORE:
+                self.line("store_matrix({} + {}, {}, {});".format(*map(self.name, operands)))
                 return []
         type_ = instruction.result
         self.line(f"const {_type(type_)} {name} = {self._expression(instruction)};")
@@ -122,7 +131,11 @@ class _Emitter(Writer):
 
     def _expression(self, instruction: Instruction) -> str:
         type_, name = instruction.result, _type(instruction.result)
+        if isinstance(type_, Matrix) and instruction.op is not Op.LOAD:
+            return self._matrix(instruction, type_)
         match instruction.op, instruction.operands:
+            case Op.GROUP, _:
+                return "first + group()"
             case Op.CONSTANT, _:
                 return _constant(instruction.attribute, dtype_of(type_))
             case Op.LOAD, [memory, index]:
@@ -146,6 +159,18 @@ class _Emitter(Writer):
                 )
         operands = [*map(self.name, instruction.operands)]
         return self._arithmetic(instruction.op, dtype_of(type_), operands)
+
+    def _matrix(self, instruction: Instruction, type_: Matrix) -> str:
+        operands = [*map(self.name, instruction.operands)]
+        match instruction.op:
+            case Op.CONSTANT:
+                return f"filled({_constant(instruction.attribute, type_.dtype)})"
+            case Op.MATRIX_LOAD:
+                how = f"{type_.role is Role.LEFT}, {bool(instruction.attribute)}".lower()
+                return "load_matrix<{}>({} + {}, {})".format(how, *operands)
+            case Op.MATRIX_PRODUCT:
+                return f"product_{dtype_of(instruction.operands[0].result)}({', '.join(operands)})"
+        return f"add({', '.join(operands)})"
 
     def _arithmetic(self, op: Op, dtype: DType, operands: list[str]) -> str:
         wide = _type(UINT64 if dtype.itemsize == 8 else UINT32)  # signed overflow is undefined

@@ -3,7 +3,7 @@
 #define INLINE static inline __attribute__((device, always_inline))
 #define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads)))
 #define SHARED __attribute__((shared))
-// types
+#include "types.h"
 INLINE u32 thread() { return __builtin_amdgcn_workitem_id_x(); }
 INLINE u32 group() { return __builtin_amdgcn_workgroup_id_x(); }
 INLINE void barrier() {

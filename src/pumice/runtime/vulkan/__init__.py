@@ -1,6 +1,6 @@
 """The Vulkan back end."""
 
 from pumice.runtime.vulkan.diagnosis import explain_absence
-from pumice.runtime.vulkan.instance import open_device, survey
+from pumice.runtime.vulkan.instance import survey
 
-__all__ = ["explain_absence", "open_device", "survey"]
+__all__ = ["explain_absence", "survey"]

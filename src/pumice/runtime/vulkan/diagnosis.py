@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from pumice.runtime.vulkan.instance import Survey
+from pumice.runtime.vulkan.instance import VulkanSurvey
 
 _DEVICE_FILES = Path("/dev")
 _LOADER = {
@@ -20,7 +20,7 @@ _DRIVER = {
 }
 
 
-def explain_absence(survey: Survey) -> list[str]:
+def explain_absence(survey: VulkanSurvey) -> list[str]:
     system = sys.platform if sys.platform in _LOADER else "linux"
     reasons = _explain_linux() if system == "linux" else []
     if not survey.has_loader:

@@ -1,12 +1,10 @@
 """The process's one Vulkan instance, and the devices that it finds."""
 
-import os
-import threading
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from pumice.core.errors import DeviceError, Error
-from pumice.runtime.device import FORKED, DeviceInfo
+from pumice.core.errors import Error
+from pumice.runtime.surveys import Survey, once
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import (
     NULL,
@@ -23,44 +21,16 @@ from pumice.runtime.vulkan.physical import PhysicalDevice
 _PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides MoltenVK
 
 
-@dataclass
-class Survey:
-    has_loader: bool
-    physical: dict[str, PhysicalDevice] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-    opened: dict[str, VulkanDevice] = field(default_factory=dict)
-    process: int = field(default_factory=os.getpid)
-
-    @property
-    def devices(self) -> list[DeviceInfo]:
-        return [device.info for device in self.physical.values()]
+class VulkanSurvey(Survey[VulkanDevice]):
+    def __init__(self, has_loader: bool) -> None:
+        super().__init__()
+        self.has_loader = has_loader
 
 
-_lock = threading.Lock()
-_survey: Survey | None = None
-
-
-def survey() -> Survey:
-    global _survey
-    if _survey is None:
-        with _lock:
-            _survey = _survey or _take_survey()
-    return _survey
-
-
-def open_device(name: str) -> VulkanDevice:
-    found = survey()
-    if found.process != os.getpid():
-        raise DeviceError(FORKED)
-    with _lock:
-        if name not in found.opened or found.opened[name].is_lost:
-            found.opened[name] = VulkanDevice(found.physical[name])
-        return found.opened[name]
-
-
-def _take_survey() -> Survey:
+@once
+def survey() -> VulkanSurvey:
     library = load_library()
-    found = Survey(has_loader=library is not None)
+    found = VulkanSurvey(has_loader=library is not None)
     if library is None:
         return found
     try:
@@ -71,9 +41,10 @@ def _take_survey() -> Survey:
         found.problems.append(f"No Vulkan driver could be started: {error}.")
         return found
     for handle in handles:
-        name = f"vulkan:{len(found.physical)}"
         try:
-            found.physical[name] = PhysicalDevice(api, handle, name)
+            physical = PhysicalDevice(api, handle, f"vulkan:{len(found.devices)}")
+            identity = bytes(physical.properties["deviceUUID"])
+            found.add(physical.info, partial(VulkanDevice, physical), identity)
         except Error as error:
             found.problems.append(str(error))
     return found

@@ -15,7 +15,7 @@ from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import DeviceError, OutOfMemoryError
 from pumice.core.text import format_bytes
-from pumice.runtime.allocator import Pool
+from pumice.runtime.allocator import SLAB_BYTES, Pool
 from pumice.runtime.device import Buffer, Place, Region
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import Structures, check, create, ffi
@@ -32,7 +32,6 @@ _LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 _IMPORTED = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
-_SLAB_BYTES = {Place.DEVICE: 64 << 20, Place.HOST: 16 << 20}
 
 
 class Location(NamedTuple):
@@ -64,7 +63,7 @@ class Heap:
         self._required = _MAPPABLE if place is Place.HOST else 0 if unified else _LOCAL
         self._preferred = _MAPPABLE | _CACHED if place is Place.HOST else _LOCAL
         self._mapped = place is Place.HOST or unified
-        self.pool = Pool(_SLAB_BYTES[place], self._create, self._destroy, self._carve)
+        self.pool = Pool(SLAB_BYTES[place], self._create, self._destroy, self._carve)
 
     def _candidates(self, allowed: int, size: int) -> list[tuple[int, int]]:
         """The memory types that could hold a slab, with their flags, the best first."""

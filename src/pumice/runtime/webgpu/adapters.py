@@ -1,15 +1,13 @@
 """Finds wgpu's adapters, and asks what each can do."""
 
 import importlib.util
-import os
-import threading
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from pumice.core import dtypes
-from pumice.core.errors import DeviceError
 from pumice.core.features import Features
-from pumice.runtime.device import FORKED, DeviceInfo, Kind, labels
+from pumice.runtime.device import DeviceInfo, Kind, labels
+from pumice.runtime.surveys import Survey, once
 from pumice.runtime.webgpu.device import WebGpuDevice
 
 _BACK_ENDS = ("Metal", "D3D12", "Vulkan")  # of those that offer one card, the first is taken
@@ -28,53 +26,17 @@ _LIMITS = (
 _LEAST_SUBGROUP = {0x10DE: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
 
 
-class Adapter(NamedTuple):
-    handle: Any
-    info: DeviceInfo
-    features: Features
+def _open(adapter: Any, info: DeviceInfo, features: Features) -> WebGpuDevice:
+    device = adapter.request_device_sync(
+        required_features=sorted(_WANTED & adapter.features),
+        required_limits={limit: adapter.limits[limit] for limit in _LIMITS},
+    )
+    return WebGpuDevice(device, info, features)
 
 
-@dataclass
-class Survey:
-    adapters: dict[str, Adapter] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-    opened: dict[str, WebGpuDevice] = field(default_factory=dict)
-    process: int = field(default_factory=os.getpid)
-
-    @property
-    def devices(self) -> list[DeviceInfo]:
-        return [adapter.info for adapter in self.adapters.values()]
-
-
-_lock = threading.Lock()
-_survey: Survey | None = None
-
-
-def survey() -> Survey:
-    global _survey
-    if _survey is None:
-        with _lock:
-            _survey = _survey or _take_survey()
-    return _survey
-
-
-def open_device(name: str) -> WebGpuDevice:
-    found = survey()
-    if found.process != os.getpid():
-        raise DeviceError(FORKED)
-    with _lock:
-        if name not in found.opened or found.opened[name].is_lost:
-            handle, info, features = found.adapters[name]
-            device = handle.request_device_sync(
-                required_features=sorted(_WANTED & handle.features),
-                required_limits={limit: handle.limits[limit] for limit in _LIMITS},
-            )
-            found.opened[name] = WebGpuDevice(device, info, features)
-        return found.opened[name]
-
-
-def _take_survey() -> Survey:
-    found = Survey()
+@once
+def survey() -> Survey[WebGpuDevice]:
+    found = Survey[WebGpuDevice]()
     if importlib.util.find_spec("wgpu") is None:
         return found
     try:
@@ -88,11 +50,11 @@ def _take_survey() -> Survey:
         default=None,
     )
     for handle in (x for x in offered if x.info["backend_type"] == back_end):
-        name, about = f"webgpu:{len(found.adapters)}", handle.info
+        name, about = f"webgpu:{len(found.devices)}", handle.info
         features = _features(handle, kind := _KINDS.get(about["adapter_type"], "virtual"))
         driver = f"wgpu on {back_end} {about['description']}".strip()
         info = DeviceInfo(name, about["device"], kind, None, labels(features), driver)
-        found.adapters[name] = Adapter(handle, info, features)
+        found.add(info, partial(_open, handle, info, features))
     return found
 
 

@@ -10,10 +10,8 @@ import numpy as np
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import DeviceError, DeviceLostError, Error, OutOfMemoryError
 from pumice.core.text import format_bytes
-from pumice.runtime.allocator import Pool
+from pumice.runtime.allocator import SLAB_BYTES, Pool
 from pumice.runtime.device import LOST, Buffer, Place, Region
-
-_SLAB_BYTES = {Place.DEVICE: 64 << 20, Place.HOST: 16 << 20}
 
 
 @contextmanager
@@ -64,4 +62,4 @@ def pool(device: Any, place: Place, most: int) -> Pool[Slab]:
         host = None if slab.host is None else slab.host[offset : offset + size]
         return Buffer(size, place, Location(slab, offset), host)
 
-    return Pool(min(_SLAB_BYTES[place], most), create, lambda slab: slab.buffer.destroy(), carve)
+    return Pool(min(SLAB_BYTES[place], most), create, lambda slab: slab.buffer.destroy(), carve)

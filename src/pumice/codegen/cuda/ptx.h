@@ -1,0 +1,20 @@
+INLINE f32 from_half(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+INLINE f16 to_half(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+INLINE f32 divide(f32 a, f32 b) { f32 y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+INLINE f32 root(f32 x) { f32 y; asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+INLINE f32 power_of_two(f32 x) { f32 y; asm("ex2.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+#define LOAD_SQUARES(name, how) INLINE Words name(const Words* line) { \
+  Words y; \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+    : "=r"(y.at[0]), "=r"(y.at[1]), "=r"(y.at[2]), "=r"(y.at[3]) \
+    : "r"(u32(__cvta_generic_to_shared(line))) : "memory"); \
+  return y; \
+}
+LOAD_SQUARES(load_squares, "") LOAD_SQUARES(load_turned_squares, ".trans")
+#define MULTIPLY_ADD(name, type) INLINE void name(Words a, u32 b0, u32 b1, f32* c) { \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
+    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+    : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
+    : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1)); \
+}
+MULTIPLY_ADD(multiply_add_float16, "f16") MULTIPLY_ADD(multiply_add_bfloat16, "bf16")

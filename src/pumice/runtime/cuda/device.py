@@ -1,0 +1,101 @@
+"""The `Device` interface on CUDA."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from cuda.bindings import driver
+
+from pumice.codegen import cuda
+from pumice.core.counters import count
+from pumice.core.dtypes import NDArray
+from pumice.core.features import Features
+from pumice.ir.kernel import Kernel, Signature
+from pumice.runtime import workers
+from pumice.runtime.cuda import memory, nvrtc
+from pumice.runtime.cuda.card import Card
+from pumice.runtime.cuda.context import Context, call
+from pumice.runtime.cuda.recording import CudaStopwatch, Function, Graph, launch
+from pumice.runtime.device import (
+    Buffer,
+    Copy,
+    Dispatch,
+    Level,
+    Place,
+    Program,
+    Recording,
+    Stopwatch,
+    require_room,
+)
+from pumice.runtime.submits import Parts, short_parts
+
+
+class CudaDevice:
+    target = "CUDA"
+
+    def __init__(self, card: Card) -> None:
+        self._card, self.info, self.features = card, card.info, card.features
+        self.context = Context(card.handle)
+        self._pools = {place: memory.pool(self.context, place, card.info.id) for place in Place}
+        self._functions = workers.Compilations[Function]()
+
+    def require(self) -> None:
+        self.context.require()
+
+    @property
+    def is_lost(self) -> bool:
+        return self.context.is_lost
+
+    def room(self) -> float:
+        with self.context:
+            free: int = call(driver.cuMemGetInfo)
+        return free + self._pools[Place.DEVICE].unused_bytes()
+
+    def allocate(self, size: int, place: Place) -> Buffer:
+        self.require()
+        require_room(self, size)
+        return self._pools[place].allocate(size)
+
+    def share(self, size: int) -> Buffer | None:
+        self.require()
+        return memory.share(self.context, size) if self._card.takes_pages else None
+
+    def pull(self, array: NDArray) -> Buffer | None:
+        return None
+
+    def upload(self, array: NDArray) -> Buffer:
+        data = np.ascontiguousarray(array)
+        buffer = self.allocate(data.nbytes, Place.DEVICE)
+        self._copy(buffer.handle.address, data.ctypes.data, data.nbytes)
+        count(bytes_uploaded=data.nbytes)
+        return buffer
+
+    def download(self, buffer: Buffer) -> NDArray:
+        data = np.empty(buffer.size, np.uint8)
+        self._copy(data.ctypes.data, buffer.handle.address, data.size)
+        count(bytes_downloaded=data.size)
+        return data
+
+    def _copy(self, target: int, source: int, size: int) -> None:
+        """The driver stages ordinary memory by itself."""
+        with self.context.stream() as stream:
+            call(driver.cuMemcpyAsync, target, source, size, stream)
+
+    def compile(self, kernel: Kernel, features: Features) -> Program:
+        return self.load(kernel.signature, cuda.emit(kernel, features), features)
+
+    def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
+        def build() -> Function:
+            return Function(self.context, kernel, nvrtc.image(kernel.name, code, self._card.target))
+
+        self.require()
+        return Program(kernel, code, self._functions.get(code, build))
+
+    def record(self, levels: Sequence[Level]) -> Recording:
+        parts = short_parts(levels, self.features.multiprocessors)
+        return Parts([Graph(self.context, part) for part in parts])
+
+    def run(self, levels: Iterable[Level]) -> None:
+        launch(self.context, levels, self.features.multiprocessors)
+
+    def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:
+        return CudaStopwatch(self.context, commands, self.features.multiprocessors)

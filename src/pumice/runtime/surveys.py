@@ -1,0 +1,54 @@
+"""What a back end has found on this machine, and which of those devices are open."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from pumice.core.errors import DeviceError
+from pumice.runtime.device import FORKED, Device, DeviceInfo
+
+D = TypeVar("D", bound=Device, covariant=True)
+S = TypeVar("S")
+
+
+class Survey(Generic[D]):
+    def __init__(self) -> None:
+        self.devices: list[DeviceInfo] = []
+        self.identities: dict[str, bytes] = {}
+        """The UUIDs of those that tell theirs, by id."""
+        self.problems: list[str] = []
+        self.opened: dict[str, D] = {}
+        self._openers: dict[str, Callable[[], D]] = {}
+        self._process, self._lock = os.getpid(), threading.Lock()
+
+    def add(self, info: DeviceInfo, opener: Callable[[], D], identity: bytes = b"") -> None:
+        self.devices.append(info)
+        self._openers[info.id] = opener
+        if identity:
+            self.identities[info.id] = identity
+
+    def open(self, name: str) -> D:
+        """The same one each time, until that is lost."""
+        if self._process != os.getpid():
+            raise DeviceError(FORKED)
+        with self._lock:
+            if name not in self.opened or self.opened[name].is_lost:
+                self.opened[name] = self._openers[name]()
+            return self.opened[name]
+
+
+def once(take: Callable[[], S]) -> Callable[[], S]:
+    """Unlike `functools.cache`, it makes other threads wait for the first."""
+    lock, taken = threading.Lock(), list[S]()
+
+    @functools.wraps(take)
+    def cached() -> S:
+        if not taken:
+            with lock:
+                if not taken:
+                    taken.append(take())
+        return taken[0]
+
+    return cached
