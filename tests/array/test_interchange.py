@@ -126,6 +126,35 @@ def test_a_copy_is_apart(simulated):
     assert_same(y, values)
 
 
+def test_a_result_that_nothing_else_has_seen_is_lent_with_no_copy(simulated):
+    x = (xp.asarray(sample(300), device=simulated) * 2).compute()
+    before = pumice.stats()["device_bytes"]
+    loan = seen(x)
+    assert pumice.stats()["device_bytes"] <= before
+    loan[:] = 7
+    assert set(np.asarray(x + 1)) == {8}
+
+
+@pytest.mark.parametrize(
+    "make", [xp.copy, lambda x: x * 1, lambda x: (x[:] + 0).compute(), lambda x: xp.copy(x[:])]
+)
+def test_a_borrower_changes_only_the_array_that_it_got(simulated, make):
+    x = xp.asarray(np.ones(300, np.float32), device=simulated)
+    earlier = make(x)
+    loan = seen(x)
+    later = make(x).compute()
+    loan[:] = 7
+    assert [set(np.asarray(y)) for y in (earlier, later, x)] == [{1}, {1}, {7}]
+
+
+def test_a_copy_of_borrowed_memory_is_apart(simulated):
+    source = seen(xp.ones(300, device=simulated))
+    x = xp.from_dlpack(Moved(source, (2, 0)))
+    copies = xp.asarray(x, copy=True), xp.from_dlpack(x, copy=True)
+    source[:] = 7
+    assert [set(np.asarray(y)) for y in (*copies, x)] == [{1}, {1}, {7}]
+
+
 @pytest.mark.parametrize("name", ["torch", "cupy"])
 def test_a_real_library_shares_both_ways(cuda, name):
     if simulation.driver is not None:
@@ -140,3 +169,8 @@ def test_a_real_library_shares_both_ways(cuda, name):
     ours = (xp.from_dlpack(theirs, copy=False) * 3).compute()
     assert pumice.stats()["bytes_downloaded"] == before["bytes_downloaded"]
     assert_same(ours, (values * 2 + 1) * 3)
+    borrowed = xp.from_dlpack(theirs)
+    for _ in range(1000):
+        theirs *= -1
+    theirs *= 0
+    assert not np.asarray(borrowed).any()

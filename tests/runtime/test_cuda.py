@@ -40,6 +40,8 @@ def failing(name, error):
 
 
 def on_tensor_cores(compiled):
+    if compiled.device.features.subgroup_matrix is None:
+        pytest.skip("this card is older than Ampere")
     commands = (x for level in compiled.device.levels for x in level if isinstance(x, Dispatch))
     return [x.program.code for x in commands if x.program.kernel.uses_matrices]
 
@@ -103,7 +105,7 @@ def test_a_large_result_outlives_its_session(session):
     session.close()
     gc.collect()
     for gain, result in enumerate(results, 1):
-        assert not result.flags.owndata
+        assert not result.flags.owndata or devices.real("cuda").share(1) is None
         assert_close(result, np.maximum(gain * x.astype(float) @ W, 0), 1e-5)
 
 
@@ -150,6 +152,12 @@ def test_each_command_is_timed():
 def test_nvrtc_names_a_kernel_that_it_refuses():
     with pytest.raises(pumice.CompileError, match=r"kernel broken: .*error"):
         nvrtc.compiled("broken", b"this is no C++", "sm_90")
+
+
+def test_an_old_nvrtc_is_refused(monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: [12, 8])
+    found = cuda.survey.__wrapped__()
+    assert not found.devices and "needs NVRTC 13" in found.problems[0]
 
 
 def test_the_target_follows_the_card():

@@ -22,7 +22,7 @@ from pumice.core.errors import ArgumentError, InputError, NumberError
 from pumice.core.sizes import Shape
 from pumice.ops.complex import Tensor, as_dtype, by_parts
 from pumice.runtime import discovery
-from pumice.runtime.arrays import DeviceArray
+from pumice.runtime.arrays import DeviceArray, unshared
 
 
 class Coded:
@@ -166,7 +166,7 @@ def copy(x: Any, /) -> Array:
     """It costs nothing: the two share their memory until one is assigned to."""
     node = asarray(x).node
     if node.data is not None and tracing.active.get() is None:
-        return Array(Node(node.shape, node.dtype, node.device).settle(node.data))
+        return Array(Node(node.shape, node.dtype, node.device).settle(unshared(node.data)))
     return record(_copy, asarray(x))
 
 

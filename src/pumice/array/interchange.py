@@ -44,11 +44,14 @@ def exported(
 
     device, node = cuda.survey().open(x.device), x.node
     data = on_device(stored := execution.value_of(node), device)
-    if node.data is stored:  # a small array may have lain on the host
-        node.data = data
     buffer = cast(Buffer, memory_of(data, device))
-    lent = copied(buffer, device) if copy else buffer
-    return dlpack.lend(device, lent, x.shape, x.dtype, place, max_version)
+    # A borrower's writes must not reach a copy of `x`, or what was recorded from it before.
+    is_seen = data is stored and not buffer.is_shared and (node.uses > 0 or buffer.nodes > 1)
+    if copy or (is_seen and copy is None):
+        data = DeviceArray(buffer := copied(buffer, device), data.shape, data.dtype, device)
+    if not copy and data is not stored:
+        x._own(Node(x.shape, x.dtype, x.device).settle(data))
+    return dlpack.lend(device, buffer, x.shape, x.dtype, place, max_version)
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:

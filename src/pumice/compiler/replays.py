@@ -26,7 +26,7 @@ from pumice.core.gates import Gate
 from pumice.graph import primitives as p
 from pumice.graph.value import Value
 from pumice.runtime import workers
-from pumice.runtime.arrays import Data, DeviceArray, memory_of
+from pumice.runtime.arrays import Data, DeviceArray, memory_of, unshared
 from pumice.runtime.budgets import Budget, Need
 from pumice.runtime.device import LEAST_PULLED, Buffer, Device, Level, Place
 
@@ -296,7 +296,7 @@ class GpuRunner:
         if resident and isinstance(given, DeviceArray):
             memory = memory_of(given, self.device)
             memory = memory if isinstance(memory, Buffer) else memory.reshape(shape)
-            return DeviceArray(memory, shape, output.dtype, self.device)
+            return unshared(DeviceArray(memory, shape, output.dtype, self.device))
         return np.array(np.asarray(given), output.dtype, order="C").reshape(shape)
 
 

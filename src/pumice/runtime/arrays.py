@@ -117,6 +117,15 @@ def copied(buffer: Buffer, device: Device) -> Buffer:
     return twin
 
 
+def unshared(data: Data) -> Data:
+    """`data` itself, unless another library may change it."""
+    if not isinstance(data, DeviceArray) or not isinstance(memory := data._memory, Buffer):
+        return data
+    if not memory.is_shared or (device := data._device) is None:
+        return data
+    return DeviceArray(copied(memory, device), data.shape, data.dtype, device)
+
+
 def stack(parts: Sequence[Data], device: Device | None) -> Data:
     """Along a new first axis. The parts have one shape and dtype."""
     return _joined(parts, (len(parts), *parts[0].shape), device)

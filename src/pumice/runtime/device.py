@@ -56,6 +56,10 @@ class Buffer:
     """Equal only for buffers that start at the same place in the same allocation."""
     host: NDArray | None
     """The bytes themselves, where the host can reach them."""
+    is_shared: bool = False
+    """Whether another library may write to it."""
+    nodes: int = 0
+    """How many nodes of lazy arrays have had it as their data."""
 
     def borrowed(self) -> Buffer:
         """A twin that owns nothing. A recording keeps its buffers alive, and may be given this."""

@@ -16,6 +16,7 @@ from pumice.core.errors import InputError
 from pumice.core.sizes import Size
 from pumice.ops.complex import part_dtype
 from pumice.runtime.arrays import Data
+from pumice.runtime.device import Buffer
 
 if TYPE_CHECKING:
     from pumice.array.ndarray import Array
@@ -87,6 +88,8 @@ class Node:
     def settle(self, data: Data) -> Node:
         self.data, self.op, self.inputs, self.sizes = data, None, (), ()
         self.weight = 1 + math.prod(self.shape) * self.dtype.itemsize // MEBIBYTE
+        if isinstance(memory := getattr(data, "_memory", None), Buffer):
+            memory.nodes += 1
         return self
 
     @property

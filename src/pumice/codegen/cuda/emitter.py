@@ -15,7 +15,7 @@ from pumice.codegen.writer import SIGNS, Writer
 from pumice.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT32, UINT64, DType
 from pumice.core.features import Features, MatrixShape
 from pumice.ir.kernel import Instruction, Kernel, Op
-from pumice.ir.types import Matrix, Memory, Role, Scope, Type, Vector, dtype_of
+from pumice.ir.types import Matrix, Memory, Role, Scope, Type, Vector, bytes_of, dtype_of
 
 ENTRY = "run"
 MATRIX = MatrixShape(rows=16, columns=16, depth=16, threads=32)
@@ -68,12 +68,19 @@ def _constant(value: float, dtype: DType) -> str:
     return f"{_type(dtype)}({bits}ull)" if value < 0 or value >= 2**31 else str(value)
 
 
+def _alignment(array: Instruction) -> int:
+    assert isinstance(array.type, Memory)
+    return bytes_of(array.type.element)
+
+
 class _Emitter(Writer):
     FOREVER = "for (;;)"
 
     def function(self) -> str:
         kernel = self.kernel
-        self.block(kernel.body)
+        # In this order no shared array needs padding, which `Kernel.shared_bytes` does not count.
+        shared = sorted((x for x in kernel.body if x.op is Op.SHARED), key=_alignment, reverse=True)
+        self.block([*shared, *(x for x in kernel.body if x.op is not Op.SHARED)])
         parameters = [
             f"{'const ' * (i not in kernel.signature.writes)}{_type(dtype)}* __restrict__ b{i}"
             for i, dtype in enumerate(kernel.buffers)

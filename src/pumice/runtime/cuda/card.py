@@ -11,6 +11,7 @@ from pumice.runtime.cuda.context import call, check
 from pumice.runtime.device import DeviceInfo, Kind, labels
 
 _MOST_BYTES = 4 * (2**32 - 1)  # kernels number the words of their scratch memory in 32 bits
+_LEAST_NVRTC = 13
 _AMPERE = 80  # the first with the instructions of `codegen/cuda/matrices.h`
 
 
@@ -33,6 +34,10 @@ class Card:
         self.identity = bytes(call(driver.cuDeviceGetUuid, self.handle).bytes)
         major, minor = (self._ask(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         version, compiler = call(driver.cuDriverGetVersion), nvrtc.version()
+        if compiler[0] < _LEAST_NVRTC:
+            raise UnsupportedError(
+                f"{name} needs NVRTC {_LEAST_NVRTC} for CUDA: pip install 'pumice[cuda]'"
+            )
         if version // 1000 < compiler[0]:
             raise UnsupportedError(
                 f"{name} has a driver for CUDA {version // 1000}, and NVRTC is {compiler[0]}. "

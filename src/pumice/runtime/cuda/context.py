@@ -95,5 +95,5 @@ class Context:
         except IndexError:
             flags = driver.CUevent_flags
             how = int(flags.CU_EVENT_BLOCKING_SYNC) | int(flags.CU_EVENT_DISABLE_TIMING)
-            stream = call(driver.cuStreamCreate, int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            return stream, call(driver.cuEventCreate, how)
+            # Such a stream waits for the default one, where other libraries write shared memory.
+            return call(driver.cuStreamCreate, 0), call(driver.cuEventCreate, how)

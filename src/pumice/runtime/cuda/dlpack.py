@@ -65,6 +65,7 @@ def lend(
     max_version: tuple[int, int] | None,
 ) -> Any:
     """NumPy makes the capsule, since its deleter may be called from any thread, and at exit."""
+    buffer.is_shared = True
     loan = _Loan(buffer.handle.address, shape, dtype)
     weakref.finalize(loan, _take_back, device, buffer).atexit = False
     capsule = np.asarray(loan).__dlpack__(max_version=max_version)
@@ -106,7 +107,7 @@ def borrow(device: CudaDevice, source: Any) -> Borrowed:
         reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
         offset, length = -sum(x for x in reaches if x < 0), 1 + sum(map(abs, reaches))
     start = tensor.data + tensor.byte_offset - offset * dtype.itemsize
-    buffer = Buffer(length * dtype.itemsize, Place.DEVICE, location(start), None)
+    buffer = Buffer(length * dtype.itemsize, Place.DEVICE, location(start), None, is_shared=True)
     # A capsule that nobody has marked as used tells the owner when it dies.
     weakref.finalize(buffer, id, capsule).atexit = False
     return Borrowed(buffer, dtype, shape, offset, strides)
