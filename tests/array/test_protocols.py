@@ -51,9 +51,9 @@ def test_what_is_lacking_raises_and_downloads_nothing(gpu, call):
 def test_dlpack_goes_both_ways(device):
     source = sample((3, 4), "complex64")
     x = xp.from_dlpack(source.T, device=device)
-    np.testing.assert_array_equal(np.from_dlpack(x * 2), source.T * 2)
+    np.testing.assert_array_equal(np.from_dlpack(x * 2, device="cpu"), source.T * 2)
     with pytest.raises(BufferError):
-        np.from_dlpack(x, copy=False)
+        np.from_dlpack(x, device="cpu", copy=False)
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ def test_spirv_val_rejects_a_broken_kernel():
         devices.validate(spirv.emit(replace(kernel, threads=0), devices.real().features))
 
 
+@devices.vulkan_only
 def test_the_validation_layer_is_listening(validation_errors):
     device = devices.real()
     source, target = (device.allocate(256, Place.DEVICE) for _ in range(2))

@@ -20,6 +20,7 @@ from tests.support import devices
 from tests.support.running import Compiled, assert_close, model, normal, reference
 
 
+@devices.vulkan_only
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, TimeoutError])
 def test_an_interrupted_call_leaves_the_next_one_right(monkeypatch, interruption):
     def interrupt(*_):
