@@ -63,7 +63,7 @@ def test_run_matches_files_to_inputs(pumice, files):
         ("run m.onnx a.npy huge.npy", "input 'b' is float32, which cannot hold 1e+300"),
         ("run m.onnx a.npy whole.npy", "input 'b' must be float32 [4], got uint8 [4]"),
         ("run open.onnx b.png", "--layout chw or --layout hwc"),
-        ("run open.onnx m.onnx --layout chw", "not .npy, .npz or a readable picture"),
+        ("run open.onnx m.onnx --layout chw", "is no readable picture"),
         ("run m.onnx both.npz --output out.npy", "must be a .npz file"),
         ("run m.onnx both.npz --scale nan", "--scale takes numbers"),
         ("run m.onnx both.npz --device cuda:3", "no device 'cuda:3'"),
@@ -82,6 +82,20 @@ def test_a_mistake_is_one_line(pumice, line, message):
     np.save("huge.npy", [np.inf, np.nan, 1e300, 0]), np.save("whole.npy", np.ones(4, np.uint8))
     (error,) = pumice(line, status=1).splitlines()
     assert error.startswith("error: ") and message in error
+
+
+@pytest.mark.filterwarnings("always")
+def test_an_array_file_that_goes_on_after_its_array(pumice):
+    Path("two.npy").write_bytes(Path("a.npy").read_bytes() * 2)
+    Path("text.npy").write_bytes(Path("a.npy").read_bytes().replace(b"\n", b"\r\n"))
+    assert "longer than its header" in pumice("run m.onnx text.npy b.npy", status=1)
+    assert "the first is used" in pumice("run m.onnx two.npy b.npy")
+
+
+@pytest.mark.filterwarnings("always")
+def test_options_for_pictures_are_not_ignored_in_silence(pumice):
+    assert "do nothing" in pumice("run m.onnx both.npz --mean 0.5")
+    assert "do nothing" not in pumice("run m.onnx both.npz")
 
 
 def test_integers_of_another_width_are_taken_if_they_fit(pumice):

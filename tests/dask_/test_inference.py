@@ -230,4 +230,4 @@ def test_blocks_of_unknown_sizes_that_differ():
 def test_without_dask_the_import_says_what_to_install():
     code = "import sys; sys.modules['dask'] = None; import pumice.dask"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "ImportError: pumice.dask needs Dask: pip install 'pumice[dask]'" in done.stderr
+    assert "ImportError: pumice.dask needs `pip install 'dask" in done.stderr

@@ -26,7 +26,7 @@ def decoded(path: Path, mode: str) -> Image.Image:
             "it is empty, or of a kind that Pillow lacks, such as HEIC" if is_unknown else error
         )
         raise InputError(
-            f"{str(path)!r} is not .npy, .npz or a readable picture: {reason}"
+            f"{str(path)!r} is not named .npy or .npz, and is no readable picture: {reason}"
         ) from None
     if frames > 1:
         warnings.warn(f"{str(path)!r} has {frames} frames, and the first is used", stacklevel=1)

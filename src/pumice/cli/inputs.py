@@ -1,12 +1,14 @@
 """Turns the command line's files and sizes into a model's inputs."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
+from numpy.lib.format import MAGIC_PREFIX
 
 from pumice.cli.pictures import Fitting, read_picture
 from pumice.compiler import Parameter
@@ -51,12 +53,13 @@ def read_inputs(
 ) -> Feeds:
     """Files without a name go, in order, to the inputs that nothing names."""
     by_name, feeds = {parameter.name: parameter for parameter in parameters}, dict[str, NDArray]()
-    unnamed: list[NDArray | Path] = []
+    unnamed, pictures = list[NDArray | Path](), list[Path]()
 
     def give(name: str, data: NDArray | Path) -> None:
         if name in feeds:
             raise InputError(f"input {name!r} is given twice")
         if isinstance(data, Path):
+            pictures.append(data)
             data = read_picture(data, by_name[name], fitting)
         elif name in by_name:
             data = _converted(data, by_name[name])
@@ -84,6 +87,8 @@ def read_inputs(
         raise InputError(f"too many inputs were given: the model takes {list(by_name)}")
     for key, item in zip(free, unnamed, strict=False):
         give(key, item)
+    if not pictures and fitting != Fitting():
+        warnings.warn("no input is a picture, so the options for those do nothing", stacklevel=1)
     return feeds
 
 
@@ -110,6 +115,11 @@ def _read_arrays(path: Path) -> NDArray | Feeds:
         with path.open("rb") as file:
             stored = np.load(file)
             if isinstance(stored, np.ndarray):
+                if (rest := file.read(len(MAGIC_PREFIX))) == MAGIC_PREFIX:
+                    message = f"{str(path)!r} has several arrays, and the first is used"
+                    warnings.warn(message, stacklevel=1)
+                elif rest:
+                    raise ValueError("it is longer than its header says, as after a copy as text")
                 return stored
             return {key: np.asarray(stored[key]) for key in stored}
     except Exception as error:  # from the zip, zlib and header parsers

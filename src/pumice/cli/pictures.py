@@ -44,6 +44,10 @@ def read_picture(path: Path, parameter: Parameter, fitting: Fitting) -> NDArray:
         raise InputError(f"input {parameter.name!r} is {parameter}, which one picture cannot fill")
     picture = _open(path, _MODES[channels])
     height, width = fitting.size or (fixed.get("h", picture.height), fixed.get("w", picture.width))
+    if (fixed.get("h", height), fixed.get("w", width)) != (height, width):
+        raise InputError(
+            f"--resize {height}x{width} does not fit input {parameter.name!r}, {parameter}"
+        )
     pixels = _resized(picture, (width, height), fitting.crop).reshape(height, width, channels)
 
     is_float = dtypes.is_float(parameter.dtype)

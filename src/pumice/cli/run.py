@@ -41,7 +41,7 @@ def run(
     optimize: models.OptimizeOption = True,
     memory_limit: models.MemoryOption = None,
     scale: Annotated[
-        str | None, _picture_option("1/255 for a float input, else 1.", "NUMBER")
+        str | None, _picture_option("Like --mean. 1/255 for a float input, else 1.", "R,G,B")
     ] = None,
     mean: Annotated[str, _picture_option("One number, or one a channel.", "R,G,B")] = "0",
     deviation: Annotated[str, _picture_option("One number, or one a channel.", "R,G,B")] = "1",

@@ -4,7 +4,7 @@ try:
     import dask.array  # noqa: F401
     import distributed  # noqa: F401
 except ImportError as error:
-    raise ImportError("pumice.dask needs Dask: pip install 'pumice[dask]'") from error
+    raise ImportError("pumice.dask needs `pip install 'dask[array,distributed]'`") from error
 
 from pumice.dask.bar import progress
 from pumice.dask.chunks import from_numpy, to_numpy

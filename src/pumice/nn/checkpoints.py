@@ -49,7 +49,7 @@ def _safetensors() -> Any:
     try:
         import safetensors.numpy
     except ImportError:
-        message = "checkpoints need safetensors: pip install 'pumice[checkpoints]'"
+        message = "checkpoints need safetensors: pip install safetensors"
         raise UnsupportedError(message) from None
     return safetensors
 
