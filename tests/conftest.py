@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from pumice.onnx.recording import Recorder
 from tests.support import arrays, cuda, devices
+from tests.support.running import wait_for_dead_sessions
 
 _FOLDER = Path(tempfile.mkdtemp(prefix="pumice-tests-"))
 _LOG = _FOLDER / "validation.log"
@@ -53,6 +55,16 @@ def validation_errors():
         yield log.read
         messages = log.read()
     assert not messages, messages
+
+
+@pytest.fixture(autouse=True)
+def recorded_sessions(monkeypatch):
+    """Their end must not fall into a later test that counts traces or bytes."""
+    made, make = [], Recorder.__init__
+    monkeypatch.setattr(Recorder, "__init__", lambda *x, **y: made.append(1) or make(*x, **y))
+    yield
+    if made:
+        wait_for_dead_sessions()
 
 
 @pytest.fixture(params=devices.EVERYWHERE)

@@ -2,7 +2,9 @@
 
 import gc
 import pickle
+import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -11,10 +13,12 @@ import onnx
 import pytest
 
 import pumice
+import pumice.array as xp
 from pumice.compiler import placement
 from pumice.compiler.replays import GpuRunner
+from pumice.compiler.runners import CpuRunner
 from tests.support import devices
-from tests.support.running import assert_close, model, normal, reference
+from tests.support.running import assert_close, model, normal, reference, wait_for_dead_sessions
 
 WIDTH, LAYER = 256, 256 * 256 * 4  # and the bytes of one layer's weights
 
@@ -199,6 +203,80 @@ def test_closing_gives_memory_back_at_once(count):
         session.run(None, {"x": normal(1, WIDTH)})
 
 
+@pytest.mark.parametrize("node", ["ReduceSum(x, one)", "Transpose(x)"])
+@pytest.mark.parametrize("widths", [(50, 200_000, 50), (200_000,)], ids=str)
+def test_an_input_that_outgrows_the_gpu_goes_to_cpu(node, widths):
+    source = model(f"(float[n,m] x) => (float[a,b] y) {{ y = {node} }}", one=[1])
+    session = pumice.InferenceSession(source, device=ids()[::2], memory_limit={ids()[0]: 2**20})
+    with mock.patch.dict(placement._RATES, software=1e12):
+        for width in widths:
+            feeds = {"x": abs(normal(4, width))}
+            assert_close(session.run(None, feeds)[0], reference(source, feeds)[0], 1e-5)
+
+
+def test_the_limit_of_cpu_counts_the_weights_on_both_sides_of_a_round_trip():
+    (first, early), (second, late) = layers("a", "x", 2), layers("b", "kept", 2)
+    choice = "s = ReduceSum<keepdims=0>(a1, one) c = Greater(s, z) kept = Compress<axis=0>(a1, c)"
+    text = f"(float[n,{WIDTH}] x) => (float[m,{WIDTH}] b1) {{ {first} {choice} {second} }}"
+    source = model(text, one=[1], z=np.float32(0), **early, **late)
+    agrees(pumice.InferenceSession(source, device="cpu", memory_limit=5 * LAYER), source, 9)
+    with pytest.raises(pumice.OutOfMemoryError, match=r"1.0 MiB of it for w.*more devices$"):
+        agrees(pumice.InferenceSession(source, device="cpu", memory_limit=3 * LAYER), source, 9)
+
+
+def test_the_arrays_of_a_split_session_go_together(monkeypatch):
+    session = pumice.InferenceSession(chain(), device=ids()[:2], memory_limit=4 * LAYER)
+    x = xp.asarray(values := normal(5, WIDTH), device=ids()[0])
+    last, first = session.run(None, {"x": x})
+    assert_close(np.asarray(last + first), sum(reference(chain(), {"x": values})), 1e-5)
+    with pytest.raises(pumice.UnsupportedError, match="on one device"):
+        session.run(None, {"x": x}, weights={})
+    monkeypatch.setenv("PUMICE_DEVICE", "cpu")
+    agrees(pickle.loads(pickle.dumps(session)), chain(), 2)
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_session_that_was_recorded_leaves_nothing_behind(closes):
+    session = pumice.InferenceSession(chain(), device=ids()[0])
+    np.asarray(session.run(None, {"x": normal(2, WIDTH)}, weights={})[0])
+    alive, before = weakref.ref(session._model), held()
+    if closes:
+        session.close()
+    else:
+        del session
+        wait_for_dead_sessions()
+    assert held() <= before - 6 * LAYER and alive() is None
+
+
+@pytest.mark.parametrize("runner", [CpuRunner, GpuRunner])
+def test_a_signal_handler_may_close_the_session_that_it_interrupts(runner, monkeypatch):
+    before, name = held(), "_folded" if runner is CpuRunner else "_submit"
+    session = pumice.InferenceSession(chain(), device="cpu" if runner is CpuRunner else ids()[0])
+    usual, old = getattr(runner, name), signal.signal(signal.SIGUSR1, lambda *_: session.close())
+    monkeypatch.setattr(runner, name, lambda *x: signal.raise_signal(signal.SIGUSR1) or usual(*x))
+    agrees(session, chain(), 3)
+    signal.signal(signal.SIGUSR1, old)
+    assert held() == before
+    with pytest.raises(pumice.InputError, match="closed"):
+        agrees(session, chain(), 3)
+
+
+def test_closing_waits_for_a_call(monkeypatch):
+    session, usual, order = pumice.InferenceSession(chain(), device="cpu"), CpuRunner.run, []
+    closer = threading.Thread(target=lambda: session.close() or order.append("closed"))
+
+    def run(*arguments):
+        closer.start()
+        closer.join(0.1)
+        order.append("ran")
+        return usual(*arguments)
+
+    monkeypatch.setattr(CpuRunner, "run", run)
+    agrees(session, chain(), 3)
+    closer.join()
+    assert order == ["ran", "closed"]
+
+
 def test_a_pickled_session_opens_on_the_default_device(tmp_path, monkeypatch):
     monkeypatch.setenv("PUMICE_DEVICE", "cpu")
     (path := tmp_path / "model.onnx").write_bytes(source := chain(2))
@@ -222,6 +300,7 @@ def test_a_pickled_session_opens_on_the_default_device(tmp_path, monkeypatch):
         ({"device": "cpu", "memory_limit": "2 GiB"}, "number of bytes"),
         ({"device": "cpu", "memory_limit": 0}, "number of bytes"),
         ({"device": "cpu", "memory_limit": {"vulkan:7": 9}}, "names 'vulkan:7'"),
+        ({"device": "cpu", "replicate": "no"}, "True or False"),
     ],
 )
 def test_mistakes(options, message):

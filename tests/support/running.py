@@ -1,5 +1,7 @@
 """Runs graphs and ONNX models on a profile of the device, and compares results."""
 
+import gc
+import threading
 from contextlib import contextmanager
 from unittest import mock
 
@@ -89,6 +91,14 @@ def session(source, profile, **options):
     name = "cpu" if profile == "cpu" else devices.gpu_id(profile)
     with mock.patch.object(discovery, "open_device", return_value=devices.device(profile)):
         return pumice.InferenceSession(source, device=name, **options)
+
+
+def wait_for_dead_sessions():
+    """One that was recorded empties the arrays' caches, on a thread, when it is collected."""
+    gc.collect()
+    for thread in threading.enumerate():
+        if thread.name == "pumice-forget":
+            thread.join()
 
 
 def reference(source, feeds):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.array.lazy import bounding
+from pumice.array.lazy import bounding, compiling
 from pumice.array.lazy.inference import infer
 from pumice.array.lazy.tape import AUTO, Dims, Node, Op, leaf
 from pumice.array.ndarray import Array
@@ -118,6 +118,13 @@ def _op(
         return build(*_operand(layout, iter(inputs), iter(sizes)), **dict(static))
 
     return Op(name or build.__name__.lstrip("_"), call)
+
+
+def forget_programs() -> None:
+    """Empty the caches, which keep alive each function that was recorded, and its constants."""
+    _op.cache_clear()
+    infer.cache_clear()
+    compiling.forget()
 
 
 def _operand(layout: Any, inputs: Iterator[Any], sizes: Iterator[Size]) -> Any:

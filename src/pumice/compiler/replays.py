@@ -66,7 +66,8 @@ class GpuRunner:
         return _need(self.schedule(shaped, resident))
 
     def close(self) -> None:
-        self._gate.alone(self._give_back)
+        if not self._gate.has_this_thread:
+            self._gate.alone(self._give_back)
 
     def _give_back(self, kept: Plan | None = None) -> None:
         """All working memory, and all weights but those of `kept`."""

@@ -96,7 +96,10 @@ class CpuRunner:
         targets: Targets = NO_TARGETS,
     ) -> list[Data]:
         if self._limit is not None and shaped not in self._admitted:
-            if sum(need := self.need(shaped)) > self._limit:
+            with self._lock:
+                held = {id(x): array.nbytes for x, array in self._constants.items()}
+            weights = sum((held | _weight_bytes(shaped)).values())  # other segments' too
+            if sum(need := self.need(shaped)._replace(weights=weights)) > self._limit:
                 raise need.refusal("cpu", self._limit, "memory_limit")
             self._admitted.add(shaped)
         with _host_memory():

@@ -69,20 +69,20 @@ class SplitRunner:
     def prepare(self, segment: Segment) -> None:
         """It places by an estimate, and again with less room where the real plan is too large."""
         row = Row(segment.outputs)
-        if not row.members:
-            self._splits[segment] = self._split(segment, row, [Stretch(0, 0, 0, 0)])
-            return
-        placer, own = Placer(row), row.constants(row.members)
+        own = row.constants(row.members)
         rooms = [self._room(runner, own) for runner in self._runners]
-        offers = [*map(_offer, self._runners, rooms)]
-        for _ in range(_ATTEMPTS):
-            placed = (placer.place(offers, share) for share in _SHARES)
-            if (stretches := next(filter(None, placed), None)) is None:
-                break
+        offers, placer = [*map(_offer, self._runners, rooms)], Placer(row) if row.members else None
+        for attempt in range(_ATTEMPTS if placer else len(offers)):
+            if placer is None:  # it has only views, which go to the first device with room
+                stretches = [Stretch(attempt, 0, 0, 0)]
+            else:
+                placed = (placer.place(offers, share) for share in _SHARES)
+                if not (stretches := next(filter(None, placed), [])):
+                    break
             split = self._split(segment, row, stretches)
             slack = {x: self._slack(segment, split, x.device, rooms[x.device]) for x in stretches}
             if min(slack.values()) >= 1:
-                _require_no_more_than(row, slack)
+                _require_no_more_than(row, segment.outputs, slack)
                 with self._lock:
                     self._splits[segment] = split
                 return
@@ -94,9 +94,10 @@ class SplitRunner:
             for runner, room in zip(self._runners, rooms, strict=True)
         )
         total, largest = map(format_bytes, (sum(own.values()), max(own.values(), default=0)))
+        working = format_bytes(int(row.working.max(initial=0)))
         raise OutOfMemoryError(
             f"the model needs {total} for weights, {largest} of it in one tensor, and up to "
-            f"{format_bytes(int(row.working.max()))} to work in for this shape. No split fits the "
+            f"{working} to work in for this shape. No split fits the "
             f"devices' dtypes and what they may use: {listed}. What would help: smaller inputs, "
             'precision="half", more memory, or one more device, such as "cpu"'
         )
@@ -233,10 +234,13 @@ def _parts(row: Row, stretch: Stretch) -> list[list[Value]]:
     ]
 
 
-def _require_no_more_than(row: Row, slack: dict[Stretch, float]) -> None:
+def _require_no_more_than(row: Row, outputs: Sequence[Value], slack: dict[Stretch, float]) -> None:
     """So that a shape that would not fit is traced and placed anew."""
     for stretch, times in slack.items():
-        members = row.members[stretch.start : stretch.stop] if times < math.inf else ()
-        counts = {sizes.term(n): n for n in (sizes.product(x.shape) for x in members)}
+        if times == math.inf:
+            continue
+        members = row.members[stretch.start : stretch.stop]
+        tensors = [*outputs, *(x for member in members for x in (member, *member.inputs))]
+        counts = {sizes.term(n): n for n in (sizes.product(x.shape) for x in tensors)}
         for count in counts.values():
             sizes.require_at_most(count, int(times * sizes.current(count)))

@@ -13,20 +13,32 @@ class Gate:
     def __init__(self) -> None:
         self._entrance = threading.Lock()
         self._inside: list[threading.Lock] = []
+        self._threads: set[int] = set()
+
+    @property
+    def has_this_thread(self) -> bool:
+        """As a signal handler may find. `alone` would then wait for ever."""
+        return threading.get_ident() in self._threads
 
     def beside_others(self, action: Callable[[], T]) -> T:
         with (presence := threading.Lock()):
             try:
+                self._threads.add(threading.get_ident())
                 with self._entrance:
                     self._inside.append(presence)
                 return action()
             finally:
                 if presence in self._inside:
                     self._inside.remove(presence)
+                self._threads.discard(threading.get_ident())
 
     def alone(self, action: Callable[[], T]) -> T:
-        with self._entrance:
-            for presence in list(self._inside):
-                with presence:
-                    pass
-            return action()
+        try:
+            self._threads.add(threading.get_ident())
+            with self._entrance:
+                for presence in list(self._inside):
+                    with presence:
+                        pass
+                return action()
+        finally:
+            self._threads.discard(threading.get_ident())

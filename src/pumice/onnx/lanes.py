@@ -51,6 +51,8 @@ def _limits(given: Any, devices: Sequence[DeviceInfo]) -> list[int | None]:
 def open_lanes(
     devices: Sequence[DeviceInfo], options: Options, memory_limit: Any, replicate: bool
 ) -> list[Lane]:
+    if not isinstance(replicate, bool | np.bool_):
+        raise InputError(f"replicate must be True or False, got {replicate!r}")
     if len(set(devices)) < len(devices):
         raise InputError(f"a device is named twice among {', '.join(x.id for x in devices)}")
     pairs = zip(devices, _limits(memory_limit, devices), strict=True)

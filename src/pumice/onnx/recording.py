@@ -1,13 +1,16 @@
 """A model as one operation on arrays, so that `jit` and `grad` see through it."""
 
+import threading
+import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pumice import array as xp
 from pumice import ops
 from pumice.array.dtypes import checked
 from pumice.array.ndarray import Array
-from pumice.array.recording import record_many
+from pumice.array.recording import forget_programs, record_many
 from pumice.array.traces.draws import Counter
 from pumice.core import dtypes, sizes
 from pumice.core.errors import InputError, TracingError, UnsupportedError
@@ -31,9 +34,15 @@ _NOT_LEARNT = {
 
 
 class Recorder:
-    def __init__(self, model: Model, device: str, seed: int) -> None:
+    def __init__(self, model: Model, device: str, seed: int, owner: object) -> None:
         self._model, self._device, self._draws = model, device, Counter(seed, outlives=True)
         self._build = self._translate  # one object, which `record` asks for
+        self._at_collection = weakref.finalize(owner, _forget_soon)
+        self._at_collection.atexit = False
+
+    def close(self) -> None:
+        self._at_collection.detach()
+        forget_programs()
 
     def weights(self) -> dict[str, Array]:
         graph = self._model.graph
@@ -98,6 +107,12 @@ class Recorder:
                 "its shapes, branches or loops depend on its data, so `jit` and `grad` cannot "
                 "record it; run it outside them"
             ) from None
+
+
+def _forget_soon() -> None:
+    """The collector may have interrupted a thread that holds the runners' locks."""
+    with suppress(RuntimeError):  # no thread starts once Python is shutting down
+        threading.Thread(target=forget_programs, name="pumice-forget", daemon=True).start()
 
 
 def _is_weight(x: Value) -> bool:

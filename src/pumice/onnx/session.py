@@ -5,7 +5,7 @@ import itertools
 import os
 import secrets
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,6 +14,7 @@ import numpy as np
 from pumice.compiler import Function, Options, Parameter, Precision, Report
 from pumice.compiler.profiling import Ceilings, Timing, TimingRunner, measure_ceilings
 from pumice.core.errors import InputError, UnsupportedError
+from pumice.core.gates import Gate
 from pumice.onnx import lanes
 from pumice.onnx.lanes import Lane
 from pumice.onnx.loader import Metadata, Model, load
@@ -68,7 +69,9 @@ class InferenceSession:
         self._devices = tuple(discovery.resolve(name, warn=True) for name in names)
         self._names = tuple(output.name for output in self._model.outputs)
         self._lanes = lanes.open_lanes(self._devices, self._options, memory_limit, replicate)
-        limit = None if isinstance(memory_limit, Mapping) else memory_limit
+        self._is_split = len(self._lanes) < len(self._devices)
+        self._is_limited, self._gate = memory_limit is not None, Gate()
+        limit = None if self._is_split or isinstance(memory_limit, Mapping) else memory_limit
         self._reopen = partial(
             type(self),
             precision=precision,
@@ -100,7 +103,12 @@ class InferenceSession:
     def close(self) -> None:
         """Give its memory back, once the calls under way have ended. Results stay valid."""
         self._open = None
-        vars(self).pop("_recorder", None)
+        if not self._gate.has_this_thread:  # otherwise its call closes it, when that ends
+            self._gate.alone(self._give_back)
+
+    def _give_back(self) -> None:
+        if recorder := vars(self).pop("_recorder", None):
+            recorder.close()
         for lane in self._lanes:
             lane.functions = {}
             lane.runner.close()
@@ -137,7 +145,7 @@ class InferenceSession:
     def _recorder(self) -> "Recorder":
         from pumice.onnx.recording import Recorder
 
-        return Recorder(self._model, self.device.id, self._seed)
+        return Recorder(self._model, self.device.id, self._seed, owner=self)
 
     def run(
         self,
@@ -158,6 +166,11 @@ class InferenceSession:
         ports, selection = self._ports(input_feed), self._select(output_names)
         lazy = next((x for x in input_feed.values() if isinstance(x, Lazy)), None)
         if weights is not None or (lazy is not None and lazy._is_traced()):
+            if self._is_split or self._is_limited:
+                raise UnsupportedError(
+                    "with `weights`, `jit` or `grad`, a model runs as array code, on one device "
+                    "and with no `memory_limit`: open a session without those"
+                )
             feed = {port: input_feed.get(port.name) for port in ports}
             return self._recorder.run(selection, feed, {} if weights is None else weights)
         gives_tensors = self._model.gives_tensors
@@ -167,9 +180,8 @@ class InferenceSession:
         if lazy is not None:
             from pumice.array import asarray
 
-            results = [
-                asarray(x, device=None if gives_tensors else self.device.id) for x in results
-            ]
+            home = "auto" if self._is_split else None if gives_tensors else self.device.id
+            results = [asarray(x, device=home) for x in results]
         return results if counts is None else gathered(counts, iter(results))
 
     def _run(
@@ -179,18 +191,23 @@ class InferenceSession:
         ports: tuple[Port, ...],
         resident: frozenset[int],
     ) -> list[Any]:
-        arrays, kind = self._take(feed, ports)
-        lane = self._lanes[0]
+        def call() -> list[Any]:
+            arrays, kind = self._take(feed, ports)
+            lane = self._lanes[0]
+            try:
+                lane = lanes.enter(self._lanes, arrays) if len(self._lanes) > 1 else lane
+                results = self._function(lane, *kind)(selection, arrays, resident)
+            finally:
+                lane.calls.discard(threading.get_ident())
+            for position in resident:
+                results[position] = held(results[position], lane.runner.device)
+            return results
+
         try:
-            lane = lanes.enter(self._lanes, arrays) if len(self._lanes) > 1 else lane
-            results = self._function(lane, *kind)(selection, arrays, resident)
+            return self._gate.beside_others(call)
         finally:
-            lane.calls.discard(threading.get_ident())
-            if self._open is None:  # it was closed meanwhile, and this call may have allocated
+            if self._open is None:
                 self.close()
-        for position in resident:
-            results[position] = held(results[position], lane.runner.device)
-        return results
 
     def run_on_device(
         self,
@@ -202,7 +219,8 @@ class InferenceSession:
         """Like `run`, but each output is a `DeviceArray`, unless `download` names it."""
         if not self._model.gives_tensors:
             raise UnsupportedError("sequences and optionals cannot stay on the device")
-        selection, wanted = self._select(output_names), self._select(download) if download else ()
+        is_none = download is None or (isinstance(download, Sized) and not len(download))
+        selection, wanted = self._select(output_names), () if is_none else self._select(download)
         resident = frozenset(i for i, name in enumerate(selection) if name not in wanted)
         return self._run(selection, input_feed, self._ports(input_feed), resident)
 

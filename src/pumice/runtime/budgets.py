@@ -18,12 +18,13 @@ class Need(NamedTuple):
     working: int
 
     def refusal(self, name: str, allowed: int, why: str) -> OutOfMemoryError:
-        is_the_model = self.weights > allowed
-        remedy = 'a quantised model, precision="half"' if is_the_model else "smaller inputs"
+        halving = ', precision="half"' * (name != "cpu")
+        remedy = f"a quantised model{halving}" if self.weights > allowed else "smaller inputs"
+        example = f', as in device=["{name}", "cpu"]' * (name != "cpu")
         return OutOfMemoryError(
             f"{name} needs {format_bytes(sum(self))} for this shape, {format_bytes(self.weights)} "
             f"of it for weights, and may use {format_bytes(max(allowed, 0))} ({why}). What would "
-            f'help: {remedy}, more memory, or more devices, as in device=["{name}", "cpu"]'
+            f"help: {remedy}, more memory, or more devices{example}"
         )
 
 

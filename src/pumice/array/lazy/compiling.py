@@ -132,3 +132,9 @@ def _names(size: algebra.Expr) -> list[str]:
 
 
 compiled = lru_cache(maxsize=_MOST_FUNCTIONS)(Compiled)
+
+
+def forget() -> None:
+    compiled.cache_clear()
+    for known in list(_runners.values()):
+        known.close()

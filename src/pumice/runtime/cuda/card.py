@@ -36,7 +36,8 @@ class Card:
         version, compiler = call(driver.cuDriverGetVersion), nvrtc.version()
         if compiler[0] < _LEAST_NVRTC:
             raise UnsupportedError(
-                f"{name} needs NVRTC {_LEAST_NVRTC} for CUDA: pip install -U nvidia-cuda-nvrtc cuda-bindings"
+                f"{name} needs NVRTC {_LEAST_NVRTC} for CUDA: "
+                "pip install -U nvidia-cuda-nvrtc cuda-bindings"
             )
         if version // 1000 < compiler[0]:
             raise UnsupportedError(
