@@ -236,8 +236,8 @@ def test_the_arrays_of_a_split_session_go_together(monkeypatch):
 
 
 @pytest.mark.parametrize("closes", [True, False])
-def test_a_session_that_was_recorded_leaves_nothing_behind(closes):
-    session = pumice.InferenceSession(chain(), device=ids()[0])
+def test_a_session_that_was_recorded_leaves_nothing_behind(closes, unchecked):
+    session = pumice.InferenceSession(chain(), device=unchecked)
     np.asarray(session.run(None, {"x": normal(2, WIDTH)}, weights={})[0])
     alive, before = weakref.ref(session._model), held()
     if closes:
