@@ -21,16 +21,18 @@ class Gate:
         return threading.get_ident() in self._threads
 
     def beside_others(self, action: Callable[[], T]) -> T:
-        with (presence := threading.Lock()):
-            try:
-                self._threads.add(threading.get_ident())
-                with self._entrance:
-                    self._inside.append(presence)
-                return action()
-            finally:
-                if presence in self._inside:
-                    self._inside.remove(presence)
-                self._threads.discard(threading.get_ident())
+        try:
+            self._threads.add(threading.get_ident())
+            with (presence := threading.Lock()):
+                try:
+                    with self._entrance:
+                        self._inside.append(presence)
+                    return action()
+                finally:
+                    if presence in self._inside:
+                        self._inside.remove(presence)
+        finally:
+            self._threads.discard(threading.get_ident())
 
     def alone(self, action: Callable[[], T]) -> T:
         try:
