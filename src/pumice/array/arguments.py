@@ -2,12 +2,13 @@
 
 import math
 import operator
+from collections.abc import Collection
 from typing import Any
 
 from pumice.array.dtypes import kind
 from pumice.array.lazy.tape import Dims
 from pumice.core.dtypes import DType
-from pumice.core.errors import ArgumentError, AxisError, ShapeError, TracingError
+from pumice.core.errors import ArgumentError, AxisError, InputError, ShapeError, TracingError
 
 MOST_AXES = 31  # and one for the parts of complex numbers
 _MOST_ELEMENTS = 2**47
@@ -27,6 +28,12 @@ def integers(name: str, numbers: Any) -> Dims:
     if hasattr(numbers, "__iter__") and getattr(numbers, "ndim", 1) > 0:
         return tuple([x if type(x) is int else integer(name, x) for x in numbers])
     return (integer(name, numbers),)
+
+
+def one_of(name: str, what: str, given: Any, options: Collection[str | None]) -> None:
+    if not isinstance(given, str | None) or given not in options:
+        listed = ", ".join(map(repr, options))
+        raise InputError(f"{name}: {what} is one of {listed}, not {given!r}")
 
 
 def shape_of(name: str, shape: Any) -> Dims:

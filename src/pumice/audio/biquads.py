@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from pumice.array.arguments import one_of
 from pumice.audio import checks
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import InputError
@@ -35,7 +36,7 @@ _WITH_GAIN: dict[str, Callable[[float, float], _Prototype]] = {
 
 
 def _prototype(kind: str, q: float, gain_db: float | None) -> _Prototype:
-    checks.choice("biquad", "the kind", kind, [*_PLAIN, *_WITH_GAIN])
+    one_of("biquad", "the kind", kind, [*_PLAIN, *_WITH_GAIN])
     damping = 1 / checks.positive("biquad", "q", q)
     if (gain_db is None) != (kind in _PLAIN):
         verb = "needs a" if gain_db is None else "takes no"

@@ -3,7 +3,6 @@
 import math
 import numbers
 import sys
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -75,9 +74,3 @@ def count(name: str, what: str, number: Any, most: int = 2**31 - 1) -> int:
     if not (value.is_integer() and 1 <= value <= most):
         raise InputError(f"{name}: {what} must be a whole number from 1 to {most}, got {number}")
     return int(value)
-
-
-def choice(name: str, what: str, given: Any, options: Collection[str | None]) -> None:
-    if not isinstance(given, str | None) or given not in options:
-        listed = ", ".join(map(repr, options))
-        raise InputError(f"{name}: {what} is one of {listed}, not {given!r}")

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from pumice.array.arguments import one_of
 from pumice.audio import checks
 from pumice.audio.framing import MOST_FFT
 from pumice.core.dtypes import NDArray
@@ -67,7 +68,7 @@ class Bands:
             raise UnsupportedError(
                 f"{name}: n_mels={n_mels} and n_fft={n_fft} need over {_MOST_WEIGHTS} weights"
             )
-        checks.choice(name, "the bands' norm", norm, ("slaney", None))
+        one_of(name, "the bands' norm", norm, ("slaney", None))
         return cls(name, sr, n_fft, n_mels, fmin, fmax, bool(htk), norm)
 
     def weights(self) -> NDArray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
+from pumice.array.arguments import one_of
 from pumice.array.conversion import ArrayLike
 from pumice.array.functions.checking import can_read
 from pumice.array.ndarray import Array
@@ -32,7 +33,7 @@ def _windowed(y: Value, weights: Value, *, n_fft: int, hop: int, margin: int, mo
 def frame_spectra(name: str, y: ArrayLike, framing: Framing, pad_mode: str) -> Array:
     """[..., frames, frequencies], the order in which they are computed."""
     y, n_fft, margin = checks.signal(name, y), framing.n_fft, framing.margin
-    checks.choice(name, "pad_mode", pad_mode, _PAD_MODES)
+    one_of(name, "pad_mode", pad_mode, _PAD_MODES)
     if y.shape[-1] + 2 * margin < n_fft:
         raise ShapeError(
             f"{name}: with center=False, {y.shape[-1]} samples do not fill a frame of {n_fft}"

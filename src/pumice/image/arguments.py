@@ -3,14 +3,14 @@
 import math
 import numbers
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from pumice import array as xp
 from pumice.array import conversion
-from pumice.array.arguments import integer, integers, require_kind
+from pumice.array.arguments import integer, integers, one_of, require_kind
 from pumice.array.dtypes import checked
 from pumice.array.functions.checking import on_host
 from pumice.array.lazy.tape import Dims
@@ -27,12 +27,6 @@ Window: TypeAlias = int | Sequence[int]
 
 LONGEST_SIDE = 2**24  # float32 tells no more positions apart
 _MOST_PIXELS = 2**31
-
-
-def one_of(name: str, what: str, given: Any, choices: Collection[str]) -> None:
-    if not isinstance(given, str) or given not in choices:
-        listed = ", ".join(map(repr, choices))
-        raise InputError(f"{name}: {what} is one of {listed}, not {given!r}")
 
 
 def border_of(name: str, border: Border) -> borders.Border | None:

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from pumice import ops
+from pumice.array.arguments import one_of
 from pumice.array.conversion import ArrayLike
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
@@ -14,7 +15,6 @@ from pumice.core import dtypes
 from pumice.core.dtypes import UINT8, DType
 from pumice.core.errors import ArgumentError, ShapeError
 from pumice.graph.value import Value
-from pumice.image.arguments import one_of
 from pumice.image.pictures import Layout, as_pixels, pictures, white
 from pumice.ops import elementwise, where
 from pumice.ops.arithmetic import absolute, equal

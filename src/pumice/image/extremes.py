@@ -8,6 +8,7 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
+from pumice.array.arguments import one_of
 from pumice.array.conversion import ArrayLike
 from pumice.array.functions.checking import on_host
 from pumice.array.functions.formulas import rounded
@@ -17,7 +18,7 @@ from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, NDArray
 from pumice.core.errors import InputError, ShapeError
 from pumice.graph.value import Value, identity
-from pumice.image.arguments import Pair, Window, bounded, one_of, pair_of
+from pumice.image.arguments import Pair, Window, bounded, pair_of
 from pumice.image.neighborhoods import LONGEST_LINE, LONGEST_SQUARE, folded, framed, pooled, windows
 from pumice.image.pictures import Axes, Layout, pictures
 

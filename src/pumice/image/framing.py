@@ -7,7 +7,7 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import integer
+from pumice.array.arguments import integer, one_of
 from pumice.array.conversion import ArrayLike
 from pumice.array.functions.checking import on_host
 from pumice.array.ndarray import Array
@@ -16,7 +16,7 @@ from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
-from pumice.image.arguments import LONGEST_SIDE, Border, Pair, border_of, color_of, one_of, size_of
+from pumice.image.arguments import LONGEST_SIDE, Border, Pair, border_of, color_of, size_of
 from pumice.image.boxes import corners
 from pumice.image.pictures import Axes, Layout, pictures
 from pumice.image.resizing import Mode, resized

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
+from pumice.array.arguments import one_of
 from pumice.array.conversion import ArrayLike
 from pumice.array.functions.formulas import rounded
 from pumice.array.ndarray import Array
@@ -10,7 +11,7 @@ from pumice.array.recording import record
 from pumice.core.errors import ArgumentError, InputError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
-from pumice.image.arguments import LONGEST_SIDE, Pair, bounded, one_of, positive_pair, size_of
+from pumice.image.arguments import LONGEST_SIDE, Pair, bounded, positive_pair, size_of
 from pumice.image.pictures import (
     Axes,
     Layout,

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from pumice import array as xp
 from pumice import ops
+from pumice.array.arguments import one_of
 from pumice.array.conversion import ArrayLike
 from pumice.array.functions.formulas import rounded
 from pumice.array.ndarray import Array
@@ -16,7 +17,7 @@ from pumice.core import sizes
 from pumice.core.dtypes import FLOAT32, FLOAT64, DType
 from pumice.core.errors import ShapeError
 from pumice.graph.value import Value
-from pumice.image.arguments import Border, border_of, color_of, one_of
+from pumice.image.arguments import Border, border_of, color_of
 from pumice.image.pictures import (
     Axes,
     Layout,

@@ -4,7 +4,7 @@ import math
 from typing import Literal, TypeAlias, get_args
 
 from pumice import ops
-from pumice.array.arguments import common_shape
+from pumice.array.arguments import common_shape, one_of
 from pumice.array.conversion import ArrayLike
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
@@ -18,7 +18,6 @@ from pumice.image.arguments import (
     color_of,
     numbers_of,
     odd_window,
-    one_of,
     real,
     scalar,
 )

@@ -126,6 +126,11 @@ class Signature:
     uses_matrices: bool
     uses_subgroups: bool
 
+    @property
+    def scalar_format(self) -> str:
+        """For `struct`."""
+        return "".join({"u": "I", "i": "i", "f": "f"}[dtype.kind] for dtype in self.scalars)
+
 
 @dataclass(frozen=True, eq=False)
 class Kernel:

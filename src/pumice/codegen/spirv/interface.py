@@ -26,8 +26,7 @@ _GRID = Vector(UINT32, 3)
 
 
 def argument_format(kernel: Signature) -> struct.Struct:
-    scalars = "".join({"u": "I", "i": "i", "f": "f"}[dtype.kind] for dtype in kernel.scalars)
-    return struct.Struct(f"={len(kernel.buffers)}Q{scalars}")
+    return struct.Struct(f"={len(kernel.buffers)}Q{kernel.scalar_format}")
 
 
 def spills_arguments(kernel: Signature, features: Features) -> bool:

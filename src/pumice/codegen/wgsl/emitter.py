@@ -30,7 +30,7 @@ _ATOMICS = {
 
 def arguments(kernel: Signature, scalars: Sequence[float], first_group: int) -> bytes:
     """The contents of binding 0."""
-    kinds = "".join({"u": "I", "i": "i", "f": "f"}[dtype.kind] for dtype in kernel.scalars)
+    kinds = kernel.scalar_format
     return struct.pack(f"<II{kinds}{-(2 + len(kinds)) % 4 * 4}x", 0, first_group, *scalars)
 
 

@@ -32,8 +32,7 @@ class Function:
             module = call(driver.cuModuleLoadData, image)
             context.destroy_with(self, driver.cuModuleUnload, module)
             self.handle = call(driver.cuModuleGetFunction, module, ENTRY.encode())
-        scalars = "".join({"u": "I", "i": "i", "f": "f"}[dtype.kind] for dtype in kernel.scalars)
-        self._values = struct.Struct(f"={len(kernel.buffers)}Q{scalars}I")
+        self._values = struct.Struct(f"={len(kernel.buffers)}Q{kernel.scalar_format}I")
         start = 8 * len(kernel.buffers)
         self._offsets = [*range(0, start, 8), *range(start, self._values.size, 4)]
 
