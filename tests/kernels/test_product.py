@@ -88,6 +88,8 @@ def layer(x, weights, bias, residual):
         ("registers", "float32"),
         ("small", "float16"),
         ("small", "float64"),
+        ("cuda", "float16"),
+        ("cuda", "float32"),
     ],
 )
 @pytest.mark.parametrize("sizes", [(200, 136, 520), (131, 67, 1101)], ids=str)

@@ -48,18 +48,22 @@ def on_tensor_cores(compiled):
 
 @pytest.mark.parametrize("flips", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
 @pytest.mark.parametrize(("dtype", "depth", "bound"), [("f2", 40, 1e-3), ("f4", 1100, 1e-5)])
-def test_products_on_tensor_cores(flips, dtype, depth, bound):
+@pytest.mark.parametrize("profile", devices.CUDA)
+def test_products_on_tensor_cores(profile, flips, dtype, depth, bound):
     a, b = normal(72, depth, dtype=dtype), normal(depth, 56, dtype=dtype)
 
     def product(*operands):
         pairs = zip(operands, flips, strict=True)
         return ops.matmul(*(ops.transpose(x) if flip else x for x, flip in pairs))
 
-    compiled = Compiled(product, "cuda", precision="high")
+    compiled = Compiled(product, profile, precision="high", features={"multiprocessors": 1})
     stored = [x.T.copy() if flip else x for x, flip in zip((a, b), flips, strict=True)]
     assert_close(compiled(*stored), a.astype(float) @ b, bound)
     (source,) = on_tensor_cores(compiled)
-    if flips[0] == flips[1]:
+    if compiled.device.features.warpgroup_bytes:
+        assert b"wgmma" in source
+        assert nvrtc.compiled("product", source, nvrtc.HOPPER).startswith(b"\x7fELF")
+    elif flips[0] == flips[1]:
         assert nvrtc.compiled("product", source, "sm_80").startswith(b"\x7fELF")
     else:
         piece = b"f32.f16" if dtype == "f2" else b"f32.bf16"
@@ -161,7 +165,8 @@ def test_an_old_nvrtc_is_refused(monkeypatch):
 
 
 def test_the_target_follows_the_card():
-    assert nvrtc.target(90) == "sm_90" and nvrtc.target(30) is None
+    assert nvrtc.target(90) == nvrtc.HOPPER and nvrtc.target(89) == "sm_89"
+    assert nvrtc.target(30) is None
     assert nvrtc.target(990).startswith("compute_")
 
 

@@ -51,7 +51,7 @@ WEBGPU = {
     "webgpu": {},
     "apple": {"wide_atomics": False, "max_bindings": 8, "max_threads": 256, "shared_bytes": 16384},
 }
-CUDA = {"cuda": {}}
+CUDA = {"cuda": {}, "ampere": {"warpgroup_bytes": 0}}
 EVERYWHERE = ("cpu", "gpu", "small")
 POISON = 0xFF  # NaN in every float type
 _GUARD = 256

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from pumice.core.dtypes import DType
 
+MOST_BYTES = 4 * 2**32 - 256
+"""In one buffer: kernels number the words of their scratch memory in 32 bits."""
+
 
 @dataclass(frozen=True)
 class MatrixShape:
@@ -46,6 +49,8 @@ class Features:
     subgroup_matrix: MatrixShape | None = None
     matrix_pieces: DType | None = None
     """bfloat16, if subgroup matrices take it. Two of those stand for one float32 operand."""
+    warpgroup_bytes: int = 0
+    """The shared memory of a kernel that multiplies on warpgroups, where there are those."""
     wide_atomics: bool = False
     """Whether 64-bit integers have atomics, in buffers and in shared memory."""
     float_atomics: bool = False

@@ -69,9 +69,29 @@ class Op(Enum):
     MATRIX_STORE = auto()  # shared, index, stride, matrix
     MATRIX_PRODUCT = auto()  # left, right, sum
 
+    # These go on in the background, and only where there are warpgroups.
+    COPY = auto()  # shared, index, and the operands of a load of 16 bytes
+    AWAIT_COPIES = auto()  # ; how many batches may go on. It ends one.
+    WARPGROUP_PRODUCT = auto()  # local sums, shared, where left and right begin; a `Product`
+    AWAIT_PRODUCTS = auto()  # local sums; how many products may go on
+
 
 ATOMICS = ("add", "minimum", "maximum", "and", "or", "xor", "exchange", "compare")
 """Each gives the old element. In a buffer it may take a float's bits as an unsigned integer."""
+
+
+class Product(NamedTuple):
+    """How four subgroups find 64 rows on the left, and all the columns of their sums on the right.
+
+    An operand's lines are cut into blocks of 8 vectors, which lie one block after the other.
+    Within one, vector v of line l is at 8l + (v xor l mod 8). An operand whose lines run along the
+    depth has a single block.
+    """
+
+    dtype: DType
+    depth: int
+    left_along_depth: bool
+    right_along_depth: bool
 
 
 class Place(NamedTuple):
@@ -155,6 +175,10 @@ class Kernel:
         writes = accessed(Op.STORE, Op.ATOMIC)
         uses = (accessed(Op.LOAD) - writes, writes, matrices, subgroups)
         return Signature(self.name, self.threads, self.buffers, self.scalars, *uses)
+
+    @cached_property
+    def uses_warpgroups(self) -> bool:
+        return any(i.op is Op.WARPGROUP_PRODUCT for i in walk(self.body))
 
     @cached_property
     def dtypes(self) -> frozenset[DType]:

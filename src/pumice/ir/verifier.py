@@ -37,9 +37,10 @@ def verify(kernel: Kernel, features: Features) -> None:
     if missing := kernel.dtypes - features.dtypes - {BOOL}:
         names = " and ".join(sorted(map(str, missing)))
         raise UnsupportedError(f"this device cannot compute with {names}")
+    room = features.warpgroup_bytes if kernel.uses_warpgroups else features.shared_bytes
     needs = {
         "threads in a workgroup": (kernel.threads, features.max_threads),
-        "bytes of shared memory": (kernel.shared_bytes, features.shared_bytes),
+        "bytes of shared memory": (kernel.shared_bytes, room),
         "buffers": (len(kernel.buffers), features.max_bindings),
     }
     for what, (needed, limit) in needs.items():
@@ -146,7 +147,15 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return isinstance(result, Memory) and bool(result.length)
         case Op.ARGUMENT, []:
             return _is_scalar(result, "iuf") and bytes_of(instruction.result) == 4
-        case Op.CONSTANT | Op.THREAD | Op.GROUP | Op.BARRIER, []:
+        case Op.COPY, [Memory(Vector() as run), index, Memory(), source, *mask]:
+            fits = _can_access(operands[0], index, run) and bytes_of(run) == VECTOR_BYTES
+            is_index = _is_scalar(source, "u") and operands[2].op is Op.BUFFER
+            return fits and is_index and _all(BOOL, *mask)
+        case Op.WARPGROUP_PRODUCT, [Memory(Matrix()), Memory(), left, right]:
+            return operands[1].op is Op.SHARED and _all(UINT32, left, right)
+        case Op.AWAIT_PRODUCTS, [Memory(Matrix())]:
+            return True
+        case Op.CONSTANT | Op.THREAD | Op.GROUP | Op.BARRIER | Op.AWAIT_COPIES, []:
             return True
     return _is_well_typed_matrix(instruction, types)
 

@@ -13,6 +13,7 @@ from pumice.lang import staging
 from pumice.lang.frontend import rolled
 from pumice.lang.tiles import Method, Tiling
 from pumice.lang.value import Position, Value
+from pumice.lang.warpgroups import WarpgroupSum
 
 _THREADS = 128
 _COPIED = 4 << 20  # for each multiprocessor: far more than its share of any cache
@@ -56,7 +57,7 @@ def _chains(group: Value) -> None:
 
 
 def multiplying_matrices(device: Features) -> Probe | None:
-    """On subgroup matrices, whose operands never leave the multiprocessor."""
+    """On matrices, whose operands never leave the multiprocessor."""
     tiling = tilings.candidates(device, Method.HALVES, (True, True))[0].tiling
     if tiling.method is not Method.HALVES:
         return None
@@ -76,6 +77,8 @@ def _tile(tiling: Tiling, group: Value) -> None:
     total.clear()
     for _ in rolled(0, _TURNS):
         total.add(left, right)
+    if isinstance(total, WarpgroupSum):
+        total.settle()
     pl.barrier()
     total.drain(partial(_store, tiling, group), 4)
 

@@ -24,9 +24,7 @@ from pumice.kernels.template import (
 )
 from pumice.kernels.tilings import Choice
 from pumice.lang import bare as pl
-from pumice.lang import staging
-from pumice.lang.frontend import rolled
-from pumice.lang.subgroups import SubgroupSum
+from pumice.lang import staging, sweeps
 from pumice.lang.tiles import Method, Panel, Tiling
 from pumice.lang.value import Position, Value
 
@@ -161,27 +159,9 @@ class Product:
         if choice.split:
             first, stop = [(tile.part + i) * stop // pl.size(PARTS) for i in (0, 1)]
         is_long = tiling.method is Method.PIECES and not algebra.is_below(depth - 1, _LONGEST_DRIFT)
-        drifting = total if is_long and isinstance(total, SubgroupSum) else None
-        aside = drifting.reserve() if drifting else None
-
-        total.clear()
-        self._fetch(choice, tile, panels, first)
-        for panel in panels:
-            panel.commit()
-        pl.barrier()
-        for slab in rolled(first + 1, stop):
-            self._fetch(choice, tile, panels, slab)
-            total.add(*panels)
-            pl.barrier()
-            for panel in panels:
-                panel.commit()
-            if drifting and aside and slab % (_LONGEST_DRIFT // tiling.depth) == 0:
-                drifting.set_aside(aside)
-            pl.barrier()
-        total.add(*panels)
-        pl.barrier()
-        if drifting and aside:
-            drifting.take_back(aside)
+        fetch = partial(self._fetch, choice, tile, panels)
+        period = _LONGEST_DRIFT // tiling.depth if is_long else 0
+        sweeps.sweep(tiling, panels, total, fetch, (first, stop), period)
         if choice.split:
             total.drain(partial(self._park, tile), 4)
         else:

@@ -43,6 +43,14 @@ _CANDIDATES = (
     Candidate(Tiling(_REGISTERS, 64, 64, 16, 128, 4, 8), 87, 1325, 11, 4),
     Candidate(Tiling(_REGISTERS, 32, 64, 32, 128, 4, 4), 55, 1310, 3, 4, splits=True),
 )
+_ON_WARPGROUPS = (
+    Candidate(Tiling(_HALVES, 128, 256, 64, 256, 16, 256, 4), 1500, 400, 300, 1),
+    Candidate(Tiling(_HALVES, 128, 128, 64, 256, 16, 128, 3), 1200, 600, 160, 2, splits=True),
+    Candidate(Tiling(_HALVES, 64, 64, 64, 128, 16, 64, 4), 700, 500, 110, 3, splits=True),
+    Candidate(Tiling(_PIECES, 128, 128, 32, 256, 16, 128, 3), 350, 1200, 70, 1, splits=True),
+    Candidate(Tiling(_PIECES, 64, 64, 32, 128, 16, 64, 3), 250, 1200, 45, 4, splits=True),
+)
+_SMALLEST_ON_WARPGROUPS = 64
 _DISPATCH_CLOCKS = 4500  # one more, and its barrier
 _PARKING, _PACKING = 0.5, 0.25  # clocks of one multiprocessor, for a partial sum and for a byte
 _SLOW_OPERAND = {_REGISTERS: 0.2, _HALVES: 0.7, _PIECES: 0.4}  # what each adds to a slab's time
@@ -61,6 +69,7 @@ class Choice:
     def __str__(self) -> str:
         tiling = self.candidate.tiling
         shape = f"{tiling.rows}x{tiling.columns}x{tiling.depth} on {tiling.method.value}"
+        shape += f", {tiling.stages} stages" * (tiling.stages > 1)
         return shape + ", split" * self.split + ", packed" * self.packed
 
     def parts(self, depth: int) -> list[int]:
@@ -88,10 +97,12 @@ def candidates(
 
     Each number takes `words` registers.
     """
-    found = []
+    has_warpgroups = device.warpgroup_bytes and offers(device, method)
+    found = [x for x in _ON_WARPGROUPS if has_warpgroups and x.tiling.method is method]
+    most_rows = _SMALLEST_ON_WARPGROUPS - 1 if found else math.inf
     for candidate in _CANDIDATES:
         tiling = candidate.tiling
-        if tiling.method is not method or not offers(device, method):
+        if tiling.method is not method or not offers(device, method) or tiling.rows > most_rows:
             continue
         if method is _REGISTERS and tiling.part_rows * tiling.part_columns * words > _MOST_SUMS:
             continue

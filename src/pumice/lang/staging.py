@@ -2,7 +2,7 @@
 
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT16, DType
-from pumice.lang import registers, subgroups
+from pumice.lang import registers, subgroups, warpgroups
 from pumice.lang.tiles import Method, Panel, Slab, Sum, Tiling
 from pumice.lang.tracing import features
 
@@ -23,7 +23,13 @@ def panel_bytes(slab: Slab, method: Method) -> int:
 
 
 def shared_bytes(tiling: Tiling, along_depth: tuple[bool, bool]) -> int:
-    return sum(panel_bytes(slab, tiling.method) for slab in _slabs(tiling, along_depth))
+    return sum(_all_stages(slab, tiling) for slab in _slabs(tiling, along_depth))
+
+
+def _all_stages(slab: Slab, tiling: Tiling) -> int:
+    if tiling.stages == 1:
+        return panel_bytes(slab, tiling.method)
+    return tiling.stages * warpgroups.stage_bytes(slab, pieces(tiling.method))
 
 
 def piece_dtype(method: Method) -> DType:
@@ -41,6 +47,7 @@ def stage(
     board = subgroups.board_bytes(tiling.threads, subgroups.least_strip(shape), shape)
     shelf = subgroups.shelf(max(board, shared_bytes(tiling, along_depth)))
     kind = (piece_dtype(method), pieces(method))
-    first = subgroups.MatrixPanel(left, *kind, shelf)
-    second = subgroups.MatrixPanel(right, *kind, shelf.after(panel_bytes(left, method)))
-    return (first, second), subgroups.SubgroupSum(tiling, shelf)
+    is_ring = tiling.stages > 1
+    panel = warpgroups.RingPanel if is_ring else subgroups.MatrixPanel
+    panels = panel(left, *kind, shelf), panel(right, *kind, shelf.after(_all_stages(left, tiling)))
+    return panels, (warpgroups.WarpgroupSum if is_ring else subgroups.SubgroupSum)(tiling, shelf)

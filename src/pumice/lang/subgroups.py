@@ -67,30 +67,33 @@ class MatrixPanel(Panel):
 
     def __init__(self, slab: Slab, dtype: DType, pieces: int, place: Shelf) -> None:
         super().__init__(slab, FLOAT16 if pieces == 1 else FLOAT32, WIDTH)
-        self._piece, self._pieces, self._place = dtype, pieces, place
+        self.piece, self.pieces, self.place = dtype, pieces, place
         self._pitch = pieces * self.per_line + 1
 
     def _index(self, line: Position, vector: Position, piece: int) -> Position:
-        return line * self._pitch + vector + (self._place.start + piece * self.per_line)
+        return line * self._pitch + vector + (self.place.start + piece * self.per_line)
 
     def put(self, line: Position, vector: Position, lanes: list[Value]) -> None:
-        pieces = [(x,) if self._pieces == 1 else _split(x, self._piece) for x in lanes]
+        pieces = [(x,) if self.pieces == 1 else _split(x, self.piece) for x in lanes]
         for piece, part in enumerate(zip(*pieces, strict=True)):
-            self._place.array[self._index(line, vector, piece)] = _words(list(part), self._piece)
+            self._store(self._index(line, vector, piece), _words(list(part), self.piece))
+
+    def _store(self, position: Position, words: Value) -> None:
+        self.place.array[position] = words
 
     def matrices(self, role: Role, extent: int, offset: Position, depth: Position) -> list[Value]:
         """One for each piece, of `extent` rows or columns from `offset`."""
         sizes = (extent, _shape().depth) if role is Role.LEFT else (_shape().depth, extent)
-        type_ = Matrix(self._piece, *sizes, role)
+        type_ = Matrix(self.piece, *sizes, role)
         line, within = (offset, depth) if self.slab.along_depth else (depth, offset)
         by_columns = self.slab.along_depth == (role is Role.RIGHT)
 
         def load(piece: int) -> Value:
             index = self._index(line, within // WIDTH, piece)
-            operands = (self._place.array.memory, word(index), word(self._pitch))
+            operands = (self.place.array.memory, word(index), word(self._pitch))
             return Value(builder().emit(Op.MATRIX_LOAD, type_, *operands, attribute=by_columns))
 
-        return [load(piece) for piece in range(self._pieces)]
+        return [load(piece) for piece in range(self.pieces)]
 
 
 def _shape() -> MatrixShape:
@@ -140,6 +143,11 @@ class SubgroupSum:
     def clear(self) -> None:
         fill_with_zeros(self._totals)
 
+    @staticmethod
+    def pairs(left: MatrixPanel, right: MatrixPanel) -> list[tuple[int, int]]:
+        """The pieces that meet. The product of two second pieces is too small to matter."""
+        return [(m, n) for m in range(left.pieces) for n in range(right.pieces) if m + n < 2]
+
     @function
     def add(self, left: Panel, right: Panel) -> None:
         assert isinstance(left, MatrixPanel) and isinstance(right, MatrixPanel)
@@ -150,9 +158,9 @@ class SubgroupSum:
             for j in static(range(self._across)):
                 column = self._column + j * shape.columns
                 b = right.matrices(Role.RIGHT, shape.columns, column, step * shape.depth)
-                # The product of two second pieces is too small to matter.
-                pairs = [(m, n) for m in range(len(a[0])) for n in range(len(b)) if m + n < 2]
-                for m, n, i in [(*pair, i) for pair in pairs for i in range(self._down)]:
+                for m, n, i in [
+                    (*x, i) for x in self.pairs(left, right) for i in range(self._down)
+                ]:
                     at = i * self._across + j
                     totals[at] = _on_matrices(Op.MATRIX_PRODUCT, a[i][m], b[n], totals[at])
 

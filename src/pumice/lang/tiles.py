@@ -41,6 +41,8 @@ class Tiling:
     threads: int
     part_rows: int
     part_columns: int
+    stages: int = 1
+    """The slabs that a panel holds at once. There are several only on warpgroups."""
 
 
 @dataclass(frozen=True)

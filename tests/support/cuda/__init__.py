@@ -52,7 +52,9 @@ def _for_the_host(source):
         sizes=", ".join(f"sizeof({type_})" for type_ in types),
         new_group="poison" if cooperates else "0",
     )
-    return _HEAD + source.replace(_prelude("ptx.h"), (_HERE / "builtins.h").read_text()) + tail
+    for real, twin in (("ptx.h", "builtins.h"), ("hopper.h", "hopper.h")):
+        source = source.replace(_prelude(real), (_HERE / twin).read_text())
+    return _HEAD + source + tail
 
 
 def install(folder):

@@ -144,7 +144,7 @@ int cuDeviceGetName(char* name, int, int) { return strcpy(name, "simulated"), OK
 int cuDeviceGetUuid(char* identity, int) { return memset(identity, 7, 16), OK; }
 int cuDeviceTotalMem(size_t* size, int) { return *size = 1 << 30, OK; }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  map<int, int> known{{1, 1024}, {5, 2147483647}, {8, 49152}, {16, 4}, {18, 0}, {75, 9}, {76, 0}, {91, 1}};
+  map<int, int> known{{1, 1024}, {5, 2147483647}, {8, 49152}, {16, 4}, {18, 0}, {75, 9}, {76, 0}, {91, 1}, {97, 232448}};
   return known.count(attribute) ? *value = known[attribute], OK : INVALID_VALUE;
 }
 int cuDevicePrimaryCtxRetain(int** found, int) { return *found = &context, OK; }

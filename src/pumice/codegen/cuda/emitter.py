@@ -19,6 +19,7 @@ from pumice.ir.types import Matrix, Memory, Role, Scope, Type, Vector, bytes_of,
 
 ENTRY = "run"
 MATRIX = MatrixShape(rows=16, columns=16, depth=16, threads=32)
+_SWIZZLE_BYTES = 1024  # a warpgroup's operands are swizzled by their addresses
 _CALLS = {
     Op.FMA: "fused",
     Op.CLAMP: "clamp",
@@ -34,6 +35,7 @@ _WRAPPING = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.SHIFT_LEFT)
 
 def emit(kernel: Kernel, features: Features) -> bytes:
     matrices = _prelude("matrices.h") if kernel.signature.uses_matrices else ""
+    matrices += _prelude("warpgroups.h") if kernel.uses_warpgroups else ""
     return (_prelude("cuda.h") + matrices + _Emitter(kernel).function()).encode()
 
 
@@ -118,6 +120,8 @@ class _Emitter(Writer):
                 memory = instruction.result
                 assert isinstance(memory, Memory)
                 where = "SHARED " * (op is Op.SHARED)
+                if where and self.kernel.uses_warpgroups:
+                    where = f"alignas({_SWIZZLE_BYTES}) {where}"
                 self.line(f"{where}{_type(memory.element)} {name}[{memory.length}];")
                 return [name]
             case Op.STORE:
@@ -130,11 +134,25 @@ class _Emitter(Writer):
             case Op.MATRIX_STORE:
                 self.line("store_matrix({} + {}, {}, {});".format(*map(self.name, operands)))
                 return []
+            case _ if instruction.type is None:
+                self.line(self._in_background(instruction) + ";")
+                return []
         type_ = instruction.result
         self.line(f"const {_type(type_)} {name} = {self._expression(instruction)};")
         if isinstance(type_, Vector):
             return [f"{name}.at[{i}]" for i in range(type_.width)]
         return [name]
+
+    def _in_background(self, instruction: Instruction) -> str:
+        operands, how = [*map(self.name, instruction.operands)], instruction.attribute
+        if instruction.op is Op.COPY:
+            shared, index, buffer, source, *mask = operands
+            return f"copy({shared} + {index}, {', '.join([f'(Words*){buffer} + {source}', *mask])})"
+        if instruction.op is Op.WARPGROUP_PRODUCT:
+            sums, shared, left, right = operands
+            name = "warpgroup_product_{}<{}, {:d}, {:d}>".format(*how)
+            return f"{name}({sums}, {shared} + {left}, {shared} + {right})"
+        return f"{instruction.op.name.lower()}<{how}>({', '.join(operands)})"
 
     def _expression(self, instruction: Instruction) -> str:
         type_, name = instruction.result, _type(instruction.result)

@@ -16,7 +16,7 @@ from pumice.codegen.spirv.grammar import (
 )
 from pumice.codegen.spirv.interface import Interface
 from pumice.codegen.spirv.module import SCOPES, Function, Module, Section, text
-from pumice.core.dtypes import BOOL, FLOAT16, FLOAT64
+from pumice.core.dtypes import BOOL, FLOAT16, FLOAT64, UINT64
 from pumice.core.features import Features
 from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op
 from pumice.ir.types import Element, Matrix, Memory, Scope, bytes_of, dtype_of
@@ -94,10 +94,10 @@ class _Emitter:
             case Op.GROUP:
                 return self.interface.group(function)
             case Op.LOAD:
-                return self._load(instruction, *operands[1:])
+                return self._load(instruction, *operands[2:])
             case Op.STORE:
                 memory, _, value = instruction.operands
-                pointer = self._pointer(memory, operands[1], value)
+                pointer = self._pointer(instruction, value)
                 access = self._access(memory, value, MemoryAccess.MakePointerAvailable)
                 function.do(Opcode.Store, pointer, operands[2], *access)
             case Op.IF:
@@ -111,7 +111,7 @@ class _Emitter:
                 function.do(Opcode.BranchConditional, operands[0], self.ends[-1], onwards)
                 function.begin(onwards)
             case Op.ATOMIC:
-                return self._atomic(instruction, *operands[1:])
+                return self._atomic(instruction, *operands[2:])
             case Op.BARRIER:
                 scope = module.number(SCOPES[instruction.attribute])
                 semantics = module.number(Semantics.AcquireRelease | Semantics.WorkgroupMemory)
@@ -121,7 +121,7 @@ class _Emitter:
                 scope = module.number(SCOPES[Scope.SUBGROUP])
                 return self._make(_SHUFFLES[op], instruction, scope, *operands)
             case Op.MATRIX_LOAD | Op.MATRIX_STORE:
-                return self._shared_matrix(instruction, *operands[1:])
+                return self._shared_matrix(instruction, *operands[2:])
             case Op.MATRIX_PRODUCT:
                 return self._make(Opcode.CooperativeMatrixMulAddKHR, instruction, *operands)
             case _:
@@ -151,9 +151,10 @@ class _Emitter:
 
     # Memory
 
-    def _pointer(self, memory: Instruction, index: int, value: Instruction | None = None) -> int:
-        """The address of an element of `memory`. In a buffer it has the type of `value`."""
-        module, function, base = self.module, self.function, self.ids[memory]
+    def _pointer(self, access: Instruction, value: Instruction | None = None) -> int:
+        """The address that `access` names. In a buffer it has the type of `value`."""
+        (memory, position), module, function = access.operands[:2], self.module, self.function
+        base, index = self.ids[memory], self.ids[position]
         assert isinstance(memory.type, Memory)
         element: Element = memory.type.element
         path = [index]
@@ -161,12 +162,20 @@ class _Emitter:
         if memory.op is Op.BUFFER:
             if value is not None and not isinstance(value.result, Memory):
                 element = value.result
+            if dtype_of(position.result) == UINT64:
+                base, index = self._advanced(base, index, bytes_of(element)), module.number(0)
             storage, path = Storage.PhysicalStorageBuffer, [module.number(0), index]
             is_written = memory.attribute in self.kernel.signature.writes
             array = module.pointer(module.buffer(element, read_only=not is_written), storage)
             base = function.make(Opcode.Bitcast, array, base)
         pointer = module.pointer(module.type(element), storage)
         return function.make(Opcode.AccessChain, pointer, base, *path)
+
+    def _advanced(self, base: int, index: int, size: int) -> int:
+        """Vulkan does not promise that an index reaches more than 4 GiB into an array."""
+        make, wide = self.function.make, self.module.type(UINT64)
+        offset = make(Opcode.IMul, wide, index, self.module.number(size, UINT64))
+        return make(Opcode.IAdd, wide, make(Opcode.Bitcast, wide, base), offset)
 
     def _access(
         self, memory: Instruction, value: Instruction, coherence: MemoryAccess
@@ -181,11 +190,11 @@ class _Emitter:
             ]
         return []
 
-    def _load(self, instruction: Instruction, index: int, mask: int | None = None) -> int:
+    def _load(self, instruction: Instruction, mask: int | None = None) -> int:
         function, memory = self.function, instruction.operands[0]
 
         def load() -> int:
-            pointer = self._pointer(memory, index, instruction)
+            pointer = self._pointer(instruction, instruction)
             access = self._access(memory, instruction, MemoryAccess.MakePointerVisible)
             return self._make(Opcode.Load, instruction, pointer, *access)
 
@@ -201,7 +210,7 @@ class _Emitter:
         zero = self.module.null(instruction.result)
         return self._make(Opcode.Phi, instruction, value, inside, zero, before)
 
-    def _atomic(self, instruction: Instruction, index: int, *values: int) -> int:
+    def _atomic(self, instruction: Instruction, *values: int) -> int:
         module, memory, dtype = self.module, instruction.operands[0], dtype_of(instruction.result)
         if dtype.kind == "f":
             module.require(Capability.AtomicFloat32AddEXT, "SPV_EXT_shader_atomic_float_add")
@@ -210,7 +219,7 @@ class _Emitter:
         scope = module.number(ScopeId.Device if memory.op is Op.BUFFER else ScopeId.Workgroup)
         opcodes, relaxed = _ATOMICS[instruction.attribute], [module.number(0)] * len(values)
         opcode = next(opcode for kinds, opcode in opcodes.items() if dtype.kind in kinds)
-        pointer = self._pointer(memory, index, instruction)
+        pointer = self._pointer(instruction, instruction)
         return self._make(opcode, instruction, pointer, scope, *relaxed, *values)
 
     # Control flow
@@ -268,10 +277,10 @@ class _Emitter:
     # Cooperative matrices
 
     def _shared_matrix(
-        self, instruction: Instruction, index: int, stride: int, matrix: int | None = None
+        self, instruction: Instruction, stride: int, matrix: int | None = None
     ) -> int | None:
         memory = instruction.operands[0]
-        pointer = self._pointer(memory, index)
+        pointer = self._pointer(instruction)
         layout = (self.module.number(bool(instruction.attribute)), stride)
         if matrix is None:
             access = self._access(memory, instruction, MemoryAccess.MakePointerVisible)

@@ -71,6 +71,14 @@ def _unit(memory: Instruction, accesses: Sequence[Instruction]) -> _Unit:
     return _Unit(UINT32, max(size // 4, 1), is_atomic=bool(stores) and size < 4)
 
 
+def _unsafe_operands(instruction: Instruction) -> list[int]:
+    """Those that a driver must not recognise, since it may take every float to be finite."""
+    operands = instruction.operands
+    if instruction.op is Op.SELECT:  # or it would become a minimum, which drops NaN
+        return [i for i in (1, 2) if operands[i] in operands[0].operands][-1:]
+    return [-1] if len({*operands}) == 1 < len(operands) else []  # or x - x would be 0
+
+
 def emit(kernel: Kernel, features: Features) -> bytes:
     """The WGSL of a verified kernel. Its entry point is `main`."""
     return _Emitter(kernel, features).module().encode()
@@ -176,8 +184,9 @@ class _Emitter(Writer):
                 return numbers.cast(operands[0], source, dtype)
             case Op.BITCAST:
                 return numbers.bitcast(operands[0], source, dtype)
-        if self.kernel.is_strict and source.kind == "f" and len({*operands}) == 1 < len(operands):
-            operands[-1] = numbers.opaque(operands[-1], source)  # or x - x would be 0
+        if self.kernel.is_strict and source.kind == "f":
+            for i in _unsafe_operands(instruction):
+                operands[i] = numbers.opaque(operands[i], source)
         text = numbers.compute(instruction.op, source, operands)
         is_guarded = self.kernel.is_strict and dtype.kind == "f" and instruction.op in _ROUNDED
         return numbers.opaque(text, dtype) if is_guarded else text

@@ -5,12 +5,11 @@ from cuda.bindings import driver
 from pumice.codegen.cuda import MATRIX
 from pumice.core import dtypes
 from pumice.core.errors import UnsupportedError
-from pumice.core.features import Features
+from pumice.core.features import MOST_BYTES, Features
 from pumice.runtime.cuda import nvrtc
 from pumice.runtime.cuda.context import call, check
 from pumice.runtime.device import DeviceInfo, Kind, labels
 
-_MOST_BYTES = 4 * (2**32 - 1)  # kernels number the words of their scratch memory in 32 bits
 _LEAST_NVRTC = 13
 _AMPERE = 80  # the first with the instructions of `codegen/cuda/matrices.h`
 
@@ -61,6 +60,7 @@ class Card:
         return int(call(driver.cuDeviceGetAttribute, attribute, self.handle))
 
     def _features(self, memory: int, has_matrices: bool) -> Features:
+        is_hopper = self.target == nvrtc.HOPPER
         return Features(
             dtypes=frozenset(dtypes.ALL),
             max_threads=self._ask("MAX_THREADS_PER_BLOCK"),
@@ -68,7 +68,7 @@ class Card:
             shared_bytes=self._ask("MAX_SHARED_MEMORY_PER_BLOCK"),
             argument_bytes=4096,
             max_bindings=24,  # addresses have no limit, but each takes registers
-            max_allocation=min(memory, _MOST_BYTES) // 256 * 256,
+            max_allocation=min(memory // 256 * 256, MOST_BYTES),
             multiprocessors=self._ask("MULTIPROCESSOR_COUNT"),
             unified_memory=False,
             strict_floats=frozenset({dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64}),
@@ -76,6 +76,7 @@ class Card:
             subgroup_size=MATRIX.threads,
             subgroup_matrix=MATRIX if has_matrices else None,
             matrix_pieces=dtypes.BFLOAT16 if has_matrices else None,
+            warpgroup_bytes=self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") * is_hopper,
             wide_atomics=True,
             float_atomics=True,
         )

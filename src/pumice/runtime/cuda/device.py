@@ -60,7 +60,8 @@ class CudaDevice:
         return memory.share(self.context, size) if self._card.takes_pages else None
 
     def pull(self, array: NDArray) -> Buffer | None:
-        return None
+        """The driver's own staging overlaps the host's copy with the bus's."""
+        return self.upload(array)
 
     def upload(self, array: NDArray) -> Buffer:
         data = np.ascontiguousarray(array)

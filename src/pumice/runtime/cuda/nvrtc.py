@@ -7,6 +7,9 @@ from cuda.bindings import nvrtc
 from pumice.core.errors import CompileError
 from pumice.runtime import cache
 
+HOPPER = "sm_90a"
+"""With the instructions that no other chip has, and static shared memory of over 48 KiB."""
+
 _FOLDER = "pipelines"
 
 
@@ -25,7 +28,7 @@ def target(capability: int) -> str | None:
     """For a card that is newer than NVRTC, the driver finishes the work."""
     (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
     if capability in known:
-        return f"sm_{capability}"
+        return HOPPER if capability == 90 else f"sm_{capability}"
     older = [other for other in known if other < capability]
     return f"compute_{max(older)}" if older else None
 

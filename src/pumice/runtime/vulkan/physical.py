@@ -7,7 +7,7 @@ from typing import Any
 
 from pumice.core import dtypes
 from pumice.core.errors import UnsupportedError
-from pumice.core.features import Features, MatrixShape
+from pumice.core.features import MOST_BYTES, Features, MatrixShape
 from pumice.runtime.device import DeviceInfo, Kind, labels
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Functions, Structures, text, version
@@ -149,8 +149,7 @@ class PhysicalDevice:
         limits, properties = self.core.limits, self.properties
         lacking = [group for group, needs in _EMULATED_WITHOUT.items() if not needs <= self.enabled]
         has_doubles = {"shaderFloat64", "shaderInt64"} <= self.enabled  # its maths works on bits
-        # Vulkan does not promise that an index reaches further into an array.
-        reach = 2**32 if "shaderInt64" in self.enabled else 2**31 - 256
+        reach = MOST_BYTES if "shaderInt64" in self.enabled else 2**31 - 256
         strict = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
         preserve = "shaderSignedZeroInfNanPreserveFloat"
         subgroup = self._subgroup_size()
