@@ -8,12 +8,10 @@ import pumice
 import pumice.array as xp
 import pumice.lang as pl
 
-THREADS = 128
-
 
 @pumice.kernel(relaxed=True, checked=False)
-def softmax_rows(x: pl.Tensor, out: pl.Output, each: pl.Const) -> None:
-    row, columns = pl.group_id(0), [pl.local_id(0) + k * THREADS for k in pl.unroll(each)]
+def softmax_rows(x: pl.Tensor, out: pl.Output, team: pl.Const, each: pl.Const) -> None:
+    row, columns = pl.group_id(0), [pl.local_id(0) + k * team for k in pl.unroll(each)]
     values = [x[row, j] if j < x.shape[1] else -3e38 for j in columns]
     top = pl.group_reduce(max(values), "max")
     weights = [math.exp(value - top) for value in values]
@@ -24,8 +22,9 @@ def softmax_rows(x: pl.Tensor, out: pl.Output, each: pl.Const) -> None:
 
 
 def softmax(x):
-    out = xp.empty_like(x)
-    softmax_rows.launch(x, out, each=-(-x.shape[1] // THREADS), groups=len(x), group=THREADS)
+    out, threads = xp.empty_like(x), 128 if x.shape[1] <= 1024 else 256
+    each = -(-x.shape[1] // threads)
+    softmax_rows.launch(x, out, team=threads, each=each, groups=len(x), group=threads)
     return out
 
 

@@ -68,6 +68,14 @@ FITS = [
         lambda u: u**2,
         0.0005,
     ),
+    Fit(
+        "LOG2",
+        "log2(1 + x) = x P(x), where 1 + x lies between the roots of 1/2 and of 2.",
+        *(-0.293, 0.415),
+        lambda x: mp.log(1 + x, 2) / x,
+        abs,
+        sizes=(4,),
+    ),
     odd("SIN", mp.sin, 0.787),
     Fit(
         "COS",

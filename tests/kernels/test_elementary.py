@@ -104,6 +104,7 @@ def samples(name, dtype):
     others = [random.permutation(x), x * spread * 3, np.rint(spread * 40)]
     if name == "power":  # results over the whole range, from bases near 1 too
         others.append(spread * limits.maxexp / np.log2(abs(x)))
+        others.append(spread * 2.6)
     if name == "logaddexp":
         others.append(spread * 40)
     return np.tile(x, len(others)), np.concatenate(others).astype(dtype)

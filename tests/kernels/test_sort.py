@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pumice.ops.sorting import argsort
+from pumice.ops.sorting import argsort, sort
 from tests.support.running import Compiled, normal
 
 
@@ -15,7 +15,16 @@ def expected(x, axis, descending=False):
 @pytest.mark.parametrize("profile", ["cpu", "gpu", "small"])
 def test_any_length_with_many_ties(profile):
     compiled = Compiled(lambda x: argsort(x, 1), profile, symbolic=True)
-    for shape in [(3, 2), (70, 31), (2, 33), (3, 1024), (2, 1025), (3, 5000), (2, 40_001)]:
+    for shape in [
+        (3, 2),
+        (70, 31),
+        (2, 33),
+        (3, 1024),
+        (2, 1025),
+        (3, 5000),
+        (2, 40_001),
+        (70, 4500),
+    ]:
         x = np.round(normal(*shape) * 20)
         np.testing.assert_array_equal(compiled(x), expected(x, 1))
     assert compiled.traces == 1
@@ -37,3 +46,17 @@ def test_integers_over_their_whole_range_along_the_first_axis(dtype):
         x[:2] = [[np.iinfo(dtype).max], [np.iinfo(dtype).min]]
     result = Compiled(lambda x: argsort(x, 0, descending=True), "gpu")(x)
     np.testing.assert_array_equal(result, expected(x, 0, descending=True))
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu", "bare", "webgpu", "cuda"])
+@pytest.mark.parametrize(
+    ("dtype", "length"), [("f4", 700), ("f4", 9001), ("f2", 2049), ("i8", 4096)]
+)
+def test_values_keep_their_bits_and_their_order(profile, dtype, length):
+    x = np.random.default_rng(0).integers(0, 256, (2, length * int(dtype[1])), np.uint8).view(dtype)
+    x[:, ::5], x[:, ::7] = 0.0, -0.0
+    x[np.isnan(x)] = np.nan if dtype[0] == "f" else 0
+    result = Compiled(
+        lambda x: sort(x, 1, descending=True), profile, features={"multiprocessors": 1}
+    )(x)
+    assert result.tobytes() == np.take_along_axis(x, expected(x, 1, descending=True), 1).tobytes()

@@ -13,9 +13,10 @@ from pumice.core.sizes import Size
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, full, permute, reshape
 from pumice.ops.fourier import conjugate
-from pumice.ops.indexing import scatter
+from pumice.ops.indexing import along_axis, scatter
 from pumice.ops.overlaps import overlap_add, pad_axis, spread
 from pumice.ops.shaping import flip
+from pumice.ops.sorting import argsort
 from pumice.ops.windows import patches
 
 
@@ -68,6 +69,9 @@ def pull(y: Value, g: Value, position: int) -> Value:
             return totals.of_reduce(primitive, g, y, x)
         case p.Scan() as primitive:
             return totals.of_scan(primitive, g, y, x)
+        case p.Sort(axis, descending):
+            places = argsort(x, axis, descending=descending)
+            return scatter(full(x.shape, 0, g.dtype), along_axis(x, places, axis), g)
         case p.Fourier():
             return conjugate(apply(p.Fourier(), conjugate(g)))
         case p.Matmul() if position == 0:

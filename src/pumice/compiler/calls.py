@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby, product
 from typing import TypeVar
 
 from pumice.compiler.lowering import Step
@@ -58,14 +59,13 @@ def sized(
 ) -> Chosen:
     values, calls = {**bindings, PARTS_NAME: option.parts}, []
     size = partial(algebra.evaluate, values=values)
-    for recipe, program in kernels:
-        written = (key for key in recipe.buffers if isinstance(key, Scratch))
-        scratch = {key.name: size(key.bytes) for key in written if key.bytes is not None}
-        if (groups := size(recipe.groups)) >= min(2**31, device.max_groups * _MOST_ROWS):
-            origin = step.nodes[-1].origin
-            raise UnsupportedError(f"{origin}: a GPU cannot start {groups:,} workgroups")
-        for number in range(size(recipe.times)):
-            values[PASS_NAME] = number
+    for times, run in groupby(kernels, lambda kernel: kernel[0].times):
+        for values[PASS_NAME], (recipe, program) in product(range(times), run):
+            written = (key for key in recipe.buffers if isinstance(key, Scratch))
+            scratch = {key.name: size(key.bytes) for key in written if key.bytes is not None}
+            if (groups := size(recipe.groups)) >= min(2**31, device.max_groups * _MOST_ROWS):
+                origin = step.nodes[-1].origin
+                raise UnsupportedError(f"{origin}: a GPU cannot start {groups:,} workgroups")
             scalars = tuple(
                 size(key) % 2**32 if isinstance(key, Expr) else key for key in recipe.scalars
             )

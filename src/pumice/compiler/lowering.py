@@ -237,7 +237,9 @@ class _Lowering:
         write = self.writer.write(
             anchor, ravel(position, terms(x.shape)), self.writer.add(f.Result(0))
         )
-        return Sort(self.writer.finish(domain), value, x.dtype, sort.descending, (write,))
+        return Sort(
+            self.writer.finish(domain), value, x.dtype, sort.descending, sort.gives_values, (write,)
+        )
 
     def _fourier(self, anchor: Value) -> Fourier:
         writer, length, dtype = self.writer, int(anchor.shape[-2]), dtypes.working(anchor.dtype)

@@ -29,7 +29,7 @@ class Recipe:
     """How to start a kernel at any sizes."""
 
     groups: Term
-    times: Term
+    times: int
     buffers: tuple[int | Scratch, ...]
     scalars: tuple[Expr | Scalar, ...]
 

@@ -65,6 +65,14 @@ ATANH_TAIL: dict[int, tuple[float, ...]] = {
 }
 """atanh(x) = x + x³ / 3 + x⁵ P(x²), for |x| up to 0.172, with bits to spare for powers."""
 
+LOG2: dict[int, tuple[float, ...]] = {
+    4: (
+        1.4426949, -0.721347392, 0.480920613, -0.360703766, 0.287676752, -0.238852799, 0.217599899,
+        -0.208358347, 0.122471981,
+    ),
+}
+"""log2(1 + x) = x P(x), where 1 + x lies between the roots of 1/2 and of 2."""
+
 SIN: dict[int, tuple[float, ...]] = {
     4: (
         -0.166666538, 0.00833211839, -0.000195104236,

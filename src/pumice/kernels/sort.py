@@ -1,22 +1,23 @@
-"""The sort template: the positions that put each row in order. The domain is (row, element).
+"""The sort template: each row in order, or the positions that put it so.
 
-A workgroup sorts runs in shared memory, by a bitonic network. Longer rows then merge their runs
-pair by pair: each thread searches for where its few results begin, and merges from there.
+The domain is (row, element). A workgroup sorts short rows in shared memory, by a bitonic network.
+Longer ones are sorted by radix.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from pumice.core import algebra, dtypes
-from pumice.core.algebra import Term, ceil_divide
+from pumice.core.algebra import ceil_divide
 from pumice.core.dtypes import INT32, UINT32, UINT64, DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.rows import ELEMENT, ROW
-from pumice.kernels.template import PARTS, PASS, Launch, Option, launch, scratch_in, scratch_out
+from pumice.kernels.radix import ORDER, TILE, VALUES, Radix
+from pumice.kernels.rows import ELEMENT
+from pumice.kernels.template import Launch, Option, launch, scratch_in, scratch_out
 from pumice.lang import bare as pl
 from pumice.lang import maths
 from pumice.lang.value import Position, Value
@@ -24,16 +25,16 @@ from pumice.lang.value import Position, Value
 _THREADS = 128
 _BLOCK = 1024
 _SHORT = 32
-_EACH = 8  # the results of one thread in a merge
+_RADIX = "by radix"
+_GROUPS = 16  # for each multiprocessor
 
 
 @dataclass(frozen=True)
 class Runs:
     length: int
-    merged: bool = False
 
     def __str__(self) -> str:
-        return f"runs of {self.length}" + ", merged" * self.merged
+        return f"runs of {self.length}"
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,13 @@ class Sort:
     value: int
     dtype: DType
     descending: bool
+    gives_values: bool
     writes: tuple[Write, ...]
     name: str = "sort"
 
-    def _runs(self, length: int) -> Runs:
+    def _runs(self, length: int) -> Hashable:
         if length > _BLOCK:
-            return Runs(_BLOCK, merged=True)
+            return _RADIX
         if isinstance(self.formula.extents[ELEMENT], int):
             return Runs(max(2, 1 << (length - 1).bit_length()))
         return Runs(_SHORT if length <= _SHORT else _BLOCK)
@@ -58,25 +60,22 @@ class Sort:
         return [self._runs(sample) for sample in samples]
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
-        length = algebra.evaluate(self.formula.extents[ELEMENT], sizes)
-        return [Option(self._runs(length), max(1, ((length - 1) // _BLOCK).bit_length()))]
+        rows, length = (algebra.evaluate(extent, sizes) for extent in self.formula.extents)
+        parts = min(-(-_GROUPS * device.multiprocessors // rows), -(-length // TILE))
+        return [Option(self._runs(length), parts)]
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
-        assert isinstance(variant, Runs)
         rows, length = self.formula.extents
-        groups = ceil_divide(rows * self._per_row(variant), _BLOCK // variant.length)
-        first = launch(self.name, _THREADS, groups, device, partial(self._sort, variant))
-        if not variant.merged:
-            return [first]
-        mergers = ceil_divide(rows * ceil_divide(length, _EACH), _THREADS)
+        if isinstance(variant, Runs):
+            groups = ceil_divide(rows, _BLOCK // variant.length)
+            return [launch(self.name, _THREADS, groups, device, partial(self._sort, variant))]
+        carried = {VALUES: self.dtype} | ({} if self.gives_values else {ORDER: UINT32})
+        groups = ceil_divide(rows * length, _BLOCK)
         return [
-            first,
-            replace(launch("merge", _THREADS, mergers, device, self._merge), times=PARTS),
-            launch("order", _THREADS, ceil_divide(rows * length, _THREADS), device, self._finish),
+            launch(self.name, _THREADS, groups, device, self._begin),
+            *Radix(rows, length, carried, self._key).launches(device, self._key_dtype.itemsize),
+            launch("order", _THREADS, groups, device, self._finish),
         ]
-
-    def _per_row(self, runs: Runs) -> Term:
-        return ceil_divide(self.formula.extents[ELEMENT], _BLOCK) if runs.merged else 1
 
     @property
     def _key_dtype(self) -> DType:
@@ -94,27 +93,22 @@ class Sort:
             key = x.cast(wide) ^ top if x.dtype.kind == "i" else x.cast(wide)
         return ~key if self.descending else key
 
-    def _lanes(self, row: Position, element: Position, *order: Value) -> Lanes:
-        span = Span((row, element), ELEMENT, 1, (True, True))
-        return Lanes(self.formula, span, [[position.cast(INT32) for position in order]])
+    def _lanes(self, row: Position, element: Position, *result: Value) -> Lanes:
+        return Lanes(self.formula, Span((row, element), ELEMENT, 1, (True, True)), [result])
 
-    def _put(self, offset: Position, key: Value, position: Value) -> None:
-        count = algebra.product(self.formula.extents)
-        scratch_out(self._key_dtype, count, "keys").store(offset, [key])
-        scratch_out(UINT32, count, "order").store(offset, [position])
+    def _read(self, row: Position, element: Position) -> Value:
+        return self._lanes(row, element).values(self.value)[0]
 
-    def _locate(self, runs: Runs, group: Value, slot: Position) -> tuple[Value, Value]:
-        run = group * (_BLOCK // runs.length) + slot // runs.length
-        per_row = pl.size(self._per_row(runs))
-        return run // per_row, run % per_row * runs.length + slot % runs.length
+    def _locate(self, runs: Runs, group: Value, slot: Position) -> tuple[Value, Position]:
+        return group * (_BLOCK // runs.length) + slot // runs.length, slot % runs.length
 
     @pl.function
     def _sort(self, runs: Runs, group: Value) -> None:
-        rows, length = map(pl.size, self.formula.extents)
+        length = pl.size(self.formula.extents[ELEMENT])
         keys, order = pl.shared(self._key_dtype, _BLOCK), pl.shared(UINT32, _BLOCK)
         for slot in range(pl.thread_index(), _BLOCK, _THREADS):
             row, element = self._locate(runs, group, slot)
-            (x,) = self._lanes(row, element).values(self.value)
+            x = self._read(row, element)
             keys[slot] = pl.select(element < length, self._key(x), ~pl.constant(0, self._key_dtype))
             order[slot] = element
         stages = runs.length.bit_length() - 1
@@ -129,51 +123,30 @@ class Sort:
         pl.barrier()
         for slot in range(pl.thread_index(), _BLOCK, _THREADS):
             row, element = self._locate(runs, group, slot)
-            if not runs.merged:
-                self._lanes(row, element, order[slot]).write(self.writes)
-            elif row < rows and element < length:
-                self._put(row * length + element, keys[slot], order[slot])
+            result = self._read(row, order[slot]) if self.gives_values else order[slot].cast(INT32)
+            self._lanes(row, element, result).write(self.writes)
+
+    def _offsets(self, group: Value) -> list[tuple[Value, Value, Value]]:
+        """Each with its row and its element."""
+        length = pl.size(self.formula.extents[ELEMENT])
+        offsets = (group * _BLOCK + pl.thread_index() + i for i in range(0, _BLOCK, _THREADS))
+        return [(offset, offset // length, offset % length) for offset in offsets]
 
     @pl.function
-    def _merge(self, group: Value) -> None:
-        rows, length = map(pl.size, self.formula.extents)
-        keys, order = scratch_in(self._key_dtype, "keys"), scratch_in(UINT32, "order")
-        per_row = pl.size(ceil_divide(self.formula.extents[ELEMENT], _EACH))
-        thread, run = group * _THREADS + pl.thread_index(), pl.index(_BLOCK) << pl.size(PASS)
-        row, first = thread // per_row, thread % per_row * _EACH
-        if row < rows:
-            # The left run is [start, middle) and the right one [middle, end), within the row.
-            start, base = first & ~(2 * run - 1), row * length
-            middle = maths.minimum(start + run, pl.index(length))
-            end = middle + maths.minimum(run, length - middle)
-            total = first + middle  # of the positions that the two runs have come to
-            left = pl.select(total - start > end, total - end, start)
-            limit = maths.minimum(first, middle)
-            for _ in range(pl.size(PASS) + _BLOCK.bit_length()):
-                if left < limit:
-                    guess = left + (limit - left) // 2
-                    taken = keys.load(base + guess)[0] <= keys.load(base + total - guess - 1)[0]
-                    left, limit = pl.select(taken, guess + 1, left), pl.select(taken, limit, guess)
-            right = total - left
-            for target in range(first, maths.minimum(first + _EACH, end)):
-                (a,), (b,) = (
-                    keys.load(base + left, 1, left < middle),
-                    keys.load(base + right, 1, right < end),
-                )
-                taken = left < middle and (right >= end or a <= b)
-                (position,) = order.load(base + pl.select(taken, left, right))
-                self._put(base + target, pl.select(taken, a, b), position)
-                left, right = pl.select(taken, left + 1, left), pl.select(taken, right, right + 1)
+    def _begin(self, group: Value) -> None:
+        count = algebra.product(self.formula.extents)
+        for offset, element, x in [(i, at[1], self._read(*at)) for i, *at in self._offsets(group)]:
+            if offset < pl.size(count):
+                scratch_out(self.dtype, count, VALUES).store(offset, [x])
+                if not self.gives_values:
+                    scratch_out(UINT32, count, ORDER).store(offset, [element])
 
     @pl.function
     def _finish(self, group: Value) -> None:
-        offset, length = (
-            group * _THREADS + pl.thread_index(),
-            pl.size(self.formula.extents[ELEMENT]),
-        )
-        if offset // length < pl.size(self.formula.extents[ROW]):
-            order = scratch_in(UINT32, "order").load(offset)
-            self._lanes(offset // length, offset % length, *order).write(self.writes)
+        source = scratch_in(self.dtype, VALUES) if self.gives_values else scratch_in(UINT32, ORDER)
+        count, places = pl.size(algebra.product(self.formula.extents)), self._offsets(group)
+        for (x,), row, element in [(source.load(i, 1, i < count), y, z) for i, y, z in places]:
+            self._lanes(row, element, x if self.gives_values else x.cast(INT32)).write(self.writes)
 
 
 @pl.function

@@ -49,7 +49,8 @@ def scratch_out(dtype: DType, count: Term, name: str = "parts") -> pl.Tensor:
 class Launch:
     traced: pl.Traced
     groups: Term
-    times: Term = 1
+    times: int = 1
+    """Neighbours that repeat equally often take turns."""
 
 
 class Option(NamedTuple):

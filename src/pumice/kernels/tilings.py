@@ -43,21 +43,22 @@ _CANDIDATES = (
     Candidate(Tiling(_REGISTERS, 64, 64, 16, 128, 4, 8), 87, 1325, 11, 4),
     Candidate(Tiling(_REGISTERS, 32, 64, 32, 128, 4, 4), 55, 1310, 3, 4, splits=True),
 )
-_ON_WARPGROUPS = (
-    Candidate(Tiling(_HALVES, 128, 256, 64, 256, 16, 256, 4), 1500, 400, 300, 1),
-    Candidate(Tiling(_HALVES, 128, 128, 64, 256, 16, 128, 3), 1200, 600, 160, 2, splits=True),
-    Candidate(Tiling(_HALVES, 64, 64, 64, 128, 16, 64, 4), 700, 500, 110, 3, splits=True),
-    Candidate(Tiling(_PIECES, 128, 128, 32, 256, 16, 128, 3), 350, 1200, 70, 1, splits=True),
-    Candidate(Tiling(_PIECES, 64, 64, 32, 128, 16, 64, 3), 250, 1200, 45, 4, splits=True),
+_ON_WARPGROUPS = (  # fitted to seven products
+    Candidate(Tiling(_HALVES, 128, 256, 64, 256, 16, 256, 4), 1530, 400, 300, 1),
+    Candidate(Tiling(_HALVES, 128, 128, 64, 256, 16, 128, 3), 1300, 1070, 110, 2, splits=True),
+    Candidate(Tiling(_HALVES, 64, 64, 64, 128, 16, 64, 4), 850, 420, 110, 3, splits=True),
+    Candidate(Tiling(_PIECES, 128, 128, 32, 256, 16, 128, 3), 350, 1500, 30, 1, splits=True),
+    Candidate(Tiling(_PIECES, 64, 64, 32, 128, 16, 64, 3), 190, 1100, 60, 3, splits=True),
 )
 _SMALLEST_ON_WARPGROUPS = 64
 _DISPATCH_CLOCKS = 4500  # one more, and its barrier
 _PARKING, _PACKING = 0.5, 0.25  # clocks of one multiprocessor, for a partial sum and for a byte
+_JOINING = 200  # for each of many parts, which one thread reads in turn
 _SLOW_OPERAND = {_REGISTERS: 0.2, _HALVES: 0.7, _PIECES: 0.4}  # what each adds to a slab's time
 _MOST_SUMS = 64  # the registers that a thread can spare for them
 _LEAST_IN_PIECES = 1 << 22
 _SPLIT_MARGIN = 1.05  # the last of many waves costs less than `estimate` says
-_PARTS = (2, 3, 4, 6, 8, 16)
+_PARTS = (2, 3, 4, 6, 8, 16, 26, 44, 64, 128, 256)
 
 
 @dataclass(frozen=True)
@@ -155,5 +156,6 @@ def estimate(
     ) * slab
     if choice.split:
         parked = parts * batch * rows * columns
-        return clocks * _SPLIT_MARGIN + _DISPATCH_CLOCKS + _PARKING * parked / cores
+        joining = _DISPATCH_CLOCKS + _PARKING * parked / cores + _JOINING * max(parts - 16, 0)
+        return clocks * _SPLIT_MARGIN + joining
     return clocks + choice.packed * (_DISPATCH_CLOCKS + _PACKING * packed / cores)

@@ -21,7 +21,7 @@ from pumice.lang.maths import (
     signed_bits,
 )
 from pumice.lang.pairs import Pair, ordered_sum, split
-from pumice.lang.value import Value, apply, constant, fma, select
+from pumice.lang.value import Number, Value, apply, constant, fma, select
 
 _LOG2_E = math.log2(math.e)
 # The first and last float32 whose exponentials are normal numbers.
@@ -33,7 +33,7 @@ def ln2_parts(like: Value) -> tuple[float, float]:
     return split(Context(prec=40).ln(2), 16 if like.dtype == FLOAT32 else 42)
 
 
-def _nearest(x: Value, factor: float) -> tuple[Value, Value]:
+def nearest(x: Value, factor: Number) -> tuple[Value, Value]:
     """The whole number nearest to a product, and a float whose last bits hold it."""
     shift = 1.5 * 2.0 ** fraction_bits(x)
     shifted = fma(x, factor, shift)
@@ -41,8 +41,8 @@ def _nearest(x: Value, factor: float) -> tuple[Value, Value]:
 
 
 def _reduce(x: Value) -> tuple[Value, Value]:
-    """The nearest number of octaves, as `_nearest` holds it, and the rest of `x`."""
-    (octaves, shifted), (high, low) = _nearest(x, _LOG2_E), ln2_parts(x)
+    """The nearest number of octaves, as `nearest` holds it, and the rest of `x`."""
+    (octaves, shifted), (high, low) = nearest(x, _LOG2_E), ln2_parts(x)
     return shifted, fma(octaves, -low, fma(octaves, -high, x))
 
 
@@ -61,6 +61,16 @@ def _scaled(x: Value, exponent: Value, octaves: Value) -> Value:
     return select(octaves < -most, 0.0, select(octaves < most, result, octaves + math.inf))
 
 
+def _raised(x: Value, shifted: Value) -> Value:
+    """By the octaves that `nearest` gave, to a normal float32."""
+    return (signed_bits(x) + (signed_bits(shifted) << 23)).bitcast(FLOAT32)
+
+
+def quick_exp2(rest: Value, shifted: Value) -> Value:
+    """Of the whole number that `nearest` gave, and up to a half more. The result must be normal."""
+    return _raised(_near_zero(rest * math.log(2)), shifted)
+
+
 def fast_exp(x: Value) -> Value:
     """Of a float32, in two instructions. The error grows with |x|, to some hundreds of ulp."""
     return apply(Op.EXP2, x * _LOG2_E)
@@ -71,18 +81,18 @@ def exp(x: Value) -> Value:
     shifted, rest = _reduce(x)
     if x.dtype != FLOAT32:
         return _scaled(_near_zero(rest), _exponent(shifted), x * _LOG2_E)
-    result = (signed_bits(_near_zero(rest)) + (signed_bits(shifted) << 23)).bitcast(FLOAT32)
+    result = _raised(_near_zero(rest), shifted)
     return select(x < _LEAST_SINGLE, 0.0, select(x <= _GREATEST_SINGLE, result, x + math.inf))
 
 
 def exp2(x: Value) -> Value:
-    octaves, shifted = _nearest(x, 1.0)
+    octaves, shifted = nearest(x, 1.0)
     return _scaled(_near_zero((x - octaves) * math.log(2)), _exponent(shifted), x)
 
 
 def exp_of_pair(x: Pair, rough: Value) -> Value:
     """Little more than the last rounding is lost. `rough` is near `x`, also where that is huge."""
-    (octaves, shifted), (high, low) = _nearest(x.rounded(), _LOG2_E), ln2_parts(rough)
+    (octaves, shifted), (high, low) = nearest(x.rounded(), _LOG2_E), ln2_parts(rough)
     rest = ordered_sum(fma(octaves, -high, x.high), fma(octaves, -low, x.low))
     linear = ordered_sum(1.0, rest.high)
     small = fma(rest.low, linear.high, linear.low)

@@ -31,7 +31,7 @@ _BOOST = 60  # octaves
 _TWICE_ATANH = {size: [2 * c for c in row] for size, row in polynomials.ATANH.items()}
 
 
-def _decompose_normal(x: Value) -> tuple[Value, Value]:
+def decompose_normal(x: Value) -> tuple[Value, Value]:
     bits, fraction = signed_bits(x), fraction_bits(x)
     exponent = (bits - signed_bits(constant(math.sqrt(0.5), x.dtype))) >> fraction
     return exponent.cast(INT32).cast(x.dtype), (bits - (exponent << fraction)).bitcast(x.dtype)
@@ -40,7 +40,7 @@ def _decompose_normal(x: Value) -> tuple[Value, Value]:
 def decompose(x: Value) -> tuple[Value, Value]:
     """A positive number as a count of octaves, and a factor between the roots of 1/2 and of 2."""
     tiny, fraction = x < least_normal(x), fraction_bits(x)
-    octaves, mantissa = _decompose_normal(select(tiny, x * 2.0**fraction, x))
+    octaves, mantissa = decompose_normal(select(tiny, x * 2.0**fraction, x))
     return select(tiny, octaves - fraction, octaves), mantissa
 
 
@@ -64,7 +64,7 @@ def log(x: Value) -> Value:
 
 def log1p(x: Value) -> Value:
     rounded = x + 1.0
-    octaves, mantissa = _decompose_normal(rounded)
+    octaves, mantissa = decompose_normal(rounded)
     above = select(octaves == 0.0, x, mantissa - 1.0)
     lost = select(octaves == 0.0, 0.0, (x - (rounded - 1.0)) / rounded)
     result = fma(octaves, math.log(2), above - (_shortfall(above) - lost))

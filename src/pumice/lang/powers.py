@@ -2,17 +2,19 @@
 
 import math
 
+from pumice.core import polynomials
 from pumice.core.dtypes import FLOAT32, INT32
 from pumice.ir.kernel import Op
-from pumice.lang.exponentials import exp_of_pair
+from pumice.lang.exponentials import exp_of_pair, nearest, quick_exp2
 from pumice.lang.frontend import function
-from pumice.lang.logarithms import decompose, log_as_pair
+from pumice.lang.logarithms import decompose, decompose_normal, log_as_pair
 from pumice.lang.maths import (
     absolute,
     copysign,
     exponent_bias,
     floor,
     fraction_bits,
+    polynomial,
     power_of_two,
     sqrt,
 )
@@ -30,9 +32,32 @@ def _integer_power(x: Value, y: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """The error before the last rounding is so small that 10³ is 1000, and 81^0.25 is 3."""
     if x.dtype.kind != "f":
         return _integer_power(x, y)
+    return _single_power(x, y) if x.dtype == FLOAT32 else _any_power(x, y)
+
+
+@function
+def _single_power(x: Value, y: Value) -> Value:
+    """A small exponent, as of a gamma curve, hardly magnifies the error of a plain logarithm.
+
+    Unless it is a multiple of 1/8, only the powers of 2 have powers that should be exact.
+    """
+    (octaves, mantissa), (high, low) = decompose_normal(x), halves(y)
+    logarithm = (mantissa - 1.0) * polynomial(mantissa - 1.0, polynomials.LOG2)
+    whole, shifted = nearest(octaves + logarithm, y)
+    rest = fma(low, octaves, fma(y, logarithm, fma(high, octaves, -whole)))
+    result = select(
+        x == 0.0, select(y < 0.0, math.inf, constant(0.0, x.dtype)), quick_exp2(rest, shifted)
+    )
+    is_gentle = (absolute(y) < 2.5) & (floor(y * 8.0) != y * 8.0)
+    if not is_gentle & ((x > 2.0**-48) & (x < 2.0**48) | (x == 0.0)):
+        result = _any_power(x, y)
+    return result
+
+
+def _any_power(x: Value, y: Value) -> Value:
+    """The error before the last rounding is so small that 10³ is 1000, and 81^0.25 is 3."""
     magnitude, is_whole = absolute(x), floor(y) == y
     logarithm, (high, low) = log_as_pair(magnitude), halves(y)
     exponent = Pair(high * logarithm.high, fma(low, logarithm.high, y * logarithm.low))

@@ -21,6 +21,11 @@ def argsort(x: Value, axis: int, *, descending: bool = False) -> Value:
     return apply(p.Sort(axis, descending), x)
 
 
+def sort(x: Value, axis: int, *, descending: bool = False) -> Value:
+    axis = normalize_axis(axis, x.ndim)
+    return x if sizes.term(x.shape[axis]) == 1 else apply(p.Sort(axis, descending, True), x)
+
+
 def top_k(x: Value, k: Size, axis: int, *, largest: bool = True) -> tuple[Value, Value]:
     """The first `k` elements in the order of `argsort`, and their positions as int64."""
     axis = normalize_axis(axis, x.ndim)

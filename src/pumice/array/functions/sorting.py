@@ -30,6 +30,8 @@ def _argsort(x: Tensor, *, axis: int, descending: bool) -> Value:
 
 
 def _sort(x: Tensor, *, axis: int, descending: bool) -> Tensor:
+    if not isinstance(x, Complex):
+        return sorting.sort(x, axis, descending=descending)
     order = _argsort(x, axis=axis, descending=descending)
     return by_parts(lambda part: ops.take_along_axis(part, order, axis), x)
 

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pumice.codegen.wgsl import numbers
+from pumice.codegen.wgsl import numbers, unrolling
 from pumice.codegen.wgsl.numbers import ZERO, type_name
 from pumice.codegen.writer import Writer
 from pumice.core.dtypes import INT32, UINT32, DType
@@ -72,11 +72,14 @@ def _unit(memory: Instruction, accesses: Sequence[Instruction]) -> _Unit:
 
 
 def _unsafe_operands(instruction: Instruction) -> list[int]:
-    """Those that a driver must not recognise, since it may take every float to be finite."""
+    """Those that a driver must not recognise, since it may take floats for real numbers."""
     operands = instruction.operands
     if instruction.op is Op.SELECT:  # or it would become a minimum, which drops NaN
         return [i for i in (1, 2) if operands[i] in operands[0].operands][-1:]
-    return [-1] if len({*operands}) == 1 < len(operands) else []  # or x - x would be 0
+    if len({*operands}) == 1 < len(operands):  # or x - x would be 0
+        return [-1]
+    is_sum = instruction.op in (Op.ADD, Op.SUBTRACT)  # or fma(x, 1, c) - c would be x
+    return [i for i, x in enumerate(operands) if is_sum and x.op is Op.FMA]
 
 
 def emit(kernel: Kernel, features: Features) -> bytes:
@@ -96,6 +99,9 @@ class _Emitter(Writer):
             if x.op in (Op.LOAD, Op.STORE, Op.ATOMIC):
                 self._accesses.setdefault(x.operands[0], []).append(x)
         self._units: dict[Instruction, _Unit] = {}
+        self._counters: dict[Instruction, int] = {}
+        """Those of the loops that are being spelled out."""
+        self._apart = unrolling.in_registers(self._accesses)
 
     def module(self) -> str:
         kernel = self.kernel
@@ -126,19 +132,26 @@ class _Emitter(Writer):
         return name
 
     def count(self, loop: Instruction) -> None:
-        """WGSL has no hint to unroll, and an array stays in registers only if that is done."""
-        dtype, (body,) = dtype_of(loop.result), loop.blocks
-        fixed = [bound.attribute for bound in loop.operands if bound.op is Op.CONSTANT]
-        if loop.attribute and len(fixed) == 3 and all(x.op is not Op.BREAK for x in body):
-            for number in range(*fixed):
-                with self.braces(""):
-                    self.lanes[loop] = [self._let(numbers.constant(number, dtype))]
-                    self.block(body)
-            return
         (start, stop, step), counter = map(self.name, loop.operands), self.new_name()
-        with self.braces(f"for (var {counter} = {start}; {counter} < {stop}; {counter} += {step})"):
+        dtype = dtype_of(loop.result)
+        head = f"for (var {counter} = {start}; {counter} < {stop}; {counter} +="
+        if (turns := unrolling.turns(loop)) is None:
+            with self.braces(f"{head} {step})"):
+                self._turn(loop, counter)
+            return
+        if (copies := unrolling.copies(loop, turns)) == len(turns):
+            for self._counters[loop] in turns:
+                self._turn(loop, numbers.constant(self._counters[loop], dtype))
+            return
+        stride = numbers.constant(copies * turns.step, dtype)
+        with self.braces(f"{head} {stride})"):
+            for copy in range(copies):
+                self._turn(loop, f"{counter} + {numbers.constant(copy * turns.step, dtype)}")
+
+    def _turn(self, loop: Instruction, counter: str) -> None:
+        with self.braces(""):
             self.lanes[loop] = [self._let(counter)]
-            self.block(body)
+            self.block(loop.blocks[0])
 
     def instruction(self, instruction: Instruction) -> list[str]:
         match instruction.op:
@@ -202,35 +215,44 @@ class _Emitter(Writer):
             self._globals.append(f"{where} {name}: array<{unit}>;")
         elif memory.op is Op.SHARED:
             self._globals.append(f"var<workgroup> {name}: array<{unit}, {memory.type.length}>;")
+        elif memory in self._apart:
+            for i in range(memory.type.length or 0):
+                self.line(f"var {name}_{i}: {unit};")
         else:
             self.line(f"var {name}: array<{unit}, {memory.type.length}>;")
         return name
 
+    def _place(self, memory: Instruction, index: str) -> str:
+        return self.name(memory) + (f"_{index}" if memory in self._apart else f"[{index}]")
+
     def _get(self, memory: Instruction, index: str) -> list[str]:
-        unit, place = self._units[memory], f"{self.name(memory)}[{index}]"
+        unit, place = self._units[memory], self._place(memory, index)
         whole = self._let(f"atomicLoad(&{place})" if unit.is_atomic else place)
         return [whole] if unit.width == 1 else [f"{whole}[{i}]" for i in range(unit.width)]
 
     def _set(self, memory: Instruction, index: str, lanes: Sequence[str]) -> None:
-        unit, place = self._units[memory], f"{self.name(memory)}[{index}]"
+        unit, place = self._units[memory], self._place(memory, index)
         value = lanes[0] if unit.width == 1 else f"{unit}({', '.join(lanes)})"
         self.line(f"atomicStore(&{place}, {value});" if unit.is_atomic else f"{place} = {value};")
 
     def _load(self, load: Instruction) -> list[str]:
         memory, index, *mask = load.operands
         if not mask:
-            return [*map(self._let, self._read(memory, self._index(index), load.result))]
+            return [*map(self._let, self._read(memory, self._index(memory, index), load.result))]
         names = [self.new_name() for _ in range(width_of(load.result))]
         for name in names:
             # Without a first value, wgpu does not clear it again in each step of a loop.
             self.line(f"var {name} = {type_name(dtype_of(load.result))}();")
         with self.braces(f"if ({self.name(mask[0])})"):
-            lanes = self._read(memory, self._index(index), load.result)
+            lanes = self._read(memory, self._index(memory, index), load.result)
             for name, lane in zip(names, lanes, strict=True):
                 self.line(f"{name} = {lane};")
         return names
 
-    def _index(self, index: Instruction) -> str:
+    def _index(self, memory: Instruction, index: Instruction) -> str:
+        if memory in self._apart:  # an index past the end stands where it is never reached
+            assert isinstance(memory.type, Memory) and memory.type.length
+            return str(unrolling.value(index, self._counters) % memory.type.length)
         name = self.name(index)
         return name if dtype_of(index.result) in (UINT32, INT32) else f"u32({name})"
 
@@ -253,7 +275,7 @@ class _Emitter(Writer):
         return numbers.from_words(parts, dtype, width_of(type_))
 
     def _store(self, memory: Instruction, position: Instruction, value: Instruction) -> None:
-        unit, index, parts = self._units[memory], self._index(position), self.lanes[value]
+        unit, index, parts = self._units[memory], self._index(memory, position), self.lanes[value]
         dtype, size = dtype_of(value.result), bytes_of(value.result)
         if memory.op is Op.BUFFER and dtype.itemsize < 4:
             parts = numbers.to_words(parts, dtype)
@@ -270,7 +292,10 @@ class _Emitter(Writer):
 
     def _atomic(self, atomic: Instruction) -> str:
         memory, index, *operands = atomic.operands
-        place, values = f"&{self.name(memory)}[{self._index(index)}]", [*map(self.name, operands)]
+        place, values = (
+            f"&{self.name(memory)}[{self._index(memory, index)}]",
+            [*map(self.name, operands)],
+        )
         if atomic.attribute != "compare":
             return self._let(f"{_ATOMICS[atomic.attribute]}({place}, {values[0]})")
         self.line(f"var {(old := self.new_name())} = {values[1]};")

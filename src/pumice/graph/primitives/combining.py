@@ -82,13 +82,19 @@ class Sort(Primitive):
 
     axis: int
     descending: bool
+    gives_values: bool = False
+    """The elements at those positions, in their place."""
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         require_countable(inputs[0].shape[self.axis])
-        return Elementwise("maximum").infer(inputs)[0], INT32
+        shape, dtype = Elementwise("maximum").infer(inputs)
+        return shape, dtype if self.gives_values else INT32
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
-        (x,) = inputs
+        order = self._order(*inputs)
+        return np.take_along_axis(inputs[0], order, self.axis) if self.gives_values else order
+
+    def _order(self, x: NDArray) -> Any:
         if not self.descending:
             return np.argsort(x, self.axis, kind="stable").astype(INT32)
         backwards = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")

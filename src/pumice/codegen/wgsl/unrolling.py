@@ -1,0 +1,66 @@
+"""WGSL has no hint to unroll, so the emitter spells loops out.
+
+Drivers can take minutes over a long stretch of code that reads and writes an array. So a hot loop
+is unrolled only in part, and a local array with fixed indices becomes separate variables.
+"""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+
+from pumice.ir.kernel import Instruction, Op, walk
+
+_MOST_INSTRUCTIONS = 1200  # in one turn of a hot loop
+_FOLDS = {
+    Op.ADD: operator.add,
+    Op.MULTIPLY: operator.mul,
+    Op.DIVIDE: operator.floordiv,
+    Op.REMAINDER: operator.mod,
+}
+
+
+def turns(loop: Instruction) -> range | None:
+    """None unless it should be unrolled, and can be."""
+    fixed = [bound.attribute for bound in loop.operands if bound.op is Op.CONSTANT]
+    is_plain = len(fixed) == 3 and all(x.op is not Op.BREAK for x in loop.blocks[0])
+    return range(*fixed) if loop.attribute and is_plain else None
+
+
+def copies(loop: Instruction, numbers: range) -> int:
+    """Of its body. It needs all of them if its counter picks a register."""
+    body, varying = list(walk(loop.blocks[0])), {loop}
+    for x in body:
+        if (
+            x.op in (Op.LOAD, Op.STORE)
+            and x.operands[0].op is Op.LOCAL
+            and x.operands[1] in varying
+        ):
+            return len(numbers)
+        if not varying.isdisjoint(x.operands):
+            varying.add(x)
+    most = min(len(numbers), max(1, _MOST_INSTRUCTIONS // (len(body) or 1)))
+    return max((n for n in range(1, most + 1) if len(numbers) % n == 0), default=0)
+
+
+def in_registers(accesses: Mapping[Instruction, Sequence[Instruction]]) -> set[Instruction]:
+    """The local arrays whose every index has a `value`."""
+
+    @functools.cache
+    def is_fixed(x: Instruction) -> bool:
+        if x.op is Op.FOR:
+            return turns(x) is not None
+        is_safe = x.op in (Op.ADD, Op.MULTIPLY) or (x.op in _FOLDS and _is_divisor(x.operands[1]))
+        return x.op is Op.CONSTANT or (is_safe and all(map(is_fixed, x.operands)))
+
+    arrays = (memory for memory in accesses if memory.op is Op.LOCAL)
+    return {x for x in arrays if all(is_fixed(access.operands[1]) for access in accesses[x])}
+
+
+def _is_divisor(x: Instruction) -> bool:
+    return x.op is Op.CONSTANT and bool(x.attribute)
+
+
+def value(x: Instruction, counters: Mapping[Instruction, int]) -> int:
+    if x.op in _FOLDS:
+        return int(_FOLDS[x.op](*(value(operand, counters) for operand in x.operands))) % 2**32
+    return counters[x] if x.op is Op.FOR else int(x.attribute)
