@@ -3,7 +3,8 @@
 import math
 import timeit
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from types import ModuleType
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from pumice.runtime import discovery
 
 TOLERANCE = 1e-5
 RECORDED = ("x + y", "x * 2.0", "xp.sin(x)", "x.sum()", "x[1:]", "x.reshape(10, 10)", "x @ y")
+OFFLOADED = {"2x + 1": lambda _, x: 2 * x + 1, "chain": workloads.chain}
 
 
 class Library(NamedTuple):
@@ -65,27 +67,34 @@ def _cupy():
 NUMPY = Library(np, np.asarray, np.asarray, partial(_normal, np.random.default_rng(0)), id)
 
 
-def _seconds(library, make, data, expected, tolerance):
-    """`make` gives the function that is timed, for a library."""
+def _ready(library, make, data, expected, tolerance):
+    """`make` gives the function that is timed, for a library. Returns what takes its seconds."""
     function, x = make(library), library.put(data)
-    once, result = timed(lambda: library.get(function(x)))
-    checked(_real(result), _real(expected), tolerance)
-    return once if library is NUMPY else median_seconds(lambda: library.wait(function(x)))
+
+    def once():
+        seconds, result = timed(lambda: library.get(function(x)))
+        checked(_real(result), _real(expected), tolerance)
+        return seconds
+
+    if library is NUMPY:
+        return cache(once)
+    once()
+    return partial(median_seconds, lambda: library.wait(function(x)))
 
 
 def _real(x):
     return x.view(x.real.dtype) if np.iscomplexobj(x) else x
 
 
-def _cells(ours, peers, make, data, expected, tolerance=TOLERANCE, own=None):
-    case = data, expected, tolerance
-    seconds = [_seconds(ours, own or make, *case)]
-    seconds += [attempt("a peer", _seconds, x, make, *case) if x else math.nan for x in peers]
-    return (
-        *map(milliseconds, seconds),
-        figure(seconds[0] / seconds[1]),
-        figure(seconds[0] / seconds[2]),
-    )
+def _contest(ours, peers, make, data, expected, tolerance=TOLERANCE):
+    """A clock for each library."""
+    case = make, data, expected, tolerance
+    return [x and attempt(x.xp.__name__, _ready, x, *case, otherwise=None) for x in (ours, *peers)]
+
+
+def _cells(ours, *peers):
+    seconds = [ours(), *(attempt("a peer", x) if x else math.nan for x in peers)]
+    return *map(milliseconds, seconds), *(figure(seconds[0] / x) for x in seconds[1:3])
 
 
 def _whole(function):
@@ -110,28 +119,30 @@ def _sort(library):
 
 
 def _workloads(ours, peers, scale):
-    rng, cells, count = np.random.default_rng(0), partial(_cells, ours, peers), round(1e8 * scale)
-    side = math.sqrt(scale)
+    """Each one's title and its clocks."""
+    rng, count = np.random.default_rng(0), round(1e8 * scale)
+    contest, side = partial(_contest, ours, peers), math.sqrt(scale)
     x = rng.random((64, round(2160 * side), round(3840 * side)), np.float32)
     expected = np.mean([workloads.image(np, one[None].astype(float)) for one in x])
-    yield row(f"image, {'x'.join(map(str, x.shape))}", cells, _whole(workloads.image), x, expected)
+    yield f"image, {'x'.join(map(str, x.shape))}", contest(_whole(workloads.image), x, expected)
 
     x = np.linspace(0, 4 * np.pi, count, dtype=np.float32)
     expected = workloads.chain(np, x.astype(float))
-    yield row(f"chain, {count:,}", cells, _whole(workloads.chain), x, expected)
+    yield f"chain, {count:,}", contest(_whole(workloads.chain), x, expected)
 
     x = np.full(round(5e6 * scale), workloads.STRIKE, np.float32)
-    case = _python_loop, x, workloads.black_scholes(), 6 / math.sqrt(x.size)  # four standard errors
-    yield row(f"Monte Carlo, {x.size:,} paths, `pumice.loop`", cells, *case, _pumice_loop)
-    yield row(f"Monte Carlo, {x.size:,} paths, Python loop", cells, *case)
+    case = x, workloads.black_scholes(), 6 / math.sqrt(x.size)  # four standard errors
+    plain, looped = contest(_python_loop, *case), _contest(ours, (), _pumice_loop, *case)
+    yield f"Monte Carlo, {x.size:,} paths, `pumice.loop`", looped + plain[1:]
+    yield f"Monte Carlo, {x.size:,} paths, Python loop", plain
 
     x = rng.random(count, np.float32) - np.float32(0.5)
-    yield row(f"sort, {count:,}", cells, _sort, x, np.sort(x), 0)
+    yield f"sort, {count:,}", contest(_sort, x, np.sort(x), 0)
     case = x, np.cumsum(x, dtype=float), 1e-3  # NumPy's own is that far off
-    yield row(f"cumulative sum, {count:,}", cells, lambda x: lambda y: x.xp.cumsum(y, 0), *case)
+    yield f"cumulative sum, {count:,}", contest(lambda x: lambda y: x.xp.cumsum(y, 0), *case)
     z = rng.standard_normal((max(1, round(32768 * scale)), 2048), np.float32).view(np.complex64)
     expected = np.fft.fft(z.astype(complex))
-    yield row(f"FFT, {len(z):,} of length 1,024", cells, lambda x: x.xp.fft.fft, z, expected)
+    yield f"FFT, {len(z):,} of length 1,024", contest(lambda x: x.xp.fft.fft, z, expected)
 
 
 def _accuracy(device, scale):
@@ -161,14 +172,15 @@ def _recording(device):
 
 
 def _offload(device, name, count):
-    function = {"chain": partial(workloads.chain, xp), "2x + 1": lambda x: 2 * x + 1}[name]
+    function = partial(OFFLOADED[name], xp)
     x = np.linspace(0, 4 * np.pi, count, dtype=np.float32)
 
     def call(where):
         return np.asarray(function(xp.asarray(x, device=where)))
 
-    checked(call("auto"), call("cpu"), TOLERANCE)
-    times = [median_seconds(partial(call, where), warmups=2) for where in ("cpu", device, "auto")]
+    checked(call("auto")[::97], OFFLOADED[name](np, x[::97].astype(float)), TOLERANCE)
+    call(device)
+    times = [median_seconds(partial(call, where), warmups=0) for where in ("cpu", device, "auto")]
     chosen = pumice.explain(function(xp.asarray(x))).device
     return *map(milliseconds, times), chosen, figure(times[2] / min(times[:2]))
 
@@ -176,17 +188,20 @@ def _offload(device, name, count):
 def run(options):
     device, scale = discovery.resolve(options.device).id, (options.size / 4096) ** 2
     peers = [attempt("a peer", peer, otherwise=None) for peer in (_torch, _cupy)]
+    with ThreadPoolExecutor(1) as pool:
+        errors = pool.submit(lambda: list(_accuracy(device, scale)))
+        contests = list(_workloads(_pumice(device), [*peers, NUMPY], scale))
     yield
     yield "float32 work", "Pumice", "torch.compile", "CuPy", "NumPy", "/ torch.compile", "/ CuPy"
-    yield from _workloads(_pumice(device), [*peers, NUMPY], scale)
+    yield from (row(title, _cells, *clocks) for title, clocks in contests)
     yield None
     yield "relative error in float32", "Pumice", "NumPy"
-    yield from _accuracy(device, scale)
+    yield from errors.result()
     yield None
     yield "recording", "µs"
     yield from _recording(device)
     yield None
     yield "host to host", "cpu", "GPU", "auto", "auto chose", "auto / the better"
-    for name in ("2x + 1", "chain"):
+    for name in OFFLOADED:
         for count in (10**power for power in range(1, 9) if 10**power <= 1e8 * scale):
             yield row(f"{name}, {count:,}", _offload, device, name, count)

@@ -12,7 +12,7 @@ def median_seconds(action, budget=0.16, warmups=3):
     while (warmups := warmups - 1) >= 0 or time.perf_counter() < deadline:
         action()
     times, deadline = [], time.perf_counter() + budget
-    while len(times) < 5 or time.perf_counter() < deadline:
+    while (len(times) < 5 and sum(times) < 1) or time.perf_counter() < deadline:
         start = time.perf_counter()
         action()
         times.append(time.perf_counter() - start)

@@ -72,7 +72,7 @@ def _torch_step(model, weights, x, y, kind, options):
 
 
 def _training(make, device, scale):
-    """The batch is on the device, and each step reads its loss."""
+    """Compiles ours, and returns what times both. Each step reads its loss."""
     nn.seed(0)
     model, peer, weights, x, y, kind, options = make(np.random.default_rng(0), scale)
     theirs = _torch_step(peer, weights, x, y, kind, options)
@@ -85,10 +85,13 @@ def _training(make, device, scale):
         optimizer.update(model, gradients)
         return loss
 
-    steps = (lambda: float(step())), theirs
-    checked(*([one() for _ in range(CHECKED_STEPS)] for one in steps), TOLERANCE)
-    seconds = [median_seconds(one, budget=0.5) for one in steps]
-    return *map(milliseconds, seconds), figure(seconds[0] / seconds[1])
+    def cells():
+        checked(losses, [theirs() for _ in losses], TOLERANCE)  # cuDNN tunes on an idle GPU
+        seconds = [median_seconds(one, budget=0.5) for one in (lambda: float(step()), theirs)]
+        return *map(milliseconds, seconds), figure(seconds[0] / seconds[1])
+
+    losses = [float(step()) for _ in range(CHECKED_STEPS)]
+    return cells
 
 
 def _finished(result):
@@ -114,10 +117,12 @@ def run(options):
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     shape = (32, 3, 8 * round(135 * scale), 8 * round(240 * scale))
     pictures, size = np.random.default_rng(0).random(shape, np.float32), "x".join(map(str, shape))
+    makers = {"transformer, 2 layers": _transformers}
+    makers[f"ResNet-18, side {max(32, round(224 * scale))}"] = _resnets
+    steps = {title: _training(make, device, scale) for title, make in makers.items()}
     yield
     yield "float32 step", "Pumice", f"PyTorch eager, {PEER}", "ratio"
-    yield row("transformer, 2 layers", _training, _transformers, device, scale)
-    yield row(f"ResNet-18, side {max(32, round(224 * scale))}", _training, _resnets, device, scale)
+    yield from (row(title, cells) for title, cells in steps.items())
     yield None
     yield f"float32 {size}", "Pumice", f"PyTorch, {PEER}", "share of PyTorch's copy"
     yield row(

@@ -1,4 +1,5 @@
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -97,3 +98,20 @@ def test_a_large_input_of_any_kind_is_read_as_it_is_now(tmp_path):
         np.testing.assert_array_equal(double(array), array * 2)
         data += 1
     assert devices.real().pull(np.asarray(mapped)) is None
+
+
+@devices.vulkan_only
+def test_a_buffer_lies_over_several_allocations(monkeypatch):
+    real = devices.real()
+    if not real._physical.joins_allocations:
+        pytest.skip("this driver has no sparse buffers")
+    monkeypatch.setattr(real._physical, "largest_allocation", 24 << 20)
+    monkeypatch.setattr(real._heaps[Place.DEVICE], "_mapped", False)
+    data = np.arange(333 << 17, dtype=np.uint32)
+    with mock.patch.object(real._queue, "bind", wraps=real._queue.bind) as bind:
+        real._heaps[Place.DEVICE].pool._trim(spare=1, linger=0)
+        buffer = real.pull(data)
+    assert bind.call_count == 7
+    np.testing.assert_array_equal(real.download(buffer).view(np.uint32), data)
+    del buffer
+    real._heaps[Place.DEVICE].pool._trim(spare=1, linger=0)

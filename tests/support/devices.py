@@ -58,6 +58,9 @@ _GUARD = 256
 _WANTED = os.environ.get("PUMICE_DEVICE")
 _BACK_END = os.environ.get("PUMICE_TEST_BACK_END", "vulkan")
 vulkan_only = pytest.mark.skipif(_BACK_END != "vulkan", reason="only Vulkan has this")
+PREFERRED = discovery._PREFERRED
+if _BACK_END != "cuda":  # "auto" must not find the simulated card, or leave the one under test
+    discovery._PREFERRED = tuple(x for x in PREFERRED if x is not discovery.cuda)
 _validated = set()
 _allocated = weakref.WeakSet()  # a buffer that is not here is lent, and outlives the call
 

@@ -47,6 +47,8 @@ def _parameter(x: Any, dtype: DType) -> Any:
 
 
 def _shape(name: str, size: Any, *parameters: Any) -> Dims:
+    if not parameters:
+        return () if size is None else shape_of(name, size)
     own = common_shape(name, *(x.shape for x in parameters if isinstance(x, Array)))
     shape = own if size is None else shape_of(name, size)
     if common_shape(name, own, shape) != shape:

@@ -21,6 +21,7 @@ FORKED = (
     'start workers with multiprocessing\'s "spawn" method'
 )
 LOST = "the GPU was reset or removed, and all on it is gone; a new session opens it again"
+MATRICES = "subgroup matrices"
 LEAST_PULLED = 4 << 20
 """The bytes from which `pull` repays its calls to the driver."""
 
@@ -193,5 +194,5 @@ def require_room(device: Device, size: int) -> None:
 def labels(features: Features) -> frozenset[str]:
     """For `DeviceInfo.features`."""
     found = {str(d) for d in features.dtypes if d.kind not in "ub" and d.itemsize != 4}
-    found |= {"subgroup matrices"} if features.subgroup_matrix else set()
+    found |= {MATRICES} if features.subgroup_matrix else set()
     return frozenset(found | ({"bfloat16 matrices"} if features.matrix_pieces else set()))

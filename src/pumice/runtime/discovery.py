@@ -13,7 +13,7 @@ import numpy as np
 
 from pumice.core.errors import Error, NoGpuWarning, UnknownDeviceError
 from pumice.runtime import cuda, vulkan, webgpu, workers
-from pumice.runtime.device import Device, DeviceInfo
+from pumice.runtime.device import MATRICES, Device, DeviceInfo
 from pumice.runtime.surveys import Survey
 
 
@@ -34,7 +34,7 @@ CPU = DeviceInfo(
 )
 _AUTOMATIC = ("discrete", "integrated", "virtual")  # a software driver is slower than `cpu`
 _BACK_ENDS: dict[str, BackEnd] = {"vulkan": vulkan, "cuda": cuda, "webgpu": webgpu}
-_PREFERRED: tuple[BackEnd, ...] = (vulkan, webgpu)  # CUDA has run on no card, so it must be named
+_PREFERRED: tuple[BackEnd, ...] = (cuda, vulkan, webgpu)  # by their speed on one card
 _first_warning = threading.Lock()
 
 
@@ -68,7 +68,11 @@ def cards() -> list[list[DeviceInfo]]:
 def best_gpu() -> DeviceInfo | None:
     """Of the first back end that has a GPU. The later ones are not started."""
     for back_end in _PREFERRED:
-        if gpus := [device for device in back_end.survey().devices if device.kind in _AUTOMATIC]:
+        gpus = [device for device in back_end.survey().devices if device.kind in _AUTOMATIC]
+        if back_end is cuda:  # only Vulkan has Turing's tensor cores, and recovers from a loss
+            lost = {name for name, x in cuda.survey().opened.items() if x.is_lost}
+            gpus = [x for x in gpus if MATRICES in x.features and x.id not in lost]
+        if gpus:
             return min(gpus, key=lambda d: (_AUTOMATIC.index(d.kind), -(d.memory or 0)))
     return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, overload
@@ -142,7 +143,7 @@ class Kernel:
                 continue
             if (x := tensors[name]).dtype not in dtypes.ALL:
                 raise ArgumentError(f"{self._name}: `{name}` is {x.dtype}, which no kernel takes")
-            if np.prod(x.shape, dtype=object) > _MOST_ELEMENTS:
+            if math.prod(x.shape) > _MOST_ELEMENTS:
                 raise UnsupportedError(f"{self._name}: `{name}` has 2^31 elements or more")
             parameters.append(Parameter(name, role, x.dtype, len(x.shape)))
         return self._version(tuple(parameters), tuple(constants), group)

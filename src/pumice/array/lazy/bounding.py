@@ -29,9 +29,9 @@ def bound(node: Node) -> None:
         node.weight = 1
         return
     leaves, steps = walk([node])
-    spare = [leaf.nbytes for leaf in leaves if leaf.holder is None]
+    spare = [leaf.nbytes for leaf in leaves if leaf.shape and leaf.holder is None]
     is_bulky = sum(spare) > max(_MOST_SPARE_BYTES, _SPARE_ARRAYS * max(spare, default=0))
-    length = sum(1 + len(step.sizes) for step in steps)  # sizes are what makes a kernel long
+    length = len(steps) + sum([len(step.sizes) for step in steps])  # sizes make a kernel long
     if not is_bulky and length < _LEAST_CUT:
         node.weight = length + len(leaves)
     elif (site := _site()) in _sites or is_bulky or length >= _ALWAYS_CUT:

@@ -5,7 +5,7 @@ slice starts, is the second axis of an empty input.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class Leaf(NamedTuple):
     """None for a number on the host."""
 
 
+leaf_of = cache(Leaf)  # quicker than making one
 _runners: dict[DeviceInfo, Runner] = {}
 
 

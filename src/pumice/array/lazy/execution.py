@@ -10,7 +10,7 @@ import numpy as np
 
 from pumice.array.dtypes import kind
 from pumice.array.lazy import offload
-from pumice.array.lazy.compiling import Leaf, compiled, is_number, runner_of
+from pumice.array.lazy.compiling import compiled, is_number, leaf_of, runner_of
 from pumice.array.lazy.keeping import to_store
 from pumice.array.lazy.programs import structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, common_device, from_stored
@@ -118,7 +118,7 @@ def _run(wanted: Sequence[Node], *, is_read: bool) -> dict[Node, Data]:
         structure, sizes = structure_of(leaves, steps, outputs)
 
     device, data = choice.device, [cast(Data, leaf.data) for leaf in leaves]
-    kinds = tuple([Leaf(x.dtype, None if is_number(x) else len(x.shape)) for x in leaves])
+    kinds = tuple([leaf_of(x.dtype, None if is_number(x) else len(x.shape)) for x in leaves])
     if device.kind != "cpu":
         for position, leaf in enumerate(leaves):
             if leaf.shape:

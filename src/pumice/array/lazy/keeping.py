@@ -15,11 +15,11 @@ _SMALL_BYTES = 64
 
 
 def to_store(roots: Sequence[Node], steps: Sequence[Node], *, fuses: bool) -> list[Node]:
-    uses = Counter(operand for node in steps for operand in node.inputs)
+    uses = Counter([operand for node in steps for operand in node.inputs])
     stored = dict.fromkeys(roots)
 
     def is_held(node: Node) -> bool:
-        return not node.picks and (node.holder is not None or node.uses > uses[node])
+        return not node.picks and (node.uses > uses[node] or node.holder is not None)
 
     costs: dict[Node, float] = {}
     """The operations that it would take to compute each again."""
@@ -27,7 +27,9 @@ def to_store(roots: Sequence[Node], steps: Sequence[Node], *, fuses: bool) -> li
     def cost(node: Node) -> float:
         if node.op is not None:
             return costs[node]
-        return 0 if node.nbytes <= _SMALL_BYTES or is_held(node) else _MOST_REPEATED
+        return (
+            0 if not node.shape or node.nbytes <= _SMALL_BYTES or is_held(node) else _MOST_REPEATED
+        )
 
     for node in steps:
         own = 1 + sum(map(cost, node.inputs)) if fuses and node.is_light else float("inf")

@@ -25,27 +25,22 @@ class Structure(NamedTuple):
         return tuple(known[i] for i in self.outputs)
 
 
-def _has_no_op(node: Node) -> bool:
-    return node.op is None
-
-
 def walk(
-    roots: Iterable[Node], is_leaf: Callable[[Node], bool] = _has_no_op
+    roots: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None
 ) -> tuple[list[Node], list[Node]]:
     """The leaves that `roots` need, and the other nodes, each after its inputs."""
     leaves, steps, seen = [], [], set()
-    stack = [(root, False) for root in roots][::-1]
+    stack: list[Any] = list(roots)[::-1]  # below a None is a node whose inputs are done
     while stack:
-        node, is_ready = stack.pop()
-        if is_ready:
-            steps.append(node)
+        if (node := stack.pop()) is None:
+            steps.append(stack.pop())
         elif node not in seen:
             seen.add(node)
-            if is_leaf(node):
+            if is_leaf(node) if is_leaf else node.op is None:
                 leaves.append(node)
             else:
-                stack.append((node, True))
-                stack += [(operand, False) for operand in node.inputs[::-1]]
+                stack += node, None
+                stack += node.inputs[::-1]
     return leaves, steps
 
 

@@ -15,7 +15,7 @@ from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import InputError
 from pumice.core.sizes import Size
 from pumice.ops.complex import part_dtype
-from pumice.runtime.arrays import Data
+from pumice.runtime.arrays import Data, DeviceArray
 from pumice.runtime.device import Buffer
 
 if TYPE_CHECKING:
@@ -44,8 +44,9 @@ class Node:
     """
 
     __slots__ = (
-        *("__weakref__", "data", "device", "dtype", "inputs", "is_light", "is_private", "op"),
-        *("owner", "picks", "ran", "serial", "shape", "sizes", "spare", "uses", "weight", "work"),
+        *("__weakref__", "count", "data", "device", "dtype", "inputs", "is_light", "is_private"),
+        *("op", "owner", "picks", "ran", "serial", "shape", "sizes", "spare", "uses", "weight"),
+        "work",
     )
 
     def __init__(
@@ -60,8 +61,8 @@ class Node:
         is_light: bool = True,
     ) -> None:
         self.shape, self.dtype, self.op, self.inputs, self.sizes = shape, dtype, op, inputs, sizes
-        self.work = work
-        """About as many additions would take NumPy as long."""
+        self.count, self.work = math.prod(shape), work
+        """About as many additions as `work` would take NumPy as long."""
         self.is_light = is_light
         """Whether it fuses into whatever reads it."""
         self.data: Data | None = None
@@ -87,14 +88,10 @@ class Node:
 
     def settle(self, data: Data) -> Node:
         self.data, self.op, self.inputs, self.sizes = data, None, (), ()
-        self.weight = 1 + math.prod(self.shape) * self.dtype.itemsize // MEBIBYTE
-        if isinstance(memory := getattr(data, "_memory", None), Buffer):
+        self.weight = 1 + self.count * self.dtype.itemsize // MEBIBYTE
+        if type(data) is DeviceArray and isinstance(memory := data._memory, Buffer):
             memory.nodes += 1
         return self
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -5,6 +5,7 @@ VK_ACCESS_SHADER_READ_BIT = 32
 VK_ACCESS_SHADER_WRITE_BIT = 64
 VK_ACCESS_TRANSFER_READ_BIT = 2048
 VK_ACCESS_TRANSFER_WRITE_BIT = 4096
+VK_BUFFER_CREATE_SPARSE_BINDING_BIT = 1
 VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT = 131072
 VK_BUFFER_USAGE_STORAGE_BUFFER_BIT = 32
 VK_BUFFER_USAGE_TRANSFER_DST_BIT = 2
@@ -46,6 +47,7 @@ VK_QUERY_RESULT_WAIT_BIT = 2
 VK_QUERY_TYPE_TIMESTAMP = 2
 VK_QUEUE_COMPUTE_BIT = 2
 VK_QUEUE_GRAPHICS_BIT = 1
+VK_QUEUE_SPARSE_BINDING_BIT = 8
 VK_SCOPE_SUBGROUP_KHR = 3
 VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE = 2
 VK_SHADER_STAGE_COMPUTE_BIT = 32
@@ -68,6 +70,7 @@ RESULTS = {
 }
 STRUCTURE_TYPES = {
     "VkApplicationInfo": 0,
+    "VkBindSparseInfo": 7,
     "VkBufferCreateInfo": 12,
     "VkBufferDeviceAddressInfo": 1000244001,
     "VkCommandBufferAllocateInfo": 40,
@@ -88,6 +91,7 @@ STRUCTURE_TYPES = {
     "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": 1000506000,
     "VkPhysicalDeviceExternalMemoryHostPropertiesEXT": 1000178002,
     "VkPhysicalDeviceFeatures2": 1000059000,
+    "VkPhysicalDeviceMaintenance4Properties": 1000413001,
     "VkPhysicalDeviceMemoryBudgetPropertiesEXT": 1000237000,
     "VkPhysicalDeviceMemoryProperties2": 1000059006,
     "VkPhysicalDeviceProperties2": 1000059001,

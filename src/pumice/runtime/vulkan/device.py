@@ -66,6 +66,8 @@ class VulkanDevice:
 
     def pull(self, array: NDArray) -> Buffer | None:
         self.require()
+        if self._physical.largest_allocation < array.nbytes <= self.features.max_allocation:
+            return self.upload(array)  # no memory that the host maps is so large
         if not self._physical.pins_quickly or array.nbytes > self.features.max_allocation:
             return None
         buffer = self.allocate(array.nbytes, Place.DEVICE)

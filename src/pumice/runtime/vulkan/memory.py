@@ -47,7 +47,7 @@ class Location(NamedTuple):
 @dataclass(frozen=True)
 class _Slab:
     buffer: int
-    memory: int
+    memories: list[int]
     address: int
     host: NDArray | None
     serial: int = field(default_factory=itertools.count().__next__)
@@ -74,7 +74,7 @@ class Heap:
             if allowed >> index & 1
             and kind.propertyFlags & self._required == self._required
             and not kind.propertyFlags & ~(_LOCAL | _MAPPABLE | _CACHED)
-            and size <= free[kind.heapIndex]
+            and size <= min(free[kind.heapIndex], self._physical.largest_allocation)
         ]
         return sorted(types, key=lambda kind: kind[1] & self._preferred != self._preferred)
 
@@ -127,23 +127,41 @@ class Heap:
     def _create(self, size: int, pages: NDArray | None = None) -> _Slab:
         queue, api, new = self._queue, self._queue.api, Structures()
         info = new("VkBufferCreateInfo", size=size, usage=_USAGE)
+        is_sparse = size > self._physical.largest_allocation and not self._mapped
+        info.flags = vk.VK_BUFFER_CREATE_SPARSE_BINDING_BIT * is_sparse
         if pages is not None:
             info.pNext = new("VkExternalMemoryBufferCreateInfo", handleTypes=_IMPORTED)
         buffer = queue.create(api.vkCreateBuffer, "VkBuffer", info)
-        memory, host = 0, pages
+        memories, host = list[int](), pages
         try:
             needs = new("VkMemoryRequirements")
             api.vkGetBufferMemoryRequirements(queue.device, buffer, needs)
-            memory, flags = self._allocate(needs, pages)
-            check(api.vkBindBufferMemory(queue.device, buffer, memory, 0), "binding memory")
-            if pages is None and self._mapped and flags & _MAPPABLE == _MAPPABLE:
-                pointer = create(api.vkMapMemory, "void*", queue.device, memory, 0, size, 0)
-                host = np.frombuffer(ffi.buffer(pointer, size), np.uint8)
+            if is_sparse:
+                self._join(buffer, needs, memories)
+            else:
+                memory, flags = self._allocate(needs, pages)
+                memories.append(memory)
+                check(api.vkBindBufferMemory(queue.device, buffer, memory, 0), "binding memory")
+                if pages is None and self._mapped and flags & _MAPPABLE == _MAPPABLE:
+                    pointer = create(api.vkMapMemory, "void*", queue.device, memory, 0, size, 0)
+                    host = np.frombuffer(ffi.buffer(pointer, size), np.uint8)
         except BaseException:
-            self._destroy(_Slab(buffer, memory, 0, None))
+            self._destroy(_Slab(buffer, memories, 0, None))
             raise
         query = new("VkBufferDeviceAddressInfo", buffer=buffer)
-        return _Slab(buffer, memory, api.vkGetBufferDeviceAddress(queue.device, query), host)
+        return _Slab(buffer, memories, api.vkGetBufferDeviceAddress(queue.device, query), host)
+
+    def _join(self, buffer: int, needs: Any, memories: list[int]) -> None:
+        """Lay a buffer over several allocations, which are added to `memories`."""
+        new, total = Structures(), needs.size
+        piece = self._physical.largest_allocation // needs.alignment * needs.alignment
+        for start in range(0, total, piece):
+            needs.size = min(piece, total - start)
+            memories.append(self._allocate(needs, None)[0])
+            span = new("VkSparseMemoryBind", resourceOffset=start, size=needs.size)
+            span.memory = memories[-1]
+            part = new("VkSparseBufferMemoryBindInfo", buffer=buffer, bindCount=1, pBinds=span)
+            self._queue.bind(new("VkBindSparseInfo", bufferBindCount=1, pBufferBinds=part))
 
     def _allocate(self, needs: Any, pages: NDArray | None) -> tuple[int, int]:
         queue, new, allowed = self._queue, Structures(), needs.memoryTypeBits
@@ -169,7 +187,8 @@ class Heap:
 
     def _destroy(self, slab: _Slab) -> None:
         self._queue.destroy(self._queue.api.vkDestroyBuffer, slab.buffer)
-        self._queue.destroy(self._queue.api.vkFreeMemory, slab.memory)
+        for memory in slab.memories:
+            self._queue.destroy(self._queue.api.vkFreeMemory, memory)
 
     def _carve(self, slab: _Slab, offset: int, size: int) -> Buffer:
         host = None if slab.host is None else slab.host[offset : offset + size]

@@ -51,12 +51,13 @@ _FEATURES = {  # each structure, its extension, and the members that we turn on 
 }
 _BUDGET = "VK_EXT_memory_budget"
 _PLAIN_EXTENSIONS = ["VK_KHR_portability_subset", "VK_EXT_external_memory_host", _BUDGET]
-_CORE_FEATURES = ["shaderInt16", "shaderInt64", "shaderFloat64"]
+_CORE_FEATURES = ["shaderInt16", "shaderInt64", "shaderFloat64", "sparseBinding"]
 _PROPERTIES = {
     "VkPhysicalDeviceVulkan11Properties": None,
     "VkPhysicalDeviceVulkan12Properties": None,
     "VkPhysicalDeviceSubgroupSizeControlProperties": "VK_EXT_subgroup_size_control",
     "VkPhysicalDeviceShaderIntegerDotProductProperties": "VK_KHR_shader_integer_dot_product",
+    "VkPhysicalDeviceMaintenance4Properties": "VK_KHR_maintenance4",
     "VkPhysicalDeviceExternalMemoryHostPropertiesEXT": "VK_EXT_external_memory_host",
     "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
     "VkPhysicalDeviceShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
@@ -107,6 +108,8 @@ class PhysicalDevice:
         self.properties = self._ask_properties()
         self.memory = new("VkPhysicalDeviceMemoryProperties")
         api.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
+        self.largest_allocation: int = self.properties["maxMemoryAllocationSize"]
+        self.family, self.queue = self._choose_queue()
         kind = _KINDS.get(self.core.deviceType, "virtual")
         self.features = self._summarise(kind)
         driver = " ".join(text(self.properties[key]) for key in ("driverName", "driverInfo"))
@@ -145,11 +148,29 @@ class PhysicalDevice:
         self.api.vkGetPhysicalDeviceProperties2(self.handle, head)
         return {name: getattr(part, name) for part in chain[1:] for name in dir(part)}
 
+    def _choose_queue(self) -> tuple[int, Any]:
+        """One that cannot draw leaves the display alone, and on NVIDIA's cards its
+        multiprocessors have twice the shared memory."""
+        ask = self.api.vkGetPhysicalDeviceQueueFamilyProperties
+        families = enumerate(self._new.listing(ask, "VkQueueFamilyProperties", self.handle))
+        computing = (x for x in families if x[1].queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        return min(computing, key=lambda x: x[1].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
+
+    @property
+    def joins_allocations(self) -> bool:
+        """Whether a buffer that the host does not map may lie over several."""
+        has_queue = self.queue.queueFlags & vk.VK_QUEUE_SPARSE_BINDING_BIT
+        return bool(has_queue) and "sparseBinding" in self.enabled
+
     def _summarise(self, kind: Kind) -> Features:
         limits, properties = self.core.limits, self.properties
         lacking = [group for group, needs in _EMULATED_WITHOUT.items() if not needs <= self.enabled]
         has_doubles = {"shaderFloat64", "shaderInt64"} <= self.enabled  # its maths works on bits
         reach = MOST_BYTES if "shaderInt64" in self.enabled else 2**31 - 256
+        is_unified, largest = kind in ("integrated", "software"), self.largest_allocation
+        if self.joins_allocations and not is_unified:
+            joined = min(properties.get("maxBufferSize", 0), limits.sparseAddressSpaceSize)
+            largest = max(largest, joined)
         strict = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
         preserve = "shaderSignedZeroInfNanPreserveFloat"
         subgroup = self._subgroup_size()
@@ -170,9 +191,9 @@ class PhysicalDevice:
             shared_bytes=limits.maxComputeSharedMemorySize,
             argument_bytes=min(256, limits.maxPushConstantsSize),
             max_bindings=24,  # addresses have no limit, but each takes registers
-            max_allocation=min(properties["maxMemoryAllocationSize"], reach),
+            max_allocation=min(largest, reach),
             multiprocessors=cores or {"discrete": 32, "software": 2}.get(kind, 8),
-            unified_memory=kind in ("integrated", "software"),
+            unified_memory=is_unified,
             strict_floats=frozenset(d for d in strict if properties[f"{preserve}{8 * d.itemsize}"]),
             rounds_halves=self._rounds_halves(),
             subgroup_size=subgroup,

@@ -23,19 +23,8 @@ _FOREVER = 2**64 - 1
 class Queue:
     def __init__(self, physical: PhysicalDevice) -> None:
         new = Structures()
-        families = new.listing(
-            physical.api.vkGetPhysicalDeviceQueueFamilyProperties,
-            "VkQueueFamilyProperties",
-            physical.handle,
-        )
-        # A queue that cannot draw leaves the display alone, and on NVIDIA's cards its
-        # multiprocessors have twice the shared memory.
-        _, self.family = min(
-            (family.queueFlags & vk.VK_QUEUE_GRAPHICS_BIT, number)
-            for number, family in enumerate(families)
-            if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
-        )
-        self.timestamp_bits: int = families[self.family].timestampValidBits
+        self.family: int = physical.family
+        self.timestamp_bits: int = physical.queue.timestampValidBits
         queue = new(
             "VkDeviceQueueCreateInfo",
             queueFamilyIndex=self.family,
@@ -121,6 +110,12 @@ class Queue:
             raise
         finally:
             self._fences.append(fence)
+
+    def bind(self, binding: Any) -> None:
+        """Put memory under a sparse buffer."""
+        with self._lock:
+            self._check(self.api.vkQueueBindSparse(self._queue, 1, binding, 0), "binding memory")
+            self._check(self.api.vkQueueWaitIdle(self._queue), "binding memory")
 
     def _take_fence(self) -> Any:
         try:
