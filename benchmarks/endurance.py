@@ -14,6 +14,8 @@ from benchmarks.timing import timed
 
 THREADS, WIDTH, TOLERANCE = 8, 64, 1e-4
 WEIGHTS = np.random.default_rng(0).standard_normal((2, WIDTH, WIDTH), np.float32) / 8
+NOISE = np.random.default_rng(1).standard_normal((4000, WIDTH), np.float32)
+ODDS = np.exp(NOISE.astype(float) @ WEIGHTS[0])
 
 
 def _model():
@@ -27,10 +29,10 @@ def _model():
 
 
 def _call(session, seed):
-    rng = np.random.default_rng(seed)
-    x = rng.standard_normal((rng.integers(1, 9), rng.integers(1, 200), WIDTH), np.float32)
-    odds = np.exp(x.astype(float) @ WEIGHTS[0])
-    expected = odds / odds.sum(1, keepdims=True) @ WEIGHTS[1] + x
+    batch, length, start = np.random.default_rng(seed).integers((1, 1, 0), (9, 200, 2000))
+    rows = slice(start, start + batch * length)
+    x, odds = (table[rows].reshape(batch, length, WIDTH) for table in (NOISE, ODDS))
+    expected = odds @ (WEIGHTS[1] / odds.sum(1)[..., None]) + x
     checked(session.run(None, {"x": x})[0], expected, TOLERANCE)
 
 

@@ -7,7 +7,9 @@ import pytest
 
 import pumice
 from pumice import ops
+from pumice.kernels import baking
 from pumice.ops.indexing import scatter
+from pumice.runtime.device import Dispatch
 from tests.support import devices
 from tests.support.devices import EVERYWHERE
 from tests.support.running import Compiled, assert_close, model, normal, reference, session, traces
@@ -162,3 +164,24 @@ def test_padding_of_no_width_needs_no_trace_of_its_own():
 def test_neighbours_that_wrap_round_a_fixed_size_with_64_bit_indices():
     a, b = normal(2048, 1), normal(1, 3)
     np.testing.assert_array_equal(Compiled(lambda a, b: a + b, "wide")(a, b), a + b)
+
+
+@pytest.mark.parametrize("profile", ["gpu", "small"])
+def test_large_work_takes_vectors_where_its_sizes_allow(profile, monkeypatch):
+    monkeypatch.setattr(baking, "_LEAST_ALIGNED", 1000)
+
+    def work(x, gain):
+        scaled = x * gain
+        return ops.transpose(scaled) + 1, ops.reduce("add", scaled * x, [1, 2]), scaled - 2
+
+    compiled, programs = Compiled(work, profile, symbolic=True), []
+    for shape in [(3, 30, 41), (5, 31, 42), (3, 31, 44), (7, 9, 100), (4, 24, 48), (2, 3, 8)]:
+        x, gain = normal(*shape), normal(shape[0], 1, 1)
+        scaled = x.astype(float) * gain
+        wanted = scaled.swapaxes(1, 2) + 1, (scaled * x).sum((1, 2), keepdims=True), scaled - 2
+        for result, expected in zip(compiled(x, gain), wanted, strict=True):
+            assert_close(result, expected)
+        commands = (x for level in compiled.device.levels for x in level)
+        programs.append({x.program.code for x in commands if isinstance(x, Dispatch)})
+    assert programs[0] == programs[1] and programs[1].isdisjoint(programs[4])
+    assert programs[1] != programs[2] == programs[3]

@@ -88,6 +88,7 @@ def layer(x, weights, bias, residual):
         ("registers", "float32"),
         ("small", "float16"),
         ("small", "float64"),
+        ("webgpu", "float16"),
         ("cuda", "float16"),
         ("cuda", "float32"),
     ],

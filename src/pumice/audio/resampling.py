@@ -29,6 +29,7 @@ from pumice.ops.shaping import move_axis
 _CROSSINGS = 10  # of the sinc through zero, on each side
 _TILE = 32  # outputs; a wider tile multiplies more zeros
 _MOST_JOINED = 4096  # inputs, in short periods that are joined to fill a tile
+_LONGEST_SUM = 4096
 _MOST_FACTOR = 200_000  # the tiles hold about 52 times as many weights
 
 
@@ -83,6 +84,17 @@ class _Period:
         return np.asarray(taps.take(lags + self.reach + 1, mode="clip"))
 
 
+def _product(inputs: Value, weights: Value, depth: int) -> Value:
+    """A long filter is summed in parts, since rounding errors pile up along a product's depth."""
+    if (parts := -(-depth // _LONGEST_SUM)) == 1:
+        return ops.matmul(inputs, weights)
+    spare, (tiles, rows, _), width = -depth % parts, inputs.shape, weights.shape[2]
+    each = (depth + spare) // parts
+    inputs = ops.reshape(frames.pad_axis(inputs, 2, 0, spare), (tiles, rows, parts, each))
+    weights = ops.reshape(frames.pad_axis(weights, 1, 0, spare), (tiles, parts, each, width))
+    return ops.reduce("add", ops.matmul(move_axis(inputs, 2, 1), weights), [1], keepdims=False)
+
+
 def _tiled(
     y: Value, weights: Value, starts: Value, count: Size, length: Size, *, period: _Period
 ) -> Value:
@@ -98,7 +110,7 @@ def _tiled(
     inputs = ops.gather(inputs, [places], inputs.ndim - 1)
     rows = sizes.product(batch) * count
     inputs = move_axis(ops.reshape(inputs, (rows, tiles, depth)), 1, 0)
-    outputs = ops.matmul(inputs, ops.reshape(weights, (tiles, depth, width)))
+    outputs = _product(inputs, ops.reshape(weights, (tiles, depth, width)), depth)
     outputs = ops.reshape(move_axis(outputs, 0, 1), (rows, tiles * width))
     outputs = ops.slice_axis(outputs, 1, 0, period.outputs)
     outputs = ops.reshape(outputs, (*batch, count * period.outputs))

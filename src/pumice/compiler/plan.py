@@ -25,7 +25,7 @@ from pumice.core.sizes import Bindings
 from pumice.core.text import format_bytes
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
-from pumice.kernels.baking import baked, symbols
+from pumice.kernels.baking import aligned, baked, symbols
 from pumice.kernels.template import Option, Template
 from pumice.kernels.users import UserTemplate
 from pumice.runtime.device import Buffer, Device
@@ -175,16 +175,16 @@ class Plan:
     def _calls(self, step: Step, bindings: Bindings, features: Features) -> Chosen:
         template, winners = step.template, self._winners
 
-        def prepare(template: Template, option: Option) -> Chosen:
+        def prepare(template: Template, option: Option, sizes: Bindings = bindings) -> Chosen:
             kernels = self._compile(step, template, option.variant, features)
-            return sized(step, option, kernels, bindings, features)
+            return sized(step, option, kernels, sizes, features)
 
-        usual = template.options(features, bindings)[0]
         is_fixed = features.far or isinstance(template, UserTemplate)
         label = None if is_fixed else winners.find(template, bindings)
         if label is None and (is_fixed or not self._is_tuning):
-            return prepare(template, usual)
-        exact = baked(template, bindings)
+            template, sizes = aligned(template, bindings)
+            return prepare(template, template.options(features, sizes)[0], sizes)
+        exact, usual = baked(template, bindings), template.options(features, bindings)[0]
         ways = {str(option): option for option in exact.options(features, {})}
         if self._is_tuning and label not in ways and (len(ways) > 1 or symbols(template)):
             lengths = [algebra.evaluate(_length(key), bindings) for key in step.buffers]

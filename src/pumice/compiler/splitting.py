@@ -67,10 +67,20 @@ class SplitRunner:
         return False
 
     def prepare(self, segment: Segment) -> None:
-        """It places by an estimate, and again with less room where the real plan is too large."""
+        """Beside the weights of other segments if it can, and else in turns with them."""
         row = Row(segment.outputs)
         own = row.constants(row.members)
-        rooms = [self._room(runner, own) for runner in self._runners]
+        left = [self._room(runner, own) for runner in self._runners]
+        try:
+            self._place(segment, row, left)
+        except OutOfMemoryError:
+            if (whole := [runner.capacity() for runner in self._runners]) == left:
+                raise
+            self._place(segment, row, whole)
+
+    def _place(self, segment: Segment, row: Row, rooms: Sequence[float]) -> None:
+        """By an estimate, and again with less room where the real plan is too large."""
+        own = row.constants(row.members)
         offers, placer = [*map(_offer, self._runners, rooms)], Placer(row) if row.members else None
         for attempt in range(_ATTEMPTS if placer else len(offers)):
             if placer is None:  # it has only views, which go to the first device with room

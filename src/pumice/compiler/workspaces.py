@@ -2,13 +2,14 @@
 
 import os
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from pumice.compiler.arena import LEAST_GIVEN, RESULTS, Block
+from pumice.compiler.plan import Plan
 from pumice.compiler.schedule import Schedule
 from pumice.compiler.segments import Shaped
 from pumice.core.dtypes import NDArray
@@ -67,6 +68,8 @@ class Workspace:
         self._can_give = True
         self.blocks: dict[Block, Buffer] = {}
         self._replays: OrderedDict[Key, Replay] = OrderedDict()
+        self._plans, self._levels = Counter[Plan](), 0
+        """Those of the replays."""
         self._seen: weakref.WeakSet[Shaped] = weakref.WeakSet()
 
     def find(self, key: Key) -> Replay | None:
@@ -86,17 +89,24 @@ class Workspace:
         """Returns whether its shape is new. One that came only once makes way for the next."""
         replays = self._replays
         if (last := self._last(key)) and not replays[last].recordings:
-            del replays[last]
+            self._forget(last)
         replays[key] = replay
+        self._plans[replay.schedule.plan] += 1
+        self._levels += len(replay.schedule.levels)
         while len(replays) > 1 and (
             len(replays) > _MOST_REPLAYS
-            or len({x.schedule.plan for x in replays.values()}) > _MOST_PLANS
-            or sum(len(x.schedule.levels) for x in replays.values()) > _MOST_LEVELS
+            or len(self._plans) > _MOST_PLANS
+            or self._levels > _MOST_LEVELS
         ):
-            replays.popitem(last=False)
+            self._forget(next(iter(replays)))
         is_new = key[0] not in self._seen
         self._seen.add(key[0])
         return is_new
+
+    def _forget(self, key: Key) -> None:
+        schedule = self._replays.pop(key).schedule
+        self._levels -= len(schedule.levels)
+        self._plans -= Counter([schedule.plan])
 
     def reserve(self, needs: dict[Block, int]) -> None:
         device = self._device
@@ -104,6 +114,7 @@ class Workspace:
             held = self.blocks[block].size if block in self.blocks else 0
             if size > held:
                 self._replays.clear()
+                self._plans, self._levels = Counter(), 0
                 self.blocks.pop(block, None)
                 place = Place.HOST if block == RESULTS else block[0]
                 # Growing by half at least, sizes that creep up do not record everything each time.

@@ -214,13 +214,13 @@ def substitute(term: Term, index: Index, replacement: Term) -> Term:
     return recombine(_replace_atoms(term, replace)) if index in indices(term) else term
 
 
-def binder(values: Mapping[str | int, int]) -> Callable[[Term], Term]:
-    """A function that puts `values` in the place of a term's symbols."""
+def binder(values: Mapping[str | int, Term]) -> Callable[[Term], Term]:
+    """A function that puts `values` in the place of those of a term's symbols that it names."""
 
     @cache
     def replace(atom: Atom) -> Term:
         if isinstance(atom, Symbol):
-            return values[atom.name]
+            return values.get(atom.name, of(atom))
         if isinstance(atom, Index):
             return of(Index(atom.name, bind(atom.extent)))
         return divide(bind(atom.dividend), bind(atom.divisor))[isinstance(atom, Remainder)]

@@ -57,5 +57,7 @@ class Features:
     """Whether float32 is added to a buffer in one atomic step."""
     unrolls: bool = True
     """Whether hot loops are unrolled. A software driver takes seconds to compile one that is."""
+    checks_indices: bool = False
+    """Whether each index is clamped, after which a driver cannot merge neighbouring loads."""
     far: bool = False
     """Whether indices reach past 2 GiB. The compiler sets it for the kernels that need that."""

@@ -119,7 +119,8 @@ class Attention:
         if method is Method.REGISTERS:
             held = FLOAT16 if self.method is Method.HALVES else FLOAT32
             sums: list[Sum] = [registers.RegisterSum(tiling, FLOAT32) for tiling in tiles]
-            return [registers.RegisterPanel(slab, held) for slab in slabs], sums
+            fetched = [registers.panel(slab, held) for slab in slabs[:3]]
+            return [*fetched, registers.RegisterPanel(slabs[3], held)], sums
 
         def panel(slab: Slab, own: Method) -> Panel:
             shelf = subgroups.shelf(staging.panel_bytes(slab, own))

@@ -1,17 +1,24 @@
-"""Puts one shape's numbers in the place of a template's named sizes.
+"""Puts one shape's numbers, or their alignment, in the place of a template's named sizes.
 
 Its kernels then divide by constants, and know which of their accesses are aligned.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
 from typing import Any, cast
 
 from pumice.core import algebra
-from pumice.core.algebra import Expr, Symbol
+from pumice.core.algebra import Expr, Symbol, Term
 from pumice.core.sizes import Bindings
+from pumice.kernels.formula import Read
+from pumice.kernels.map import Map
+from pumice.kernels.rows import Rows
 from pumice.kernels.template import Template
+
+_WIDTH = 4
+_LEAST_ALIGNED = 1 << 24  # points of a domain that repay a second kernel
 
 
 @lru_cache(maxsize=4096)
@@ -30,7 +37,7 @@ def _names(item: Any, seen: set[int]) -> Iterator[str]:
             yield from _names(part, seen)
 
 
-def baked(template: Template, sizes: Bindings) -> Template:
+def baked(template: Template, sizes: Mapping[str | int, Term]) -> Template:
     bind = algebra.binder(sizes)
 
     def bake(item: Any) -> Any:
@@ -43,3 +50,40 @@ def baked(template: Template, sizes: Bindings) -> Template:
         return item
 
     return cast(Template, bake(template))
+
+
+def aligned(template: Template, sizes: Bindings) -> tuple[Template, Bindings]:
+    """Large work on single elements takes whole vectors, where these sizes allow it.
+
+    Those that matter are then counted in vectors, under new names.
+    """
+    if not isinstance(template, Map | Rows) or not template.is_scalar:
+        return template, sizes
+    if math.prod(algebra.evaluate(x, sizes) for x in template.formula.extents) < _LEAST_ALIGNED:
+        return template, sizes
+    names = tuple(name for name in symbols(template) if sizes[name] % _WIDTH == 0)
+    return _in_vectors(template, names), {**sizes, **{_count(x): sizes[x] // _WIDTH for x in names}}
+
+
+def _count(name: str) -> str:
+    return f"{name} in vectors"
+
+
+@lru_cache(maxsize=256)
+def _in_vectors(template: Template, names: tuple[str, ...]) -> Template:
+    for name in reversed(names):
+        other = baked(template, {name: _WIDTH * algebra.of(Symbol(_count(name), least=1))})
+        template = max(template, other, key=_vectors)
+    return template
+
+
+def _vectors(template: Template) -> int:
+    """How many of its reads take one access for a run along an axis."""
+    formula, axes = template.formula, range(len(template.formula.domain))
+    reads = [step for step in formula.steps if isinstance(step, Read)]
+    return sum(
+        formula.is_aligned(read.offset, axis, _WIDTH)
+        or formula.is_shared(read.offset, axis, _WIDTH)
+        for read in reads
+        for axis in axes
+    )

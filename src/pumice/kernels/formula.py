@@ -25,6 +25,10 @@ class Read:
     table: tuple[int, ...] = ()
     """The buffer's contents, if it is a few shifts or masks. Each lane may then know its own."""
 
+    @property
+    def varies(self) -> bool:
+        return self.mask is not None or bool(self.table or algebra.indices(self.offset))
+
 
 @dataclass(frozen=True)
 class Literal:
@@ -194,14 +198,22 @@ class Formula:
         is_packed = not any(_steps_by_one(main.offset, i, Remainder) for i in self.domain)
         return _steps_by_one(main.offset, index, Remainder | Quotient if is_packed else Remainder)
 
-    def is_aligned(self, offset: Term, axis: int, width: int) -> bool:
-        """Whether each run of `width` along `axis` is one whole vector in memory."""
+    def _ends(self, offset: Term, axis: int, width: int) -> list[Term]:
+        """At the first and the last of a run of `width` along `axis`, if such runs fill that."""
         along = self.domain[axis]
         if (runs := algebra.exact_quotient(along.extent, width)) is None:
-            return False
+            return []
         start = algebra.of(Index("run", runs)) * width
-        first, last = (algebra.substitute(offset, along, start + i) for i in (0, width - 1))
-        return algebra.is_multiple(first, width) and last - first == width - 1
+        return [algebra.substitute(offset, along, start + i) for i in (0, width - 1)]
+
+    def is_aligned(self, offset: Term, axis: int, width: int) -> bool:
+        """Whether each run of `width` along `axis` is one whole vector in memory."""
+        ends = self._ends(offset, axis, width)
+        return bool(ends) and algebra.is_multiple(ends[0], width) and ends[1] - ends[0] == width - 1
+
+    def is_shared(self, offset: Term, axis: int, width: int) -> bool:
+        """Whether each such run begins and ends at one element."""
+        return len({*self._ends(offset, axis, width)}) == 1
 
     def store_width(self, writes: Sequence[Write], axis: int) -> int:
         """That at which neighbouring threads' stores lie side by side."""

@@ -72,7 +72,7 @@ class Lanes:
     def values_or(self, root: int, fill: float) -> list[Value]:
         """As `values`, with `fill` in the lanes that lie outside the domain."""
         values = self.values(root)
-        if fill == 0 and isinstance(self._formula.steps[root], f.Read):
+        if fill == 0 and isinstance(step := self._formula.steps[root], f.Read) and step.varies:
             return values
         return [pl.select(mask, v, fill) for mask, v in zip(self.masks, values, strict=True)]
 
@@ -129,6 +129,8 @@ class Lanes:
     def _read(self, step: f.Read) -> list[Value]:
         """Lanes that share an element, as packed weights do, count as one in a vector."""
         parts, masks = self._spread(step.offset), self._masks(step.mask)
+        if not step.varies:  # with no mask, drivers take it and what follows from it out of loops
+            return self._tensor(step.slot).load(pl.size(step.offset)) * self._width
         known = [part for part in parts if isinstance(part, int) and 0 <= part < len(step.table)]
         if len(known) == len(parts) and step.mask is None:
             dtype = self._formula.dtypes[step.slot]

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
@@ -34,6 +35,12 @@ class Map:
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         return [self._plain(device) if len(self.formula.domain) == 1 else self._transposing(device)]
+
+    @cached_property
+    def is_scalar(self) -> bool:
+        """Whether each thread takes single elements, however many there are."""
+        is_tailed = len(self.formula.domain) == 1 and self._is_dense
+        return self.formula.widest(-1) == 1 and not is_tailed
 
     @property
     def _is_dense(self) -> bool:

@@ -1,7 +1,8 @@
 """One pass of a stable radix sort, from scratch memory to scratch memory.
 
-Each row is cut into `PARTS`, and a workgroup takes one. The first kernel counts each part's digits,
-and the second sums the counts. The third sorts tiles in shared memory, so that it stores in runs.
+Each row is cut into `PARTS`, and those into tiles. The first kernel counts the digits of each part,
+and the second sums the counts. The third sorts each tile in shared memory, so that it stores in
+runs. Neighbouring tiles run at once, and so their short runs join in the cache.
 """
 
 from collections.abc import Callable
@@ -36,116 +37,120 @@ class Radix:
     key: Callable[[Value], Value]
     """Of one of `VALUES`."""
 
+    @property
+    def _tiles(self) -> Term:
+        return ceil_divide(self.length, TILE)
+
+    @property
+    def _tiles_of_a_part(self) -> Term:
+        return ceil_divide(self._tiles, PARTS)
+
     def launches(self, device: Features, passes: int) -> list[Launch]:
         kernels = [
             launch("count", _THREADS, self.rows * PARTS, device, self._count),
-            launch("offsets", _THREADS, self.rows * _OWN, device, self._total),
-            launch("place", _THREADS, self.rows * PARTS, device, self._place),
+            launch("offsets", _THREADS, self.rows, device, self._total),
+            launch("place", _THREADS, self.rows * self._tiles, device, self._place),
         ]
         return [replace(kernel, times=passes) for kernel in kernels]
 
-    def _part(self, group: Value) -> tuple[Value, Value, Value]:
-        """Its row, its first element and the one after its last. The last parts may be empty."""
-        each, length = pl.size(ceil_divide(self.length, TILE * PARTS) * TILE), pl.size(self.length)
-        first = group % pl.size(PARTS) * each
-        return (
-            group // pl.size(PARTS),
-            first,
-            pl.select(first + each < length, first + each, length),
-        )
+    def _digits(self, row: Value, tile: Position) -> list[Value]:
+        """Those of this thread's `_slots`. Past the end they are the greatest."""
+        values, length = scratch_in(self.carried[VALUES], VALUES), pl.size(self.length)
 
-    def _digit(self, row: Value, element: Value, stop: Value) -> Value:
-        """Past the end it is the greatest."""
-        values, inside = scratch_in(self.carried[VALUES], VALUES), element < stop
-        key = self.key(values.load(row * pl.size(self.length) + element, 1, inside)[0])
-        digit = (key >> pl.index(pl.size(PASS * 8)).cast(key.dtype)).cast(UINT32)
-        return pl.select(inside, digit % _DIGITS, _DIGITS - 1)
+        def digit(element: Value) -> Value:
+            key = self.key(values.load(row * length + element, 1, element < length)[0])
+            shifted = (key >> pl.index(pl.size(PASS * 8)).cast(key.dtype)).cast(UINT32)
+            return pl.select(element < length, shifted % _DIGITS, _DIGITS - 1)
+
+        return [digit(tile * TILE + slot) for slot in _slots()]
 
     @pl.function
     def _count(self, group: Value) -> None:
-        (row, first, stop), thread = self._part(group), pl.thread_index()
-        counts, own = (
-            pl.shared(UINT32, _DIGITS),
-            [thread + i * _THREADS for i in pl.static(range(_OWN))],
-        )
-        for digit in own:
+        """For each tile, how often a digit occurs before it in its part. Then the part's totals."""
+        tiles, each = pl.size(self._tiles), pl.size(self._tiles_of_a_part)
+        row, first = group // pl.size(PARTS), group % pl.size(PARTS) * each
+        within = scratch_out(UINT32, self.rows * self._tiles * _DIGITS, "within")
+        counts, one = pl.shared(UINT32, _DIGITS), pl.index(1).instruction
+        for digit in _own():
             counts[digit] = 0
-        pl.barrier()
-        for start in range(first, stop, TILE):
-            elements = [start + thread + i * _THREADS for i in pl.static(range(_EACH))]
-            for element, digit in [(x, self._digit(row, x, stop)) for x in elements]:
-                operands = (
-                    counts.memory,
-                    digit.instruction,
-                    (element < stop).cast(UINT32).instruction,
-                )
+        for tile in range(first, pl.select(first + each < tiles, first + each, tiles)):
+            digits = self._digits(row, tile)
+            within.store(_line(row * tiles + tile), [counts[digit] for digit in _own()])
+            pl.barrier()
+            for digit in digits:
+                operands = (counts.memory, digit.instruction, one)
                 builder().emit(Op.ATOMIC, UINT32, *operands, attribute="add")
-        pl.barrier()
-        stored = scratch_out(UINT32, self.rows * PARTS * _DIGITS, "counts")
-        for digit in own:
-            stored.store(group * _DIGITS + digit, [counts[digit]])
+            pl.barrier()
+        totals = scratch_out(UINT32, self.rows * PARTS * _DIGITS, "counts")
+        totals.store(_line(group), [counts[digit] for digit in _own()])
 
     @pl.function
-    def _total(self, group: Value) -> None:
-        """For each part, how often a digit occurs before it. One more has the row's totals."""
-        row, digit = group // _OWN, group % _OWN * _THREADS + pl.thread_index()
-        counts, parts, total = scratch_in(UINT32, "counts"), pl.size(PARTS), pl.index(0)
+    def _total(self, row: Value) -> None:
+        """For each part, how often a digit occurs before it. Then where each digit starts."""
+        counts, parts = scratch_in(UINT32, "counts"), pl.size(PARTS)
         before = scratch_out(UINT32, self.rows * (PARTS + 1) * _DIGITS, "before")
-        for start in range(pl.index(0), parts + 1, _EACH):
+        totals = [pl.index(0)] * _OWN
+        for start in range(pl.index(0), parts, _EACH):
             some = [start + i for i in pl.static(range(_EACH))]
-            found = [counts.load((row * parts + x) * _DIGITS + digit, 1, x < parts) for x in some]
-            for part, (count,) in zip(some, found, strict=True):
-                if part <= parts:
-                    before.store((row * (parts + 1) + part) * _DIGITS + digit, [total])
-                total += count
+            found = [counts.load(_line(row * parts + x), _OWN, x < parts) for x in some]
+            for part, own in zip(some, found, strict=True):
+                if part < parts:
+                    before.store(_line(row * (parts + 1) + part), totals)
+                totals = [a + b for a, b in zip(totals, own, strict=True)]
+        before.store(_line(row * (parts + 1) + parts), _exclusive(totals)[0])
 
-    def _targets(self, group: Value) -> pl.Array:
-        """Where in its row the part's first element with each digit goes."""
-        row, before = group // pl.size(PARTS), scratch_in(UINT32, "before")
-        lines = (group + row, (row + 1) * pl.size(PARTS) + row)
-        own, totals = (before.load(x * _THREADS + pl.thread_index(), _OWN) for x in lines)
-        targets, (starts, _) = pl.shared(UINT32, _DIGITS), _exclusive(totals)
-        for i in range(_OWN):
-            targets[pl.thread_index() * _OWN + i] = starts[i] + own[i]
+    def _targets(self, row: Value, tile: Value) -> pl.Array:
+        """Where in its row the tile's first element with each digit goes."""
+        parts, part = pl.size(PARTS), tile // pl.size(self._tiles_of_a_part)
+        lines = [("before", row * (parts + 1) + x) for x in (part, parts)]
+        lines.append(("within", row * pl.size(self._tiles) + tile))
+        terms = (scratch_in(UINT32, name).load(_line(line), _OWN) for name, line in lines)
+        targets = pl.shared(UINT32, _DIGITS)
+        for digit, a, b, c in zip(_own(), *terms, strict=True):
+            targets[digit] = a + b + c
         return targets
 
     @pl.function
     def _place(self, group: Value) -> None:
-        (row, first, stop), targets = self._part(group), self._targets(group)
-        tags, counters = (
-            pl.shared(UINT32, _padded(TILE)),
-            pl.shared(UINT32, _padded(_PAIRS * _THREADS)),
-        )
-        slots = [pl.thread_index() + i * _THREADS for i in pl.static(range(_EACH))]
-        for start in range(first, stop, TILE):
-            for slot, digit in [(x, self._digit(row, start + x, stop)) for x in slots]:
-                tags[_padded(slot)] = digit * TILE + slot
-            for half in range(pl.index(0), 2):
-                pl.barrier()
-                _sort_tags(tags, counters, half * 4 + (TILE.bit_length() - 1))
+        row, tile = group // pl.size(self._tiles), group % pl.size(self._tiles)
+        tags, targets = pl.shared(UINT32, _padded(TILE)), self._targets(row, tile)
+        counters = pl.shared(UINT32, _padded(_PAIRS * _THREADS))
+        for slot, digit in zip(_slots(), self._digits(row, tile), strict=True):
+            tags[_padded(slot)] = digit * TILE + slot
+        for half in range(pl.index(0), 2):
             pl.barrier()
-            # Each run of one digit moves its target back by its first slot, and then on by its end.
-            found = [(slot, tags[_padded(slot)]) for slot in slots]
-            for slot, tag in found:
-                if slot == 0 or tags[_padded(slot - 1)] // TILE != tag // TILE:
-                    targets[tag // TILE] -= slot
-            pl.barrier()
-            moves = [(start + tag % TILE, targets[tag // TILE] + slot) for slot, tag in found]
-            self._move(row * pl.size(self.length), moves, stop)
-            pl.barrier()
-            for slot, tag in found:
-                if slot == TILE - 1 or tags[_padded(slot + 1)] // TILE != tag // TILE:
-                    targets[tag // TILE] += slot + 1
-            pl.barrier()
+            _sort_tags(tags, counters, half * 4 + (TILE.bit_length() - 1))
+        pl.barrier()
+        found = [(slot, tags[_padded(slot)]) for slot in _slots()]
+        for slot, tag in found:  # each run of one digit moves its target back by its first slot
+            if slot == 0 or tags[_padded(slot - 1)] // TILE != tag // TILE:
+                targets[tag // TILE] -= slot
+        pl.barrier()
+        moves = [(tile * TILE + tag % TILE, targets[tag // TILE] + slot) for slot, tag in found]
+        self._move(row * pl.size(self.length), moves, pl.size(self.length))
 
     @pl.function
-    def _move(self, base: Value, moves: list[tuple[Value, Value]], stop: Value) -> None:
+    def _move(self, base: Value, moves: list[tuple[Value, Value]], stop: Position) -> None:
         for name, dtype in self.carried.items():
             old, new = scratch_in(dtype, name), scratch_out(dtype, self.rows * self.length, name)
             items = [old.load(base + source, 1, source < stop) for source, _ in moves]
             for (source, target), item in zip(moves, items, strict=True):
                 if source < stop:
                     new.store(base + target, item)
+
+
+def _slots() -> list[Value]:
+    return [pl.thread_index() + i for i in range(0, TILE, _THREADS)]
+
+
+def _own() -> list[Value]:
+    """The digits that this thread keeps count of."""
+    return [pl.thread_index() * _OWN + i for i in range(_OWN)]
+
+
+def _line(number: Position) -> Value:
+    """Where this thread's counts lie, in vectors, in a line that has one for each digit."""
+    return number * _THREADS + pl.thread_index()
 
 
 def _padded(slot: Slot) -> Slot:

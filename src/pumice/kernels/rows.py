@@ -86,6 +86,10 @@ class Rows:
         width = self.formula.widest(self.axis, self.folds[0].value, most)
         return (width, 1) if self.axis == ROW else (1, width)
 
+    @property
+    def is_scalar(self) -> bool:
+        return self.widths == (1, 1)
+
     @cached_property
     def steps(self) -> tuple[Term, Term]:
         """The domain, counted in vectors."""

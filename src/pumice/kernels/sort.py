@@ -26,7 +26,7 @@ _THREADS = 128
 _BLOCK = 1024
 _SHORT = 32
 _RADIX = "by radix"
-_GROUPS = 16  # for each multiprocessor
+_GROUPS = 6  # for each multiprocessor
 
 
 @dataclass(frozen=True)

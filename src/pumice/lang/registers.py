@@ -7,6 +7,7 @@ from pumice.lang.frontend import function, inner, static, unrolled
 from pumice.lang.memory import local, pack, shared
 from pumice.lang.threads import thread_index
 from pumice.lang.tiles import Drain, Panel, Share, Slab, Tiling, fill_with_zeros
+from pumice.lang.tracing import features
 from pumice.lang.value import Position, Value, fma
 
 WIDTH = 4
@@ -23,7 +24,7 @@ class RegisterPanel(Panel):
     def __init__(self, slab: Slab, dtype: DType) -> None:
         super().__init__(slab, dtype, WIDTH)
         self._wide, self._pitch = dtypes.working(dtype), slab.extent // WIDTH + 1
-        if slab.along_depth:
+        if slab.along_depth and self.together == 1:
             self._memory = shared(self._wide, slab.depth * self._pitch * WIDTH)
         else:
             self._memory = shared(Vector(self._wide, WIDTH), slab.depth * self._pitch)
@@ -38,6 +39,30 @@ class RegisterPanel(Panel):
 
     def scalars(self, depth: Position, vector: Position) -> list[Value]:
         return self._memory.lanes(depth * self._pitch + vector, WIDTH)
+
+
+class TurningPanel(RegisterPanel):
+    """For a slab along the depth: a thread turns a square in registers, and so stores vectors.
+
+    They are read as vectors too. Where a driver merges single loads, this is a tenth slower.
+    """
+
+    together = WIDTH
+
+    def commit(self) -> None:
+        def store(first: int, line: Value, vector: Value) -> None:
+            square = zip(*(self._lanes(first + i) for i in range(WIDTH)), strict=True)
+            for i, lanes in enumerate(square):
+                position = (vector * WIDTH + i) * self._pitch + line // WIDTH
+                self._memory[position] = pack([lane.cast(self._wide) for lane in lanes])
+
+        self._each(store)
+
+
+def panel(slab: Slab, dtype: DType) -> RegisterPanel:
+    """One that is filled only by `fetch` and `commit`."""
+    turns = slab.along_depth and features().checks_indices
+    return (TurningPanel if turns else RegisterPanel)(slab, dtype)
 
 
 class RegisterSum:

@@ -43,7 +43,7 @@ def stage(
     method, (left, right) = tiling.method, _slabs(tiling, along_depth)
     if method is Method.REGISTERS or (shape := features().subgroup_matrix) is None:
         total = registers.RegisterSum(tiling, dtypes.working(dtype))
-        return (registers.RegisterPanel(left, dtype), registers.RegisterPanel(right, dtype)), total
+        return (registers.panel(left, dtype), registers.panel(right, dtype)), total
     board = subgroups.board_bytes(tiling.threads, subgroups.least_strip(shape), shape)
     shelf = subgroups.shelf(max(board, shared_bytes(tiling, along_depth)))
     kind = (piece_dtype(method), pieces(method))

@@ -8,7 +8,7 @@ from pumice.ir.types import Scope
 from pumice.lang.frontend import function, static
 from pumice.lang.memory import shared, word
 from pumice.lang.tracing import builder, features
-from pumice.lang.value import Value
+from pumice.lang.value import Value, select
 
 
 def thread_index() -> Value:
@@ -27,6 +27,16 @@ def shuffle_xor(value: Value, bits: int) -> Value:
     return Value(builder().emit(Op.SHUFFLE_XOR, value.dtype, value.instruction, word(bits)))
 
 
+def _distances(lanes: int, stride: int, *values: Value) -> tuple[list[int], list[int]]:
+    """Those between the lanes of a team that shuffles cross, and the others."""
+    threads, subgroup = builder().threads, features().subgroup_size
+    # Shuffles of other widths are a device feature of their own.
+    shuffles = subgroup and threads % subgroup == 0 and all(x.dtype.itemsize == 4 for x in values)
+    distances = [stride << bit for bit in range(lanes.bit_length() - 1)]
+    near = [distance for distance in distances if shuffles and distance < subgroup]
+    return near, distances[len(near) :]
+
+
 @function
 def reduce_lanes(
     value: Value, combine: Callable[[Value, Value], Value], lanes: int, stride: int
@@ -35,16 +45,11 @@ def reduce_lanes(
 
     Both are powers of two. Every thread of the workgroup must call this, and gets its team's total.
     """
-    threads, subgroup = builder().threads, features().subgroup_size
-    # Shuffles of other widths are a device feature of their own.
-    shuffles = subgroup and threads % subgroup == 0 and value.dtype.itemsize == 4
-    distances = [stride << bit for bit in range(lanes.bit_length() - 1)]
-    near = [distance for distance in distances if shuffles and distance < subgroup]
-    far = distances[len(near) :]
+    near, far = _distances(lanes, stride, value)
     for distance in static(near):
         value = combine(value, shuffle_xor(value, distance))
     if far:
-        thread, board = thread_index(), shared(value.dtype, threads)
+        thread, board = thread_index(), shared(value.dtype, builder().threads)
         # Each trip through shared memory joins up to eight threads.
         for start in static(range(0, len(far), 3)):
             distance, count = far[start], 1 << len(far[start : start + 3])
@@ -70,18 +75,28 @@ def scan_lanes(
 
     `combine` gets its operands in order, so it need not commute.
     """
-    if lanes == 1:
-        return nothing, item
-    thread, boards = thread_index(), [shared(value.dtype, builder().threads) for value in item]
-    lane = thread // stride % lanes
-    for bit in static(range(lanes.bit_length())):
+    thread, before = thread_index(), nothing
+    near, far = _distances(lanes, stride, *item)
+    for distance in static(near):
+        other = [shuffle_xor(value, distance) for value in item]
+        is_later = (thread & distance) != 0
+        before = _either(is_later, combine(other, before), before)
+        item = combine(_either(is_later, other, item), _either(is_later, item, other))
+    boards = [shared(value.dtype, builder().threads) for value in item if far]
+    for start in static(range(0, len(far), 3)):
+        distance, count = far[start], 1 << len(far[start : start + 3])
         barrier()
         for board, value in zip(boards, item, strict=True):
             board[thread] = value
         barrier()
-        if 1 << bit < lanes and lane >= 1 << bit:
-            item = combine([board[thread - (stride << bit)] for board in boards], item)
-    before = nothing
-    if lane > 0:
-        before = [board[thread - stride] for board in boards]
-    return before, [board[thread + (lanes - 1 - lane) * stride] for board in boards]
+        first, earlier = thread & ~(distance * (count - 1)), nothing
+        item = [board[first] for board in boards]
+        for member in static(range(1, count)):
+            earlier = _either(thread == first + member * distance, item, earlier)
+            item = combine(item, [board[first + member * distance] for board in boards])
+        before = combine(earlier, before)
+    return before, item
+
+
+def _either(condition: Value, yes: Item, no: Item) -> Item:
+    return [select(condition, *pair) for pair in zip(yes, no, strict=True)]

@@ -70,41 +70,48 @@ class Panel:
     stores it. Nothing looks at the bits before that, so nothing waits for the reads.
     """
 
+    together = 1
+    """The neighbouring lines of which one thread takes a vector each."""
+
     def __init__(self, slab: Slab, dtype: DType, width: int) -> None:
         self.slab, self.dtype, self.width = slab, dtype, width
         self.per_line, self._vectors = slab.length // width, slab.extent * slab.depth // width
         self._run = Vector(dtype, min(width, VECTOR_BYTES // dtype.itemsize))
         self._words = Vector(UINT32, self._run.width * dtype.itemsize // 4)
         self._runs = width // self._run.width
-        self._held = local(self._words, -(-self._vectors // builder().threads) * self._runs)
+        turns = -(-self._vectors // (builder().threads * self.together))
+        self._held = local(self._words, turns * self.together * self._runs)
 
     def put(self, line: Position, vector: Position, lanes: list[Value]) -> None:
         raise NotImplementedError
 
     @function
     def _each(self, action: Callable[[int, Value, Value], None]) -> None:
-        threads = builder().threads
-        for turn, first in enumerate(range(0, self._vectors, threads)):
+        threads, count = builder().threads, self._vectors // self.together
+        for turn, first in enumerate(range(0, count, threads)):
             # Where lines divide the threads, drivers see a constant step from turn to turn.
             line, rest = divmod(first, self.per_line)
             index = thread_index() + rest
-            if first + threads <= self._vectors or thread_index() < self._vectors - first:
-                action(turn * self._runs, index // self.per_line + line, index % self.per_line)
+            if first + threads <= count or thread_index() < count - first:
+                down, vector = index // self.per_line + line, index % self.per_line
+                action(turn * self.together, down * self.together, vector)
 
     def fetch(self, read: Fetch) -> None:
         def hold(first: int, line: Value, vector: Value) -> None:
-            lanes, count = [lane.cast(self.dtype) for lane in read(line, vector)], self._run.width
-            for i in range(self._runs):
-                self._held[first + i] = pack(lanes[i * count :][:count]).bitcast(self._words)
+            for k in range(self.together):
+                lanes = [lane.cast(self.dtype) for lane in read(line + k, vector)]
+                for i in range(self._runs):
+                    run = pack(lanes[i * self._run.width :][: self._run.width])
+                    self._held[(first + k) * self._runs + i] = run.bitcast(self._words)
 
         self._each(hold)
 
-    def commit(self) -> None:
-        def store(first: int, line: Value, vector: Value) -> None:
-            runs = (self._held[first + i].bitcast(self._run) for i in range(self._runs))
-            self.put(line, vector, [lane for run in runs for lane in unpack(run)])
+    def _lanes(self, number: int) -> list[Value]:
+        runs = (self._held[number * self._runs + i].bitcast(self._run) for i in range(self._runs))
+        return [lane for run in runs for lane in unpack(run)]
 
-        self._each(store)
+    def commit(self) -> None:
+        self._each(lambda number, line, vector: self.put(line, vector, self._lanes(number)))
 
 
 class Share(NamedTuple):

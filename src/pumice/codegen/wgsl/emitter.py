@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pumice.codegen.wgsl import numbers, unrolling
 from pumice.codegen.wgsl.numbers import ZERO, type_name
 from pumice.codegen.writer import Writer
-from pumice.core.dtypes import INT32, UINT32, DType
+from pumice.core.dtypes import BOOL, INT32, UINT32, DType
 from pumice.core.features import Features
 from pumice.ir.kernel import Instruction, Kernel, Op, Signature, walk
 from pumice.ir.types import Memory, Type, Vector, bytes_of, dtype_of, width_of
@@ -63,6 +63,8 @@ def _unit(memory: Instruction, accesses: Sequence[Instruction]) -> _Unit:
     dtype, atomics = dtype_of(memory.type), [x for x in accesses if x.op is Op.ATOMIC]
     if atomics:
         return _Unit(dtype_of(atomics[0].result), 1, is_atomic=True)
+    if memory.op is Op.SHARED and dtype == BOOL:  # NVIDIA's overlap, under wgpu
+        return _Unit(UINT32, 1)
     if memory.op is not Op.BUFFER or dtype.itemsize == 8:
         return _Unit(dtype, width_of(memory.type.element))
     stores = [bytes_of(_moved(x)) for x in accesses if x.op is Op.STORE]
@@ -132,26 +134,18 @@ class _Emitter(Writer):
         return name
 
     def count(self, loop: Instruction) -> None:
+        dtype, (body,) = dtype_of(loop.result), loop.blocks
+        if (turns := unrolling.turns(loop)) is not None:
+            for number in turns:
+                with self.braces(""):
+                    self._counters[loop] = number
+                    self.lanes[loop] = [self._let(numbers.constant(number, dtype))]
+                    self.block(body)
+            return
         (start, stop, step), counter = map(self.name, loop.operands), self.new_name()
-        dtype = dtype_of(loop.result)
-        head = f"for (var {counter} = {start}; {counter} < {stop}; {counter} +="
-        if (turns := unrolling.turns(loop)) is None:
-            with self.braces(f"{head} {step})"):
-                self._turn(loop, counter)
-            return
-        if (copies := unrolling.copies(loop, turns)) == len(turns):
-            for self._counters[loop] in turns:
-                self._turn(loop, numbers.constant(self._counters[loop], dtype))
-            return
-        stride = numbers.constant(copies * turns.step, dtype)
-        with self.braces(f"{head} {stride})"):
-            for copy in range(copies):
-                self._turn(loop, f"{counter} + {numbers.constant(copy * turns.step, dtype)}")
-
-    def _turn(self, loop: Instruction, counter: str) -> None:
-        with self.braces(""):
+        with self.braces(f"for (var {counter} = {start}; {counter} < {stop}; {counter} += {step})"):
             self.lanes[loop] = [self._let(counter)]
-            self.block(loop.blocks[0])
+            self.block(body)
 
     def instruction(self, instruction: Instruction) -> list[str]:
         match instruction.op:
@@ -182,10 +176,10 @@ class _Emitter(Writer):
                 return numbers.constant(instruction.attribute, dtype)
             case Op.ARGUMENT:
                 return f"given.a{instruction.attribute}"
-            case Op.THREAD if self.kernel.signature.uses_subgroups:
-                return "subgroup_id * subgroup_size + subgroup_invocation_id"
-            case Op.THREAD:
-                return "local_invocation_index"
+            case Op.THREAD:  # with its range, a driver can drop wgpu's checks of many indices
+                within = "(subgroup_id * subgroup_size + subgroup_invocation_id)"
+                name = within if self.kernel.signature.uses_subgroups else "local_invocation_index"
+                return f"{name} & {(1 << (self.kernel.threads - 1).bit_length()) - 1}u"
             case Op.GROUP:
                 return "given.first_group + workgroup_id.y * num_workgroups.x + workgroup_id.x"
             case Op.SHUFFLE:  # the device's own subgroup may be several of ours
@@ -259,7 +253,8 @@ class _Emitter(Writer):
     def _read(self, memory: Instruction, index: str, type_: Type) -> list[str]:
         unit, dtype, size = self._units[memory], dtype_of(type_), bytes_of(type_)
         if memory.op is not Op.BUFFER:
-            return self._get(memory, index)
+            lanes = self._get(memory, index)
+            return [f"bool({lane})" for lane in lanes] if dtype == BOOL else lanes
         if size >= (whole := unit.dtype.itemsize * unit.width):
             count = size // whole
             parts = [x for i in range(count) for x in self._get(memory, _scaled(index, count, i))]
@@ -281,6 +276,8 @@ class _Emitter(Writer):
             parts = numbers.to_words(parts, dtype)
         elif memory.op is Op.BUFFER:
             parts = [numbers.bitcast(part, dtype, unit.dtype) for part in parts]
+        elif dtype == BOOL:
+            parts = [f"{unit}({part})" for part in parts]
         if memory.op is Op.BUFFER and size < 4:
             word = f"&{self.name(memory)}[{index} / {4 // size}u]"
             shift = self._let(f"{index} % {4 // size}u * {8 * size}u")

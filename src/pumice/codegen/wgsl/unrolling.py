@@ -1,16 +1,15 @@
 """WGSL has no hint to unroll, so the emitter spells loops out.
 
-Drivers can take minutes over a long stretch of code that reads and writes an array. So a hot loop
-is unrolled only in part, and a local array with fixed indices becomes separate variables.
+NVIDIA's driver takes minutes over a long stretch of code that reads and writes an array. So a local
+array whose indices are then fixed becomes separate variables.
 """
 
 import functools
 import operator
 from collections.abc import Mapping, Sequence
 
-from pumice.ir.kernel import Instruction, Op, walk
+from pumice.ir.kernel import Instruction, Op
 
-_MOST_INSTRUCTIONS = 1200  # in one turn of a hot loop
 _FOLDS = {
     Op.ADD: operator.add,
     Op.MULTIPLY: operator.mul,
@@ -24,22 +23,6 @@ def turns(loop: Instruction) -> range | None:
     fixed = [bound.attribute for bound in loop.operands if bound.op is Op.CONSTANT]
     is_plain = len(fixed) == 3 and all(x.op is not Op.BREAK for x in loop.blocks[0])
     return range(*fixed) if loop.attribute and is_plain else None
-
-
-def copies(loop: Instruction, numbers: range) -> int:
-    """Of its body. It needs all of them if its counter picks a register."""
-    body, varying = list(walk(loop.blocks[0])), {loop}
-    for x in body:
-        if (
-            x.op in (Op.LOAD, Op.STORE)
-            and x.operands[0].op is Op.LOCAL
-            and x.operands[1] in varying
-        ):
-            return len(numbers)
-        if not varying.isdisjoint(x.operands):
-            varying.add(x)
-    most = min(len(numbers), max(1, _MOST_INSTRUCTIONS // (len(body) or 1)))
-    return max((n for n in range(1, most + 1) if len(numbers) % n == 0), default=0)
 
 
 def in_registers(accesses: Mapping[Instruction, Sequence[Instruction]]) -> set[Instruction]:

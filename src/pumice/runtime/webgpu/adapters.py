@@ -83,4 +83,5 @@ def _features(adapter: Any, kind: Kind) -> Features:
         subgroup_size=_LEAST_SUBGROUP.get(adapter.info["vendor_id"], 4) * ("subgroup" in offered),
         wide_atomics="shader-int64-atomic-all-ops" in offered,
         unrolls=kind != "software",
+        checks_indices=True,
     )

@@ -47,16 +47,20 @@ class Queue:
 
     def run(
         self,
-        encode: Callable[[Any], None] = lambda _: None,
+        parts: Sequence[Callable[[Any], None]] = (),
         uploads: Sequence[Transfer] = (),
         downloads: Sequence[Transfer] = (),
     ) -> None:
-        """It returns when all three are done."""
+        """It returns when all three are done. The device works while later `parts` are encoded."""
         with self._running():
             for place, data in uploads:
                 self._write(place, data)
             encoder, total = self._device.create_command_encoder(), 0
-            encode(encoder)
+            for number, encode in enumerate(parts):
+                if number:
+                    self._device.queue.submit([encoder.finish()])
+                    encoder = self._device.create_command_encoder()
+                encode(encoder)
             needed = sum(padded(data.size) for _, data in downloads)
             staging = self._staging if needed <= self._staging.size else self._new_staging(needed)
             for (slab, offset), data in downloads:

@@ -1,7 +1,8 @@
 """WebGPU cannot replay commands. A recording is their bind groups, and each run encodes anew."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from functools import partial
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from pumice.codegen import wgsl
@@ -13,6 +14,7 @@ from pumice.runtime.webgpu.memory import located, padded, translated
 from pumice.runtime.webgpu.queue import Queue, Transfer
 
 COPY_THREADS = 128
+_PART = 32  # commands in a submit
 
 
 class Pipeline(NamedTuple):
@@ -54,7 +56,8 @@ class Submit:
                 own = {"buffer": arguments, "offset": start, "size": (size := next(sizes))}
                 work.append(self._launch(command, own))
                 start += aligned(size)
-        self._passes = [(kind, list(run)) for kind, run in groupby(work, type)]
+        starts = [0, *range(_PART // 2, len(work) - _PART // 2, _PART), len(work)]
+        self._parts = [partial(_encode, work[a:b]) for a, b in pairwise(starts)]
 
     def _feasible(self, command: Dispatch | Copy) -> Dispatch | Copy:
         """WebGPU copies only whole words, and only from one buffer to another."""
@@ -86,23 +89,24 @@ class Submit:
         columns, rows = dispatch.grid(pipeline.max_groups)
         return _Launch(pipeline.handle, bindings, (len(columns), len(rows)))
 
-    def _encode(self, encoder: Any) -> None:
-        for kind, commands in self._passes:
-            if kind is not _Launch:
-                for copy in commands:
-                    encoder.copy_buffer_to_buffer(*copy)
-                continue
-            work, bound = encoder.begin_compute_pass(), None
-            for pipeline, bindings, grid in commands:
-                if pipeline is not bound:
-                    work.set_pipeline(bound := pipeline)
-                work.set_bind_group(0, bindings)
-                work.dispatch_workgroups(*grid)
-            work.end()
-
     def run(self) -> None:
-        self._recorder.queue.run(self._encode, self._uploads, self._downloads)
+        self._recorder.queue.run(self._parts, self._uploads, self._downloads)
         count(dispatches=self._dispatches, barriers=self._barriers)
+
+
+def _encode(work: Sequence[Any], encoder: Any) -> None:
+    for kind, commands in groupby(work, type):
+        if kind is not _Launch:
+            for copy in commands:
+                encoder.copy_buffer_to_buffer(*copy)
+            continue
+        launches, bound = encoder.begin_compute_pass(), None
+        for pipeline, bindings, grid in commands:
+            if pipeline is not bound:
+                launches.set_pipeline(bound := pipeline)
+            launches.set_bind_group(0, bindings)
+            launches.dispatch_workgroups(*grid)
+        launches.end()
 
 
 def _arguments(dispatch: Dispatch) -> bytes:
