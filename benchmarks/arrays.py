@@ -102,8 +102,20 @@ def _whole(function):
 
 
 def _python_loop(library):
-    """torch.compile unrolls it, which is its best."""
-    return library.prepare(partial(workloads.monte_carlo, library.xp, normal=library.normal))
+    """torch.compile gets 16 steps at a time, and fuses them."""
+
+    def some(prices):
+        for _ in range(16):
+            prices = workloads.price_step(library.xp, prices, library.normal(prices))
+        return prices
+
+    def simulate(prices):
+        for _ in range(workloads.STEPS // 16):
+            prices = steps(prices)
+        return workloads.payoff(library.xp, prices)
+
+    steps = library.prepare(some)
+    return simulate
 
 
 def _pumice_loop(library):
@@ -178,7 +190,8 @@ def _offload(device, name, count):
     def call(where):
         return np.asarray(function(xp.asarray(x, device=where)))
 
-    checked(call("auto")[::97], OFFLOADED[name](np, x[::97].astype(float)), TOLERANCE)
+    sample = slice(None, None, 1 + count // 997)
+    checked(call("auto")[sample], OFFLOADED[name](np, x[sample].astype(float)), TOLERANCE)
     call(device)
     times = [median_seconds(partial(call, where), warmups=0) for where in ("cpu", device, "auto")]
     chosen = pumice.explain(function(xp.asarray(x))).device
@@ -202,6 +215,7 @@ def run(options):
     yield from _recording(device)
     yield None
     yield "host to host", "cpu", "GPU", "auto", "auto chose", "auto / the better"
+    gpu = best.id if (best := discovery.best_gpu()) else device
     for name in OFFLOADED:
         for count in (10**power for power in range(1, 9) if 10**power <= 1e8 * scale):
-            yield row(f"{name}, {count:,}", _offload, device, name, count)
+            yield row(f"{name}, {count:,}", _offload, gpu, name, count)

@@ -27,14 +27,8 @@ def payoff(xp, prices):
     return xp.mean(xp.clip(prices - STRIKE, 0, None)) * math.exp(-RATE * STEPS / DAYS)
 
 
-def monte_carlo(xp, prices, normal):
-    for _ in range(STEPS):
-        prices = price_step(xp, prices, normal(prices))
-    return payoff(xp, prices)
-
-
 def black_scholes():
-    """The value that `monte_carlo` estimates, for prices that start at the strike."""
+    """The value that `payoff` estimates after `STEPS`, for prices that start at the strike."""
     years = STEPS / DAYS
     upper = (RATE + VOLATILITY**2 / 2) * math.sqrt(years) / VOLATILITY
     lower = upper - VOLATILITY * math.sqrt(years)
