@@ -10,10 +10,12 @@ import pytest
 from cuda.bindings import driver
 
 import pumice
+import pumice.array as xp
 from pumice import ops
 from pumice.runtime import cuda, discovery
 from pumice.runtime.cuda import nvrtc
 from pumice.runtime.device import Dispatch
+from pumice.runtime.surveys import once
 from tests.support import cuda as simulation
 from tests.support import devices
 from tests.support.running import Compiled, assert_close, model, normal
@@ -143,6 +145,34 @@ def test_a_lost_device_stays_lost(session):
         check(session)
     with pytest.raises(pumice.DeviceLostError, match="new process"):
         check(session)
+
+
+@pytest.fixture
+def preferring(monkeypatch):
+    """`auto` as users have it, with CUDA not yet started."""
+    monkeypatch.setattr(discovery, "_PREFERRED", devices.PREFERRED)
+    monkeypatch.setattr(cuda, "survey", once(cuda.survey.__wrapped__))
+
+
+@pytest.mark.parametrize("name", ["cuInit", "cuDevicePrimaryCtxRetain"])
+def test_auto_passes_over_a_card_that_does_not_start(preferring, name):
+    with failing(name, "OUT_OF_MEMORY"):
+        gpu = discovery.best_gpu()
+    assert gpu is None or gpu.id.startswith("vulkan")
+    assert discovery.best_gpu() == gpu and name in cuda.survey().problems[0]
+
+
+def test_auto_leaves_a_card_that_was_lost(preferring):
+    if not (gpu := discovery.best_gpu()) or not gpu.id.startswith("cuda"):
+        pytest.skip("this card is older than Ampere")
+    with failing("cuGraphLaunch", "LAUNCH_TIMEOUT"), pytest.raises(pumice.DeviceLostError):
+        check(pumice.InferenceSession(MODEL))
+    assert discovery.best_gpu() != gpu
+
+
+def test_arrays_from_a_session_that_named_no_card_still_go_to_numpy(preferring):
+    (y,) = pumice.InferenceSession(MODEL).run(None, {"x": xp.asarray(x := normal(3, 16))})
+    assert_close(np.from_dlpack(y), np.maximum(x.astype(float) @ W, 0), 1e-5)
 
 
 def test_each_command_is_timed():

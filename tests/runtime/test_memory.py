@@ -112,6 +112,8 @@ def test_a_buffer_lies_over_several_allocations(monkeypatch):
         real._heaps[Place.DEVICE].pool._trim(spare=1, linger=0)
         buffer = real.pull(data)
     assert bind.call_count == 7
+    with pytest.raises(pumice.OutOfMemoryError, match="to the host at once, only 24"):
+        real.allocate(data.nbytes, Place.HOST)
     np.testing.assert_array_equal(real.download(buffer).view(np.uint32), data)
     del buffer
     real._heaps[Place.DEVICE].pool._trim(spare=1, linger=0)

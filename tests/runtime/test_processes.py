@@ -110,13 +110,12 @@ def test_with_no_gpu_auto_warns_once_and_runs_on_the_cpu():
 
 def test_auto_prefers_the_faster_back_end_then_a_discrete_gpu_and_never_a_software_one(monkeypatch):
     monkeypatch.setattr(discovery, "_PREFERRED", devices.PREFERRED)
-    opened = {}
 
     def offer(back_end, *kinds, features=()):
         info = replace(discovery.CPU, features=frozenset(features))
         found = [replace(info, id=f"{back_end}:{i}", kind=kind) for i, kind in enumerate(kinds)]
         monkeypatch.setattr(
-            getattr(discovery, back_end), "survey", lambda: mock.Mock(devices=found, opened=opened)
+            getattr(discovery, back_end), "survey", lambda: mock.Mock(devices=found)
         )
         return discovery.resolve("auto").id
 
@@ -127,8 +126,6 @@ def test_auto_prefers_the_faster_back_end_then_a_discrete_gpu_and_never_a_softwa
     assert offer("vulkan", "software", "integrated") == "vulkan:1"
     assert offer("vulkan", "software", "integrated", "discrete") == "vulkan:2"
     assert offer("cuda", "discrete", features=["subgroup matrices"]) == "cuda:0"
-    opened["cuda:0"] = mock.Mock(is_lost=True)
-    assert discovery.resolve("auto").id == "vulkan:2"
     monkeypatch.setenv("PUMICE_DEVICE", "vulkan:0")
     assert (discovery.resolve("auto").id, discovery.resolve("cpu").id) == ("vulkan:0", "cpu")
 

@@ -61,7 +61,7 @@ def aligned(template: Template, sizes: Bindings) -> tuple[Template, Bindings]:
         return template, sizes
     if math.prod(algebra.evaluate(x, sizes) for x in template.formula.extents) < _LEAST_ALIGNED:
         return template, sizes
-    names = tuple(name for name in symbols(template) if sizes[name] % _WIDTH == 0)
+    names = tuple(name for name in symbols(template) if sizes[name] % _WIDTH == 0 < sizes[name])
     return _in_vectors(template, names), {**sizes, **{_count(x): sizes[x] // _WIDTH for x in names}}
 
 

@@ -70,6 +70,8 @@ class InferenceSession:
         self._names = tuple(output.name for output in self._model.outputs)
         self._lanes = lanes.open_lanes(self._devices, self._options, memory_limit, replicate)
         self._is_split = len(self._lanes) < len(self._devices)
+        # DLPack lends the memory of an array that names a CUDA device, which NumPy cannot take.
+        self._hides_device = names[0] == "auto" and self.device.id.startswith("cuda")
         self._is_limited, self._gate = memory_limit is not None, Gate()
         limit = None if self._is_split or isinstance(memory_limit, Mapping) else memory_limit
         self._reopen = partial(
@@ -180,7 +182,8 @@ class InferenceSession:
         if lazy is not None:
             from pumice.array import asarray
 
-            home = "auto" if self._is_split else None if gives_tensors else self.device.id
+            home = None if gives_tensors else self.device.id
+            home = "auto" if self._is_split or self._hides_device else home
             results = [asarray(x, device=home) for x in results]
         return results if counts is None else gathered(counts, iter(results))
 

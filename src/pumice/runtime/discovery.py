@@ -69,11 +69,10 @@ def best_gpu() -> DeviceInfo | None:
     """Of the first back end that has a GPU. The later ones are not started."""
     for back_end in _PREFERRED:
         gpus = [device for device in back_end.survey().devices if device.kind in _AUTOMATIC]
-        if back_end is cuda:  # only Vulkan has Turing's tensor cores, and recovers from a loss
-            lost = {name for name, x in cuda.survey().opened.items() if x.is_lost}
-            gpus = [x for x in gpus if MATRICES in x.features and x.id not in lost]
-        if gpus:
-            return min(gpus, key=lambda d: (_AUTOMATIC.index(d.kind), -(d.memory or 0)))
+        for gpu in sorted(gpus, key=lambda d: (_AUTOMATIC.index(d.kind), -(d.memory or 0))):
+            # Only Vulkan has Turing's tensor cores, and recovers from a loss.
+            if back_end is not cuda or (MATRICES in gpu.features and cuda.survey().works(gpu.id)):
+                return gpu
     return None
 
 

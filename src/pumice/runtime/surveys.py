@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from pumice.core.errors import DeviceError
+from pumice.core.errors import DeviceError, Error
 from pumice.runtime.device import FORKED, Device, DeviceInfo
 
 D = TypeVar("D", bound=Device, covariant=True)
@@ -20,6 +20,7 @@ class Survey(Generic[D]):
         """The UUIDs of those that tell theirs, by id."""
         self.problems: list[str] = []
         self.opened: dict[str, D] = {}
+        self._closed: set[str] = set()
         self._openers: dict[str, Callable[[], D]] = {}
         self._process, self._lock = os.getpid(), threading.Lock()
 
@@ -28,6 +29,16 @@ class Survey(Generic[D]):
         self._openers[info.id] = opener
         if identity:
             self.identities[info.id] = identity
+
+    def works(self, name: str) -> bool:
+        """Whether it opens, and was never lost. One that does not open is tried only once."""
+        if name not in self.opened and name not in self._closed:
+            try:
+                self.open(name)
+            except Error as error:
+                self._closed.add(name)
+                self.problems.append(f"{name} could not be opened: {error}")
+        return name in self.opened and not self.opened[name].is_lost
 
     def open(self, name: str) -> D:
         """The same one each time, until that is lost."""

@@ -4,7 +4,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from pumice.core.errors import UnsupportedError
+from pumice.core.errors import Error, UnsupportedError
 from pumice.runtime.surveys import Survey, once
 
 if TYPE_CHECKING:
@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 @once
 def survey() -> "Survey[CudaDevice]":
     found = Survey["CudaDevice"]()
-    if not (find_spec("cuda") and find_spec("cuda.bindings")):
+    package = find_spec("cuda")  # a user's own cuda.py is none, and must not be run
+    if not (package and package.submodule_search_locations and find_spec("cuda.bindings")):
         return found
     try:
         from pumice.runtime.cuda.card import Card, card_count
@@ -26,6 +27,6 @@ def survey() -> "Survey[CudaDevice]":
                 found.add(card.info, partial(CudaDevice, card), card.identity)
             except UnsupportedError as error:
                 found.problems.append(str(error))
-    except (ImportError, RuntimeError) as error:
+    except (Error, ImportError, RuntimeError) as error:
         found.problems.append(f"CUDA could not be started: {error}")
     return found

@@ -8,7 +8,9 @@ import numpy as np
 from pumice.codegen import spirv
 from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
+from pumice.core.errors import TooLargeError
 from pumice.core.features import Features
+from pumice.core.text import format_bytes
 from pumice.ir.kernel import Kernel, Signature
 from pumice.runtime import workers
 from pumice.runtime.device import (
@@ -58,6 +60,11 @@ class VulkanDevice:
     def allocate(self, size: int, place: Place) -> Buffer:
         self.require()
         require_room(self, size)
+        if place is Place.HOST and size > (most := self._physical.largest_allocation):
+            raise TooLargeError(
+                f"{self.info.id} cannot bring {format_bytes(size)} to the host at once, only "
+                f"{format_bytes(most)}. Leave the result on the device, and read it from there."
+            )
         return self._heaps[place].pool.allocate(size)
 
     def share(self, size: int) -> Buffer | None:
