@@ -26,6 +26,8 @@ def test_warps_agree_with_opencv(mode, border):
     theirs = {"flags": MODES[mode], "borderMode": BORDERS[border], "borderValue": (1, 0, 1)}
     for size, dtype in (((1, 1), "uint8"), ((17, 23), "uint8"), ((17, 23), "float32")):
         x, tolerance = picture(*size, 3, dtype=dtype), TOLERANCES[dtype] * (mode != "nearest")
+        if border == "reflect":  # some versions of OpenCV never return from reflecting one pixel
+            theirs["borderMode"] = BORDERS["edge" if size == (1, 1) else border]
         result = image.warp_affine(on("cpu", x), AFFINE, (19, 21), **ours)
         assert_near(result, cv2.warpAffine(x, AFFINE, (21, 19), **theirs), tolerance)
         result = image.warp_perspective(on("cpu", x), PERSPECTIVE, (19, 21), **ours)

@@ -1,7 +1,11 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from pumice import ops
+from pumice.kernels.rows import Rows, Teams
+from pumice.kernels.template import Option
 from tests.support.devices import EVERYWHERE
 from tests.support.running import Compiled, assert_close, normal
 
@@ -112,3 +116,11 @@ def test_squares_of_a_float16_product_do_not_overflow(profile):
     a, b = normal(2, 8, dtype="float16") * 100, normal(8, 16, dtype="float16")
     expected = np.linalg.norm(a.astype(float) @ b, axis=1, keepdims=True)
     assert_close(Compiled(norm, profile)(a, b), expected)
+
+
+def test_many_equal_parts_are_joined_as_well_as_numpy_sums(profile):
+    x = np.full(1 << 23, 0.1, np.float32)
+    compiled = Compiled(lambda x: ops.reduce("add", x, [0]), profile, precision="exact")
+    split = Option(Teams(32, 32, split=True), 8192)
+    with mock.patch.object(Rows, "options", return_value=[split]):
+        assert abs(compiled(x)[0] / x.sum(dtype=float) - 1) < 6e-8

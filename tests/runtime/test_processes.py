@@ -148,10 +148,9 @@ def test_a_missing_gpu_is_explained(
         (tmp_path / name).touch()
     monkeypatch.setattr(diagnosis, "_DEVICE_FILES", tmp_path)
     monkeypatch.setattr(os, "access", lambda *_: False)
-    monkeypatch.setattr(
-        os, "environ", {"NVIDIA_DRIVER_CAPABILITIES": capabilities} if capabilities else {}
-    )
-    explanation = " ".join(diagnosis.explain_absence(VulkanSurvey(has_loader)))
+    variables = {"NVIDIA_DRIVER_CAPABILITIES": capabilities} if capabilities else {}
+    with mock.patch.dict(os.environ, variables, clear=True):
+        explanation = " ".join(diagnosis.explain_absence(VulkanSurvey(has_loader)))
     assert advice in explanation and not_advised not in explanation
 
 

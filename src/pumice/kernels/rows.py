@@ -262,11 +262,15 @@ class Rows:
     def _joined(self, teams: Teams, number: int, row: Value, lane: Value) -> Value:
         fold, parts = self.folds[number], pl.size(PARTS)
         combine, total = FUNCTIONS[fold.function], pl.constant(fold.identity, fold.dtype)
+        exact = CompensatedSum(fold, 1) if fold.is_compensated else None
         if row < pl.size(self.formula.extents[ROW]):
             for part in range(lane, parts, teams.lanes):
-                scratch = scratch_in(fold.dtype, f"parts {number}")
-                total = combine(total, *scratch.load(row * parts + part))
-        return pl.reduce_lanes(total, combine, teams.lanes, 1)
+                (x,) = scratch_in(fold.dtype, f"parts {number}").load(row * parts + part)
+                if exact:
+                    exact.take(x)
+                else:
+                    total = combine(total, x)
+        return pl.reduce_lanes(exact.values()[0] if exact else total, combine, teams.lanes, 1)
 
     @pl.function
     def _join(self, teams: Teams, group: Value) -> None:

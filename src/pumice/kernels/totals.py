@@ -77,9 +77,12 @@ class CompensatedSum:
 
     def add(self, lanes: Lanes, first: int, chains: int) -> None:
         for lane, x in enumerate(lanes.values_or(self._fold.value, 0)):
-            old = self._running[chain := first + lane % chains]
-            self._running[chain] = new = old + x
-            self._lost[chain] += (old - (new - (new - old))) + (x - (new - old))
+            self.take(x, first + lane % chains)
+
+    def take(self, x: Value, chain: int = 0) -> None:
+        old = self._running[chain]
+        self._running[chain] = new = old + x
+        self._lost[chain] += (old - (new - (new - old))) + (x - (new - old))
 
     def values(self) -> list[Value]:
         """An infinite total has an error of NaN, which is left out."""

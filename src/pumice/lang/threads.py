@@ -58,10 +58,14 @@ def reduce_lanes(
             board[thread] = value
             barrier()
             first = thread & ~(distance * (count - 1))
-            value = board[first]
-            for member in static(range(1, count)):
-                value = combine(value, board[first + member * distance])
+            value = _pairwise(combine, [board[first + i * distance] for i in static(range(count))])
     return value
+
+
+def _pairwise(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
+    while len(values) > 1:
+        values = list(map(combine, values[::2], values[1::2]))
+    return values[0]
 
 
 Item = list[Value]
