@@ -12,6 +12,8 @@ from cuda.bindings import driver
 import pumice
 import pumice.array as xp
 from pumice import ops
+from pumice.codegen.cuda import emit
+from pumice.kernels import ceilings
 from pumice.runtime import cuda, discovery
 from pumice.runtime.cuda import nvrtc
 from pumice.runtime.device import Dispatch
@@ -173,6 +175,15 @@ def test_auto_leaves_a_card_that_was_lost(preferring):
 def test_arrays_from_a_session_that_named_no_card_still_go_to_numpy(preferring):
     (y,) = pumice.InferenceSession(MODEL).run(None, {"x": xp.asarray(x := normal(3, 16))})
     assert_close(np.from_dlpack(y), np.maximum(x.astype(float) @ W, 0), 1e-5)
+
+
+@pytest.mark.parametrize("profile", devices.CUDA)
+def test_the_probe_of_the_tensor_cores_compiles(profile):
+    features = devices.device(profile).features
+    if (probe := ceilings.multiplying_matrices(features)) is None:
+        pytest.skip("this card is older than Ampere")
+    source = emit(probe.launch.traced.kernel, features)
+    assert nvrtc.compiled("probe", source, nvrtc.HOPPER).startswith(b"\x7fELF")
 
 
 def test_each_command_is_timed():

@@ -60,7 +60,8 @@ def sized(
     values, calls = {**bindings, PARTS_NAME: option.parts}, []
     size = partial(algebra.evaluate, values=values)
     for times, run in groupby(kernels, lambda kernel: kernel[0].times):
-        for values[PASS_NAME], (recipe, program) in product(range(times), run):
+        for number, (recipe, program) in product(range(times), run):
+            values[PASS_NAME] = number
             written = (key for key in recipe.buffers if isinstance(key, Scratch))
             scratch = {key.name: size(key.bytes) for key in written if key.bytes is not None}
             if (groups := size(recipe.groups)) >= min(2**31, device.max_groups * _MOST_ROWS):

@@ -13,7 +13,7 @@ from pumice.lang import staging
 from pumice.lang.frontend import rolled
 from pumice.lang.tiles import Method, Tiling
 from pumice.lang.value import Position, Value
-from pumice.lang.warpgroups import WarpgroupSum
+from pumice.lang.warpgroups import WarpgroupSum, await_commits
 
 _THREADS = 128
 _COPIED = 4 << 20  # for each multiprocessor: far more than its share of any cache
@@ -73,10 +73,14 @@ def _tile(tiling: Tiling, group: Value) -> None:
     for panel in (left, right):
         panel.fetch(partial(_pattern, panel.width))
         panel.commit()
+    if isinstance(total, WarpgroupSum):
+        await_commits(0)
     pl.barrier()
     total.clear()
     for _ in rolled(0, _TURNS):
         total.add(left, right)
+        if isinstance(total, WarpgroupSum):
+            total.settle(1)
     if isinstance(total, WarpgroupSum):
         total.settle()
     pl.barrier()
