@@ -84,11 +84,12 @@ class _Period:
         return np.asarray(taps.take(lags + self.reach + 1, mode="clip"))
 
 
-def _product(inputs: Value, weights: Value, depth: int) -> Value:
+def _product(inputs: Value, weights: Value) -> Value:
     """A long filter is summed in parts, since rounding errors pile up along a product's depth."""
+    (tiles, rows, _), depth, width = inputs.shape, int(weights.shape[1]), weights.shape[2]
     if (parts := -(-depth // _LONGEST_SUM)) == 1:
         return ops.matmul(inputs, weights)
-    spare, (tiles, rows, _), width = -depth % parts, inputs.shape, weights.shape[2]
+    spare = -depth % parts
     each = (depth + spare) // parts
     inputs = ops.reshape(frames.pad_axis(inputs, 2, 0, spare), (tiles, rows, parts, each))
     weights = ops.reshape(frames.pad_axis(weights, 1, 0, spare), (tiles, parts, each, width))
@@ -110,7 +111,7 @@ def _tiled(
     inputs = ops.gather(inputs, [places], inputs.ndim - 1)
     rows = sizes.product(batch) * count
     inputs = move_axis(ops.reshape(inputs, (rows, tiles, depth)), 1, 0)
-    outputs = _product(inputs, ops.reshape(weights, (tiles, depth, width)), depth)
+    outputs = _product(inputs, ops.reshape(weights, (tiles, depth, width)))
     outputs = ops.reshape(move_axis(outputs, 0, 1), (rows, tiles * width))
     outputs = ops.slice_axis(outputs, 1, 0, period.outputs)
     outputs = ops.reshape(outputs, (*batch, count * period.outputs))

@@ -72,15 +72,16 @@ class SplitRunner:
         own = row.constants(row.members)
         left = [self._room(runner, own) for runner in self._runners]
         try:
-            self._place(segment, row, left)
+            self._place(segment, row, own, left)
         except OutOfMemoryError:
             if (whole := [runner.capacity() for runner in self._runners]) == left:
                 raise
-            self._place(segment, row, whole)
+            self._place(segment, row, own, whole)
 
-    def _place(self, segment: Segment, row: Row, rooms: Sequence[float]) -> None:
+    def _place(
+        self, segment: Segment, row: Row, own: dict[Value, int], rooms: Sequence[float]
+    ) -> None:
         """By an estimate, and again with less room where the real plan is too large."""
-        own = row.constants(row.members)
         offers, placer = [*map(_offer, self._runners, rooms)], Placer(row) if row.members else None
         for attempt in range(_ATTEMPTS if placer else len(offers)):
             if placer is None:  # it has only views, which go to the first device with room

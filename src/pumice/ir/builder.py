@@ -13,7 +13,7 @@ from pumice.core.dtypes import BOOL, UINT32, DType
 from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, Place
 from pumice.ir.types import Element, Memory, Type, dtype_of, same
 
-_UNSIGNED_FOLDS: dict[Op, Callable[[int, int], int]] = {
+UNSIGNED_FOLDS: dict[Op, Callable[[int, int], int]] = {
     Op.ADD: operator.add,
     Op.SUBTRACT: operator.sub,
     Op.MULTIPLY: operator.mul,
@@ -148,8 +148,8 @@ class Builder:
         self, op: Op, dtype: DType, left: Instruction, right: Instruction
     ) -> Instruction | None:
         a, b = (i.attribute if i.op is Op.CONSTANT else None for i in (left, right))
-        if a is not None and b and op in _UNSIGNED_FOLDS:
-            return self.constant(_UNSIGNED_FOLDS[op](a, b), dtype)
+        if a is not None and b and op in UNSIGNED_FOLDS:
+            return self.constant(UNSIGNED_FOLDS[op](a, b), dtype)
         match op, a, b:
             case (Op.ADD | Op.SUBTRACT, _, 0) | (Op.MULTIPLY | Op.DIVIDE, _, 1):
                 return left

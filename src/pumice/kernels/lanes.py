@@ -128,9 +128,9 @@ class Lanes:
 
     def _read(self, step: f.Read) -> list[Value]:
         """Lanes that share an element, as packed weights do, count as one in a vector."""
-        parts, masks = self._spread(step.offset), self._masks(step.mask)
         if not step.varies:  # with no mask, drivers take it and what follows from it out of loops
             return self._tensor(step.slot).load(pl.size(step.offset)) * self._width
+        parts, masks = self._spread(step.offset), self._masks(step.mask)
         known = [part for part in parts if isinstance(part, int) and 0 <= part < len(step.table)]
         if len(known) == len(parts) and step.mask is None:
             dtype = self._formula.dtypes[step.slot]

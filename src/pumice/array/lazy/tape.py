@@ -88,7 +88,7 @@ class Node:
 
     def settle(self, data: Data) -> Node:
         self.data, self.op, self.inputs, self.sizes = data, None, (), ()
-        self.weight = 1 + self.count * self.dtype.itemsize // MEBIBYTE
+        self.weight = 1 + self.nbytes // MEBIBYTE
         if type(data) is DeviceArray and isinstance(memory := data._memory, Buffer):
             memory.nodes += 1
         return self

@@ -5,17 +5,10 @@ array whose indices are then fixed becomes separate variables.
 """
 
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 
+from pumice.ir.builder import UNSIGNED_FOLDS
 from pumice.ir.kernel import Instruction, Op
-
-_FOLDS = {
-    Op.ADD: operator.add,
-    Op.MULTIPLY: operator.mul,
-    Op.DIVIDE: operator.floordiv,
-    Op.REMAINDER: operator.mod,
-}
 
 
 def turns(loop: Instruction) -> range | None:
@@ -32,8 +25,9 @@ def in_registers(accesses: Mapping[Instruction, Sequence[Instruction]]) -> set[I
     def is_fixed(x: Instruction) -> bool:
         if x.op is Op.FOR:
             return turns(x) is not None
-        is_safe = x.op in (Op.ADD, Op.MULTIPLY) or (x.op in _FOLDS and _is_divisor(x.operands[1]))
-        return x.op is Op.CONSTANT or (is_safe and all(map(is_fixed, x.operands)))
+        if x.op in (Op.DIVIDE, Op.REMAINDER) and not _is_divisor(x.operands[1]):
+            return False
+        return x.op is Op.CONSTANT or (x.op in UNSIGNED_FOLDS and all(map(is_fixed, x.operands)))
 
     arrays = (memory for memory in accesses if memory.op is Op.LOCAL)
     return {x for x in arrays if all(is_fixed(access.operands[1]) for access in accesses[x])}
@@ -44,6 +38,6 @@ def _is_divisor(x: Instruction) -> bool:
 
 
 def value(x: Instruction, counters: Mapping[Instruction, int]) -> int:
-    if x.op in _FOLDS:
-        return int(_FOLDS[x.op](*(value(operand, counters) for operand in x.operands))) % 2**32
+    if fold := UNSIGNED_FOLDS.get(x.op):
+        return fold(*(value(operand, counters) for operand in x.operands)) % 2**32
     return counters[x] if x.op is Op.FOR else int(x.attribute)
