@@ -103,6 +103,8 @@ class _Emitter(Writer):
         self._units: dict[Instruction, _Unit] = {}
         self._counters: dict[Instruction, int] = {}
         """Those of the loops that are being spelled out."""
+        self._words: dict[tuple[str, ...], list[str]] = {}
+        """The words that lanes were taken from, and so need not be packed into again."""
         self._apart = unrolling.in_registers(self._accesses)
 
     def module(self) -> str:
@@ -161,11 +163,8 @@ class _Emitter(Writer):
             case Op.BARRIER:
                 self.line("workgroupBarrier();")
                 return []
-            case Op.BITCAST if isinstance(vector := instruction.result, Vector):
-                (source,) = instruction.operands
-                words = numbers.to_words(self.lanes[source], dtype_of(source.result))
-                lanes = numbers.from_words([*map(self._let, words)], vector.dtype, vector.width)
-                return [*map(self._let, lanes)]
+            case Op.BITCAST if isinstance(instruction.result, Vector):
+                return self._from_words(self._to_words(*instruction.operands), instruction.result)
         return [self._let(self._expression(instruction, [*map(self.name, instruction.operands)]))]
 
     def _expression(self, instruction: Instruction, operands: list[str]) -> str:
@@ -230,18 +229,37 @@ class _Emitter(Writer):
         self.line(f"atomicStore(&{place}, {value});" if unit.is_atomic else f"{place} = {value};")
 
     def _load(self, load: Instruction) -> list[str]:
+        """Its bits are taken apart after the branch of a mask, so that this waits for nothing."""
         memory, index, *mask = load.operands
-        if not mask:
-            return [*map(self._let, self._read(memory, self._index(memory, index), load.result))]
-        names = [self.new_name() for _ in range(width_of(load.result))]
-        for name in names:
-            # Without a first value, wgpu does not clear it again in each step of a loop.
-            self.line(f"var {name} = {type_name(dtype_of(load.result))}();")
-        with self.braces(f"if ({self.name(mask[0])})"):
-            lanes = self._read(memory, self._index(memory, index), load.result)
-            for name, lane in zip(names, lanes, strict=True):
-                self.line(f"{name} = {lane};")
-        return names
+        held, dtype, size = self._units[memory].dtype, dtype_of(load.result), bytes_of(load.result)
+        if mask:
+            count = -(-size // held.itemsize) if memory.op is Op.BUFFER else width_of(load.result)
+            parts = [self.new_name() for _ in range(count)]
+            for name in parts:
+                # Without a first value, wgpu does not clear it again in each step of a loop.
+                self.line(f"var {name} = {type_name(held)}();")
+            with self.braces(f"if ({self.name(mask[0])})"):
+                read = self._read(memory, self._index(memory, index), size)
+                for name, part in zip(parts, read, strict=True):
+                    self.line(f"{name} = {part};")
+        else:
+            parts = self._read(memory, self._index(memory, index), size)
+        if memory.op is not Op.BUFFER:
+            return [self._let(f"bool({part})" if dtype == BOOL else part) for part in parts]
+        if dtype.itemsize >= 4:
+            return [self._let(numbers.bitcast(part, held, dtype)) for part in parts]
+        return self._from_words(parts, load.result)
+
+    def _from_words(self, words: Sequence[str], type_: Type) -> list[str]:
+        words = [*map(self._let, words)]
+        lanes = [*map(self._let, numbers.from_words(words, dtype_of(type_), width_of(type_)))]
+        if bytes_of(type_) >= 4:
+            self._words[tuple(lanes)] = words
+        return lanes
+
+    def _to_words(self, value: Instruction) -> list[str]:
+        lanes = self.lanes[value]
+        return self._words.get(tuple(lanes)) or numbers.to_words(lanes, dtype_of(value.result))
 
     def _index(self, memory: Instruction, index: Instruction) -> str:
         if memory in self._apart:  # an index past the end stands where it is never reached
@@ -250,30 +268,26 @@ class _Emitter(Writer):
         name = self.name(index)
         return name if dtype_of(index.result) in (UINT32, INT32) else f"u32({name})"
 
-    def _read(self, memory: Instruction, index: str, type_: Type) -> list[str]:
-        unit, dtype, size = self._units[memory], dtype_of(type_), bytes_of(type_)
+    def _read(self, memory: Instruction, index: str, size: int) -> list[str]:
+        """`size` bytes, in the dtype that `memory` is declared with."""
+        unit = self._units[memory]
         if memory.op is not Op.BUFFER:
-            lanes = self._get(memory, index)
-            return [f"bool({lane})" for lane in lanes] if dtype == BOOL else lanes
+            return self._get(memory, index)
         if size >= (whole := unit.dtype.itemsize * unit.width):
             count = size // whole
-            parts = [x for i in range(count) for x in self._get(memory, _scaled(index, count, i))]
-        elif size >= 4:
+            return [x for i in range(count) for x in self._get(memory, _scaled(index, count, i))]
+        if size >= 4:
             vector = f"{self.name(memory)}[{index} / {whole // size}u]"
             first = f"{index} % {whole // size}u * {size // 4}u"
-            parts = [self._let(f"{vector}[{first} + {i}u]") for i in range(size // 4)]
-        else:
-            (word,) = self._read(memory, f"({index} / {4 // size}u)", UINT32)
-            parts = [self._let(f"{word} >> ({index} % {4 // size}u * {8 * size}u)")]
-        if dtype.itemsize >= 4:
-            return [numbers.bitcast(part, unit.dtype, dtype) for part in parts]
-        return numbers.from_words(parts, dtype, width_of(type_))
+            return [f"{vector}[{first} + {i}u]" for i in range(size // 4)]
+        (word,) = self._read(memory, f"({index} / {4 // size}u)", 4)
+        return [f"{word} >> ({index} % {4 // size}u * {8 * size}u)"]
 
     def _store(self, memory: Instruction, position: Instruction, value: Instruction) -> None:
         unit, index, parts = self._units[memory], self._index(memory, position), self.lanes[value]
         dtype, size = dtype_of(value.result), bytes_of(value.result)
         if memory.op is Op.BUFFER and dtype.itemsize < 4:
-            parts = numbers.to_words(parts, dtype)
+            parts = self._to_words(value)
         elif memory.op is Op.BUFFER:
             parts = [numbers.bitcast(part, dtype, unit.dtype) for part in parts]
         elif dtype == BOOL:
