@@ -193,3 +193,26 @@ def test_an_operand_does_not_narrow_its_sibling():
         return ops.matmul(a, x), b
 
     assert_close(Compiled(siblings, "gpu", precision="half")(x)[1], (x @ large).T, 1e-3)
+
+
+@pytest.mark.parametrize("profile", ["gpu", "small"])
+def test_a_step_of_a_decoder_stores_nothing_large_but_its_caches(profile):
+    def step(new, keys, values):
+        query, key, value = (ops.permute(ops.take(new, i, 0), (0, 2, 1, 3)) for i in rows)
+        keys, values = ops.concat([keys, key], 2), ops.concat([values, value], 2)
+        scores = ops.matmul(query * 0.5, ops.transpose(keys) * 0.25)
+        return ops.matmul(ops.softmax(scores, [-1]), values), keys, values
+
+    rows = [ops.constant(np.int32(i)) for i in range(3)]
+    compiled = Compiled(step, profile, symbolic=True)
+    for length in (5, 70):
+        arrays = normal(3, 2, 1, 6, 8), *normal(2, 2, 6, length, 8, seed=1)
+        query, *added = arrays[0].astype(np.float64).swapaxes(2, 3)
+        keys, values = (np.concatenate(pair, 2) for pair in zip(arrays[1:], added, strict=True))
+        weights = np.exp(query @ keys.mT / 8)
+        expected = weights / weights.sum(-1, keepdims=True) @ values, keys, values
+        for result, right in zip(compiled(*arrays), expected, strict=True):
+            assert_close(result, right)
+        operations = compiled.report(*arrays).operations
+        assert sorted(x.kernel for x in operations) == ["map", "map", "matvec", "matvec", "rows"]
+        assert all(len(x.results) == 1 for x in operations)

@@ -168,12 +168,13 @@ class FormulaWriter:
         return self._where(inside, result, padding)
 
     def _concat(self, value: Value, axis: int, position: Position, mask: int | None) -> int:
-        result, inner = None, list(position)
+        result, at = None, position[axis]
         for part in value.inputs:
-            inside = self._within(inner[axis], term(part.shape[axis]), mask)
-            step = self.load(part, tuple(inner), inside)
+            inside = self._within(at, length := term(part.shape[axis]), mask)
+            inner = (*position[:axis], 0 if length == 1 else at, *position[axis + 1 :])
+            step = self.load(part, inner, inside)
             result = step if result is None or inside is None else self._where(inside, step, result)
-            inner[axis] -= term(part.shape[axis])
+            at -= length
         assert result is not None
         return result
 

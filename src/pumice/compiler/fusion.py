@@ -65,6 +65,20 @@ def factors(product: Value) -> Sequence[Value]:
     return product.inputs[:3]
 
 
+def _scales(value: Value) -> dict[Value, Value]:
+    """A thin product's operands that are a constant multiple, each with what it is one of.
+
+    Such a product waits for memory, and multiplies meanwhile.
+    """
+    sides = sizes.terms(value.shape[-2:]) if isinstance(value.primitive, p.Matmul) else ()
+    is_thin, found = any(isinstance(side, int) and side <= THIN for side in sides), {}
+    for operand in map(source, value.inputs if is_thin else ()):
+        others = [x for x in operand.inputs if not is_scalar(source(x))]
+        if operand.primitive == p.Elementwise("multiply") and len(others) == 1:
+            found[operand] = others[0]
+    return found
+
+
 def _is_elementwise(value: Value) -> bool:
     return isinstance(value.primitive, p.Elementwise | p.Cast | p.Bitcast)
 
@@ -132,6 +146,12 @@ class _Fuser:
         for value in reversed(order):
             ends = {self.ends[x] if _is_elementwise(x) else value for x in users[value]}
             self.ends[value] = ends.pop() if len(ends) == 1 and value not in self.outputs else value
+        self.scales = {
+            scaled: plain
+            for value in order
+            for scaled, plain in _scales(value).items()
+            if self.uses.get(scaled) == 1
+        }
         self.decoded: set[Value] = set()
         for value in order:
             self._visit(value)
@@ -270,8 +290,8 @@ class _Fuser:
             self._pin(max(floating, key=lambda operand: self._load([operand]).size))
 
     def _pin_source(self, value: Value, unless_below: int) -> None:
-        while self._floats(value := base(value)) and is_plain_view(value):
-            value = value.inputs[0]
+        while self._floats(value := base(value)) and (is_plain_view(value) or value in self.scales):
+            value = self.scales.get(value, value.inputs[0])
         if not self._floats(value) or value in self.decoded:
             return
         if self._load([value]).operations >= unless_below:
@@ -292,6 +312,8 @@ class _Fuser:
         is_reduce = isinstance(value.primitive, p.Reduce)
         if not is_reduce and not _is_elementwise(value):
             return False
+        if value in self.scales and base(self.scales[value]) in self.outputs:
+            return False  # or both would be stored
         latest = self._load(value.inputs).latest
         if latest < 0 or isinstance(self.groups[latest].anchor.primitive, _CLOSED):
             return False

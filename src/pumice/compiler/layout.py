@@ -19,6 +19,7 @@ def sink_permutations(outputs: Sequence[Value]) -> list[Value]:
     for value in nodes(outputs):
         step = not isinstance(value.primitive, p.View)
         depths[value] = step + max((depths.get(operand, 0) for operand in value.inputs), default=0)
+    caches = set(filter(_extends_an_input, outputs))
 
     def sink(value: Value, inputs: list[Value]) -> Value | None:
         # The operand that is computed last sets the layout, since this node will fuse with it.
@@ -28,7 +29,7 @@ def sink_permutations(outputs: Sequence[Value]) -> list[Value]:
             if new.footprint is None and not isinstance(new.primitive, p.Broadcast)
         ]
         lead = inputs[-max(ranks)[2]].primitive if ranks else None
-        if not isinstance(lead, p.Permute):
+        if not isinstance(lead, p.Permute) or value in caches:
             return None
         if isinstance(value.primitive, p.Reshape):
             return _merged_beneath(inputs[0].inputs[0], lead.axes, value.shape)
@@ -40,6 +41,12 @@ def sink_permutations(outputs: Sequence[Value]) -> list[Value]:
         return permute(result, (*lead.axes, *range(len(inverse), result.ndim)))
 
     return rewrite(outputs, sink)
+
+
+def _extends_an_input(output: Value) -> bool:
+    """As a decoder's cache does. It comes and goes in one layout, and is best left in it."""
+    is_given = (isinstance(part.primitive, p.Input) for part in output.inputs)
+    return isinstance(output.primitive, p.Concat) and any(is_given)
 
 
 def _inverse(axes: Sequence[int]) -> list[int]:
