@@ -184,7 +184,7 @@ def _evaluate(term: Term, values: Mapping[str | int, int], known: dict[Atom, int
     total = 0
     for factors, coefficient in terms(term):
         for atom in factors:
-            if isinstance(atom, Symbol | Index):
+            if isinstance(atom, (Symbol, Index)):  # a union would be built each time
                 coefficient *= values[atom.name]
                 continue
             if atom not in known:  # `n - n // 10`, nested, holds each level twice

@@ -6,7 +6,7 @@ ALIGNMENT = 256
 
 
 def aligned(size: int) -> int:
-    return max(1, -(-size // ALIGNMENT)) * ALIGNMENT
+    return -(-size // ALIGNMENT) * ALIGNMENT or ALIGNMENT
 
 
 class Ranges:

@@ -22,6 +22,7 @@ FORKED = (
 )
 LOST = "the GPU was reset or removed, and all on it is gone; a new session opens it again"
 MATRICES = "subgroup matrices"
+_ONE_ROW = range(1)
 LEAST_PULLED = 4 << 20
 """The bytes from which `pull` repays its calls to the driver."""
 
@@ -97,13 +98,11 @@ class Dispatch(NamedTuple):
 
         A group's number is its column, plus its row times the number of columns.
         """
-        rows, (index, count) = -(-self.groups // most), self.part
-        if rows == 1:
-            first, stop = (n * self.groups // count for n in (index, index + 1))
-            return range(first, stop), range(1)
-        rows = max(rows, count)
-        first, stop = (n * rows // count for n in (index, index + 1))
-        return range(-(-self.groups // rows)), range(first, stop)
+        groups, (index, count) = self.groups, self.part
+        if 0 < groups <= most:
+            return range(index * groups // count, (index + 1) * groups // count), _ONE_ROW
+        rows = max(-(-groups // most), count)
+        return range(-(-groups // rows)), range(index * rows // count, (index + 1) * rows // count)
 
 
 class Copy(NamedTuple):

@@ -29,13 +29,9 @@ def start(pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T]:
     try:
         return pool.submit(task)
     except RuntimeError:  # pools refuse work once the main thread has ended, but others go on
-        return _done(task())
-
-
-def _done(result: T) -> Future[T]:
-    future: Future[T] = Future()
-    future.set_result(result)
-    return future
+        future: Future[T] = Future()
+        future.set_result(task())
+        return future
 
 
 class Compilation(Generic[T]):
@@ -43,11 +39,12 @@ class Compilation(Generic[T]):
 
     def __init__(self, build: Callable[[], T]) -> None:
         self._build, self._future = build, start(compilers, build)
+        self._result: T | None = None
 
     def result(self) -> T:
-        if self._future.exception():
-            self._future = _done(self._build())
-        return self._future.result()
+        if self._result is None:
+            self._result = self._build() if self._future.exception() else self._future.result()
+        return self._result
 
 
 class Compilations(Generic[T]):

@@ -70,11 +70,10 @@ class Submit:
     def __init__(self, recorder: Recorder, levels: Sequence[Level], queries: int = 0) -> None:
         self._queries, self._seconds = queries, 0.0
         self._recorder, self._queue = recorder, recorder.queue
-        self._alive: set[Buffer] = set()
-        self._barriers = max(0, len(levels) - 1)
-        programs = [c.program for level in levels for c in level if isinstance(c, Dispatch)]
-        self._dispatches = len(programs)
-        self._pipelines = pipelines = {x: x.pipeline.result() for x in set(programs)}
+        dispatches = [x for level in levels for x in level if isinstance(x, Dispatch)]
+        self._dispatches, self._barriers = len(dispatches), max(0, len(levels) - 1)
+        self._alive = {region.buffer for x in dispatches for region in x.regions}
+        self._pipelines = pipelines = {x.program: x.program.pipeline.result() for x in dispatches}
         with recorder.lock:
             self._buffer = recorder.take()
             weakref.finalize(self, recorder.spare.append, self._buffer).atexit = False
@@ -134,10 +133,8 @@ class Submit:
         self._queue.api.vkCmdCopyBuffer(self._buffer, source.buffer, target.buffer, 1, span)
 
     def _dispatch(self, dispatch: Dispatch, pipeline: Pipeline) -> None:
-        api, buffer, addresses = self._queue.api, self._buffer, []
-        for memory, offset, _, _ in dispatch.regions:
-            addresses.append(memory.handle.address + offset)
-            self._alive.add(memory)
+        api, buffer = self._queue.api, self._buffer
+        addresses = [memory.handle.address + offset for memory, offset, _, _ in dispatch.regions]
         arguments = pipeline.arguments.pack(*addresses, *dispatch.scalars)
         if pipeline.spills:
             block = self._recorder.allocate(len(arguments))
