@@ -14,7 +14,8 @@ from tests.support import devices
 from tests.support.running import model
 
 EXEC = ("-m", "pumice", "exec")
-NO_GPU = {"VK_DRIVER_FILES": os.devnull, "VK_ICD_FILENAMES": os.devnull, "PUMICE_DEVICE": ""}
+NO_GPU = {"VK_DRIVER_FILES": os.devnull, "VK_ICD_FILENAMES": os.devnull}
+NO_GPU |= {"CUDA_VISIBLE_DEVICES": "", "PUMICE_DEVICE": ""}
 WHERE = """
 def where(path="m.onnx"):
     import onnxruntime
