@@ -18,8 +18,7 @@ T = TypeVar("T")
 
 _THREADS = min(8, os.cpu_count() or 1)
 _MOST_UNUSED = 4096
-_SHARE_BYTES = 1 << 20
-_LEAST_SHARES = 4  # less is copied sooner than threads wake
+_SHARE_BYTES = 2 << 20  # less is copied sooner than a thread wakes
 
 compilers = ThreadPoolExecutor(_THREADS, "pumice-compile")
 _copiers = ThreadPoolExecutor(_THREADS, "pumice-copy")
@@ -66,7 +65,7 @@ class Compilations(Generic[T]):
 
 def copy(target: NDArray, source: NDArray) -> None:
     """Copy into a contiguous `target`. One core moves a fraction of what the bus carries."""
-    if (shares := target.nbytes // _SHARE_BYTES) < _LEAST_SHARES or not source.flags.c_contiguous:
+    if (shares := target.nbytes // _SHARE_BYTES) < 2 or not source.flags.c_contiguous:
         np.copyto(target, source)
         return
     parts = (np.array_split(array.reshape(-1), min(_THREADS, shares)) for array in (target, source))

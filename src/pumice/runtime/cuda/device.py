@@ -28,6 +28,8 @@ from pumice.runtime.device import (
 )
 from pumice.runtime.submits import Parts, short_parts
 
+_MOST_STAGED = 256 << 20
+
 
 class CudaDevice:
     target = "CUDA"
@@ -60,8 +62,8 @@ class CudaDevice:
         return memory.share(self.context, size) if self._card.takes_pages else None
 
     def pull(self, array: NDArray) -> Buffer | None:
-        """The driver's own staging overlaps the host's copy with the bus's."""
-        return self.upload(array)
+        """The driver stages on one thread, so ours is quicker. But it pins as much as it takes."""
+        return self.upload(array) if array.nbytes > _MOST_STAGED else None
 
     def upload(self, array: NDArray) -> Buffer:
         data = np.ascontiguousarray(array)
