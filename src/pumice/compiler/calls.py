@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, product
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pumice.compiler.lowering import Step
 from pumice.compiler.programs import Kernels
@@ -76,5 +76,7 @@ def sized(
 
 
 def dispatch(step: Step, chosen: Chosen, call: Call, regions: Sequence[Region]) -> Dispatch:
-    scalars = [step.scalars[x.position] if isinstance(x, Scalar) else x for x in call.scalars]
+    scalars: Sequence[Any] = call.scalars
+    if step.scalars:
+        scalars = [step.scalars[x.position] if isinstance(x, Scalar) else x for x in scalars]
     return Dispatch(call.program, regions, scalars, call.groups, chosen.work)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import NamedTuple, cast
 
@@ -286,6 +287,7 @@ class Schedule:
         """`loans` has the buffer of each lent or resident tensor."""
         spots, lengths, steady = self.arena.spots, self.lengths, self._steady
 
+        @cache
         def region(n: int) -> Region:
             if (spot := spots.get(n)) is not None:
                 return Region(blocks[spot[0]], spot[1], lengths[n], n)

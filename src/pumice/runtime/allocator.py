@@ -49,13 +49,12 @@ class Pool(Generic[Memory]):
         self._slabs: list[_Slab[Memory]] = []
         self._returned: deque[tuple[_Slab[Memory], int, int]] = deque()
         self._lock = threading.Lock()
-        self._is_swept, self._used = False, 0
+        self._is_swept = False
 
     def allocate(self, size: int) -> Buffer:
         with self._lock:
             self._collect()
             slab, offset = self._take(size)
-            self._used += aligned(size)
         count(device_bytes=size)
         buffer = self._carve(slab.memory, offset, size)
         weakref.finalize(buffer, self._release, slab, offset, size).atexit = False
@@ -63,12 +62,12 @@ class Pool(Generic[Memory]):
 
     def unused_bytes(self) -> int:
         with self._lock:
-            return sum(slab.ranges.capacity for slab in self._slabs) - self._used
+            return sum(slab.ranges.spare for slab in self._slabs)
 
     def _take(self, size: int) -> tuple[_Slab[Memory], int]:
+        largest = max(self._slab_size, 2 * size)  # a small buffer must not keep a large slab alive
         for slab in self._slabs:
-            # A small buffer must not keep a large slab alive.
-            suits = slab.ranges.capacity <= max(self._slab_size, 2 * size)
+            suits = size <= slab.ranges.spare and slab.ranges.capacity <= largest
             if suits and (offset := slab.ranges.take(size)) is not None:
                 return slab, offset
         capacity = max(self._slab_size, aligned(size))
@@ -110,7 +109,6 @@ class Pool(Generic[Memory]):
         while self._returned:
             slab, offset, size = self._returned.popleft()
             slab.ranges.give_back(offset, size)
-            self._used -= aligned(size)
             if slab.ranges.is_unused:
                 slab.emptied = time.monotonic()
                 self._trim(spare=1, linger=_LINGER_SECONDS)
