@@ -62,7 +62,7 @@ class CudaDevice:
         return memory.share(self.context, size) if self._card.takes_pages else None
 
     def pull(self, array: NDArray) -> Buffer | None:
-        """The driver stages on one thread, so ours is quicker. But it pins as much as it takes."""
+        """The driver stages on one thread. Our own staging is quicker, but pins a whole copy."""
         return self.upload(array) if array.nbytes > _MOST_STAGED else None
 
     def upload(self, array: NDArray) -> Buffer:
