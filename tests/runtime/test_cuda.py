@@ -230,3 +230,15 @@ def test_a_card_is_listed_once(monkeypatch):
         "webgpu:3",
         "cpu",
     ]
+
+
+@pytest.mark.parametrize(("most", "uploads"), [(8 << 20, 0), (4 << 20, 1)])
+def test_the_driver_stages_only_what_is_too_large_to_pin(monkeypatch, most, uploads):
+    monkeypatch.setattr("pumice.runtime.cuda.device._MOST_STAGED", most)
+    source = model("(float[n] x) => (float[2] y) { y = Gather(x, ends) }", ends=np.array([0, -1]))
+    session, x = pumice.InferenceSession(source, device=devices.id_of("cuda")), normal(5 << 18)
+    session.run(None, {"x": x + 1})
+    real = devices.real("cuda")
+    with mock.patch.object(real, "upload", wraps=real.upload) as upload:
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], x[[0, -1]])
+    assert upload.call_count == uploads
