@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from pumice.compiler.fusion import THIN, base, is_scalar
+from pumice.compiler.fusion import base, is_scalar, is_thin
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT16, FLOAT32, DType
 from pumice.core.features import Features
@@ -154,7 +154,7 @@ def _match(weighted: Value, device: Features) -> _Match | None:
         and scores.shape[-1] == weights.shape[-1]  # keys and values may name their length apart
         and sizes.term(product.inputs[0].shape[-1]) == depth
         and all(dtypes.working(value.dtype) == FLOAT32 for value in floats)
-        and not (isinstance(rows, int) and rows <= THIN)
+        and not is_thin(rows)
         and sum(not is_scalar(_unrepeated(x)) for x in _terms(match)) <= _MOST_TERMS
     )
     halves = product.dtype == _narrowest(values).dtype == FLOAT16

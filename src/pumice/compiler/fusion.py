@@ -22,8 +22,7 @@ from pumice.graph.loops import Pick, Repeat
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value, is_plain_view, keeps_order
 
-THIN = 4
-"""A product with this few rows or columns would leave a tile nearly empty."""
+_THIN = 4
 _CLOSED = p.Sort | p.Fourier | p.Scatter | p.Launch | Repeat  # anchors that nothing joins
 _MOST_FLOATING = 40  # nodes in one load
 _MOST_IN_GROUP = 160
@@ -65,14 +64,19 @@ def factors(product: Value) -> Sequence[Value]:
     return product.inputs[:3]
 
 
+def is_thin(side: algebra.Term) -> bool:
+    """Whether a product with so few rows or columns would leave a tile nearly empty."""
+    return isinstance(side, int) and side <= _THIN
+
+
 def _scales(value: Value) -> dict[Value, Value]:
     """A thin product's operands that are a constant multiple, each with what it is one of.
 
     Such a product waits for memory, and multiplies meanwhile.
     """
     sides = sizes.terms(value.shape[-2:]) if isinstance(value.primitive, p.Matmul) else ()
-    is_thin, found = any(isinstance(side, int) and side <= THIN for side in sides), {}
-    for operand in map(source, value.inputs if is_thin else ()):
+    found = {}
+    for operand in map(source, value.inputs if any(map(is_thin, sides)) else ()):
         others = [x for x in operand.inputs if not is_scalar(source(x))]
         if operand.primitive == p.Elementwise("multiply") and len(others) == 1:
             found[operand] = others[0]

@@ -10,7 +10,7 @@ import numpy as np
 from pumice import ops
 from pumice.compiler import recurrences
 from pumice.compiler.formulas import Flag, FormulaWriter, Position, Tensor
-from pumice.compiler.fusion import THIN, Group, base
+from pumice.compiler.fusion import Group, base, is_thin
 from pumice.compiler.storage import Storage
 from pumice.compiler.transposes import transposed
 from pumice.core import algebra, dtypes, sizes
@@ -338,7 +338,7 @@ class _Lowering:
         is_conv = isinstance(anchor.primitive, p.Conv)
         order = (1, 0, 2) if is_conv else (0, 1, 2)  # a convolution's groups lie inside its rows
         shape = tuple((batch, rows, columns)[axis] for axis in order)
-        few_rows, few_columns = (isinstance(n, int) and n <= THIN for n in (rows, columns))
+        few_rows, few_columns = is_thin(rows), is_thin(columns)
         method, dtype = self.storage.method(anchor.dtype), dtypes.working(anchor.dtype)
 
         def operands(b: Term, m: Term, n: Term, k: Term, by_depth: bool) -> tuple[int, int]:
