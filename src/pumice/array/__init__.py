@@ -11,6 +11,7 @@ from pumice.array import indexing as indexing
 from pumice.array import protocols as protocols
 from pumice.array import views as views
 from pumice.array.conversion import asarray, astype, copy
+from pumice.array.defaults import set_default_float
 from pumice.array.dtypes import can_cast, finfo, iinfo, isdtype, result_type
 from pumice.array.functions.binning import bincount, digitize, histogram
 from pumice.array.functions.calculus import gradient, trapezoid, unwrap
@@ -532,6 +533,7 @@ __all__ = [
     "round",
     "searchsorted",
     "select",
+    "set_default_float",
     "shape",
     "sign",
     "signbit",

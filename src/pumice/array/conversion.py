@@ -10,14 +10,22 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.dtypes import NUMBERS, checked, result_type
+from pumice.array.defaults import (
+    as_numpy,
+    default_float,
+    holds_wide,
+    is_narrow,
+    keeps_float64,
+    narrowed,
+)
+from pumice.array.dtypes import NUMBERS, checked, numpy_result_type
 from pumice.array.lazy import execution, offload
 from pumice.array.lazy.tape import AUTO, Node, as_stored, leaf
 from pumice.array.ndarray import Array
 from pumice.array.recording import array_of, record
 from pumice.array.traces import tracing
 from pumice.array.traces.varying import Varying
-from pumice.core.dtypes import FLOAT64, DType, NDArray
+from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import ArgumentError, InputError, NumberError
 from pumice.core.sizes import Shape
 from pumice.ops.complex import Tensor, as_dtype, by_parts
@@ -75,11 +83,12 @@ def asarray(
         return asarray(adopted, dtype, device=device, copy=copy)
     if copy is False:
         raise InputError("asarray: data from the host is always copied, but copy=False")
-    dtype, device = None if dtype is None else checked(dtype), offload.label(device)
+    dtype, device = None if dtype is None else checked(dtype, obj), offload.label(device)
     if isinstance(obj, Varying):
-        return asarray(Array(obj.node(FLOAT64)), dtype, device=device)
+        own = dtype if is_narrow() and dtype is not None else default_float()
+        return asarray(Array(obj.node(own)), dtype, device=device)
     if isinstance(obj, list | tuple) and _holds_arrays(obj):
-        return xp.stack([asarray(part, dtype, device=device) for part in obj])
+        return _stacked(obj, dtype, device)
     array = _on_host(obj, dtype)
     if isinstance(obj, np.ndarray) and (trace := tracing.outermost()):
         trace.guards.append(_unchanged(obj))
@@ -88,6 +97,18 @@ def asarray(
         return Array(leaf(array.copy(), device))
     stored = execution.move(as_stored(array), home)
     return Array(Node(array.shape, array.dtype, device).settle(stored))
+
+
+@keeps_float64
+def _stacked(parts: Sequence[Any], dtype: DType | None, device: str) -> Array:
+    return xp.stack([asarray(part, dtype, device=device) for part in parts])
+
+
+def array_beside(x: Any, other: Any) -> Array:
+    """Numbers and lists are not rounded to the default float if `other` is float64."""
+    if type(x) is Array:
+        return x
+    return as_numpy(asarray, x) if is_narrow() and holds_wide(other) else asarray(x)
 
 
 def _unchanged(array: NDArray) -> Callable[[], bool]:
@@ -115,7 +136,8 @@ def _on_host(obj: Any, dtype: DType | None) -> NDArray:
         raise ArgumentError(f"asarray: {error}") from None
     except ValueError as error:
         raise InputError(f"asarray: {error}") from None
-    return array.astype(checked(array.dtype), copy=False)
+    own = checked(array.dtype)
+    return array.astype(narrowed(own, obj) if dtype is None else own, copy=False)
 
 
 def from_host_work(array: NDArray, device: str, reason: str) -> Array:
@@ -137,16 +159,17 @@ def number(value: Any, dtype: DType) -> Node:
 
 def promoted(*operands: Any) -> list[Array]:
     """As arrays of one dtype. Python's numbers follow the arrays among them."""
-    given = [x if type(x) in WEAK else asarray(x) for x in operands]
+    given = [x if type(x) in WEAK else array_beside(x, operands) for x in operands]
     dtype = common_dtype(*[x._node.dtype if type(x) is Array else type(x).__name__ for x in given])
+    dtype = narrowed(dtype, *given)
     return [converted(x, dtype) if type(x) is Array else Array(number(x, dtype)) for x in given]
 
 
 @lru_cache(maxsize=1024)
 def common_dtype(*given: DType | str) -> DType:
-    """A Python number is given by the name of its type."""
+    """NumPy's. A Python number is given by the name of its type."""
     zeros = {kind.__name__: zero for kind, zero in WEAK.items()}
-    return result_type(*(zeros[x] if isinstance(x, str) else x for x in given))
+    return numpy_result_type(*(zeros[x] if isinstance(x, str) else x for x in given))
 
 
 def _astype(x: Tensor, *, dtype: DType) -> Tensor:
@@ -181,8 +204,8 @@ def converted(x: Array, dtype: DType) -> Array:
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
-    x = asarray(x)
-    result = converted(x, checked(dtype))
+    x = array_beside(x, dtype)
+    result = converted(x, checked(dtype, x))
     if device is not None and (device := offload.label(device)) != x.device:
         result = _moved(result, device)
     return xp.copy(x) if copy and result is x else result

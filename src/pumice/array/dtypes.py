@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from pumice.array.defaults import default_float, narrowed
 from pumice.core import dtypes
 from pumice.core.dtypes import DType
 from pumice.core.errors import ArgumentError, InputError
@@ -32,8 +33,13 @@ _KINDS = {
 _CANONICAL: dict[Any, DType] = {dtype: dtype for dtype in ALL}  # NumPy has two types of int64
 
 
-def checked(spec: Any) -> DType:
-    """The dtype that `spec` names, in native byte order."""
+def checked(spec: Any, beside: Any = None) -> DType:
+    """The dtype that `spec` names, in native byte order.
+
+    Python's `float` and `complex` name the default, unless that would round the data `beside`.
+    """
+    if spec is float or spec is complex:
+        return narrowed(np.dtype(spec), beside)
     try:
         dtype: DType = np.dtype(spec)
     except TypeError as error:
@@ -53,7 +59,7 @@ _kind = kind  # the standard gives `isdtype` an argument of that name
 
 def inexact(dtype: DType) -> DType:
     """That of a mean."""
-    return dtype if kind(dtype) in "fc" else dtypes.FLOAT64
+    return dtype if kind(dtype) in "fc" else default_float()
 
 
 def _dtype_of(x: Any) -> DType:
@@ -61,7 +67,13 @@ def _dtype_of(x: Any) -> DType:
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
-    """The dtype that these promote to, by NumPy's rules."""
+    """The dtype that these promote to, by NumPy's rules and the default float."""
+    given = [checked(x) if isinstance(x, str) else x for x in arrays_and_dtypes]
+    return narrowed(numpy_result_type(*given), *given)
+
+
+def numpy_result_type(*arrays_and_dtypes: Any) -> DType:
+    """For what is cached or builds a graph, and so must not depend on the default float."""
     given = [x.__class__() if x.__class__ in NUMBERS else _dtype_of(x) for x in arrays_and_dtypes]
     try:
         return checked(np.result_type(*given))

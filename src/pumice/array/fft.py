@@ -10,6 +10,7 @@ from typing import Any
 from pumice import ops
 from pumice.array.arguments import axes_of, axis_of, integer, integers, require_kind
 from pumice.array.conversion import ArrayLike, asarray, astype, copy
+from pumice.array.defaults import default_float, keeps_float64
 from pumice.array.dtypes import COMPLEX64, checked, inexact, result_type
 from pumice.array.functions.creation import arange, zeros_like
 from pumice.array.functions.manipulation import roll
@@ -17,7 +18,7 @@ from pumice.array.functions.searching import where
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
 from pumice.core import dtypes
-from pumice.core.dtypes import FLOAT64, INT32, INT64
+from pumice.core.dtypes import INT32, INT64
 from pumice.core.errors import ArgumentError, AxisError, InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.ops import fourier
@@ -199,8 +200,9 @@ def irfft2(
     return _transforms("irfft2", _to_real, a, s, axes, norm)
 
 
+@keeps_float64
 def _frequencies(name: str, n: Any, d: Any, dtype: Any, device: Any, *, half: bool) -> Array:
-    n, dtype = integer(name, n), FLOAT64 if dtype is None else checked(dtype)
+    n, dtype = integer(name, n), default_float() if dtype is None else checked(dtype)
     require_kind(name, dtype, "f")
     if n < 1:
         raise ShapeError(f"{name}: a transform cannot have a length of {n}")

@@ -12,9 +12,11 @@ import numpy as np
 from pumice import array as xp
 from pumice.array import views
 from pumice.array.arguments import require_kind, shape_of
-from pumice.array.conversion import OPERANDS, asarray
+from pumice.array.conversion import OPERANDS, array_beside, asarray
+from pumice.array.defaults import as_numpy, holds_wide, is_narrow
 from pumice.array.dtypes import checked
 from pumice.array.functions.reductions import running
+from pumice.array.functions.ufuncs import COMPARISONS
 from pumice.array.ndarray import Array
 from pumice.core.dtypes import DType
 from pumice.core.errors import ArgumentError, InputError, MissingFunctionError, ShapeError
@@ -46,7 +48,8 @@ def call(
     if name in _ACCUMULATING and out is not None and len(args) < 3:
         kwargs.setdefault("dtype", xp.result_type(args[0], out))
     try:
-        result = function(*args, **kwargs)
+        is_wide = out is not None and holds_wide(out)
+        result = as_numpy(function, *args, **kwargs) if is_wide else function(*args, **kwargs)
     except TypeError:
         try:
             inspect.signature(function).bind(*args, **kwargs)
@@ -156,14 +159,17 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict
         return call(
             f"{name}.accumulate", lambda x, axis: running(name, name, x, axis), inputs, kwargs
         )
+    if ufunc in COMPARISONS and type(inputs[0]) is np.ndarray and is_narrow():
+        # In `np.sqrt(2) < x`, NumPy has made an array of its scalar by now.
+        inputs = [inputs[0][()], *inputs[1:]]
     if method == "outer":
-        a, b = map(asarray, inputs)
+        a, b = (array_beside(x, inputs) for x in inputs)
         inputs = xp.reshape(a, a.shape + (1,) * b.ndim), b
     elif method != "__call__":
         raise _missing(f"{name}.{method}")
     function, out, where = _lookup(xp, name, name), kwargs.get("out"), kwargs.pop("where", True)
     if (dtype := kwargs.pop("dtype", None)) is not None:
-        inputs = _for_dtype(ufunc, inputs, checked(dtype))
+        inputs = _for_dtype(ufunc, inputs, checked(dtype, inputs))
     if where is not True and (out is None or ufunc.nout > 1):
         raise _missing(f"{name} with `where` but no `out`")
 
@@ -180,7 +186,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict
 def _for_dtype(ufunc: np.ufunc, inputs: Sequence[Any], dtype: DType) -> list[Array]:
     """In the dtypes of NumPy's loop that gives `dtype`."""
     given = [
-        x.__class__ if x.__class__ in (int, float, complex) else asarray(x).dtype for x in inputs
+        x.__class__ if x.__class__ in (int, float, complex) else array_beside(x, dtype).dtype
+        for x in inputs
     ]
     signature: Any = (*[None] * ufunc.nin, *[dtype] * ufunc.nout)
     try:

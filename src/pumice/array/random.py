@@ -82,36 +82,36 @@ class Generator:
 
     def _floats(self, name: str, kind: Kind, size: Any, dtype: Any, *given: Any) -> Any:
         """The standard numbers, and then `given` in their dtype."""
-        if (dtype := checked(dtype)) not in (FLOAT32, FLOAT64):
+        if (dtype := checked(dtype, given)) not in (FLOAT32, FLOAT64):
             raise ArgumentError(f"{name} gives float32 or float64, not {dtype}")
         parameters = [_parameter(x, dtype) for x in given]
         drawn = self._draw(kind, _shape(name, size, *parameters), dtype)
         return (drawn, *parameters) if given else drawn
 
-    def random(self, size: Any = None, dtype: Any = FLOAT64) -> Array:
+    def random(self, size: Any = None, dtype: Any = float) -> Array:
         """Uniform, from 0 to below 1."""
         return asarray(self._floats("random", "uniform", size, dtype))
 
-    def standard_normal(self, size: Any = None, dtype: Any = FLOAT64) -> Array:
+    def standard_normal(self, size: Any = None, dtype: Any = float) -> Array:
         return asarray(self._floats("standard_normal", "normal", size, dtype))
 
-    def standard_exponential(self, size: Any = None, dtype: Any = FLOAT64) -> Array:
+    def standard_exponential(self, size: Any = None, dtype: Any = float) -> Array:
         return asarray(self._floats("standard_exponential", "exponential", size, dtype))
 
     def uniform(
-        self, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = FLOAT64
+        self, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = float
     ) -> Array:
         drawn, low, high = self._floats("uniform", "uniform", size, dtype, low, high)
         return xp.add(drawn * (high - low), low)
 
     def normal(
-        self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = FLOAT64
+        self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = float
     ) -> Array:
         _require_scale("normal", _parameter(scale, FLOAT64))
         drawn, loc, scale = self._floats("normal", "normal", size, dtype, loc, scale)
         return xp.add(drawn * scale, loc)
 
-    def exponential(self, scale: Any = 1.0, size: Any = None, *, dtype: Any = FLOAT64) -> Array:
+    def exponential(self, scale: Any = 1.0, size: Any = None, *, dtype: Any = float) -> Array:
         _require_scale("exponential", _parameter(scale, FLOAT64))
         return xp.multiply(*self._floats("exponential", "exponential", size, dtype, scale))
 

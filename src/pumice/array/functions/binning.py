@@ -8,11 +8,13 @@ from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import integer, require_kind
 from pumice.array.conversion import ArrayLike
+from pumice.array.defaults import is_narrow, keeps_float64, narrowed
 from pumice.array.dtypes import inexact
 from pumice.array.functions.checking import can_read, is_found, on_host
+from pumice.array.functions.comparing import is_whole
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
-from pumice.core.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8
+from pumice.core.dtypes import BOOL, INT32, INT64, UINT8
 from pumice.core.errors import ArgumentError, InputError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
@@ -54,7 +56,7 @@ def bincount(x: ArrayLike, /, weights: Any = None, minlength: int = 0) -> Array:
         require_kind("bincount", (weights := xp.asarray(weights)).dtype, "biuf")
         if weights.shape != x.shape:
             raise ShapeError(f"bincount: weights {weights.shape} do not fit values {x.shape}")
-        weights = xp.astype(weights, FLOAT64)
+        weights = xp.astype(weights, float)
     if not x.size:
         return xp.zeros_like(x, INT64, shape=minlength)
     least, greatest = xp.stack([xp.min(x), xp.max(x)]).tolist()
@@ -68,6 +70,7 @@ def _descends(x: Array) -> Array:
     return (x[:-1] > x[1:]) | xp.isnan(x[:-1]) & ~xp.isnan(x[1:])
 
 
+@keeps_float64
 def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
     x, bins = xp.asarray(x), xp.asarray(bins)
     for real in (x, bins):
@@ -100,7 +103,8 @@ def _even_edges(x: Array, count: int, limits: Any) -> Array:
             return xp.concat([starts, high[None]])
         sample = np.asarray(ends)
     try:
-        return xp.asarray(np.histogram_bin_edges(sample, count, limits), device=x.device)
+        edges = np.histogram_bin_edges(sample, count, limits)
+        return xp.asarray(edges, narrowed(edges.dtype), device=x.device)
     except ValueError as error:
         raise InputError(f"histogram: {error}") from None
 
@@ -126,6 +130,7 @@ def _edges(x: Array, bins: Any, limits: Any) -> Array:
     return xp.astype(edges, edges.dtype, device=None if isinstance(bins, Array) else x.device)
 
 
+@keeps_float64
 def histogram(
     x: ArrayLike, /, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Array, Array]:
@@ -143,10 +148,12 @@ def histogram(
         counts = xp.zeros_like(x, INT64 if weights is None else weights.dtype, shape=count)
     else:
         found = xp.where(x == edges[-1], count, xp.searchsorted(edges, x, "right")) - 1
+        if is_narrow() and is_whole(x) and range is None and not xp.ndim(bins):
+            found = found.clip(0, count - 1)  # float32 may have rounded the outer edges inwards
         if weights is None:
             counts = _totals("histogram", found, None, count)
         else:
             counts = _totals("histogram", found, xp.reshape(weights, -1), count)
     if density:
-        counts = counts / xp.astype(xp.diff(edges), FLOAT64) / xp.sum(counts)
+        counts = counts / xp.astype(xp.diff(edges), float) / xp.sum(counts)
     return counts, edges

@@ -6,6 +6,7 @@ from typing import Any
 from pumice import array as xp
 from pumice.array.arguments import axes_of, axis_of, require_kind
 from pumice.array.conversion import ArrayLike, promoted
+from pumice.array.defaults import keeps_float64
 from pumice.array.dtypes import inexact
 from pumice.array.functions.manipulation import along
 from pumice.array.ndarray import Array
@@ -48,6 +49,7 @@ def _derivative(f: Array, steps: Array, edge_order: int) -> Array:
     return xp.concat([first, inner, last], -1)
 
 
+@keeps_float64
 def gradient(f: ArrayLike, /, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
     """An array for one axis, and a tuple for several."""
     f = xp.asarray(f)
@@ -69,6 +71,7 @@ def gradient(f: ArrayLike, /, *spacings: Any, axis: Any = None, edge_order: int 
     return results[0] if len(results) == 1 else tuple(results)
 
 
+@keeps_float64
 def trapezoid(y: ArrayLike, /, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
     y = xp.asarray(y)
     own = axis_of("trapezoid", axis, y.ndim)
@@ -79,6 +82,7 @@ def trapezoid(y: ArrayLike, /, x: Any = None, dx: Any = 1.0, axis: int = -1) -> 
     return xp.sum((y[along(own, _LATER)] + y[along(own, _EARLIER)]) * dx / 2.0, axis)
 
 
+@keeps_float64
 def unwrap(
     p: ArrayLike, /, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi
 ) -> Array:

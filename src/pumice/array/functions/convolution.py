@@ -5,6 +5,7 @@ import math
 from pumice import array as xp
 from pumice import ops
 from pumice.array.conversion import ArrayLike, promoted
+from pumice.array.defaults import keeps_float64
 from pumice.array.dtypes import kind
 from pumice.array.functions.formulas import rounded
 from pumice.array.ndarray import Array
@@ -63,12 +64,14 @@ def _vectors(name: str, a: Array, v: Array) -> list[Array]:
     return promoted(a, v)
 
 
+@keeps_float64
 def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
     a, v = _vectors("convolve", xp.atleast_1d(a), xp.atleast_1d(v))
     signal, taps = (v, a) if v.size > a.size else (a, v)
     return _correlated("convolve", signal, taps[::-1], mode)
 
 
+@keeps_float64
 def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
     """`v` is conjugated."""
     a, v = _vectors("correlate", xp.asarray(a), xp.asarray(v))

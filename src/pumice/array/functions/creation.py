@@ -1,6 +1,7 @@
 """Arrays from a shape or a range. They are formulas, and take no memory unless they are stored."""
 
 import math
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import integer, shape_of
 from pumice.array.conversion import WEAK, ArrayLike, asarray, astype, spread
+from pumice.array.defaults import as_numpy, default_float, is_narrow, keeps_float64, narrowed
 from pumice.array.dtypes import COMPLEX128, checked, kind, result_type
 from pumice.array.lazy import offload
 from pumice.array.lazy.tape import AUTO
@@ -27,16 +29,16 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) 
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
-    return full(shape, 0, FLOAT64 if dtype is None else dtype, device=device)
+    return full(shape, 0, default_float() if dtype is None else dtype, device=device)
 
 
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
-    return full(shape, 1, FLOAT64 if dtype is None else dtype, device=device)
+    return full(shape, 1, default_float() if dtype is None else dtype, device=device)
 
 
 def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """It holds zeros, unless a kernel gets it as an output: that need not start from them."""
-    fill = asarray(0, FLOAT64 if dtype is None else dtype, device=device)
+    fill = asarray(0, default_float() if dtype is None else dtype, device=device)
     return record(spread, fill, shape_of("empty", shape), name="empty")
 
 
@@ -48,7 +50,8 @@ def full_like(
     x: ArrayLike, /, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: Any = None
 ) -> Array:
     x = asarray(x)
-    shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
+    shape = x.shape if shape is None else shape
+    dtype = x.dtype if dtype is None else checked(dtype, (x, fill_value))
     is_placed = device is None and isinstance(fill_value, Array) and x.device == AUTO
     return full(shape, fill_value, dtype, device=None if is_placed else device or x.device)
 
@@ -69,7 +72,7 @@ def empty_like(
     x: ArrayLike, /, dtype: Any = None, *, shape: Any = None, device: Any = None
 ) -> Array:
     x = asarray(x)
-    dtype = x.dtype if dtype is None else dtype
+    dtype = x.dtype if dtype is None else checked(dtype, x)
     return empty(x.shape if shape is None else shape, dtype, device=device or x.device)
 
 
@@ -98,7 +101,8 @@ def arange(
     if step == 0 or not (is_whole or math.isfinite((stop - start) / step)):
         raise InputError(f"arange: steps of {step} do not lead from {start} to {stop}")
     length = max(0, -((start - stop) // step) if is_whole else math.ceil((stop - start) / step))
-    dtype = checked(dtype if dtype is not None else INT64 if is_whole else FLOAT64)
+    stands_for_wide = is_narrow() and (dtype is None or dtype is float)
+    dtype = checked(dtype if dtype is not None else INT64 if is_whole else float, bounds)
     if dtype == BOOL:
         raise ArgumentError("arange is not defined for bool")
     device, work = offload.label(device), FLOAT32 if kind(dtype) == "f" else dtype
@@ -107,10 +111,13 @@ def arange(
         return zeros(0, dtype, device=device)
     first, second = (asarray(x, work) for x in (start, start + step * (length > 1)))
     counted = positions(length, work, device)
-    result = counted if (start, step) == (0, 1) else first + counted * (second - first)
+    # NumPy's stride has the error of `start + step`, which in float32 can be most of a step.
+    stride = asarray(step, work) if stands_for_wide and work == FLOAT32 else second - first
+    result = counted if (start, step) == (0, 1) else first + counted * stride
     return astype(result, dtype, copy=False)
 
 
+@keeps_float64
 def linspace(
     start: Any,
     stop: Any,
@@ -121,11 +128,13 @@ def linspace(
     dtype: Any = None,
     device: Any = None,
 ) -> Array:
-    """In float64, as NumPy's, unless a narrower dtype is asked of a GPU that has none."""
+    """In the default float, unless a narrower dtype is asked of a GPU that has no float64."""
     num, device = integer("linspace", num), offload.label(device)
+    if is_narrow() and dtype is not None and checked(dtype).kind in "iu":
+        return _whole_points(start, stop, num, endpoint, checked(dtype), device)
     own = result_type(*(x if type(x) in WEAK else asarray(x) for x in (start, stop)), 1.0)
     start, stop = asarray(start), asarray(stop)
-    work = COMPLEX128 if "c" in (start.dtype.kind, stop.dtype.kind) else FLOAT64
+    work = narrowed(COMPLEX128 if "c" in (start.dtype.kind, stop.dtype.kind) else FLOAT64)
     dtype = own if dtype is None else checked(dtype)
     if dtype.itemsize < work.itemsize and "float64" not in discovery.resolve(device).features:
         work = result_type(FLOAT32, 0j if work.kind == "c" else 0.0)
@@ -136,6 +145,17 @@ def linspace(
     if endpoint and num > 1:
         result = xp.where(places == num - 1, stop, result)
     return astype(xp.floor(result) if dtype.kind in "iu" else result, dtype, copy=False)
+
+
+def _whole_points(
+    start: Any, stop: Any, num: int, endpoint: bool, dtype: DType, device: str
+) -> Array:
+    """In float32 some would round to their neighbours. Of numbers, the host can find them all."""
+    if not (isinstance(start, Real) and isinstance(stop, Real)) or num < 0:
+        return as_numpy(linspace, start, stop, num, endpoint, dtype=dtype, device=device)
+    return asarray(
+        np.linspace(float(start), float(stop), num, endpoint, dtype=dtype), device=device
+    )
 
 
 def _on_host_as(x: Array, dtype: DType) -> Array:
@@ -162,7 +182,7 @@ def eye(
 ) -> Array:
     shape = shape_of("eye", (n_rows, n_rows if n_cols is None else n_cols))
     is_one = _above("eye", shape, k, offload.label(device)) == 0
-    return astype(is_one, FLOAT64 if dtype is None else dtype)
+    return astype(is_one, default_float() if dtype is None else dtype)
 
 
 def identity(n: int, /, dtype: Any = None, *, device: Any = None) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 from pumice import ops
 from pumice.array.arguments import require_kind
 from pumice.array.conversion import ArrayLike, asarray, astype
+from pumice.array.defaults import keeps_float64, narrowed
 from pumice.array.dtypes import COMPLEX128
 from pumice.array.functions import elementwise
 from pumice.array.functions.creation import zeros_like
@@ -22,6 +23,7 @@ from pumice.ops.arithmetic import absolute
 from pumice.ops.slopes import with_gradient_of
 
 
+@keeps_float64
 def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     """`p` begins with the coefficient of the highest power."""
     p, x = asarray(p), asarray(x)
@@ -46,6 +48,7 @@ def _between(x: Array, x0: Array, x1: Array, y0: Array, y1: Array) -> Array:
     return where(x == x0, record(_on_knot, y0, slope, distance, name="interp"), line)
 
 
+@keeps_float64
 def interp(
     x: ArrayLike,
     xp: ArrayLike,
@@ -54,7 +57,7 @@ def interp(
     right: Any = None,
     period: Any = None,
 ) -> Array:
-    """In float64 or complex128, as NumPy's. Without `period`, `xp` must ascend."""
+    """In the default float, or its complex dtype. Without `period`, `xp` must ascend."""
     x, knots, values = asarray(x), asarray(xp), asarray(fp)
     for real in (x, knots):
         require_kind("interp", real.dtype, "biuf")
@@ -62,8 +65,8 @@ def interp(
         raise ShapeError(
             f"interp: xp {knots.shape} and fp {values.shape} must be vectors of one length, above 0"
         )
-    dtype = COMPLEX128 if values.dtype.kind == "c" else FLOAT64
-    x, knots, values = astype(x, FLOAT64), astype(knots, FLOAT64), astype(values, dtype)
+    dtype = narrowed(COMPLEX128 if values.dtype.kind == "c" else FLOAT64)
+    x, knots, values = astype(x, float), astype(knots, float), astype(values, dtype)
     if period is not None:
         if not isinstance(period, Array) and period == 0:
             raise InputError("interp: the period cannot be 0")
@@ -79,7 +82,7 @@ def interp(
     stop = (start + 1).clip(None, last)
     x0, x1, y0, y1 = knots[start], knots[stop], values[start], values[stop]
     result = _between(x, x0, x1, y0.real, y1.real)
-    if dtype == COMPLEX128:
+    if dtype.kind == "c":
         result = astype(result, dtype)
         result.imag = _between(x, x0, x1, y0.imag, y1.imag)
     result = where(x < knots[0], values[0] if left is None else asarray(left, dtype), result)

@@ -11,12 +11,14 @@ from pumice import ops
 from pumice.array import views
 from pumice.array.arguments import integer
 from pumice.array.conversion import ArrayLike, asarray, astype, converted, copy, promoted
+from pumice.array.defaults import is_narrow, keeps_float64
 from pumice.array.dtypes import finfo, inexact, kind
+from pumice.array.functions.comparing import MIRRORED, is_whole, with_number
 from pumice.array.functions.creation import full_like, zeros_like
 from pumice.array.functions.ufuncs import Binary, Unary, binary, unary
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
-from pumice.core.dtypes import BOOL, FLOAT64
+from pumice.core.dtypes import BOOL, FLOAT64, INT32
 from pumice.core.errors import InputError, NumberError
 from pumice.graph.value import Value
 from pumice.ops.complex import Tensor, by_parts
@@ -25,6 +27,7 @@ from pumice.ops.matrices import choose
 from pumice.ops.slopes import with_gradient_of
 
 _SINC_TERMS = 11  # enough for float64, within 1 of 0
+_MOST_DIGITS = 20  # of an integer
 
 abs = unary("abs", np.absolute)
 acos = unary("acos", np.arccos)
@@ -113,6 +116,11 @@ def _comparison(name: str, like: np.ufunc) -> Binary:
     compare = binary(name, like)
 
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+        if isinstance(x2, float):
+            if is_whole(x1) and is_narrow():
+                return with_number(name, x1, x2)
+        elif isinstance(x1, float) and is_whole(x2) and is_narrow():
+            return with_number(MIRRORED.get(name, name), x2, x1)
         try:
             return compare(x1, x2)
         except NumberError:  # an integer beyond the dtype compares alike with all its values
@@ -163,11 +171,24 @@ def angle(x: ArrayLike, /, deg: bool = False) -> Array:
     return rad2deg(radians) if deg else radians
 
 
+def _nearest_multiple(x: Array, step: int) -> Array:
+    """Of integers, without floats: float32 would lose their digits."""
+    whole = converted(x, x.dtype if x.dtype.itemsize > 2 else INT32)
+    if step > np.iinfo(whole.dtype).max:
+        return zeros_like(x)
+    below, rest = divmod(whole, step)
+    return astype((below + (rest + (below & 1) > step // 2)) * step, x.dtype)
+
+
 def round(x: ArrayLike, /, decimals: int = 0) -> Array:
     """Halves go to the even neighbour."""
     x, decimals = asarray(x), integer("round", decimals)
     if kind(x.dtype) not in "fc":
-        return copy(x) if decimals >= 0 else astype(round(astype(x, FLOAT64), decimals), x.dtype)
+        if decimals >= 0:
+            return copy(x)
+        if is_narrow():
+            return _nearest_multiple(x, 10 ** builtins.min(-decimals, _MOST_DIGITS))
+        return astype(round(astype(x, FLOAT64), decimals), x.dtype)
     if not decimals:
         return rint(x)
     scale = 10.0 ** min(builtins.abs(decimals), 308)
@@ -183,6 +204,7 @@ def choose_between(condition: Any, x1: ArrayLike, x2: ArrayLike) -> Array:
     return record(_where, condition, yes, no)
 
 
+@keeps_float64
 def clip(x: ArrayLike, /, min: Any = None, max: Any = None) -> Array:
     result = x = asarray(x)
     if x.dtype.kind in "iu":  # a bound beyond the dtype bounds nothing
@@ -209,6 +231,7 @@ def nan_to_num(
     return result
 
 
+@keeps_float64
 def isclose(
     x1: ArrayLike, x2: ArrayLike, /, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Array:

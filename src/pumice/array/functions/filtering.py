@@ -13,6 +13,7 @@ from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import axis_of
 from pumice.array.conversion import ArrayLike
+from pumice.array.defaults import keeps_float64, narrowed
 from pumice.array.dtypes import checked, inexact
 from pumice.array.functions.checking import on_host
 from pumice.array.functions.convolution import sliding_sums
@@ -158,7 +159,7 @@ def _coefficients(name: str, given: Any) -> tuple[NDArray, DType]:
     wide = numbers.astype(xp.result_type(numbers, FLOAT64))
     if not np.isfinite(wide).all():
         raise InputError(f"{name}: the coefficients must be finite")
-    return wide, numbers.dtype
+    return wide, narrowed(numbers.dtype, given)
 
 
 class _Signals:
@@ -183,6 +184,7 @@ class _Signals:
         return xp.astype(xp.moveaxis(x, -1, self.axis), self._dtype)
 
 
+@keeps_float64
 def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: Any = None) -> Any:
     """As `scipy.signal.lfilter`: the output, and with `zi` also the state at the end.
 
@@ -210,6 +212,7 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: Any = 
     return signals.from_rows(y) if zi is None else (signals.from_rows(y), signals.from_rows(final))
 
 
+@keeps_float64
 def sosfilt(
     sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: Any = None, *, dtype: Any = None
 ) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pumice import ops
 from pumice.core import dtypes
-from pumice.core.dtypes import BOOL, INT32, UINT16, UINT64
+from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT16, UINT64
 from pumice.graph import primitives as p
 from pumice.graph.derived import stop_gradient
 from pumice.graph.value import Value, apply, elementwise
@@ -67,12 +67,23 @@ def _nextafter(x: Value, towards: Value) -> Value:
     return where(is_nan, math.nan, where(equal(x, towards), towards, moved))
 
 
+def _nearest(x: Value) -> Value:
+    """Integers as float32, but never rounded up to one that their dtype cannot hold."""
+    beyond = float(dtypes.limits(x.dtype)[1] + 1)
+    return ops.minimum(ops.cast(x, FLOAT32), beyond * (1 - 2.0**-24))
+
+
 def _comparison(name: str) -> Formula:
     def compare(a: Value, b: Value) -> Value:
         if a.dtype == BOOL and name != "equal":
             a, b = ops.cast(a, INT32), ops.cast(b, INT32)
         if a.dtype == b.dtype:
             return elementwise(name, a, b)
+        if dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype):
+            near_a, near_b = (x if dtypes.is_float(x.dtype) else _nearest(x) for x in (a, b))
+            whole = b.dtype if dtypes.is_float(a.dtype) else a.dtype
+            at_tie = elementwise(name, ops.cast(a, whole), ops.cast(b, whole))
+            return where(equal(near_a, near_b), at_tie, elementwise(name, near_a, near_b))
         by_bits = elementwise(name, bitcast(a, UINT64), bitcast(b, UINT64))  # one is int64
         return where((a < 0) | (b < 0), (a < 0) & (name != "equal"), by_bits)
 

@@ -7,6 +7,7 @@ from typing import Any
 from pumice import array as xp
 from pumice.array.arguments import axis_of, integers, require_kind, shape_of
 from pumice.array.conversion import ArrayLike
+from pumice.array.defaults import keeps_float64
 from pumice.array.functions.checking import is_found
 from pumice.array.ndarray import Array
 from pumice.core.errors import ArgumentError, InputError, ShapeError
@@ -28,6 +29,7 @@ def fliplr(x: ArrayLike, /) -> Array:
     return xp.flip(x, 1)
 
 
+@keeps_float64
 def dstack(arrays: Any, /) -> Array:
     return xp.concat([x if x.ndim > 2 else x[..., None] for x in map(xp.atleast_2d, arrays)], 2)
 
@@ -36,6 +38,7 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     return xp.linalg.cross(x1, x2, axis=axis)
 
 
+@keeps_float64
 def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Array:
     if len(condlist) != len(choicelist) or not len(condlist):
         raise InputError("select: there is one choice for each condition, and at least one")
@@ -77,6 +80,7 @@ def _target(name: str, x: Any) -> Array:
     return x
 
 
+@keeps_float64
 def copyto(dst: Array, src: ArrayLike, /, *, where: Any = True) -> None:
     if not xp.can_cast(xp.result_type(dst, src), _target("copyto", dst).dtype, "same_kind"):
         raise ArgumentError(f"copyto: {xp.result_type(dst, src)} does not fit into {dst.dtype}")

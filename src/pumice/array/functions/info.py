@@ -4,6 +4,7 @@ from typing import Any
 
 from pumice.array.arguments import MOST_AXES, axis_of
 from pumice.array.conversion import ArrayLike, asarray
+from pumice.array.defaults import narrowed
 from pumice.array.dtypes import ALL, COMPLEX128, isdtype
 from pumice.array.lazy import offload
 from pumice.array.lazy.tape import AUTO, Dims
@@ -26,10 +27,12 @@ class Info:
         return (*dict.fromkeys([offload.label(None), *(x.id for x in discovery.devices())]),)
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
-        """NumPy's, on every device."""
+        """NumPy's, or what `set_default_float` has set, on every device."""
         offload.label(device)
         kinds = ("real floating", "complex floating", "integral", "indexing")
-        return dict(zip(kinds, (FLOAT64, COMPLEX128, INT64, INT64), strict=True))
+        return dict(
+            zip(kinds, (narrowed(FLOAT64), narrowed(COMPLEX128), INT64, INT64), strict=True)
+        )
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
         """The standard's that `device` has. Under "auto", `cpu` does what a GPU cannot."""

@@ -2,9 +2,11 @@
 
 from pumice import array as xp
 from pumice.array.conversion import ArrayLike
+from pumice.array.defaults import keeps_float64
 from pumice.array.ndarray import Array
 
 
+@keeps_float64
 def kron(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     a, b = xp.asarray(x1), xp.asarray(x2)
     rank = max(a.ndim, b.ndim)

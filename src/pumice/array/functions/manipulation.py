@@ -18,6 +18,7 @@ from pumice.array.arguments import (
     shape_of,
 )
 from pumice.array.conversion import ArrayLike, asarray, astype, promoted, spread
+from pumice.array.defaults import keeps_float64
 from pumice.array.functions.creation import positions
 from pumice.array.lazy import execution
 from pumice.array.lazy.tape import Dims
@@ -261,6 +262,7 @@ def _concat(parts: Sequence[Tensor], *, axis: int) -> Tensor:
     return by_parts(lambda *same: ops.concat(same, axis), *parts)
 
 
+@keeps_float64
 def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Array:
     if not (parts := [ravel(x) if axis is None else asarray(x) for x in arrays]):
         raise InputError("concat: there are no arrays to join")
@@ -277,6 +279,7 @@ def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Array:
     return xp.copy(moveaxis(Array(joined), 0, axis)) if axis else Array(joined)
 
 
+@keeps_float64
 def stack(arrays: Any, /, axis: int = 0, *, dtype: Any = None) -> Array:
     parts = [asarray(x) for x in arrays]
     if len(shapes := dict.fromkeys(x.shape for x in parts)) != 1:
@@ -284,15 +287,18 @@ def stack(arrays: Any, /, axis: int = 0, *, dtype: Any = None) -> Array:
     return concat([expand_dims(x, axis) for x in parts], axis, dtype=dtype)
 
 
+@keeps_float64
 def vstack(arrays: Any, /, *, dtype: Any = None) -> Array:
     return concat(_at_least(2, arrays), dtype=dtype)
 
 
+@keeps_float64
 def hstack(arrays: Any, /, *, dtype: Any = None) -> Array:
     parts = _at_least(1, arrays)
     return concat(parts, int(any(x.ndim > 1 for x in parts)), dtype=dtype)
 
 
+@keeps_float64
 def column_stack(arrays: Any, /) -> Array:
     return concat([x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in map(asarray, arrays)], 1)
 

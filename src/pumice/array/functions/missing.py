@@ -5,7 +5,8 @@ from typing import Any
 
 from pumice import array as xp
 from pumice.array.arguments import axes_of, axis_of, require_kind
-from pumice.array.conversion import ArrayLike
+from pumice.array.conversion import ArrayLike, array_beside
+from pumice.array.defaults import keeps_float64
 from pumice.array.dtypes import checked, inexact, kind
 from pumice.array.functions.checking import is_found
 from pumice.array.functions.reductions import count_of
@@ -21,12 +22,14 @@ def _filled(x: ArrayLike, fill: float) -> Array:
     return xp.where(xp.isnan(x), fill, x) if kind(x.dtype) in "fc" else x
 
 
+@keeps_float64
 def nansum(
     x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Array:
     return xp.sum(_filled(x, 0), axes_of("nansum", axis, xp.ndim(x)), dtype, keepdims=keepdims)
 
 
+@keeps_float64
 def nanprod(
     x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Array:
@@ -37,18 +40,20 @@ def _running_axis(name: str, x: ArrayLike, axis: int | None) -> int | None:
     return None if axis is None else axis_of(name, axis, max(xp.ndim(x), 1))
 
 
+@keeps_float64
 def nancumsum(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
     return xp.cumsum(_filled(x, 0), _running_axis("nancumsum", x, axis), dtype)
 
 
+@keeps_float64
 def nancumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
     return xp.cumprod(_filled(x, 1), _running_axis("nancumprod", x, axis), dtype)
 
 
 def _for_mean(name: str, x: ArrayLike, axis: Any, dtype: Any) -> tuple[Array, Dims, DType]:
     """In the dtype of the arithmetic, the axes, and the dtype of the result."""
-    x = xp.asarray(x)
-    dtype = inexact(x.dtype) if dtype is None else checked(dtype)
+    x = array_beside(x, dtype)
+    dtype = inexact(x.dtype) if dtype is None else checked(dtype, x)
     require_kind(name, dtype, "fc")
     return xp.astype(x, dtypes.working(dtype), copy=False), axes_of(name, axis, x.ndim), dtype
 

@@ -9,6 +9,7 @@ from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import axis_of
 from pumice.array.conversion import ArrayLike
+from pumice.array.defaults import keeps_float64
 from pumice.array.functions.checking import on_host
 from pumice.array.functions.manipulation import along
 from pumice.array.ndarray import Array
@@ -82,6 +83,7 @@ def _side(mode: str, x: Array, axis: int, width: int, is_after: bool, option: An
     return xp.moveaxis(ramp[::-1] if is_after else ramp, 0, axis)
 
 
+@keeps_float64
 def pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", **options: Any) -> Array:
     """Each mode takes its option of NumPy's, except `reflect_type="odd"`."""
     x = xp.asarray(x)

@@ -7,15 +7,16 @@ from typing import Any
 
 from pumice import ops
 from pumice.array.arguments import axes_of, axis_of, common_shape, integer
-from pumice.array.conversion import ArrayLike, asarray, astype
-from pumice.array.dtypes import result_type
+from pumice.array.conversion import ArrayLike, array_beside, asarray, astype, converted
+from pumice.array.defaults import is_narrow, keeps_float64
+from pumice.array.dtypes import numpy_result_type, result_type
 from pumice.array.functions.elementwise import conj
 from pumice.array.functions.formulas import rounded
 from pumice.array.functions.manipulation import diagonal, moveaxis, permute_dims, reshape
 from pumice.array.functions.reductions import sum
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
-from pumice.core.dtypes import BOOL, INT32
+from pumice.core.dtypes import BOOL, FLOAT32, INT32
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.ops.complex import Complex, Tensor, as_dtype, part_dtype
@@ -37,10 +38,17 @@ def _expanded(product: Callable[..., Value], operands: Sequence[Tensor]) -> Tens
 
 
 def _product(product: Callable[..., Value], operands: Sequence[Tensor]) -> Tensor:
-    dtype = result_type(*operands)
+    dtype = numpy_result_type(*operands)
     work = INT32 if dtype == BOOL else dtype
     taken = [as_dtype(x, work if isinstance(x, Complex) else part_dtype(work)) for x in operands]
     return rounded(as_dtype(_expanded(product, taken), dtype))
+
+
+def _factors(arrays: list[Array]) -> list[Array]:
+    """With integers as float32, where NumPy's promotion would pass the default float."""
+    if not is_narrow() or result_type(*arrays) == numpy_result_type(*arrays):
+        return arrays
+    return [converted(x, FLOAT32) if x.dtype.kind in "iu" else x for x in arrays]
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -48,13 +56,14 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    return record(_matmul, asarray(x1), asarray(x2))
+    return record(_matmul, *_factors([array_beside(x1, x2), array_beside(x2, x1)]))
 
 
 def _einsum(operands: Sequence[Tensor], *, equation: str) -> Tensor:
     return _product(partial(ops.einsum, equation), operands)
 
 
+@keeps_float64
 def einsum(subscripts: str, /, *operands: Any, dtype: Any = None, optimize: Any = True) -> Array:
     """It always contracts the cheapest pair first, whatever `optimize` says."""
     if not isinstance(subscripts, str):
@@ -62,9 +71,10 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None, optimize: Any 
     arrays = [asarray(x, dtype) for x in operands]
     if [x.dtype.kind for x in arrays].count("c") > _MOST_COMPLEX:
         raise InputError(f"einsum takes at most {_MOST_COMPLEX} complex operands")
-    return record(_einsum, arrays, equation=subscripts)
+    return record(_einsum, _factors(arrays), equation=subscripts)
 
 
+@keeps_float64
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Array:
     a, b = asarray(x1), asarray(x2)
     if not isinstance(axes, Sequence):
@@ -84,6 +94,7 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Array:
     return reshape(matmul(a, b), (*above, *beside), copy=True)
 
 
+@keeps_float64
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """`x1` is conjugated."""
     a, b = (moveaxis(x, axis_of("vecdot", axis, x.ndim), -1) for x in map(asarray, (x1, x2)))
@@ -96,10 +107,12 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     return astype(sum(astype(a, wide, copy=False) * b, -1, wide), dtype, copy=False)
 
 
+@keeps_float64
 def vdot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return vecdot(reshape(x1, -1), reshape(x2, -1))
 
 
+@keeps_float64
 def dot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     a, b = asarray(x1), asarray(x2)
     if not a.ndim or not b.ndim:
@@ -107,15 +120,18 @@ def dot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
 
+@keeps_float64
 def inner(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     a, b = asarray(x1), asarray(x2)
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
 
 
+@keeps_float64
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return reshape(x1, -1)[:, None] * reshape(x2, -1)
 
 
+@keeps_float64
 def trace(
     x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
 ) -> Array:

@@ -1,6 +1,7 @@
 """Medians and quantiles, by sorting."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from pumice import array as xp
 from pumice.array.arguments import axes_of, require_kind
 from pumice.array.conversion import ArrayLike
+from pumice.array.defaults import is_narrow, keeps_float64, narrowed
 from pumice.array.dtypes import inexact, kind
-from pumice.array.functions.checking import on_host
+from pumice.array.functions.checking import can_read, on_host
 from pumice.array.functions.reductions import as_rows
 from pumice.array.lazy.tape import Dims
 from pumice.array.ndarray import Array
 from pumice.core import dtypes
-from pumice.core.dtypes import FLOAT64, INT32, DType, NDArray
+from pumice.core.dtypes import FLOAT64, INT32, NDArray
 from pumice.core.errors import InputError, OutOfRangeError, ShapeError
 
 # Hyndman and Fan's continuous definitions: element k of n lies at (k - a) / (n + 1 - a - b).
@@ -88,14 +90,31 @@ def _place(count: Any, q: NDArray, method: str) -> Any:
     )
 
 
-def _blend(low: Array, high: Array, share: Any, dtype: DType) -> Array:
+def _counts(rows: Array, is_ragged: bool) -> tuple[Any, Callable[[Any], Any]]:
+    """A column of counts, and what picks each row's entry from a table with a row for each count.
+
+    Only float64 finds the same elements as NumPy. Under a default of float32 the host does that
+    part: for the counts that it reads back or, in a trace, for every possible count.
+    """
+    if not is_ragged:
+        return np.array([[rows.shape[1]]], FLOAT64), lambda table: table
+    counted = _counted(rows)
+    if not is_narrow():
+        return xp.astype(counted, FLOAT64), lambda table: table
+    if can_read(counted):
+        return np.asarray(counted, FLOAT64), lambda table: table
+    every = np.arange(rows.shape[1] + 1, dtype=FLOAT64)[:, None]
+    return every, lambda table: xp.asarray(table)[counted[:, 0]]
+
+
+def _blend(low: Array, high: Array, rise: Array, fall: Array) -> Array:
     """From the nearer end, so that a share of 0 or 1 is exact."""
-    work = dtypes.working(dtype)
-    low, high, rise, fall = (xp.asarray(x, work) for x in (low, high, share, 1 - share))
+    low, high = (xp.asarray(x, rise.dtype) for x in (low, high))
     gap = high - low
     return xp.where(rise < 0.5, low + gap * rise, high - gap * fall)
 
 
+@keeps_float64
 def _quantile(name: str, x: ArrayLike, q: Any, axis: Any, method: str, keepdims: bool) -> Array:
     x, whole = xp.asarray(x), 100 if name.endswith("percentile") else 1
     skips_nan = name.startswith("nan")
@@ -116,20 +135,20 @@ def _quantile(name: str, x: ArrayLike, q: Any, axis: Any, method: str, keepdims:
     if not rows.shape[1]:
         raise OutOfRangeError(f"{name}: an array of shape {x.shape} has none over no elements")
 
-    levels = levels.astype(inexact(levels.dtype))
+    levels = levels if kind(levels.dtype) == "f" else levels.astype(FLOAT64)
     is_ragged = skips_nan and kind(x.dtype) == "f"
-    count: Any = (
-        xp.astype(_counted(rows), FLOAT64) if is_ragged else np.array([[rows.shape[1]]], FLOAT64)
-    )
+    count, for_rows = _counts(rows, is_ragged)
     # A product in the dtype of `q` rounds as NumPy's does, which decides the element at a tie.
     place = _place(count.astype(dtypes.working(levels.dtype)), levels.reshape(1, -1), method)
     place = np.maximum(np.minimum(place, count - 1), 0)
     below = np.floor(place)
-    result = xp.take_along_axis(rows, below.astype(INT32))
+    result = xp.take_along_axis(rows, for_rows(below.astype(INT32)))
     if not picks:
-        dtype = inexact(x.dtype) if is_weak else xp.result_type(x, levels)
-        above = xp.take_along_axis(rows, np.minimum(below + 1, count - 1).astype(INT32))
-        result = xp.astype(_blend(result, above, place - below, dtype), dtype)
+        dtype = inexact(x.dtype) if is_weak else xp.result_type(x, narrowed(levels.dtype))
+        above = xp.take_along_axis(rows, for_rows(np.minimum(below + 1, count - 1).astype(INT32)))
+        share = place - below
+        shares = (for_rows(xp.asarray(s, dtypes.working(dtype))) for s in (share, 1 - share))
+        result = xp.astype(_blend(result, above, *shares), dtype)
     result = result if skips_nan else _spoilt(result, rows)
     return xp.reshape(result.T, (*levels.shape, *shape), copy=True)
 
@@ -150,7 +169,7 @@ def percentile(
 def nanquantile(
     x: ArrayLike, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
-    """The device needs float64: only that finds the same elements as NumPy."""
+    """The device needs float64, unless the default float is float32."""
     return _quantile("nanquantile", x, q, axis, method, keepdims)
 
 

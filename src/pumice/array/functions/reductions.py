@@ -7,7 +7,8 @@ from typing import Any
 
 from pumice import ops
 from pumice.array.arguments import axes_of, axis_of, integer, require_kind
-from pumice.array.conversion import ArrayLike, asarray, astype, converted, number
+from pumice.array.conversion import ArrayLike, array_beside, asarray, astype, converted, number
+from pumice.array.defaults import keeps_float64
 from pumice.array.dtypes import checked, inexact, kind
 from pumice.array.functions import elementwise
 from pumice.array.functions.creation import full_like
@@ -50,8 +51,8 @@ def fold(name: str, function: str, x: Array, axis: Any, keepdims: bool) -> Array
 
 def _widened(x: ArrayLike, dtype: Any) -> Array:
     """For a sum or a product."""
-    x = asarray(x)
-    return converted(x, _WIDEST.get(x.dtype.kind, x.dtype) if dtype is None else checked(dtype))
+    x = array_beside(x, dtype)
+    return converted(x, _WIDEST.get(x.dtype.kind, x.dtype) if dtype is None else checked(dtype, x))
 
 
 def sum(x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
@@ -117,6 +118,7 @@ def allclose(
     return bool(all(elementwise.isclose(x1, x2, rtol, atol, equal_nan)))
 
 
+@keeps_float64
 def array_equal(x1: ArrayLike, x2: ArrayLike, /, equal_nan: bool = False) -> bool:
     a, b = asarray(x1), asarray(x2)
     if a.shape != b.shape:
@@ -126,8 +128,8 @@ def array_equal(x1: ArrayLike, x2: ArrayLike, /, equal_nan: bool = False) -> boo
 
 def _for_mean(x: ArrayLike, dtype: Any) -> tuple[Array, DType]:
     """In the dtype of the arithmetic, and that of the result."""
-    x = asarray(x)
-    dtype = inexact(x.dtype) if dtype is None else checked(dtype)
+    x = array_beside(x, dtype)
+    dtype = inexact(x.dtype) if dtype is None else checked(dtype, x)
     return converted(x, dtypes.working(dtype)), dtype
 
 
@@ -253,14 +255,17 @@ def cumulative_prod(
     return running("cumulative_prod", "multiply", _widened(x, dtype), axis, include_initial)
 
 
+@keeps_float64
 def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
     return cumulative_sum(reshape(x, -1) if axis is None else x, axis=axis, dtype=dtype)
 
 
+@keeps_float64
 def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
     return cumulative_prod(reshape(x, -1) if axis is None else x, axis=axis, dtype=dtype)
 
 
+@keeps_float64
 def diff(
     x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
 ) -> Array:

@@ -4,10 +4,11 @@ from typing import Any, overload
 
 from pumice import ops
 from pumice.array.arguments import axis_of, require_kind
-from pumice.array.conversion import ArrayLike, asarray, astype, promoted
+from pumice.array.conversion import ArrayLike, array_beside, asarray, astype
+from pumice.array.functions.comparing import comparable
 from pumice.array.functions.creation import positions, zeros_like
 from pumice.array.functions.elementwise import choose_between
-from pumice.array.functions.formulas import isnan
+from pumice.array.functions.formulas import REAL, isnan
 from pumice.array.functions.manipulation import along, ravel, reshape, stack
 from pumice.array.functions.reductions import cumulative_sum
 from pumice.array.ndarray import Array
@@ -90,6 +91,8 @@ def _sorts_before(a: Any, b: Any) -> Value:
     if isinstance(a, Complex):
         (x, y), (u, v) = a.parts, b.parts
         return _sorts_before(x, u) | ~_sorts_before(u, x) & _sorts_before(y, v)
+    if a.dtype != b.dtype:
+        return REAL["less"](a, b) | isnan(b)  # type: ignore[no-any-return]
     return ~a & b if a.dtype == BOOL else (a < b) | isnan(b) & ~isnan(a)  # type: ignore[no-any-return]
 
 
@@ -107,7 +110,7 @@ def _searchsorted(table: Tensor, wanted: Tensor, bits: Size, *, right: bool) -> 
 
 
 def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Any = None) -> Array:
-    table, wanted = promoted(asarray(x1), asarray(x2))
+    table, wanted = comparable(array_beside(x1, x2), array_beside(x2, x1))
     if table.ndim != 1 or table.size >= 2**31:
         raise ShapeError(f"searchsorted: an array of shape {table.shape} is no vector to search")
     if side not in ("left", "right"):

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from pumice import ops
 from pumice.array.arguments import axis_of
-from pumice.array.conversion import ArrayLike, asarray, astype, copy, promoted
+from pumice.array.conversion import ArrayLike, asarray, astype, copy
+from pumice.array.functions.comparing import comparable
 from pumice.array.functions.creation import full_like, zeros_like
 from pumice.array.functions.elementwise import isnan
 from pumice.array.functions.manipulation import concat, reshape
@@ -140,7 +141,7 @@ def unique(
 
 
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
-    wanted, table = promoted(*(asarray(x) if type(x) is int else x for x in (x1, x2)))
+    wanted, table = comparable(*(asarray(x) if type(x) is int else x for x in (x1, x2)))
     if not table.size:
         return full_like(wanted, invert, BOOL)
     table = sort(table, None)

@@ -5,6 +5,7 @@ from typing import Any
 from pumice import array as xp
 from pumice.array.arguments import axes_of
 from pumice.array.conversion import ArrayLike
+from pumice.array.defaults import default_float, keeps_float64
 from pumice.array.dtypes import checked, kind
 from pumice.array.functions.checking import is_found
 from pumice.array.functions.reductions import count_of
@@ -12,7 +13,6 @@ from pumice.array.lazy.tape import Dims
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
 from pumice.core import dtypes
-from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.ops.slopes import with_gradient_of
 
@@ -44,6 +44,7 @@ def _weighted(
     return xp.sum(x * weights, axes, keepdims=keepdims) / total, total
 
 
+@keeps_float64
 def average(
     x: ArrayLike,
     /,
@@ -60,7 +61,7 @@ def average(
         mean = xp.mean(x, axes, keepdims=keepdims)
         return (mean, xp.full_like(mean, count_of(x, axes))) if returned else mean
     weights = _aligned(xp.asarray(weights), x, None if axis is None else axes)
-    dtype = xp.result_type(x, weights, *[FLOAT64] * (kind(x.dtype) in "biu"))
+    dtype = xp.result_type(x, weights, *[default_float()] * (kind(x.dtype) in "biu"))
     x, weights = (xp.astype(a, dtypes.working(dtype), copy=False) for a in (x, weights))
     mean, total = _weighted("average", x, weights, axes, keepdims)
     mean = xp.astype(mean, dtype, copy=False)
@@ -72,7 +73,7 @@ def _variables(name: str, m: Any, y: Any, rowvar: bool, dtype: Any) -> Array:
     parts = [xp.asarray(x) for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in parts):
         raise ShapeError(f"{name}: the observations are vectors or matrices")
-    dtype = xp.result_type(*parts, FLOAT64) if dtype is None else checked(dtype)
+    dtype = xp.result_type(*parts, default_float()) if dtype is None else checked(dtype)
     if kind(dtype) not in "fc":
         raise ArgumentError(f"{name} is not defined for {dtype}")
     # NumPy takes a `y` of one row as a variable, whatever `rowvar` says.
@@ -119,6 +120,7 @@ def _covariance(variables: Array, ddof: int, fweights: Any = None, aweights: Any
     return xp.divide(centered @ xp.conj(scaled).T, freedom)
 
 
+@keeps_float64
 def cov(
     m: ArrayLike,
     y: Any = None,
@@ -130,7 +132,7 @@ def cov(
     *,
     dtype: Any = None,
 ) -> Array:
-    """In float64, as NumPy's, unless `dtype` says otherwise."""
+    """In at least the default float, unless `dtype` says otherwise."""
     if ddof is not None and ddof != int(ddof):
         raise InputError(f"cov: ddof must be a whole number, not {ddof}")
     x = _variables("cov", m, y, rowvar, dtype)
@@ -138,6 +140,7 @@ def cov(
     return xp.astype(xp.squeeze(result), x.dtype)
 
 
+@keeps_float64
 def corrcoef(x: ArrayLike, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Array:
     variables = _variables("corrcoef", x, y, rowvar, dtype)
     covariance = _covariance(variables, 1)

@@ -6,16 +6,19 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from pumice.array.arguments import common_shape
-from pumice.array.conversion import WEAK, asarray, common_dtype, number
+from pumice.array.conversion import WEAK, array_beside, asarray, common_dtype, number
+from pumice.array.defaults import NARROWER, is_narrow
 from pumice.array.dtypes import checked
 from pumice.array.functions import formulas
 from pumice.array.lazy.inference import infer
 from pumice.array.lazy.tape import AUTO, Node, Op
 from pumice.array.ndarray import Array
 from pumice.array.recording import array_of
-from pumice.core.dtypes import DType
+from pumice.core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from pumice.core.errors import ArgumentError
 from pumice.ops.complex import as_dtype
+
+COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 
 class Unary(Protocol):
@@ -34,6 +37,8 @@ class _Loop(NamedTuple):
     dtype: DType
     work: float
     """For each element."""
+    narrow: "_Loop | None" = None
+    """The one to take when the default float is float32, if that is another."""
 
 
 def _loop(name: str, like: np.ufunc, given: Sequence[Any]) -> _Loop:
@@ -44,6 +49,27 @@ def _loop(name: str, like: np.ufunc, given: Sequence[Any]) -> _Loop:
         formula = (formulas.COMPLEX if wanted[0].kind == "c" else formulas.REAL)[name]
     except (TypeError, KeyError):
         raise ArgumentError(f"{name} is not defined for {' and '.join(map(str, own))}") from None
+    loop = _built(name, formula, given, wanted)
+    narrow = _under_float32(like, given, wanted)
+    return loop if narrow == wanted else loop._replace(narrow=_built(name, formula, given, narrow))
+
+
+def _under_float32(like: np.ufunc, given: Sequence[Any], wanted: list[DType]) -> list[DType]:
+    arrays = [x for x in given if not isinstance(x, str)]
+    if any(x in NARROWER for x in arrays):
+        return wanted
+    if all(x.kind in "biu" for x in arrays):  # NumPy takes float16 for those of 8 bits
+        wanted = [FLOAT32 if x == FLOAT16 else x for x in wanted]
+    narrow = [NARROWER.get(x, x) for x in wanted]
+    if like in COMPARISONS and wanted[0] == FLOAT64:  # their formulas take integers unrounded
+        pairs = zip(given, narrow, strict=True)
+        return [old if not isinstance(old, str) and old.kind in "iu" else new for old, new in pairs]
+    return narrow
+
+
+def _built(
+    name: str, formula: formulas.Formula, given: Sequence[Any], wanted: list[DType]
+) -> _Loop:
     op = Op(name, lambda inputs, _: formulas.rounded(formula(*map(as_dtype, inputs, wanted))))
     taken = [new if isinstance(old, str) else old for old, new in zip(given, wanted, strict=True)]
     outcome = infer(op, tuple(((2,), dtype) for dtype in taken), ())
@@ -65,7 +91,7 @@ def unary(name: str, like: np.ufunc) -> Unary:
         node = (x if type(x) is Array else asarray(x)).node
         if (loop := loops.get(node.dtype)) is None:
             loop = loops[node.dtype] = _loop(name, like, [node.dtype])
-        op, _, dtype, work = loop
+        op, _, dtype, work, _ = loop.narrow if loop.narrow and is_narrow() else loop
         return array_of(Node(node.shape, dtype, node.device, op, (node,), (), work * node.count))
 
     return _named(function, name, like)  # type: ignore[no-any-return]
@@ -75,12 +101,24 @@ def binary(name: str, like: np.ufunc) -> Binary:
     loops: dict[tuple[Any, Any], _Loop] = {}
 
     def function(x1: Any, x2: Any, /) -> Array:
-        a = x1.node if type(x1) is Array else None if type(x1) in WEAK else asarray(x1).node
-        b = x2.node if type(x2) is Array else None if type(x2) in WEAK else asarray(x2).node
+        a = (
+            x1.node
+            if type(x1) is Array
+            else None
+            if type(x1) in WEAK
+            else array_beside(x1, x2).node
+        )
+        b = (
+            x2.node
+            if type(x2) is Array
+            else None
+            if type(x2) in WEAK
+            else array_beside(x2, x1).node
+        )
         key = (a.dtype if a else type(x1).__name__, b.dtype if b else type(x2).__name__)
         if (loop := loops.get(key)) is None:
             loop = loops[key] = _loop(name, like, key)
-        op, operands, dtype, work = loop
+        op, operands, dtype, work, _ = loop.narrow if loop.narrow and is_narrow() else loop
         a, b = a or number(x1, operands[0]), b or number(x2, operands[1])
         shape = a.shape or b.shape
         if b.shape and b.shape != shape:

@@ -8,6 +8,7 @@ from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import require_kind
 from pumice.array.conversion import ArrayLike
+from pumice.array.defaults import default_float, keeps_float64
 from pumice.array.dtypes import checked, inexact
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
@@ -52,7 +53,7 @@ def i0(x: ArrayLike, /) -> Array:
 
 def _window(name: str, length: Any, dtype: Any, device: Any, at: Callable[[Array], Array]) -> Array:
     """`at` is an even function, over -1 to 1."""
-    dtype = FLOAT64 if dtype is None else checked(dtype)
+    dtype = default_float() if dtype is None else checked(dtype)
     require_kind(name, dtype, "f")
     if not math.isfinite(length := float(length)):
         raise InputError(f"{name}: the length cannot be {length}")
@@ -81,6 +82,7 @@ def hanning(M: int, *, dtype: Any = None, device: Any = None) -> Array:
     return _window("hanning", M, dtype, device, lambda t: 0.5 + 0.5 * xp.cos(math.pi * t))
 
 
+@keeps_float64
 def kaiser(M: int, beta: Any, *, dtype: Any = None, device: Any = None) -> Array:
     def at(t: Array) -> Array:
         peak = record(_folded, xp.asarray(beta, t.dtype), name="kaiser")

@@ -5,6 +5,7 @@ from typing import Any
 
 from pumice.array.arguments import axis_of, common_shape, integer, require_kind
 from pumice.array.conversion import ArrayLike, asarray, copy, promoted
+from pumice.array.defaults import keeps_float64
 from pumice.array.functions import manipulation, products
 from pumice.array.functions.creation import eye
 from pumice.array.functions.manipulation import broadcast_to, moveaxis, stack, unstack
@@ -18,12 +19,14 @@ def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
     return manipulation.diagonal(x, offset, -2, -1)
 
 
+@keeps_float64
 def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
     if (x := asarray(x)).ndim < 2:
         raise ShapeError(f"trace: an array of shape {x.shape} is no matrix")
     return products.trace(x, offset, -2, -1, dtype)
 
 
+@keeps_float64
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     a, b = asarray(x1), asarray(x2)
     if a.ndim != 1 or b.ndim != 1:
@@ -31,6 +34,7 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return products.outer(a, b)
 
 
+@keeps_float64
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     pair = promoted(asarray(x1), asarray(x2))
     left, right = (moveaxis(x, axis_of("cross", axis, x.ndim), -1) for x in pair)
@@ -55,6 +59,7 @@ def matrix_power(a: ArrayLike, n: int) -> Array:
     return result
 
 
+@keeps_float64
 def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     """The product of matrices, in the cheapest order. The first and the last may be vectors."""
     chain = [asarray(x) for x in arrays]

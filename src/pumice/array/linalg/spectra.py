@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.array.conversion import ArrayLike, from_host_work
+from pumice.array.defaults import keeps_float64
 from pumice.array.dtypes import COMPLEX64, result_type
 from pumice.array.lazy.tape import common_device
 from pumice.array.linalg.checks import floats, matrices
@@ -113,6 +114,7 @@ def matrix_rank(
     return on_host("matrix_rank", compute, floats("matrix_rank", A), tol, rtol)[0]
 
 
+@keeps_float64
 def lstsq(a: ArrayLike, b: ArrayLike, rcond: Any = None) -> tuple[Array, ...]:
     """The solution, the sums of squared residuals, the rank and the singular values."""
     a, b = matrices("lstsq", a), floats("lstsq", b)

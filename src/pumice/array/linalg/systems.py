@@ -7,6 +7,7 @@ from typing import Any
 from pumice import ops
 from pumice.array.arguments import axes_of, common_shape, integer
 from pumice.array.conversion import ArrayLike, asarray, promoted
+from pumice.array.defaults import keeps_float64
 from pumice.array.functions.creation import eye, zeros_like
 from pumice.array.functions.elementwise import conj
 from pumice.array.functions.manipulation import matrix_transpose, moveaxis, reshape
@@ -63,11 +64,13 @@ def _solved(name: str, build: Callable[..., Any], a: Array, b: Array, **static: 
     return x[..., 0] if is_vector else x
 
 
+@keeps_float64
 def solve(a: ArrayLike, b: ArrayLike) -> Array:
     """`b` is one vector if it has one axis, and otherwise holds matrices."""
     return _solved("solve", _solve, matrices("solve", a, square=True), floats("solve", b))
 
 
+@keeps_float64
 def solve_triangular(
     a: ArrayLike,
     b: ArrayLike,
@@ -113,6 +116,7 @@ def tensorinv(a: ArrayLike, ind: int = 2) -> Array:
     return reshape(inverse("tensorinv", matrix), (*after, *before))
 
 
+@keeps_float64
 def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Any = None) -> Array:
     """The x for which `tensordot(a, x, x.ndim)` is `b`, once `axes` of `a` are its last."""
     a, b = floats("tensorsolve", a), floats("tensorsolve", b)

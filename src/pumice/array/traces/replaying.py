@@ -12,6 +12,7 @@ import numpy as np
 
 from pumice.array import views
 from pumice.array.conversion import asarray, number
+from pumice.array.defaults import is_narrow
 from pumice.array.lazy import execution, offload
 from pumice.array.lazy.programs import as_op, structure_of, walk
 from pumice.array.lazy.stepping import Stepper
@@ -49,6 +50,8 @@ class _Found(NamedTuple):
 
 def _take_apart(arguments: Any) -> _Call:
     (leaves, tree), arrays, floats, key = trees.flatten(arguments), [], [], list[Hashable]()
+    if narrow := is_narrow():  # as arrays they would be rounded, even on their way to float64
+        leaves = [x.item() if type(x) in (np.float64, np.complex128) else x for x in leaves]
     for leaf in leaves:
         if isinstance(leaf, _DATA):
             arrays.append(x := asarray(leaf))
@@ -60,7 +63,7 @@ def _take_apart(arguments: Any) -> _Call:
             key.append((type(leaf), leaf))
         else:
             raise ArgumentError(f"jit: a {type(leaf).__name__} is no array, and has no hash")
-    return _Call(leaves, tree, arrays, floats, (tree, *key))
+    return _Call(leaves, tree, arrays, floats, (tree, narrow, *key))
 
 
 class _Replay:
