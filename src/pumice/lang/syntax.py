@@ -3,6 +3,8 @@
 import ast
 import functools
 import inspect
+import os
+import sys
 import textwrap
 from collections.abc import Iterator
 from types import CodeType
@@ -75,9 +77,11 @@ def parse(code: CodeType, file: str, is_users: bool) -> ast.FunctionDef:
     try:
         lines, first = inspect.getsourcelines(code)
     except OSError:
-        raise CompileError(
-            f"the source of {code.co_name} cannot be read: define it in a file or a notebook"
-        ) from None
+        advice = "define it in a file or a notebook"
+        if getattr(sys, "frozen", False) and file.endswith(".py"):
+            option = f"--add-data {file}:{os.path.dirname(file) or '.'}"
+            advice = f"a frozen program must ship that file, with PyInstaller by `{option}`"
+        raise CompileError(f"the source of {code.co_name} cannot be read: {advice}") from None
     # Under `if`, indented source parses with its columns intact, which the caret needs.
     nested = textwrap.dedent(lines[0]) != lines[0]
     tree = ast.parse("if 1:\n" * nested + "".join(lines))
