@@ -13,6 +13,7 @@ from benchmarks.cells import attempt, checked, figure
 from benchmarks.inputs import PAST
 from benchmarks.networks import exported
 from benchmarks.timing import timed
+from pumice.runtime import background
 
 PROMPT = np.array([[464, 3139, 286, 4881, 318, 257, 1748, 326, 468, 867, 1468, 6832]])
 TOLERANCE = 1e-3
@@ -55,6 +56,7 @@ def _rates(generate, runner, model, count):
     """Tokens a second at first and later, our kernels compiled in each, and the error."""
     for length in (2, 3, 4):  # all of it shorter than the prompt
         generate(runner, PROMPT[:, :length], 4)
+    background.settle()
     gc.collect()  # or a full collection, of all that PyTorch imports, falls due in one generation
     times, compiled = [], [pumice.stats()["kernels_compiled"]]
     generations = []

@@ -11,6 +11,7 @@ from benchmarks import inputs, sessions
 from benchmarks.cells import checked, row
 from benchmarks.networks import TOLERANCES, exported
 from benchmarks.timing import median_seconds
+from pumice.runtime import background
 
 NODES = 10_000
 
@@ -38,6 +39,7 @@ def _new_lengths(options, batch):
     session = pumice.InferenceSession(path, device=options.device)
     for tokens in (12, 20, 31):
         session.run(None, inputs.feeds("minilm", "float32", batch, tokens))
+    background.settle()
     gc.collect()  # or a full collection, of all that was imported, falls due in one timed call
     before, extra, checks = pumice.stats()["kernels_compiled"], [], []
     for tokens in np.random.default_rng(0).permutation(range(32, 513))[:40].tolist():

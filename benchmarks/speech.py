@@ -13,6 +13,7 @@ import pumice
 from benchmarks.cells import checked
 from benchmarks.startup import NO_DRIVER_CACHE
 from benchmarks.timing import median_seconds, timed
+from pumice.runtime import background
 
 TOLERANCE = 1e-3
 
@@ -36,7 +37,7 @@ def run(options):
     if options.voice is None:
         return
     yield "piper", "Pumice", "onnxruntime on the CPU"
-    first, second = _cold(options.voice, options.device)
+    first, second, meanwhile = _cold(options.voice, options.device)
     start = time.perf_counter()
     peer = ort.InferenceSession(options.voice, providers=["CPUExecutionProvider"])
     peer.run(None, _sentence(40))
@@ -45,11 +46,13 @@ def run(options):
         f"{first:.1f} s",
         f"{time.perf_counter() - start:.1f} s",
     )
-    yield "the second length, which compiles the other variants", f"{second:.1f} s", ""
+    yield "the second length", f"{second:.2f} s", ""
+    yield "it again, while other variants compile", f"{1e3 * meanwhile:.0f} ms", ""
 
     sessions = pumice.InferenceSession(options.voice, device=options.device), peer
     for feed in map(_sentence, (40, 130)):
         checked(*(s.run(None, feed)[0] for s in sessions), TOLERANCE)
+    background.settle()
     feeds = [_sentence(length) for length in range(90, 111)]
     new = (np.median([timed(s.run, None, f)[0] for f in feeds]) for s in sessions)
     yield "a new length, of about 100 phonemes", *(f"{1e3 * seconds:.0f} ms" for seconds in new)
@@ -61,4 +64,6 @@ if __name__ == "__main__":
     began = time.perf_counter()
     session = pumice.InferenceSession(sys.argv[1], device=sys.argv[2])
     session.run(None, _sentence(40))
-    print(time.perf_counter() - began, timed(session.run, None, _sentence(100))[0])
+    first = time.perf_counter() - began
+    second, *later = (timed(session.run, None, _sentence(100))[0] for _ in range(20))
+    print(first, second, np.median(later))

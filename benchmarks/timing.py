@@ -4,6 +4,7 @@ import statistics
 import time
 from types import SimpleNamespace
 
+from pumice.runtime import background
 from pumice.runtime.device import Dispatch
 
 
@@ -11,6 +12,7 @@ def median_seconds(action, budget=0.16, warmups=3):
     deadline = time.perf_counter() + budget / 2  # an idle GPU takes a while to raise its clocks
     while (warmups := warmups - 1) >= 0 or time.perf_counter() < deadline:
         action()
+        background.settle()
     times, deadline = [], time.perf_counter() + budget
     while (len(times) < 5 and sum(times) < 1) or time.perf_counter() < deadline:
         start = time.perf_counter()

@@ -35,7 +35,7 @@ class Declarations:
             return
         if name in registry.structs:
             members = "".join(f"    {self.spell(m)};\n" for m in registry.structs[name].members)
-            base = f"struct {{\n{members}}}"
+            base = f"{'union' if registry.structs[name].union else 'struct'} {{\n{members}}}"
         elif name in registry.handles:
             base = "void*" if registry.handles[name].dispatchable else "uint64_t"
         elif name in registry.flags:

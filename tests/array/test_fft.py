@@ -4,6 +4,7 @@ import pytest
 import pumice
 import pumice.array as xp
 from tests.support.arrays import assert_same, check, sample
+from tests.support.running import counted
 
 NORMS = [None, "backward", "ortho", "forward"]
 OF_REALS = ("rfft", "ihfft", "rfft2", "rfftn")
@@ -81,11 +82,8 @@ def test_a_short_transform_is_one_kernel_for_any_batch(gpu, name):
     transform = getattr(xp.fft, name)
     np.asarray(transform(xp.asarray(sample((40, 256), "complex64"), device=gpu)))
     x = xp.asarray(sample((50, 256), "complex64"), device=gpu)
-    before = pumice.stats()
-    np.asarray(transform(x))
-    after = pumice.stats()
-    assert after["dispatches"] - before["dispatches"] == 1
-    assert after["kernels_compiled"] == before["kernels_compiled"]
+    work = counted(lambda: np.asarray(transform(x)))
+    assert (work["dispatches"], work["kernels_compiled"]) == (1, 0)
 
 
 @pytest.mark.parametrize("n", [6, 7])

@@ -9,7 +9,7 @@ import pumice
 import pumice.array as xp
 from pumice.array import linalg
 from tests.support.arrays import assert_same, check, sample
-from tests.support.running import assert_close
+from tests.support.running import assert_close, measured
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 SQUARE = [(1, 1), (2, 3, 5, 5), (32, 32), (33, 33), (2, 64, 64), (70, 70)]
@@ -147,9 +147,9 @@ def test_complex_matrices_on_the_device(gpu):
 
 def test_another_size_compiles_nothing(gpu):
     check_cholesky(definite((2, 40, 40), "float64"), gpu)
-    before = pumice.stats()["kernels_compiled"]
-    check_cholesky(definite((3, 50, 50), "float64"), gpu)
-    assert pumice.stats()["kernels_compiled"] == before
+    with measured() as changes:
+        check_cholesky(definite((3, 50, 50), "float64"), gpu)
+    assert changes["kernels_compiled"] == 0
 
 
 @pytest.mark.parametrize("scale", [2.0**100, 2.0**-100])

@@ -60,14 +60,6 @@ def test_an_input_is_uploaded_once(unchecked, best):
     assert changes["bytes_uploaded"] == x.nbytes
 
 
-def test_what_the_gpu_lacks_runs_on_cpu_and_says_so(unchecked, best):
-    best[0] = replace(best[0], features=best[0].features - {"float64"})
-    explanation = pumice.explain(xp.exp(xp.sin(xp.asarray(sample(100_000, "float64")))))
-    assert (explanation.device, explanation.reason) == ("cpu", f"{unchecked} has no float64")
-    narrow = xp.sin(xp.linspace(0, 1, 200_000, dtype=xp.float32))
-    assert pumice.explain(narrow).device == unchecked
-
-
 def test_a_named_device_is_obeyed_and_two_are_not_mixed(unchecked, monkeypatch):
     x = xp.ones(2, device=unchecked)
     assert pumice.explain(x + xp.ones(2)).device == (x + 1).device == unchecked

@@ -11,6 +11,7 @@ import pumice.array as xp
 from pumice import audio
 from pumice.audio import tables
 from tests.support.arrays import assert_same, sample
+from tests.support.running import measured
 from tests.support.sounds import assert_refused, on_cpu
 
 BANDS = {"sr": 8000, "n_fft": 128, "hop_length": 32, "n_mels": 20}
@@ -29,9 +30,9 @@ def round_trip(y):
 
 
 def counted(call):
-    before = pumice.stats()
-    result = call()
-    return result, {key: total - before[key] for key, total in pumice.stats().items()}
+    with measured() as changes:
+        result = call()
+    return result, changes
 
 
 @each_function

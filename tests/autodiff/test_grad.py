@@ -11,6 +11,7 @@ import pumice.lang as pl
 from pumice import grad, stop_gradient, value_and_grad
 from tests.support import slopes
 from tests.support.arrays import assert_same, sample
+from tests.support.running import measured
 
 
 @dataclass
@@ -104,9 +105,9 @@ def test_under_jit_and_around_it(device):
 def test_another_size_compiles_nothing(gpu):
     step = grad(lambda w, x: xp.sum(xp.tanh(x * w)))
     for count in (5, 9):
-        before = pumice.stats()["kernels_compiled"]
-        step(xp.ones(8, device=gpu), xp.ones((count, 8), device=gpu)).compute()
-    assert pumice.stats()["kernels_compiled"] == before
+        with measured() as changes:
+            step(xp.ones(8, device=gpu), xp.ones((count, 8), device=gpu)).compute()
+    assert changes["kernels_compiled"] == 0
 
 
 def test_the_gradient_sees_the_same_random_numbers():

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from PIL import Image
 
 from pumice.compiler.profiling import measure_ceilings
 from pumice.runtime import cache
+from pumice.runtime.device import Program, Statistics
 from tests.support import devices
 from tests.support.running import assert_close, model, normal
 
@@ -143,6 +145,10 @@ def test_inspect_bench_and_devices(pumice):
     report = pumice(f"inspect m.onnx --size n=5 --device {gpu}")
     assert "subtract, maximum" in report and "float32[5, 4]" in report
     assert "2 nodes became 1 dispatches" in report and "Memory: " in report
+    with mock.patch.object(Program, "statistics", return_value=Statistics(187, 23)):
+        assert re.search(
+            r"registers +spills.*187 +23", pumice(f"inspect m.onnx --device {gpu}"), re.S
+        )
     assert "2 NumPy operations" in pumice("inspect m.onnx")
     assert "Median: " in pumice(f"bench m.onnx a.npy --seconds 0.01 --device {gpu}")
     listing = pumice("devices")

@@ -25,12 +25,21 @@ def statuses(path="r.json"):
 def test_numpy_passes_every_check(pumice):
     printed = pumice("devices --check --seconds 3600")
     found = outcomes("pumice-check-cpu.json")
-    assert len(found) == len(checks.catalogue())
+    assert len(found) == len(checks.catalogue()) - 1  # it has no rates to measure
     others = {name: x["reason"] for name, x in found.items() if x["status"] != "passed"}
     reason = "the device has no bfloat16 matrices"
     assert others == dict.fromkeys(("matmul high", "conv high", "attention high"), reason)
     assert all(x["findings"] for name, x in found.items() if name not in others)
     assert f"cpu: {len(found) - 3} passed, 3 skipped." in printed
+
+
+def test_the_report_has_measured_rates_beside_the_model(pumice):
+    printed = pumice(f"devices --check --device {devices.gpu_id()} --only rates --report r.json")
+    rates = {x["subject"]: x["rate"] for x in outcomes()["rates"]["findings"] if x["rate"]}
+    assert sum(name.startswith("products") for name in rates) == 2
+    assert f"bandwidth: {rates['bandwidth'] / 1e9:,.0f} GB/s" in printed
+    model = json.loads(Path("r.json").read_bytes())["capabilities"]["performance"]
+    assert model["cores"] == devices.real().features.performance.cores
 
 
 def test_a_wrong_kernel_function_fails(pumice, monkeypatch):

@@ -86,7 +86,7 @@ def test_masked_and_undefined_rows_are_as_they_are_unfused(form, dtype, cores):
         guarded: lambda weights: np.where(np.isnan(weights), 0, weights),
         operator: lambda weights: np.where(hidden, 0, weights),
     }
-    compiled = Compiled(form, "gpu", precision="exact", features={"multiprocessors": cores})
+    compiled = Compiled(form, "gpu", precision="exact", features={"cores": cores})
     assert_close(compiled(*arrays), exact(*arrays, after[form]))
     assert compiled.kernels(*arrays)[:-1] == ["attention", "join"][: 1 + (cores > 1)]
 

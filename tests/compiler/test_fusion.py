@@ -6,7 +6,7 @@ from pumice.ops import Sliding
 from tests.support.running import Compiled, assert_close, counted, model, normal, reference, session
 
 SAME = Sliding((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
-FEW_CORES = {"multiprocessors": 1}
+FEW_CORES = {"cores": 1}
 
 
 def test_elementwise_work_and_views_are_one_kernel():

@@ -37,14 +37,18 @@ def favouring(label):
     return mock.patch.multiple(tuning, _levels=noting, _seconds=seconds)
 
 
-def test_a_winner_serves_later_sessions_at_its_own_sizes():
+def test_a_winner_serves_later_sessions_at_its_own_sizes_and_near_them():
     x, label = normal(300, 64), "2 threads a row"
     usual = variant(x)
     with favouring(label):
         assert variant(x, tune=True) == label != usual
     with mock.patch.object(tuning, "_seconds", side_effect=AssertionError):
         assert variant(x) == variant(x, tune=True) == label
-        assert variant(x[:299]) == usual
+        assert variant(x[:250]) == label and variant(x[:100]) == usual
+        assert_close(
+            Compiled(total, "gpu", symbolic=True)(x[:251, :61]),
+            (x[:251, :61].astype("f8") ** 2).sum(1)[:, None],
+        )
         assert_close(
             Compiled(total, "gpu", symbolic=True)(x), (x.astype("f8") ** 2).sum(1)[:, None]
         )

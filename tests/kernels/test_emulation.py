@@ -87,8 +87,3 @@ def test_a_model_with_indices_and_masks():
         assert_close(*pair)
     with pytest.raises(IndexError):
         ours.run(None, feeds | {"ids": np.array([0, 2**32, 0])})
-
-
-def test_float64_is_refused_by_name(bare):
-    with pytest.raises(pumice.UnsupportedError, match="float64"):
-        (xp.ones(999, device=bare) * 2).compute()

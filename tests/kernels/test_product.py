@@ -155,7 +155,7 @@ def test_symbolic_sizes_from_tiny_to_several_tiles(dtype):
 )
 @devices.vulkan_only
 def test_the_fastest_path_that_keeps_the_precision(profile, dtype, precision, size, path):
-    compiled = Compiled(ops.matmul, profile, precision=precision, features={"multiprocessors": 1})
+    compiled = Compiled(ops.matmul, profile, precision=precision, features={"cores": 1})
     x = normal(size, size, dtype=dtype)
     assert path in compiled.report(x, x).operations[0].variant
 
@@ -164,7 +164,7 @@ def test_the_fastest_path_that_keeps_the_precision(profile, dtype, precision, si
 @pytest.mark.parametrize("signs", [lambda x: x, abs], ids=["mixed", "positive"])
 def test_the_precision_contract(precision, bound, signs):
     a, b = signs(normal(40, 4096)), signs(normal(4096, 48))
-    features = {"multiprocessors": 1}  # so that one workgroup sums the whole depth
+    features = {"cores": 1}  # so that one workgroup sums the whole depth
     compiled = Compiled(
         lambda x: ops.matmul(x, ops.constant(b)), "subgroup", precision=precision, features=features
     )
@@ -176,7 +176,7 @@ def test_the_precision_contract(precision, bound, signs):
 
 @devices.vulkan_only
 def test_pieces_keep_infinities_nan_and_the_largest_floats():
-    compiled = Compiled(ops.matmul, "subgroup", features={"multiprocessors": 1})
+    compiled = Compiled(ops.matmul, "subgroup", features={"cores": 1})
     a, b = normal(256, 256), normal(256, 256, seed=1) * 100
     a[3, 0], a[4, 5], a[5, 9], b[18, 7], b[0, 9], b[5, 2] = (
         np.inf,
@@ -211,12 +211,12 @@ def test_other_dtypes(dtype):
 
 @devices.vulkan_only
 def test_bfloat16_code_is_valid_even_where_it_cannot_run():
-    features = {"matrix_pieces": BFLOAT16, "multiprocessors": 1}
+    features = {"matrix_pieces": BFLOAT16, "cores": 1}
     compiled, codes = Compiled(ops.matmul, "gpu", features=features), []
 
     def emit_only(kernel, features):
         codes.append(spirv.emit(kernel, features))
-        return Program(kernel.signature, codes[-1], mock.Mock())
+        return Program(kernel.signature, codes[-1], mock.Mock(**{"result().statistics": None}))
 
     compiled.device.compile = emit_only
     report = compiled.report(normal(300, 2000), normal(2000, 264))

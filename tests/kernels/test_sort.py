@@ -56,9 +56,7 @@ def test_values_keep_their_order_and_so_the_signs_of_zeros(profile, dtype, lengt
     x = np.random.default_rng(0).integers(0, 256, (2, length * int(dtype[1])), np.uint8).view(dtype)
     x[:, ::5], x[:, ::7] = 0.0, -0.0
     x[np.isnan(x)] = np.nan if dtype[0] == "f" else 0
-    result = Compiled(
-        lambda x: sort(x, 1, descending=True), profile, features={"multiprocessors": 1}
-    )(x)
+    result = Compiled(lambda x: sort(x, 1, descending=True), profile, features={"cores": 1})(x)
     wanted = np.take_along_axis(x, expected(x, 1, descending=True), 1)
     np.testing.assert_array_equal(result, wanted, strict=True)
     np.testing.assert_array_equal(np.signbit(result), np.signbit(wanted))

@@ -43,8 +43,7 @@ def test_a_small_device_runs_it_or_names_what_it_lacks(profile, name):
         else:
             case(runner(device), dtype)
         if profile == "apple" and FLOAT64 in held and name != "atomics":
-            with pytest.raises(pumice.UnsupportedError, match="float64"):
-                case(runner(device), FLOAT64)
+            case(runner(device), FLOAT64)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,10 +1,8 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import pumice
-from pumice.core.dtypes import FLOAT32, FLOAT64, UINT32
+from pumice.core.dtypes import FLOAT32, UINT32
 from pumice.ir.builder import Builder
 from pumice.ir.kernel import Op
 from pumice.ir.verifier import verify
@@ -89,10 +87,9 @@ def test_the_verifier_rejects_mixed_types_and_values_out_of_scope():
     [
         (256, lambda: None, "256 threads"),
         (1, lambda: pl.shared(FLOAT32, 5000), "20000 bytes of shared memory"),
-        (1, lambda: pl.constant(1.0, FLOAT64), "cannot compute with float64"),
     ],
 )
 def test_what_the_device_lacks_is_named(threads, body, message):
-    small = replace(devices.device("small").features, dtypes=frozenset({FLOAT32, UINT32}))
+    small = devices.device("small").features
     with pytest.raises(pumice.UnsupportedError, match=message):
         pl.trace("test", threads, small, body)

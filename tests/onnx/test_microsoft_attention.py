@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import pumice
-from tests.support.running import assert_close, model, normal, reference, session, traces
+from tests.support.running import assert_close, measured, model, normal, reference, session, traces
 from tests.support.single import Single
 
 BOTH = pytest.mark.parametrize("profile", ["cpu", "gpu"])
@@ -305,10 +305,8 @@ def test_decoding_compiles_nothing_and_downloads_only_its_outputs(profile):
     for total in range(3, 9):
         feeds = {"x": normal(1, 1, 128, seed=total), "mask": ints([[1] * total])}
         feeds |= {"k": results[1], "v": results[2]}
-        before = pumice.stats()
-        with traces() as traced:
+        with measured() as added, traces() as traced:
             results = ours.run(None, feeds)
-        added = {name: count - before[name] for name, count in pumice.stats().items()}
         assert traced.called == (total == 3)
         for pair in zip(results, reference(source, feeds), strict=True):
             assert_close(*pair)

@@ -152,8 +152,8 @@ def test_a_large_picture_is_cut_into_short_submits(profile, monkeypatch):
     body = "  ".join(f"x{i + 1} = Conv<pads = [1, 1, 1, 1]>(x{i}, w)" for i in range(4))
     text = f"(float[1, 8, 32, 32] x0) => (float[1, 8, 32, 32] x4) {{ {body} }}"
     source, feeds = model(text, w=normal(8, 8, 3, 3) / 8), {"x0": normal(1, 8, 32, 32)}
-    one_conv = 32 * 32 * 8 * 8 * 9 // devices.real().features.multiprocessors
-    monkeypatch.setattr(cutting, "_WORK_OF_A_SUBMIT", one_conv * 3 // 2)
+    one_conv = 32 * 32 * 8 * 8 * 9 / devices.real().features.performance.rate()
+    monkeypatch.setattr(cutting, "_SUBMIT_SECONDS", one_conv * 1.5)
     loaded = pumice.InferenceSession(source, device=devices.gpu_id())
     loaded.run(None, feeds)
     with mock.patch.object(Queue, "run", autospec=True, side_effect=Queue.run) as submits:

@@ -60,7 +60,7 @@ def test_products_on_tensor_cores(profile, flips, dtype, depth, bound):
         pairs = zip(operands, flips, strict=True)
         return ops.matmul(*(ops.transpose(x) if flip else x for x, flip in pairs))
 
-    compiled = Compiled(product, profile, precision="high", features={"multiprocessors": 1})
+    compiled = Compiled(product, profile, precision="high", features={"cores": 1})
     stored = [x.T.copy() if flip else x for x, flip in zip((a, b), flips, strict=True)]
     assert_close(compiled(*stored), a.astype(float) @ b, bound)
     (source,) = on_tensor_cores(compiled)

@@ -1,9 +1,12 @@
 """Faults at the driver's boundary."""
 
+import copy
 import gc
 import itertools
 import signal
 import threading
+from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -14,8 +17,12 @@ import pumice
 import pumice.array as xp
 from pumice import ops
 from pumice.array.lazy import compiling
-from pumice.runtime import submits, vulkan, webgpu
+from pumice.runtime import discovery, submits, vulkan, webgpu
+from pumice.runtime.allocator import Pool
+from pumice.runtime.device import Place
 from pumice.runtime.vulkan import declarations as vk
+from pumice.runtime.vulkan.api import ffi
+from pumice.runtime.vulkan.device import VulkanDevice
 from tests.support import devices
 from tests.support.running import Compiled, assert_close, model, normal, reference
 
@@ -143,23 +150,53 @@ def test_a_lost_webgpu_device_is_opened_again(monkeypatch):
 
 @pytest.mark.parametrize("profile", ["registers", "small", "webgpu", "cuda"])
 def test_a_long_kernel_is_cut_into_short_submits(profile, monkeypatch):
-    a, b, most = normal(300, 64), normal(64, 500), 10**6
-    monkeypatch.setattr(
-        submits, "_WORK_OF_A_SUBMIT", most // devices.real(profile).features.multiprocessors
-    )
+    a, b, model = normal(300, 64), normal(64, 500), devices.device(profile).features.performance
+    monkeypatch.setattr(submits, "_SUBMIT_SECONDS", most := 10**6 / model.rate())
     compiled = Compiled(lambda x, y: ops.softmax(ops.matmul(x, y), [1]), profile, precision="exact")
     weights = np.exp(product := a.astype(float) @ b)
     assert_close(compiled(a, b), weights / weights.sum(1, keepdims=True), 1e-5)
-    parts = submits.short_parts(
-        compiled.device.levels, devices.real(profile).features.multiprocessors
-    )
-    works = [sum(getattr(x, "work", 0) for level in part for x in level) for part in parts]
-    assert sum(works) >= 0.99 * product.size * 64 and max(works) <= 2 * most
+    parts = submits.short_parts(compiled.device.levels, model)
+    times = [sum(getattr(x, "seconds", 0) for level in part for x in level) for part in parts]
+    assert sum(times) * model.rate() >= product.size * 64 and max(times) <= 2 * most
+
+
+@devices.vulkan_only
+@pytest.mark.parametrize("is_unified", [False, True])
+def test_memory_that_is_cached_but_not_coherent_is_flushed_and_invalidated(is_unified):
+    """As on Meteor Lake. Here the host has a copy of its own, which only those two calls touch."""
+    physical = copy.copy(devices.real()._physical)
+    physical.features = replace(physical.features, unified_memory=is_unified, argument_bytes=8)
+    physical.memory = ffi.new("VkPhysicalDeviceMemoryProperties*", physical.memory[0])
+    for kind in physical.memory.memoryTypes:
+        if kind.propertyFlags & vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT:
+            kind.propertyFlags &= ~vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+    device, copies = VulkanDevice(physical), {}
+    api, heap = device._queue.api, device._heaps[Place.HOST]
+
+    def create(size):
+        slab = heap._create(size)
+        copies[slab.memories[0]] = own, _ = np.zeros_like(slab.host), slab.host
+        return replace(slab, host=own)
+
+    def move(direction, _, count, ranges):
+        for span in ranges[0:count]:
+            source, target = copies[span.memory][::direction]
+            target[span.offset :][: span.size] = source[span.offset :][: span.size]
+        return 0
+
+    heap.pool = Pool(1 << 20, create, heap._destroy, heap._carve)
+    api.vkFlushMappedMemoryRanges = partial(move, 1)
+    api.vkInvalidateMappedMemoryRanges = partial(move, -1)
+    with mock.patch.object(discovery, "open_device", return_value=device):
+        session = pumice.InferenceSession(MODEL, device=device.info.id)
+    assert is_right(session) and is_right(session) and copies
 
 
 def test_waiting_lets_other_threads_run_and_ctrl_c_through(monkeypatch):
     """The signal comes from a thread that can run only while the first waits for the device."""
-    monkeypatch.setattr(submits, "_WORK_OF_A_SUBMIT", 10**5)
+    monkeypatch.setattr(
+        submits, "_SUBMIT_SECONDS", 2e5 / devices.real().features.performance.rate()
+    )
     session = pumice.InferenceSession(MODEL, device=devices.id_of("vulkan"))
     feeds, queue = {"x": normal(4000, 96)}, vulkan.survey().open(devices.id_of("vulkan"))._queue
     session.run(None, feeds)

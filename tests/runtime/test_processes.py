@@ -120,8 +120,9 @@ def test_auto_prefers_the_faster_back_end_then_a_discrete_gpu_and_never_a_softwa
         return discovery.resolve("auto").id
 
     offer("vulkan", "software")
-    offer("cuda", "discrete")
+    offer("cuda")
     assert offer("webgpu", "software") == "cpu"
+    assert offer("cuda", "discrete") == "cuda:0"
     assert offer("webgpu", "discrete") == "webgpu:0"
     assert offer("vulkan", "software", "integrated") == "vulkan:1"
     assert offer("vulkan", "software", "integrated", "discrete") == "vulkan:2"

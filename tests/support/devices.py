@@ -4,7 +4,7 @@ import functools
 import os
 import subprocess
 import weakref
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -18,11 +18,12 @@ from pumice.runtime.verifier import accesses, verify_levels
 PROFILES = {
     "gpu": {},
     # Many multiprocessors make the rules pick small tiles and splits, and one the largest tiles.
-    "subgroup": {"unified_memory": False, "multiprocessors": 132},
+    "subgroup": {"unified_memory": False, "cores": 132},
     "registers": {"subgroup_matrix": None},
-    "one-core": {"multiprocessors": 1},
+    "no-doubles": {"emulated": frozenset({FLOAT64})},
+    "one-core": {"cores": 1},
     # What tensors of over 2 GiB get.
-    "wide": {"far": True, "multiprocessors": 132},
+    "wide": {"far": True, "cores": 132},
     # Vulkan 1.2's guaranteed limits, with a tiny grid and few bindings.
     "small": {
         "subgroup_matrix": None,
@@ -33,13 +34,12 @@ PROFILES = {
         "argument_bytes": 32,
         "max_bindings": 8,
         "unified_memory": False,
-        "multiprocessors": 40,
+        "cores": 40,
     },
 }
 # Nothing that Vulkan 1.2 leaves optional.
 PROFILES["bare"] = PROFILES["small"] | {
-    "dtypes": frozenset(ALL) - {FLOAT64},
-    "emulated": frozenset(x for x in ALL if x.itemsize != 4) - {BOOL, BFLOAT16, FLOAT64},
+    "emulated": frozenset(x for x in ALL if x.itemsize != 4) - {BOOL, BFLOAT16},
     "max_groups": 65535,
     "argument_bytes": 128,
     "max_allocation": 1 << 30,
@@ -85,6 +85,12 @@ def real(profile="gpu"):
     return getattr(discovery, name.partition(":")[0]).survey().open(name)
 
 
+def changed(features, **changes):
+    """Those that are no fields of `Features` go to its performance model."""
+    own = {x.name: changes.pop(x.name) for x in fields(features) if x.name in changes}
+    return replace(features, **{"performance": replace(features.performance, **changes)} | own)
+
+
 def device(profile, **changes):
     """None for "cpu". "small" puts guard bytes around tensors; the others poison the arena."""
     if profile == "cpu":
@@ -93,8 +99,8 @@ def device(profile, **changes):
     if profile == "subgroup" and not features.matrix_pieces:
         features = replace(features, matrix_pieces=FLOAT16)  # lavapipe has no bfloat16 matrices
     if profile == "apple":
-        features = replace(features, dtypes=features.dtypes - {FLOAT64})
-    features = replace(features, **(PROFILES | WEBGPU | CUDA)[profile] | changes)
+        features = replace(features, emulated=features.emulated | {FLOAT64})
+    features = changed(features, **(PROFILES | WEBGPU | CUDA)[profile] | changes)
     return CheckedDevice(real(profile), features, profile in ("small", "bare"))
 
 

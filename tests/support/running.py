@@ -12,7 +12,7 @@ import onnxruntime
 import pumice
 from pumice.compiler import Function, Options, Parameter, runner
 from pumice.compiler.tracing import Trace
-from pumice.runtime import discovery
+from pumice.runtime import background, discovery
 from tests.support import devices
 
 TOLERANCES = {"float64": 1e-12, "float32": 3e-6, "float16": 1e-3, "bfloat16": 6e-3}
@@ -111,6 +111,7 @@ def reference(source, feeds):
 @contextmanager
 def measured():
     """Gives a dict that afterwards holds what was added to `pumice.stats()` meanwhile."""
+    background.settle()
     before, changes = pumice.stats(), {}
     try:
         yield changes

@@ -92,7 +92,7 @@ def asarray(
     array = _on_host(obj, dtype)
     if isinstance(obj, np.ndarray) and (trace := tracing.outermost()):
         trace.guards.append(_unchanged(obj))
-    home = offload.first_home(device, array.dtype, array.nbytes)
+    home = offload.first_home(device, array.nbytes)
     if home.kind == "cpu" or array.nbytes <= execution.MOST_ON_HOST:
         return Array(leaf(array.copy(), device))
     stored = execution.move(as_stored(array), home)
@@ -217,5 +217,5 @@ def _moved(x: Array, device: str) -> Array:
         return record(_copy, x, device=device)
     data = execution.value_of(node)
     if device != AUTO:
-        data = execution.move(data, offload.first_home(device, x.dtype, x.nbytes))
+        data = execution.move(data, offload.first_home(device, x.nbytes))
     return array_of(Node(x.shape, x.dtype, device).settle(data))

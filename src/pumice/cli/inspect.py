@@ -36,6 +36,7 @@ def inspect(
             say(f"{kind} {parameter.name}: {parameter}")
     say(f"Planned for: {describe(feeds)}")
     say("")
+    has_statistics = any(operation.statistics for operation in report.operations)
     table(
         (
             *["device"] * bool(report.stages),
@@ -43,6 +44,7 @@ def inspect(
             "kernel",
             "fused",
             "writes",
+            *["registers", "spills"] * has_statistics,
             *(["nodes"] if nodes else []),
         ),
         (
@@ -52,6 +54,7 @@ def inspect(
                 f"{operation.kernel} {operation.variant}".strip(),
                 counted(operation.fused),
                 ", ".join(operation.results) or "partial sums",
+                *tuple(operation.statistics or ("", "")) * has_statistics,
                 *([", ".join(operation.origins)] if nodes else []),
             )
             for operation in report.operations

@@ -23,6 +23,9 @@ def adapted(features: Features, target: str) -> Features:
         raise InputError(f"{target!r} is not one of the targets {', '.join(map(repr, _TARGETS))}")
     if target not in _EMITTERS:
         return features
+    features = replace(features, half_dots=False)
+    if target != "wgsl":
+        features = replace(features, emulated=frozenset())
     if target == "cuda":
         return replace(
             features, subgroup_size=32, subgroup_matrix=cuda.MATRIX, matrix_pieces=BFLOAT16

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pumice.core.pacing import give_way
 from pumice.ir.kernel import Block, Instruction, Kernel, Op
 
 SIGNS = {
@@ -53,15 +54,11 @@ class Writer:
 
     def block(self, block: Block) -> None:
         for instruction in block:
+            give_way()
             operands = instruction.operands
             match instruction.op:
                 case Op.IF:
-                    yes, no = instruction.blocks
-                    with self.braces(f"if ({self.name(operands[0])})"):
-                        self.block(yes)
-                    if no:
-                        with self.braces("else"):
-                            self.block(no)
+                    self.branch(instruction)
                 case Op.FOR:
                     self.count(instruction)
                 case Op.LOOP:
@@ -75,6 +72,14 @@ class Writer:
                     self.lanes[instruction] = [self.lanes[operands[0]][instruction.attribute]]
                 case _:
                     self.lanes[instruction] = self.instruction(instruction)
+
+    def branch(self, branch: Instruction) -> None:
+        yes, no = branch.blocks
+        with self.braces(f"if ({self.name(branch.operands[0])})"):
+            self.block(yes)
+        if no:
+            with self.braces("else"):
+                self.block(no)
 
     def count(self, loop: Instruction) -> None:
         raise NotImplementedError

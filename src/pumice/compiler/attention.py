@@ -7,7 +7,7 @@ from math import inf
 
 from pumice.compiler.fusion import base, is_scalar, is_thin
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import FLOAT16, FLOAT32, DType
+from pumice.core.dtypes import FLOAT32, DType
 from pumice.core.features import Features
 from pumice.core.sizes import terms
 from pumice.graph import primitives as p
@@ -157,8 +157,7 @@ def _match(weighted: Value, device: Features) -> _Match | None:
         and not is_thin(rows)
         and sum(not is_scalar(_unrepeated(x)) for x in _terms(match)) <= _MOST_TERMS
     )
-    halves = product.dtype == _narrowest(values).dtype == FLOAT16
-    is_small = isinstance(depth, int) and can_fuse(device, depth, halves=halves)
+    is_small = isinstance(depth, int) and can_fuse(device, depth)
     return match if fits and is_small else None
 
 

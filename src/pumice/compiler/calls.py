@@ -7,15 +7,17 @@ from functools import partial
 from itertools import groupby, product
 from typing import Any, TypeVar
 
+from pumice.compiler.formulas import Flag, Tensor
 from pumice.compiler.lowering import Step
-from pumice.compiler.programs import Kernels
-from pumice.core import algebra
-from pumice.core.algebra import Expr
+from pumice.compiler.variants import Pick, Variant
+from pumice.core import algebra, sizes
+from pumice.core.algebra import Expr, Term
 from pumice.core.errors import UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
+from pumice.kernels import costs
 from pumice.kernels.formula import Scalar
-from pumice.kernels.template import PARTS_NAME, PASS_NAME, Option, Scratch
+from pumice.kernels.template import PARTS_NAME, PASS_NAME, Scratch
 from pumice.runtime.device import Dispatch, Program, Region
 
 T = TypeVar("T")
@@ -31,6 +33,7 @@ class Call:
     scalars: tuple[int | Scalar, ...]
     scratch: dict[str, int]
     """The bytes of each scratch buffer that it writes."""
+    seconds: float
 
     def resolve(self, slots: Sequence[T], old: Mapping[str, T], new: Mapping[str, T]) -> list[T]:
         """Its buffers, from its template's `slots` and the scratch that it reads and writes."""
@@ -48,17 +51,22 @@ class Chosen:
     calls: tuple[Call, ...]
     work: int
     """The points of its domain."""
+    awaited: Variant | None = None
+    """The variant that should take its place, once that is compiled."""
 
 
-def sized(
-    step: Step,
-    option: Option,
-    kernels: Kernels,
-    bindings: Bindings,
-    device: Features,
-) -> Chosen:
+def bytes_of(key: Tensor | Flag) -> Term:
+    if isinstance(key, Flag):
+        return 4
+    return algebra.product(sizes.terms(key.value.shape)) * key.dtype.itemsize
+
+
+def sized(step: Step, pick: Pick, bindings: Bindings, device: Features) -> Chosen:
+    option, kernels, awaited = pick
     values, calls = {**bindings, PARTS_NAME: option.parts}, []
     size = partial(algebra.evaluate, values=values)
+    extents = [size(extent) for extent in step.template.formula.extents]
+    points = costs.points(step.template, extents)
     for times, run in groupby(kernels, lambda kernel: kernel[0].times):
         for number, (recipe, program) in product(range(times), run):
             values[PASS_NAME] = number
@@ -70,13 +78,13 @@ def sized(
             scalars = tuple(
                 size(key) % 2**32 if isinstance(key, Expr) else key for key in recipe.scalars
             )
-            calls.append(Call(program, groups, recipe.buffers, scalars, scratch))
-    work = math.prod(map(size, step.template.formula.extents))
-    return Chosen(option.variant, tuple(calls), work)
+            seconds = points * recipe.point_seconds
+            calls.append(Call(program, groups, recipe.buffers, scalars, scratch, seconds))
+    return Chosen(option.variant, tuple(calls), math.prod(extents), awaited)
 
 
-def dispatch(step: Step, chosen: Chosen, call: Call, regions: Sequence[Region]) -> Dispatch:
+def dispatch(step: Step, call: Call, regions: Sequence[Region]) -> Dispatch:
     scalars: Sequence[Any] = call.scalars
     if step.scalars:
         scalars = [step.scalars[x.position] if isinstance(x, Scalar) else x for x in scalars]
-    return Dispatch(call.program, regions, scalars, call.groups, chosen.work)
+    return Dispatch(call.program, regions, scalars, call.groups, call.seconds)

@@ -412,7 +412,7 @@ class _Fuser:
         rows = sizes.product(group.anchor.shape)
         if self.general and isinstance(rows, int) and not isinstance(length, int):
             return False  # it may grow long, and should need no other kernels then
-        return length <= _LONGEST_ROW or rows >= 4 * self.device.multiprocessors
+        return length <= _LONGEST_ROW or rows >= 4 * self.device.performance.cores
 
 
 def _same_shape(a: Value, b: Value) -> bool:

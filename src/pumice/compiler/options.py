@@ -15,7 +15,7 @@ class Options:
     optimize: bool = True
     tune: bool = False
     general: bool = False
-    """Whether the first call compiles all that any size can need, and not the second size."""
+    """Whether sizes are expected to vary from the first call on."""
     frugal: bool = False
     """Whether a call gives its device memory back. Otherwise that waits for the next call."""
 

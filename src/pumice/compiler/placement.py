@@ -8,14 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pumice.compiler.stretches import Row
-from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.graph.loops import Pick
 from pumice.graph.value import Value
-from pumice.runtime.device import DeviceInfo
 
-# Multiply-adds a second; for a GPU, on each multiprocessor. Only their order matters much.
-_RATES = {"discrete": 1.5e11, "integrated": 5e10, "virtual": 5e10, "software": 2e9, "cpu": 3e10}
+_CPU_RATE = 3e10  # multiply-adds a second. Only the order of the devices matters much.
+_SHARE_OF_PEAK = 0.5
 _BUS, _HANDOVER = 5e9, 2e-4  # bytes a second, through the host; seconds for each stage
 _CUTS = 32  # the best one is tried in each of this many parts of the work, and of the weights
 _MOST_SHUFFLED = 4  # more devices are tried only in the order of their speed
@@ -26,8 +24,6 @@ class Offer(NamedTuple):
 
     rate: float
     room: float
-    dtypes: frozenset[DType] | None
-    """None for all."""
 
 
 class Stretch(NamedTuple):
@@ -38,8 +34,8 @@ class Stretch(NamedTuple):
     """What it is thought to need."""
 
 
-def rate(info: DeviceInfo, features: Features | None) -> float:
-    return _RATES[info.kind] * (features.multiprocessors if features else 1)
+def rate(features: Features | None) -> float:
+    return _SHARE_OF_PEAK * features.performance.rate() if features else _CPU_RATE
 
 
 class Placer:
@@ -49,9 +45,6 @@ class Placer:
         self._cuts = cuts = _best_cuts(row, [sum(x.values()) for x in constants])
         spans = list(itertools.pairwise(cuts))
         self._constants = [{k: n for x in constants[a:b] for k, n in x.items()} for a, b in spans]
-        self._dtypes = [
-            {x.dtype for y in row.members[a:b] for x in (y, *y.inputs)} for a, b in spans
-        ]
         self._peaks = [row.working[a:b].max(initial=0) for a, b in spans]
         self._before = np.concatenate([[0], np.cumsum(row.work)])
         self._unbound = [
@@ -69,12 +62,11 @@ class Placer:
         best[0, frozenset()] = 0, []
         for first in range(last):
             reached = [(used, *way) for (at, used), way in best.items() if at == first]
-            for end, nbytes, dtypes in self._stretches(first, share) if reached else ():
+            for end, nbytes in self._stretches(first, share) if reached else ():
                 for (used, seconds, way), device in itertools.product(reached, fastest):
                     offer, rank = offers[device], fastest.index(device)
                     is_in_turn = len(offers) <= _MOST_SHUFFLED or used.isdisjoint(fastest[rank:])
-                    is_able = offer.dtypes is None or dtypes <= offer.dtypes
-                    if device in used or nbytes > offer.room or not (is_in_turn and is_able):
+                    if device in used or nbytes > offer.room or not is_in_turn:
                         continue
                     total = self._finish(first, end, offer, seconds)
                     key = (
@@ -87,13 +79,13 @@ class Placer:
         ways = [way for (at, _), way in best.items() if at == last]
         return min(ways, key=lambda way: way[0])[1] if ways else None
 
-    def _stretches(self, first: int, share: float) -> Iterator[tuple[int, float, set[DType]]]:
-        constants, dtypes, weights, peak = set[Value](), set[DType](), 0, 0.0
+    def _stretches(self, first: int, share: float) -> Iterator[tuple[int, float]]:
+        constants, weights, peak = set[Value](), 0, 0.0
         for span in range(first, len(self._peaks)):
             weights += sum(n for x, n in self._constants[span].items() if x not in constants)
             constants.update(self._constants[span])
-            dtypes, peak = dtypes | self._dtypes[span], max(peak, self._peaks[span])
-            yield span + 1, weights + share * peak, dtypes
+            peak = max(peak, self._peaks[span])
+            yield span + 1, weights + share * peak
 
     def _finish(self, first: int, end: int, offer: Offer, seconds: float) -> float:
         """When a stretch is done, if those before it are after `seconds`."""

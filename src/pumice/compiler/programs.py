@@ -14,6 +14,7 @@ from pumice.core import algebra
 from pumice.core.algebra import Expr, Term
 from pumice.core.features import Features
 from pumice.ir.kernel import Signature
+from pumice.kernels import costs
 from pumice.kernels.formula import Scalar
 from pumice.kernels.template import Scratch, Template
 from pumice.kernels.users import UserTemplate
@@ -32,6 +33,9 @@ class Recipe:
     times: int
     buffers: tuple[int | Scratch, ...]
     scalars: tuple[Expr | Scalar, ...]
+    has_doubles: bool
+    point_seconds: float
+    """For each point of its template's domain."""
 
 
 Kernels = Sequence[tuple[Recipe, Program]]
@@ -61,9 +65,12 @@ def compiled(device: Device, features: Features, template: Template, variant: Ha
         return [(recipe, device.load(kernel, code, features)) for recipe, kernel, code in entries]
     kernels = []
     for launch in template.build(features, variant):
-        keys = cast(Any, (launch.traced.buffers, launch.traced.scalars))
+        buffers, scalars = cast(Any, (launch.traced.buffers, launch.traced.scalars))
         program = device.compile(launch.traced.kernel, features)
-        kernels.append((Recipe(launch.groups, launch.times, *keys), program))
+        doubles = launch.traced.has_doubles
+        seconds = costs.point_seconds(template, features, doubles=doubles)
+        recipe = Recipe(launch.groups, launch.times, buffers, scalars, doubles, seconds)
+        kernels.append((recipe, program))
     entries = tuple((recipe, program.kernel, program.code) for recipe, program in kernels)
     if key:
         cache.write(_FOLDER, key, dump(entries))

@@ -176,9 +176,11 @@ class GpuRunner:
         with self._lock:
             schedule = last and last.resized(shaped.bindings)
             if schedule is None:
-                roomy = plan.is_general and may_waste and not self._options.frugal
+                roomy = plan.sizes_vary and may_waste and not self._options.frugal
                 with self._weights.loading(plan) if self._is_ample(plan, shaped) else nullcontext():
-                    schedule = Schedule(plan, shaped.bindings, lent, resident, roomy=roomy)
+                    schedule = Schedule(
+                        plan, shaped.bindings, lent, resident, roomy=roomy, in_haste=True
+                    )
                 self._admit(schedule, workspace)
                 self._weights.load(plan)
         kept = (Place.HOST,) if self._options.frugal else Place

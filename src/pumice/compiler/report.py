@@ -8,7 +8,7 @@ from pumice.compiler.schedule import Schedule, Task
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
-from pumice.runtime.device import Place
+from pumice.runtime.device import Place, Statistics
 
 ShapeOf = Callable[[Value], tuple[int, ...]]
 
@@ -26,6 +26,7 @@ class Operation:
     """The model's nodes that those came from."""
     results: tuple[str, ...]
     device: str = "cpu"
+    statistics: Statistics | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ def operation_of(level: int, task: Task, shape_of: ShapeOf) -> Operation:
         tuple(value.primitive.name for value in work),
         tuple(dict.fromkeys(value.origin for value in work)),
         tuple(f"{k.dtype}{list(shape_of(k.value))}" for k in keys if isinstance(k, Tensor)),
+        statistics=task.call.program.statistics(),
     )
 
 

@@ -13,6 +13,7 @@ from pumice.compiler.calls import Call, Chosen, dispatch
 from pumice.compiler.formulas import Tensor
 from pumice.compiler.lowering import Loop, Step
 from pumice.compiler.plan import Plan
+from pumice.compiler.variants import Variant
 from pumice.core import algebra
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import UnsupportedError
@@ -65,11 +66,16 @@ def _count_steps(plan: Plan, bindings: Bindings) -> int:
     return total
 
 
+def _awaited(choices: Mapping[int, Chosen]) -> list[Variant]:
+    return [chosen.awaited for chosen in choices.values() if chosen.awaited]
+
+
 class Schedule:
     """`lent` names the inputs that are on the device already, and `resident` the outputs that stay.
 
     Its tensors are the plan's, then more: copies on the host, scratch, and each step of a loop.
     A `roomy` one leaves those that vary some room, so that it can be `resized` as they grow.
+    One made `in_haste` may run other variants in the place of those that are `awaited`.
     """
 
     def __init__(
@@ -80,8 +86,10 @@ class Schedule:
         resident: Collection[int],
         *,
         roomy: bool = False,
+        in_haste: bool = False,
     ) -> None:
-        self.plan, self._bindings = plan, bindings
+        self.plan, self._bindings, self._in_haste = plan, bindings, in_haste
+        self.awaited: list[Variant] = []
         self.lengths: list[int] = []
         self._room: list[int] = []
         self.is_roomy = roomy and not plan.bodies
@@ -125,12 +133,16 @@ class Schedule:
     def resident_bytes(self) -> int:
         return sum(self.lengths[tensor] for tensor in self.resident)
 
+    @property
+    def is_outdated(self) -> bool:
+        return bool(self.awaited) and all(x.spills is not None for x in self.awaited)
+
     def resized(self, bindings: Bindings) -> "Schedule | None":
         """The same levels and layout for another shape, if that fits and runs the same kernels."""
         if not self.is_roomy:
             return None
         lengths, old = self.plan.measure(bindings), self._sized[self.plan].choices
-        choices = self.plan.choose(bindings, max(lengths, default=0))
+        choices = self.plan.choose(bindings, max(lengths, default=0), in_haste=True)
         calls: dict[int, tuple[Chosen, Call]] = {}
         for key, chosen in choices.items():
             if [x.program for x in chosen.calls] != [x.program for x in old[key].calls]:
@@ -152,6 +164,7 @@ class Schedule:
             return Task(work.step, chosen, call, work.tensors)
 
         other = copy(self)
+        other.awaited = _awaited(choices)
         other.levels = [[resize(work) for work in level] for level in self.levels]
         other.lengths, other._sized = lengths, {self.plan: _Sized(choices, [])}
         return other if all(lengths[n] <= self._room[n] for n in self.arena.spots) else None
@@ -169,7 +182,8 @@ class Schedule:
                 self._new_tensor(length, varies=not isinstance(term_, int))
                 for length, term_ in zip(lengths, plan.lengths, strict=True)
             ]
-            choices = plan.choose(self._bindings, max(lengths, default=0))
+            choices = plan.choose(self._bindings, max(lengths, default=0), in_haste=self._in_haste)
+            self.awaited += _awaited(choices)
             self._sized[plan] = _Sized(choices, tensors)
             self.constants.update((tensors[n], key) for n, key in plan.constants.items())
             for number, indexing in plan.flags.items():
@@ -296,7 +310,7 @@ class Schedule:
         def command(work: Task | Transfer) -> Dispatch | Copy:
             if isinstance(work, Transfer):
                 return Copy(region(work.source), region(work.target), work.offset)
-            made = dispatch(work.step, work.chosen, work.call, list(map(region, work.tensors)))
+            made = dispatch(work.step, work.call, list(map(region, work.tensors)))
             if work in steady:
                 steady[work] = made
             return made

@@ -108,8 +108,8 @@ class SplitRunner:
         working = format_bytes(int(row.working.max(initial=0)))
         raise OutOfMemoryError(
             f"the model needs {total} for weights, {largest} of it in one tensor, and up to "
-            f"{working} to work in for this shape. No split fits the "
-            f"devices' dtypes and what they may use: {listed}. What would help: smaller inputs, "
+            f"{working} to work in for this shape. No split fits "
+            f"what the devices may use: {listed}. What would help: smaller inputs, "
             'precision="half", more memory, or one more device, such as "cpu"'
         )
 
@@ -229,9 +229,7 @@ class SplitRunner:
 
 
 def _offer(runner: DeviceRunner, room: float) -> Offer:
-    features = runner.device.features if runner.device else None
-    held = features.dtypes.union(dtypes.NARROW) if features else None
-    return Offer(rate(runner.info, features), room, held)
+    return Offer(rate(runner.device.features if runner.device else None), room)
 
 
 def _parts(row: Row, stretch: Stretch) -> list[list[Value]]:

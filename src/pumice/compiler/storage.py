@@ -6,7 +6,6 @@ from pumice.compiler.fusion import Group, base, factors, is_product, source
 from pumice.compiler.options import Options
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT16, FLOAT32, DType
-from pumice.core.features import Features
 from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
 from pumice.graph.value import SMALL, Value
@@ -20,10 +19,8 @@ class Storage:
     happened to end there.
     """
 
-    def __init__(
-        self, groups: Sequence[Group], outputs: Sequence[Value], options: Options, device: Features
-    ) -> None:
-        self._halves = options.precision == "half" and FLOAT16 in device.dtypes
+    def __init__(self, groups: Sequence[Group], outputs: Sequence[Value], options: Options) -> None:
+        self._halves = options.precision == "half"
         self.is_exact = options.precision == "exact"
         loops = [x.anchor for x in groups if isinstance(x.anchor.primitive, Repeat | p.Launch)]
         crossing = (value for loop in loops for value in loop.inputs)

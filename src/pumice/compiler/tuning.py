@@ -23,6 +23,7 @@ SHORT_LIST = 6
 _RUN_SECONDS = 0.002  # each timed run is about this long, so that submitting it costs little
 _ROUNDS = 5
 _MARGIN = 0.97  # a smaller gain may be noise
+_NEAR = 1.5  # the greatest ratio of a size to the one that was tuned
 _NOISE = 65537
 _TOLERANCES = {8: 1e-10, 4: 1e-4, 2: 1e-2}  # by itemsize: options sum in different orders
 _FOLDER = "tuning"
@@ -43,6 +44,18 @@ class Winners:
     def find(self, template: Template, sizes: Bindings) -> str | None:
         labels = self._known.get(digest(template)) if self._known else None
         return labels.get(_sizes(template, sizes)) if labels else None
+
+    def nearest(self, template: Template, sizes: Bindings) -> str | None:
+        """The winner at the closest sizes that were tuned, if those are near."""
+        labels = self._known.get(digest(template), {}) if self._known else {}
+        own = [sizes[name] for name in symbols(template)] if labels else []
+
+        def distance(tuned: str) -> float:
+            pairs = zip(own, map(int, tuned.split()), strict=True)
+            return max((max(pair) / max(min(pair), 1) for pair in pairs), default=1)
+
+        closest = min(labels, key=distance, default=None)
+        return labels[closest] if closest is not None and distance(closest) <= _NEAR else None
 
     def add(self, template: Template, sizes: Bindings, label: str) -> None:
         with _lock:
@@ -103,7 +116,7 @@ def _levels(device: Device, step: Step, chosen: Chosen, buffers: Sequence[Buffer
         fresh = {name: device.allocate(size, Place.DEVICE) for name, size in call.scratch.items()}
         used = call.resolve(buffers, scratch, fresh)
         regions = [Region(buffer, 0, buffer.size, id(buffer)) for buffer in used]
-        levels.append([dispatch(step, chosen, call, regions)])
+        levels.append([dispatch(step, call, regions)])
         scratch.update(fresh)
     return levels
 

@@ -73,8 +73,12 @@ class Workspace:
         self._seen: weakref.WeakSet[Shaped] = weakref.WeakSet()
 
     def find(self, key: Key) -> Replay | None:
-        if (replay := self._replays.get(key)) is not None:
-            self._replays.move_to_end(key)
+        if (replay := self._replays.get(key)) is None:
+            return None
+        if replay.schedule.is_outdated:
+            self._forget(key)
+            return None
+        self._replays.move_to_end(key)
         return replay
 
     def _last(self, key: Key) -> Key | None:

@@ -7,6 +7,7 @@ _totals = {
     "dispatches": 0,
     "barriers": 0,
     "kernels_compiled": 0,
+    "kernels_compiled_ahead": 0,
     "bytes_uploaded": 0,
     "bytes_downloaded": 0,
     "device_bytes": 0,

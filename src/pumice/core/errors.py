@@ -91,5 +91,9 @@ class KernelError(Error, RuntimeError):
     """A user's kernel has done what is undefined on a GPU, such as a race."""
 
 
+class EmulationWarning(UserWarning):
+    """Much work is in float64, which this GPU lacks and Pumice emulates."""
+
+
 class NoGpuWarning(UserWarning):
     """`device="auto"` found no GPU, so the work runs on `cpu`."""

@@ -1,8 +1,9 @@
 """What a device can do. The compiler sees a GPU only through this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pumice.core.dtypes import DType
+from pumice.core.performance import Performance
 
 MOST_BYTES = 4 * 2**32 - 256
 """In one buffer: kernels number the words of their scratch memory in 32 bits."""
@@ -23,8 +24,7 @@ class MatrixShape:
 
 @dataclass(frozen=True)
 class Features:
-    dtypes: frozenset[DType]
-    """The types that kernels can load, store and compute with."""
+    performance: Performance
     max_threads: int
     """Threads in one workgroup."""
     max_groups: int
@@ -35,17 +35,20 @@ class Features:
     max_bindings: int
     """Buffers that one kernel may touch."""
     max_allocation: int
-    multiprocessors: int
     unified_memory: bool
     """Whether kernels read host memory at full speed, so that nothing needs staging."""
     emulated: frozenset[DType] = frozenset()
-    """Those of `dtypes` that the device lacks, and kernels make of 32-bit words."""
+    """The dtypes that the device lacks, and kernels make of 32-bit words."""
     strict_floats: frozenset[DType] = frozenset()
     """The float types for which the driver can be told to preserve NaN, infinities and -0."""
     rounds_halves: bool = False
     """Whether the driver can be told to round float16 to nearest. Some truncate unless told."""
+    rounds_unsigned: bool = True
+    """Whether a uint32 of 2**31 or more becomes the nearest float32."""
     subgroup_size: int = 0
     """The size that pipelines pin. It is 0 where the driver cannot pin one."""
+    max_subgroups: int = 1024
+    """In one workgroup."""
     subgroup_matrix: MatrixShape | None = None
     matrix_pieces: DType | None = None
     """bfloat16, if subgroup matrices take it. Two of those stand for one float32 operand."""
@@ -55,9 +58,17 @@ class Features:
     """Whether 64-bit integers have atomics, in buffers and in shared memory."""
     float_atomics: bool = False
     """Whether float32 is added to a buffer in one atomic step."""
-    unrolls: bool = True
-    """Whether hot loops are unrolled. A software driver takes seconds to compile one that is."""
+    half_dots: bool = False
+    """Whether one instruction adds the dot product of two pairs of float16 to a float32."""
     checks_indices: bool = False
     """Whether each index is clamped, after which a driver cannot merge neighbouring loads."""
     far: bool = False
     """Whether indices reach past 2 GiB. The compiler sets it for the kernels that need that."""
+
+    def for_workgroup(self, threads: int) -> "Features":
+        """With subgroups wide enough for that many threads. Matrices need the usual ones."""
+        if not 0 < self.subgroup_size * self.max_subgroups < min(threads, self.max_threads):
+            return self
+        size = 2 * self.subgroup_size
+        wider = replace(self, subgroup_size=size, subgroup_matrix=None, matrix_pieces=None)
+        return wider.for_workgroup(threads)

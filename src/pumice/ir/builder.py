@@ -10,10 +10,11 @@ import numpy as np
 
 from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, UINT32, DType
+from pumice.core.pacing import give_way
 from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, Place
 from pumice.ir.types import Element, Memory, Type, dtype_of, same
 
-UNSIGNED_FOLDS: dict[Op, Callable[[int, int], int]] = {
+_UNSIGNED_FOLDS: dict[Op, Callable[[int, int], int]] = {
     Op.ADD: operator.add,
     Op.SUBTRACT: operator.sub,
     Op.MULTIPLY: operator.mul,
@@ -59,6 +60,7 @@ class Builder:
         self, op: Op, type_: Type | None, *operands: Instruction, attribute: Any = None
     ) -> Instruction:
         """Add an instruction that has an effect, or that depends on one."""
+        give_way()
         instruction = Instruction(op, type_, operands, attribute, place=self.place)
         (self._head if op in DECLARATIONS else self._block).append(instruction)
         return instruction
@@ -148,8 +150,8 @@ class Builder:
         self, op: Op, dtype: DType, left: Instruction, right: Instruction
     ) -> Instruction | None:
         a, b = (i.attribute if i.op is Op.CONSTANT else None for i in (left, right))
-        if a is not None and b and op in UNSIGNED_FOLDS:
-            return self.constant(UNSIGNED_FOLDS[op](a, b), dtype)
+        if a is not None and b and op in _UNSIGNED_FOLDS:
+            return self.constant(_UNSIGNED_FOLDS[op](a, b), dtype)
         match op, a, b:
             case (Op.ADD | Op.SUBTRACT, _, 0) | (Op.MULTIPLY | Op.DIVIDE, _, 1):
                 return left

@@ -1,9 +1,12 @@
 """Rewrites a kernel so that it needs none of the dtypes that its device lacks.
 
 A narrow integer is held in 32 bits, and wrapped after arithmetic. A float16 is only ever stored and
-converted, so it is held as its bits. An integer of 64 bits is two words. Buffers keep their layout.
+converted, so it is held as its bits. A number of 64 bits is two words, and arithmetic on a float64
+calls a routine of `doubles`. Buffers keep their layout.
 """
 
+import functools
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,11 +14,11 @@ from functools import reduce
 
 import numpy as np
 
-from pumice.core.dtypes import BOOL, FLOAT16, FLOAT32, INT32, UINT32, DType
+from pumice.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, UINT32, UINT64, DType
 from pumice.core.errors import UnsupportedError
-from pumice.ir import words
+from pumice.ir import doubles, words
 from pumice.ir.builder import Builder
-from pumice.ir.kernel import Block, Instruction, Kernel, Op
+from pumice.ir.kernel import Block, Instruction, Kernel, Op, Routine
 from pumice.ir.types import Memory, Type, bytes_of, dtype_of, vector, width_of
 from pumice.ir.words import Wide, Word
 
@@ -35,6 +38,19 @@ _WIDE: dict[Op, Callable[..., Wide]] = {
     Op.MULTIPLY_HIGH: Wide.times_high,
     Op.NEGATE: Wide.negated,
 }
+_OF_DOUBLES: dict[Op, Callable[..., Wide | Word]] = {
+    Op.ADD: doubles.add,
+    Op.SUBTRACT: doubles.subtract,
+    Op.MULTIPLY: doubles.multiply,
+    Op.DIVIDE: doubles.divide,
+    Op.NEGATE: doubles.negate,
+    Op.FMA: doubles.fma,
+    Op.SQRT: doubles.sqrt,
+    Op.FLOOR: doubles.floor,
+    Op.EQUAL: doubles.equal,
+    Op.LESS: doubles.less,
+    Op.LESS_EQUAL: doubles.less_equal,
+}
 
 
 def emulate(kernel: Kernel, lacking: frozenset[DType]) -> Kernel:
@@ -42,6 +58,17 @@ def emulate(kernel: Kernel, lacking: frozenset[DType]) -> Kernel:
     rewriter = _Rewriter(Builder(kernel.name, kernel.threads, is_strict=kernel.is_strict), lacking)
     rewriter.block(kernel.body)
     return rewriter.builder.finish()
+
+
+@functools.cache
+def routine(function: Callable[..., Wide | Word]) -> Routine:
+    """It takes two words for each of `function`'s operands."""
+    builder, count = Builder(function.__name__, 1), len(inspect.signature(function).parameters)
+    given = [Word(builder, builder.argument(UINT32)) for _ in range(2 * count)]
+    result = function(*map(Wide, given[::2], given[1::2]))
+    if isinstance(result, Wide):
+        result = result.low.apply(Op.PACK, vector(UINT32, 2), result.high)
+    return Routine(f"double_{function.__name__}", builder.finish().body, result.instruction)
 
 
 def _held(dtype: DType) -> DType:
@@ -67,6 +94,15 @@ class _Rewriter:
 
     def _number(self, value: float, dtype: DType = UINT32) -> Word:
         return Word(self.builder, self.builder.constant(value, dtype))
+
+    def _call(self, function: Callable[..., Wide | Word], *operands: Parts) -> Parts:
+        called, given = routine(function), (x.instruction for parts in operands for x in parts)
+        result = self.builder.pure(Op.CALL, called.result.result, *given, attribute=called)
+        return self._lanes(Word(self.builder, result))
+
+    def _is_whole(self, memory: Instruction) -> bool:
+        """Whether a buffer of float64 is one of uint64, as its atomics need."""
+        return dtype_of(memory.result) == FLOAT64 and not self._lacks(UINT64)
 
     def block(self, block: Block) -> None:
         for old in block:
@@ -96,7 +132,11 @@ class _Rewriter:
                     [*map(self._number, np.frombuffer(data, "<u4").tolist())], dtype
                 )
             case Op.BUFFER, _:
-                return [self._emit(Op.BUFFER, Memory(UINT32), attribute=old.attribute)]
+                element = UINT64 if self._is_whole(old) else UINT32
+                return [self._emit(Op.BUFFER, Memory(element), attribute=old.attribute)]
+            case Op.ATOMIC, _ if not self._lacks(old.type):
+                natives = (x[0] for x in operands)
+                return [self._emit(Op.ATOMIC, old.type, *natives, attribute=old.attribute)]
             case Op.SHARED | Op.LOCAL, Memory(element, int(length)) as memory:
                 held = replace(
                     memory, element=_held(dtype_of(element)), length=length * _count(element)
@@ -124,7 +164,9 @@ class _Rewriter:
             case Op.SHUFFLE | Op.SHUFFLE_XOR, _:
                 return [self._emit(old.op, x.dtype, x, *operands[1]) for x in operands[0]]
         dtype = dtype_of(old.operands[-1].result)
-        if dtype == FLOAT16 or old.op is Op.ATOMIC:
+        if dtype == FLOAT64 and old.op in _OF_DOUBLES:
+            return self._call(_OF_DOUBLES[old.op], *operands)
+        if dtype.kind == "f" or old.op is Op.ATOMIC:
             raise UnsupportedError(f"this device has no {old.op.name.lower()} of {dtype}")
         if dtype.itemsize == 8:
             return _wide(old.op, dtype.kind == "i", *(Wide(*x) for x in operands))
@@ -136,6 +178,10 @@ class _Rewriter:
         return [_wrapped(first.apply(old.op, first.dtype, *others), dtype)]
 
     def _cast(self, parts: Parts, source: DType, dtype: DType) -> Parts:
+        if self._lacks(FLOAT64) and source == FLOAT64:
+            return self._from_double(parts, dtype)
+        if self._lacks(FLOAT64) and dtype == FLOAT64:
+            return self._to_double(parts, source)
         x, is_signed = parts[0], source.kind == "i"
         if self._lacks(source) and source == FLOAT16:
             x = words.from_half(x)
@@ -155,6 +201,20 @@ class _Rewriter:
         if x.dtype.kind == "f":
             return [*words.from_float(x.cast(FLOAT32))]
         return [*words.widened(x.cast(UINT32), signed=is_signed)]
+
+    def _to_double(self, parts: Parts, source: DType) -> Parts:
+        wider = FLOAT32 if source.kind == "f" else np.dtype(f"{source.kind}8")
+        bits = self._to_words(parts if source == wider else self._cast(parts, source, wider), wider)
+        if source.kind == "f":
+            return self._call(doubles.from_single, bits * 2)
+        return self._call(
+            doubles.from_signed if source.kind == "i" else doubles.from_unsigned, bits
+        )
+
+    def _from_double(self, parts: Parts, dtype: DType) -> Parts:
+        narrowing = doubles.to_half if dtype == FLOAT16 else doubles.to_single
+        bits = self._call(narrowing if dtype.kind == "f" else doubles.to_integer, parts)
+        return self._from_words(bits[: _count(dtype)], dtype)
 
     # Memory
 
@@ -199,6 +259,9 @@ class _Rewriter:
         if old.operands[0].op is not Op.BUFFER:
             places = (index * count + i for i in range(count))
             return [self._emit(Op.LOAD, memory.dtype, memory, x, *mask) for x in places]
+        if self._is_whole(old.operands[0]):
+            whole = vector(UINT64, size // 8)
+            return self._to_words([self._emit(Op.LOAD, whole, memory, index, *mask)], whole)
         if size >= 4:
             loaded = self._lanes(
                 self._emit(Op.LOAD, vector(UINT32, size // 4), memory, index, *mask)
@@ -213,6 +276,9 @@ class _Rewriter:
         if old.operands[0].op is not Op.BUFFER:
             for i, part in enumerate(parts):
                 self._emit(Op.STORE, None, memory, index * len(parts) + i, part)
+        elif self._is_whole(old.operands[0]):
+            whole = self._from_words(parts, vector(UINT64, width_of(type_)))
+            self._emit(Op.STORE, None, memory, index, *whole)
         elif (size := bytes_of(type_)) >= 4:
             self._emit(Op.STORE, None, memory, index, self._packed(self._to_words(parts, type_)))
         else:  # other threads write the rest of the word

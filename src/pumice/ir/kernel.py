@@ -34,6 +34,7 @@ class Op(Enum):
     REMAINDER = auto()  # of unsigned integers
     NEGATE = auto()
     FMA = auto()
+    DOT = auto()  # two words of two float16 each, and a float32 to add their dot product to
     CLAMP = auto()  # value, least, greatest. NaN gives anything.
     SQRT = auto()
     EXP2 = auto()
@@ -53,12 +54,14 @@ class Op(Enum):
     BITCAST = auto()
     PACK = auto()  # the lanes of a vector
     EXTRACT = auto()  # vector; lane
+    LEADING_ZEROS = auto()  # of a uint32 that is not 0
+    CALL = auto()  # the arguments; a `Routine`
 
     LOAD = auto()  # memory, index in units of the result, and perhaps a mask: false gives 0
     STORE = auto()  # memory, index in units of the value, value
     ATOMIC = auto()  # memory, index, value, and what "compare" expects; one of `ATOMICS`
     IF = auto()  # condition. Two blocks.
-    FOR = auto()  # start, stop, step; whether to unroll. Its own value is the counter.
+    FOR = auto()  # start, stop, step; whether unrolling helps. Its own value is the counter.
     LOOP = auto()  # One block, which repeats.
     BREAK = auto()  # condition. It stands directly in the block of a loop.
     BARRIER = auto()  # ; scope. Orders shared memory.
@@ -78,6 +81,18 @@ class Op(Enum):
 
 ATOMICS = ("add", "minimum", "maximum", "and", "or", "xor", "exchange", "compare")
 """Each gives the old element. In a buffer it may take a float's bits as an unsigned integer."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Routine:
+    """A pure function from `ARGUMENT`s of uint32 to one value, which may be a vector."""
+
+    name: str
+    body: Block
+    result: Instruction
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 class Product(NamedTuple):

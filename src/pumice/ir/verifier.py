@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from pumice.core.dtypes import BOOL, UINT32, UINT64
+from pumice.core.dtypes import BOOL, FLOAT32, UINT32, UINT64
 from pumice.core.errors import CompileError, UnsupportedError
 from pumice.core.features import Features
+from pumice.core.pacing import give_way
 from pumice.ir.kernel import ATOMICS, Block, Instruction, Kernel, Op
 from pumice.ir.printer import format_kernel
 from pumice.ir.types import (
@@ -25,6 +26,7 @@ _ARITHMETIC = {  # the number of operands, and the kinds of dtype; all have the 
     **dict.fromkeys([Op.AND, Op.OR, Op.XOR], (2, "biu")),
     **dict.fromkeys([Op.SHIFT_LEFT, Op.SHIFT_RIGHT], (2, "iu")),
     **dict.fromkeys([Op.REMAINDER, Op.MULTIPLY_HIGH], (2, "u")),
+    Op.LEADING_ZEROS: (1, "u"),
     Op.NEGATE: (1, "iuf"),
     Op.NOT: (1, "biu"),
     **dict.fromkeys([Op.FMA, Op.CLAMP], (3, "f")),
@@ -34,9 +36,6 @@ _ARITHMETIC = {  # the number of operands, and the kinds of dtype; all have the 
 def verify(kernel: Kernel, features: Features) -> None:
     """Raise unless `kernel` is well formed and within what the device can do."""
     _verify_block(kernel, kernel.body, set())
-    if missing := kernel.dtypes - features.dtypes - {BOOL}:
-        names = " and ".join(sorted(map(str, missing)))
-        raise UnsupportedError(f"this device cannot compute with {names}")
     room = features.warpgroup_bytes if kernel.uses_warpgroups else features.shared_bytes
     needs = {
         "threads in a workgroup": (kernel.threads, features.max_threads),
@@ -57,6 +56,7 @@ def _verify_block(
     kernel: Kernel, block: Block, visible: set[Instruction], *, is_loop: bool = False
 ) -> None:
     for instruction in block:
+        give_way()
         problem = None
         if not visible.issuperset(instruction.operands):
             problem = "uses a value outside the block that defines it"
@@ -105,6 +105,10 @@ def _is_well_typed(instruction: Instruction) -> bool:
         case Op.EQUAL | Op.LESS | Op.LESS_EQUAL as op, [left, right]:
             kinds = "biuf" if op is Op.EQUAL else "iuf"
             return _is_scalar(left, kinds) and same(left, right) and same(result, BOOL)
+        case Op.DOT, [left, right, total]:
+            return _all(UINT32, left, right) and _all(FLOAT32, total, result)
+        case Op.CALL, _:
+            return _all(UINT32, *types) and same(result, instruction.attribute.result.type)
         case Op.SELECT, [condition, yes, no]:
             return same(condition, BOOL) and _is_scalar(result) and _all(result, yes, no)
         case Op.CAST, [source]:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT32, DType
 from pumice.ir.builder import Builder
 from pumice.ir.kernel import Instruction, Op
-from pumice.ir.types import Memory, dtype_of
+from pumice.ir.types import Memory, Type, dtype_of
 
-_SIGN = 1 << 31
+SIGN = 1 << 31
 
 
 def _operator(op: Op, result: DType | None = None) -> Callable[[Word, Word | float], Word]:
@@ -37,7 +37,7 @@ class Word:
             x if isinstance(x, Word) else Word(self.builder, self.builder.constant(x, self.dtype))
         )
 
-    def apply(self, op: Op, dtype: DType, *others: Word) -> Word:
+    def apply(self, op: Op, dtype: Type, *others: Word) -> Word:
         operands = (x.instruction for x in (self, *others))
         return Word(self.builder, self.builder.pure(op, dtype, *operands))
 
@@ -54,6 +54,11 @@ class Word:
         """1 for true."""
         return self.choose(Word(self.builder, self.builder.constant(1, UINT32)), 0)
 
+    @property
+    def is_negative(self) -> Word:
+        """Of the signed number with the bits of this unsigned one."""
+        return ~(self < SIGN)
+
     def shifted_with_sign(self, count: Word | int) -> Word:
         return (self.bits_as(INT32) >> self.like(count).bits_as(INT32)).bits_as(UINT32)
 
@@ -69,7 +74,7 @@ class Word:
 def to_half(x: Word) -> Word:
     """The bits of the nearest float16, ties to even."""
     bits = x.bits_as(UINT32)
-    size = bits & _SIGN - 1
+    size = bits & SIGN - 1
     normal = (size - 0x37FFF001 + (size >> 13 & 1)) >> 13
     small = (size.bits_as(FLOAT32) + 0.5).bits_as(UINT32) - 0x3F000000  # its steps are the least
     finite = (size < 0x38800000).choose(small, (normal < 0x7C00).choose(normal, 0x7C00))
@@ -112,28 +117,41 @@ class Wide(NamedTuple):
         return self.low.equals(other.low) & self.high.equals(other.high)
 
     def is_below(self, other: Wide, *, signed: bool = False) -> Word:
-        ours, theirs = (x.high ^ _SIGN if signed else x.high for x in (self, other))
+        ours, theirs = (x.high ^ SIGN if signed else x.high for x in (self, other))
         return (ours < theirs) | ours.equals(theirs) & (self.low < other.low)
 
     def shifted_left(self, count: Word) -> Wide:
         within = count & 31
         carried = self.low >> 1 >> (within ^ 31)  # in two steps, since a shift by 32 is undefined
         near = Wide(self.low << within, self.high << within | carried)
-        return _chosen(count < 32, near, Wide(count.like(0), near.low))
+        return chosen(count < 32, near, Wide(count.like(0), near.low))
 
     def shifted_right(self, count: Word, *, signed: bool = False) -> Wide:
         within = count & 31
         high = self.high.shifted_with_sign(within) if signed else self.high >> within
         near = Wide(self.low >> within | self.high << 1 << (within ^ 31), high)
         fill = self.high.shifted_with_sign(31) if signed else count.like(0)
-        return _chosen(count < 32, near, Wide(high, fill))
+        return chosen(count < 32, near, Wide(high, fill))
 
     @property
     def is_negative(self) -> Word:
-        return ~(self.high < _SIGN)
+        return self.high.is_negative
+
+    @property
+    def is_zero(self) -> Word:
+        return (self.low | self.high).equals(0)
+
+    def either(self, other: Wide) -> Wide:
+        return Wide(self.low | other.low, self.high | other.high)
+
+    def leading_zeros(self) -> Word:
+        """63 for 0."""
+        is_short = self.high.equals(0)
+        top = is_short.choose(self.low | 1, self.high).apply(Op.LEADING_ZEROS, UINT32)
+        return top + is_short.choose(top.like(32), 0)
 
     def negated_if(self, test: Word) -> Wide:
-        return _chosen(test, self.negated(), self)
+        return chosen(test, self.negated(), self)
 
     def magnitude(self) -> Wide:
         return self.negated_if(self.is_negative)
@@ -160,7 +178,7 @@ class Wide(NamedTuple):
             doubled = Wide(doubled.low | quotient.high >> 31, doubled.high)
             fits = rest.is_negative | ~doubled.is_below(divisor)
             low, high = quotient.shifted_left(one)
-            store(low | fits.count(), high, *_chosen(fits, doubled.minus(divisor), doubled))
+            store(low | fits.count(), high, *chosen(fits, doubled.minus(divisor), doubled))
         return load()
 
     def as_float(self) -> Word:
@@ -180,15 +198,15 @@ def widened(low: Word, *, signed: bool = False) -> Wide:
 def from_float(x: Word) -> Wide:
     """Towards zero."""
     bits = x.bits_as(UINT32)
-    size = (bits & _SIGN - 1).bits_as(FLOAT32)
+    size = (bits & SIGN - 1).bits_as(FLOAT32)
     high = (size * 2.0**-32).cast(UINT32)
     low = (size - high.cast(FLOAT32) * 2.0**32).cast(UINT32)
-    return Wide(low, high).negated_if(~(bits < _SIGN))
+    return Wide(low, high).negated_if(bits.is_negative)
 
 
 def _product(a: Word, b: Word) -> Wide:
     return Wide(a * b, a.apply(Op.MULTIPLY_HIGH, UINT32, b))
 
 
-def _chosen(test: Word, yes: Wide, no: Wide) -> Wide:
+def chosen(test: Word, yes: Wide, no: Wide) -> Wide:
     return Wide(*map(test.choose, yes, no))

@@ -6,9 +6,10 @@ the domain, rows are queries, columns are keys, and depth counts the features of
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from itertools import product
 from operator import add
 from typing import Literal, NamedTuple
 
@@ -34,7 +35,7 @@ from pumice.kernels.template import (
 from pumice.lang import bare as pl
 from pumice.lang import maths, registers, staging, subgroups
 from pumice.lang.exponentials import fast_exp
-from pumice.lang.frontend import rolled
+from pumice.lang.frontend import rolled, switch
 from pumice.lang.tiles import Method, Panel, Share, Slab, Sum, fill_with_zeros
 from pumice.lang.value import Position, Value
 
@@ -51,6 +52,23 @@ class _Running(NamedTuple):
     tops: pl.Array
     weights: pl.Array
     values: pl.Array
+
+
+class _Sweep(NamedTuple):
+    """A workgroup's way through the blocks of keys from `first` to before `stop`."""
+
+    batch: Position
+    tile: Position
+    first: Position
+    stop: Position
+    queries: Panel
+    keys: Panel
+    values: Panel
+    scores: Sum
+    weigh: Callable[[Position], list[Value]]
+    """Turns a block's scores into weights. Returns a factor for each row's sums so far."""
+    add: Callable[[Position, Sequence[Value]], None]
+    """Adds a slice of the weighted values to the running sums."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +94,8 @@ class Attention:
         ]
 
     @property
-    def _along_depth(self) -> list[bool]:
-        return [operand.along_depth for operand in self._operands]
+    def _along_depth(self) -> tuple[bool, ...]:
+        return tuple(operand.along_depth for operand in self._operands)
 
     def variants(self, device: Features) -> Sequence[Blocks]:
         depth = self.formula.extents[DEPTH]
@@ -90,7 +108,7 @@ class Attention:
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         extents = [algebra.evaluate(extent, sizes) for extent in self.formula.extents]
-        (batch, rows, keys, _), cores, ranked = extents, device.multiprocessors, []
+        (batch, rows, keys, _), cores, ranked = extents, device.performance.cores, []
         for blocks in self.variants(device):
             groups = batch * -(-rows // blocks.queries)
             parts = min(2 * cores // groups, keys // blocks.keys // _LEAST_PART)
@@ -101,6 +119,12 @@ class Attention:
                 rank = (is_slow, not blocks.split, blocks.queries if is_wasteful else 0)
                 ranked.append((rank, Option(blocks, parts if blocks.split else 1)))
         return [option for _, option in sorted(ranked, key=lambda pair: pair[0])]
+
+    def rounding(self, option: Option, sizes: Bindings) -> Hashable:
+        """Equal for options that give the same bits: rows do not depend on one another."""
+        blocks = option.variant
+        assert isinstance(blocks, Blocks)
+        return blocks.method, blocks.keys, blocks.depth, blocks.team, option.parts
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Blocks)
@@ -114,7 +138,7 @@ class Attention:
 
     def _stage(self, blocks: Blocks) -> tuple[list[Panel], list[Sum]]:
         device, slabs, method = pl.features(), blocks.slabs(self._along_depth), blocks.method
-        sizes = ((blocks.keys, blocks.depth), (blocks.depth, blocks.keys))
+        sizes = ((blocks.keys, blocks.step), (blocks.slice, blocks.keys))
         tiles = [blocks.tiling(*size, device) for size in sizes]
         if method is Method.REGISTERS:
             held = FLOAT16 if self.method is Method.HALVES else FLOAT32
@@ -128,10 +152,9 @@ class Attention:
             return subgroups.MatrixPanel(slab, *kind, shelf)
 
         board = subgroups.shelf(board_bytes(blocks, device))
-        panels = list(map(panel, slabs, [method, method, method, self.weighing]))
+        panels = list(map(panel, slabs, [method, method, method, blocks.weighing]))
         return panels, [subgroups.SubgroupSum(tiling, board) for tiling in tiles]
 
-    @pl.function
     def _attend(self, blocks: Blocks, group: Value) -> None:
         (queries, keys, values, weights), (scores, weighted) = self._stage(blocks)
         _, rows, columns, _ = self.formula.extents
@@ -143,36 +166,66 @@ class Attention:
         running = _Running(*(pl.local(FLOAT32, count) for count in counts))
         fill_with_zeros(running.weights)
         fill_with_zeros(running.values)
-        for i in pl.static(range(own)):
+        for i in range(own):
             running.tops[i] = -math.inf
 
-        self._operands[0].fetch(queries, batch, tile, 0)
         count = pl.size(ceil_divide(columns, blocks.keys))
         first, stop = [(part + i) * count // parts for i in (0, 1)] if blocks.split else (0, count)
-        self._fetch(keys, values, batch, first)
-        queries.commit()
-        for block in rolled(first, stop):
-            keys.commit()
-            values.commit()
-            pl.barrier()
-            if block + 1 < stop:
-                self._fetch(keys, values, batch, block + 1)
-            scores.clear()
-            scores.add(queries, keys)
-            weigh = partial(
-                self._weigh, blocks, (batch, tile, block), scores.team, running, weights
-            )
-            factors = [weigh(*numbered) for numbered in enumerate(scores.shares())]
-            pl.barrier()
+
+        def weigh(block: Position) -> list[Value]:
+            where = (batch, tile, block)
+            each = partial(self._weigh, blocks, where, scores.team, running, weights)
+            return [each(*numbered) for numbered in enumerate(scores.shares())]
+
+        def take(number: Position, factors: Sequence[Value]) -> None:
             weighted.clear()
             weighted.add(weights, values)
-            _accumulate(running.values, factors, weighted.shares())
-            pl.barrier()
+            switch(number, blocks.slices, partial(_accumulate, running, factors, weighted.shares()))
+
+        sweep = self._whole if blocks.slices == 1 else partial(self._in_slices, blocks)
+        sweep(_Sweep(batch, tile, first, stop, queries, keys, values, scores, weigh, take))
         self._finish(blocks, (batch, tile, part), weighted, running)
 
+    @pl.function
+    def _whole(self, sweep: _Sweep) -> None:
+        """The queries stay in their panel, and each block is fetched while the last is used."""
+        sweep.queries.fetch(self._operands[0].reader(sweep.queries, sweep.batch, sweep.tile, 0))
+        self._fetch(sweep.keys, sweep.values, sweep.batch, sweep.first)
+        sweep.queries.commit()
+        for block in rolled(sweep.first, sweep.stop):
+            sweep.keys.commit()
+            sweep.values.commit()
+            pl.barrier()
+            if block + 1 < sweep.stop:
+                self._fetch(sweep.keys, sweep.values, sweep.batch, block + 1)
+            sweep.scores.clear()
+            sweep.scores.add(sweep.queries, sweep.keys)
+            factors = sweep.weigh(block)
+            pl.barrier()
+            sweep.add(0, factors)
+            pl.barrier()
+
+    @pl.function
+    def _in_slices(self, blocks: Blocks, sweep: _Sweep) -> None:
+        queries, keys, values = self._operands
+        for block in rolled(sweep.first, sweep.stop):
+            sweep.scores.clear()
+            for number in rolled(0, blocks.depth // blocks.step):
+                sweep.queries.fill(queries.reader(sweep.queries, sweep.batch, sweep.tile, number))
+                sweep.keys.fill(keys.reader(sweep.keys, sweep.batch, block, number))
+                pl.barrier()
+                sweep.scores.add(sweep.queries, sweep.keys)
+                pl.barrier()
+            factors = sweep.weigh(block)
+            for number in rolled(0, blocks.slices):
+                sweep.values.fill(values.reader(sweep.values, sweep.batch, number, block))
+                pl.barrier()
+                sweep.add(number, factors)
+                pl.barrier()
+
     def _fetch(self, keys: Panel, values: Panel, batch: Position, block: Position) -> None:
-        self._operands[1].fetch(keys, batch, block, 0)
-        self._operands[2].fetch(values, batch, 0, block)
+        keys.fetch(self._operands[1].reader(keys, batch, block, 0))
+        values.fetch(self._operands[2].reader(values, batch, 0, block))
 
     def _weigh(
         self,
@@ -218,11 +271,16 @@ class Attention:
     def _finish(self, blocks: Blocks, where: Where, weighted: Sum, running: _Running) -> None:
         (batch, tile, part), (_, rows, _, depth) = where, self.formula.extents
         edges = (False, is_ragged(rows, blocks.queries), False, is_ragged(depth, blocks.depth))
-        for number, share in enumerate(weighted.shares()):  # only for their places
+        shares = weighted.shares()  # only for their places
+        for number, share in enumerate(shares):
             row = tile * blocks.queries + share.row
             total = pl.reduce_lanes(running.weights[number], add, weighted.team, 1)
-            for taken, (vector, lanes) in enumerate(share.vectors, number * len(share.vectors)):
+            for piece, (i, (vector, lanes)) in product(
+                range(blocks.slices), enumerate(share.vectors)
+            ):
+                taken = (piece * len(shares) + number) * len(share.vectors) + i
                 sums = running.values.lanes(taken, len(lanes))
+                vector += piece * blocks.slice // len(lanes)
                 if not blocks.split:
                     span = Span((batch, row, 0, vector), DEPTH, len(sums), edges)
                     results = [x * self._normaliser(total) for x in sums]
@@ -279,8 +337,10 @@ def _greater(a: Value, b: Value) -> Value:
     return pl.select(b > a, b, a)
 
 
-def _accumulate(totals: pl.Array, factors: Sequence[Value], shares: Sequence[Share]) -> None:
+def _accumulate(
+    running: _Running, factors: Sequence[Value], shares: Sequence[Share], piece: int
+) -> None:
     pairs = zip(factors, shares, strict=True)
-    news = ((factor, x) for factor, share in pairs for _, lanes in share.vectors for x in lanes)
-    for i, (factor, new) in enumerate(news):
-        totals[i] = pl.fma(totals[i], factor, new)
+    news = [(factor, x) for factor, share in pairs for _, lanes in share.vectors for x in lanes]
+    for i, (factor, new) in enumerate(news, piece * len(news)):
+        running.values[i] = pl.fma(running.values[i], factor, new)

@@ -31,7 +31,7 @@ class Probe:
 
 
 def copying(device: Features) -> Probe:
-    size = min(_COPIED * device.multiprocessors, device.max_allocation // _COPIED * _COPIED)
+    size = min(_COPIED * device.performance.cores, device.max_allocation // _COPIED * _COPIED)
 
     def body(group: Value) -> None:
         index = group * _THREADS + pl.thread_index()
@@ -41,7 +41,7 @@ def copying(device: Features) -> Probe:
 
 
 def multiplying(device: Features) -> Probe:
-    groups = _GROUPS * device.multiprocessors
+    groups = _GROUPS * device.performance.cores
     work = groups * _THREADS * _CHAINS * _STEPS * _TURNS
     return Probe(launch("fma", _THREADS, groups, device, _chains), 4 * groups * _THREADS, 2 * work)
 
@@ -61,7 +61,7 @@ def multiplying_matrices(device: Features) -> Probe | None:
     tiling = tilings.candidates(device, Method.HALVES, (True, True))[0].tiling
     if tiling.method is not Method.HALVES:
         return None
-    groups = _GROUPS * device.multiprocessors
+    groups = _GROUPS * device.performance.cores
     started = launch("mma", tiling.threads, groups, device, partial(_tile, tiling))
     work = groups * tiling.rows * tiling.columns * tiling.depth * _TURNS
     return Probe(started, 4 * tiling.rows * tiling.columns * groups, 2 * work)

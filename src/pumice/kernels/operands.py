@@ -11,7 +11,7 @@ from pumice.kernels.formula import Formula, Read
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import Launch, is_ragged, launch, scratch_in, scratch_out
 from pumice.lang import bare as pl
-from pumice.lang.tiles import Panel, Slab
+from pumice.lang.tiles import Fetch, Panel, Slab
 from pumice.lang.value import Position, Value
 
 BATCH, ROW, COLUMN, DEPTH = range(4)
@@ -48,10 +48,10 @@ class Operand:
     def slab(self, extent: int, depth: int) -> Slab:
         return Slab(extent, depth, self.along_depth)
 
-    def fetch(
+    def reader(
         self, panel: Panel, batch: Position, tile: Position, slab: Position, *, packed: bool = False
-    ) -> None:
-        """Read the `slab`-th slab of the `tile`-th tile. What lies past an edge is 0."""
+    ) -> Fetch:
+        """Of the `slab`-th slab of the `tile`-th tile. What lies past an edge is 0."""
         down, along = (tile, slab) if self.along_depth else (slab, tile)
 
         def read(line: Position, vector: Position) -> list[Value]:
@@ -61,7 +61,7 @@ class Operand:
             tiles = (panel.slab.lines, panel.slab.length)
             return self._read(*at, panel.width, tiles)
 
-        panel.fetch(read)
+        return read
 
     def _read(
         self, batch: Position, line: Position, vector: Position, width: int, tiles: tuple[int, int]

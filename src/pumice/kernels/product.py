@@ -118,6 +118,15 @@ class Product:
         ]
         return [option for _, option in sorted(costs, key=lambda cost: cost[0])]
 
+    def rounding(self, option: Option, sizes: Bindings) -> Hashable:
+        """Equal for options that give the same bits: every tile sums its depth in order."""
+        assert isinstance(option.variant, Choice)
+        tiling = option.variant.candidate.tiling
+        # Padding adds +0 to a sum, which may have been -0.
+        is_padded = algebra.evaluate(self.formula.extents[DEPTH], sizes) % tiling.depth > 0
+        slab = tiling.depth if option.variant.split else 0
+        return tiling.method, tiling.stages > 1, is_padded, slab, option.parts
+
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Choice)
         tiling, (batch, rows, columns, _) = variant.candidate.tiling, self.formula.extents
@@ -171,7 +180,7 @@ class Product:
         numbers = (tile.row, tile.column)
         for operand, panel, number in zip(self._operands, panels, numbers, strict=True):
             packed = choice.packed and operand in self._worth_packing
-            operand.fetch(panel, tile.batch, number, slab, packed=packed)
+            panel.fetch(operand.reader(panel, tile.batch, number, slab, packed=packed))
 
     def _finish(self, tile: Tile, row: Position, vector: Position, sums: list[Value]) -> None:
         tiling, width, (_, rows, columns, _) = tile.tiling, len(sums), self.formula.extents

@@ -7,7 +7,7 @@ be split over workgroups. With more, it is a softmax or a norm.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import cache, cached_property, partial, reduce
 
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
@@ -62,6 +62,14 @@ class Teams:
     def __str__(self) -> str:
         rows = "a row" if self.rows == 1 else f"for {self.rows} rows"
         return f"{self.lanes} threads {rows}" + ", split" * self.split
+
+
+@cache
+def _other_teams(teams: Teams, count: int) -> list[Option]:
+    """Of the first `count` powers of two, the nearest first. Wider teams need fewer registers."""
+    own = teams.lanes.bit_length() - 1
+    powers = sorted(set(range(count)) - {own}, key=lambda power: (abs(power - own), -power))
+    return [Option(Teams(1 << n, max(1 << n, teams.threads), rows=teams.rows)) for n in powers]
 
 
 @dataclass(frozen=True)
@@ -126,7 +134,7 @@ class Rows:
         elif self._is_plain and isinstance(rows, int) and isinstance(steps, int) and steps > 32:
             # Narrow weights take longer to decode than to read, so two rows share the vector.
             together = 2 if self._is_narrow and rows % 2 == 0 else 1
-            wanted = device.multiprocessors * (_NARROW_THREADS if together > 1 else _THREADS)
+            wanted = device.performance.cores * (_NARROW_THREADS if together > 1 else _THREADS)
             lanes = min(_power_of_two(-(-wanted // rows)), _power_of_two(steps + 1) // 4, most)
             lanes = most if steps > 4096 else max(32, lanes)
         elif length > 1024:
@@ -150,19 +158,12 @@ class Rows:
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         rows, length = (algebra.evaluate(steps, sizes) for steps in self.steps)
         teams = self._teams(device, length)
-        wanted = 8 * device.multiprocessors // -(-rows // teams.count)
+        wanted = 8 * device.performance.cores // -(-rows // teams.count)
         options = [Option(teams)]
         if wanted >= 4 and self._can_split(teams, length):
             parts = min(wanted, length // (_SPLIT_STEPS * teams.lanes))
             options.insert(0, Option(replace(teams, split=True), parts))
-        if all(isinstance(steps, int) for steps in self.steps):
-            others = (teams.lanes * 2, teams.lanes // 2, teams.lanes * 4, teams.lanes // 4)
-            options += [
-                Option(Teams(lanes, max(lanes, teams.threads), rows=teams.rows))
-                for lanes in others
-                if 1 <= lanes <= min(length, device.max_threads)
-            ]
-        return options
+        return [*options, *_other_teams(teams, min(length, device.max_threads).bit_length())]
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Teams)

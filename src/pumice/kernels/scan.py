@@ -57,7 +57,7 @@ class Scan:
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         rows, length = (algebra.evaluate(extent, sizes) for extent in self.formula.extents)
-        parts = min(8 * device.multiprocessors // rows, length // _LEAST_PART)
+        parts = min(8 * device.performance.cores // rows, length // _LEAST_PART)
         if parts > 1:
             return [Option(Teams(_THREADS, _THREADS, split=True), parts)]
         return [Option(self._teams(length))]

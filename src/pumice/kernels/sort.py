@@ -61,7 +61,7 @@ class Sort:
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         rows, length = (algebra.evaluate(extent, sizes) for extent in self.formula.extents)
-        parts = min(-(-_GROUPS * device.multiprocessors // rows), -(-length // TILE))
+        parts = min(-(-_GROUPS * device.performance.cores // rows), -(-length // TILE))
         return [Option(self._runs(length), parts)]
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:

@@ -27,22 +27,21 @@ from pumice.lang.user.context import AXES, Context, Site, running
 from pumice.lang.user.scalars import floats, wrap
 from pumice.lang.user.tensors import Output, Reader, Tensor
 from pumice.lang.value import Position, Value
+from pumice.runtime import architectures
 
 INTERPRETER = Features(
-    dtypes=frozenset(dtypes.ALL),
+    performance=architectures.FAMILIES["software"],
     max_threads=1024,
     max_groups=2**31 - 1,
     shared_bytes=1 << 20,
     argument_bytes=4096,
     max_bindings=256,
     max_allocation=2**32,
-    multiprocessors=1,
     unified_memory=True,
     strict_floats=frozenset(dtypes.FLOATS),
     subgroup_size=32,
     wide_atomics=True,
     float_atomics=True,
-    unrolls=False,
 )
 
 

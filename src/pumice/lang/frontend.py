@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
+from pumice.core.dtypes import DType
 from pumice.core.errors import CompileError
 from pumice.lang import snapshots, syntax
 from pumice.lang.frames import Frame, Range
@@ -24,14 +25,14 @@ T = TypeVar("T")
 _BARE = Dialect(Value, common_dtype, constant, common_dtype, lambda: None, {})
 
 
-def unrolled(count: int) -> Iterable[Position]:
-    """A kernel loop that the driver unrolls: its body is traced once, not `count` times."""
-    return Range(0, count, unroll=True)
+def inner(count: int, work: int = 1, dtype: DType | None = None) -> Iterable[Position]:
+    """A hot loop with `work` multiply-adds of `dtype` a turn, unrolled where that is faster.
 
-
-def inner(count: int) -> Iterable[Position]:
-    """A hot loop that need not be unrolled, since its counter picks no register. A GPU's is."""
-    return Range(0, count, unroll=features().unrolls)
+    A driver may ignore the hint, so its counter picks a register only through `switch`.
+    """
+    device = features()
+    is_emulated = dtype is not None and dtype in device.emulated
+    return Range(0, count, unroll=count * work <= device.performance.unrolled and not is_emulated)
 
 
 def rolled(start: Position, stop: Position, step: Position = 1) -> Iterable[Position]:
@@ -84,3 +85,11 @@ def inlined(python: Callable[P, T], dialect: Dialect) -> Callable[P, T]:
 def function(python: Callable[P, T]) -> Callable[P, T]:
     """Each call is inlined."""
     return inlined(python, _BARE)
+
+
+@function
+def switch(selector: Position, count: int, case: Callable[[int], None]) -> None:
+    """Run the `selector`-th of `count` cases. In a loop that is unrolled, no test remains."""
+    for number in static(range(count)):
+        if selector == number:
+            case(number)

@@ -108,13 +108,20 @@ def _refined(estimate: Value, other: Value, product: Value, slope: Value) -> Val
     return select(usable, better, estimate)
 
 
+def _is_exact(x: Value) -> bool:
+    """Whether its arithmetic is our own, which rounds correctly."""
+    return x.dtype.kind == "f" and x.dtype in features().emulated
+
+
 def moderate_divide(a: Value, b: Value) -> Value:
     """Of floats, where 1 / b is not subnormal. A GPU multiplies by that."""
-    return _refined(a / b, b, a, 1.0 / b)
+    return a / b if _is_exact(b) else _refined(a / b, b, a, 1.0 / b)
 
 
 def divide(a: Value, b: Value) -> Value:
     """Integers round towards zero, and a zero divisor gives 0."""
+    if _is_exact(b):
+        return a / b
     if a.dtype.kind == "f" and b.instruction.op is Op.CONSTANT and b.instruction.attribute == 0:
         return a * math.copysign(math.inf, b.instruction.attribute)  # lavapipe folds it to 0
     if a.dtype.kind == "f":
@@ -127,7 +134,7 @@ def divide(a: Value, b: Value) -> Value:
 
 def sqrt(x: Value) -> Value:
     root = apply(Op.SQRT, x)
-    return _refined(root, root, x, 0.5 / root)
+    return root if _is_exact(x) else _refined(root, root, x, 0.5 / root)
 
 
 def floor(x: Value) -> Value:

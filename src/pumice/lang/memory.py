@@ -127,6 +127,10 @@ class Array:
         stored = constant(value, dtype_of(self.element)).instruction
         builder().emit(Op.STORE, None, self.memory, word(index), stored)
 
+    def assign(self, values: Sequence[Value]) -> None:
+        for index, value in enumerate(values):
+            self[index] = value
+
     def lanes(self, start: Position, count: int) -> list[Value]:
         """Scalars from the `start`-th run of `count`, whatever the array's own vector width."""
         steps = count // width_of(self.element)
@@ -138,5 +142,5 @@ def shared(element: Element, length: int) -> Array:
 
 
 def local(element: Element, length: int = 1) -> Array:
-    """It stays in registers as long as every index is fixed once loops are unrolled."""
+    """It stays in registers as long as every index is known while compiling."""
     return Array(builder().emit(Op.LOCAL, Memory(element, length)), element, length)

@@ -9,7 +9,7 @@ from pumice.lang.tracing import features
 
 def _slabs(tiling: Tiling, along_depth: tuple[bool, bool]) -> list[Slab]:
     pairs = zip((tiling.rows, tiling.columns), along_depth, strict=True)
-    return [Slab(extent, tiling.depth, along) for extent, along in pairs]
+    return [Slab(extent, tiling.depth, along, tiling.is_paired) for extent, along in pairs]
 
 
 def pieces(method: Method) -> int:

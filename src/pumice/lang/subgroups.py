@@ -8,7 +8,7 @@ from pumice.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT32, DType
 from pumice.core.features import MatrixShape
 from pumice.ir.kernel import Op
 from pumice.ir.types import VECTOR_BYTES, Matrix, Role, Scope, Vector
-from pumice.lang.frontend import function, inner, rolled, static, unrolled
+from pumice.lang.frontend import function, inner, rolled, static, switch
 from pumice.lang.memory import Array, local, pack, rounded, shared, unpack, word
 from pumice.lang.threads import barrier, thread_index
 from pumice.lang.tiles import Drain, Panel, Share, Slab, Tiling, fill_with_zeros
@@ -17,6 +17,7 @@ from pumice.lang.value import Position, Value, apply, select
 
 WIDTH = 8
 _WORDS = Vector(UINT32, 4)
+_PRODUCT_WORK = 16  # the multiply-adds on registers that take as much code as one on matrices
 _NUDGE = 1 + 2**-8.5  # a third to two thirds of a bfloat16's step: that rounds, and keeps NaN
 
 
@@ -153,7 +154,8 @@ class SubgroupSum:
         assert isinstance(left, MatrixPanel) and isinstance(right, MatrixPanel)
         shape, totals = self._shape, self._totals
         rows = [self._row + i * shape.rows for i in range(self._down)]
-        for step in inner(self._tiling.depth // shape.depth):
+        work = self._totals.length * len(self.pairs(left, right)) * _PRODUCT_WORK
+        for step in inner(self._tiling.depth // shape.depth, work):
             a = [left.matrices(Role.LEFT, shape.rows, row, step * shape.depth) for row in rows]
             for j in static(range(self._across)):
                 column = self._column + j * shape.columns
@@ -169,26 +171,29 @@ class SubgroupSum:
         fill_with_zeros(aside := local(self._type, self._totals.length))
         return aside
 
-    @function
     def set_aside(self, aside: Array) -> None:
         """Tensor cores round their sums towards zero, so a long sum drifts. This rounds well."""
-        for i in unrolled(aside.length):
+        for i in range(aside.length):
             aside[i] = _on_matrices(Op.ADD, aside[i], self._totals[i])
         self.clear()
 
-    @function
     def take_back(self, aside: Array) -> None:
-        for i in unrolled(aside.length):
+        for i in range(aside.length):
             self._totals[i] = _on_matrices(Op.ADD, aside[i], self._totals[i])
 
-    def _post(self, down: Position, strip: Position) -> None:
+    def _post(self, strip: Position) -> None:
+        """Strips are counted along each row of matrices, and then down."""
         count = self._strip // self._shape.columns
+
+        def store(number: int) -> None:
+            for j in range(count):
+                index = self._start + j * self._shape.columns // 4
+                place = (self._board.array.memory, word(index), word(self._pitch))
+                total = self._totals[number * count + j].instruction
+                builder().emit(Op.MATRIX_STORE, None, *place, total)
+
         barrier(Scope.SUBGROUP)
-        for j in range(count):
-            index = self._start + j * self._shape.columns // 4
-            total = self._totals[down * self._across + strip * count + j].instruction
-            place = (self._board.array.memory, word(index), word(self._pitch))
-            builder().emit(Op.MATRIX_STORE, None, *place, total)
+        switch(strip, self._totals.length // count, store)
         barrier(Scope.SUBGROUP)
 
     def _take(
@@ -213,16 +218,17 @@ class SubgroupSum:
     @function
     def drain(self, write: Drain, width: int) -> None:
         strips, turns = self._tiling.part_columns // self._strip, self._turns(width)
-        for i in unrolled(self._down * strips):
-            self._post(i // strips, i % strips)
+        for i in inner(self._down * strips):
+            self._post(i)
             for turn in rolled(0, turns):  # unrolled, GELU outgrows the instruction cache
                 write(*self._take(i // strips, i % strips, turn, width))
 
     def shares(self) -> list[Share]:
         found: dict[tuple[int, int], Share] = {}
+        strips = self._tiling.part_columns // self._strip
         for down in range(self._down):
-            for strip in range(self._tiling.part_columns // self._strip):
-                self._post(down, strip)
+            for strip in range(strips):
+                self._post(down * strips + strip)
                 for turn in range(self._turns(WIDTH)):
                     row, vector, sums = self._take(down, strip, turn, WIDTH)
                     found.setdefault((down, turn), Share(row, [])).vectors.append((vector, sums))

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from pumice.core.dtypes import UINT32, DType
 from pumice.ir.types import VECTOR_BYTES, Vector
-from pumice.lang.frontend import function, unrolled
+from pumice.lang.frontend import function, inner
 from pumice.lang.memory import Array, local, pack, unpack
 from pumice.lang.threads import thread_index
 from pumice.lang.tracing import builder
@@ -21,6 +21,8 @@ Fetch = Callable[[Position, Position], list[Value]]
 """Reads a vector at (line of the slab, vector along that line)."""
 Drain = Callable[[Position, Position, list[Value]], None]
 """Takes a vector of sums at (row of the tile, vector along that row)."""
+
+_FILLING_WORK = 128  # the multiply-adds whose registers a vector takes, with its address
 
 
 class Method(Enum):
@@ -43,6 +45,7 @@ class Tiling:
     part_columns: int
     stages: int = 1
     """The slabs that a panel holds at once. There are several only on warpgroups."""
+    is_paired: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,12 @@ class Slab:
     depth: int
     along_depth: bool
     """Whether its lines run along the depth."""
+    is_paired: bool = False
+    """Whether its panel holds the float16 of two depths in each word. Only on registers."""
+
+    @property
+    def step(self) -> int:
+        return 2 if self.is_paired else 1
 
     @property
     def lines(self) -> int:
@@ -110,8 +119,26 @@ class Panel:
         runs = (self._held[number * self._runs + i].bitcast(self._run) for i in range(self._runs))
         return [lane for run in runs for lane in unpack(run)]
 
+    def store(self, line: Value, vector: Value, lines: list[list[Value]]) -> None:
+        """A vector of each of the lines that go together."""
+        self.put(line, vector, *lines)
+
     def commit(self) -> None:
-        self._each(lambda number, line, vector: self.put(line, vector, self._lanes(number)))
+        def store(first: int, line: Value, vector: Value) -> None:
+            self.store(line, vector, [self._lanes(first + k) for k in range(self.together)])
+
+        self._each(store)
+
+    @function
+    def fill(self, read: Fetch) -> None:
+        """As `fetch` and then `commit`, without registers for a whole slab."""
+        threads, count = builder().threads, self._vectors // self.together
+        for turn in inner(-(-count // threads), _FILLING_WORK):
+            index = turn * threads + thread_index()
+            if count % threads == 0 or index < count:
+                line, vector = index // self.per_line * self.together, index % self.per_line
+                lines = [read(line + k, vector) for k in range(self.together)]
+                self.store(line, vector, [[x.cast(self.dtype) for x in run] for run in lines])
 
 
 class Share(NamedTuple):
@@ -137,7 +164,5 @@ class Sum(Protocol):
         """Sums that differ only in their columns give a thread the same rows."""
 
 
-@function
 def fill_with_zeros(array: Array) -> None:
-    for i in unrolled(array.length):
-        array[i] = Value(builder().constant(0, array.element))
+    array.assign([Value(builder().constant(0, array.element))] * array.length)

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from pumice.core.dtypes import DType
+from pumice.core.dtypes import FLOAT64, DType
 from pumice.core.features import Features
 from pumice.ir.builder import Builder
 from pumice.ir.emulation import emulate
@@ -20,6 +20,8 @@ class Traced:
     kernel: Kernel
     buffers: tuple[Hashable, ...]
     scalars: tuple[Hashable, ...]
+    has_doubles: bool
+    """Whether it computes in float64, emulated or not."""
 
 
 class WiderError(Exception):
@@ -51,6 +53,7 @@ def trace(
     is_strict: bool = True,
     scopes: dict[Callable[..., Any], dict[str, Any]] | None = None,
 ) -> Traced:
+    device = device.for_workgroup(threads)
     scopes, widened = {} if scopes is None else scopes, dict[int, DType]()
     while True:
         state = Trace(Builder(name, threads, is_strict=is_strict), device, scopes, widened)
@@ -64,9 +67,10 @@ def trace(
             active.reset(token)
     kernel = state.builder.finish()
     verify(kernel, device)
+    has_doubles = FLOAT64 in kernel.dtypes
     if not device.emulated.isdisjoint(kernel.dtypes):
         verify(kernel := emulate(kernel, device.emulated), device)
-    return Traced(kernel, tuple(state.buffers), tuple(state.scalars))
+    return Traced(kernel, tuple(state.buffers), tuple(state.scalars), has_doubles)
 
 
 def builder() -> Builder:

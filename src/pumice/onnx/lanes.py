@@ -59,7 +59,7 @@ def open_lanes(
     runners = [runner(discovery.open_device(info), options, limit) for info, limit in pairs]
     if len(runners) > 1 and not replicate:
         return [Lane(SplitRunner(runners))]
-    return [Lane(x, rate(x.info, x.device.features if x.device else None)) for x in runners]
+    return [Lane(x, rate(x.device.features if x.device else None)) for x in runners]
 
 
 _choosing = threading.Lock()

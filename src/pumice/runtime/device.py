@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
 from pumice.core.features import Features
@@ -76,11 +77,24 @@ class Region(NamedTuple):
     """Which tensor lies here. Memory is reused, so the bytes alone do not say."""
 
 
+class Statistics(NamedTuple):
+    """What a driver's compiler made of a kernel, counted in 32-bit registers of one thread."""
+
+    registers: int
+    spills: int
+    """Those that lie in memory, an array that could not stay in registers included."""
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     kernel: Signature
     code: bytes
     pipeline: Compilation[Any]
+
+    def statistics(self) -> Statistics | None:
+        """It waits for the driver, and raises if that failed. None where a driver does not tell."""
+        found: Statistics | None = self.pipeline.result().statistics
+        return found
 
 
 class Dispatch(NamedTuple):
@@ -88,8 +102,8 @@ class Dispatch(NamedTuple):
     regions: Sequence[Region]
     scalars: Sequence[float]
     groups: int
-    work: int = 0
-    """About how many multiply-adds it takes."""
+    seconds: float = 0
+    """What it would take at the device's peak rates."""
     part: tuple[int, int] = (0, 1)
     """Which of how many parts of its grid it runs."""
 
@@ -192,6 +206,8 @@ def require_room(device: Device, size: int) -> None:
 
 def labels(features: Features) -> frozenset[str]:
     """For `DeviceInfo.features`."""
-    found = {str(d) for d in features.dtypes if d.kind not in "ub" and d.itemsize != 4}
+    found = {str(d) for d in dtypes.ALL if d.kind not in "ub" and d.itemsize != 4}
+    if dtypes.FLOAT64 in features.emulated:
+        found.add("emulated float64")
     found |= {MATRICES} if features.subgroup_matrix else set()
     return frozenset(found | ({"bfloat16 matrices"} if features.matrix_pieces else set()))

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -34,8 +35,15 @@ CPU = DeviceInfo(
 )
 _AUTOMATIC = ("discrete", "integrated", "virtual")  # a software driver is slower than `cpu`
 _BACK_ENDS: dict[str, BackEnd] = {"vulkan": vulkan, "cuda": cuda, "webgpu": webgpu}
-_PREFERRED: tuple[BackEnd, ...] = (cuda, vulkan, webgpu)  # by their speed on one card
 _first_warning = threading.Lock()
+
+
+def _by_speed(system: str) -> tuple[BackEnd, ...]:
+    """MoltenVK makes a slow call of each float operation that must not be fused, and loses -0."""
+    return (webgpu, vulkan) if system == "darwin" else (cuda, vulkan, webgpu)
+
+
+_PREFERRED = _by_speed(sys.platform)
 
 
 def devices() -> list[DeviceInfo]:
@@ -67,13 +75,15 @@ def cards() -> list[list[DeviceInfo]]:
 
 def best_gpu() -> DeviceInfo | None:
     """Of the first back end that has a GPU. The later ones are not started."""
+    last_resorts = []
     for back_end in _PREFERRED:
         gpus = [device for device in back_end.survey().devices if device.kind in _AUTOMATIC]
         for gpu in sorted(gpus, key=lambda d: (_AUTOMATIC.index(d.kind), -(d.memory or 0))):
-            # Only Vulkan has Turing's tensor cores, and recovers from a loss.
-            if back_end is not cuda or (MATRICES in gpu.features and cuda.survey().works(gpu.id)):
+            if back_end is cuda and MATRICES not in gpu.features:
+                last_resorts.append(gpu)  # only Vulkan has Turing's tensor cores
+            elif back_end is not cuda or cuda.survey().works(gpu.id):
                 return gpu
-    return None
+    return next((gpu for gpu in last_resorts if cuda.survey().works(gpu.id)), None)
 
 
 def problems() -> list[str]:

@@ -1,44 +1,50 @@
 """What back ends share in running commands: short submits, and timing by the host's clock."""
 
+import math
 import timeit
 from collections.abc import Sequence
 from itertools import chain
 
+from pumice.core.performance import Performance
 from pumice.runtime.device import Copy, Device, Dispatch, Level, Recording
 
-_WORK_OF_A_SUBMIT = 4 * 10**9  # for each multiprocessor: a fifth of a second on a slow one
+_SUBMIT_SECONDS = 0.05  # at peak rates. A poor kernel on a throttled chip takes twenty times that.
 _MOST_COMMANDS = 50_000
 _MOST_PARTS = 65535  # each may be a row of a grid
 _REPEATS = 8
 
 
-def short_parts(levels: Sequence[Level], multiprocessors: int) -> Sequence[Sequence[Level]]:
+def short_parts(levels: Sequence[Level], device: Performance) -> Sequence[Sequence[Level]]:
     """A display's driver resets the device when one submit takes about two seconds."""
-    most, work = _WORK_OF_A_SUBMIT * multiprocessors, 0
-    commands = [command for level in levels for command in level]
-    total = sum(command.work for command in commands if isinstance(command, Dispatch))
-    if total + len(commands) * (most // _MOST_COMMANDS) <= most:
+    most, spent = _SUBMIT_SECONDS, 0.0
+
+    def seconds(command: Dispatch | Copy) -> float:
+        if isinstance(command, Dispatch):
+            return most / _MOST_COMMANDS + command.seconds
+        return most / _MOST_COMMANDS + 2 * command.source.size / device.bandwidth
+
+    if sum(map(seconds, chain.from_iterable(levels))) <= most:
         return [levels]
     parts: list[list[list[Dispatch | Copy]]] = [[]]
     for level in levels:
         parts[-1].append([])
         for command in chain.from_iterable(_cut(whole, most) for whole in level):
-            cost = most // _MOST_COMMANDS + (command.work if isinstance(command, Dispatch) else 0)
-            if work and work + cost > most:
+            if spent and spent + seconds(command) > most:
                 parts[-1] = [level for level in parts[-1] if level]
                 parts.append([[]])
-                work = 0
+                spent = 0
             parts[-1][-1].append(command)
-            work += cost
+            spent += seconds(command)
     return parts
 
 
-def _cut(command: Dispatch | Copy, most: int) -> list[Dispatch | Copy]:
+def _cut(command: Dispatch | Copy, most: float) -> list[Dispatch | Copy]:
     """Groups never wait for one another, so a long kernel can run its grid in parts."""
-    if isinstance(command, Copy) or command.work <= 2 * most:
+    if isinstance(command, Copy) or command.seconds <= 2 * most:
         return [command]
-    count = min(-(-command.work // most), command.groups, _MOST_PARTS)
-    return [command._replace(work=command.work // count, part=(i, count)) for i in range(count)]
+    count = min(math.ceil(command.seconds / most), command.groups, _MOST_PARTS)
+    share = command._replace(seconds=command.seconds / count)
+    return [share._replace(part=(i, count)) for i in range(count)]
 
 
 class Parts:

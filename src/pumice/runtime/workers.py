@@ -13,6 +13,7 @@ import numpy as np
 
 from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
+from pumice.core.pacing import in_background
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class Compilations(Generic[T]):
             if (known := self._known.get(key)) is None:
                 known = self._known[key] = Compilation(build)
                 self._recent.append(known)
-                count(kernels_compiled=1)
+                count(**{"kernels_compiled_ahead" if in_background() else "kernels_compiled": 1})
             return known
 
 

@@ -170,6 +170,7 @@ int cuModuleLoadData(Kernel** module, const char* path) {
 int cuModuleGetFunction(Kernel** found, Kernel* module, const char* name) {
   CALL; return strcmp(name, "run") ? INVALID_VALUE : (*found = module, OK);
 }
+int cuFuncGetAttribute(int* value, int, Kernel*) { CALL; return *value = 0, OK; }
 int cuModuleUnload(Kernel*) { CALL; return OK; }
 
 int cuStreamCreate(Stream** stream, unsigned) { CALL; return streams.push_back(*stream = new Stream), OK; }

@@ -20,7 +20,6 @@ from pumice.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
-from pumice.runtime import discovery
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
@@ -128,7 +127,7 @@ def linspace(
     dtype: Any = None,
     device: Any = None,
 ) -> Array:
-    """In the default float, unless a narrower dtype is asked of a GPU that has no float64."""
+    """It is computed in the default float."""
     num, device = integer("linspace", num), offload.label(device)
     if is_narrow() and dtype is not None and checked(dtype).kind in "iu":
         return _whole_points(start, stop, num, endpoint, checked(dtype), device)
@@ -136,8 +135,6 @@ def linspace(
     start, stop = asarray(start), asarray(stop)
     work = narrowed(COMPLEX128 if "c" in (start.dtype.kind, stop.dtype.kind) else FLOAT64)
     dtype = own if dtype is None else checked(dtype)
-    if dtype.itemsize < work.itemsize and "float64" not in discovery.resolve(device).features:
-        work = result_type(FLOAT32, 0j if work.kind == "c" else 0.0)
     start, stop = xp.broadcast_arrays(*(_on_host_as(x, work) for x in (start, stop)))
     places = xp.reshape(positions(num, INT32, device), (num, *[1] * start.ndim))
     step = (stop - start) / max(num - bool(endpoint), 1)

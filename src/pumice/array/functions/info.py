@@ -7,7 +7,7 @@ from pumice.array.conversion import ArrayLike, asarray
 from pumice.array.defaults import narrowed
 from pumice.array.dtypes import ALL, COMPLEX128, isdtype
 from pumice.array.lazy import offload
-from pumice.array.lazy.tape import AUTO, Dims
+from pumice.array.lazy.tape import Dims
 from pumice.core.dtypes import BFLOAT16, FLOAT16, FLOAT64, INT64, DType
 from pumice.runtime import discovery
 
@@ -35,13 +35,12 @@ class Info:
         )
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
-        """The standard's that `device` has. Under "auto", `cpu` does what a GPU cannot."""
-        label = offload.label(device)
-        info = discovery.CPU if label == AUTO else discovery.resolve(label)
+        """Every device has all of the standard's."""
+        offload.label(device)
         return {
             dtype.name: dtype
             for dtype in sorted(ALL - {FLOAT16, BFLOAT16}, key=lambda x: (x.kind, x.itemsize))
-            if (kind is None or isdtype(dtype, kind)) and not offload.lacking(info, [dtype])
+            if kind is None or isdtype(dtype, kind)
         }
 
 

@@ -169,7 +169,6 @@ def percentile(
 def nanquantile(
     x: ArrayLike, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
-    """The device needs float64, unless the default float is float32."""
     return _quantile("nanquantile", x, q, axis, method, keepdims)
 
 

@@ -6,17 +6,14 @@ from typing import Any, NamedTuple
 
 from pumice.array.lazy.calibration import calibration
 from pumice.array.lazy.tape import AUTO, MEBIBYTE, Node
-from pumice.core.dtypes import DType
 from pumice.core.errors import ArgumentError
 from pumice.core.text import format_bytes
-from pumice.ops.complex import part_dtype
 from pumice.runtime import discovery
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.device import DeviceInfo
 
 _LEAST_WEIGHED = 50_000  # NumPy does less sooner than any GPU answers, so no driver is started
 _LEAST_UPLOADED = 16 * MEBIBYTE  # from here on, a copy costs as much on the host as to a GPU
-_OPTIONAL = discovery.CPU.features - {"bfloat16"}
 
 
 class Choice(NamedTuple):
@@ -35,12 +32,12 @@ def label(device: Any) -> str:
     return discovery.resolve(device or AUTO).id
 
 
-def first_home(device: str, dtype: DType, nbytes: int) -> DeviceInfo:
+def first_home(device: str, nbytes: int) -> DeviceInfo:
     """Where new data from the host is put."""
     if device != AUTO:
         return discovery.resolve(device)
     gpu = discovery.best_gpu() if nbytes >= _LEAST_UPLOADED else None
-    return gpu if gpu and not lacking(gpu, [dtype]) else discovery.CPU
+    return gpu or discovery.CPU
 
 
 def choose(roots: Sequence[Node], leaves: Sequence[Node], steps: Sequence[Node]) -> Choice:
@@ -53,8 +50,6 @@ def choose(roots: Sequence[Node], leaves: Sequence[Node], steps: Sequence[Node])
     gpu = discovery.resolve(home or AUTO, warn=True)
     if gpu.kind == "cpu":
         return Choice(gpu, "there is no GPU")
-    if missing := lacking(gpu, [node.dtype for node in (*leaves, *steps)]):
-        return Choice(discovery.CPU, f"{gpu.id} has no {missing}")
     if home is not None:
         return Choice(gpu, "its data is there")
     moved = sum(node.nbytes for node in (*leaves, *roots))
@@ -64,8 +59,3 @@ def choose(roots: Sequence[Node], leaves: Sequence[Node], steps: Sequence[Node])
         f"its data is on the host, and it should take {on_cpu * 1e3:.3g} ms on cpu, or "
         f"{on_gpu * 1e3:.3g} ms on {gpu.id} with {format_bytes(moved)} to move",
     )
-
-
-def lacking(gpu: DeviceInfo, dtypes: Sequence[DType]) -> str:
-    names = {part_dtype(dtype).name.removeprefix("u") for dtype in set(dtypes)}
-    return " or ".join(sorted(names & _OPTIONAL - gpu.features))

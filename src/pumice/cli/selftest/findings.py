@@ -15,6 +15,8 @@ class Finding:
     subject: str
     passed: bool
     detail: str
+    rate: float | None = None
+    """What it measured, if anything: bytes or floating-point operations a second."""
 
 
 def exact(subject: str, result: Any, expected: Any) -> Finding:

@@ -22,7 +22,7 @@ _START = "starting the device"
 def self_test(device: DeviceInfo, patterns: list[str], seconds: float, target: Path) -> Report:
     """No check starts after `seconds`."""
     deadline, patience = time.monotonic() + seconds, max(_LEAST_PATIENCE, seconds / 3)
-    chosen = [(check, _expectation(check, device)) for check in _matching(patterns)]
+    chosen = [(check, _expectation(check, device)) for check in _matching(patterns, device)]
     say(f"Checking {device.id} ({device.name}; {device.driver}).")
     report = Report(device=device, checks=[outcome for _, outcome in chosen])
     pending = deque(pair for pair in chosen if pair[1].status is not Status.skipped)
@@ -54,8 +54,8 @@ def self_test(device: DeviceInfo, patterns: list[str], seconds: float, target: P
     return report
 
 
-def _matching(patterns: list[str]) -> list[Check]:
-    every = checks.catalogue()
+def _matching(patterns: list[str], device: DeviceInfo) -> list[Check]:
+    every = [x for x in checks.catalogue() if device.kind != "cpu" or not x.is_for_gpus]
     for pattern in patterns:
         if not any(fnmatch(check.name, pattern) for check in every):
             groups = ", ".join(sorted({check.name.split()[0] for check in every}))
@@ -89,5 +89,5 @@ def _recorded(outcome: Outcome, report: Report, target: Path) -> Iterator[None]:
 def _show(outcome: Outcome) -> None:
     say(f"{outcome.status:8}{outcome.name}" + f": {outcome.reason}" * bool(outcome.reason))
     for finding in outcome.findings:
-        if not finding.passed:
+        if not finding.passed or finding.rate:
             say(f"{'':10}{finding.subject}: {finding.detail}")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pumice.codegen.spirv.grammar import Decoration, Glsl, Opcode
+from pumice.codegen.spirv.grammar import Capability, Decoration, Glsl, Opcode
 from pumice.codegen.spirv.module import Function, is_packed
-from pumice.core.dtypes import UINT32, DType
+from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32, DType
 from pumice.ir.kernel import Instruction, Op
 from pumice.ir.types import Vector, dtype_of
 
@@ -70,6 +70,15 @@ def compute(
             halves = module.declare(Opcode.TypeStruct, result, result)
             product = function.make(Opcode.UMulExtended, halves, *operands)
             return function.make(Opcode.CompositeExtract, result, product, 1)
+        case Op.LEADING_ZEROS:
+            highest = function.make(Opcode.ExtInst, result, glsl, Glsl.FindUMsb, *operands)
+            return function.make(Opcode.ISub, result, module.number(31), highest)
+        case Op.DOT:
+            capability = Capability.DotProductFloat16AccFloat32VALVE
+            module.require(capability, "SPV_VALVE_mixed_float_dot_product")
+            pair = module.type(Vector(FLOAT16, 2))
+            pairs = [function.make(Opcode.Bitcast, pair, word) for word in operands[:2]]
+            return function.make(Opcode.FDot2MixAcc32VALVE, result, *pairs, operands[2])
         case op if op in _LIBRARY:
             return function.make(Opcode.ExtInst, result, glsl, _LIBRARY[op], *operands)
         case Op.CAST:
@@ -85,6 +94,22 @@ def compute(
     if is_strict and opcode in _CONTRACTIBLE:
         module.decorate(value, Decoration.NoContraction)
     return value
+
+
+def is_unsigned_to_float(cast: Instruction) -> bool:
+    return (dtype_of(cast.operands[0].result), dtype_of(cast.result)) == (UINT32, FLOAT32)
+
+
+def float_by_halves(function: Function, word: int) -> int:
+    """Each half of a uint32 converts exactly, so only their sum is rounded."""
+    module, make = function.module, function.make
+    unsigned, single = module.type(UINT32), module.type(FLOAT32)
+    high = make(Opcode.ShiftRightLogical, unsigned, word, module.number(16))
+    low = make(Opcode.BitwiseAnd, unsigned, word, module.number(0xFFFF))
+    high, low = (make(Opcode.ConvertUToF, single, half) for half in (high, low))
+    return make(
+        Opcode.FAdd, single, make(Opcode.FMul, single, high, module.number(2**16, FLOAT32)), low
+    )
 
 
 def _resize(function: Function, value: int, source: DType, target: DType) -> int:

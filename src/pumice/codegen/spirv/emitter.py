@@ -1,5 +1,7 @@
 """Walks a kernel and writes its control flow, memory accesses and matrix operations."""
 
+from dataclasses import replace
+
 from pumice.codegen.spirv import arithmetic
 from pumice.codegen.spirv.grammar import (
     Addressing,
@@ -18,7 +20,8 @@ from pumice.codegen.spirv.interface import Interface
 from pumice.codegen.spirv.module import SCOPES, Function, Module, Section, text
 from pumice.core.dtypes import BOOL, FLOAT16, FLOAT64, UINT64
 from pumice.core.features import Features
-from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op
+from pumice.core.pacing import give_way
+from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, Routine
 from pumice.ir.types import Element, Matrix, Memory, Scope, bytes_of, dtype_of
 
 _SHUFFLES = {
@@ -46,7 +49,7 @@ def emit(kernel: Kernel, features: Features) -> bytes:
     module.state(Section.IMPORTS, Opcode.ExtInstImport, glsl, *text("GLSL.std.450"))
 
     main = Function(module)
-    _Emitter(kernel, Interface(module, kernel, features), main, glsl).block(kernel.body)
+    _Emitter(kernel, features, Interface(module, kernel, features), main, glsl).block(kernel.body)
     main.do(Opcode.Return)
     main.finish()
 
@@ -71,15 +74,25 @@ def emit(kernel: Kernel, features: Features) -> bytes:
 
 
 class _Emitter:
-    def __init__(self, kernel: Kernel, interface: Interface, function: Function, glsl: int) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        features: Features,
+        interface: Interface,
+        function: Function,
+        glsl: int,
+    ) -> None:
+        self.features = features
         self.kernel, self.interface, self.function, self.glsl = kernel, interface, function, glsl
         self.module = function.module
         self.ids: dict[Instruction, int] = {}
         self.ends: list[int] = []
         """The label after each loop around."""
+        self.routines: dict[Routine, int] = {}
 
     def block(self, block: Block) -> None:
         for instruction in block:
+            give_way()
             result = self._instruction(instruction, [self.ids[i] for i in instruction.operands])
             if result is not None:
                 self.ids[instruction] = result
@@ -124,6 +137,13 @@ class _Emitter:
                 return self._shared_matrix(instruction, *operands[2:])
             case Op.MATRIX_PRODUCT:
                 return self._make(Opcode.CooperativeMatrixMulAddKHR, instruction, *operands)
+            case Op.CALL:
+                called = self._routine(instruction.attribute, len(operands))
+                return self._make(Opcode.FunctionCall, instruction, called, *operands)
+            case Op.CAST if not self.features.rounds_unsigned and arithmetic.is_unsigned_to_float(
+                instruction
+            ):
+                return arithmetic.float_by_halves(function, *operands)
             case _:
                 return arithmetic.compute(
                     function, instruction, operands, self.glsl, self.kernel.is_strict
@@ -133,9 +153,22 @@ class _Emitter:
     def _make(self, opcode: Opcode, instruction: Instruction, *operands: int) -> int:
         return self.function.make(opcode, self.module.type(instruction.result), *operands)
 
+    def _routine(self, routine: Routine, words: int) -> int:
+        if routine not in self.routines:
+            function = Function(self.module, routine.result.result, words)
+            loose = replace(self.kernel, is_strict=False)
+            inner = _Emitter(loose, self.features, self.interface, function, self.glsl)
+            inner.block(routine.body)
+            function.do(Opcode.ReturnValue, inner.ids[routine.result])
+            function.finish()
+            self.routines[routine] = function.id
+        return self.routines[routine]
+
     def _declare(self, instruction: Instruction) -> int:
         module, type_ = self.module, instruction.result
         match instruction.op:
+            case Op.ARGUMENT if self.function.parameters:
+                return self.function.parameters[int(instruction.attribute)]
             case Op.ARGUMENT:
                 return self.interface.scalar(self.function, instruction.attribute)
             case Op.BUFFER:

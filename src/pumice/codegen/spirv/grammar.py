@@ -27,7 +27,9 @@ class Opcode(IntEnum):
     ConstantComposite = 44
     ConstantNull = 46
     Function = 54
+    FunctionParameter = 55
     FunctionEnd = 56
+    FunctionCall = 57
     Variable = 59
     Load = 61
     Store = 62
@@ -96,6 +98,7 @@ class Opcode(IntEnum):
     Branch = 249
     BranchConditional = 250
     Return = 253
+    ReturnValue = 254
     GroupNonUniformShuffle = 345
     GroupNonUniformShuffleXor = 346
     TypeCooperativeMatrixKHR = 4456
@@ -103,6 +106,7 @@ class Opcode(IntEnum):
     CooperativeMatrixStoreKHR = 4458
     CooperativeMatrixMulAddKHR = 4459
     AtomicFAddEXT = 6035
+    FDot2MixAcc32VALVE = 6916
 
 
 class Glsl(IntEnum):
@@ -112,6 +116,7 @@ class Glsl(IntEnum):
     Sqrt = 31
     FClamp = 43
     Fma = 50
+    FindUMsb = 75
 
 
 class Addressing(IntEnum):
@@ -146,6 +151,7 @@ class Capability(IntEnum):
     PhysicalStorageBufferAddresses = 5347
     CooperativeMatrixKHR = 6022
     AtomicFloat32AddEXT = 6033
+    DotProductFloat16AccFloat32VALVE = 6912
 
 
 class Decoration(IntEnum):

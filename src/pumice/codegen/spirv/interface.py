@@ -29,7 +29,7 @@ def argument_format(kernel: Signature) -> struct.Struct:
     return struct.Struct(f"={len(kernel.buffers)}Q{kernel.scalar_format}")
 
 
-def spills_arguments(kernel: Signature, features: Features) -> bool:
+def has_indirect_arguments(kernel: Signature, features: Features) -> bool:
     return argument_format(kernel).size > features.argument_bytes
 
 
@@ -39,8 +39,8 @@ class Interface:
         self._types: list[Type] = [_ADDRESS] * len(kernel.buffers) + list(kernel.scalars)
         offsets = [0, *accumulate(map(bytes_of, self._types))][:-1]
         self._list = module.block([module.type(type_) for type_ in self._types], offsets)
-        self._spilled = spills_arguments(kernel.signature, features)
-        pushed = module.block([module.type(_ADDRESS)], [0]) if self._spilled else self._list
+        self._is_indirect = has_indirect_arguments(kernel.signature, features)
+        pushed = module.block([module.type(_ADDRESS)], [0]) if self._is_indirect else self._list
         self._pushed = module.variable(pushed, Storage.PushConstant)
         self._builtins: dict[BuiltIn, int] = {}
 
@@ -52,7 +52,7 @@ class Interface:
 
     def _argument(self, function: Function, member: int) -> int:
         type_ = self._types[member]
-        if not self._spilled:
+        if not self._is_indirect:
             return self._member(function, self._pushed, member, type_, Storage.PushConstant)
         address = self._member(function, self._pushed, 0, _ADDRESS, Storage.PushConstant)
         storage = Storage.PhysicalStorageBuffer
@@ -77,7 +77,7 @@ class Interface:
         return self._linear(
             function,
             self._builtin(function, BuiltIn.SubgroupId),
-            self._module.number(self._features.subgroup_size),
+            self._module.number(self._features.for_workgroup(self._kernel.threads).subgroup_size),
             self._builtin(function, BuiltIn.SubgroupLocalInvocationId),
         )
 

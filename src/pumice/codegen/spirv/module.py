@@ -185,12 +185,17 @@ class Module:
 class Function:
     """The body of a function, as it is written."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, result: Type | None = None, words: int = 0) -> None:
+        """It takes that many `words`."""
         self.module = module
         self.id, self.label = module.new_id(), module.new_id()
-        nothing = module.declare(Opcode.TypeVoid)
-        signature = module.declare(Opcode.TypeFunction, nothing)
-        self._head = list(encode(Opcode.Function, nothing, self.id, 0, signature))
+        self.parameters = [module.new_id() for _ in range(words)]
+        type_ = module.declare(Opcode.TypeVoid) if result is None else module.type(result)
+        taken = [module.type(UINT32) for _ in self.parameters]
+        signature = module.declare(Opcode.TypeFunction, type_, *taken)
+        self._head = list(encode(Opcode.Function, type_, self.id, 0, signature))
+        for parameter in zip(taken, self.parameters, strict=True):
+            self._head += encode(Opcode.FunctionParameter, *parameter)
         self._head += encode(Opcode.Label, self.label)
         self._body: list[int] = []
 

@@ -4,16 +4,17 @@ Binding 0 is the arguments, and the buffers follow. All are read-write, since wg
 twice only then. A binding has one type, so it is declared in the unit that its accesses allow.
 """
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pumice.codegen.wgsl import numbers, unrolling
+from pumice.codegen.wgsl import numbers
 from pumice.codegen.wgsl.numbers import ZERO, type_name
 from pumice.codegen.writer import Writer
 from pumice.core.dtypes import BOOL, INT32, UINT32, DType
 from pumice.core.features import Features
-from pumice.ir.kernel import Instruction, Kernel, Op, Signature, walk
+from pumice.ir.kernel import Instruction, Kernel, Op, Routine, Signature, walk
 from pumice.ir.types import Memory, Type, Vector, bytes_of, dtype_of, width_of
 
 _ROUNDED = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE)
@@ -94,7 +95,7 @@ class _Emitter(Writer):
 
     def __init__(self, kernel: Kernel, features: Features) -> None:
         super().__init__(kernel)
-        self._subgroup, self._globals = features.subgroup_size, list[str]()
+        self._features, self._globals = features, list[str]()
         instructions = list(walk(kernel.body))
         self._accesses: dict[Instruction, list[Instruction]] = {}
         for x in instructions:
@@ -105,13 +106,20 @@ class _Emitter(Writer):
         """Those of the loops that are being spelled out."""
         self._words: dict[tuple[str, ...], list[str]] = {}
         """The words that lanes were taken from, and so need not be packed into again."""
-        self._apart = unrolling.in_registers(self._accesses)
+        self._apart = {
+            memory
+            for memory, accesses in self._accesses.items()
+            if memory.op is Op.LOCAL and all(x.operands[1].op is Op.CONSTANT for x in accesses)
+        }
+        """These become variables. NVIDIA's driver takes minutes over long code with an array."""
 
     def module(self) -> str:
         kernel = self.kernel
         self.line(f"let {ZERO} = given.{ZERO};")
         self.block(kernel.body)
         body = "\n".join(self.lines)
+        called = {x.attribute: None for x in walk(kernel.body) if x.op is Op.CALL}
+        routines = "\n".join(_routine(routine, self._features) for routine in called)
         fields = "".join(f" a{i}: {type_name(dtype)}," for i, dtype in enumerate(kernel.scalars))
         inputs = {"workgroup_id": "vec3<u32>", "num_workgroups": "vec3<u32>"}
         if kernel.signature.uses_subgroups:
@@ -125,7 +133,8 @@ class _Emitter(Writer):
             f"struct Given {{ {ZERO}: u32, first_group: u32,{fields} }}",
             "@group(0) @binding(0) var<uniform> given: Given;",
             *self._globals,
-            *(text for name, text in numbers.HELPERS.items() if f"{name}(" in body),
+            *(text for name, text in numbers.HELPERS.items() if f"{name}(" in body + routines),
+            *routines.splitlines(),
             f"@compute @workgroup_size({kernel.threads})",
             f"fn main({listed}) {{\n{body}\n}}\n",
         ]
@@ -137,8 +146,9 @@ class _Emitter(Writer):
 
     def count(self, loop: Instruction) -> None:
         dtype, (body,) = dtype_of(loop.result), loop.blocks
-        if (turns := unrolling.turns(loop)) is not None:
-            for number in turns:
+        fixed = [bound.attribute for bound in loop.operands if bound.op is Op.CONSTANT]
+        if loop.attribute and len(fixed) == 3:  # WGSL has no hint to unroll
+            for number in range(*fixed):
                 with self.braces(""):
                     self._counters[loop] = number
                     self.lanes[loop] = [self._let(numbers.constant(number, dtype))]
@@ -148,6 +158,15 @@ class _Emitter(Writer):
         with self.braces(f"for (var {counter} = {start}; {counter} < {stop}; {counter} += {step})"):
             self.lanes[loop] = [self._let(counter)]
             self.block(body)
+
+    def branch(self, branch: Instruction) -> None:
+        """Of a `switch` in a loop that is spelled out, only the case that runs is written."""
+        (test,) = branch.operands
+        counter, case = test.operands if test.op is Op.EQUAL else (test, test)
+        if counter in self._counters and case.op is Op.CONSTANT:
+            self.block(branch.blocks[self._counters[counter] != case.attribute])
+        else:
+            super().branch(branch)
 
     def instruction(self, instruction: Instruction) -> list[str]:
         match instruction.op:
@@ -160,6 +179,13 @@ class _Emitter(Writer):
                 return []
             case Op.ATOMIC:
                 return [self._atomic(instruction)]
+            case Op.CALL:
+                given = ", ".join(map(self.name, instruction.operands))
+                whole, width = (
+                    self._let(f"{instruction.attribute}({given})"),
+                    width_of(instruction.result),
+                )
+                return [whole] if width == 1 else [self._let(f"{whole}[{i}]") for i in range(width)]
             case Op.BARRIER:
                 self.line("workgroupBarrier();")
                 return []
@@ -182,7 +208,7 @@ class _Emitter(Writer):
             case Op.GROUP:
                 return "given.first_group + workgroup_id.y * num_workgroups.x + workgroup_id.x"
             case Op.SHUFFLE:  # the device's own subgroup may be several of ours
-                first = f"(subgroup_invocation_id & ~{self._subgroup - 1}u)"
+                first = f"(subgroup_invocation_id & ~{self._features.subgroup_size - 1}u)"
                 return f"subgroupShuffle({operands[0]}, {first} | {operands[1]})"
             case Op.SHUFFLE_XOR:
                 return f"subgroupShuffleXor({operands[0]}, {operands[1]})"
@@ -264,7 +290,7 @@ class _Emitter(Writer):
     def _index(self, memory: Instruction, index: Instruction) -> str:
         if memory in self._apart:  # an index past the end stands where it is never reached
             assert isinstance(memory.type, Memory) and memory.type.length
-            return str(unrolling.value(index, self._counters) % memory.type.length)
+            return str(index.attribute % memory.type.length)
         name = self.name(index)
         return name if dtype_of(index.result) in (UINT32, INT32) else f"u32({name})"
 
@@ -315,6 +341,18 @@ class _Emitter(Writer):
             self.line(f"{old} = {outcome}.old_value;")
             self.line(f"if ({outcome}.exchanged || {old} != {values[1]}) {{ break; }}")
         return self._let(old)
+
+
+@functools.cache
+def _routine(routine: Routine, features: Features) -> str:
+    emitter = _Emitter(Kernel(routine.name, 1, (), (), routine.body, is_strict=False), features)
+    given = [x for x in routine.body if x.op is Op.ARGUMENT]
+    emitter.lanes = {x: [f"a{x.attribute}"] for x in given}
+    emitter.block([x for x in routine.body if x.op is not Op.ARGUMENT])
+    type_ = _Unit(dtype_of(routine.result.result), width_of(routine.result.result))
+    emitter.line(f"return {type_}({', '.join(emitter.lanes[routine.result])});")
+    listed = ", ".join(f"a{x.attribute}: u32" for x in given)
+    return "\n".join([f"fn {routine}({listed}) -> {type_} {{", *emitter.lines, "}"])
 
 
 def _scaled(index: str, count: int, part: int) -> str:

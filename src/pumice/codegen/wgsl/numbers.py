@@ -36,6 +36,7 @@ _CALLS = {
     Op.EXP2: "exp2",
     Op.LOG2: "log2",
     Op.FLOOR: "floor",
+    Op.LEADING_ZEROS: "countLeadingZeros",
     Op.MULTIPLY_HIGH: "high_product",
 }
 

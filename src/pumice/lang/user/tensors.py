@@ -13,13 +13,13 @@ from pumice.core.errors import CompileError
 from pumice.ir.kernel import Instruction
 from pumice.ir.types import VECTOR_BYTES
 from pumice.lang import memory
-from pumice.lang.frontend import function, unrolled
-from pumice.lang.tracing import features
+from pumice.lang.frontend import function, rolled, static
 from pumice.lang.user.context import context, signed
 from pumice.lang.user.scalars import Scalar, Vector, bare, cast, common, dtype_named, wrap
 from pumice.lang.value import Condition, Position, Value, index, select
 
 _MOST_LOCAL = 16384  # elements
+_MOST_IN_REGISTERS = 256
 _WIDTHS = (2, 4, 8)
 
 
@@ -242,8 +242,7 @@ class Array(Writable):
         )
         self.is_shared, self._held = is_shared, dtypes.working(self.dtype)
         if is_shared and self._held.kind == "f":  # atomics need its bits
-            words = UINT32 if self._held.itemsize == 4 else UINT64
-            self._held = words if words in features().dtypes else self._held
+            self._held = UINT32 if self._held.itemsize == 4 else UINT64
         elif is_shared and self._held == BOOL:
             self._held = INT32
         if not is_shared and math.prod(extents) > _MOST_LOCAL:
@@ -273,7 +272,8 @@ class Array(Writable):
     @function
     def _fill(self, value: Any) -> None:
         number = bare(value, dtypes.working(self.dtype))
-        for i in unrolled(self._memory.length):
+        length = self._memory.length
+        for i in static(range(length)) if length <= _MOST_IN_REGISTERS else rolled(0, length):
             self.flat.write(Spot((i,), True), number)
 
 

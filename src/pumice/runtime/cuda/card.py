@@ -6,6 +6,7 @@ from pumice.codegen.cuda import MATRIX
 from pumice.core import dtypes
 from pumice.core.errors import UnsupportedError
 from pumice.core.features import MOST_BYTES, Features
+from pumice.runtime.architectures import NVIDIA, Chip, performance
 from pumice.runtime.cuda import nvrtc
 from pumice.runtime.cuda.context import call, check
 from pumice.runtime.device import DeviceInfo, Kind, labels
@@ -49,7 +50,9 @@ class Card:
         self.takes_pages = bool(self._ask("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"))
         memory = int(call(driver.cuDeviceTotalMem, self.handle))
         kind: Kind = "integrated" if self._ask("INTEGRATED") else "discrete"
-        self.features = self._features(memory, has_matrices=10 * major + minor >= _AMPERE)
+        cores = self._ask("MULTIPROCESSOR_COUNT")
+        chip = Chip(kind, name, NVIDIA, cores=cores, capability=10 * major + minor)
+        self.features = self._features(memory, chip)
         versions = "CUDA {}.{}, NVRTC {}.{}".format(*divmod(version // 10, 100), *compiler)
         self.info = DeviceInfo(
             f"cuda:{number}", name, kind, memory, labels(self.features), versions
@@ -59,17 +62,16 @@ class Card:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(call(driver.cuDeviceGetAttribute, attribute, self.handle))
 
-    def _features(self, memory: int, has_matrices: bool) -> Features:
-        is_hopper = self.target == nvrtc.HOPPER
+    def _features(self, memory: int, chip: Chip) -> Features:
+        is_hopper, has_matrices = self.target == nvrtc.HOPPER, chip.capability >= _AMPERE
         return Features(
-            dtypes=frozenset(dtypes.ALL),
+            performance=performance(chip),
             max_threads=self._ask("MAX_THREADS_PER_BLOCK"),
             max_groups=self._ask("MAX_GRID_DIM_X"),
             shared_bytes=self._ask("MAX_SHARED_MEMORY_PER_BLOCK"),
             argument_bytes=4096,
             max_bindings=24,  # addresses have no limit, but each takes registers
             max_allocation=min(memory // 256 * 256, MOST_BYTES),
-            multiprocessors=self._ask("MULTIPROCESSOR_COUNT"),
             unified_memory=False,
             strict_floats=frozenset({dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64}),
             rounds_halves=True,

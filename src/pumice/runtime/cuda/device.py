@@ -94,11 +94,11 @@ class CudaDevice:
         return Program(kernel, code, self._functions.get(code, build))
 
     def record(self, levels: Sequence[Level]) -> Recording:
-        parts = short_parts(levels, self.features.multiprocessors)
+        parts = short_parts(levels, self.features.performance)
         return Parts([Graph(self.context, part) for part in parts])
 
     def run(self, levels: Iterable[Level]) -> None:
-        launch(self.context, levels, self.features.multiprocessors)
+        launch(self.context, levels, self.features.performance)
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:
-        return CudaStopwatch(self.context, commands, self.features.multiprocessors)
+        return CudaStopwatch(self.context, commands, self.features.performance)

@@ -11,10 +11,11 @@ from cuda.bindings import driver
 
 from pumice.codegen.cuda import ENTRY
 from pumice.core.counters import count
+from pumice.core.performance import Performance
 from pumice.ir.kernel import Signature
 from pumice.runtime.cuda.context import Context, call
 from pumice.runtime.cuda.memory import address_of
-from pumice.runtime.device import Copy, Dispatch, Level, Place
+from pumice.runtime.device import Copy, Dispatch, Level, Place, Statistics
 from pumice.runtime.submits import short_parts
 from pumice.runtime.verifier import accesses
 
@@ -22,6 +23,10 @@ _SPIN_SECONDS = 0.01  # waking would add a hundredth to work that is longer
 _STREAMED = 32  # levels that are made at a time
 _MOST_COPIED = 1 << 30  # a graph's copy is one line of a box, whose length has 31 bits
 _ONE_ROW = 2**31
+_STATISTICS = (
+    driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS,
+    driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
+)
 
 
 class Function:
@@ -32,6 +37,10 @@ class Function:
             module = call(driver.cuModuleLoadData, image)
             context.destroy_with(self, driver.cuModuleUnload, module)
             self.handle = call(driver.cuModuleGetFunction, module, ENTRY.encode())
+            registers, local_bytes = (
+                call(driver.cuFuncGetAttribute, name, self.handle) for name in _STATISTICS
+            )
+        self.statistics = Statistics(registers, local_bytes // 4)
         self._values = struct.Struct(f"={len(kernel.buffers)}Q{kernel.scalar_format}I")
         start = 8 * len(kernel.buffers)
         self._offsets = [*range(0, start, 8), *range(start, self._values.size, 4)]
@@ -63,13 +72,13 @@ def _is_empty(command: Dispatch | Copy) -> bool:
     return not (command.groups if isinstance(command, Dispatch) else command.source.size)
 
 
-def launch(context: Context, levels: Iterable[Level], multiprocessors: int) -> None:
+def launch(context: Context, levels: Iterable[Level], performance: Performance) -> None:
     """The device works while later levels are made."""
     pending, started = iter(levels), []
     with context.stream() as stream:
         while some := list(islice(pending, _STREAMED)):
             started += some  # which keeps their buffers alive
-            parts = short_parts(some, multiprocessors)
+            parts = short_parts(some, performance)
             for part in parts:
                 for command in (x for level in part for x in level if not _is_empty(x)):
                     _start(command, stream)
@@ -157,10 +166,10 @@ class CudaStopwatch:
     """Its events lie in graphs, since Python launches more slowly than small kernels run."""
 
     def __init__(
-        self, context: Context, commands: Sequence[Dispatch | Copy], multiprocessors: int
+        self, context: Context, commands: Sequence[Dispatch | Copy], performance: Performance
     ) -> None:
         self._context, self._events = context, list[Any]()
-        parts = short_parts([[command] for command in commands], multiprocessors)
+        parts = short_parts([[command] for command in commands], performance)
         with context:
             for _ in range(max(map(len, parts)) + 1):
                 self._events.append(call(driver.cuEventCreate, 0))

@@ -14,11 +14,9 @@ VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT = 2
 VK_COMPONENT_TYPE_BFLOAT16_KHR = 1000141000
 VK_COMPONENT_TYPE_FLOAT16_KHR = 0
 VK_COMPONENT_TYPE_FLOAT32_KHR = 1
-VK_DRIVER_ID_AMD_OPEN_SOURCE = 2
-VK_DRIVER_ID_AMD_PROPRIETARY = 1
-VK_DRIVER_ID_INTEL_OPEN_SOURCE_MESA = 6
-VK_DRIVER_ID_INTEL_PROPRIETARY_WINDOWS = 5
+VK_DRIVER_ID_GOOGLE_SWIFTSHADER = 10
 VK_DRIVER_ID_MESA_LLVMPIPE = 13
+VK_DRIVER_ID_MOLTENVK = 14
 VK_DRIVER_ID_NVIDIA_PROPRIETARY = 4
 VK_ERROR_DEVICE_LOST = -4
 VK_ERROR_OUT_OF_DEVICE_MEMORY = -2
@@ -36,7 +34,10 @@ VK_PHYSICAL_DEVICE_TYPE_CPU = 4
 VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU = 2
 VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU = 1
 VK_PIPELINE_BIND_POINT_COMPUTE = 1
+VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR = 64
 VK_PIPELINE_CREATE_DISPATCH_BASE_BIT = 16
+VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_INT64_KHR = 1
+VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_UINT64_KHR = 2
 VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT = 2
 VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT = 8192
 VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT = 2048
@@ -84,6 +85,7 @@ STRUCTURE_TYPES = {
     "VkFenceCreateInfo": 8,
     "VkImportMemoryHostPointerInfoEXT": 1000178000,
     "VkInstanceCreateInfo": 1,
+    "VkMappedMemoryRange": 6,
     "VkMemoryAllocateFlagsInfo": 1000060000,
     "VkMemoryAllocateInfo": 5,
     "VkMemoryBarrier": 46,
@@ -94,11 +96,13 @@ STRUCTURE_TYPES = {
     "VkPhysicalDeviceMaintenance4Properties": 1000413001,
     "VkPhysicalDeviceMemoryBudgetPropertiesEXT": 1000237000,
     "VkPhysicalDeviceMemoryProperties2": 1000059006,
+    "VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR": 1000269000,
     "VkPhysicalDeviceProperties2": 1000059001,
     "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT": 1000260000,
     "VkPhysicalDeviceShaderBfloat16FeaturesKHR": 1000141000,
     "VkPhysicalDeviceShaderCoreProperties2AMD": 1000227000,
     "VkPhysicalDeviceShaderIntegerDotProductProperties": 1000280001,
+    "VkPhysicalDeviceShaderMixedFloatDotProductFeaturesVALVE": 1000673000,
     "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": 1000154001,
     "VkPhysicalDeviceSubgroupSizeControlFeatures": 1000225002,
     "VkPhysicalDeviceSubgroupSizeControlProperties": 1000225000,
@@ -107,6 +111,10 @@ STRUCTURE_TYPES = {
     "VkPhysicalDeviceVulkan12Features": 51,
     "VkPhysicalDeviceVulkan12Properties": 52,
     "VkPipelineCacheCreateInfo": 17,
+    "VkPipelineExecutableInfoKHR": 1000269003,
+    "VkPipelineExecutablePropertiesKHR": 1000269002,
+    "VkPipelineExecutableStatisticKHR": 1000269004,
+    "VkPipelineInfoKHR": 1000269001,
     "VkPipelineLayoutCreateInfo": 30,
     "VkPipelineShaderStageCreateInfo": 18,
     "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo": 1000225001,

@@ -45,7 +45,9 @@ class VulkanDevice:
         self._pipelines = Pipelines(physical, self._queue)
         self._heaps = {place: Heap(physical, self._queue, place) for place in Place}
         on_host = partial(self.allocate, place=Place.HOST)
-        self._recorder = Recorder(self._queue, self._pipelines.layout, on_host)
+        self._recorder = Recorder(
+            self._queue, self._pipelines.layout, on_host, self._heaps[Place.HOST].is_coherent
+        )
 
     def require(self) -> None:
         self._queue.require()
@@ -105,7 +107,7 @@ class VulkanDevice:
         self.require()
         data = np.empty(buffer.size, np.uint8)
         count(bytes_downloaded=data.size)
-        if buffer.host is not None:
+        if buffer.host is not None and (buffer.handle.is_cached or buffer.place is Place.HOST):
             workers.copy(data, buffer.host)
             return data
         staging = self.allocate(min(data.size, _STAGING_BYTES), Place.HOST)
@@ -126,12 +128,12 @@ class VulkanDevice:
 
     def record(self, levels: Sequence[Level]) -> Recording:
         self.require()
-        parts = short_parts(levels, self.features.multiprocessors)
+        parts = short_parts(levels, self.features.performance)
         return Parts([Submit(self._recorder, part) for part in parts])
 
     def run(self, levels: Iterable[Level]) -> None:
         self.require()
-        stream(self._recorder, levels, self.features.multiprocessors)
+        stream(self._recorder, levels, self.features.performance)
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:
         self.require()

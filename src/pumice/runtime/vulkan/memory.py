@@ -29,7 +29,11 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
 _LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-_MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+_VISIBLE, _COHERENT = (
+    vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT,
+    vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
+)
+_MAPPABLE = _VISIBLE | _COHERENT
 _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 _IMPORTED = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
 
@@ -42,6 +46,10 @@ class Location(NamedTuple):
     address: int
     serial: int
     """Tells slabs apart, since a driver gives a new one the handle of one that was destroyed."""
+    is_cached: bool
+    """Whether the host reads it at full speed."""
+    incoherent: int
+    """Its memory, if the host's caches must be flushed and invalidated for it. Otherwise 0."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class _Slab:
     memories: list[int]
     address: int
     host: NDArray | None
+    flags: int = 0
     serial: int = field(default_factory=itertools.count().__next__)
 
 
@@ -60,8 +69,10 @@ class Heap:
         self._physical, self._queue, self._place = physical, queue, place
         unified = physical.features.unified_memory
         # An integrated GPU's local heap can be tiny, and its other memory is as fast.
-        self._required = _MAPPABLE if place is Place.HOST else 0 if unified else _LOCAL
-        self._preferred = _MAPPABLE | _CACHED if place is Place.HOST else _LOCAL
+        self._wanted = [_LOCAL, 0] if unified else [_LOCAL]
+        """The flags of the memory types that will do, the best first."""
+        if place is Place.HOST:
+            self._wanted = [_MAPPABLE | _CACHED, _VISIBLE | _CACHED, _MAPPABLE]
         self._mapped = place is Place.HOST or unified
         self.pool = Pool(SLAB_BYTES[place], self._create, self._destroy, self._carve)
 
@@ -72,11 +83,15 @@ class Heap:
             (index, kind.propertyFlags)
             for index, kind in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
             if allowed >> index & 1
-            and kind.propertyFlags & self._required == self._required
             and not kind.propertyFlags & ~(_LOCAL | _MAPPABLE | _CACHED)
             and size <= min(free[kind.heapIndex], self._physical.largest_allocation)
         ]
-        return sorted(types, key=lambda kind: kind[1] & self._preferred != self._preferred)
+        return list({x: None for own in self._wanted for x in types if x[1] & own == own})
+
+    @property
+    def is_coherent(self) -> bool:
+        """Whether all the memory that it may hand out is."""
+        return all(flags & _COHERENT for _, flags in self._candidates(-1, 0))
 
     def room(self) -> int:
         kinds, free = self._physical.memory.memoryTypes, self._physical.free_bytes()
@@ -132,7 +147,7 @@ class Heap:
         if pages is not None:
             info.pNext = new("VkExternalMemoryBufferCreateInfo", handleTypes=_IMPORTED)
         buffer = queue.create(api.vkCreateBuffer, "VkBuffer", info)
-        memories, host = list[int](), pages
+        memories, host, flags = list[int](), pages, 0
         try:
             needs = new("VkMemoryRequirements")
             api.vkGetBufferMemoryRequirements(queue.device, buffer, needs)
@@ -142,14 +157,16 @@ class Heap:
                 memory, flags = self._allocate(needs, pages)
                 memories.append(memory)
                 check(api.vkBindBufferMemory(queue.device, buffer, memory, 0), "binding memory")
-                if pages is None and self._mapped and flags & _MAPPABLE == _MAPPABLE:
+                is_mappable = self._place is Place.HOST or flags & _MAPPABLE == _MAPPABLE
+                if pages is None and self._mapped and is_mappable:
                     pointer = create(api.vkMapMemory, "void*", queue.device, memory, 0, size, 0)
                     host = np.frombuffer(ffi.buffer(pointer, size), np.uint8)
         except BaseException:
             self._destroy(_Slab(buffer, memories, 0, None))
             raise
         query = new("VkBufferDeviceAddressInfo", buffer=buffer)
-        return _Slab(buffer, memories, api.vkGetBufferDeviceAddress(queue.device, query), host)
+        address = api.vkGetBufferDeviceAddress(queue.device, query)
+        return _Slab(buffer, memories, address, host, flags)
 
     def _join(self, buffer: int, needs: Any, memories: list[int]) -> None:
         """Lay a buffer over several allocations, which are added to `memories`."""
@@ -175,6 +192,8 @@ class Heap:
                 "VkImportMemoryHostPointerInfoEXT", handleType=_IMPORTED, pHostPointer=pointer
             )
         for index, flags in self._candidates(allowed, needs.size):
+            if pages is not None and not flags & _COHERENT:  # only what we map can be flushed
+                continue
             info = new(
                 "VkMemoryAllocateInfo", pNext=flag, allocationSize=needs.size, memoryTypeIndex=index
             )
@@ -192,5 +211,7 @@ class Heap:
 
     def _carve(self, slab: _Slab, offset: int, size: int) -> Buffer:
         host = None if slab.host is None else slab.host[offset : offset + size]
-        location = Location(slab.buffer, offset, slab.address + offset, slab.serial)
+        incoherent = 0 if host is None or slab.flags & _COHERENT else slab.memories[0]
+        traits = slab.serial, bool(slab.flags & _CACHED), incoherent
+        location = Location(slab.buffer, offset, slab.address + offset, *traits)
         return Buffer(size, self._place, location, host)

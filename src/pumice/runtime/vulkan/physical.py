@@ -2,12 +2,13 @@
 
 import mmap
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from pumice.core import dtypes
 from pumice.core.errors import UnsupportedError
 from pumice.core.features import MOST_BYTES, Features, MatrixShape
+from pumice.core.performance import Performance
+from pumice.runtime import architectures
 from pumice.runtime.device import DeviceInfo, Kind, labels
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Functions, Structures, text, version
@@ -18,6 +19,7 @@ _KINDS: dict[int, Kind] = {
     vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
 }
 _MEMORY_MODEL = {"vulkanMemoryModel", "vulkanMemoryModelDeviceScope"}  # atomics: both or neither
+_HALF_DOTS = "shaderMixedFloatDotProductFloat16AccFloat32"
 _FEATURES = {  # each structure, its extension, and the members that we turn on where offered
     "VkPhysicalDeviceVulkan11Features": (None, ["storageBuffer16BitAccess"]),
     "VkPhysicalDeviceVulkan12Features": (
@@ -48,6 +50,14 @@ _FEATURES = {  # each structure, its extension, and the members that we turn on 
         "VK_KHR_shader_bfloat16",
         ["shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"],
     ),
+    "VkPhysicalDeviceShaderMixedFloatDotProductFeaturesVALVE": (
+        "VK_VALVE_shader_mixed_float_dot_product",
+        [_HALF_DOTS],
+    ),
+    "VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR": (
+        "VK_KHR_pipeline_executable_properties",
+        ["pipelineExecutableInfo"],
+    ),
 }
 _BUDGET = "VK_EXT_memory_budget"
 _PLAIN_EXTENSIONS = ["VK_KHR_portability_subset", "VK_EXT_external_memory_host", _BUDGET]
@@ -67,24 +77,10 @@ _EMULATED_WITHOUT = {
     (dtypes.INT8, dtypes.UINT8): {"shaderInt8", "storageBuffer8BitAccess"},
     (dtypes.INT16, dtypes.UINT16, dtypes.FLOAT16): _HALVES,
     (dtypes.INT64, dtypes.UINT64): {"shaderInt64"},
+    (dtypes.FLOAT64,): {"shaderFloat64", "shaderInt64"},  # its maths works on bits
 }
-
-
-def _before_xe2(properties: dict[str, Any]) -> bool:
-    return bool(properties["minSubgroupSize"] < 16)
-
-
-def _before_rdna3(properties: dict[str, Any]) -> bool:
-    return not properties.get("integerDotProduct4x8BitPackedMixedSignednessAccelerated")
-
-
-_POOR_MATRICES: dict[int, Callable[[dict[str, Any]], bool]] = {
-    # Drivers that offer cooperative matrices on chips where they are slower than registers.
-    vk.VK_DRIVER_ID_INTEL_PROPRIETARY_WINDOWS: _before_xe2,
-    vk.VK_DRIVER_ID_INTEL_OPEN_SOURCE_MESA: _before_xe2,
-    vk.VK_DRIVER_ID_AMD_PROPRIETARY: _before_rdna3,
-    vk.VK_DRIVER_ID_AMD_OPEN_SOURCE: _before_rdna3,
-}
+_MOST_THREADS = {vk.VK_DRIVER_ID_MOLTENVK: architectures.METAL_THREADS}
+_TWICE_ROUNDING = {vk.VK_DRIVER_ID_GOOGLE_SWIFTSHADER}  # of a uint32 that becomes a float32
 # Those on which, under Linux, pinning an array's pages is known to take less than copying them.
 _QUICK_TO_PIN = {vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY, vk.VK_DRIVER_ID_MESA_LLVMPIPE}
 
@@ -165,7 +161,6 @@ class PhysicalDevice:
     def _summarise(self, kind: Kind) -> Features:
         limits, properties = self.core.limits, self.properties
         lacking = [group for group, needs in _EMULATED_WITHOUT.items() if not needs <= self.enabled]
-        has_doubles = {"shaderFloat64", "shaderInt64"} <= self.enabled  # its maths works on bits
         reach = MOST_BYTES if "shaderInt64" in self.enabled else 2**31 - 256
         is_unified, largest = kind in ("integrated", "software"), self.largest_allocation
         if self.joins_allocations and not is_unified:
@@ -173,36 +168,53 @@ class PhysicalDevice:
             largest = max(largest, joined)
         strict = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
         preserve = "shaderSignedZeroInfNanPreserveFloat"
-        subgroup = self._subgroup_size()
-        halves = self._subgroup_matrices(subgroup, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
+        performance = self._performance(kind)
+        subgroup = self._subgroup_size(performance.subgroup_size)
+        team = subgroup if performance.matrices else 0
+        halves = self._subgroup_matrices(team, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
         matrix = max(halves, key=lambda s: s.rows * s.columns * s.depth, default=None)
         has_pieces = "shaderBFloat16CooperativeMatrix" in self.enabled and (
-            matrix in self._subgroup_matrices(subgroup, vk.VK_COMPONENT_TYPE_BFLOAT16_KHR)
+            matrix in self._subgroup_matrices(team, vk.VK_COMPONENT_TYPE_BFLOAT16_KHR)
         )
-        cores = properties.get("shaderSMCount") or properties.get("activeComputeUnitCount")
         threads = [limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]]
+        subgroups = max(threads)
         if subgroup and self.can_pin_subgroups:
-            threads.append(subgroup * properties["maxComputeWorkgroupSubgroups"])
+            subgroups = min(subgroups, properties["maxComputeWorkgroupSubgroups"])
+            threads.append(properties["maxSubgroupSize"] * subgroups)
         return Features(
-            dtypes=frozenset(x for x in dtypes.ALL if has_doubles or x != dtypes.FLOAT64),
+            performance=performance,
             emulated=frozenset(dtype for group in lacking for dtype in group),
-            max_threads=min(threads),
+            max_threads=min(*threads, _MOST_THREADS.get(properties["driverID"], threads[0])),
             max_groups=limits.maxComputeWorkGroupCount[0],
             shared_bytes=limits.maxComputeSharedMemorySize,
             argument_bytes=min(256, limits.maxPushConstantsSize),
             max_bindings=24,  # addresses have no limit, but each takes registers
             max_allocation=min(largest, reach),
-            multiprocessors=cores or {"discrete": 32, "software": 2}.get(kind, 8),
             unified_memory=is_unified,
             strict_floats=frozenset(d for d in strict if properties[f"{preserve}{8 * d.itemsize}"]),
             rounds_halves=self._rounds_halves(),
+            rounds_unsigned=properties["driverID"] not in _TWICE_ROUNDING,
             subgroup_size=subgroup,
+            max_subgroups=subgroups,
             subgroup_matrix=matrix,
             wide_atomics={"shaderBufferInt64Atomics", "shaderSharedInt64Atomics"} <= self.enabled,
             float_atomics="shaderBufferFloat32AtomicAdd" in self.enabled,
-            unrolls=kind != "software",
+            half_dots={_HALF_DOTS, *_HALVES} <= self.enabled,
             matrix_pieces=dtypes.BFLOAT16 if has_pieces else None,
         )
+
+    def _performance(self, kind: Kind) -> Performance:
+        ask, dots = self.properties.get, "integerDotProduct4x8BitPacked{}Accelerated"
+        chip = architectures.Chip(
+            kind,
+            text(self.core.deviceName),
+            self.core.vendorID,
+            self.core.deviceID,
+            cores=ask("shaderSMCount") or ask("activeComputeUnitCount", 0),
+            least_subgroup=ask("minSubgroupSize", 0),
+            byte_dots=sum(ask(dots.format(signs), 0) for signs in ("Signed", "MixedSignedness")),
+        )
+        return architectures.performance(chip)
 
     def _rounds_halves(self) -> bool:
         widths = (16, 64) if "shaderFloat64" in self.enabled else (16,)
@@ -222,18 +234,17 @@ class PhysicalDevice:
             stages & vk.VK_SHADER_STAGE_COMPUTE_BIT
         )
 
-    def _subgroup_size(self) -> int:
+    def _subgroup_size(self, natural: int) -> int:
         properties = self.properties
         shuffles = properties["subgroupSupportedOperations"] & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
         if not shuffles or "computeFullSubgroups" not in self.enabled:
             return 0
         least, most = int(properties["minSubgroupSize"]), int(properties["maxSubgroupSize"])
-        return max(least, min(32, most)) if self.can_pin_subgroups or least == most else 0
+        return max(least, min(natural, most)) if self.can_pin_subgroups or least == most else 0
 
     def _subgroup_matrices(self, threads: int, operand: int) -> list[MatrixShape]:
         needs = {"cooperativeMatrix", "vulkanMemoryModel", *_HALVES}
-        is_poor = _POOR_MATRICES.get(self.properties["driverID"])
-        if not threads or not needs <= self.enabled or (is_poor and is_poor(self.properties)):
+        if not threads or not needs <= self.enabled:
             return []
         offers = self._new.listing(
             self.api.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR,

@@ -10,10 +10,12 @@ from pumice.core.errors import CompileError, DeviceError, DeviceLostError
 from pumice.core.features import Features
 from pumice.ir.kernel import Signature
 from pumice.runtime import cache, workers
+from pumice.runtime.device import Statistics
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.queue import Queue
+from pumice.runtime.vulkan.statistics import statistics
 
 _FOLDER = "pipelines"
 
@@ -22,15 +24,17 @@ _FOLDER = "pipelines"
 class Pipeline:
     handle: int
     arguments: struct.Struct
-    spills: bool
+    is_indirect: bool
     """Whether the arguments go through a buffer."""
     max_groups: int
+    statistics: Statistics | None
 
 
 class Pipelines:
     def __init__(self, physical: PhysicalDevice, queue: Queue) -> None:
         self._physical, self._queue = physical, queue
         self._known = workers.Compilations[Pipeline]()
+        self._has_statistics = "pipelineExecutableInfo" in physical.enabled
         core = physical.core
         numbers = struct.pack("3I", core.vendorID, core.deviceID, core.driverVersion)
         self._driver = numbers + bytes(core.pipelineCacheUUID)
@@ -54,7 +58,7 @@ class Pipelines:
 
     def _build(self, kernel: Signature, features: Features, code: bytes) -> Pipeline:
         queue, api, new = self._queue, self._queue.api, Structures()
-        subgroup = features.subgroup_size if kernel.uses_subgroups else 0
+        subgroup = features.for_workgroup(kernel.threads).subgroup_size * kernel.uses_subgroups
         key = self._driver + bytes([subgroup]) + code
         stored = cache.read(_FOLDER, key) or b""
         info = new(
@@ -73,8 +77,13 @@ class Pipelines:
             raise CompileError(f"the driver cannot compile kernel {kernel.name}: {error}") from None
         finally:
             api.vkDestroyPipelineCache(queue.device, holder, NULL)
-        arguments, spills = spirv.argument_format(kernel), spirv.spills_arguments(kernel, features)
-        pipeline = Pipeline(handle, arguments, spills, features.max_groups)
+        pipeline = Pipeline(
+            handle,
+            spirv.argument_format(kernel),
+            spirv.has_indirect_arguments(kernel, features),
+            features.max_groups,
+            statistics(queue, handle) if self._has_statistics else None,
+        )
         weakref.finalize(pipeline, queue.destroy, api.vkDestroyPipeline, handle).atexit = False
         return pipeline
 
@@ -97,6 +106,7 @@ class Pipelines:
             )
         info = new("VkComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
         info.flags = vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT
+        info.flags |= vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR * self._has_statistics
         try:
             function = api.vkCreateComputePipelines
             return create(function, "VkPipeline", queue.device, holder, 1, info, NULL)

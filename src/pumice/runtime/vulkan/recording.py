@@ -4,15 +4,17 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from pumice.core.counters import count
-from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Program
+from pumice.core.performance import Performance
+from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Program, Region
 from pumice.runtime.submits import short_parts
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, create
+from pumice.runtime.vulkan.coherence import MappedRanges
 from pumice.runtime.vulkan.pipelines import Pipeline
 from pumice.runtime.vulkan.queue import Queue
 
@@ -28,7 +30,10 @@ _STREAMED = 32  # levels in one submit
 class Recorder:
     """The device's command pool. A pool for each recording would cost a millisecond to start."""
 
-    def __init__(self, queue: Queue, layout: int, allocate: Callable[[int], Buffer]) -> None:
+    def __init__(
+        self, queue: Queue, layout: int, allocate: Callable[[int], Buffer], is_coherent: bool
+    ) -> None:
+        self.is_coherent = is_coherent
         self.queue, self.layout, self.allocate = queue, layout, allocate
         info = Structures()(
             "VkCommandPoolCreateInfo",
@@ -49,13 +54,13 @@ class Recorder:
         return create(api.vkAllocateCommandBuffers, "VkCommandBuffer", device, info)
 
 
-def stream(recorder: Recorder, levels: Iterable[Level], multiprocessors: int) -> None:
+def stream(recorder: Recorder, levels: Iterable[Level], performance: Performance) -> None:
     """Record and submit a few levels at a time, so that the device works meanwhile."""
     pending, started = iter(levels), []
     some = list(islice(pending, _STREAMED))
     try:
         while some:
-            parts, some = short_parts(some, multiprocessors), list(islice(pending, _STREAMED))
+            parts, some = short_parts(some, performance), list(islice(pending, _STREAMED))
             for part in parts:
                 started.append(submit := Submit(recorder, part))
                 (submit.start if some and len(parts) == 1 else submit.run)()
@@ -72,25 +77,40 @@ class Submit:
         self._recorder, self._queue = recorder, recorder.queue
         dispatches = [x for level in levels for x in level if isinstance(x, Dispatch)]
         self._dispatches, self._barriers = len(dispatches), max(0, len(levels) - 1)
+        self._arguments: list[Region] = []
         self._alive = {region.buffer for x in dispatches for region in x.regions}
         self._pipelines = pipelines = {x.program: x.program.pipeline.result() for x in dispatches}
         with recorder.lock:
             self._buffer = recorder.take()
             weakref.finalize(self, recorder.spare.append, self._buffer).atexit = False
             self._record(levels, pipelines)
+        self._ranges = (
+            None if recorder.is_coherent else MappedRanges(self._queue, self._regions(levels))
+        )
         self._new = new = Structures()
         buffers = new.array("VkCommandBuffer", [self._buffer])
         self._submit = new("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=buffers)
 
     def run(self) -> None:
         start = time.perf_counter()
+        if self._ranges:
+            self._ranges.flush()
         self._queue.run(self._submit, self._seconds)
+        if self._ranges:
+            self._ranges.invalidate()
         self._seconds = time.perf_counter() - start
         count(dispatches=self._dispatches, barriers=self._barriers)
 
     def start(self) -> None:
+        if self._ranges:
+            return self.run()
         self._queue.start(self._submit)
         count(dispatches=self._dispatches, barriers=self._barriers + 1)
+
+    def _regions(self, levels: Sequence[Level]) -> Iterator[Region]:
+        yield from self._arguments
+        for command in chain.from_iterable(levels):
+            yield from command.regions if isinstance(command, Dispatch) else command[:2]
 
     def _record(self, levels: Sequence[Level], pipelines: dict[Program, Pipeline]) -> None:
         api, buffer, new = self._queue.api, self._buffer, Structures()
@@ -136,11 +156,11 @@ class Submit:
         api, buffer = self._queue.api, self._buffer
         addresses = [memory.handle.address + offset for memory, offset, _, _ in dispatch.regions]
         arguments = pipeline.arguments.pack(*addresses, *dispatch.scalars)
-        if pipeline.spills:
+        if pipeline.is_indirect:
             block = self._recorder.allocate(len(arguments))
             assert block.host is not None
             block.host.data[:] = arguments
-            self._alive.add(block)
+            self._arguments.append(Region(block, 0, block.size, 0))
             arguments = _ADDRESS.pack(block.handle.address)
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
         api.vkCmdPushConstants(buffer, self._recorder.layout, stage, 0, len(arguments), arguments)

@@ -24,7 +24,7 @@ class VulkanStopwatch:
         if not queue.timestamp_bits:
             raise UnsupportedError(f"{physical.info.id} has no timestamps to time kernels with")
         self._tick = physical.core.limits.timestampPeriod * 1e-9
-        parts = short_parts([[command] for command in commands], physical.features.multiprocessors)
+        parts = short_parts([[command] for command in commands], physical.features.performance)
         info = Structures()(
             "VkQueryPoolCreateInfo",
             queryType=vk.VK_QUERY_TYPE_TIMESTAMP,

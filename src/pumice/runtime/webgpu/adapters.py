@@ -6,11 +6,13 @@ from typing import Any
 
 from pumice.core import dtypes
 from pumice.core.features import Features
+from pumice.runtime import architectures
 from pumice.runtime.device import DeviceInfo, Kind, labels
 from pumice.runtime.surveys import Survey, once
 from pumice.runtime.webgpu.device import WebGpuDevice
 
-_BACK_ENDS = ("Metal", "D3D12", "Vulkan")  # of those that offer one card, the first is taken
+# The first that offers a card is taken. wgpu compiles for D3D12 with FXC, which has no subgroups.
+_BACK_ENDS = ("Metal", "Vulkan", "D3D12")
 _KINDS: dict[str, Kind] = {
     "DiscreteGPU": "discrete",
     "IntegratedGPU": "integrated",
@@ -22,8 +24,7 @@ _LIMITS = (
     *("max-compute-invocations-per-workgroup", "max-compute-workgroup-size-x"),
     *("max-compute-workgroup-storage-size", "max-compute-workgroups-per-dimension"),
 )
-# WebGPU cannot pin the size of a subgroup, so ours is the least that a vendor's chips have.
-_LEAST_SUBGROUP = {0x10DE: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
+_LEAST_SUBGROUP = 4
 
 
 def _open(adapter: Any, info: DeviceInfo, features: Features) -> WebGpuDevice:
@@ -60,16 +61,22 @@ def survey() -> Survey[WebGpuDevice]:
 
 def _features(adapter: Any, kind: Kind) -> Features:
     """The emitter packs what has under 32 bits into words, so every adapter has those."""
-    limits, offered = adapter.limits, adapter.features
-    has_doubles = {"shader-f64", "shader-int64"} <= offered
-    emulated = () if "shader-int64" in offered else (dtypes.INT64, dtypes.UINT64)
+    limits, offered, about = adapter.limits, adapter.features, adapter.info
+    emulated = [dtypes.INT64, dtypes.UINT64] * ("shader-int64" not in offered)
+    emulated += [dtypes.FLOAT64] * (not {"shader-f64", "shader-int64"} <= offered)
     sizes = limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 256
-    threads = (
+    threads = [
         limits["max-compute-invocations-per-workgroup"],
         limits["max-compute-workgroup-size-x"],
-    )
+        *[architectures.METAL_THREADS] * (about["backend_type"] == "Metal"),
+    ]
+    chip = architectures.Chip(kind, about["device"], about["vendor_id"], about["device_id"])
+    performance = architectures.performance(chip)
+    # WebGPU cannot pin the size of a subgroup, so ours is the least that the chip may choose.
+    is_known = performance.architecture not in ("unknown", "software", "Adreno")
+    subgroup = performance.subgroup_size if is_known else _LEAST_SUBGROUP
     return Features(
-        dtypes=frozenset(x for x in dtypes.ALL if has_doubles or x != dtypes.FLOAT64),
+        performance=performance,
         emulated=frozenset(emulated),
         max_threads=min(threads),
         max_groups=limits["max-compute-workgroups-per-dimension"],
@@ -77,11 +84,9 @@ def _features(adapter: Any, kind: Kind) -> Features:
         argument_bytes=16384,
         max_bindings=min(24, limits["max-storage-buffers-per-shader-stage"]),
         max_allocation=min(sizes) // 256 * 256,
-        multiprocessors={"discrete": 32, "software": 2}.get(kind, 8),
         unified_memory=False,
         rounds_halves=True,
-        subgroup_size=_LEAST_SUBGROUP.get(adapter.info["vendor_id"], 4) * ("subgroup" in offered),
+        subgroup_size=subgroup * ("subgroup" in offered),
         wide_atomics="shader-int64-atomic-all-ops" in offered,
-        unrolls=kind != "software",
         checks_indices=True,
     )

@@ -103,7 +103,7 @@ class WebGpuDevice:
 
     def record(self, levels: Sequence[Level]) -> Recording:
         self.require()
-        parts = short_parts(levels, self.features.multiprocessors)
+        parts = short_parts(levels, self.features.performance)
         return Parts([Submit(self._recorder, part) for part in parts])
 
     def run(self, levels: Iterable[Level]) -> None:

@@ -21,6 +21,7 @@ class Pipeline(NamedTuple):
     handle: Any
     layout: Any
     max_groups: int
+    statistics: None = None
 
 
 class Recorder(NamedTuple):

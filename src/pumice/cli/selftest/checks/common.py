@@ -26,12 +26,12 @@ class Check:
     """It takes a device's id."""
     needs: tuple[str, ...] = ()
     """Among `DeviceInfo.features`."""
+    is_for_gpus: bool = False
 
 
 def for_dtype(name: str, run: Callable[[str, str], Findings], dtype: str) -> Check:
     """`run` takes the device and the dtype."""
-    needs = () if dtype.endswith("32") else (dtype.removeprefix("u"),)
-    return Check(f"{name} {dtype}", lambda device: run(device, dtype), needs)
+    return Check(f"{name} {dtype}", lambda device: run(device, dtype))
 
 
 def normal(*shape: int, dtype: str = "float32", seed: int = 0) -> NDArray:

@@ -110,7 +110,7 @@ def barriers(device: str) -> Findings:
 BASIC = (
     Check("pitfall nearest resize", nearest_resize),
     Check("pitfall saturation", saturation),
-    Check("pitfall float16 overflow", half_overflow, ("float16",)),
+    Check("pitfall float16 overflow", half_overflow),
     Check("pitfall remainders", remainders),
     Check("pitfall NaN", not_a_number),
     Check("pitfall cancellation", cancellation),

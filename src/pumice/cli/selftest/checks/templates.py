@@ -168,7 +168,7 @@ BASIC = (
     Check("kernel language", users_kernel),
 )
 FURTHER = (
-    Check("sort positions", positions, ("int64",)),
+    Check("sort positions", positions),
     Check("recurrence cell", cells),
     *(for_dtype("map", maps, dtype) for dtype in ("float16", "bfloat16", "float64")),
     *(for_dtype("reduce", reductions, dtype) for dtype in ("float16", "float64")),

@@ -1,0 +1,77 @@
+"""Usage: python -m tools.vendors [--chips CHIP...] [--models MODEL...] [--dtypes DTYPE...]
+
+It fails unless every pipeline compiles, soon and without spilling, and AMD's assembly has the
+instructions that its float16 products should use.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from . import HOME
+from .drivers import CHIPS, install
+from .models import DTYPES, MODELS
+
+USUAL = "amd:navi21 amd:navi31 amd:gfx1201 amd:renoir intel:tgl intel:dg2 intel:bmg apple"
+MOST_SECONDS = 3
+MOST_SPILLS = 32  # but none on AMD
+INSTRUCTIONS = {"RDNA2": "v_dot2", "RDNA3": "v_wmma", "RDNA4": "v_wmma"}
+
+
+def compiling(chip, jobs, **variables):
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | variables | {"PUMICE_CACHE_DIR": cache}
+        arguments = ["-m", "tools.vendors.compiling", *jobs]
+        return CHIPS[chip].run(
+            arguments, env=environment, cwd=HOME.parent, capture_output=True, text=True
+        )
+
+
+def check(jobs, chip):
+    """Returns a line that sums the chip up, and its faults."""
+    title, done = CHIPS[chip].title, compiling(chip, jobs)
+    if done.returncode:
+        return f"{title}: stopped with status {done.returncode}", done.stderr.splitlines()[-12:]
+    pipelines, faults = list(map(json.loads, done.stdout.splitlines())), []
+    for x in pipelines:
+        limit = 0 if chip.startswith("amd:") else MOST_SPILLS
+        if x["error"] or x["seconds"] > MOST_SECONDS or x["spills"] > limit:
+            fault = x["error"] or f"{x['seconds']:.1f} s, {x['spills']} spills"
+            faults.append(f"{x['model']}: {x['kernel']}: {fault}")
+    most = {key: max(x[key] for x in pipelines) for key in ("seconds", "registers", "spills")}
+    summary = f"{title}: {len(pipelines)} pipelines; at most {most['seconds']:.1f} s, "
+    summary += f"{most['registers']} registers and {most['spills']} spills"
+    if instruction := INSTRUCTIONS.get(title[:5]):
+        assembly = compiling(chip, ["attention-64:float16"], RADV_DEBUG="cs,asm").stderr
+        summary += f"; {assembly.count(instruction)} {instruction} in a layer of BERT"
+        faults += [f"no {instruction} in its assembly"] * (instruction not in assembly)
+    return summary, faults
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tools.vendors")
+    parser.add_argument("--chips", nargs="+", choices=[*CHIPS, "all"], default=USUAL.split())
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    options = parser.parse_args()
+    stubs = [name for name, chip in CHIPS.items() if not chip.runs]
+    chips = stubs if "all" in options.chips else options.chips
+    jobs = [(name, dtype) for name in options.models for dtype in options.dtypes]
+
+    install()
+    for name, dtype in (*jobs, ("attention-64", "float16")):
+        MODELS[name].path(dtype)
+    has_failed = False
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for summary, faults in pool.map(partial(check, list(map(":".join, jobs))), chips):
+            print(summary, *dict.fromkeys(faults), sep="\n    ", flush=True)
+            has_failed |= bool(faults)
+    return has_failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""Compiles models on the chip that this process has, and prints a line of JSON for each pipeline.
+
+Usage: python -m tools.vendors.compiling MODEL:DTYPE...
+
+That takes in every variant that a session compiles, also in the background or only to reject it.
+"""
+
+import json
+import sys
+import time
+from unittest import mock
+
+import pumice
+from pumice.compiler import variants
+from pumice.runtime import background
+from pumice.runtime.vulkan.pipelines import Pipelines
+
+from .models import MODELS
+
+
+def compile_model(name, dtype):
+    seconds, labels = {}, {}
+    build, compiled = Pipelines._build, variants.compiled
+
+    def timed(self, kernel, features, code):
+        start = time.thread_time()  # other compilers share the cores
+        try:
+            return build(self, kernel, features, code)
+        finally:
+            seconds[code] = time.thread_time() - start
+
+    def noted(device, features, template, variant):
+        kernels = compiled(device, features, template, variant)
+        labels.update((program, f"{program.kernel.name} {variant}") for _, program in kernels)
+        return kernels
+
+    with (
+        mock.patch.object(Pipelines, "_build", timed),
+        mock.patch.object(variants, "compiled", noted),
+    ):
+        session = pumice.InferenceSession(MODELS[name].path(dtype), device="vulkan:0")
+        for feeds in MODELS[name].feeds(dtype):
+            session._report(feeds)
+        background.settle()
+    for program, label in labels.items():
+        try:
+            (registers, spills), error = program.statistics() or (0, 0), None
+        except pumice.CompileError as failure:
+            registers, spills, error = 0, 0, str(failure)
+        found = {"model": f"{name} in {dtype}", "kernel": label.strip(), "error": error}
+        found |= {"seconds": seconds.get(program.code, 0), "registers": registers, "spills": spills}
+        print(json.dumps(found), flush=True)
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        compile_model(*argument.split(":"))
