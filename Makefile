@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint vendors
 
 demo: .venv/demo
 	$(BIN)/python examples/rank_sentences.py
@@ -14,6 +14,15 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# transformers, which exports the models, cannot share an environment with the demo's tokenizers.
+vendors: .vendors/venv/installed
+	.vendors/venv/bin/python -m tools.vendors $(ARGS)
+
+.vendors/venv/installed: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[vendors]"
+	touch $@
 
 # One stamp for each extra that is installed.
 .venv/%: pyproject.toml

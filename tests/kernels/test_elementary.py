@@ -182,6 +182,13 @@ def test_accuracy(name, dtype, profile):
     assert errors[worst] <= MOST_ULP, f"{place} gives {result[worst]!r}, not {true[worst]}"
 
 
+@needs_long_double
+@pytest.mark.parametrize("name", [*NUMPY, *BEYOND_NUMPY])
+def test_emulated_float64_is_as_accurate(name):
+    test_accuracy(name, np.float64, "bare")
+    test_special_values(name, np.float64, "bare")
+
+
 def assert_same(result, expected):
     """Also in the signs of zeros."""
     np.testing.assert_array_equal(result, expected)

@@ -8,6 +8,7 @@ import pytest
 
 from pumice import ops
 from pumice.codegen import spirv
+from pumice.compiler.schedule import Task
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32
 from pumice.ir.builder import Builder
 from pumice.ir.kernel import Op, walk
@@ -151,7 +152,8 @@ def submits_of(function, family, shape, dtype, **model):
     runner = compiled.function(arrays).runner
     with mock.patch.object(runner, "report", wraps=runner.report) as spy:
         compiled.report(*arrays)
-    (call,) = (x.call for level in runner.schedule(*spy.call_args.args).levels for x in level)
+    levels = runner.schedule(*spy.call_args.args).levels
+    (call,) = (x.call for level in levels for x in level if isinstance(x, Task))
     return Dispatch(call.program, (), (), call.groups, call.seconds), model
 
 

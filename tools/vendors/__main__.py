@@ -1,7 +1,8 @@
 """Usage: python -m tools.vendors [--chips CHIP...] [--models MODEL...] [--dtypes DTYPE...]
 
 It fails unless every pipeline compiles, soon and without spilling, and AMD's assembly has the
-instructions that its float16 products should use.
+instructions that its float16 products should use. SwiftShader, which runs kernels, takes the
+checks of `pumice devices --check`.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from .drivers import CHIPS, install
 from .models import DTYPES, MODELS
 
 USUAL = "amd:navi21 amd:navi31 amd:gfx1201 amd:renoir intel:tgl intel:dg2 intel:bmg apple"
+USUAL += " swiftshader"
 MOST_SECONDS = 3
 MOST_SPILLS = 32  # but none on AMD
 INSTRUCTIONS = {"RDNA2": "v_dot2", "RDNA3": "v_wmma", "RDNA4": "v_wmma"}
@@ -31,8 +33,20 @@ def compiling(chip, jobs, **variables):
         )
 
 
+def self_test(chip):
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = ["-m", "pumice", "devices", "--check", "--seconds", "3600"]
+        done = CHIPS[chip].run(arguments, cwd=folder, capture_output=True, text=True)
+    lines = (done.stdout + done.stderr).splitlines()
+    counts = next((line for line in lines if line.startswith("vulkan:0: ")), "it stopped")
+    faults = [line for line in lines if done.returncode and not line.startswith("passed")]
+    return f"{CHIPS[chip].title}: {counts.removeprefix('vulkan:0: ')}", faults
+
+
 def check(jobs, chip):
     """Returns a line that sums the chip up, and its faults."""
+    if CHIPS[chip].runs:
+        return self_test(chip)
     title, done = CHIPS[chip].title, compiling(chip, jobs)
     if done.returncode:
         return f"{title}: stopped with status {done.returncode}", done.stderr.splitlines()[-12:]
@@ -58,8 +72,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     options = parser.parse_args()
-    stubs = [name for name, chip in CHIPS.items() if not chip.runs]
-    chips = stubs if "all" in options.chips else options.chips
+    chips = CHIPS if "all" in options.chips else options.chips
     jobs = [(name, dtype) for name in options.models for dtype in options.dtypes]
 
     install()

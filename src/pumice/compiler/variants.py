@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pumice.compiler.programs import Kernels, compiled
+from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import CompileError, Error
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
@@ -121,7 +122,10 @@ def _judge(device: Device, variant: Variant) -> None:
         variant.spills = math.inf
         raise
     most = max((statistics.spills for statistics in found if statistics), default=0)
-    variant.spills = most if most > variant.features.performance.spills else 0
+    features, kernels = variant.features, _kernels(device, variant)
+    # Beside the work of emulated float64, spills cost nothing.
+    is_emulated = FLOAT64 in features.emulated and any(x.has_doubles for x, _ in kernels)
+    variant.spills = most if most > features.performance.spills and not is_emulated else 0
 
 
 def _prepare(device: Device, reference: weakref.ref[Variant]) -> None:

@@ -28,6 +28,8 @@ class Performance:
     """The 32-bit registers that a thread can use, and leave room for other subgroups."""
     shared_bytes: int
     """Of one core, for all the workgroups on it."""
+    dispatch: int = 4500
+    """The clocks that one more dispatch takes, with its barrier."""
     matrix_registers: float = 1
     """Those that one sum on matrices takes."""
     spills: int = 32

@@ -12,7 +12,8 @@ from typing import TypeAlias
 
 from pumice.core import algebra
 from pumice.core.algebra import Index, Quotient, Remainder, Term
-from pumice.core.dtypes import DType
+from pumice.core.dtypes import FLOAT64, DType
+from pumice.core.features import Features
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,15 @@ class Formula:
             exact |= new
         bounds = map(algebra.greatest, exact)
         return frozenset([*self.extents, *(bound for bound in bounds if bound is not None)])
+
+    @cached_property
+    def _has_doubles(self) -> bool:
+        made = (step.dtype for step in self.steps if isinstance(step, Convert | Draw | Bitcast))
+        return any(dtype == FLOAT64 for dtype in (*self.dtypes, *made))
+
+    def is_emulated(self, device: Features) -> bool:
+        """Each operation is then hundreds of instructions, so a kernel should repeat few."""
+        return FLOAT64 in device.emulated and self._has_doubles
 
     def behind(self, *roots: int) -> list[int]:
         """`roots` and the steps that they need, in order."""

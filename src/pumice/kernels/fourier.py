@@ -25,18 +25,18 @@ from pumice.lang.memory import pack, unpack
 from pumice.lang.value import Number, Value
 
 _THREADS = 64
-_MOST_POINTS = 16
+_MOST_POINTS, _EMULATED_POINTS = 16, 4
 _USUAL_TEAM, _LARGEST_TEAM, _WARP = 128, 512, 32  # threads
 _BANKS = 16  # of shared memory, counted in pairs of float32
 
 
-def radices(length: int) -> list[int] | None:
+def radices(length: int, usual: int = _MOST_POINTS) -> list[int] | None:
     """The points of each pass, or None if a prime factor is too large for one."""
     found = []
     while length > 1:
-        found.append(max(r for r in range(1, _MOST_POINTS + 1) if length % r == 0))
-        if found[-1] == 1:
+        if not (factors := [r for r in range(2, _MOST_POINTS + 1) if length % r == 0]):
             return None
+        found.append(max((r for r in factors if r <= usual), default=factors[0]))
         length //= found[-1]
     return found
 
@@ -97,21 +97,25 @@ class Fourier:
     def _dtype(self) -> DType:
         return self.formula.dtypes[self.roots]
 
-    @property
-    def _passes(self) -> list[tuple[int, int]]:
+    def _passes(self, device: Features) -> list[tuple[int, int]]:
         """For each, how many transforms it joins, and the points of one of those."""
-        found = radices(self.length) or []
+        found = (
+            radices(
+                self.length, _EMULATED_POINTS if self.formula.is_emulated(device) else _MOST_POINTS
+            )
+            or []
+        )
         return [(radix, prod(found[:number])) for number, radix in enumerate(found)]
 
     def _team(self, device: Features) -> Team | None:
-        (radix, _), *later = self._passes
+        (radix, _), *later = self._passes(device)
         most = min(device.max_threads, _LARGEST_TEAM)
         room = device.shared_bytes // (2 * self._dtype.itemsize * _BANKS) * _BANKS
         rows = min(
             max(1, _USUAL_TEAM * radix // self.length),
             min(room, most * _MOST_POINTS) // self.length,
         )
-        if not later or not rows:
+        if not later or not rows or self.formula.is_emulated(device):
             return None
         if isinstance(count := self.formula.extents[0], int):
             rows = min(rows, count)
@@ -128,7 +132,7 @@ class Fourier:
             groups = ceil_divide(self.formula.extents[0], variant.rows)
             return [launch(self.name, variant.threads, groups, device, partial(self._all, variant))]
         launches = []
-        for radix, done in self._passes:
+        for radix, done in self._passes(device):
             groups = ceil_divide(self._butterflies(radix), _THREADS)
             body = partial(self._pass, radix, done)
             launches.append(launch(self.name, _THREADS, groups, device, body))
@@ -170,9 +174,9 @@ class Fourier:
         """A pass loads all its points before it stores any, so that one board serves."""
         points = team.rows * self.length
         memory = pl.shared(Vector(self._dtype, 2), _rounded_up(points, _BANKS))
-        board = _Board(memory, self.length, is_skewed=self._passes[0][0] % 4 == 0)
+        board = _Board(memory, self.length, is_skewed=self._passes(pl.features())[0][0] % 4 == 0)
         first = group * team.rows
-        for radix, done in self._passes:
+        for radix, done in self._passes(pl.features()):
             count, is_last = points // radix, done * radix == self.length
             load = board.load if done > 1 else partial(self._read, first=first)
             store = partial(self._write, first=first) if is_last else board.store

@@ -57,6 +57,7 @@ class Map:
         count, width = self.formula.extents[0], self.formula.widest(0)
         if width == 1 and not algebra.is_below(count, _LEAST_TAILED) and self._is_dense:
             width = self.formula.full_width
+        width = 1 if self.formula.is_emulated(device) else width
         vectors, rest = algebra.divide(count, width)
         threads = min(256, device.max_threads)
         if isinstance(vectors, int) and rest == 0:
@@ -78,6 +79,7 @@ class Map:
         formula, (outer, lines, length) = self.formula, self.formula.extents
         squares = min(16, device.max_threads // _ACROSS)  # in a column
         height, width = formula.widest(_LINE), formula.widest(_ELEMENT)
+        height, width = (1, 1) if formula.is_emulated(device) else (height, width)
         tile = (squares * height, _ACROSS * width)
         down, across = ceil_divide(lines, tile[0]), ceil_divide(length, tile[1])
         edges = (False, is_ragged(lines, tile[0]), is_ragged(length, tile[1]))

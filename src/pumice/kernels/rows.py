@@ -194,8 +194,9 @@ class Rows:
         together = turns if isinstance(turns, int) and is_short else -(-_IN_FLIGHT // teams.rows)
         edges = (is_ragged(rows, teams.count * teams.rows), is_ragged(length, stride * together))
         starts = [first] if is_short else rolled(first, pl.size(length), pl.size(stride * together))
+        is_emulated = self.formula.is_emulated(pl.features())
         for start in starts:
-            for turn in inner(together):
+            for turn in rolled(0, together) if is_emulated else inner(together):
                 for number in pl.static(range(teams.rows)):
                     position = (team * teams.rows + number, start + turn * pl.size(stride))
                     visit(number, Span(position, self.axis, width, edges))

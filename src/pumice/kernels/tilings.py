@@ -55,7 +55,6 @@ _ON_WARPGROUPS = (  # fitted to seven products
 _FITTED_SINGLES = 128  # the H100's rate of float32
 _SPARE_REGISTERS = 24  # for addresses and counters
 _SMALLEST_ON_WARPGROUPS, _LEAST_DEPTH = 64, 8
-_DISPATCH_CLOCKS = 4500  # one more, and its barrier
 _PARKING, _PACKING = 0.5, 0.25  # clocks of one multiprocessor, for a partial sum and for a byte
 _JOINING = 200  # for each of many parts, which one thread reads in turn
 _SLOW_OPERAND = {_REGISTERS: 0.2, _HALVES: 0.7, _PIECES: 0.4}  # what each adds to a slab's time
@@ -253,6 +252,8 @@ def estimate(
     ) * slab
     if choice.split:
         parked = parts * batch * rows * columns
-        joining = _DISPATCH_CLOCKS + _PARKING * parked / cores + _JOINING * max(parts - 16, 0)
+        joining = (
+            device.performance.dispatch + _PARKING * parked / cores + _JOINING * max(parts - 16, 0)
+        )
         return clocks * _SPLIT_MARGIN + joining
-    return clocks + choice.packed * (_DISPATCH_CLOCKS + _PACKING * packed / cores)
+    return clocks + choice.packed * (device.performance.dispatch + _PACKING * packed / cores)

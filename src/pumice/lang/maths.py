@@ -11,13 +11,27 @@ import numpy as np
 
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64
 from pumice.ir.kernel import Op
-from pumice.lang.frontend import function
+from pumice.lang.frontend import function, rolled
 from pumice.lang.tracing import features
 from pumice.lang.value import Value, apply, constant, fma, select
 
 
+@function
+def _in_a_loop(x: Value, coefficients: Sequence[float]) -> Value:
+    """Emulated, each step is hundreds of instructions."""
+    total = constant(coefficients[-1], x.dtype)
+    for step in rolled(1, len(coefficients)):
+        coefficient = constant(coefficients[0], x.dtype)
+        for back, other in enumerate(coefficients[-2:0:-1], 1):
+            coefficient = select(step == back, other, coefficient)
+        total = fma(total, x, coefficient)
+    return total
+
+
 def polynomial(x: Value, table: Mapping[int, Sequence[float]]) -> Value:
     """One of `core.polynomials`."""
+    if _is_emulated(x):
+        return _in_a_loop(x, table[x.dtype.itemsize])
     *coefficients, last = table[x.dtype.itemsize]
     total = constant(last, x.dtype)
     for coefficient in reversed(coefficients):
@@ -108,19 +122,19 @@ def _refined(estimate: Value, other: Value, product: Value, slope: Value) -> Val
     return select(usable, better, estimate)
 
 
-def _is_exact(x: Value) -> bool:
-    """Whether its arithmetic is our own, which rounds correctly."""
+def _is_emulated(x: Value) -> bool:
+    """Its arithmetic is then our own, and rounds correctly."""
     return x.dtype.kind == "f" and x.dtype in features().emulated
 
 
 def moderate_divide(a: Value, b: Value) -> Value:
     """Of floats, where 1 / b is not subnormal. A GPU multiplies by that."""
-    return a / b if _is_exact(b) else _refined(a / b, b, a, 1.0 / b)
+    return a / b if _is_emulated(b) else _refined(a / b, b, a, 1.0 / b)
 
 
 def divide(a: Value, b: Value) -> Value:
     """Integers round towards zero, and a zero divisor gives 0."""
-    if _is_exact(b):
+    if _is_emulated(b):
         return a / b
     if a.dtype.kind == "f" and b.instruction.op is Op.CONSTANT and b.instruction.attribute == 0:
         return a * math.copysign(math.inf, b.instruction.attribute)  # lavapipe folds it to 0
@@ -134,7 +148,7 @@ def divide(a: Value, b: Value) -> Value:
 
 def sqrt(x: Value) -> Value:
     root = apply(Op.SQRT, x)
-    return root if _is_exact(x) else _refined(root, root, x, 0.5 / root)
+    return root if _is_emulated(x) else _refined(root, root, x, 0.5 / root)
 
 
 def floor(x: Value) -> Value:

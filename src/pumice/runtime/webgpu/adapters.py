@@ -1,6 +1,7 @@
 """Finds wgpu's adapters, and asks what each can do."""
 
 import importlib.util
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ _LIMITS = (
     *("max-compute-workgroup-storage-size", "max-compute-workgroups-per-dimension"),
 )
 _LEAST_SUBGROUP = 4
+_DISPATCH_CLOCKS = 16000  # wgpu checks each one
 
 
 def _open(adapter: Any, info: DeviceInfo, features: Features) -> WebGpuDevice:
@@ -71,7 +73,7 @@ def _features(adapter: Any, kind: Kind) -> Features:
         *[architectures.METAL_THREADS] * (about["backend_type"] == "Metal"),
     ]
     chip = architectures.Chip(kind, about["device"], about["vendor_id"], about["device_id"])
-    performance = architectures.performance(chip)
+    performance = replace(architectures.performance(chip), dispatch=_DISPATCH_CLOCKS)
     # WebGPU cannot pin the size of a subgroup, so ours is the least that the chip may choose.
     is_known = performance.architecture not in ("unknown", "software", "Adreno")
     subgroup = performance.subgroup_size if is_known else _LEAST_SUBGROUP
