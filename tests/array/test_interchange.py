@@ -1,6 +1,5 @@
 """DLPack on a CUDA device. A simulated card's memory is the host's, so NumPy reads its capsules."""
 
-import gc
 import weakref
 
 import numpy as np
@@ -13,6 +12,7 @@ from pumice.runtime.cuda.dlpack import tensor_in
 from tests.support import arrays
 from tests.support import cuda as simulation
 from tests.support.arrays import assert_same, sample
+from tests.support.running import collect_garbage
 
 
 @pytest.fixture
@@ -66,10 +66,10 @@ def test_bfloat16_goes_both_ways(cuda):
 
 
 def test_a_loan_holds_the_memory_until_it_ends(simulated):
-    gc.collect()
+    collect_garbage()
     before = pumice.stats()["device_bytes"]
     loan = seen(xp.asarray(values := sample(4096), device=simulated))
-    gc.collect()
+    collect_garbage()
     xp.asarray(-values, device=simulated)
     np.testing.assert_array_equal(loan, values)
     assert pumice.stats()["device_bytes"] == before + values.nbytes
@@ -98,7 +98,7 @@ def test_borrowed_memory_is_shared_and_given_back(simulated):
     assert_same(x * 2, expected)
     assert alive() is not None
     del x
-    gc.collect()
+    collect_garbage()
     assert alive() is None
 
 

@@ -1,6 +1,5 @@
 """What one call, or one process, leaves for the next."""
 
-import gc
 from unittest import mock
 
 import numpy as np
@@ -12,7 +11,15 @@ from pumice.compiler.schedule import Schedule
 from pumice.kernels.rows import Rows
 from pumice.runtime.vulkan.queue import Queue
 from tests.support import devices
-from tests.support.running import Compiled, assert_close, counted, model, normal, reference
+from tests.support.running import (
+    Compiled,
+    assert_close,
+    collect_garbage,
+    counted,
+    model,
+    normal,
+    reference,
+)
 
 
 def spying(owner, name):
@@ -70,7 +77,7 @@ def test_large_results_stay_as_they_are_while_any_view_of_them_lives(profile):
         same[:] = 0
         kept.append((first[5:].reshape(1, -1), memoryview(doubled)))
     del compiled, first, doubled
-    gc.collect()
+    collect_garbage()
     for turn, (part, doubled) in enumerate(kept):
         np.testing.assert_array_equal(part[0], (x + turn + 1)[5:])
         np.testing.assert_array_equal(doubled, (x + turn) * 2)

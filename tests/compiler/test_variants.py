@@ -60,6 +60,22 @@ def test_a_flawed_variant_gives_way_to_the_next(flaw):
         assert_close(compiled(*LARGE), LARGE[0].astype("f8") @ LARGE[1])
 
 
+def test_tuning_and_its_stored_winners_give_way_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("PUMICE_CACHE_DIR", str(tmp_path))
+    usual = variant(product(), SMALL)
+    with judged(lambda label: refuse() if label == usual else 0):
+        winner = variant(product(tune=True), SMALL)
+    with judged(lambda label: refuse() if label == winner else 0):
+        assert variant(product(), SMALL) != winner != usual
+
+
+@pytest.mark.parametrize("function", [ops.matmul, lambda a, b: attend(a, a, a)])
+def test_float16_goes_to_registers_when_no_matrices_compile(function):
+    arrays = normal(64, 32, dtype="f2"), normal(32, 64, dtype="f2")
+    with judged(lambda label: refuse() if "matrices" in label else 0):
+        assert "registers" in variant(Compiled(function, "gpu"), arrays)
+
+
 def test_a_few_spills_are_tolerated_and_of_many_the_least_wins():
     usual = variant(product(), LARGE)
     with judged(lambda label: 32 * (label == usual)):
@@ -81,8 +97,9 @@ def test_when_all_fail_the_call_says_why_and_the_next_tries_again():
 @contextmanager
 def background_held():
     background.settle()
-    release = threading.Event()
-    background.add(release.wait)
+    started, release = threading.Event(), threading.Event()
+    background.add(lambda: started.set() or release.wait())
+    started.wait()
     try:
         yield
     finally:

@@ -138,6 +138,7 @@ def test_what_integers_give_stays_on_the_gpu(gpu):
     compare(function, gpu, picture)
 
 
+@pytest.mark.parametrize("gpu", ["bare", "apple"], indirect=True)
 def test_templates(gpu):
     a, b = normal(37, 50, dtype="f8"), normal(50, 41, dtype="f8")
 

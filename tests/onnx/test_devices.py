@@ -18,7 +18,14 @@ from pumice.compiler import placement
 from pumice.compiler.replays import GpuRunner
 from pumice.compiler.runners import CpuRunner
 from tests.support import devices
-from tests.support.running import assert_close, model, normal, reference, wait_for_dead_sessions
+from tests.support.running import (
+    assert_close,
+    collect_garbage,
+    model,
+    normal,
+    reference,
+    wait_for_dead_sessions,
+)
 
 WIDTH, LAYER = 256, 256 * 256 * 4  # and the bytes of one layer's weights
 
@@ -54,7 +61,7 @@ def stages(session, rows=5):
 
 
 def held():
-    gc.collect()
+    collect_garbage()
     return pumice.stats()["device_bytes"]
 
 
@@ -71,14 +78,14 @@ def test_a_limit_forces_a_split(count, limit):
 
 
 def test_a_model_that_fits_stays_on_the_fastest():
-    with mock.patch.dict(placement._RATES, software=1e12):
+    with mock.patch.object(placement, "_CPU_RATE", 1e6):
         session = pumice.InferenceSession(chain(), device=["cpu", ids()[0]])
         assert [x.device for x in stages(session)] == ids()[:1]
 
 
 def test_a_larger_shape_is_placed_anew():
     gpu = ids()[0]
-    with mock.patch.dict(placement._RATES, software=1e12):
+    with mock.patch.object(placement, "_CPU_RATE", 1e6):
         session = pumice.InferenceSession(
             chain(), device=[gpu, "cpu"], memory_limit={gpu: 7 * LAYER}
         )
@@ -208,7 +215,7 @@ def test_closing_gives_memory_back_at_once(count):
 def test_an_input_that_outgrows_the_gpu_goes_to_cpu(node, widths):
     source = model(f"(float[n,m] x) => (float[a,b] y) {{ y = {node} }}", one=[1])
     session = pumice.InferenceSession(source, device=ids()[::2], memory_limit={ids()[0]: 2**20})
-    with mock.patch.dict(placement._RATES, software=1e12):
+    with mock.patch.object(placement, "_CPU_RATE", 1e6):
         for width in widths:
             feeds = {"x": abs(normal(4, width))}
             assert_close(session.run(None, feeds)[0], reference(source, feeds)[0], 1e-5)

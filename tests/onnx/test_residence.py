@@ -1,6 +1,5 @@
 """Where tensors live: results on the device, weights in files, and weights that a feed replaces."""
 
-import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,7 @@ import pytest
 
 import pumice
 from tests.support.devices import EVERYWHERE
-from tests.support.running import assert_close, counted, model, normal, session
+from tests.support.running import assert_close, collect_garbage, counted, model, normal, session
 
 DECODER = """(float[n, 8] past, float[1, 8] token) => (float[?, 8] present, float[1, 8] y) {
     new = Tanh(token)
@@ -78,7 +77,7 @@ def test_results_give_their_memory_back_and_threads_keep_theirs_apart():
         results = list(pool.map(doubled, range(6)))
     for seed in range(6):
         np.testing.assert_array_equal(results[seed], normal(4096, seed=seed) * 1024)
-    gc.collect()
+    collect_garbage()
     assert counted(results.clear)["device_bytes"] == -6 * 4096 * 4
 
 

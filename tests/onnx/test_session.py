@@ -1,4 +1,3 @@
-import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +8,7 @@ import pytest
 
 import pumice
 from tests.support import devices
-from tests.support.running import assert_close, counted, model, normal, session
+from tests.support.running import assert_close, collect_garbage, counted, model, normal, session
 
 TABLE = normal(10, 4)
 LOOKUP = model(
@@ -115,7 +114,7 @@ def test_calls_from_many_threads(lookup):
 
 
 def test_stats_count_the_work_and_memory_returns_with_the_session():
-    gc.collect()
+    collect_garbage()
     held = pumice.stats()["device_bytes"]
     loaded = pumice.InferenceSession(LOOKUP, device=devices.gpu_id())
     loaded.run(None, FEEDS)
@@ -124,7 +123,7 @@ def test_stats_count_the_work_and_memory_returns_with_the_session():
     assert (work["bytes_uploaded"], work["bytes_downloaded"]) == (48 + 16, 2 * EXPECTED.nbytes)
     assert pumice.stats()["device_bytes"] > held
     del loaded
-    gc.collect()
+    collect_garbage()
     assert pumice.stats()["device_bytes"] == held
 
 

@@ -153,7 +153,8 @@ def submits_of(function, family, shape, dtype, **model):
     with mock.patch.object(runner, "report", wraps=runner.report) as spy:
         compiled.report(*arrays)
     levels = runner.schedule(*spy.call_args.args).levels
-    (call,) = (x.call for level in levels for x in level if isinstance(x, Task))
+    calls = (x.call for level in levels for x in level if isinstance(x, Task))
+    call = max(calls, key=lambda call: call.seconds)
     return Dispatch(call.program, (), (), call.groups, call.seconds), model
 
 
@@ -161,6 +162,17 @@ def test_the_watchdog_guard_counts_bytes():
     step, model = submits_of(lambda x: x * 2, "RDNA2", (4096, 4096), "f4", bandwidth=25e9)
     longest = max(map(len, submits.short_parts([[step]] * 2000, model)))
     assert longest >= 2 and longest * 2 * 4096**2 * 4 / model.bandwidth <= 0.1
+
+
+def test_the_watchdog_guard_counts_padding_and_fused_work():
+    def outer(x):
+        return ops.matmul(x, ops.transpose(x))
+
+    bare, model = submits_of(outer, "Apple", (4096, 2), "f4", bandwidth=1e18)
+    fused, _ = submits_of(
+        lambda x: ops.elementwise("exp", outer(x)), "Apple", (4096, 2), "f4", bandwidth=1e18
+    )
+    assert fused.seconds > 1.5 * bare.seconds >= 1.5 * 4096**2 * 16 / model.rate()
 
 
 def test_the_watchdog_guard_counts_dtypes():

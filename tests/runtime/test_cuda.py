@@ -1,6 +1,5 @@
 """The CUDA back end, on a card or else on the simulated one."""
 
-import gc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -20,7 +19,7 @@ from pumice.runtime.device import Dispatch
 from pumice.runtime.surveys import once
 from tests.support import cuda as simulation
 from tests.support import devices
-from tests.support.running import Compiled, assert_close, model, normal
+from tests.support.running import Compiled, assert_close, collect_garbage, model, normal
 
 W = normal(16, 8)
 MODEL = model("(float[n,16] x) => (float[n,8] y) { p = MatMul(x, w)  y = Relu(p) }", w=W)
@@ -111,7 +110,7 @@ def test_a_large_result_outlives_its_session(session):
     x = normal(1 << 14, 16)
     results = [session.run(None, {"x": x * gain})[0] for gain in (1, 2)]
     session.close()
-    gc.collect()
+    collect_garbage()
     for gain, result in enumerate(results, 1):
         assert not result.flags.owndata or devices.real("cuda").share(1) is None
         assert_close(result, np.maximum(gain * x.astype(float) @ W, 0), 1e-5)
@@ -136,7 +135,7 @@ def test_sessions_leave_nothing_in_the_driver(session):
             with failing("cuGraphInstantiate", "UNKNOWN"), pytest.raises(pumice.DeviceError):
                 check(other, 1)
         del other
-        gc.collect()
+        collect_garbage()
         return simulation.driver.objects_alive()
 
     assert left() == left()

@@ -1,7 +1,6 @@
 """Faults at the driver's boundary."""
 
 import copy
-import gc
 import itertools
 import signal
 import threading
@@ -19,12 +18,13 @@ from pumice import ops
 from pumice.array.lazy import compiling
 from pumice.runtime import discovery, submits, vulkan, webgpu
 from pumice.runtime.allocator import Pool
+from pumice.runtime.architectures import FAMILIES
 from pumice.runtime.device import Place
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import ffi
 from pumice.runtime.vulkan.device import VulkanDevice
 from tests.support import devices
-from tests.support.running import Compiled, assert_close, model, normal, reference
+from tests.support.running import Compiled, assert_close, collect_garbage, model, normal, reference
 
 
 @devices.vulkan_only
@@ -91,7 +91,7 @@ def test_a_failure_at_each_call_of_the_driver(name, result, error, monkeypatch):
     """From its n-th call on, for each n. The session works once the driver does."""
     for allowed in itertools.count():
         monkeypatch.setattr(vulkan.survey(), "opened", {})
-        gc.collect()
+        collect_garbage()
         before = pumice.stats()["device_bytes"]
         api, calls = vulkan.survey().open(devices.id_of("vulkan"))._queue.api, itertools.count()
         real = getattr(api, name)
@@ -106,7 +106,7 @@ def test_a_failure_at_each_call_of_the_driver(name, result, error, monkeypatch):
                     return
             except error:
                 assert is_right(session)
-        gc.collect()
+        collect_garbage()
         assert pumice.stats()["device_bytes"] == before
 
 
@@ -150,9 +150,14 @@ def test_a_lost_webgpu_device_is_opened_again(monkeypatch):
 
 @pytest.mark.parametrize("profile", ["registers", "small", "webgpu", "cuda"])
 def test_a_long_kernel_is_cut_into_short_submits(profile, monkeypatch):
-    a, b, model = normal(300, 64), normal(64, 500), devices.device(profile).features.performance
+    a, b, model = normal(300, 64), normal(64, 500), replace(FAMILIES["software"], bandwidth=1e12)
     monkeypatch.setattr(submits, "_SUBMIT_SECONDS", most := 10**6 / model.rate())
-    compiled = Compiled(lambda x, y: ops.softmax(ops.matmul(x, y), [1]), profile, precision="exact")
+    compiled = Compiled(
+        lambda x, y: ops.softmax(ops.matmul(x, y), [1]),
+        profile,
+        precision="exact",
+        features={"performance": model},
+    )
     weights = np.exp(product := a.astype(float) @ b)
     assert_close(compiled(a, b), weights / weights.sum(1, keepdims=True), 1e-5)
     parts = submits.short_parts(compiled.device.levels, model)

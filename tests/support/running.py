@@ -93,9 +93,15 @@ def session(source, profile, **options):
         return pumice.InferenceSession(source, device=name, **options)
 
 
+def collect_garbage():
+    """Python skips a collection while another thread is in one."""
+    background.settle()
+    gc.collect()
+
+
 def wait_for_dead_sessions():
     """One that was recorded empties the arrays' caches, on a thread, when it is collected."""
-    gc.collect()
+    collect_garbage()
     for thread in threading.enumerate():
         if thread.name == "pumice-forget":
             thread.join()

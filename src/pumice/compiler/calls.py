@@ -15,7 +15,7 @@ from pumice.core.algebra import Expr, Term
 from pumice.core.errors import UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels import costs
+from pumice.kernels.costs import FEMTOSECOND
 from pumice.kernels.formula import Scalar
 from pumice.kernels.template import PARTS_NAME, PASS_NAME, Scratch
 from pumice.runtime.device import Dispatch, Program, Region
@@ -66,7 +66,6 @@ def sized(step: Step, pick: Pick, bindings: Bindings, device: Features) -> Chose
     values, calls = {**bindings, PARTS_NAME: option.parts}, []
     size = partial(algebra.evaluate, values=values)
     extents = [size(extent) for extent in step.template.formula.extents]
-    points = costs.points(step.template, extents)
     for times, run in groupby(kernels, lambda kernel: kernel[0].times):
         for number, (recipe, program) in product(range(times), run):
             values[PASS_NAME] = number
@@ -78,7 +77,7 @@ def sized(step: Step, pick: Pick, bindings: Bindings, device: Features) -> Chose
             scalars = tuple(
                 size(key) % 2**32 if isinstance(key, Expr) else key for key in recipe.scalars
             )
-            seconds = points * recipe.point_seconds
+            seconds = size(recipe.femtoseconds) * FEMTOSECOND
             calls.append(Call(program, groups, recipe.buffers, scalars, scratch, seconds))
     return Chosen(option.variant, tuple(calls), math.prod(extents), awaited)
 

@@ -113,14 +113,15 @@ class Chooser:
 
         if self._tunes and label not in ways and (len(ways) > 1 or symbols(template)):
             lengths = [algebra.evaluate(bytes_of(key), bindings) for key in step.buffers]
-            short = {name: prepare(exact, ways[name]) for name in list(ways)[:SHORT_LIST]}
+            names = [x for x in ways if not self._variants.has_failed(exact, ways[x], features)]
+            short = {name: prepare(exact, ways[name]) for name in names[:SHORT_LIST]}
             usual = prepare(template, *template.options(features, bindings))
             short = {name: chosen for name, chosen in short.items() if _compiles(chosen)}
             if short and _compiles(usual):
                 label = fastest(self._device, step, lengths, usual, short)
             if label:
                 self._winners.add(template, bindings, label)
-        return prepare(exact, ways[label]) if label in ways else None
+        return prepare(exact, *_headed_by(label, list(ways.values()))) if label in ways else None
 
     def _sized(
         self,

@@ -34,8 +34,7 @@ class Recipe:
     buffers: tuple[int | Scratch, ...]
     scalars: tuple[Expr | Scalar, ...]
     has_doubles: bool
-    point_seconds: float
-    """For each point of its template's domain."""
+    femtoseconds: Term
 
 
 Kernels = Sequence[tuple[Recipe, Program]]
@@ -67,9 +66,8 @@ def compiled(device: Device, features: Features, template: Template, variant: Ha
     for launch in template.build(features, variant):
         buffers, scalars = cast(Any, (launch.traced.buffers, launch.traced.scalars))
         program = device.compile(launch.traced.kernel, features)
-        doubles = launch.traced.has_doubles
-        seconds = costs.point_seconds(template, features, doubles=doubles)
-        recipe = Recipe(launch.groups, launch.times, buffers, scalars, doubles, seconds)
+        cost = launch.traced.has_doubles, costs.femtoseconds(launch, template.formula, features)
+        recipe = Recipe(launch.groups, launch.times, buffers, scalars, *cost)
         kernels.append((recipe, program))
     entries = tuple((recipe, program.kernel, program.code) for recipe, program in kernels)
     if key:

@@ -135,7 +135,9 @@ class Schedule:
 
     @property
     def is_outdated(self) -> bool:
-        return bool(self.awaited) and all(x.spills is not None for x in self.awaited)
+        return bool(self.awaited) and not any(
+            x.is_urgent and x.spills is None for x in self.awaited
+        )
 
     def resized(self, bindings: Bindings) -> "Schedule | None":
         """The same levels and layout for another shape, if that fits and runs the same kernels."""

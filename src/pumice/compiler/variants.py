@@ -35,6 +35,7 @@ class Variant:
     spills: float | None = None
     """None until the driver is done. It is 0 if they are tolerable, and infinite if it failed."""
     is_urgent: bool = False
+    """Whether it is at the head of the background's queue, while another stands in for it."""
 
 
 class Pick(NamedTuple):
@@ -75,8 +76,9 @@ class Variants:
         ranked = dict[Variant, Option]()
         for other in (*alike, *options):
             ranked.setdefault(self._find(template, other.variant, features), other)
-        verdicts = {variant: variant.spills for variant in list(ranked)[:_MOST_TRIED]}
-        best = min(verdicts, key=lambda variant: verdicts[variant] or 0)
+        verdicts = {variant: variant.spills for variant in ranked}
+        tried = [variant for variant in ranked if verdicts[variant] != math.inf][:_MOST_TRIED]
+        best = min(tried, key=lambda variant: verdicts[variant] or 0, default=best)
         for other in alike if in_haste and verdicts[best] is None else ():
             ready = self._find(template, other.variant, features)
             if ready.spills == 0 and ready.kernels is not None:
@@ -85,6 +87,9 @@ class Variants:
         if verdicts[best] in (None, math.inf):
             self._started[best] = verdicts[best] is not None
         return Pick(ranked[best], _kernels(self._device, best))
+
+    def has_failed(self, template: Template, option: Option, features: Features) -> bool:
+        return self._find(template, option.variant, features).spills == math.inf
 
     def all_pass(self) -> bool:
         """Wait for the kernels of the last picks. It raises if one fails with none to follow it."""
@@ -131,5 +136,8 @@ def _judge(device: Device, variant: Variant) -> None:
 def _prepare(device: Device, reference: weakref.ref[Variant]) -> None:
     """A job keeps no plan alive. An error shows when a call needs the variant."""
     if (variant := reference()) and variant.spills is None:
-        with suppress(Error):
-            _judge(device, variant)
+        try:
+            with suppress(Error):
+                _judge(device, variant)
+        finally:
+            variant.is_urgent = False

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_EMULATED_DOUBLE = 250  # the instructions that stand for one operation
+_EMULATED_DOUBLE = 400  # the instructions that stand for one operation
 
 
 @dataclass(frozen=True)

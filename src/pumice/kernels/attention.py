@@ -97,10 +97,13 @@ class Attention:
     def _along_depth(self) -> tuple[bool, ...]:
         return tuple(operand.along_depth for operand in self._operands)
 
-    def variants(self, device: Features) -> Sequence[Blocks]:
+    def _fitting(self, device: Features) -> list[list[Blocks]]:
         depth = self.formula.extents[DEPTH]
         assert isinstance(depth, int)
-        matrices, exact = fitting(device, self.method, self.weighing, depth, self._along_depth)
+        return fitting(device, self.method, self.weighing, depth, self._along_depth)
+
+    def variants(self, device: Features) -> Sequence[Blocks]:
+        matrices, exact = self._fitting(device)
         found = list(matrices or exact)
         if not algebra.is_below(self.formula.extents[COLUMN], 2 * _LEAST_PART * found[-1].keys):
             found.append(replace(found[-1], split=True))
@@ -118,7 +121,9 @@ class Attention:
                 is_slow = blocks.method is Method.REGISTERS
                 rank = (is_slow, not blocks.split, blocks.queries if is_wasteful else 0)
                 ranked.append((rank, Option(blocks, parts if blocks.split else 1)))
-        return [option for _, option in sorted(ranked, key=lambda pair: pair[0])]
+        options = [option for _, option in sorted(ranked, key=lambda pair: pair[0])]
+        last_resort = Option(self._fitting(device)[1][-1])
+        return options if last_resort in options else [*options, last_resort]
 
     def rounding(self, option: Option, sizes: Bindings) -> Hashable:
         """Equal for options that give the same bits: rows do not depend on one another."""
@@ -128,13 +133,17 @@ class Attention:
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Blocks)
-        batch, rows, _, depth = self.formula.extents
-        groups = batch * ceil_divide(rows, variant.queries) * (PARTS if variant.split else 1)
-        first = launch(self.name, variant.threads, groups, device, partial(self._attend, variant))
+        batch, rows, keys, depth = self.formula.extents
+        tiles, parts = batch * ceil_divide(rows, variant.queries), PARTS if variant.split else 1
+        scores = tiles * ceil_divide(keys, variant.keys) * (variant.queries * variant.keys)
+        body = partial(self._attend, variant)
+        first = launch(self.name, variant.threads, tiles * parts, device, body)
+        first = replace(first, points=scores, products=scores * (2 * variant.depth))
         if not variant.split:
             return [first]
         groups = ceil_divide(batch * rows * depth, _JOIN_THREADS)
-        return first, launch("join", _JOIN_THREADS, groups, device, partial(self._join, variant))
+        second = launch("join", _JOIN_THREADS, groups, device, partial(self._join, variant))
+        return first, replace(second, points=batch * rows * depth * parts)
 
     def _stage(self, blocks: Blocks) -> tuple[list[Panel], list[Sum]]:
         device, slabs, method = pl.features(), blocks.slabs(self._along_depth), blocks.method

@@ -1,39 +1,31 @@
-"""About how long a template's kernel runs, so that no submit outlasts a display's watchdog."""
+"""About how long a kernel runs, so that no submit outlasts a display's watchdog."""
 
-import math
-from collections.abc import Sequence
-
+from pumice.core import algebra
+from pumice.core.algebra import Term
 from pumice.core.dtypes import FLOAT64
 from pumice.core.features import Features
-from pumice.kernels.attention import Attention
-from pumice.kernels.formula import Call, Draw, Read
-from pumice.kernels.product import Product
-from pumice.kernels.template import Template
+from pumice.kernels.formula import Call, Draw, Formula, Read
+from pumice.kernels.template import Launch
 
+FEMTOSECOND = 1e-15
 _PLAIN = {"add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum", "where"}
 _PLAIN |= {"equal", "less", "less_equal", "and", "or", "xor", "not"}
-_FUNCTION = 20  # the operations of any other, and of a random number
-_LEAST_TILE = 32
+_FUNCTION = 30  # the operations of any other, and of a random number
+_WIDE_PRODUCT = 8  # those of a multiply-add of 64-bit integers
 
 
-def points(template: Template, extents: Sequence[int]) -> int:
-    """Those that it works on. A thin product fills a whole tile."""
-    if isinstance(template, Product | Attention):
-        batch, rows, columns, depth = extents
-        return batch * max(rows, _LEAST_TILE) * max(columns, _LEAST_TILE) * depth
-    return math.prod(extents)
-
-
-def point_seconds(template: Template, device: Features, *, doubles: bool) -> float:
+def femtoseconds(launch: Launch, formula: Formula, device: Features) -> Term:
     """At the device's peak rates. Each read counts, though a cache may serve it."""
-    formula, performance = template.formula, device.performance
-    rate = performance.rate(doubles=doubles, emulated=FLOAT64 in device.emulated)
-    if isinstance(template, Product | Attention):
-        return (1 + isinstance(template, Attention)) / rate
-    operations, moved = 1, max(dtype.itemsize for dtype in formula.dtypes) if formula.dtypes else 0
+    performance, sizes = device.performance, [dtype.itemsize for dtype in formula.dtypes]
+    rate = performance.rate(doubles=launch.traced.has_doubles, emulated=FLOAT64 in device.emulated)
+    operations, moved = 1, max(sizes, default=0)
     for step in formula.steps:
         if isinstance(step, Call | Draw):
             operations += 1 if isinstance(step, Call) and step.function in _PLAIN else _FUNCTION
         elif isinstance(step, Read) and step.varies:
-            moved += formula.dtypes[step.slot].itemsize
-    return operations / rate + moved / performance.bandwidth
+            moved += sizes[step.slot]
+    point = operations / rate + moved / performance.bandwidth
+    is_wide = all(dtype.kind in "iu" for dtype in formula.dtypes) and 8 in sizes
+    product = (_WIDE_PRODUCT if is_wide else 1) / rate
+    points = algebra.product(formula.extents) if launch.points is None else launch.points
+    return points * round(point / FEMTOSECOND) + launch.products * round(product / FEMTOSECOND)

@@ -1,6 +1,6 @@
 """The operands of tiled templates, whose domain is (batch, row, column, depth)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pumice.core.algebra import Term, ceil_divide
@@ -97,7 +97,8 @@ class Operand:
                 lanes = self._read(line // lines, line % lines, index % pitch, width, (1, _LINE))
                 scratch_out(dtype, self.packed_count, self._name).store(index, lanes)
 
-        return launch("pack", _THREADS, ceil_divide(vectors, _THREADS), device, body)
+        packing = launch("pack", _THREADS, ceil_divide(vectors, _THREADS), device, body)
+        return replace(packing, points=self.packed_count)
 
     @property
     def _name(self) -> str:

@@ -1,7 +1,7 @@
 """The product template: a tiled matrix product, which is also convolution as an implicit GEMM."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from pumice.core import algebra
@@ -116,7 +116,11 @@ class Product:
             if not choice.packed or packed <= min(_MOST_PACKED_BYTES, device.max_allocation)
             for parts in choice.parts(extents[DEPTH])
         ]
-        return [option for _, option in sorted(costs, key=lambda cost: cost[0])]
+        ranked = [option for _, option in sorted(costs, key=lambda cost: cost[0])]
+        if self.method is Method.HALVES and device.subgroup_matrix:  # should no matrices compile
+            exact = tilings.candidates(device, Method.REGISTERS, self._along_depth)
+            ranked.append(Option(Choice(exact[-1])))
+        return ranked
 
     def rounding(self, option: Option, sizes: Bindings) -> Hashable:
         """Equal for options that give the same bits: every tile sums its depth in order."""
@@ -129,16 +133,21 @@ class Product:
 
     def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
         assert isinstance(variant, Choice)
-        tiling, (batch, rows, columns, _) = variant.candidate.tiling, self.formula.extents
+        tiling, (batch, rows, columns, depth) = variant.candidate.tiling, self.formula.extents
         tiles = batch * ceil_divide(rows, tiling.rows) * ceil_divide(columns, tiling.columns)
-        body = partial(self._multiply, variant)
+        parts, body = PARTS if variant.split else 1, partial(self._multiply, variant)
+        slabs, points = tiles * ceil_divide(depth, tiling.depth), batch * rows * columns * parts
+        products = slabs * (tiling.rows * tiling.columns * tiling.depth)
+        main = launch(self.name, tiling.threads, tiles * parts, device, body)
+        main = replace(main, points=points, products=products)
         if not variant.split:
-            packing = [x.pack(device, self._held) for x in self._worth_packing if variant.packed]
-            return [*packing, launch(self.name, tiling.threads, tiles, device, body)]
-        vectors = batch * rows * self._scratch_pitch
-        return (
-            launch(self.name, tiling.threads, tiles * PARTS, device, body),
-            launch("join", _JOIN_THREADS, ceil_divide(vectors, _JOIN_THREADS), device, self._join),
+            return [
+                *(x.pack(device, self._held) for x in self._worth_packing if variant.packed),
+                main,
+            ]
+        groups = ceil_divide(batch * rows * self._scratch_pitch, _JOIN_THREADS)
+        return main, replace(
+            launch("join", _JOIN_THREADS, groups, device, self._join), points=points
         )
 
     # The kernels

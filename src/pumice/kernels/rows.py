@@ -173,9 +173,10 @@ class Rows:
             return [launch(self.name, variant.threads, groups, device, body)]
         rows, joiners = self.formula.extents[ROW], Teams(32, 128)
         first, second = partial(self._part, variant), partial(self._join, joiners)
+        join = launch("join", joiners.threads, ceil_divide(rows, joiners.count), device, second)
         return (
             launch(self.name, variant.threads, groups * PARTS, device, first),
-            launch("join", joiners.threads, ceil_divide(rows, joiners.count), device, second),
+            replace(join, points=rows * PARTS),
         )
 
     def _place(self, teams: Teams, group: Position) -> tuple[Value, Value]:

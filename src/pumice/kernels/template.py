@@ -51,6 +51,10 @@ class Launch:
     groups: Term
     times: int = 1
     """Neighbours that repeat equally often take turns."""
+    points: Term | None = None
+    """How often it computes its template's formula, if not once for each point of the domain."""
+    products: Term = 0
+    """The multiply-adds of its tiles, padding included."""
 
 
 class Option(NamedTuple):
