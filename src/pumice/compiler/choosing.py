@@ -43,10 +43,13 @@ class Chooser:
         self._fixed: dict[int, Chosen] = {}
         """The choices of the templates that no size changes."""
         self._first_sizes: Bindings | None = None
+        self._last: tuple[Bindings | None, dict[int, Chosen]] = None, {}
         self.sizes_vary, self._has_speculated = options.general, False
 
     def choose(self, bindings: Bindings, largest: int, *, in_haste: bool) -> dict[int, Chosen]:
         """All start to compile before any is waited for."""
+        if self._last[0] == bindings:  # a schedule that could not be resized asks again
+            return self._last[1]
         is_large = largest >= _FAR
         fixed = {} if is_large else self._fixed
         while True:
@@ -62,6 +65,8 @@ class Chooser:
         self.sizes_vary |= bindings != self._first_sizes and not self._tunes
         if self.sizes_vary and not self._has_speculated:
             self._speculate()
+        is_final = not any(x.awaited for x in chosen.values())
+        self._last = (bindings if is_final else None, chosen)
         return chosen
 
     def _speculate(self) -> None:

@@ -65,6 +65,10 @@ class Features:
     far: bool = False
     """Whether indices reach past 2 GiB. The compiler sets it for the kernels that need that."""
 
+    def __hash__(self) -> int:
+        """It is the key of caches that each new shape asks."""
+        return hash((self.performance.architecture, self.performance.cores, self.far))
+
     def for_workgroup(self, threads: int) -> "Features":
         """With subgroups wide enough for that many threads. Matrices need the usual ones."""
         if not 0 < self.subgroup_size * self.max_subgroups < min(threads, self.max_threads):

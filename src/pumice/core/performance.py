@@ -31,7 +31,7 @@ class Performance:
     dispatch: int = 4500
     """The clocks that one more dispatch takes, with its barrier."""
     matrix_registers: float = 1
-    """Those that one sum on matrices takes."""
+    """Those that one sum on matrices takes, with its share of copies."""
     spills: int = 32
     """A kernel that keeps more of its registers in memory gives way to another."""
     unrolled: int = 1 << 16

@@ -22,6 +22,7 @@ _UNSIGNED_FOLDS: dict[Op, Callable[[int, int], int]] = {
     Op.REMAINDER: operator.mod,
     Op.LESS: operator.lt,
 }
+_FOLDED = {*_UNSIGNED_FOLDS, Op.AND, Op.EXTRACT, Op.PACK, Op.BITCAST, Op.CAST, Op.SELECT}
 
 
 @dataclass
@@ -123,9 +124,9 @@ class Builder:
     def _fold(
         self, op: Op, type_: Type, operands: tuple[Instruction, ...], attribute: Any
     ) -> Instruction | None:
-        first = operands[0] if operands else None
-        if first is None:
+        if not operands or op not in _FOLDED:
             return None
+        first = operands[0]
         if op is Op.EXTRACT and first.op is Op.PACK:
             return first.operands[int(attribute)]
         if op is Op.PACK and first.op is Op.EXTRACT and same(first.operands[0].type, type_):
@@ -149,7 +150,8 @@ class Builder:
     def _fold_binary(
         self, op: Op, dtype: DType, left: Instruction, right: Instruction
     ) -> Instruction | None:
-        a, b = (i.attribute if i.op is Op.CONSTANT else None for i in (left, right))
+        a = left.attribute if left.op is Op.CONSTANT else None
+        b = right.attribute if right.op is Op.CONSTANT else None
         if a is not None and b and op in _UNSIGNED_FOLDS:
             return self.constant(_UNSIGNED_FOLDS[op](a, b), dtype)
         match op, a, b:

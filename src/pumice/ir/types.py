@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
+import numpy as np
+
 from pumice.core.dtypes import DType
 
 VECTOR_BYTES = 16
@@ -65,9 +67,9 @@ Type: TypeAlias = Element | Memory
 
 
 def dtype_of(type_: Type) -> DType:
-    if isinstance(type_, Memory):
-        return dtype_of(type_.element)
-    return type_.dtype if isinstance(type_, Vector | Matrix) else type_
+    if isinstance(type_, np.dtype):
+        return type_
+    return dtype_of(type_.element) if isinstance(type_, Memory) else type_.dtype
 
 
 def width_of(type_: Type) -> int:

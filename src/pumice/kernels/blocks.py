@@ -159,8 +159,11 @@ def fitting(
         whole = family(device, method, weighing, depth)
         ways = sorted([*whole, *map(_sliced, whole)], key=lambda blocks: blocks.team)
         possible = [x for x in ways if _fits(x, along_depth, device)]
+        suited = [x for x in possible if _suits(x, along_depth, device)]
+        if family is _on_matrices:  # they outrun the extra reads of slices
+            suited = [x for x in suited if x.slices == 1] or suited
         best: dict[int, Blocks] = {}
-        for blocks in (x for x in possible if _suits(x, along_depth, device)):
+        for blocks in suited:
             best.setdefault(blocks.queries, blocks)
         if not best and family is _on_registers:
             best[0] = min(possible, key=lambda blocks: _registers(blocks, device))

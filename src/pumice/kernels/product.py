@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from operator import itemgetter
 
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
@@ -106,17 +107,17 @@ class Product:
         packed = sum(counts) * self._held.itemsize
         slow = sum(not operand.is_plain for operand in self._operands)
         slows = (slow, slow - len(self._worth_packing))
+        own, most = device.performance, min(_MOST_PACKED_BYTES, device.max_allocation)
         costs = [
-            (
-                tilings.estimate(choice, parts, extents, slows[choice.packed], packed, device),
-                Option(choice, parts),
-            )
+            (clocks, Option(choice, parts))
             for choice in self.variants(device)
             if tilings.is_worthwhile(choice.candidate.tiling.method, extents)
-            if not choice.packed or packed <= min(_MOST_PACKED_BYTES, device.max_allocation)
-            for parts in choice.parts(extents[DEPTH])
+            if not choice.packed or packed <= most
+            for clocks, parts in tilings.estimates(
+                choice, extents, slows[choice.packed], packed, own
+            )
         ]
-        ranked = [option for _, option in sorted(costs, key=lambda cost: cost[0])]
+        ranked = [option for _, option in sorted(costs, key=itemgetter(0))]
         if self.method is Method.HALVES and device.subgroup_matrix:  # should no matrices compile
             exact = tilings.candidates(device, Method.REGISTERS, self._along_depth)
             ranked.append(Option(Choice(exact[-1])))

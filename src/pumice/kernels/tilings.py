@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pumice.core.dtypes import FLOAT64
@@ -30,7 +30,7 @@ class Candidate:
 
 _REGISTERS, _HALVES, _PIECES = Method.REGISTERS, Method.HALVES, Method.PIECES
 
-# The figures are a fit of `estimate` to an H100's times for 27 products and convolutions, from
+# The figures are a fit of `estimates` to an H100's times for 27 products and convolutions, from
 # ResNet-50, MobileNetV2 and transformers. `_adapted` scales them to other devices.
 _CANDIDATES = (
     Candidate(Tiling(_HALVES, 128, 128, 64, 128, 64, 64), 760, 980, 160, 2, splits=True),
@@ -54,13 +54,14 @@ _ON_WARPGROUPS = (  # fitted to seven products
 )
 _FITTED_SINGLES = 128  # the H100's rate of float32
 _SPARE_REGISTERS = 24  # for addresses and counters
+_REGISTER_FILE = 1 << 16  # what a workgroup can count on, for all its threads
 _SMALLEST_ON_WARPGROUPS, _LEAST_DEPTH = 64, 8
 _PARKING, _PACKING = 0.5, 0.25  # clocks of one multiprocessor, for a partial sum and for a byte
 _JOINING = 200  # for each of many parts, which one thread reads in turn
 _SLOW_OPERAND = {_REGISTERS: 0.2, _HALVES: 0.7, _PIECES: 0.4}  # what each adds to a slab's time
 _MOST_SUMS = 64  # the registers that a thread can spare for them
 _LEAST_IN_PIECES = 1 << 22
-_SPLIT_MARGIN = 1.05  # the last of many waves costs less than `estimate` says
+_SPLIT_MARGIN = 1.05  # the last of many waves costs less than `estimates` says
 _PARTS = (2, 3, 4, 6, 8, 16, 26, 44, 64, 128, 256)
 
 
@@ -111,10 +112,7 @@ def _on_registers(
     device: Features, along_depth: tuple[bool, bool], words: int, is_paired: bool
 ) -> list[Candidate]:
     """The smallest is always among them. Emulated float64 takes too much code for any other."""
-
-    def has_room(tiling: Tiling) -> bool:
-        return _registers(tiling, device, words) <= device.performance.registers
-
+    has_room = functools.partial(_has_room, device=device, words=words)
     found = []
     for candidate in (x for x in _CANDIDATES if x.tiling.method is _REGISTERS):
         depth = candidate.tiling.depth << is_paired
@@ -137,16 +135,13 @@ def _on_matrices(
     rings = [x for x in _ON_WARPGROUPS if device.warpgroup_bytes and x.tiling.method is method]
     found = {candidate.tiling: candidate for candidate in rings}
     most_rows = _SMALLEST_ON_WARPGROUPS - 1 if found else math.inf
-    own, most_threads = (
-        device.performance,
-        min(device.max_threads, shape.threads * device.max_subgroups),
-    )
+    most_threads = min(device.max_threads, shape.threads * device.max_subgroups)
     for candidate in _CANDIDATES:
         if candidate.tiling.method is method and candidate.tiling.rows <= most_rows:
             tiling = _scaled(candidate.tiling, shape)
             while shared_bytes(tiling, along_depth) > device.shared_bytes:
                 tiling = _shallower(tiling)
-            while _registers(tiling, device) > own.registers and tiling.threads <= most_threads:
+            while not _has_room(tiling, device) and tiling.threads <= most_threads:
                 tiling = _leaner(tiling, device)
             if tiling.threads <= most_threads and _is_whole(tiling, shape, device):
                 found.setdefault(tiling, replace(candidate, tiling=tiling))
@@ -168,6 +163,11 @@ def _registers(tiling: Tiling, device: Features, words: int = 1) -> float:
     step = (tiling.part_rows + shape.columns) * shape.depth // 2 // shape.threads
     sums = _sums(tiling) * device.performance.matrix_registers
     return sums + step * pieces(tiling.method) + slab + _SPARE_REGISTERS
+
+
+def _has_room(tiling: Tiling, device: Features, words: int = 1) -> bool:
+    most = min(device.performance.registers, _REGISTER_FILE / tiling.threads)
+    return _registers(tiling, device, words) <= most
 
 
 def _shallower(tiling: Tiling) -> Tiling:
@@ -232,28 +232,27 @@ def _rereading(tiling: Tiling, rows: int, columns: int, device: Performance) -> 
     return size * math.sqrt(device.cores) * device.clock / device.bandwidth
 
 
-def estimate(
-    choice: Choice, parts: int, sizes: tuple[int, ...], slow: int, packed: int, device: Features
-) -> float:
-    """The clocks that a product of (batch, rows, columns, depth) takes.
+def estimates(
+    choice: Choice, sizes: tuple[int, ...], slow: int, packed: int, device: Performance
+) -> Iterator[tuple[float, int]]:
+    """The clocks that a product of (batch, rows, columns, depth) takes, in each number of parts.
 
     It reads `slow` operands that are not plain, after packing others into `packed` bytes.
     """
     batch, rows, columns, depth = sizes
-    candidate, tiling, cores = choice.candidate, choice.candidate.tiling, device.performance.cores
+    candidate, tiling, cores = choice.candidate, choice.candidate.tiling, device.cores
     tiles = batch * -(-rows // tiling.rows) * -(-columns // tiling.columns)
-    turns = -(-tiles * parts // cores)
-    busy = turns * tiling.rows * tiling.columns * tiling.depth / candidate.rate
-    slab = math.hypot(busy, -(-turns // candidate.resident) * candidate.latency)
-    slab = max(slab, turns * _rereading(tiling, rows, columns, device.performance))
-    slowness = 1 + slow * _SLOW_OPERAND[tiling.method]
-    clocks = (
-        -(-depth // (tiling.depth * parts)) * slowness + candidate.fixed / tiling.depth
-    ) * slab
-    if choice.split:
-        parked = parts * batch * rows * columns
-        joining = (
-            device.performance.dispatch + _PARKING * parked / cores + _JOINING * max(parts - 16, 0)
-        )
-        return clocks * _SPLIT_MARGIN + joining
-    return clocks + choice.packed * (device.performance.dispatch + _PACKING * packed / cores)
+    busy = tiling.rows * tiling.columns * tiling.depth / candidate.rate
+    reading = _rereading(tiling, rows, columns, device)
+    slowness, fixed = 1 + slow * _SLOW_OPERAND[tiling.method], candidate.fixed / tiling.depth
+    for parts in choice.parts(depth):
+        turns = -(-tiles * parts // cores)
+        slab = math.hypot(turns * busy, -(-turns // candidate.resident) * candidate.latency)
+        slabs = -(-depth // (tiling.depth * parts)) * slowness + fixed
+        clocks = slabs * max(slab, turns * reading)
+        if choice.split:
+            parking = _PARKING * parts * batch * rows * columns / cores
+            joining = device.dispatch + parking + _JOINING * max(parts - 16, 0)
+            yield clocks * _SPLIT_MARGIN + joining, parts
+        else:
+            yield clocks + choice.packed * (device.dispatch + _PACKING * packed / cores), parts

@@ -123,7 +123,7 @@ def common_dtype(*numbers: Number) -> DType:
 
 def apply(op: Op, *operands: Number) -> Value:
     dtype = common_dtype(*operands)
-    instructions = (constant(operand, dtype).instruction for operand in operands)
+    instructions = [constant(operand, dtype).instruction for operand in operands]
     return Value(builder().pure(op, BOOL if op in _COMPARISONS else dtype, *instructions))
 
 

@@ -35,6 +35,7 @@ class Chip(NamedTuple):
 
 _GCN: dict[str, Any] = {"spills": 0}  # scratch of any size limits the waves on a core
 _RDNA: dict[str, Any] = _GCN | {"packs_halves": True}
+_WMMA: dict[str, Any] = _RDNA | {"matrix_registers": 1.5}  # each half of a wave has all operands
 _MOBILE: dict[str, Any] = {"unrolled": 128}  # they hoist an unrolled loop's loads until they spill
 _PACKING: dict[str, Any] = _MOBILE | {"packs_halves": True}
 # Mesa copies the sums of Intel's matrices at each turn of a loop. It loads operands a word at a
@@ -54,7 +55,7 @@ _FAMILIES = [  # cores, clock, bandwidth; f32, f64, f16, matrices; subgroup, reg
     Performance("GCN",       32, 1.2e9,  220e9,  64,  4,  64,    0, 64, 192,  64 * _K, **_GCN),
     Performance("RDNA1",     32, 1.7e9,  350e9,  64,  4,  64,    0, 32, 192,  64 * _K, **_RDNA),
     Performance("RDNA2",     32, 2.2e9,  260e9,  64,  4, 128,    0, 32, 192,  64 * _K, **_RDNA),
-    Performance("RDNA3",     32, 2.3e9,  290e9, 128,  2, 256,  256, 32, 192,  64 * _K, **_RDNA),
+    Performance("RDNA3",     32, 2.3e9,  290e9, 128,  2, 256,  256, 32, 192,  64 * _K, **_WMMA),
     Performance("RDNA4",     32, 2.6e9,  320e9, 128,  2, 256,  512, 32, 192,  64 * _K, **_RDNA),
     Performance("Gen9",       3, 1.0e9,   30e9,  64, 16,  64,    0,  8, 120,  64 * _K, **_MOBILE),
     Performance("Xe-LP",      5, 1.3e9,   68e9, 128,  0, 128,    0,  8, 120, 128 * _K, **_MOBILE),
