@@ -20,7 +20,7 @@ PROFILES = {
     # Many multiprocessors make the rules pick small tiles and splits, and one the largest tiles.
     "subgroup": {"unified_memory": False, "cores": 132},
     "registers": {"subgroup_matrix": None},
-    "no-doubles": {"emulated": frozenset({FLOAT64})},
+    "no-doubles": {},
     "one-core": {"cores": 1},
     # What tensors of over 2 GiB get.
     "wide": {"far": True, "cores": 132},
@@ -98,7 +98,7 @@ def device(profile, **changes):
     features = real(profile).features
     if profile == "subgroup" and not features.matrix_pieces:
         features = replace(features, matrix_pieces=FLOAT16)  # lavapipe has no bfloat16 matrices
-    if profile == "apple":
+    if profile in ("apple", "no-doubles"):
         features = replace(features, emulated=features.emulated | {FLOAT64})
     features = changed(features, **(PROFILES | WEBGPU | CUDA)[profile] | changes)
     return CheckedDevice(real(profile), features, profile in ("small", "bare"))
