@@ -91,6 +91,15 @@ def test_masked_and_undefined_rows_are_as_they_are_unfused(form, dtype, cores):
     assert compiled.kernels(*arrays)[:-1] == ["attention", "join"][: 1 + (cores > 1)]
 
 
+@pytest.mark.parametrize("cores", [1, 99])
+def test_values_near_the_largest_float_do_not_overflow(cores):
+    q, k, v, mask = operands(12, 520, 16)
+    arrays = q / 100, k, np.float32(3e38) - abs(v) * 1e37, mask / 100
+    compiled = Compiled(eager, "gpu", features={"cores": cores})
+    assert_close(compiled(*arrays), exact(*arrays))
+    assert "attention" in compiled.kernels(*arrays)
+
+
 def test_a_layer_is_three_kernels_at_every_length():
     weights = [normal(48, 48, seed=i) / 7 for i in range(4)]
     biases = [normal(48, seed=i) for i in range(3)]

@@ -1,7 +1,11 @@
+import itertools
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from pumice import ops
+from pumice.graph import evaluation
 from pumice.ops import Sliding
 from tests.support.running import Compiled, assert_close, counted, model, normal, reference, session
 
@@ -216,3 +220,55 @@ def test_a_step_of_a_decoder_stores_nothing_large_but_its_caches(profile):
         operations = compiled.report(*arrays).operations
         assert sorted(x.kernel for x in operations) == ["map", "map", "matvec", "matvec", "rows"]
         assert all(len(x.results) == 1 for x in operations)
+
+
+def test_a_chain_of_softmaxes_makes_no_kernel_of_quadratic_size():
+    def chain(x):
+        for _ in range(16):
+            x = x + ops.softmax(x, [1])
+        return x
+
+    x, compiled = normal(5, 70), Compiled(chain, "gpu", symbolic=True)
+    assert_close(compiled(x), Compiled(chain, "cpu")(x), 1e-5)
+    codes = [
+        x.program.code for level in compiled.device.levels for x in level if hasattr(x, "program")
+    ]
+    assert max(map(len, codes)) < 200_000
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_a_chain_of_large_constants_is_computed_once(profile):
+    start = normal(5000)
+
+    def chain(x):
+        table = ops.constant(start)
+        for _ in range(50):
+            x = x + (table := ops.elementwise("sin", table))
+        return x
+
+    with mock.patch.object(evaluation, "compute", side_effect=evaluation.compute) as spy:
+        result = Compiled(chain, profile)(start)
+    tables = itertools.accumulate(range(50), lambda x, _: np.sin(x), initial=start.astype("f8"))
+    assert_close(result, sum(tables))
+    assert spy.call_count < 200
+
+
+@pytest.mark.parametrize("profile", ["gpu", "bare"])
+def test_a_size_that_is_used_as_a_number_has_64_bits(profile):
+    def scaled(x):
+        size = x.shape[0]
+        numbers = [size * 16000, 7 - size * 65025, size * size]
+        return ops.constant(numbers, np.dtype("int64")), x / (size * 255 * 255)
+
+    compiled = Compiled(lambda x: [y + y for y in scaled(x)], profile, symbolic=True)
+    for size in (5, 300_000):
+        numbers, quotients = compiled(np.ones(size, "f4"))
+        assert numbers.tolist() == [size * 32000, 14 - size * 130050, 2 * size * size]
+        assert_close(quotients, np.full(size, 2 / size / 255**2))
+
+
+@pytest.mark.parametrize("profile", ["gpu", "webgpu", "cuda"])
+def test_a_number_and_its_negative_do_not_cancel_infinities(profile):
+    x = np.float32([np.inf, -np.inf, np.nan, 1])
+    for result in Compiled(lambda x: [x + -x, -x + x, -x - -x], profile)(x):
+        np.testing.assert_array_equal(result, [np.nan, np.nan, np.nan, 0])

@@ -135,7 +135,7 @@ class FormulaWriter:
 
     def _pick(self, elements: Sequence[Size], offset: Term, dtype: DType) -> int:
         result, *others = (
-            self._coordinate(size.expr, dtype)
+            self.add(f.Convert(self.add(f.Size(size.expr)), dtype, rounds=False))
             if isinstance(size, Sym)
             else self._scalar(size, dtype)
             for size in elements

@@ -26,6 +26,7 @@ _THIN = 4
 _CLOSED = p.Sort | p.Fourier | p.Scatter | p.Launch | Repeat  # anchors that nothing joins
 _MOST_FLOATING = 40  # nodes in one load
 _MOST_IN_GROUP = 160
+_MOST_IN_PASSES = 240  # each reduction of a kernel computes again all that comes before it
 _MOST_REPEATED = 4  # operations that several consumers may each compute
 _MOST_RESHAPES = 4  # each can multiply the size of an index expression
 _RECENT = 4  # the groups among which a reduction looks for its like
@@ -108,6 +109,8 @@ class Group:
     """The members that feed nothing but reductions."""
     beside: list[Value] = field(default_factory=list)
     """The reductions among the members that, like the anchor, need no other member."""
+    repeated: int = 0
+    """The nodes that its later reductions compute again."""
     is_one_kernel: bool = True
     """Otherwise it is a loop whose body is a plan of its own."""
 
@@ -334,7 +337,8 @@ class _Fuser:
             if member is not None
         )
         if is_reduce:
-            if not per_element or not self._folds_same_rows(group, value):
+            is_long = group.repeated + group.size >= _MOST_IN_PASSES
+            if is_long or not per_element or not self._folds_same_rows(group, value):
                 return False
         elif per_element:
             if not self._has_short_rows(group):
@@ -349,6 +353,7 @@ class _Fuser:
             return False
         group.members.append(value)
         group.reads |= load.reads
+        group.repeated += group.size * is_reduce
         group.size += load.size + 1
         group.open_uses = open_uses
         if per_element and not is_reduce:

@@ -15,7 +15,7 @@ from pumice.compiler.stretches import Row
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
-from pumice.graph.evaluation import evaluate
+from pumice.graph.evaluation import evaluate_each
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
 from pumice.runtime.arrays import Data, DeviceArray
@@ -109,15 +109,13 @@ class CpuRunner:
     def _folded(self, segment: Segment) -> dict[Value, NDArray]:
         if (arrays := self._prepared.get(segment)) is None:
             with self._lock:
-                folded = (value for value in nodes(segment.outputs) if value.folds)
-                arrays = self._prepared[segment] = {x: self._constant(x) for x in folded}
+                folded = [value for value in nodes(segment.outputs) if value.folds]
+                arrays = {x: own for x in folded if (own := self._constants.get(x)) is not None}
+                for value, array in evaluate_each([x for x in folded if x not in arrays], {}):
+                    own = np.asarray(array, dtypes.working(value.dtype), "C")
+                    arrays[value] = self._constants[value] = own
+                self._prepared[segment] = arrays
         return arrays
-
-    def _constant(self, value: Value) -> NDArray:
-        array = self._constants.get(value)
-        if array is None:
-            array = np.asarray(evaluate([value], {})[0], dtypes.working(value.dtype), "C")
-        return self._constants.setdefault(value, array)
 
     def report(self, shaped: Shaped) -> Report:
         return report_cpu(shaped.segment.outputs, shaped.shape, _weight_bytes(shaped))

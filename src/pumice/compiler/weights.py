@@ -1,7 +1,7 @@
 """The constants that the plans of one runner have on its device. Each is there once."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from weakref import WeakValueDictionary
@@ -10,7 +10,9 @@ import numpy as np
 
 from pumice.compiler.formulas import Tensor
 from pumice.compiler.plan import Plan
-from pumice.graph.evaluation import evaluate
+from pumice.core.interrupts import deferred
+from pumice.graph.evaluation import evaluate_each, related
+from pumice.graph.value import Value
 from pumice.runtime import workers
 from pumice.runtime.device import Buffer, Device
 
@@ -42,18 +44,37 @@ class Weights:
         if plan.is_loaded:
             yield
             return
-        with ThreadPoolExecutor(_UPLOADERS, "pumice-upload") as pool:
-            pending = {x: workers.start(pool, partial(self._upload, x)) for x in plan.weight_bytes}
-            try:
-                yield
-                plan.buffers.update({key: upload.result() for key, upload in pending.items()})
-            finally:
+        self.adopt(plan)
+        missing: dict[Value, list[Tensor]] = {}
+        for key in (x for x in plan.weight_bytes if x not in plan.buffers):
+            missing.setdefault(key.value, []).append(key)
+        pool, pending = (
+            ThreadPoolExecutor(_UPLOADERS, "pumice-upload"),
+            list[Future[dict[Tensor, Buffer]]](),
+        )
+        try:
+            for group in related(list(missing)):
+                pending.append(workers.start(pool, partial(self._upload, group, missing)))
+            yield
+            buffers = dict[Tensor, Buffer]()
+            for upload in pending:
+                workers.finish(upload)
+                with deferred():
+                    buffers.update(upload.result())
+            plan.buffers.update(buffers)
+        finally:
+            with deferred():
                 pool.shutdown(cancel_futures=True)
                 pending.clear()  # or an error's traceback would keep the others
 
-    def _upload(self, key: Tensor) -> Buffer:
-        if (buffer := self._buffers.get(key)) is None:
-            with np.errstate(over="ignore"):
-                array = evaluate([key.value], {})[0].astype(key.dtype, "C", copy=False)
-            buffer = self._buffers[key] = self._device.upload(array)
-        return buffer
+    def _upload(
+        self, values: Sequence[Value], keys: Mapping[Value, Sequence[Tensor]]
+    ) -> dict[Tensor, Buffer]:
+        """What they have in common is computed once."""
+        buffers = {}
+        for value, array in evaluate_each(values, {}):
+            for key in keys[value]:
+                with np.errstate(over="ignore"):
+                    stored = array.astype(key.dtype, "C", copy=False)
+                buffers[key] = self._buffers[key] = self._device.upload(stored)
+        return buffers

@@ -2,6 +2,8 @@
 
 import threading
 
+from pumice.core.interrupts import bury
+
 _lock = threading.RLock()  # re-entrant: a finaliser may count while its thread is counting
 _totals = {
     "dispatches": 0,
@@ -22,5 +24,6 @@ def count(**amounts: int) -> None:
 
 def stats() -> dict[str, int]:
     """Totals of GPU work since the process began, and "device_bytes", the memory in use now."""
+    bury()
     with _lock:
         return dict(_totals)

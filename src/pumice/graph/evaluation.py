@@ -1,8 +1,9 @@
 """Runs a graph in NumPy. This is the `cpu` device, and how large constants are folded."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from pumice.core import stopping
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfRangeError
 from pumice.graph import primitives as p
@@ -13,17 +14,45 @@ def evaluate(
     outputs: Sequence[Value], known: Mapping[Value, NDArray], resolve: p.Resolve = int
 ) -> list[NDArray]:
     """Results may be wider than their 16-bit dtype, and may be views of `known` or of constants."""
-    order = in_order(outputs, known.__contains__)
-    pending = [value for value in order if value not in known]
-    users = Counter([*outputs, *(operand for value in pending for operand in value.inputs)])
-    arrays = dict(known)
-    for value in pending:
-        try:
-            arrays[value] = compute(value, [arrays[operand] for operand in value.inputs], resolve)
-        except OutOfRangeError as error:
-            raise OutOfRangeError(f"{value.origin}: {error}") from None
-        for operand in value.inputs:
-            users[operand] -= 1
-            if not users[operand]:
-                del arrays[operand]
+    arrays = dict(evaluate_each(outputs, known, resolve))
     return [arrays[output] for output in outputs]
+
+
+def evaluate_each(
+    outputs: Sequence[Value], known: Mapping[Value, NDArray], resolve: p.Resolve = int
+) -> Iterator[tuple[Value, NDArray]]:
+    """Each as soon as it is there. It is then kept only while another needs it."""
+    order, wanted = in_order(outputs, known.__contains__), set(outputs)
+    users = Counter([operand for value in order if value not in known for operand in value.inputs])
+    arrays = dict(known)
+    for value in order:
+        stopping.poll()
+        if value not in known:
+            try:
+                arrays[value] = compute(value, [arrays[x] for x in value.inputs], resolve)
+            except OutOfRangeError as error:
+                raise OutOfRangeError(f"{value.origin}: {error}") from None
+            for operand in value.inputs:
+                users[operand] -= 1
+                if not users[operand]:
+                    del arrays[operand]
+        if value in wanted:
+            yield value, arrays[value] if users[value] else arrays.pop(value)
+
+
+def related(values: Sequence[Value]) -> list[list[Value]]:
+    """`values` in groups, of which no two have a computation in common."""
+    leaders: dict[Value, Value] = {}
+
+    def leader(value: Value) -> Value:
+        while (above := leaders.setdefault(value, value)) is not value:
+            leaders[value] = value = leaders[above]
+        return value
+
+    for value in in_order(values):
+        for operand in (x for x in value.inputs if x.inputs):
+            leaders[leader(operand)] = leader(value)
+    groups: dict[Value, list[Value]] = {}
+    for value in values:
+        groups.setdefault(leader(value), []).append(value)
+    return list(groups.values())

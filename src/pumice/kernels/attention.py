@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
-from pumice.core.dtypes import FLOAT16, FLOAT32
+from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels import tilings
@@ -262,11 +262,22 @@ class Attention:
         factor = fast_exp(before - shift)
         total = running.weights[number] * factor
         for (vector, _), run in zip(share.vectors, scores, strict=True):
-            weights = [fast_exp(score - shift) for score in run]
+            weights = [self._scaled(blocks, fast_exp(score - shift)) for score in run]
             total += reduce(add, weights)
             panel.put(share.row, vector, list(map(self._defined, weights)))
         running.weights[number] = total
         return self._defined(factor)
+
+    def _scaled(self, blocks: Blocks, weight: Value) -> Value:
+        """By a power of two, so that a row's weights sum to at most 1, and no sum overflows.
+
+        Float16 values are too small for that, and float16 weights would lose their last bits.
+        """
+        on_matrices = blocks.method is not Method.REGISTERS
+        if self.method is Method.HALVES or (on_matrices and pl.features().matrix_pieces == FLOAT16):
+            return weight
+        count = pl.index(pl.size(self.formula.extents[COLUMN])).cast(FLOAT32).bitcast(UINT32)
+        return weight * (0x7E800000 - (count & 0x7F800000)).bitcast(FLOAT32)
 
     def _defined(self, weight: Value) -> Value:
         """A row that will be 0 must not turn NaN on its way, unless a value is."""

@@ -52,6 +52,13 @@ class Coordinate:
 
 
 @dataclass(frozen=True)
+class Size:
+    """The value of an expression of sizes alone, as an int64."""
+
+    term: Term
+
+
+@dataclass(frozen=True)
 class Within:
     """Whether `0 <= term < extent`, and `mask` holds."""
 
@@ -108,7 +115,7 @@ class Result:
 
 
 Step: TypeAlias = (Read | Literal | Scalar | Coordinate | Within | Checked | Result) | (
-    Call | Draw | Convert | Bitcast
+    Size | Call | Draw | Convert | Bitcast
 )
 
 

@@ -103,6 +103,9 @@ class Lanes:
             case f.Coordinate(term):
                 lanes = enumerate(self._spread(term))
                 return [self._emit(part, lane).bitcast(INT32) for lane, part in lanes]
+            case f.Size(term):
+                high, low = (pl.index(pl.size(x)).cast(INT64) for x in algebra.divide(term, 2**32))
+                return [high << 32 | low] * self._width
             case f.Within(term, extent, mask):
                 return self._within(term, extent, self._masks(mask))
             case f.Checked(index, _, mask):

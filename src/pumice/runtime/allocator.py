@@ -2,7 +2,6 @@
 
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Generic, TypeVar
 
 from pumice.core.counters import count
 from pumice.core.errors import OutOfMemoryError
+from pumice.core.interrupts import bury, deferred, when_dead
 from pumice.core.ranges import Ranges, aligned
 from pumice.runtime.device import Buffer, Place
 
@@ -52,12 +52,14 @@ class Pool(Generic[Memory]):
         self._is_swept = False
 
     def allocate(self, size: int) -> Buffer:
-        with self._lock:
-            self._collect()
-            slab, offset = self._take(size)
-        count(device_bytes=size)
-        buffer = self._carve(slab.memory, offset, size)
-        weakref.finalize(buffer, self._release, slab, offset, size).atexit = False
+        with deferred():
+            bury()
+            with self._lock:
+                self._collect()
+                slab, offset = self._take(size)
+            count(device_bytes=size)
+            buffer = self._carve(slab.memory, offset, size)
+            when_dead(buffer, self._release, slab, offset, size)
         return buffer
 
     def unused_bytes(self) -> int:

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
 from pumice.core import pacing
+from pumice.core.interrupts import deferred
 
 _thread = ThreadPoolExecutor(1, "pumice-background", pacing.enter_background)
 _jobs: deque[Callable[[], None]] = deque()
@@ -15,7 +16,7 @@ _last: list[Future[None]] = []
 
 def add(job: Callable[[], None], *, urgent: bool = False) -> None:
     (_jobs.appendleft if urgent else _jobs.append)(job)
-    with suppress(RuntimeError):  # Python is exiting
+    with deferred(), suppress(RuntimeError):  # Python is exiting
         _last[:] = [_thread.submit(_run_all)]
 
 

@@ -1,12 +1,12 @@
 """Keeps what one session allocates on a device within a limit."""
 
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
+from pumice.core.interrupts import deferred, when_dead
 from pumice.core.text import format_bytes
 from pumice.runtime.device import Buffer, Device, Place
 
@@ -51,17 +51,18 @@ class Budget:
         return None
 
     def _counted(self, size: int, make: Callable[[], Buffer]) -> Buffer:
-        try:
-            if self._add(size) > self.limit:
-                raise OutOfMemoryError(
-                    f"{self._device.info.id} has no room for another {format_bytes(size)} within "
-                    f"{format_bytes(self.limit)} (memory_limit)"
-                )
-            buffer = make()
-        except BaseException:
-            self._add(-size)
-            raise
-        weakref.finalize(buffer, self._add, -size).atexit = False
+        with deferred():
+            try:
+                if self._add(size) > self.limit:
+                    raise OutOfMemoryError(
+                        f"{self._device.info.id} has no room for another {format_bytes(size)} "
+                        f"within {format_bytes(self.limit)} (memory_limit)"
+                    )
+                buffer = make()
+            except BaseException:
+                self._add(-size)
+                raise
+            when_dead(buffer, self._add, -size)
         return buffer
 
     def _add(self, size: int) -> int:

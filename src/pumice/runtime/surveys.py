@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from pumice.core import interrupts
 from pumice.core.errors import DeviceError, Error
 from pumice.runtime.device import FORKED, Device, DeviceInfo
 
@@ -44,6 +45,7 @@ class Survey(Generic[D]):
         """The same one each time, until that is lost."""
         if self._process != os.getpid():
             raise DeviceError(FORKED)
+        interrupts.rescue_dropped()
         with self._lock:
             if name not in self.opened or self.opened[name].is_lost:
                 self.opened[name] = self._openers[name]()

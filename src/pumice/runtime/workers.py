@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
@@ -13,11 +13,13 @@ import numpy as np
 
 from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
+from pumice.core.interrupts import deferred
 from pumice.core.pacing import in_background
 
 T = TypeVar("T")
 
 _THREADS = min(8, os.cpu_count() or 1)
+_PATIENCE = 0.05  # seconds
 _MOST_UNUSED = 4096
 _SHARE_BYTES = 2 << 20  # less is copied sooner than a thread wakes
 
@@ -27,11 +29,20 @@ _copiers = ThreadPoolExecutor(_THREADS, "pumice-copy")
 
 def start(pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T]:
     try:
-        return pool.submit(task)
+        with deferred():
+            return pool.submit(task)
     except RuntimeError:  # pools refuse work once the main thread has ended, but others go on
         future: Future[T] = Future()
         future.set_result(task())
         return future
+
+
+def finish(future: Future[T]) -> None:
+    """Wait for it. Ctrl-C within a future's own code may leave its lock held."""
+    while True:
+        with deferred():
+            if wait([future], _PATIENCE).done:
+                return
 
 
 class Compilation(Generic[T]):
@@ -43,7 +54,10 @@ class Compilation(Generic[T]):
 
     def result(self) -> T:
         if self._result is None:
-            self._result = self._build() if self._future.exception() else self._future.result()
+            finish(self._future)
+            with deferred():
+                self._result = None if self._future.exception() else self._future.result()
+            self._result = self._result or self._build()
         return self._result
 
 
@@ -72,9 +86,10 @@ def copy(target: NDArray, source: NDArray) -> None:
     parts = (np.array_split(array.reshape(-1), min(_THREADS, shares)) for array in (target, source))
     pairs = zip(*parts, strict=True)
     own, *others = (partial(np.copyto, *pair) for pair in pairs)
-    pending = [start(_copiers, other) for other in others]
-    try:
-        own()
-    finally:
-        for share in pending:
-            share.result()
+    with deferred():
+        pending = [start(_copiers, other) for other in others]
+        try:
+            own()
+        finally:
+            for share in pending:
+                share.result()

@@ -79,7 +79,8 @@ def _unsafe_operands(instruction: Instruction) -> list[int]:
     operands = instruction.operands
     if instruction.op is Op.SELECT:  # or it would become a minimum, which drops NaN
         return [i for i in (1, 2) if operands[i] in operands[0].operands][-1:]
-    if len({*operands}) == 1 < len(operands):  # or x - x would be 0
+    plain = {x.operands[0] if x.op is Op.NEGATE else x for x in operands}
+    if len(plain) == 1 < len(operands):  # or x - x, and x + -x, would be 0
         return [-1]
     is_sum = instruction.op in (Op.ADD, Op.SUBTRACT)  # or fma(x, 1, c) - c would be x
     return [i for i, x in enumerate(operands) if is_sum and x.op is Op.FMA]

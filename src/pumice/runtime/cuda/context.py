@@ -1,7 +1,6 @@
 """Calls into the driver: their errors, a card's context, and streams to wait on."""
 
 import os
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from pumice.core.errors import DeviceError, DeviceLostError, OutOfMemoryError
+from pumice.core.interrupts import deferred, when_dead
 from pumice.runtime.device import FORKED
 
 _LOST = "the GPU was reset, or a kernel has failed; CUDA works again only in a new process"
@@ -67,7 +67,7 @@ class Context:
             driver.cuCtxPopCurrent()
 
     def destroy_with(self, owner: object, function: Any, *arguments: Any) -> None:
-        weakref.finalize(owner, self.destroy, function, *arguments).atexit = False
+        when_dead(owner, self.destroy, function, *arguments)
 
     @contextmanager
     def stream(self, *, sleeps: bool = False) -> Iterator[Any]:
@@ -75,7 +75,7 @@ class Context:
 
         The driver waits by spinning, which is prompt but takes a core, unless it `sleeps`.
         """
-        with self:
+        with deferred(), self:
             stream, alarm = lease = self._lease()
             try:
                 yield stream

@@ -9,6 +9,7 @@ from pumice.codegen import cuda
 from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
 from pumice.core.features import Features
+from pumice.core.interrupts import deferred
 from pumice.ir.kernel import Kernel, Signature
 from pumice.runtime import workers
 from pumice.runtime.cuda import memory, nvrtc
@@ -48,7 +49,7 @@ class CudaDevice:
         return self.context.is_lost
 
     def room(self) -> float:
-        with self.context:
+        with deferred(), self.context:
             free: int = call(driver.cuMemGetInfo)
         return free + self._pools[Place.DEVICE].unused_bytes()
 
@@ -59,7 +60,8 @@ class CudaDevice:
 
     def share(self, size: int) -> Buffer | None:
         self.require()
-        return memory.share(self.context, size) if self._card.takes_pages else None
+        with deferred():
+            return memory.share(self.context, size) if self._card.takes_pages else None
 
     def pull(self, array: NDArray) -> Buffer | None:
         """The driver stages on one thread. Our own staging is quicker, but pins a whole copy."""

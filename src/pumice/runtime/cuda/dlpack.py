@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from cuda.bindings import driver
 
 from pumice.core import dtypes
 from pumice.core.dtypes import BFLOAT16, DType
+from pumice.core.interrupts import when_dead
 from pumice.runtime.cuda.device import CudaDevice
 from pumice.runtime.cuda.memory import location
 from pumice.runtime.device import Buffer, Place
@@ -67,7 +67,7 @@ def lend(
     """NumPy makes the capsule, since its deleter may be called from any thread, and at exit."""
     buffer.is_shared = True
     loan = _Loan(buffer.handle.address, shape, dtype)
-    weakref.finalize(loan, _take_back, device, buffer).atexit = False
+    when_dead(loan, _take_back, device, buffer)
     capsule = np.asarray(loan).__dlpack__(max_version=max_version)
     tensor = tensor_in(capsule)
     tensor.device, tensor.code = place, _code(dtype)
@@ -109,5 +109,5 @@ def borrow(device: CudaDevice, source: Any) -> Borrowed:
     start = tensor.data + tensor.byte_offset - offset * dtype.itemsize
     buffer = Buffer(length * dtype.itemsize, Place.DEVICE, location(start), None, is_shared=True)
     # A capsule that nobody has marked as used tells the owner when it dies.
-    weakref.finalize(buffer, id, capsule).atexit = False
+    when_dead(buffer, id, capsule)
     return Borrowed(buffer, dtype, shape, offset, strides)

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import mmap
-import weakref
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from cuda.bindings import driver
 from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import DeviceError, OutOfMemoryError
+from pumice.core.interrupts import when_dead
 from pumice.core.text import format_bytes
 from pumice.runtime.allocator import SLAB_BYTES, Pool
 from pumice.runtime.cuda.context import Context, call
@@ -78,7 +78,7 @@ def share(context: Context, size: int) -> Buffer | None:
         return None
     count(device_bytes=size)
     buffer = _carve(Place.HOST, Slab(location(pages.ctypes.data), pages), 0, size)
-    weakref.finalize(buffer, _unshare, context, pages, size).atexit = False
+    when_dead(buffer, _unshare, context, pages, size)
     return buffer
 
 

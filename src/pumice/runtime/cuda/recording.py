@@ -10,7 +10,9 @@ from typing import Any
 from cuda.bindings import driver
 
 from pumice.codegen.cuda import ENTRY
+from pumice.core import stopping
 from pumice.core.counters import count
+from pumice.core.interrupts import deferred
 from pumice.core.performance import Performance
 from pumice.ir.kernel import Signature
 from pumice.runtime.cuda.context import Context, call
@@ -74,16 +76,25 @@ def _is_empty(command: Dispatch | Copy) -> bool:
 
 def launch(context: Context, levels: Iterable[Level], performance: Performance) -> None:
     """The device works while later levels are made."""
-    pending, started = iter(levels), []
-    with context.stream() as stream:
+    started: list[Level] = []  # which keeps their buffers alive
+
+    def parts() -> Iterator[tuple[Sequence[Level], bool]]:
+        pending = iter(levels)
         while some := list(islice(pending, _STREAMED)):
-            started += some  # which keeps their buffers alive
-            parts = short_parts(some, performance)
-            for part in parts:
+            started.extend(some)
+            found = short_parts(some, performance)
+            yield from ((part, len(found) > 1) for part in found)
+
+    left, is_long = parts(), True
+    while is_long:  # it waits after each long part, and Ctrl-C takes effect then
+        stopping.poll()
+        is_long = False
+        with context.stream() as stream:
+            for part, is_long in left:
                 for command in (x for level in part for x in level if not _is_empty(x)):
                     _start(command, stream)
-                if len(parts) > 1:
-                    call(driver.cuStreamSynchronize, stream)
+                if is_long:
+                    break
     dispatches = sum(isinstance(x, Dispatch) for level in started for x in level)
     count(dispatches=dispatches, barriers=max(0, len(started) - 1))
 
@@ -109,7 +120,7 @@ class Graph:
         self._dispatches = sum(isinstance(command, Dispatch) for command in commands)
         self._alive: set[Any] = {r.buffer for command in commands for r, _ in accesses(command)}
         self._alive |= {x.program for x in commands if isinstance(x, Dispatch)}
-        with context:
+        with deferred(), context:
             graph = call(driver.cuGraphCreate, 0)
             try:
                 self._build(graph, levels, iter(events))

@@ -21,6 +21,7 @@ VK_DRIVER_ID_NVIDIA_PROPRIETARY = 4
 VK_ERROR_DEVICE_LOST = -4
 VK_ERROR_OUT_OF_DEVICE_MEMORY = -2
 VK_ERROR_OUT_OF_HOST_MEMORY = -1
+VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT = 4
 VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT = 128
 VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR = 1
 VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT = 2
@@ -81,6 +82,7 @@ STRUCTURE_TYPES = {
     "VkCooperativeMatrixPropertiesKHR": 1000506001,
     "VkDeviceCreateInfo": 3,
     "VkDeviceQueueCreateInfo": 2,
+    "VkExternalBufferProperties": 1000071003,
     "VkExternalMemoryBufferCreateInfo": 1000072000,
     "VkFenceCreateInfo": 8,
     "VkImportMemoryHostPointerInfoEXT": 1000178000,
@@ -91,6 +93,7 @@ STRUCTURE_TYPES = {
     "VkMemoryBarrier": 46,
     "VkMemoryHostPointerPropertiesEXT": 1000178001,
     "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": 1000506000,
+    "VkPhysicalDeviceExternalBufferInfo": 1000071002,
     "VkPhysicalDeviceExternalMemoryHostPropertiesEXT": 1000178002,
     "VkPhysicalDeviceFeatures2": 1000059000,
     "VkPhysicalDeviceMaintenance4Properties": 1000413001,

@@ -10,6 +10,7 @@ from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import TooLargeError
 from pumice.core.features import Features
+from pumice.core.interrupts import deferred
 from pumice.core.text import format_bytes
 from pumice.ir.kernel import Kernel, Signature
 from pumice.runtime import workers
@@ -71,7 +72,8 @@ class VulkanDevice:
 
     def share(self, size: int) -> Buffer | None:
         self.require()
-        return self._heaps[Place.HOST].share(size)
+        with deferred():
+            return self._heaps[Place.HOST].share(size)
 
     def pull(self, array: NDArray) -> Buffer | None:
         self.require()
@@ -80,7 +82,7 @@ class VulkanDevice:
         if not self._physical.pins_quickly or array.nbytes > self.features.max_allocation:
             return None
         buffer = self.allocate(array.nbytes, Place.DEVICE)
-        with self._heaps[Place.HOST].pinned(array) as source:
+        with deferred(), self._heaps[Place.HOST].pinned(array) as source:
             if source is None:
                 return None
             self.run([[Copy(source, Region(buffer, 0, array.nbytes, 1))]])

@@ -2,7 +2,6 @@
 
 import itertools
 import mmap
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ import numpy as np
 from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import DeviceError, OutOfMemoryError
+from pumice.core.interrupts import when_dead
 from pumice.core.text import format_bytes
 from pumice.runtime.allocator import SLAB_BYTES, Pool
 from pumice.runtime.device import Buffer, Place, Region
@@ -99,7 +99,7 @@ class Heap:
         return self.pool.unused_bytes() + sum(free[heap] for heap in heaps)
 
     def share(self, size: int) -> Buffer | None:
-        unit = self._physical.properties.get("minImportedHostPointerAlignment")
+        unit = self._physical.import_unit
         if not unit:
             return None
         length = -(-size // unit) * unit
@@ -110,7 +110,7 @@ class Heap:
             return None
         count(device_bytes=size)
         buffer = self._carve(slab, 0, size)
-        weakref.finalize(buffer, self._unshare, slab, size).atexit = False
+        when_dead(buffer, self._unshare, slab, size)
         return buffer
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+from functools import cached_property
 from typing import Any
 
 from pumice.core import dtypes
@@ -222,9 +223,22 @@ class PhysicalDevice:
         offered = all(self.properties[f"shaderRoundingModeRTEFloat{bits}"] for bits in widths)
         return offered and self.properties["roundingModeIndependence"] != tied
 
+    @cached_property
+    def import_unit(self) -> int:
+        """The alignment of the process's own memory that a buffer can lie over; 0 if none can."""
+        if not (unit := int(self.properties.get("minImportedHostPointerAlignment", 0))):
+            return 0
+        new, usage = Structures(), vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+        kind = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
+        wish = new("VkPhysicalDeviceExternalBufferInfo", usage=usage, handleType=kind)
+        answer = new("VkExternalBufferProperties")
+        self.api.vkGetPhysicalDeviceExternalBufferProperties(self.handle, wish, answer)
+        offered = answer.externalMemoryProperties.externalMemoryFeatures
+        return unit if offered & vk.VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT else 0
+
     @property
     def pins_quickly(self) -> bool:
-        by_pages = self.properties.get("minImportedHostPointerAlignment") == mmap.PAGESIZE
+        by_pages = self.import_unit == mmap.PAGESIZE
         return by_pages and sys.platform == "linux" and self.properties["driverID"] in _QUICK_TO_PIN
 
     @property

@@ -1,13 +1,13 @@
 """Turns SPIR-V into pipelines, on threads and through the disk cache."""
 
 import struct
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from pumice.codegen import spirv
 from pumice.core.errors import CompileError, DeviceError, DeviceLostError
 from pumice.core.features import Features
+from pumice.core.interrupts import when_dead
 from pumice.ir.kernel import Signature
 from pumice.runtime import cache, workers
 from pumice.runtime.device import Statistics
@@ -84,7 +84,7 @@ class Pipelines:
             features.max_groups,
             statistics(queue, handle) if self._has_statistics else None,
         )
-        weakref.finalize(pipeline, queue.destroy, api.vkDestroyPipeline, handle).atexit = False
+        when_dead(pipeline, queue.destroy, api.vkDestroyPipeline, handle)
         return pipeline
 
     def _create(self, code: bytes, subgroup: int, holder: int) -> Any:

@@ -3,12 +3,13 @@
 import struct
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
+from pumice.core import stopping
 from pumice.core.counters import count
+from pumice.core.interrupts import deferred, when_dead
 from pumice.core.performance import Performance
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Program, Region
 from pumice.runtime.submits import short_parts
@@ -62,6 +63,7 @@ def stream(recorder: Recorder, levels: Iterable[Level], performance: Performance
         while some:
             parts, some = short_parts(some, performance), list(islice(pending, _STREAMED))
             for part in parts:
+                stopping.poll()
                 started.append(submit := Submit(recorder, part))
                 (submit.start if some and len(parts) == 1 else submit.run)()
     except BaseException:
@@ -80,9 +82,9 @@ class Submit:
         self._arguments: list[Region] = []
         self._alive = {region.buffer for x in dispatches for region in x.regions}
         self._pipelines = pipelines = {x.program: x.program.pipeline.result() for x in dispatches}
-        with recorder.lock:
+        with deferred(), recorder.lock:
             self._buffer = recorder.take()
-            weakref.finalize(self, recorder.spare.append, self._buffer).atexit = False
+            when_dead(self, recorder.spare.append, self._buffer)
             self._record(levels, pipelines)
         self._ranges = (
             None if recorder.is_coherent else MappedRanges(self._queue, self._regions(levels))

@@ -1,10 +1,10 @@
 """Times commands with timestamp queries."""
 
-import weakref
 from collections.abc import Sequence
 from itertools import pairwise
 
 from pumice.core.errors import UnsupportedError
+from pumice.core.interrupts import when_dead
 from pumice.runtime.device import Copy, Dispatch
 from pumice.runtime.submits import short_parts
 from pumice.runtime.vulkan import declarations as vk
@@ -31,7 +31,7 @@ class VulkanStopwatch:
             queryCount=max(map(len, parts)) + 1,
         )
         self._pool = queue.create(queue.api.vkCreateQueryPool, "VkQueryPool", info)
-        weakref.finalize(self, _destroy, queue, self._pool).atexit = False
+        when_dead(self, _destroy, queue, self._pool)
         self._submits = [(Submit(recorder, part, self._pool), len(part) + 1) for part in parts]
 
     def times(self) -> list[float]:

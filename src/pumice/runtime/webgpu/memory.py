@@ -9,6 +9,7 @@ import numpy as np
 
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import DeviceError, DeviceLostError, Error, OutOfMemoryError
+from pumice.core.interrupts import deferred
 from pumice.core.text import format_bytes
 from pumice.runtime.allocator import SLAB_BYTES, Pool
 from pumice.runtime.device import LOST, Buffer, Place, Region
@@ -16,11 +17,12 @@ from pumice.runtime.device import LOST, Buffer, Place, Region
 
 @contextmanager
 def translated(what: str, kind: type[Error] = DeviceError) -> Iterator[None]:
-    """wgpu's errors as ours."""
+    """wgpu's errors as ours. Its calls leave it broken if they are interrupted."""
     from wgpu import GPUError
 
     try:
-        yield
+        with deferred():
+            yield
     except GPUError as error:
         text = f"{type(error).__name__} {error}".lower()
         if "device is lost" in text or "device lost" in text:

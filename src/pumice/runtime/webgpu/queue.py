@@ -10,6 +10,7 @@ import numpy as np
 
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import DeviceError, DeviceLostError
+from pumice.core.interrupts import deferred
 from pumice.runtime import workers
 from pumice.runtime.device import FORKED, LOST
 from pumice.runtime.webgpu.memory import Location, padded, translated
@@ -36,7 +37,7 @@ class Queue:
     def _running(self) -> Iterator[None]:
         self.require()
         try:
-            with self._lock, translated("running on WebGPU"):
+            with deferred(), self._lock, translated("running on WebGPU"):
                 yield
         except DeviceLostError:
             self.is_lost = True
@@ -89,11 +90,7 @@ class Queue:
                 queue.write_buffer(place.slab.buffer, place.offset + start + whole, rest)
 
     def _read(self, staging: Any, total: int, downloads: Sequence[Transfer]) -> None:
-        try:
-            staging.map_sync("READ", 0, total)
-        except BaseException:  # after Ctrl-C it may still become mapped, and is of no more use
-            self._staging = self._new_staging(4096)
-            raise
+        staging.map_sync("READ", 0, total)
         try:
             mapped, start = np.frombuffer(staging.read_mapped(0, total, copy=False), np.uint8), 0
             for _, data in downloads:

@@ -1,0 +1,118 @@
+"""Real interrupts at random moments all arrive, and leave a working device and whole state.
+
+PUMICE_TEST_INTERRUPTS=5000 sends more.
+"""
+
+import os
+import random
+import signal
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+
+import pumice
+import pumice.array as xp
+from pumice.core import interrupts
+from tests.support import arrays, devices
+from tests.support.running import assert_close, collect_garbage, model, normal
+
+COUNT = int(os.environ.get("PUMICE_TEST_INTERRUPTS", 100))
+PATIENCE = 20  # seconds; only a lost interrupt takes so long
+
+
+def interrupted(action, seconds):
+    """Repeats `action` until the signal takes effect."""
+    sender = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    deadline = time.monotonic() + PATIENCE
+    try:
+        with interrupts.deferred():
+            sender.start()
+        while time.monotonic() < deadline:
+            action()
+    except KeyboardInterrupt:
+        sender.join()
+        return True
+    return False
+
+
+def a_session(device):
+    weights, sizes = normal(32, 32), random.Random(0)
+    source = model("(float[n,32] x) => (float[n,32] y) { a = MatMul(x, w) y = Relu(a) }", w=weights)
+    session = pumice.InferenceSession(source, device=device)
+
+    def work():
+        x = np.ones((sizes.randrange(2, 60), 32), "f4")
+        return x, session.run_on_device(None, {"x": x})[0].numpy()
+
+    def check():
+        x, y = work()
+        assert_close(y, np.maximum(x @ weights.astype("f8"), 0))
+
+    return work, check
+
+
+def some_arrays(device):
+    x = xp.asarray(values := normal(3000), device=device)
+
+    def work():
+        return np.asarray(xp.sum((x * 2).compute()[5:] + 1))
+
+    return work, lambda: assert_close(work(), np.sum(values[5:].astype("f8") * 2 + 1), 1e-5)
+
+
+def steps(device):
+    state = [xp.zeros(300, xp.float32, device=device).compute() for _ in range(8)]
+
+    @pumice.jit
+    def step():
+        for x in state:
+            x += 1
+
+    def check():
+        before = float(state[0][0])
+        step()
+        assert {*np.concatenate([np.asarray(x) for x in state]).tolist()} == {before + 1}
+
+    return step, check
+
+
+@pytest.mark.parametrize("scene", [a_session, some_arrays, steps])
+@pytest.mark.parametrize("back_end", ["vulkan", "webgpu", "cuda"])
+def test_interrupts_at_random_moments(back_end, scene):
+    with arrays.on("unchecked"), pytest.MonkeyPatch.context() as patch:
+        opened = devices.real(back_end)
+        patch.setattr("pumice.runtime.discovery.open_device", lambda _: opened)
+        work, check = scene(opened.info.id)
+        moments = random.Random(0)
+        for _ in range(200):
+            work()
+        check()
+        collect_garbage()
+        held = pumice.stats()["device_bytes"]
+        for _ in range(COUNT):
+            assert interrupted(work, moments.uniform(0, 0.003))
+            check()
+        collect_garbage()
+        assert pumice.stats()["device_bytes"] <= held
+
+
+def test_one_that_falls_into_a_finaliser_is_not_swallowed():
+    def work():
+        weakref.finalize(threading.Event(), signal.raise_signal, signal.SIGINT)
+        for _ in range(100 * PATIENCE):
+            time.sleep(0.01)
+
+    with pytest.raises(KeyboardInterrupt):
+        work()
+
+
+def test_a_deferred_block_ends_first():
+    done = []
+    with pytest.raises(KeyboardInterrupt), interrupts.deferred():
+        with interrupts.deferred():
+            signal.raise_signal(signal.SIGINT)
+        done.append(True)
+    assert done and signal.getsignal(signal.SIGINT) is signal.default_int_handler
