@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable
 
+from pumice.graph.derived import Values, derived, with_gradient
 from pumice.graph.value import Operand, Value, elementwise
+from pumice.ops.activation import sigmoid, sigmoid_slope
 from pumice.ops.arithmetic import chain, equal, exp, log, sign, sqrt, where
 
 Pull = Callable[..., Value]
@@ -49,9 +51,35 @@ def _bell(x: Value) -> Value:
     return 2 / math.sqrt(math.pi) * exp(-(x * x))
 
 
+def _one_less_square(x: Value) -> Value:
+    """The slopes of the two factors would cancel near 0."""
+    return with_gradient((1 - x) * (1 + x), lambda g, _, x: chain(g, -2 * x), x)
+
+
+def _arctangent_slope(x: Value) -> Value:
+    """The quotient's own slope has a factor of x⁻⁴, which underflows long before x⁻³ does."""
+    return with_gradient(1 / (1 + x * x), lambda g, y, x: chain(g, -2 * chain(x, y) * y), x)
+
+
+def _cosine(a: Value, b: Value, length: Value) -> Value:
+    """`a / length`, where that is `hypot(a, b)`. The quotient's own slope cancels for a small b."""
+
+    def rule(g: Values, y: Values, operands: Values) -> Values:
+        a, b, length = operands
+        sine = _cosine(b, a, length)
+        turn = chain(g[0], chain(sine, 1 / length))
+        return [chain(turn, sine), -chain(turn, y[0])]
+
+    return derived([chain(a, 1 / length)], [a, b, length], rule)[0]
+
+
+def _unless_infinite(x: Value, weight: Value) -> Value:
+    return where(equal(x, -math.inf), 0, where(equal(x, math.inf), 1, weight))
+
+
 def share(x: Value, total: Value) -> Value:
     """The slope of a log-sum-exp."""
-    return where(equal(x, -math.inf), 0, where(equal(x, math.inf), 1, exp(x - total)))
+    return _unless_infinite(x, exp(x - total))
 
 
 PULLS: dict[str, tuple[Pull | None, ...]] = {
@@ -69,7 +97,7 @@ PULLS: dict[str, tuple[Pull | None, ...]] = {
     ),
     "sqrt": _times(lambda y, x: 0.5 / y),
     "cbrt": _times(lambda y, x: 1 / (3 * y * y)),
-    "hypot": _times(lambda y, a, b: chain(a, 1 / y), lambda y, a, b: chain(b, 1 / y)),
+    "hypot": _times(lambda y, a, b: _cosine(a, b, y), lambda y, a, b: _cosine(b, a, y)),
     "exp": _times(lambda y, x: y),
     "exp2": _times(lambda y, x: y * math.log(2)),
     "expm1": _times(lambda y, x: exp(x)),
@@ -77,22 +105,25 @@ PULLS: dict[str, tuple[Pull | None, ...]] = {
     "log2": _times(lambda y, x: 1 / math.log(2) / x),
     "log10": _times(lambda y, x: 1 / math.log(10) / x),
     "log1p": _times(lambda y, x: 1 / (1 + x)),
-    "logaddexp": _times(lambda y, a, b: share(a, y), lambda y, a, b: share(b, y)),
+    "logaddexp": _times(
+        lambda y, a, b: _unless_infinite(a, sigmoid(a - b)),
+        lambda y, a, b: _unless_infinite(b, sigmoid(b - a)),
+    ),
     "sin": _times(lambda y, x: elementwise("cos", x)),
     "cos": _times(lambda y, x: -elementwise("sin", x)),
     "tan": _times(lambda y, x: 1 + y * y),
-    "asin": _times(lambda y, x: 1 / sqrt((1 - x) * (1 + x))),
-    "acos": _times(lambda y, x: -1 / sqrt((1 - x) * (1 + x))),
-    "atan": _times(lambda y, x: 1 / (1 + x * x)),
+    "asin": _times(lambda y, x: 1 / sqrt(_one_less_square(x))),
+    "acos": _times(lambda y, x: -1 / sqrt(_one_less_square(x))),
+    "atan": _times(lambda y, x: _arctangent_slope(x)),
     "atan2": _times(
         lambda y, a, b: _over_squares(b, a, b), lambda y, a, b: _over_squares(-a, a, b)
     ),
     "sinh": _times(lambda y, x: elementwise("cosh", x)),
     "cosh": _times(lambda y, x: elementwise("sinh", x)),
-    "tanh": _times(lambda y, x: (1 - y) * (1 + y)),
+    "tanh": _times(lambda y, x: 4 * sigmoid_slope(2 * x)),
     "asinh": _times(lambda y, x: 1 / elementwise("hypot", x, 1)),
     "acosh": _times(lambda y, x: 1 / (sqrt(x - 1) * sqrt(x + 1))),
-    "atanh": _times(lambda y, x: 1 / ((1 - x) * (1 + x))),
+    "atanh": _times(lambda y, x: 1 / _one_less_square(x)),
     "erf": _times(lambda y, x: _bell(x)),
     "erfc": _times(lambda y, x: -_bell(x)),
     "gamma": _times(lambda y, x: y * _digamma(x)),

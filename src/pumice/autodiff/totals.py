@@ -3,6 +3,8 @@
 Elements that tie for a maximum share its gradient. In a scan, the last of them gets it.
 """
 
+import math
+
 from pumice import ops
 from pumice.autodiff.elementwise import share
 from pumice.autodiff.running import of_running_log_sum, of_running_product
@@ -11,7 +13,7 @@ from pumice.core.dtypes import BOOL
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, elementwise, full
 from pumice.ops import where
-from pumice.ops.arithmetic import chain, equal
+from pumice.ops.arithmetic import absolute, chain, equal
 from pumice.ops.indexing import along_axis, scatter
 from pumice.ops.scan import scan
 
@@ -27,7 +29,9 @@ def of_reduce(reduce: p.Reduce, g: Value, y: Value, x: Value) -> Value:
         case "multiply":
             return chain(g, _product_of_others(x, reduce.axes))
         case "logaddexp":
-            return chain(g, share(x, y))
+            is_finite = absolute(y) < math.inf
+            weights = ops.softmax(where(is_finite, x, 0), reduce.axes)
+            return chain(g, where(is_finite, weights, share(x, y)))
     chosen = _is_chosen(x, y)
     return where(chosen, g / ops.reduce("add", ops.convert(chosen, g.dtype), reduce.axes), 0)
 

@@ -20,7 +20,17 @@ def elu(x: Value, alpha: float, width: float = 1) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return with_gradient(1 / (1 + exp(-x)), lambda g, y, _: chain(g, y * (1 - y)), x)
+    return with_gradient(1 / (1 + exp(-x)), lambda g, _, x: chain(g, sigmoid_slope(x)), x)
+
+
+def sigmoid_slope(x: Value) -> Value:
+    """From `x`: the result `y` rounds to 1 in the right tail, where `y * (1 - y)` would be 0."""
+
+    def pull(g: Value, slope: Value, x: Value) -> Value:
+        return chain(g, -slope * elementwise("tanh", 0.5 * x))
+
+    small = exp(-absolute(x))
+    return with_gradient(small / ((1 + small) * (1 + small)), pull, x)
 
 
 def swish(x: Value, alpha: float = 1) -> Value:
@@ -35,21 +45,22 @@ def softplus(x: Value) -> Value:
 def gelu(x: Value, *, approximate: bool = False) -> Value:
     if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the left tail
         return _gated(x, math.sqrt(8 / math.pi), 0.044715)
-    twice_below = 1 + elementwise("erf", x * math.sqrt(0.5))
 
-    def pull(g: Value, _: Value, x: Value, twice_below: Value) -> Value:
-        return chain(g, 0.5 * twice_below + chain(x, exp(-0.5 * (x * x))) * (2 * math.pi) ** -0.5)
+    def pull(g: Value, _: Value, x: Value) -> Value:
+        below = 0.5 * elementwise("erfc", x * -math.sqrt(0.5))  # 1 + erf cancels in the left tail
+        return chain(g, below + chain(x, exp(-0.5 * (x * x))) * (2 * math.pi) ** -0.5)
 
-    return with_gradient(0.5 * x * twice_below, pull, x, twice_below)
+    return with_gradient(0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5))), pull, x)
 
 
 def _gated(x: Value, scale: float, cubic: float = 0) -> Value:
     """`x * sigmoid(scale * (x + cubic * x³))`. Its gradient needs one tensor stored, the slope."""
     inner = x + cubic * (x * x * x) if cubic else x
-    gate = sigmoid(inner if scale == 1 else inner * scale)
+    inner = inner if scale == 1 else inner * scale
+    gate = sigmoid(inner)
 
-    def pull(g: Value, _: Value, x: Value, gate: Value) -> Value:
+    def pull(g: Value, _: Value, x: Value, inner: Value, gate: Value) -> Value:
         rise = x + 3 * cubic * (x * x * x) if cubic else x
-        return chain(g, gate + chain(gate * (1 - gate), rise * scale))
+        return chain(g, gate + chain(sigmoid_slope(inner), rise * scale))
 
-    return with_gradient(x * gate, pull, x, gate)
+    return with_gradient(x * gate, pull, x, inner, gate)

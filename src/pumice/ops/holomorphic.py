@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from pumice.ops.arithmetic import chain
-from pumice.ops.complex import Complex
+from pumice.ops.arithmetic import absolute, chain, where
+from pumice.ops.complex import Complex, by_parts
 from pumice.ops.complex_functions import COMPLEX_FUNCTIONS
 from pumice.ops.slopes import closed_form, summed_to
 
@@ -36,6 +36,19 @@ def _turned(z: Complex) -> Complex:
     return Complex(-z.imag, z.real)
 
 
+def _pull_tanh_slope(g: Complex, slope: Complex, z: Complex, y: Complex) -> list[Complex]:
+    return [_chain(g, (slope * y * -2).conj())]
+
+
+@closed_form(_pull_tanh_slope)
+def _tanh_slope(z: Complex, y: Complex) -> Complex:
+    """`y` is `tanh(z)`. It rounds to 1 or -1 in the tails, where `1 - y * y` would be 0."""
+    small = _exp(by_parts(partial(where, z.real < 0), z, -z) * 2)
+    root = _reciprocal(small + 1)
+    far, near = small * root * root * 4, (-y + 1) * (y + 1)
+    return by_parts(partial(where, absolute(z.real) > 1), far, near)
+
+
 _SLOPES: dict[str, tuple[Function, ...]] = {
     "divide": (lambda y, z, w: _reciprocal(w), lambda y, z, w: -_chain(y, _reciprocal(w))),
     "reciprocal": (lambda y, z: -(y * y),),
@@ -50,13 +63,13 @@ _SLOPES: dict[str, tuple[Function, ...]] = {
     "log10": (lambda y, z: _reciprocal(z) * (1 / math.log(10)),),
     "sin": (lambda y, z: _call("cos", z),),
     "cos": (lambda y, z: -_call("sin", z),),
-    "tan": (lambda y, z: y * y + 1,),
+    "tan": (lambda y, z: _tanh_slope(_turned(z), _turned(y)),),
     "asin": (lambda y, z: _arcsine_slope(z),),
     "acos": (lambda y, z: -_arcsine_slope(z),),
     "atan": (lambda y, z: _reciprocal(-_turned(z) + 1) * _reciprocal(_turned(z) + 1),),
     "sinh": (lambda y, z: _call("cosh", z),),
     "cosh": (lambda y, z: _call("sinh", z),),
-    "tanh": (lambda y, z: (-y + 1) * (y + 1),),
+    "tanh": (lambda y, z: _tanh_slope(z, y),),
     "asinh": (lambda y, z: _arcsine_slope(_turned(z)),),
     "acosh": (lambda y, z: _reciprocal(_sqrt(z - 1) * _sqrt(z + 1)),),
     "atanh": (lambda y, z: _reciprocal(-z + 1) * _reciprocal(z + 1),),

@@ -1,5 +1,6 @@
 """Softmax and the norms. Each fuses into one kernel that passes over a row several times."""
 
+import math
 from collections.abc import Sequence
 
 from pumice.core.errors import ShapeError
@@ -11,9 +12,14 @@ from pumice.ops.arithmetic import chain, convert, exp, where
 from pumice.ops.reduction import mean, reduce, vector_norm
 from pumice.ops.shaping import pad
 
+_DOMINANT = 0.75  # a probability that at most one class has, however it is rounded
+
 
 def softmax(x: Value, axes: Sequence[int]) -> Value:
     def pull(g: Value, y: Value, _: Value) -> Value:
+        # A shift of `g` changes nothing. This one keeps a nearly certain class from cancelling.
+        is_top = y > _DOMINANT
+        g = where(is_top, 0, g - reduce("add", where(is_top, g, 0), axes))
         return chain(y, g - reduce("add", chain(g, y), axes))
 
     weights = exp(x - reduce("maximum", x, axes))
@@ -21,13 +27,20 @@ def softmax(x: Value, axes: Sequence[int]) -> Value:
 
 
 def log_softmax(x: Value, axes: Sequence[int]) -> Value:
+    def pull(g: Value, y: Value, _: Value) -> Value:
+        # For a nearly certain class, `g - g * exp(y)` would cancel.
+        is_top = y > math.log(_DOMINANT)
+        total, rest = (reduce("add", part, axes) for part in (g, where(is_top, 0, g)))
+        own = where(is_top, -chain(g, elementwise("expm1", y)), g)
+        return own - chain(where(is_top, rest, total), exp(y))
+
     shifted = x - reduce("maximum", x, axes)
     # The sum is 1 and a rest, which decides the result where one class is nearly certain.
     is_top = shifted >= 0
     others = reduce("add", where(is_top, 0, exp(shifted)), axes)
     ties = reduce("add", convert(is_top, x.dtype), axes) - 1
     result = shifted - elementwise("log1p", others + ties)
-    return with_gradient(result, lambda g, y, _: g - chain(reduce("add", g, axes), exp(y)), x)
+    return with_gradient(result, pull, x)
 
 
 def standardize(x: Value, average: Value, variance: Value, epsilon: float) -> tuple[Value, Value]:
