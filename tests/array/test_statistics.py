@@ -60,7 +60,8 @@ def test_positions(name):
     agree(name, holed((3, 9)), keepdims=True)
     both_refuse(name, with_an_empty_row(), 1)
     both_refuse(name, sample(0))
-    assert pumice.jit(getattr(xp, name))(with_an_empty_row(), 1).tolist()[1] == -1
+    with pytest.raises(ValueError, match="all NaN"):
+        pumice.jit(getattr(xp, name))(with_an_empty_row(), 1).tolist()
 
 
 @pytest.mark.parametrize("method", METHODS)

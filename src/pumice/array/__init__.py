@@ -10,7 +10,7 @@ from pumice.array import fft, linalg, random
 from pumice.array import indexing as indexing
 from pumice.array import protocols as protocols
 from pumice.array import views as views
-from pumice.array.conversion import asarray, astype, copy
+from pumice.array.conversion import astype
 from pumice.array.defaults import set_default_float
 from pumice.array.dtypes import can_cast, finfo, iinfo, isdtype, result_type
 from pumice.array.functions.binning import bincount, digitize, histogram
@@ -18,6 +18,8 @@ from pumice.array.functions.calculus import gradient, trapezoid, unwrap
 from pumice.array.functions.convolution import convolve, correlate
 from pumice.array.functions.creation import (
     arange,
+    asarray,
+    copy,
     empty,
     empty_like,
     eye,

@@ -3,13 +3,14 @@
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, TypeAlias
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
 
 from pumice import array as xp
 from pumice import ops
+from pumice.array import orders
 from pumice.array.defaults import (
     as_numpy,
     default_float,
@@ -31,6 +32,8 @@ from pumice.core.sizes import Shape
 from pumice.ops.complex import Tensor, as_dtype, by_parts
 from pumice.runtime import discovery
 from pumice.runtime.arrays import DeviceArray, unshared
+
+P = ParamSpec("P")
 
 
 class Coded:
@@ -68,7 +71,7 @@ OPERANDS = (
 def asarray(
     obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
 ) -> Array:
-    """Data from the host is copied at once, so a later change to it does not show."""
+    """Unlike `pumice.array.asarray`, it leaves a scalar a scalar, and makes one of a number."""
     if type(obj) is Array:
         if dtype is None and device is None and not copy:
             return obj
@@ -79,7 +82,7 @@ def asarray(
     if isinstance(obj, Coded):
         return asarray(obj.decoded(), dtype, device=device)
     if isinstance(obj, DeviceArray):
-        adopted = Array(Node(obj.shape, checked(obj.dtype), obj.device).settle(obj))
+        adopted = Array(Node(obj.shape, checked(obj.dtype), obj.device).settle(obj))._as_array()
         return asarray(adopted, dtype, device=device, copy=copy)
     if copy is False:
         raise InputError("asarray: data from the host is always copied, but copy=False")
@@ -90,18 +93,23 @@ def asarray(
     if isinstance(obj, list | tuple) and _holds_arrays(obj):
         return _stacked(obj, dtype, device)
     array = _on_host(obj, dtype)
-    if isinstance(obj, np.ndarray) and (trace := tracing.outermost()):
+    trace = tracing.outermost() if isinstance(obj, np.ndarray) else None
+    if trace and id(obj) not in trace.compared:
         trace.guards.append(_unchanged(obj))
     home = offload.first_home(device, array.nbytes)
     if home.kind == "cpu" or array.nbytes <= execution.MOST_ON_HOST:
-        return Array(leaf(array.copy(), device))
-    stored = execution.move(as_stored(array), home)
-    return Array(Node(array.shape, array.dtype, device).settle(stored))
+        result = Array(leaf(array.copy(), device))
+    else:
+        stored = execution.move(as_stored(array), home)
+        result = Array(Node(array.shape, array.dtype, device).settle(stored))
+    if not isinstance(obj, np.ndarray):
+        return result
+    return result._as_array()._in_order(orders.of_strides(obj.shape, obj.strides))
 
 
 @keeps_float64
 def _stacked(parts: Sequence[Any], dtype: DType | None, device: str) -> Array:
-    return xp.stack([asarray(part, dtype, device=device) for part in parts])
+    return xp.stack([asarray(part, dtype, device=device) for part in parts])._in_order(None)
 
 
 def array_beside(x: Any, other: Any) -> Array:
@@ -143,6 +151,7 @@ def _on_host(obj: Any, dtype: DType | None) -> NDArray:
 def from_host_work(array: NDArray, device: str, reason: str) -> Array:
     """The result of a library on the host. `explain` gives `reason` for it."""
     result = asarray(array, device=device)
+    result._is_scalar = not result.shape
     result.node.ran = execution.Run(offload.Choice(discovery.CPU, reason))
     return result
 
@@ -155,6 +164,29 @@ def number(value: Any, dtype: DType) -> Node:
         return leaf(np.array(value, dtype))
     except OverflowError as error:
         raise NumberError(str(error)) from None
+
+
+def ordered_by(result: Array, *operands: Any) -> Array:
+    """`result` is new, and each of its elements comes from those of `operands` in its place."""
+    arrays = [(x.shape, x._order) for x in operands if type(x) is Array]
+    if any(order for _, order in arrays):
+        result._order = orders.of_elementwise(*arrays)
+    return result
+
+
+def scalar(x: Array) -> Array:
+    """For a result that NumPy gives as a scalar if it has no axes."""
+    return x if x._is_scalar or x.shape else x[()]
+
+
+def gives_scalar(function: Callable[P, Array]) -> Callable[P, Array]:
+    """For a function whose last step, such as a reshape, would give an array with no axes."""
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Array:
+        return scalar(function(*args, **kwargs))
+
+    return wrapper
 
 
 def promoted(*operands: Any) -> list[Array]:
@@ -186,11 +218,13 @@ def _copy(x: Tensor) -> Tensor:
 
 
 def copy(x: Any, /) -> Array:
-    """It costs nothing: the two share their memory until one is assigned to."""
-    node = asarray(x).node
+    """Unlike `pumice.array.copy`, it leaves a scalar a scalar."""
+    node = (x := asarray(x)).node
     if node.data is not None and tracing.active.get() is None:
-        return Array(Node(node.shape, node.dtype, node.device).settle(unshared(node.data)))
-    return record(_copy, asarray(x))
+        result = Array(Node(node.shape, node.dtype, node.device).settle(unshared(node.data)))
+    else:
+        result = record(_copy, x)
+    return result._like(x)._in_order(x._order)
 
 
 def converted(x: Array, dtype: DType) -> Array:
@@ -200,15 +234,15 @@ def converted(x: Array, dtype: DType) -> Array:
     if own.kind == "c" and dtype.kind not in "bc":
         message = "Casting complex values to real discards the imaginary part"
         warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=3)
-    return record(_astype, x, dtype=dtype)
+    return record(_astype, x, dtype=dtype)._in_order(x._order)
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
     x = array_beside(x, dtype)
     result = converted(x, checked(dtype, x))
     if device is not None and (device := offload.label(device)) != x.device:
-        result = _moved(result, device)
-    return xp.copy(x) if copy and result is x else result
+        result = _moved(result, device)._in_order(x._order)
+    return x.__copy__() if copy and result is x else result._like(x)
 
 
 def _moved(x: Array, device: str) -> Array:

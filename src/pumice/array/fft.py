@@ -95,7 +95,8 @@ def _transform(name: str, build: Any, x: ArrayLike, n: Any, axis: Any, norm: str
         dtype = part_dtype(x.dtype) if build is _to_real else result_type(x, COMPLEX64)
         count = length // 2 + 1 if build is _to_half else length
         return zeros_like(x, dtype, shape=(*x.shape[:axis], count, *x.shape[axis + 1 :]))
-    return record(build, x, axis=axis, length=length, inverse=inverse, divisor=divisor, name=name)
+    result = record(build, x, axis=axis, length=length, inverse=inverse, divisor=divisor, name=name)
+    return result._in_order(x._order)
 
 
 def _transforms(name: str, build: Any, x: ArrayLike, s: Any, axes: Any, norm: str | None) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -46,8 +46,10 @@ def get(x: Array, key: Any) -> Array:
         return _basic(x, items, is_view=len(items) != x.ndim or _spans(items))
     view, axis, indices, *_ = _picking(x, items)
     result = record(_index, view, indices, axis=axis)
-    is_by_numbers = all(x.dtype != BOOL and not x.ndim for x in items if type(x) is Array)
-    return _as_view(x, items, result) if is_by_numbers and result.ndim and result.size else result
+    if not result.ndim and not any(item is Ellipsis for item in items):
+        return result
+    is_by_numbers = all(x.dtype != BOOL and x._is_scalar for x in items if type(x) is Array)
+    return _as_view(x, items, result) if is_by_numbers and result.size else result._as_array()
 
 
 def _as_view(x: Array, items: Sequence[Any], result: Array) -> Array:
@@ -62,12 +64,16 @@ def _as_view(x: Array, items: Sequence[Any], result: Array) -> Array:
 
 
 def put(x: Array, key: Any, value: Any) -> None:
+    if x._is_scalar:
+        return _through_array(put, x, key, value)
     with views.assigning:
         _put(x, key, value.item() if isinstance(value, np.floating) else value)
 
 
 def add_at(x: Array, key: Any, value: Any) -> None:
     """As `x[key] += value`, where an element that is named several times gets each value."""
+    if x._is_scalar:
+        return _through_array(add_at, x, key, value)
     items, has_arrays = _items(x, key)
     with views.assigning:
         if not has_arrays:
@@ -75,6 +81,13 @@ def add_at(x: Array, key: Any, value: Any) -> None:
         view, axis, indices, *_ = _picking(x, items)
         value = _fitted(asarray(value, x.dtype), record(_index, view, indices, axis=axis).shape)
         views.assign(view, record(_index_add, view, indices, value, axis=axis).compute())
+
+
+def _through_array(change: Callable[[Array, Any, Any], None], x: Array, *arguments: Any) -> None:
+    """The standard lets a scalar be assigned to, but it has no views to do that through."""
+    with views.assigning:
+        change(array := xp.copy(x), *arguments)
+        views.assign(x, array)
 
 
 def _put(x: Array, key: Any, value: Any) -> None:
@@ -151,7 +164,7 @@ def _as_index(item: Any) -> Array | int:
             f"got {found}"
         )
     is_known = isinstance(index.node.data, np.ndarray) and not tracing.active.get()
-    return int(index) if is_known and not index.ndim and index.dtype != BOOL else index
+    return int(index) if is_known and index._is_scalar and index.dtype != BOOL else index
 
 
 def _axes_taken(item: Any) -> int:
@@ -209,7 +222,7 @@ def _basic(x: Array, items: Sequence[Any], *, is_view: bool) -> Array:
     if not is_view:
         return result
     box = (starts, lengths) if is_block else None
-    return views.view_of(x, result, offset, (*strides, *old_strides[axis:]), box=box)
+    return views.view_of(x, result._as_array(), offset, (*strides, *old_strides[axis:]), box=box)
 
 
 def _range(item: slice, size: int) -> tuple[int, int, int]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from pumice import array as xp
-from pumice.array import views
+from pumice.array import orders, views
 from pumice.array.conversion import asarray
 from pumice.array.lazy import execution, offload
 from pumice.array.lazy.tape import Node
@@ -72,7 +72,7 @@ def _borrowed(x: Any, device: "CudaDevice", copy: bool | None) -> Array:
     buffer, dtype, shape, offset, strides = dlpack.borrow(device, x)
     if not math.prod(shape):
         return xp.zeros(shape, dtype=dtype, device=device.info.id)
-    usual = views.row_major(shape)
+    usual = orders.strides_of(shape, None)
     steps = zip(shape, strides or usual, usual, strict=True)
     is_in_order = all(size == 1 or own == other for size, own, other in steps)
     is_usable = is_in_order and buffer.handle.address % VECTOR_BYTES == 0
@@ -85,5 +85,5 @@ def _borrowed(x: Any, device: "CudaDevice", copy: bool | None) -> Array:
         buffer = copied(buffer, device)
     held = shape if is_in_order else (buffer.size // dtype.itemsize,)
     data = DeviceArray(buffer, held + (2,) * (dtype.kind == "c"), part_dtype(dtype), device)
-    whole = Array(Node(held, dtype, device.info.id).settle(data))
+    whole = Array(Node(held, dtype, device.info.id).settle(data))._as_array()
     return whole if is_in_order else views.strided(whole, shape, offset, strides or usual)

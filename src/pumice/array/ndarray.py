@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from pumice.core.errors import ArgumentError, InputError, TracingError
 from pumice.runtime.arrays import Data, Lazy
 
 if TYPE_CHECKING:
+    from pumice.array.orders import Order
     from pumice.array.views import View
 
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -47,7 +49,8 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     def in_place(self: Array, other: Any, /) -> Any:
         if not _is_operand(other):
             return NotImplemented
-        return xp.views.store(name, self, getattr(xp, name)(self, other))
+        result = getattr(xp, name)(self, other)
+        return result if self._is_scalar else xp.views.store(name, self, result)
 
     return _operator(name), reflected, in_place
 
@@ -69,12 +72,30 @@ class Array(Lazy):
     `pumice.array.asarray` makes one, and `numpy.asarray` copies one to the host.
     """
 
-    __slots__ = ("__weakref__", "_node", "_view")
+    __slots__ = ("__weakref__", "_is_scalar", "_node", "_order", "_view")
     __array_priority__ = 1.0  # above NumPy's: Dask picks the library for a product by it
 
     def __init__(self, node: Node) -> None:
         self._node, node.owner = node, weakref.ref(self)
         self._view: View | None = None
+        self._is_scalar = not node.shape
+        """Whether NumPy would have a scalar here. Then `+=` rebinds, and it has no views."""
+        self._order: Order = None
+
+    def _in_order(self, order: Order) -> Array:
+        """For a new array, of which there is no view yet."""
+        self._order = order
+        return self
+
+    def _like(self, other: Array) -> Array:
+        """Makes this new array a scalar only if `other` is one."""
+        self._is_scalar &= other._is_scalar
+        return self
+
+    def _as_array(self) -> Array:
+        """Makes this new array one that changes in place, even if it has no axes."""
+        self._is_scalar = False
+        return self
 
     def _own(self, node: Node) -> None:
         self._node.owner = None
@@ -145,7 +166,7 @@ class Array(Lazy):
     def to_device(self, device: Any, /, *, stream: None = None) -> Array:
         if stream is not None:
             raise InputError("to_device: there are no streams")
-        return xp.asarray(self, device="auto" if device is None else device)
+        return xp.conversion.asarray(self, device="auto" if device is None else device)
 
     def compute(self) -> Array:
         """Run its work now, and leave the result where it is."""
@@ -239,13 +260,15 @@ class Array(Lazy):
         return self._text(lambda x: format(x, spec))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._is_scalar:
+            return operator.getitem, (xp.copy(self), ())
         return xp.asarray, (np.asarray(self),)
 
     def __copy__(self) -> Array:
-        return xp.copy(self)
+        return xp.conversion.copy(self)
 
     def __deepcopy__(self, memo: Any) -> Array:
-        return xp.copy(self)
+        return xp.conversion.copy(self)
 
     # Protocols
 
@@ -287,6 +310,9 @@ class Array(Lazy):
 
     def transpose(self, *axes: Any) -> Array:
         return xp.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def copy(self, order: str = "C") -> Array:
+        return cast(Array, xp.protocols.call("copy", xp.conversion.copy, [self], {"order": order}))
 
     def flatten(self) -> Array:
         return xp.reshape(self, -1, copy=True)
@@ -332,7 +358,7 @@ class Array(Lazy):
 
     all, any, argmax, argmin = map(_method, ("all", "any", "argmax", "argmin"))
     argsort, astype, clip, conj = map(_method, ("argsort", "astype", "clip", "conj"))
-    copy, cumprod, cumsum, diagonal = map(_method, ("copy", "cumprod", "cumsum", "diagonal"))
+    cumprod, cumsum, diagonal = map(_method, ("cumprod", "cumsum", "diagonal"))
     dot, max, mean, min, nonzero = map(_method, ("dot", "max", "mean", "min", "nonzero"))
     prod, ravel, repeat, round = map(_method, ("prod", "ravel", "repeat", "round"))
     squeeze, std, sum, swapaxes = map(_method, ("squeeze", "std", "sum", "swapaxes"))

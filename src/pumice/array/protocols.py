@@ -43,7 +43,7 @@ def call(
     """With NumPy's `out`, and a clear error for its other arguments."""
     kwargs = {key: x for key, x in kwargs.items() if x is not np._NoValue}
     out = kwargs.pop("out", None)
-    if kwargs.get("order") in ("C", "K") and (kwargs["order"] == "C" or name not in _ORDERED):
+    if (order := kwargs.get("order")) == "C" or (order == "K" and name not in _ORDERED):
         del kwargs["order"]
     if name in _ACCUMULATING and out is not None and len(args) < 3:
         kwargs.setdefault("dtype", xp.result_type(args[0], out))
@@ -56,6 +56,8 @@ def call(
         except TypeError as error:
             raise MissingFunctionError(f"pumice.array's {name}: {error}. {_ADVICE}") from None
         raise
+    if order == "C" and name not in _ORDERED and type(result) is Array and result._order:
+        result = xp.copy(result)._in_order(None)
     if isinstance(out, tuple) and isinstance(result, tuple):
         return tuple(_stored(name, *pair) for pair in zip(out, result, strict=True))
     return _stored(name, out[0] if isinstance(out, tuple) else out, result)
@@ -78,7 +80,7 @@ def _array(obj: Any, dtype: Any = None, *, ndmin: int = 0, copy: bool | None = T
 
 
 def _asanyarray(a: Any, dtype: Any = None, order: Any = None) -> Array:
-    """An order in memory changes no element, and our arrays do not show theirs."""
+    """An order in memory changes no element, and Dask assigns through no reshape."""
     return asarray(a, dtype=dtype)
 
 

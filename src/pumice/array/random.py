@@ -56,6 +56,11 @@ def _shape(name: str, size: Any, *parameters: Any) -> Dims:
     return shape
 
 
+def _sized(result: Array, size: Any) -> Array:
+    """Only a draw with no `size` is a scalar."""
+    return result if size is None else result._as_array()
+
+
 def _require_scale(name: str, scale: Any) -> None:
     """An array's would have to be read back."""
     if not isinstance(scale, Array) and scale < 0:
@@ -86,7 +91,7 @@ class Generator:
             raise ArgumentError(f"{name} gives float32 or float64, not {dtype}")
         parameters = [_parameter(x, dtype) for x in given]
         drawn = self._draw(kind, _shape(name, size, *parameters), dtype)
-        return (drawn, *parameters) if given else drawn
+        return (drawn, *parameters) if given else _sized(drawn, size)
 
     def random(self, size: Any = None, dtype: Any = float) -> Array:
         """Uniform, from 0 to below 1."""
@@ -102,18 +107,19 @@ class Generator:
         self, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = float
     ) -> Array:
         drawn, low, high = self._floats("uniform", "uniform", size, dtype, low, high)
-        return xp.add(drawn * (high - low), low)
+        return _sized(xp.add(drawn * (high - low), low), size)
 
     def normal(
         self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = float
     ) -> Array:
         _require_scale("normal", _parameter(scale, FLOAT64))
         drawn, loc, scale = self._floats("normal", "normal", size, dtype, loc, scale)
-        return xp.add(drawn * scale, loc)
+        return _sized(xp.add(drawn * scale, loc), size)
 
     def exponential(self, scale: Any = 1.0, size: Any = None, *, dtype: Any = float) -> Array:
         _require_scale("exponential", _parameter(scale, FLOAT64))
-        return xp.multiply(*self._floats("exponential", "exponential", size, dtype, scale))
+        drawn, scale = self._floats("exponential", "exponential", size, dtype, scale)
+        return _sized(xp.multiply(drawn, scale), size)
 
     def integers(
         self,
@@ -134,7 +140,7 @@ class Generator:
         if 2**32 < span < 2**64:  # the carry from 64 bits more
             carried = _high_product(self._draw("bits", shape, UINT64), span)
             chosen += bits * span + carried < carried
-        return astype(chosen + low % 2**64, dtype)
+        return _sized(astype(chosen + low % 2**64, dtype), size)
 
     def permutation(self, x: Any, axis: int = 0) -> Array:
         """Of the slices of `x` along `axis`, or of `range(x)`."""

@@ -50,7 +50,7 @@ def record_many(
 
 def stand_in(like: Array) -> Array:
     """For an argument of a function that is being traced."""
-    return Array(Node(like.shape, like.dtype, like.device))
+    return Array(Node(like.shape, like.dtype, like.device))._like(like)
 
 
 def array_of(node: Node) -> Array:

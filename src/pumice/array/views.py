@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from pumice import array as xp
 from pumice import ops
+from pumice.array import orders
 from pumice.array.conversion import astype
 from pumice.array.lazy import execution
 from pumice.array.lazy.tape import Dims, Node, common_device
@@ -47,7 +48,7 @@ class View:
     """The node of `base` that the view's own was taken from."""
     offset: int
     strides: Dims
-    """In elements of `base`, which is in row-major order."""
+    """In elements of `base`, as NumPy would lay them out."""
     box: Box | None = None
     """Where it starts along each axis of `base` and how far it goes, if it is such a block."""
     is_writable: bool = True
@@ -58,7 +59,7 @@ class View:
 
     def follow(self, array: Array) -> Node:
         seen = self.base._node
-        node = record(_strided, self._whole(), array.shape, *self._place()).node
+        node = record(_strided, self._laid_out(), array.shape, *self._place()).node
         if tracing.active.get() is None:
             array._own(node)
             self.seen = seen
@@ -67,7 +68,9 @@ class View:
     def written(self, value: Array) -> Array:
         """The base, with `value` in this place."""
         if self.box is None:
-            whole = record(_assign, self._whole(), value, *self._place())
+            whole = record(_assign, self._laid_out(), value, *self._place())
+            if order := self.base._order:
+                whole = xp.copy(xp.permute_dims(whole, [*map(order.index, range(len(order)))]))
         elif value.size == self.base.size:
             whole = xp.reshape(value, self.base.shape, copy=True)
         else:
@@ -78,22 +81,19 @@ class View:
     def _whole(self) -> Array:
         return self.base if self.part is None else record(_part, self.base, part=self.part)
 
+    def _laid_out(self) -> Array:
+        whole, order = self._whole(), self.base._order
+        return whole if order is None else xp.permute_dims(whole, order)
+
     def _place(self) -> tuple[Offset, list[Offset], Array | None]:
         return Offset(self.offset), [*map(Offset, self.strides)], self.shift
 
 
 def layout(x: Array) -> tuple[int, Dims]:
     """The offset and the strides of `x`."""
-    return (0, row_major(x.shape)) if x._view is None else (x._view.offset, x._view.strides)
-
-
-@lru_cache(maxsize=4096)
-def row_major(shape: Dims) -> Dims:
-    strides, stride = [], 1
-    for size in shape[::-1]:
-        strides.append(stride)
-        stride *= size
-    return tuple(strides[::-1])
+    if (view := x._view) is None:
+        return 0, orders.strides_of(x.shape, x._order)
+    return view.offset, view.strides
 
 
 def view_of(
@@ -104,13 +104,19 @@ def view_of(
     *,
     box: Box | None = None,
     is_writable: bool = True,
+    permutes: bool = False,
 ) -> Array:
     """Make `result`, which was just recorded from `x`, a view. `box` is along the axes of `x`."""
+    if x._is_scalar and is_writable:
+        return result
     base, part, shift = x, None, None
     if (outer := x._view) is not None:
         base, box, part, shift = outer.base, None, outer.part, outer.shift
         is_writable &= outer.is_writable
     result._view = View(base, base._node, offset, strides, box, is_writable, part, shift)
+    result._is_scalar = False
+    if permutes or x._order:
+        result._order = orders.of_strides(result.shape, strides)
     return result
 
 
@@ -121,7 +127,7 @@ def shifted(result: Array, first: Array, shift: Array) -> Array:
     result._view = replace(
         view, box=None, shift=shift if view.shift is None else view.shift + shift
     )
-    return result
+    return result._as_array()._in_order(first._order)
 
 
 def part_of(x: Array, part: int) -> Array:
@@ -129,7 +135,7 @@ def part_of(x: Array, part: int) -> Array:
     result = record(_part, x, part=part)
     view = x._view or View(x, x._node, *layout(x), ((0,) * x.ndim, x.shape))
     result._view = replace(view, seen=view.base._node, part=part)
-    return result
+    return result._like(x)._in_order(x._order)
 
 
 def is_same_place(a: Array, b: Array) -> bool:

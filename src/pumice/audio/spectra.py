@@ -47,7 +47,7 @@ def frame_spectra(name: str, y: ArrayLike, framing: Framing, pad_mode: str) -> A
 
 def transposed(x: Array) -> Array:
     """A view would keep `x` alive, so that it would be stored too."""
-    return xp.copy(x.mT)
+    return x.mT.copy()
 
 
 def stft(

@@ -8,7 +8,7 @@ from itertools import combinations
 
 from pumice.core import sizes
 from pumice.core.errors import ShapeError
-from pumice.core.sizes import Size, describe
+from pumice.core.sizes import Shape, Size, describe
 from pumice.graph.value import Value, broadcast_shapes, permute, reshape
 from pumice.ops.indexing import arange, gather
 from pumice.ops.linalg import matmul
@@ -41,7 +41,7 @@ class _Factor:
 
 def einsum(equation: str, *operands: Value) -> Value:
     """NumPy's: axes of size 1 broadcast, and so do ellipses."""
-    terms, output = _parse(equation, operands)
+    terms, output = parse(equation, [x.shape for x in operands])
     lengths: dict[str, Size] = {}
     for labels, x in zip(terms, operands, strict=True):
         for label, size in zip(labels, x.shape, strict=True):
@@ -62,16 +62,17 @@ def einsum(equation: str, *operands: Value) -> Value:
     return factors[0].summed(output).arranged([label] for label in output)
 
 
-def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[Labels], Labels]:
+def parse(equation: str, operands: Sequence[Shape]) -> tuple[list[Labels], Labels]:
+    """The labels of operands of those shapes, and of the result."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     texts = left.split(",")
     if len(texts) != len(operands):
         raise ShapeError(f"{equation!r} names {len(texts)} operands, but there are {len(operands)}")
     terms = []
-    for text, x in zip(texts, operands, strict=True):
-        terms.append(_labels(text, x.ndim - len(text.replace("...", ""))))
-        if len(terms[-1]) != x.ndim:
-            raise ShapeError(f"{text!r} does not name the axes of {describe(x.shape)}")
+    for text, shape in zip(texts, operands, strict=True):
+        terms.append(_labels(text, len(shape) - len(text.replace("...", ""))))
+        if len(terms[-1]) != len(shape):
+            raise ShapeError(f"{text!r} does not name the axes of {describe(shape)}")
     counts = Counter(label for labels in terms for label in labels)
     if not arrow:
         right = "..." + "".join(sorted(n for n in counts if n.isalpha() and counts[n] == 1))

@@ -7,10 +7,10 @@ import numpy as np
 from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import integer, require_kind
-from pumice.array.conversion import ArrayLike
+from pumice.array.conversion import ArrayLike, gives_scalar
 from pumice.array.defaults import is_narrow, keeps_float64, narrowed
 from pumice.array.dtypes import inexact
-from pumice.array.functions.checking import can_read, is_found, on_host
+from pumice.array.functions.checking import can_read, on_host, unless
 from pumice.array.functions.comparing import is_whole
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
@@ -71,14 +71,15 @@ def _descends(x: Array) -> Array:
 
 
 @keeps_float64
+@gives_scalar
 def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
     x, bins = xp.asarray(x), xp.asarray(bins)
     for real in (x, bins):
         require_kind("digitize", real.dtype, "biuf")
     if bins.ndim != 1:
         raise ShapeError(f"digitize: bins of shape {bins.shape} are no vector")
-    if is_found(lambda b: xp.any(_descends(b)) & xp.any(_descends(b[::-1])), bins):
-        raise InputError("digitize: the bins must ascend or descend")
+    error = InputError("digitize: the bins must ascend or descend")
+    bins = unless(lambda b: xp.any(_descends(b)) & xp.any(_descends(b[::-1])), bins, error)
     falls = xp.any(_descends(bins))
     found = xp.searchsorted(xp.where(falls, bins[::-1], bins), x, "left" if right else "right")
     return xp.where(falls, bins.size - found, found)
@@ -125,8 +126,7 @@ def _edges(x: Array, bins: Any, limits: Any) -> Array:
     require_kind("histogram", edges.dtype, "biuf")
     if edges.ndim != 1:
         raise ShapeError(f"histogram: edges of shape {edges.shape} are no vector")
-    if is_found(lambda e: e[:-1] > e[1:], edges):
-        raise InputError("histogram: the edges must ascend")
+    edges = unless(lambda e: e[:-1] > e[1:], edges, InputError("histogram: the edges must ascend"))
     return xp.astype(edges, edges.dtype, device=None if isinstance(bins, Array) else x.device)
 
 

@@ -67,7 +67,7 @@ def gradient(f: ArrayLike, /, *spacings: Any, axis: Any = None, edge_order: int 
             raise ShapeError(f"gradient: axis {one} of {f.shape} needs {edge_order + 1} elements")
         rows = xp.moveaxis(xp.astype(f, dtypes.working(dtype), copy=False), one, -1)
         derivative = _derivative(rows, _steps(spacing, rows), edge_order)
-        results.append(xp.astype(xp.moveaxis(derivative, -1, one), dtype))
+        results.append(xp.astype(xp.moveaxis(derivative, -1, one), dtype)._in_order(f._order))
     return results[0] if len(results) == 1 else tuple(results)
 
 

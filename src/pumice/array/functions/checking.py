@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from pumice import ops
 from pumice.array.arguments import require_kind
 from pumice.array.ndarray import Array
+from pumice.array.recording import record
 from pumice.array.traces import tracing
-from pumice.core.dtypes import NDArray
-from pumice.core.errors import InputError, TracingError
+from pumice.core.dtypes import INT32, NDArray
+from pumice.core.errors import Error, InputError, TracingError
+from pumice.graph.value import Value
+from pumice.ops.complex import Tensor, by_parts
 
 
 def can_read(*arrays: Array) -> bool:
@@ -17,9 +21,24 @@ def can_read(*arrays: Array) -> bool:
     return tracing.active.get() is None or all(x.node.data is not None for x in arrays)
 
 
-def is_found(test: Callable[[Array], Array], x: Array) -> bool:
-    """Whether `test` holds for any element. Where `x` has no value yet, nothing is found."""
-    return can_read(x) and bool(test(x).any())
+def _unless(x: Tensor, is_bad: Value) -> Tensor:
+    """The check of an index is the one way in which a kernel can raise."""
+    is_bad = ops.gather(ops.constant(np.array([False, False])), [2 * ops.cast(is_bad, INT32)])
+    return by_parts(lambda part: ops.where(is_bad, ops.constant(0, part.dtype), part), x)
+
+
+def unless(test: Callable[[Array], Array], x: Array, error: Error) -> Array:
+    """`x`, or `error` if `test` holds for any element.
+
+    Where `x` has no value yet, computing the result raises, with the same message.
+    """
+    if not x.size:
+        return x
+    if not can_read(x):
+        return record(_unless, x, test(x).any(), name=str(error))._like(x)
+    if test(x).any():
+        raise error
+    return x
 
 
 def on_host(name: str, numbers: Any, kinds: str = "biuf") -> NDArray:

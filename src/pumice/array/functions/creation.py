@@ -8,8 +8,9 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
+from pumice.array import conversion
 from pumice.array.arguments import integer, shape_of
-from pumice.array.conversion import WEAK, ArrayLike, asarray, astype, spread
+from pumice.array.conversion import WEAK, ArrayLike, astype, spread
 from pumice.array.defaults import as_numpy, default_float, is_narrow, keeps_float64, narrowed
 from pumice.array.dtypes import COMPLEX128, checked, kind, result_type
 from pumice.array.lazy import offload
@@ -22,9 +23,24 @@ from pumice.core.sizes import Size
 from pumice.graph.value import Value
 
 
+def asarray(
+    obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
+) -> Array:
+    """Data from the host is copied at once, so a later change to it does not show."""
+    result = conversion.asarray(obj, dtype, device=device, copy=copy)
+    if not result._is_scalar or copy is False:
+        return result
+    return (conversion.copy(result) if result is obj else result)._as_array()
+
+
+def copy(x: Any, /) -> Array:
+    """It costs nothing: the two share their memory until one is assigned to."""
+    return conversion.copy(x)._as_array()
+
+
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
-    fill = asarray(fill_value, dtype, device=device)
-    return record(spread, fill, shape_of("full", shape))
+    fill = conversion.asarray(fill_value, dtype, device=device)
+    return record(spread, fill, shape_of("full", shape))._as_array()
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
@@ -38,11 +54,15 @@ def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
 def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """It holds zeros, unless a kernel gets it as an output: that need not start from them."""
     fill = asarray(0, default_float() if dtype is None else dtype, device=device)
-    return record(spread, fill, shape_of("empty", shape), name="empty")
+    return record(spread, fill, shape_of("empty", shape), name="empty")._as_array()
 
 
 def is_unset(x: Array) -> bool:
     return x.node.op is not None and x.node.op.name == "empty"
+
+
+def _ordered_as(x: Array, result: Array) -> Array:
+    return result._in_order(x._order if result.ndim == x.ndim else None)
 
 
 def full_like(
@@ -52,7 +72,8 @@ def full_like(
     shape = x.shape if shape is None else shape
     dtype = x.dtype if dtype is None else checked(dtype, (x, fill_value))
     is_placed = device is None and isinstance(fill_value, Array) and x.device == AUTO
-    return full(shape, fill_value, dtype, device=None if is_placed else device or x.device)
+    result = full(shape, fill_value, dtype, device=None if is_placed else device or x.device)
+    return _ordered_as(x, result)
 
 
 def zeros_like(
@@ -72,7 +93,9 @@ def empty_like(
 ) -> Array:
     x = asarray(x)
     dtype = x.dtype if dtype is None else checked(dtype, x)
-    return empty(x.shape if shape is None else shape, dtype, device=device or x.device)
+    return _ordered_as(
+        x, empty(x.shape if shape is None else shape, dtype, device=device or x.device)
+    )
 
 
 def _arange(length: Size, *, dtype: DType) -> Value:

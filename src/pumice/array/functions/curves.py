@@ -5,7 +5,7 @@ from typing import Any
 
 from pumice import ops
 from pumice.array.arguments import require_kind
-from pumice.array.conversion import ArrayLike, asarray, astype
+from pumice.array.conversion import ArrayLike, asarray, astype, gives_scalar
 from pumice.array.defaults import keeps_float64, narrowed
 from pumice.array.dtypes import COMPLEX128
 from pumice.array.functions import elementwise
@@ -49,6 +49,7 @@ def _between(x: Array, x0: Array, x1: Array, y0: Array, y1: Array) -> Array:
 
 
 @keeps_float64
+@gives_scalar
 def interp(
     x: ArrayLike,
     xp: ArrayLike,

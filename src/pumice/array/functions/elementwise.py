@@ -10,14 +10,25 @@ from pumice import array as xp
 from pumice import ops
 from pumice.array import views
 from pumice.array.arguments import integer
-from pumice.array.conversion import ArrayLike, asarray, astype, converted, copy, promoted
+from pumice.array.conversion import (
+    ArrayLike,
+    asarray,
+    astype,
+    converted,
+    copy,
+    ordered_by,
+    promoted,
+    scalar,
+)
 from pumice.array.defaults import is_narrow, keeps_float64
 from pumice.array.dtypes import finfo, inexact, kind
+from pumice.array.functions.checking import unless
 from pumice.array.functions.comparing import MIRRORED, is_whole, with_number
 from pumice.array.functions.creation import full_like, zeros_like
 from pumice.array.functions.ufuncs import Binary, Unary, binary, unary
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
+from pumice.array.traces import tracing
 from pumice.core.dtypes import BOOL, FLOAT64, INT32
 from pumice.core.errors import InputError, NumberError
 from pumice.graph.value import Value
@@ -128,7 +139,7 @@ def _comparison(name: str, like: np.ufunc) -> Binary:
             if array.dtype.kind not in "biu":
                 raise
             answer = like(x1, 0) if type(x1) is int else like(0, x2)
-            return full_like(array, bool(answer), BOOL)
+            return scalar(full_like(array, bool(answer), BOOL))
 
     function.__name__, function.__doc__ = name, compare.__doc__
     return function
@@ -143,13 +154,21 @@ greater_equal = _comparison("greater_equal", np.greater_equal)
 
 
 def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """An array of negative exponents gives integers that are rounded towards zero."""
+    """Integers have no negative powers. To tell, computed exponents cost a round trip."""
     if type(x2) is int and x2 == 2 and type(x1) is Array and x1.dtype != BOOL:
         return square(x1)
     result = _power(x1, x2)
-    if isinstance(x2, int | np.integer) and x2 < 0 and result.dtype.kind in "iu":
-        raise InputError("pow: an integer has no negative power; make the base a float")
-    return result
+    if result.dtype.kind not in "iu" or not result.size:
+        return result
+    error = InputError("pow: an integer has no negative power; make the base a float")
+    known = x2.node.data if type(x2) is Array and tracing.active.get() is None else x2
+    if isinstance(known, int | np.generic | np.ndarray):
+        if (known if isinstance(known, int) else known.min()) < 0:
+            raise error
+        return result
+    if (exponents := asarray(x2)).dtype.kind != "i":
+        return result
+    return _power(x1, unless(lambda n: n < 0, exponents, error))
 
 
 def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
@@ -163,7 +182,9 @@ def real(x: ArrayLike, /) -> Array:
 
 def imag(x: ArrayLike, /) -> Array:
     x = asarray(x)
-    return views.part_of(x, 1) if x.dtype.kind == "c" else xp.broadcast_to(zeros_like(x), x.shape)
+    if x.dtype.kind == "c":
+        return views.part_of(x, 1)
+    return scalar(zeros_like(x)) if x._is_scalar else xp.broadcast_to(zeros_like(x), x.shape)
 
 
 def angle(x: ArrayLike, /, deg: bool = False) -> Array:
@@ -175,7 +196,7 @@ def _nearest_multiple(x: Array, step: int) -> Array:
     """Of integers, without floats: float32 would lose their digits."""
     whole = converted(x, x.dtype if x.dtype.itemsize > 2 else INT32)
     if step > np.iinfo(whole.dtype).max:
-        return zeros_like(x)
+        return scalar(zeros_like(x))
     below, rest = divmod(whole, step)
     return astype((below + (rest + (below & 1) > step // 2)) * step, x.dtype)
 
@@ -185,7 +206,7 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Array:
     x, decimals = asarray(x), integer("round", decimals)
     if kind(x.dtype) not in "fc":
         if decimals >= 0:
-            return copy(x)
+            return scalar(copy(x))
         if is_narrow():
             return _nearest_multiple(x, 10 ** builtins.min(-decimals, _MOST_DIGITS))
         return astype(round(astype(x, FLOAT64), decimals), x.dtype)
@@ -201,7 +222,7 @@ def _where(condition: Value, yes: Tensor, no: Tensor) -> Tensor:
 
 def choose_between(condition: Any, x1: ArrayLike, x2: ArrayLike) -> Array:
     condition, (yes, no) = converted(asarray(condition), BOOL), promoted(x1, x2)
-    return record(_where, condition, yes, no)
+    return ordered_by(record(_where, condition, yes, no), condition, yes, no)
 
 
 @keeps_float64
@@ -213,7 +234,7 @@ def clip(x: ArrayLike, /, min: Any = None, max: Any = None) -> Array:
         max = None if type(max) is int and max >= limits.max else max
     result = result if min is None else maximum(result, min)
     result = result if max is None else minimum(result, max)
-    return copy(x) if result is x else result
+    return scalar(copy(x)) if result is x else result
 
 
 def nan_to_num(
@@ -221,14 +242,14 @@ def nan_to_num(
 ) -> Array:
     x = asarray(x)
     if kind(x.dtype) not in "fc":
-        return copy(x)
+        return scalar(copy(x))
     result, most = copy(x), finfo(x.dtype).max
     for part in (real(result), imag(result)) if x.dtype.kind == "c" else (result,):
         above, below, missing = part == math.inf, part == -math.inf, isnan(part)
         part[above] = most if posinf is None else posinf
         part[below] = -most if neginf is None else neginf
         part[missing] = nan
-    return result
+    return scalar(result)
 
 
 @keeps_float64
@@ -251,4 +272,5 @@ def _sinc(ratio: Any, angle: Any) -> Any:
 
 def sinc(x: ArrayLike, /) -> Array:
     turned = multiply(x, math.pi)
-    return record(_sinc, choose_between(turned == 0, 1.0, sin(turned) / turned), turned)
+    ratio = choose_between(turned == 0, 1.0, sin(turned) / turned)
+    return record(_sinc, ratio, turned)._in_order(turned._order)

@@ -8,7 +8,7 @@ from pumice import array as xp
 from pumice.array.arguments import axis_of, integers, require_kind, shape_of
 from pumice.array.conversion import ArrayLike
 from pumice.array.defaults import keeps_float64
-from pumice.array.functions.checking import is_found
+from pumice.array.functions.checking import unless
 from pumice.array.ndarray import Array
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 
@@ -68,9 +68,8 @@ def argpartition(x: ArrayLike, /, kth: Any, axis: int | None = -1) -> Array:
 def unravel_index(indices: ArrayLike, /, shape: Any) -> tuple[Array, ...]:
     flat, sizes = xp.asarray(indices), shape_of("unravel_index", shape)
     require_kind("unravel_index", flat.dtype, "iu")
-    if is_found(lambda x: (x < 0) | (x >= math.prod(sizes)), flat):
-        raise InputError(f"unravel_index: an index is out of bounds for shape {sizes}")
-    flat = xp.astype(flat, xp.int64)
+    error = InputError(f"unravel_index: an index is out of bounds for shape {sizes}")
+    flat = xp.astype(unless(lambda x: (x < 0) | (x >= math.prod(sizes)), flat, error), xp.int64)
     return tuple(flat // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes))
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from pumice import array as xp
 from pumice import ops
+from pumice.array import orders
 from pumice.array.arguments import (
     axes_of,
     axis_of,
@@ -101,10 +102,10 @@ def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Array:
     known, groups = _grouped(x.shape, shape)
     result = record(_regroup, x, known, groups=groups, name="reshape")
     if copy:
-        return result
+        return result._like(x)
     offset, strides = layout(x)
     if (new := _restrided(x.shape, strides, shape)) is not None:
-        return view_of(x, result, offset, new, box=((0,) * x.ndim, x.shape))
+        return view_of(x, result, offset, new, box=None if x._order else ((0,) * x.ndim, x.shape))
     if copy is False:
         raise InputError("reshape: these elements have no view of that shape, but copy=False")
     return result
@@ -155,7 +156,8 @@ def permute_dims(x: ArrayLike, /, axes: Any = None) -> Array:
     if len(axes) != x.ndim:
         raise ShapeError(f"permute_dims: {axes} are not the axes of shape {x.shape}")
     offset, strides = layout(x)
-    return view_of(x, record(_permute_dims, x, axes=axes), offset, tuple(strides[i] for i in axes))
+    result = record(_permute_dims, x, axes=axes)
+    return view_of(x, result, offset, tuple([strides[i] for i in axes]), permutes=True)
 
 
 def moveaxis(x: ArrayLike, /, source: Any, destination: Any) -> Array:
@@ -194,7 +196,7 @@ def broadcast_shapes(*shapes: Any) -> Dims:
 
 
 def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
-    given = [asarray(x) for x in arrays]
+    given = [xp.asarray(x) for x in arrays]
     shape = common_shape("broadcast_arrays", *(x.shape for x in given))
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in given)
 
@@ -230,13 +232,13 @@ def along(axis: int, item: Any) -> tuple[Any, ...]:
 def flip(x: ArrayLike, /, axis: Any = None) -> Array:
     x = asarray(x)
     axes = axes_of("flip", axis, x.ndim)
-    return x[(*(slice(None, None, -1) if i in axes else _ALL for i in range(x.ndim)), ...)]
+    return x[tuple(slice(None, None, -1) if i in axes else _ALL for i in range(x.ndim))]
 
 
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     x = asarray(x)
     axis = axis_of("unstack", axis, x.ndim)
-    return tuple(x[along(axis, i)] for i in range(x.shape[axis]))
+    return tuple(x[(*[_ALL] * axis, i)] for i in range(x.shape[axis]))
 
 
 def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Array]:
@@ -270,13 +272,20 @@ def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Array:
         raise ShapeError("concat: arrays with no axes cannot be joined; `stack` them")
     axis = axis_of("concat", axis or 0, parts[0].ndim)
     parts = promoted(*parts) if dtype is None else [astype(x, dtype, copy=False) for x in parts]
+    result = _joined(parts, axis)
+    if any(x._order for x in parts):
+        result._order = orders.of_joined(axis, *dict.fromkeys((x.shape, x._order) for x in parts))
+    return result
+
+
+def _joined(parts: Sequence[Array], axis: int) -> Array:
     if len(parts) <= _MOST_FUSED or tracing.active.get():
         return record(_concat, parts, axis=axis)
     shapes = {(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}
     if len(shapes) > 1:
         raise ShapeError(f"concat: the arrays differ in more than axis {axis}")
     joined = execution.joined([moveaxis(x, axis, 0).node if axis else x.node for x in parts])
-    return xp.copy(moveaxis(Array(joined), 0, axis)) if axis else Array(joined)
+    return moveaxis(Array(joined), 0, axis).copy() if axis else Array(joined)
 
 
 @keeps_float64
@@ -313,11 +322,12 @@ def roll(x: ArrayLike, /, shift: Any, axis: Any = None) -> Array:
         return reshape(roll(reshape(x, -1), sum(shifts), 0), x.shape, copy=True)
     axes = [axis_of("roll", one, x.ndim) for one in integers("roll", axis)]
     (count,) = common_shape("roll", (len(shifts),), (len(axes),))
+    order = x._order
     for i in range(count if x.size else 0):
         axis = axes[i % len(axes)]
         size = x.shape[axis]
         x = x[along(axis, positions(size, INT32, x.device) - shifts[i % len(shifts)] % size)]
-    return xp.copy(x)
+    return xp.copy(x)._in_order(order)
 
 
 def tile(x: ArrayLike, repetitions: Any, /) -> Array:

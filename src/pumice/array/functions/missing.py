@@ -5,10 +5,10 @@ from typing import Any
 
 from pumice import array as xp
 from pumice.array.arguments import axes_of, axis_of, require_kind
-from pumice.array.conversion import ArrayLike, array_beside
+from pumice.array.conversion import ArrayLike, array_beside, gives_scalar
 from pumice.array.defaults import keeps_float64
 from pumice.array.dtypes import checked, inexact, kind
-from pumice.array.functions.checking import is_found
+from pumice.array.functions.checking import unless
 from pumice.array.functions.reductions import count_of
 from pumice.array.lazy.tape import Dims
 from pumice.array.ndarray import Array
@@ -87,6 +87,7 @@ def _variance(
     return result, result.dtype if dtype.kind == "c" else dtype
 
 
+@gives_scalar
 def nanvar(
     x: ArrayLike,
     /,
@@ -133,19 +134,22 @@ def _extreme(name: str, x: ArrayLike, axis: Any, keepdims: bool) -> Array:
     )
 
 
+@gives_scalar
 def nanmax(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     return _extreme("nanmax", x, axis, keepdims)
 
 
+@gives_scalar
 def nanmin(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     return _extreme("nanmin", x, axis, keepdims)
 
 
+@gives_scalar
 def _position(name: str, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
     x = xp.asarray(x)
     is_empty = _is_all_nan(name, x, axis, keepdims)
-    if kind(x.dtype) == "f" and is_found(xp.asarray, is_empty):
-        raise InputError(f"{name}: a slice is all NaN")
+    if kind(x.dtype) == "f":
+        is_empty = unless(xp.asarray, is_empty, InputError(f"{name}: a slice is all NaN"))
     find, fill = (xp.argmax, -math.inf) if name == "nanargmax" else (xp.argmin, math.inf)
     return xp.where(is_empty, -1, find(_filled(x, fill), axis, keepdims=keepdims))
 

@@ -118,4 +118,4 @@ def pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", **options: Any)
         head = [_side(mode, x, axis, before, False, pairs[axis][0])] if before else []
         tail = [_side(mode, x, axis, after, True, pairs[axis][1])] if after else []
         x = xp.concat([*head, x, *tail], axis)
-    return xp.copy(x)
+    return x.copy()

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from pumice import ops
+from pumice.array import views
 from pumice.array.arguments import axes_of, axis_of, common_shape, integer
-from pumice.array.conversion import ArrayLike, array_beside, asarray, astype, converted
+from pumice.array.conversion import ArrayLike, array_beside, asarray, astype, converted, scalar
 from pumice.array.defaults import is_narrow, keeps_float64
 from pumice.array.dtypes import numpy_result_type, result_type
 from pumice.array.functions.elementwise import conj
@@ -20,6 +21,7 @@ from pumice.core.dtypes import BOOL, FLOAT32, INT32
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.ops.complex import Complex, Tensor, as_dtype, part_dtype
+from pumice.ops.contraction import parse
 
 _MOST_COMPLEX = 8  # operands of one product: each doubles its work
 
@@ -71,7 +73,23 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None, optimize: Any 
     arrays = [asarray(x, dtype) for x in operands]
     if [x.dtype.kind for x in arrays].count("c") > _MOST_COMPLEX:
         raise InputError(f"einsum takes at most {_MOST_COMPLEX} complex operands")
-    return record(_einsum, _factors(arrays), equation=subscripts)
+    result = record(_einsum, _factors(arrays), equation=subscripts)
+    if len(arrays) > 1 or arrays[0] is not operands[0] or not result.ndim:
+        return result
+    return _view_unless_summed(subscripts, arrays[0], result)
+
+
+def _view_unless_summed(subscripts: str, x: Array, result: Array) -> Array:
+    (labels,), output = parse(subscripts, [x.shape])
+    if len(set(zip(labels, x.shape, strict=True))) > len(set(labels)):
+        raise ShapeError(f"einsum: {subscripts!r} takes a diagonal of unequal axes of {x.shape}")
+    if len(output) < len(set(labels)):
+        return result
+    offset, own = views.layout(x)
+    strides = dict.fromkeys(output, 0)
+    for label, stride in zip(labels, own, strict=True):
+        strides[label] += stride
+    return views.view_of(x, result, offset, tuple(strides.values()), permutes=True)
 
 
 @keeps_float64
@@ -91,7 +109,7 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Array:
     )
     a = reshape(permute_dims(a, [*rows, *left]), (math.prod(above), depth))
     b = reshape(permute_dims(b, [*right, *columns]), (depth, math.prod(beside)))
-    return reshape(matmul(a, b), (*above, *beside), copy=True)
+    return reshape(matmul(a, b), (*above, *beside), copy=True)._as_array()
 
 
 @keeps_float64
@@ -123,7 +141,7 @@ def dot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 @keeps_float64
 def inner(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     a, b = asarray(x1), asarray(x2)
-    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+    return scalar(tensordot(a, b, (-1, -1))) if a.ndim and b.ndim else a * b
 
 
 @keeps_float64

@@ -8,7 +8,7 @@ import numpy as np
 
 from pumice import array as xp
 from pumice.array.arguments import axes_of, require_kind
-from pumice.array.conversion import ArrayLike
+from pumice.array.conversion import ArrayLike, gives_scalar
 from pumice.array.defaults import is_narrow, keeps_float64, narrowed
 from pumice.array.dtypes import inexact, kind
 from pumice.array.functions.checking import can_read, on_host
@@ -63,10 +63,12 @@ def _median(name: str, x: ArrayLike, axis: Any, keepdims: bool, *, skips_nan: bo
     return xp.reshape(result if skips_nan else _spoilt(result, rows), shape, copy=True)
 
 
+@gives_scalar
 def median(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     return _median("median", x, axis, keepdims, skips_nan=False)
 
 
+@gives_scalar
 def nanmedian(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     return _median("nanmedian", x, axis, keepdims, skips_nan=True)
 
@@ -153,6 +155,7 @@ def _quantile(name: str, x: ArrayLike, q: Any, axis: Any, method: str, keepdims:
     return xp.reshape(result.T, (*levels.shape, *shape), copy=True)
 
 
+@gives_scalar
 def quantile(
     x: ArrayLike, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
@@ -160,18 +163,21 @@ def quantile(
     return _quantile("quantile", x, q, axis, method, keepdims)
 
 
+@gives_scalar
 def percentile(
     x: ArrayLike, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
     return _quantile("percentile", x, q, axis, method, keepdims)
 
 
+@gives_scalar
 def nanquantile(
     x: ArrayLike, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
     return _quantile("nanquantile", x, q, axis, method, keepdims)
 
 
+@gives_scalar
 def nanpercentile(
     x: ArrayLike, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:

@@ -6,8 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from pumice import ops
+from pumice.array import orders
 from pumice.array.arguments import axes_of, axis_of, integer, require_kind
-from pumice.array.conversion import ArrayLike, array_beside, asarray, astype, converted, number
+from pumice.array.conversion import (
+    ArrayLike,
+    array_beside,
+    asarray,
+    astype,
+    converted,
+    gives_scalar,
+    number,
+)
 from pumice.array.defaults import keeps_float64
 from pumice.array.dtypes import checked, inexact, kind
 from pumice.array.functions import elementwise
@@ -43,10 +52,17 @@ def _reduce(x: Tensor, *, function: str, axes: Dims, keepdims: bool) -> Tensor:
     return rounded(by_parts(lambda part: ops.reduce(function, part, axes, keepdims=keepdims), x))
 
 
+def _ordered(result: Array, x: Array, axes: Dims, keepdims: bool) -> Array:
+    if x._order:
+        result._order = orders.of_reduced(x.shape, x._order, axes, keepdims)
+    return result
+
+
 def fold(name: str, function: str, x: Array, axis: Any, keepdims: bool) -> Array:
     """`function` is one of the graph's reductions."""
     axes = axes_of(name, axis, x.ndim)
-    return record(_reduce, x, function=function, axes=axes, keepdims=bool(keepdims), name=name)
+    result = record(_reduce, x, function=function, axes=axes, keepdims=bool(keepdims), name=name)
+    return _ordered(result, x, axes, keepdims)
 
 
 def _widened(x: ArrayLike, dtype: Any) -> Array:
@@ -59,6 +75,7 @@ def sum(x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool 
     return fold("sum", "add", _widened(x, dtype), axis, keepdims)
 
 
+@gives_scalar
 def prod(x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     x = _widened(x, dtype)
     if x.dtype.kind != "c":
@@ -145,7 +162,8 @@ def mean(x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool
     x, dtype = _for_mean(x, dtype)
     axes = axes_of("mean", axis, x.ndim)
     count = _as_part(count_of(x, axes), x)
-    return converted(record(_mean, x, count, axes=axes, keepdims=bool(keepdims)), dtype)
+    result = record(_mean, x, count, axes=axes, keepdims=bool(keepdims))
+    return converted(_ordered(result, x, axes, keepdims), dtype)
 
 
 def _variance(x: Tensor, count: Value, freedom: Value, *, axes: Dims, keepdims: bool) -> Value:
@@ -175,7 +193,7 @@ def _spread(
     count = count_of(x, axes)
     counts = (_as_part(n, x) for n in (count, builtins.max(count - (correction or ddof), 0)))
     result = record(_variance, x, *counts, axes=axes, keepdims=bool(keepdims), name=name)
-    return result, part_dtype(dtype)
+    return _ordered(result, x, axes, keepdims), part_dtype(dtype)
 
 
 def var(
@@ -237,6 +255,7 @@ def running(name: str, function: str, x: Array, axis: Any, include_initial: bool
         result = record(_complex_products, x, doublings, axis=axis, name=name)
     else:
         result = record(_scan, x, function=function, axis=axis, name=name)
+    result._order = x._order
     if not include_initial:
         return result
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])

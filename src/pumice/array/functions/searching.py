@@ -4,7 +4,7 @@ from typing import Any, overload
 
 from pumice import ops
 from pumice.array.arguments import axis_of, require_kind
-from pumice.array.conversion import ArrayLike, array_beside, asarray, astype
+from pumice.array.conversion import ArrayLike, array_beside, asarray, astype, gives_scalar
 from pumice.array.functions.comparing import comparable
 from pumice.array.functions.creation import positions, zeros_like
 from pumice.array.functions.elementwise import choose_between
@@ -84,7 +84,7 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
     """With `condition` alone, as `nonzero`."""
     if (x1 is None) != (x2 is None):
         raise InputError("where: give both choices, or neither")
-    return nonzero(condition) if x1 is None else choose_between(condition, x1, x2)
+    return nonzero(condition) if x1 is None else choose_between(condition, x1, x2)._as_array()
 
 
 def _sorts_before(a: Any, b: Any) -> Value:
@@ -109,6 +109,7 @@ def _searchsorted(table: Tensor, wanted: Tensor, bits: Size, *, right: bool) -> 
     return ops.cast(repeat(bits, [ops.full(wanted.shape, 0, INT32)], step)[0][0], INT64)
 
 
+@gives_scalar
 def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Any = None) -> Array:
     table, wanted = comparable(array_beside(x1, x2), array_beside(x2, x1))
     if table.ndim != 1 or table.size >= 2**31:
@@ -122,6 +123,7 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: An
     return record(_searchsorted, table, wanted, bits, right=side == "right")
 
 
+@gives_scalar
 def take(x: ArrayLike, indices: Any, /, axis: int | None = None) -> Array:
     x, indices = ravel(x) if axis is None else asarray(x), asarray(indices)
     if indices.dtype == BOOL or not indices.size:

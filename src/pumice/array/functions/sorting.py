@@ -52,7 +52,8 @@ def sort(
     descending: bool = False,
     stable: bool | None = True,
 ) -> Array:
-    return _sorted(_sort, x, axis, descending)
+    x = asarray(x)
+    return _sorted(_sort, x, axis, descending)._in_order(None if axis is None else x._order)
 
 
 def argsort(
@@ -146,4 +147,4 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
         return full_like(wanted, invert, BOOL)
     table = sort(table, None)
     nearest = table[searchsorted(table, wanted).clip(None, table.size - 1)]
-    return nearest != wanted if invert else nearest == wanted
+    return (nearest != wanted if invert else nearest == wanted)._as_array()

@@ -4,10 +4,10 @@ from typing import Any
 
 from pumice import array as xp
 from pumice.array.arguments import axes_of
-from pumice.array.conversion import ArrayLike
+from pumice.array.conversion import ArrayLike, gives_scalar
 from pumice.array.defaults import default_float, keeps_float64
 from pumice.array.dtypes import checked, kind
-from pumice.array.functions.checking import is_found
+from pumice.array.functions.checking import unless
 from pumice.array.functions.reductions import count_of
 from pumice.array.lazy.tape import Dims
 from pumice.array.ndarray import Array
@@ -39,8 +39,7 @@ def _weighted(
     name: str, x: Array, weights: Array, axes: Dims, keepdims: bool
 ) -> tuple[Array, Array]:
     total = xp.sum(weights, axes, keepdims=keepdims)
-    if is_found(lambda x: x == 0, total):
-        raise ZeroWeightError(f"{name}: the weights add up to zero")
+    total = unless(lambda x: x == 0, total, ZeroWeightError(f"{name}: the weights add up to zero"))
     return xp.sum(x * weights, axes, keepdims=keepdims) / total, total
 
 
@@ -90,13 +89,14 @@ def _variables(name: str, m: Any, y: Any, rowvar: bool, dtype: Any) -> Array:
 
 def _observation_weights(what: str, given: Any, x: Array) -> Array:
     weights = xp.asarray(given)
-    is_counts = what == "fweights" and kind(weights.dtype) == "f"
-    if weights.dtype.kind == "c" or (is_counts and is_found(lambda w: w != xp.rint(w), weights)):
-        raise ArgumentError(f"cov: {what} must be {'whole' if is_counts else 'real'} numbers")
+    if weights.dtype.kind == "c":
+        raise ArgumentError(f"cov: {what} must be real numbers")
+    if what == "fweights" and kind(weights.dtype) == "f":
+        error = ArgumentError("cov: fweights must be whole numbers")
+        weights = unless(lambda w: w != xp.rint(w), weights, error)
     if weights.shape != x.shape[1:]:
         raise WeightShapeError(f"cov: {what} {weights.shape} do not fit {x.shape[1]} observations")
-    if is_found(lambda w: w < 0, weights):
-        raise InputError(f"cov: {what} cannot be negative")
+    weights = unless(lambda w: w < 0, weights, InputError(f"cov: {what} cannot be negative"))
     return xp.astype(weights, x.real.dtype)
 
 
@@ -141,6 +141,7 @@ def cov(
 
 
 @keeps_float64
+@gives_scalar
 def corrcoef(x: ArrayLike, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Array:
     variables = _variables("corrcoef", x, y, rowvar, dtype)
     covariance = _covariance(variables, 1)

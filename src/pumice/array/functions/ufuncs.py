@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from pumice.array import orders
 from pumice.array.arguments import common_shape
 from pumice.array.conversion import WEAK, array_beside, asarray, common_dtype, number
 from pumice.array.defaults import NARROWER, is_narrow
@@ -88,11 +89,13 @@ def unary(name: str, like: np.ufunc) -> Unary:
     loops: dict[DType, _Loop] = {}
 
     def function(x: Any, /) -> Array:
-        node = (x if type(x) is Array else asarray(x)).node
+        node = (x := x if type(x) is Array else asarray(x)).node
         if (loop := loops.get(node.dtype)) is None:
             loop = loops[node.dtype] = _loop(name, like, [node.dtype])
         op, _, dtype, work, _ = loop.narrow if loop.narrow and is_narrow() else loop
-        return array_of(Node(node.shape, dtype, node.device, op, (node,), (), work * node.count))
+        result = array_of(Node(node.shape, dtype, node.device, op, (node,), (), work * node.count))
+        result._order = x._order
+        return result
 
     return _named(function, name, like)  # type: ignore[no-any-return]
 
@@ -101,20 +104,10 @@ def binary(name: str, like: np.ufunc) -> Binary:
     loops: dict[tuple[Any, Any], _Loop] = {}
 
     def function(x1: Any, x2: Any, /) -> Array:
-        a = (
-            x1.node
-            if type(x1) is Array
-            else None
-            if type(x1) in WEAK
-            else array_beside(x1, x2).node
-        )
-        b = (
-            x2.node
-            if type(x2) is Array
-            else None
-            if type(x2) in WEAK
-            else array_beside(x2, x1).node
-        )
+        first = x1 if type(x1) is Array else None if type(x1) in WEAK else array_beside(x1, x2)
+        second = x2 if type(x2) is Array else None if type(x2) in WEAK else array_beside(x2, x1)
+        a, left = (None, None) if first is None else (first.node, first._order)
+        b, right = (None, None) if second is None else (second.node, second._order)
         key = (a.dtype if a else type(x1).__name__, b.dtype if b else type(x2).__name__)
         if (loop := loops.get(key)) is None:
             loop = loops[key] = _loop(name, like, key)
@@ -125,6 +118,9 @@ def binary(name: str, like: np.ufunc) -> Binary:
             shape = common_shape(name, a.shape, b.shape)
         node = Node(shape, dtype, AUTO, op, (a, b))
         node.work = work * node.count
+        if left or right:
+            order = orders.of_elementwise((a.shape, left), (b.shape, right))
+            return array_of(node)._in_order(order)
         return array_of(node)
 
     return _named(function, name, like)  # type: ignore[no-any-return]

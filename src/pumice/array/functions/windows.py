@@ -48,7 +48,8 @@ def i0(x: ArrayLike, /) -> Array:
     x = xp.asarray(x)
     require_kind("i0", x.dtype, "biuf")
     work = dtypes.working(dtype := inexact(x.dtype))
-    return xp.astype(record(_damped_i0, xp.astype(x, work), xp.asarray(0, work), name="i0"), dtype)
+    result = record(_damped_i0, xp.astype(x, work), xp.asarray(0, work), name="i0")
+    return xp.astype(result, dtype)._as_array()
 
 
 def _window(name: str, length: Any, dtype: Any, device: Any, at: Callable[[Array], Array]) -> Array:

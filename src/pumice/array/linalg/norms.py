@@ -8,7 +8,7 @@ import numpy as np
 
 from pumice import ops
 from pumice.array.arguments import axes_of
-from pumice.array.conversion import ArrayLike, asarray, astype
+from pumice.array.conversion import ArrayLike, asarray, astype, gives_scalar
 from pumice.array.dtypes import inexact
 from pumice.array.functions import elementwise, reductions
 from pumice.array.functions.manipulation import expand_dims, moveaxis
@@ -112,6 +112,7 @@ def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False
     return _norm("norm", x, axes, ord, keepdims, of_matrices=len(axes) == 2)
 
 
+@gives_scalar
 def cond(x: ArrayLike, p: Any = None) -> Array:
     """In the norm of order `p`, which is 2 unless given. That of a singular matrix is infinite."""
     is_spectral = p in (None, 2, -2)

@@ -45,7 +45,8 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
         )
     common_shape("cross", left.shape, right.shape)
     a, b = unstack(left, axis=-1), unstack(right, axis=-1)
-    return stack([a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
+    parts = [a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return stack(parts, axis)._in_order(None)
 
 
 def matrix_power(a: ArrayLike, n: int) -> Array:

@@ -134,10 +134,10 @@ def _differentiate(
         raise TracingError("grad: the function assigns to an argument that is no `Array`")
 
     arrays = iter(_record(trace, sources, inputs, [*returned, *(node for _, node in written)]))
-    results = [next(arrays) if isinstance(x, Array) else x for x in results]
+    results = [next(arrays)._like(x) if isinstance(x, Array) else x for x in results]
     views.assign_all([(target, next(arrays)) for target, _ in written])
-    of_lent = {id(x): next(arrays) for x in lent}
-    found: dict[int, Any] = {i: next(arrays) for i in plain}
+    of_lent = {id(x): next(arrays)._like(x) for x in lent}
+    found: dict[int, Any] = {i: next(arrays)._like(x) for i, x in plain.items()}
     for i, own in models.items():
         found[i] = {name: of_lent[id(x)] for name, x in own.items()}
     return trees.unflatten(result_tree, results), trees.unflatten(
