@@ -84,7 +84,7 @@ def test_as_an_operator_of_a_model(profile):
         np.testing.assert_allclose(loaded.run(None, {"x": x})[0], -3 * x - np.exp(x), 1e-5, 1e-6)
 
 
-def test_names_around_a_kernel_are_those_of_its_first_launch():
+def test_names_around_a_kernel_are_those_at_its_launch():
     outs = [xp.zeros(1, device="cpu") for _ in range(3)]
     for k, out in enumerate(outs):
 

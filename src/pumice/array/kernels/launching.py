@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from pumice.array.lazy.compiling import runner_of
 from pumice.array.lazy.tape import AUTO, common_device
 from pumice.array.ndarray import Array
 from pumice.array.recording import record_many
+from pumice.array.traces import tracing
+from pumice.array.traces.guards import Guard
+from pumice.array.traces.reads import reachable
 from pumice.array.traces.varying import Varying
 from pumice.codegen.listing import adapted, listing
 from pumice.core import dtypes
@@ -38,7 +41,16 @@ from pumice.runtime import discovery
 from pumice.runtime.device import DeviceInfo
 
 _MOST_VERSIONS = 1024
+_MOST_ALIKE = 16
 _MOST_ELEMENTS = 2**31 - 1
+
+
+class _Version(NamedTuple):
+    kernel: UserKernel
+    guard: Guard
+    """On the globals and closure variables that are compiled in."""
+    is_shared: bool
+    """Whether the kernel has no copy of some of those, and so must compile before they change."""
 
 
 class Kernel:
@@ -49,7 +61,9 @@ class Kernel:
         self._name, self._function = python.__name__, pl.function(python)
         self._signature, self._declared = inspect.signature(python), declarations(python)
         self._options = {"is_checked": checked, "is_strict": not relaxed}
-        self._version = functools.lru_cache(_MOST_VERSIONS)(self._new_version)
+        self._alike: Callable[..., list[_Version]] = functools.lru_cache(_MOST_VERSIONS)(
+            lambda *_: []
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise ArgumentError(f"a kernel runs by `{self._name}.launch(..., threads=...)`")
@@ -72,7 +86,7 @@ class Kernel:
         """The code for arguments like these, in "ir", "spirv", "wgsl", "cuda" or "hip"."""
         given = self._bind(args, kwargs)
         arrays = self._arrays(given)
-        version = self._version_for(given, arrays, group_of(group))
+        version = self._version_for(given, arrays, group_of(group)).kernel
         features = adapted(_features(_device_of(arrays.values())), target)
         return listing(_traced(version, features), features, target)
 
@@ -132,7 +146,7 @@ class Kernel:
 
     def _version_for(
         self, given: Mapping[str, Any], tensors: Mapping[str, Any], group: tuple[int, ...]
-    ) -> UserKernel:
+    ) -> _Version:
         parameters, constants = [], []
         for name, (role, _) in self._declared.items():
             if role is None:
@@ -146,16 +160,24 @@ class Kernel:
             if math.prod(x.shape) > _MOST_ELEMENTS:
                 raise UnsupportedError(f"{self._name}: `{name}` has 2^31 elements or more")
             parameters.append(Parameter(name, role, x.dtype, len(x.shape)))
-        return self._version(tuple(parameters), tuple(constants), group)
+        key = tuple(parameters), tuple(constants), group
+        alike = self._alike(*key)
+        if (version := next((x for x in alike if x.guard.holds()), None)) is None:
+            alike[:] = [version := self._new_version(*key), *alike[: _MOST_ALIKE - 1]]
+        if trace := tracing.outermost():
+            trace.guards.append(version.guard.holds)
+            trace.is_urgent |= version.is_shared
+        return version
 
     def _new_version(
         self,
         parameters: tuple[Parameter, ...],
         constants: tuple[tuple[str, str, Any], ...],
         group: tuple[int, ...],
-    ) -> UserKernel:
+    ) -> _Version:
         values = {name: value for name, _, value in constants}
-        return UserKernel(self._function, parameters, values, group, **self._options)
+        kernel = UserKernel(self._function, parameters, values, group, **self._options)
+        return _Version(kernel, *reachable(self._function, *values.values()))
 
     def _on_arrays(self, given: Mapping[str, Any], group: tuple[int, ...], groups: Shape) -> None:
         arrays, names = self._arrays(given), self._with(Role.OUTPUT)
@@ -165,17 +187,16 @@ class Kernel:
                 raise ArgumentError(f"{self._name}: `{name}` is written to, and must be an array")
             if any(views.overlap(x, other) for other in outputs[:i]):
                 raise InputError(f"{self._name}: `{name}` overlaps another output")
-        version = self._version_for(given, arrays, group)
+        version, _, is_shared = self._version_for(given, arrays, group)
         _check(version, _device_of(arrays.values()))
         inputs = [arrays[name] for name in self._with(Role.INPUT, Role.NUMBER)]
         unset = tuple(map(is_unset, outputs))
         results = record_many(
             launch, inputs, outputs, groups, kernel=version, unset=unset, name=self._name
         )
-        if version.is_checked and not all(unset):
-            max(
-                results, key=xp.size
-            ).compute()  # so that an index out of bounds leaves the outputs whole
+        # An index out of bounds must leave the outputs whole.
+        if results and (is_shared or (version.is_checked and not all(unset))):
+            max(results, key=xp.size).compute()
         for name, result in zip(names, results, strict=True):
             if isinstance(given[name], np.ndarray):
                 given[name][...] = np.asarray(result)
@@ -199,7 +220,7 @@ class Kernel:
             values[name] = (
                 ops.cast(x._value, dtype) if isinstance(x, GraphTensor) else ops.constant(x, dtype)
             )
-        version = self._version_for(given, values, group)
+        version = self._version_for(given, values, group).kernel
         _check(version, discovery.CPU)
         inputs = [values[name] for name in self._with(Role.INPUT, Role.NUMBER)]
         olds, unset = zip(*((x._value, x._is_unset) for x in targets), strict=True)

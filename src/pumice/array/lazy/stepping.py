@@ -4,7 +4,7 @@ Such an array has two buffers, and a run writes the one that it does not read. S
 allocated, two recordings serve all runs, and an error or Ctrl-C leaves every array as it was.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -42,8 +42,13 @@ class Stepper:
             self._compiled = {numbers: program}
         return program
 
-    def __call__(self, inputs: Sequence[Node], olds: Sequence[Node]) -> list[Node]:
-        """`inputs` have their data. The last outputs take the place of `olds`, in their arrays."""
+    def __call__(
+        self, inputs: Sequence[Node], olds: Sequence[Node]
+    ) -> tuple[list[Node], Callable[[], None]]:
+        """`inputs` have their data. The last outputs take the place of `olds`, in their arrays.
+
+        The caller puts them there, and with that calls the function that swaps their buffers.
+        """
         device, first = self._choice.device, len(self._typed) - len(olds)
         if device.kind != "cpu":
             for node in inputs:
@@ -63,7 +68,12 @@ class Stepper:
         nodes = [spares.get(i) or Node(*self._typed[i]).settle(x) for i, x in enumerate(results)]
         for node in nodes:
             node.ran = run
-        for old, new in zip(olds, nodes[first:], strict=True):
+        for old in olds:
             old.is_private &= recycles  # otherwise a result may be its very memory
-            old.spare, new.spare, new.is_private = None, old if old.is_private else None, recycles
-        return nodes
+
+        def swap() -> None:
+            for old, new in zip(olds, nodes[first:], strict=True):
+                old.spare, new.spare = None, old if old.is_private else None
+                new.is_private = recycles
+
+        return nodes, swap

@@ -6,13 +6,16 @@ from typing import Any, TypeVar
 
 from pumice import array as xp
 from pumice.array.arguments import integer
-from pumice.array.conversion import WEAK, ArrayLike, asarray, copy
+from pumice.array.conversion import WEAK, ArrayLike, asarray, copy, scalar
+from pumice.array.lazy import execution
 from pumice.array.lazy.inference import infer
 from pumice.array.lazy.programs import Structure, structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, Op, common_device
 from pumice.array.ndarray import Array
 from pumice.array.recording import picks_of, stand_in
 from pumice.array.traces import tracing, trees
+from pumice.array.traces.guards import MISSING, Read, outline
+from pumice.array.traces.watching import Watcher, watching
 from pumice.compiler.recurrences import MOST_STEPS
 from pumice.core.dtypes import BOOL, INT32
 from pumice.core.errors import ArgumentError, InputError, ShapeError, TracingError
@@ -33,6 +36,24 @@ def _require_pure(name: str, trace: tracing.Trace) -> None:
         )
 
 
+def _is_steady(watcher: Watcher, may_fill: bool) -> bool:
+    """False if the body has filled a cache, so that later steps may differ from the first."""
+    changed = watcher.reads.advanced()
+    refused = (x.label for x in changed if not (may_fill and _is_filling(x)))
+    if labels := [*watcher.reads.iterators, *refused]:
+        raise TracingError(
+            f"loop: the body changes `{labels[0]}` and also uses it, but it is traced once, so "
+            "every step would see the same value; put that in the state, or compute it from `i`"
+        )
+    return not changed
+
+
+def _is_filling(read: Read) -> bool:
+    if read.get is outline:
+        return isinstance(read.owner, dict)
+    return read.value is None or read.value is MISSING
+
+
 def _leaves_like(name: str, tree: trees.Tree | None, result: Any, other: str) -> list[Any]:
     if (leaves := trees.aligned(tree, result)) is None:
         raise ArgumentError(f"{name}: the function's result is not nested as {other} is")
@@ -51,8 +72,22 @@ def loop(count: int, body: Callable[[Array, State], State], state: State) -> Sta
     current = [asarray(0, INT32), *map(asarray, leaves)]
     if count < 1:
         return trees.unflatten(tree, map(copy, current[1:]))  # type: ignore[no-any-return]
+    current, left = _steps(count, body, tree, current, may_fill=True)
+    if left:
+        current, _ = _steps(left, body, tree, current, may_fill=False)
+    return trees.unflatten(tree, current[1:])  # type: ignore[no-any-return]
 
-    with tracing.traced() as trace:
+
+def _steps(
+    count: int,
+    body: Callable[..., Any],
+    tree: trees.Tree | None,
+    current: list[Array],
+    *,
+    may_fill: bool,
+) -> tuple[list[Array], int]:
+    """The counter and the states afterwards, and how many steps are left for another trace."""
+    with tracing.traced() as trace, watching("loop", [body]) as watcher:
         turn, *states = map(stand_in, current)
         before, following = [x.node for x in (turn, *states)], turn + 1
         results = _leaves_like("loop", tree, body(turn, trees.unflatten(tree, states)), "the state")
@@ -61,6 +96,8 @@ def loop(count: int, body: Callable[[Array, State], State], state: State) -> Sta
         before += [x.low.node for x in draws] + [x.high.node for x in draws]
         outputs = [x.node for x in (*after, *(x.low + x.count for x in draws))]
     _require_pure("loop", trace)
+    left = 0 if count == 1 or _is_steady(watcher, may_fill) else count - 1
+    count -= left
     found, steps = walk(outputs, trace.is_leaf)
     around = [node for node in found if node not in before]
     structure, sizes = structure_of([*before, *around], steps, outputs)
@@ -76,7 +113,9 @@ def loop(count: int, body: Callable[[Array, State], State], state: State) -> Sta
         typed, work, _ = infer(op, tuple((x.shape, x.dtype) for x in inputs), (*sizes, turns))
         node = Node((), BOOL, device, op, inputs, (*sizes, turns), work, is_light=False)
         current = list(picks_of(node, typed[: len(current)]))
-    return trees.unflatten(tree, current[1:])  # type: ignore[no-any-return]
+    if trace.is_urgent:
+        execution.compute([x.node for x in current])
+    return current, left
 
 
 def _next_state(old: Array, new: ArrayLike) -> Array:
@@ -123,4 +162,4 @@ def cond(
         if a != b:
             raise ShapeError(f"cond: the branches give shapes {a} and {b}")
     chosen = map(xp.where, [xp.reshape(predicate, ())] * len(firsts), firsts, seconds)
-    return trees.unflatten(tree, chosen)  # type: ignore[no-any-return]
+    return trees.unflatten(tree, map(scalar, chosen))  # type: ignore[no-any-return]

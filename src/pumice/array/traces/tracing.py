@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -37,6 +37,12 @@ class Trace:
     guards: list[Callable[[], bool]] = field(default_factory=list)
     """Whether what its Python code has read from around it is still the same."""
     watched: set[int] = field(default_factory=set)
+    inspected: set[int] = field(default_factory=set)
+    """The ids of the arrays whose values Python has seen."""
+    compared: Container[int] = ()
+    """The ids of the NumPy arrays whose contents a guard has already."""
+    is_urgent: bool = False
+    """Whether it must run at once, before a kernel in it can see other globals."""
     made: list[tuple[weakref.ref[Array], bool]] = field(default_factory=list)
     """The arrays that it has recorded or, with True, assigned to."""
     sources: set[Node] = field(default_factory=set)
@@ -53,6 +59,7 @@ class Trace:
         for node in nodes:
             if node.serial < self.start and (array := before.get(node, node.holder)) is not None:
                 self.guards.append(partial(_has, array, node))
+                self.inspected.add(id(array))
 
     def is_from_around(self, array: Array) -> bool:
         return array._node.serial < self.start or id(array) in self.changed

@@ -1,4 +1,4 @@
-"""A float argument of a function under `jit`, which may differ in the next call."""
+"""A float that a function under `jit` gets or reads, which may differ in the next call."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pumice.array.lazy.tape import AUTO, Node
+from pumice.array.lazy.tape import AUTO, Node, leaf
 from pumice.array.traces import tracing
 from pumice.core.dtypes import DType
-from pumice.core.errors import TracingError
 
 
 class Sums:
@@ -21,17 +20,33 @@ class Sums:
     def __init__(self, floats: Sequence[float]) -> None:
         self.values: list[Any] = list(floats)
         """The floats, and then the result of each step."""
-        self._steps: list[tuple[Callable[..., Any], Sequence[Any]]] = []
+        self._steps: list[tuple[Callable[..., Any] | None, Sequence[Any]]] = []
+        self.trace: tracing.Trace | None = None
+        """Outside it, as in another thread or once it has ended, a `Varying` is a plain float."""
+
+    @property
+    def is_recording(self) -> bool:
+        return self.trace is not None and self.trace is tracing.outermost()
+
+    def given(self, value: float) -> Varying:
+        """For a float that the function reads from outside."""
+        self.values.append(value)
+        self._steps.append((None, ()))
+        return Varying(self, len(self.values) - 1)
 
     def add(self, function: Callable[..., Any], operands: Sequence[Any]) -> Varying:
         self.values.append(function(*_known(operands, self.values)))
         self._steps.append((function, operands))
         return Varying(self, len(self.values) - 1)
 
-    def again(self, floats: Sequence[float]) -> list[Any] | None:
+    def again(self, floats: Sequence[float], given: Sequence[float]) -> list[Any] | None:
         """The values for other floats, or None if the trace does not hold for them."""
         values: list[Any] = list(floats)
+        outside = iter(given)
         for function, operands in self._steps:
+            if function is None:
+                values.append(next(outside))
+                continue
             try:
                 values.append(value := function(*_known(operands, values)))
             except (ArithmeticError, ValueError):
@@ -50,7 +65,11 @@ def _arithmetic(function: Callable[..., Any], *, swap: bool = False) -> Callable
     def method(*operands: Any) -> Any:
         if not all(type(x) in (Varying, bool, int, float, complex) for x in operands):
             return NotImplemented
-        result = operands[0].sums.add(function, operands[::-1] if swap else operands)
+        sums, operands = operands[0].sums, operands[::-1] if swap else operands
+        if not sums.is_recording or any(x.sums is not sums for x in operands if type(x) is Varying):
+            own = next(x for x in operands if type(x) is Varying and not x.sums.is_recording)
+            return function(*(own.pinned() if x is own else x for x in operands))
+        result = sums.add(function, operands)
         return result if type(result.sums.values[-1]) is float else result.pinned()
 
     return method
@@ -72,12 +91,13 @@ class Varying:
         return float
 
     def pinned(self) -> Any:
-        self.sums.add(repr, [self])
+        if self.sums.is_recording:
+            self.sums.add(repr, [self])
         return self.sums.values[self.position]
 
     def node(self, dtype: DType) -> Node:
-        if (trace := tracing.outermost()) is None:
-            raise TracingError("a float argument was kept beyond the call that `jit` traced")
+        if (trace := self.sums.trace) is None or not self.sums.is_recording:
+            return leaf(np.array(self.pinned(), dtype))
         trace.late[node := Node((), dtype, AUTO)] = self.position
         return node
 
@@ -86,6 +106,9 @@ class Varying:
 
     def __repr__(self) -> str:
         return repr(self.pinned())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (self.pinned(),)
 
     def __format__(self, spec: str) -> str:
         return format(self.pinned(), spec)

@@ -1,0 +1,430 @@
+"""A function under `jit` or `loop` follows what it reads from outside, as plain code would."""
+
+import gc
+import itertools
+import json
+import math
+import random
+import sys
+import threading
+from collections import namedtuple
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import pytest
+
+import pumice
+import pumice.array as xp
+from pumice import nn
+
+Pair = namedtuple("Pair", "first second")
+
+
+class Plain:
+    def __init__(self, value=None):
+        self.value = value
+
+    def times(self, x):
+        return x * self.value
+
+    __call__ = times
+
+    @property
+    def indirect(self):
+        return self.value
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+
+@dataclass(frozen=True)
+class Frozen:
+    value: object
+
+
+def program(source):
+    """A script with `put(v)`, which binds a value somewhere, and `f(x)`, which reads it."""
+    names = {**globals(), "partial": partial, "SimpleNamespace": SimpleNamespace, "runs": []}
+    names["module"] = ModuleType("settings")
+    setup, binding, expression = source
+    exec(
+        f"{setup}\ndef put(v):\n global g\n {binding}\n"
+        f"def f(x):\n runs.append(1)\n return {expression}",
+        names,
+    )
+    return names["put"], names["f"], names["runs"]
+
+
+CLOSURE = """
+def make():
+    held = None
+    def put(v):
+        nonlocal held
+        held = v
+    return put, lambda x: sum(x * held for _ in range(1))
+"""
+REPLAYED = {
+    "global": ("", "g = v", "x * g"),
+    "by name": ("", "g = v", "x * globals()['g']"),
+    "arithmetic": ("", "g = v", "x * (g / 2 + g / 2)"),
+    "helper": ("def h(x): return x * g", "g = v", "h(x)"),
+    "closure": (f"{CLOSURE}\nset_it, h = make()", "set_it(v)", "h(x)"),
+    "attribute": ("o = Plain()", "o.value = v", "x * o.value"),
+    "nested": ("o = Plain(Plain())", "o.value.value = v", "x * o.value.value"),
+    "method": ("o = Plain()", "o.value = v", "o.times(x)"),
+    "callable": ("o = Plain()", "o.value = v", "o(x)"),
+    "property": ("o = Plain()", "o.value = v", "x * o.indirect"),
+    "slot": ("o = Slotted()", "o.value = v", "x * o.value"),
+    "class": ("class K: k = 0\no = K()", "K.k = v", "x * o.k"),
+    "module": ("", "module.k = v", "x * module.k"),
+    "item": ("d = {}", "d.update(k=v, unread=object())", "x * d['k']"),
+    "get": ("d = {}", "d.update(k=v, unread=object())", "x * d.get('k', 1)"),
+    "variable key": ("d = {}; key = 'k'", "d[key] = v", "x * d[key]"),
+    "handed on": ("d = {}\ndef h(x, c): return x * c['k']", "d.update(k=v, j=[])", "h(x, d)"),
+    "new dict": ("", "g = {'k': [0, v]}", "x * g['k'][-1]"),
+    "named tuple": ("", "g = Pair(0, v)", "x * g.second"),
+    "data class": ("", "g = Frozen(v)", "x * g.value"),
+    "namespace": ("", "g = SimpleNamespace(k=v)", "x * g.k"),
+    "iterated": ("", "g = [v, v]", "sum(x * k for k in g) / 2"),
+    "objects": ("os = [Plain()]", "os[0].value = v", "sum(x * o.value for o in os)"),
+    "inner jit": ("h = pumice.jit(lambda x: x * g)", "g = v", "h(x)"),
+    "loop": ("", "g = v", "pumice.loop(2, lambda i, y: x * g, x)"),
+    "grad": ("h = pumice.grad(lambda x: (x * g).sum())", "g = v", "h(x)"),
+}
+RETRACED = {
+    "getattr": ("o = Plain()", "o.value = v", "x * getattr(o, 'value')"),
+    "vars": ("o = Plain()", "o.value = v", "x * vars(o)['value']"),
+    "result": ("o = Plain()\ndef h(): return o", "o.value = v", "x * h().value"),
+    "deep result": ("o = Plain(Plain())", "o.value.value = v", "x * (lambda: o)().value.value"),
+    "absent": ("o = Plain()", "float(v) != 2 and setattr(o, 'k', v)", "x * getattr(o, 'k', 2)"),
+    "proxy": ("d = {}; p = type(vars(Plain))(d)", "d['k'] = v", "x * p['k']"),
+    "computed key": ("d = {}", "d['kk'] = v", "x * d['k' * len([1, x])]"),
+    "values": ("d = {}", "d['k'] = v", "x * sum(d.values())"),
+    "keywords": ("d = {}\ndef h(x, k): return x * k", "d['k'] = v", "h(x, **d)"),
+    "new object": ("", "g = Plain(v)", "x * g.value"),
+    "new function": ("", "g = lambda x: x * v", "g(x)"),
+    "partial": ("o = Plain(); h = partial(Plain.times, o)", "o.value = v", "h(x)"),
+    "default": ("d = {}\ndef h(x, c=d): return x * c['k']", "d['k'] = v", "h(x)"),
+    "layer": ("o = Plain(); m = nn.Sequential(o)", "o.value = v", "m(x)"),
+    "shadowed": ("class K: k = 2\no = K()", "float(v) != 2 and setattr(o, 'k', v)", "x * o.k"),
+}
+KINDS = {
+    "float": float,
+    "array": lambda v: xp.asarray(float(v)),
+    "int": int,
+    "numpy": lambda v: np.array(float(v)),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", [*REPLAYED, *RETRACED])
+def test_a_rebound_value_is_followed(name, kind):
+    put, function, runs = program({**REPLAYED, **RETRACED}[name])
+    jitted = pumice.jit(function)
+    for value in (2, 3, 3, 5):
+        put(KINDS[kind](value))
+        assert jitted(xp.ones(2)).tolist() == [value] * 2
+    if name in REPLAYED and kind in ("float", "array"):
+        assert len(runs) == 1
+
+
+def test_an_import_within_the_function_is_followed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rates", module := ModuleType("rates"))
+
+    @pumice.jit
+    def function(x):
+        from rates import rate
+
+        return x * rate
+
+    for module.rate in (2.0, 3.0):
+        assert float(function(xp.ones(()))) == module.rate
+
+
+def test_the_attributes_of_an_argument_are_followed():
+    jitted, settings = pumice.jit(lambda x, o: x * o.value), Plain(2.0)
+    assert float(jitted(xp.ones(()), settings)) == 2
+    settings.value = 3.0
+    assert float(jitted(xp.ones(()), settings)) == 3
+    assert vars(settings) == {"value": 3.0}
+    assert type(settings.value) is float
+
+
+@pytest.mark.parametrize(
+    "use", [math.sqrt, lambda v: 1 if v > 5 else 2, lambda v: json.loads(json.dumps(v))]
+)
+def test_python_may_look_at_a_float_from_outside(use):
+    jitted = pumice.jit(lambda x: x * use(rate))
+    for rate in (4.0, 9.0, 4.0):
+        assert float(jitted(xp.ones(()))) == use(rate)
+
+
+def test_what_numpy_computes_from_an_array_follows_its_contents():
+    table = np.ones(3)
+    jitted = pumice.jit(lambda x: x * table.sum() + table[1])
+    assert float(jitted(xp.ones(()))) == 4
+    table[1] = 5
+    assert float(jitted(xp.ones(()))) == 12
+
+
+def test_two_names_of_one_array_may_part():
+    a = b = xp.ones(())
+    jitted = pumice.jit(lambda: a + 10 * b)
+    assert float(jitted()) == 11
+    a = xp.asarray(2.0)
+    assert float(jitted()) == 12
+
+
+def test_a_layer_keeps_an_array_whose_other_name_is_rebound():
+    layer = nn.Linear(1, 1)
+    weight = layer.weight
+
+    def function(x):
+        return layer(x) + weight
+
+    jitted, x = pumice.jit(function), xp.ones((1, 1), xp.float32)
+    jitted(x)
+    weight = weight + 1
+    assert xp.allclose(jitted(x), function(x))
+
+
+def test_a_rebound_array_is_the_one_that_is_assigned_to_read_and_returned(device):
+    def add():
+        total[...] += step
+        return total
+
+    jitted, first = pumice.jit(add), xp.zeros(2, device=device)
+    total, step = first, xp.ones(2, device=device)
+    jitted()
+    total = xp.full(2, 10.0, device=device)
+    assert jitted() is total
+    assert (first.tolist(), total.tolist()) == ([1, 1], [11, 11])
+    step = total
+    assert jitted().tolist() == [22, 22]
+    looks = pumice.jit(lambda: xp.ones(()) * float(step[0]))
+    assert float(looks()) == 22
+    step = first
+    assert float(looks()) == 1
+
+
+def test_counters_and_logs_do_not_trace_again(capsys):
+    count, log, stats, box = 0, [], {"calls": 0}, Plain(0)
+
+    def function(x):
+        nonlocal count
+        count += 1
+        stats["calls"] += 1
+        box.value = box.value + 1
+        log.append(len(log))
+        print(count)
+        return x + 1
+
+    jitted = pumice.jit(function)
+    assert [float(jitted(xp.ones(()))) for _ in range(3)] == [2, 2, 2]
+    assert float(pumice.loop(5, lambda i, x: function(x), xp.ones(()))) == 6
+    assert (count, log, stats, box.value) == (2, [0, 1], {"calls": 2}, 2)
+    assert capsys.readouterr().out == "1\n2\n"
+
+
+def test_a_function_that_advances_what_it_uses_is_right_and_warns():
+    time, dt = 0.0, 0.5
+
+    @pumice.jit
+    def step(x):
+        nonlocal time
+        time += dt
+        return x * time
+
+    with pytest.warns(UserWarning, match="step has been traced 10 times.*`time`") as caught:
+        assert [float(step(xp.ones(()))) for _ in range(12)] == [i / 2 for i in range(1, 13)]
+    assert (len(caught), type(time)) == (1, float)
+
+
+def test_an_argument_that_keeps_changing_warns():
+    jitted = pumice.jit(lambda x, n: x * n)
+    with pytest.warns(UserWarning, match="an argument"):
+        for n in range(10):
+            jitted(xp.ones(2), n)
+
+
+DRAWS = [
+    ("rng = np.random.default_rng(0)", "rng.standard_normal(2)"),
+    ("rng = np.random.RandomState(0)", "rng.rand()"),
+    ("o = Plain(np.random.default_rng(0))", "o.indirect.random()"),
+    ("rngs = [np.random.default_rng(0)]", "sum(r.random() for r in rngs)"),
+    ("draw = np.random.default_rng(0).normal", "draw()"),
+    ("from numpy.random import randn", "randn(2)"),
+    ("def noise(): return np.random.normal(size=2)", "noise()"),
+    ("", "np.random.default_rng().random()"),
+    ("", "random.gauss(0, 1)"),
+    ("rng = random.Random(0)", "rng.random()"),
+]
+
+
+@pytest.mark.parametrize(("setup", "draw"), DRAWS)
+def test_a_generator_of_the_host_is_refused(setup, draw):
+    _, function, _ = program((setup, "pass", f"x + {draw}"))
+    with pytest.raises(TypeError, match=r"jit: .*pumice\.array\.random\.default_rng"):
+        pumice.jit(function)(xp.zeros(2))
+    with pytest.raises(TypeError, match=r"loop: .*pumice\.array\.random\.default_rng"):
+        pumice.loop(100, lambda i, x: function(x), xp.zeros(2))
+
+
+def test_a_generator_that_the_function_seeds_is_allowed():
+    def function(x):
+        random.seed(1)
+        return x + np.random.default_rng(0).random() + random.random()
+
+    assert float(pumice.jit(function)(xp.zeros(()))) == float(function(xp.zeros(())))
+
+
+@pytest.mark.parametrize(
+    ("setup", "expression"),
+    [
+        ("t = 0.\ndef h():\n global t\n t += 1\n return t", "h()"),
+        ("t = 0\ndef h():\n global t\n old = t\n t = old + 1\n return old", "h()"),
+        ("t = 0\ndef h():\n global t\n return (t := t + 1)", "h()"),
+        ("o = Plain(0)\ndef h():\n o.value += 1\n return o.value", "h()"),
+        ("d = {'t': 0}\ndef h():\n d['t'] += 1\n return d['t']", "h()"),
+        ("t = np.zeros(2)\ndef h():\n t[:] += 1\n return t", "h()"),
+        ("t = np.zeros(2)\ndef h():\n global t\n t += 1\n return t", "h()"),
+        ("t = [0]\ndef h():\n t.append(1)\n return len(t)", "h()"),
+        ("t = [1, 2, 3]", "t.pop()"),
+        ("t = itertools.count()", "next(t)"),
+    ],
+)
+def test_a_value_that_a_function_advances_and_uses(setup, expression):
+    plain, jitted, body = (program((setup, "pass", f"x + {expression}"))[1] for _ in range(3))
+    with pytest.raises(TypeError, match="loop: the body changes"):
+        pumice.loop(3, lambda i, x: body(x), xp.zeros(2))
+    jitted, x = pumice.jit(jitted), xp.zeros(2)
+    assert [jitted(x).tolist() for _ in range(3)] == [plain(x).tolist() for _ in range(3)]
+
+
+def test_a_loop_under_jit_may_not_advance_a_variable_of_that_function():
+    def function(x):
+        ticks = itertools.count()
+        return pumice.loop(3, lambda i, y: y + next(ticks), x)
+
+    with pytest.raises(TypeError, match="changes `ticks`"):
+        pumice.jit(function)(xp.zeros(2))
+
+
+def test_a_loop_may_fill_a_cache():
+    cache = {}
+
+    def body(_, x):
+        if "k" not in cache:
+            cache["k"] = 2
+        return x * cache["k"]
+
+    assert float(pumice.loop(3, body, xp.ones(()))) == 8
+
+
+def test_another_trace_function_still_gets_its_events():
+    lines, before = [], sys.gettrace()
+
+    def function(x):
+        return x + 1
+
+    def spy(frame, event, _):
+        if frame.f_code is function.__code__:
+            lines.append(event)
+            return spy
+
+    sys.settrace(spy)
+    try:
+        pumice.jit(function)(xp.ones(2))
+        assert sys.gettrace() is spy
+    finally:
+        sys.settrace(before)
+    assert lines == ["call", "line", "return"]
+
+
+def test_garbage_is_not_taken_for_a_kept_array_while_another_thread_collects(monkeypatch):
+    entered, tried, collect = threading.Event(), threading.Event(), gc.collect
+
+    class Slow:
+        def __del__(self):
+            entered.set()
+            tried.wait(60)
+
+    def occupy():
+        slow = Slow()
+        slow.itself = slow
+        del slow
+        collect()
+
+    def attempt():
+        found = collect()
+        tried.set()
+        return found
+
+    def function(x):
+        cycle = [x + 1]
+        cycle.append(cycle)
+        return x + 2
+
+    monkeypatch.setattr(gc, "collect", attempt)
+    (thread := threading.Thread(target=occupy)).start()
+    entered.wait()
+    try:
+        assert float(pumice.jit(function)(xp.ones(()))) == 3
+    finally:
+        tried.set()
+        thread.join()
+
+
+def test_the_first_step_of_a_loop_may_differ_by_what_it_sets_up():
+    scale = None
+
+    def body(_, x):
+        nonlocal scale
+        if scale is None:
+            scale = 2
+            return x + 1
+        return x * scale
+
+    assert float(pumice.loop(4, body, xp.zeros(()))) == 8
+
+
+def test_a_table_may_be_cached_from_a_float_outside():
+    cache, step = {}, 0.5
+
+    @pumice.jit
+    def function(x):
+        if "table" not in cache:
+            cache["table"] = xp.arange(2) * step
+        return x + cache["table"]
+
+    assert [function(xp.ones(2)).tolist() for _ in range(3)] == [[1, 1.5]] * 3
+
+
+def test_an_array_that_is_updated_by_name_may_be_rebound():
+    total = xp.zeros(2)
+
+    @pumice.jit
+    def add(x):
+        nonlocal total
+        total += x
+
+    add(xp.ones(2))
+    total = xp.full(2, 10.0)
+    add(xp.ones(2))
+    assert total.tolist() == [11, 11]
+
+
+def test_a_helper_may_count_in_a_dict_and_log_a_float():
+    stats, log, rate = {"calls": 0}, [], 2.0
+
+    def helper(x, counts):
+        counts["calls"] += 1
+        log.append(rate)
+        return x
+
+    jitted = pumice.jit(lambda x: helper(xp.abs(x) + 1, stats))
+    assert [float(jitted(xp.ones(()))) for _ in range(3)] == [2, 2, 2]
+    assert (stats, json.dumps(log)) == ({"calls": 1}, "[2.0]")
