@@ -86,3 +86,14 @@ def test_an_lstm_from_onnxruntimes_dynamic_quantiser(profile, per_channel, tmp_p
 def test_a_sequence_too_long_to_record_is_refused_at_once():
     with pytest.raises(pumice.UnsupportedError, match="RNN node 'y': its steps come to over"):
         session(layer("RNN", "layout = 0", 1), "gpu").run(None, feeds(600_000, 1))
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+@pytest.mark.parametrize("kind", GATES)
+def test_an_empty_sequence_ends_in_zeros(profile, kind):
+    source = layer(kind, 'direction = "bidirectional"', 2)
+    loaded, call = session(source, profile), feeds(4, 2) | {"lengths": np.int32([4, 0, 2])}
+    for pair in zip(loaded.run(None, call), reference(source, call), strict=True):
+        assert_close(*pair)
+    _, *finals = loaded.run(None, feeds(0, 2) | {"lengths": np.int32([0, 0, 0])})
+    assert all(last.shape == (2, 3, WIDTH) and not last.any() for last in finals)

@@ -21,7 +21,6 @@ BY_BODY = frozenset(
         "BlackmanWindow",
         "HammingWindow",
         "HannWindow",
-        "Shrink",
         "NegativeLogLikelihoodLoss",
         "SoftmaxCrossEntropyLoss",
         "GeGLU",

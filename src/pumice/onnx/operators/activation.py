@@ -1,6 +1,9 @@
 """Activations."""
 
+import math
+
 from pumice import ops
+from pumice.core import dtypes
 from pumice.core.errors import ModelError
 from pumice.onnx.registry import operator
 from pumice.ops import Value, activation
@@ -32,6 +35,29 @@ def prelu(x: Value, slope: Value) -> Value:
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float = 1) -> Value:
     return ops.where(x > alpha, x, 0)
+
+
+@operator("Shrink", since=9)
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    """ONNX's function body casts both attributes to the dtype of `x`, which need not hold them."""
+    if dtypes.is_float(x.dtype):
+        wide = ops.cast(x, dtypes.working(x.dtype))
+        shrunk = ops.where(wide < -lambd, wide + bias, ops.where(wide > lambd, wide - bias, 0))
+        return ops.cast(shrunk, x.dtype)
+    is_above = ~_is_below(x, math.floor(lambd) + 1 if math.isfinite(lambd) else lambd)
+    return ops.where(_is_below(x, -lambd), _plus(x, bias), ops.where(is_above, _plus(x, -bias), 0))
+
+
+def _is_below(integers: Value, bound: float) -> Value:
+    least, greatest = dtypes.limits(integers.dtype)
+    return integers < math.ceil(bound) if least < bound <= greatest else ops.constant(bound > least)
+
+
+def _plus(integers: Value, term: float) -> Value:
+    """The exact sum, which is rounded towards zero and wraps around."""
+    whole, (least, greatest) = math.floor(term), map(int, dtypes.limits(integers.dtype))
+    total = integers + ((whole - least) % (greatest - least + 1) + least)
+    return total if whole == term else ops.where(_is_below(integers, -whole), total + 1, total)
 
 
 @operator("Elu")

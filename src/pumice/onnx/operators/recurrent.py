@@ -92,6 +92,12 @@ class Layer:
             results.append(recur(cell, project(x), first, lengths, reverse=reverse))
         outputs = stack([outputs for outputs, _ in results], 1)
         finals = (stack(lasts, 0) for lasts in zip(*(last for _, last in results), strict=True))
+        # As in onnxruntime, an empty sequence ends in zeros, not in its initial states.
+        if x.shape[0] == 0:
+            finals = (ops.full(shape, 0, x.dtype) for _ in states)
+        elif lengths is not None:
+            has_steps = ops.reshape(lengths, (x.shape[1], 1)) > 0
+            finals = (ops.where(has_steps, last, 0) for last in finals)
         return [
             ops.permute(outputs, (2, 0, 1, 3)) if self.layout else outputs,
             *map(self._swapped, finals),

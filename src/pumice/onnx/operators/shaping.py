@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 from pumice import ops
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import FLOAT32, INT64
+from pumice.core.dtypes import FLOAT32, FLOAT64, INT64
 from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph.host import host_number, host_sizes
@@ -82,12 +82,16 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
         raise ShapeError("the step of a range cannot be 0")
     if not dtypes.is_float(start.dtype):
         count = -((host_sizes(start)[0] - host_sizes(limit)[0]) // int(step))
-    elif abs(math.frexp(step)[0]) == 0.5:  # only a power of two divides exactly on every device
-        (count,) = host_sizes(ops.cast(ops.elementwise("ceil", (limit - start) / step), INT64))
     else:
-        count = math.ceil(host_number(limit - start) / step)
-    steps = ops.arange(max(count, 0), start.dtype)
-    return ops.reshape(start, ()) + steps * ops.reshape(delta, ())
+        # As in onnxruntime and NumPy. A narrower difference may round past a whole step.
+        span = ops.cast(limit, FLOAT64) - ops.cast(start, FLOAT64)
+        if abs(math.frexp(step)[0]) == 0.5:  # only a power of two divides exactly on every device
+            (count,) = host_sizes(ops.cast(ops.elementwise("ceil", span / step), INT64))
+        else:
+            count = math.ceil(host_number(span) / step)
+    wide = dtypes.working(start.dtype)
+    first, stride = (ops.cast(ops.reshape(x, ()), wide) for x in (start, delta))
+    return ops.cast(first + ops.arange(max(count, 0), wide) * stride, start.dtype)
 
 
 @operator("Shape")

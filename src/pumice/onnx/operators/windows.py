@@ -2,14 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from pumice import ops
 from pumice.core import sizes
 from pumice.core.dtypes import INT64
 from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import Shape, Size, describe
+from pumice.graph.host import host_array
 from pumice.onnx.operators.shaping import Ints, along_channels
 from pumice.onnx.registry import operator
 from pumice.ops import Sliding, Value
+from pumice.ops.transposed import conv_transpose_by_windows
 
 
 def sliding_of(
@@ -93,7 +97,9 @@ def conv_transpose(
             after = total - before
         padding.append((before, after - extra))
     sliding = replace(sliding, padding=tuple(padding))
-    return with_bias(ops.conv_transpose(x, weights, sliding, group), bias)
+    is_finite = weights.footprint is None or np.isfinite(host_array(weights)).all()
+    convolve = ops.conv_transpose if is_finite else conv_transpose_by_windows
+    return with_bias(convolve(x, weights, sliding, group), bias)
 
 
 def window_extents(weights: Value, kernel_shape: Ints) -> Ints:
