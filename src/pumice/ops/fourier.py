@@ -77,15 +77,20 @@ def half_fft(x: Value, *, inverse: bool, divisor: float) -> Value:
     return conjugate(result) if inverse else result
 
 
+def _zero_parts(length: int, count: int) -> Value:
+    """Which parts of its first `count` elements are 0 in the transform of any real row."""
+    is_zero = np.zeros((count, 2), bool)
+    is_zero[[0, 0 if length % 2 else length // 2], 1] = True
+    return constant(is_zero)
+
+
 def real_fft(x: Value, length: int, *, inverse: bool, divisor: float) -> Value:
     """The real transform of Hermitian rows of `length`, from their first `length // 2 + 1`.
 
     The imaginary parts that the symmetry makes zero are ignored.
     """
     half, axis = length // 2, x.ndim - 2
-    is_real = np.zeros((half + 1, 2), bool)
-    is_real[[0, 0 if length % 2 else half], 1] = True
-    x = where(constant(is_real), 0, conjugate(x) if inverse else x)
+    x = where(_zero_parts(length, half + 1), 0, conjugate(x) if inverse else x)
     behind = slice_axis(x, axis, half, 0, -1)
     if length % 2:
         result = fft(concat([x, conjugate(behind)], axis), divisor=divisor)
@@ -115,6 +120,8 @@ def dft(x: Value, axis: int, length: Size, *, inverse: bool, onesided: bool) -> 
     rows = fft(_fit(rows, length), inverse=inverse)
     if onesided:
         rows = slice_axis(rows, inner + 1, 0, 1) if inverse else slice_axis(rows, inner, 0, half)
+    if x.shape[-1] == 1 and rows.shape[-1] == 2:  # rounding noise would pick the sign of a phase
+        rows = where(_zero_parts(int(length), int(rows.shape[-2])), 0, rows)
     return permute(convert(rows, x.dtype), swap)
 
 
@@ -130,7 +137,7 @@ def stft(signal: Value, length: int, hop: int, window: Value | None, *, onesided
     if window is not None and window.shape != (length,):
         raise ShapeError(f"a window of {describe(window.shape)} does not fit frames of {length}")
     weights = constant(1, signal.dtype) if window is None else reshape(window, (length, 1))
-    if length <= _SHORT_FRAME and signal.shape[2] == 1:
+    if length <= _SHORT_FRAME and signal.shape[2] == 1 and signal.dtype != dtypes.FLOAT64:
         return _by_product(frames, weights, length // 2 + 1 if onesided else length)
     return dft(frames * weights, 2, length, inverse=False, onesided=onesided)
 
