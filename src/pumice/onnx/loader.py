@@ -20,8 +20,10 @@ from pumice.core.errors import (
 )
 from pumice.core.text import printable
 from pumice.onnx import functions, limits
+from pumice.onnx.contents import Checksums, checksums
 from pumice.onnx.graphs import Graph, Reader
 from pumice.onnx.names import prose
+from pumice.onnx.phases import with_exact_phases
 from pumice.onnx.ports import Port, read_port
 from pumice.onnx.tensors import WeightFiles
 
@@ -58,6 +60,8 @@ class Model:
     graph: Graph
     metadata: Metadata
     files: WeightFiles
+    checksums: Checksums
+    """Of its own file, if it came from one."""
 
     @cached_property
     def gives_tensors(self) -> bool:
@@ -74,9 +78,10 @@ def load(source: str | os.PathLike[str] | bytes) -> Model:
         raise InputError(f"a model is a path or bytes, got {type(source).__name__}")
     try:
         proto = _parse(name, data)
+        sums = () if folder is None else checksums(data)
         del data
         with _naming(name):
-            return _model(proto, WeightFiles(folder))
+            return _model(proto, WeightFiles(folder), sums)
     except MemoryError as error:
         raise OutOfMemoryError(f"{name} does not fit in memory: {error}") from None
 
@@ -89,17 +94,19 @@ def _naming(name: str) -> Iterator[None]:
         raise type(error)(f"{name}: {error}") from None
 
 
-def _model(proto: onnx.ModelProto, files: WeightFiles) -> Model:
+def _model(proto: onnx.ModelProto, files: WeightFiles, sums: Checksums) -> Model:
     own = functions.by_key(proto.functions)
     limits.check_graph(proto.graph, own)
     functions.inline(proto.graph, own)
     graph = Reader(functions.opsets(proto.opset_import), files).read(proto.graph)
+    files.verify()
     inputs = [info for info in proto.graph.input if info.name not in graph.initializers]
     # Before version 4 of the format, every initialiser had to be listed as an input.
     defaults = [info for info in proto.graph.input if info.name in graph.initializers]
     declared = inputs, defaults if proto.ir_version >= 4 else [], _outputs(proto)
     required, overridable, outputs = (tuple(map(read_port, infos)) for infos in declared)
-    return Model(required, overridable, outputs, graph, _metadata(proto), files)
+    graph = with_exact_phases(graph)
+    return Model(required, overridable, outputs, graph, _metadata(proto), files, sums)
 
 
 def _metadata(proto: onnx.ModelProto) -> Metadata:

@@ -2,29 +2,44 @@
 
 import os
 from pathlib import Path
+from typing import TypeAlias
 
 from pumice.core.errors import ModelError
+from pumice.onnx.contents import Checksums, checksums
+from pumice.onnx.loader import Model
+
+Fingerprint: TypeAlias = dict[str, Checksums]
+"""Of each file of a model. Weights go by their location, and the model's own file by ""."""
 
 
 class Origin:
-    def __init__(self, model: str | os.PathLike[str] | bytes) -> None:
-        is_path = isinstance(model, str | os.PathLike)
-        self._source = Path(model).absolute() if is_path else bytes(model)  # type: ignore[arg-type]
-        self._stamp = self._current_stamp()
+    def __init__(self, source: str | os.PathLike[str] | bytes, model: Model) -> None:
+        is_path = isinstance(source, str | os.PathLike)
+        self._source = Path(source).absolute() if is_path else bytes(source)  # type: ignore[arg-type]
+        self._checksums, self._files = model.checksums, model.files
 
-    def _current_stamp(self) -> tuple[int, int] | None:
-        if isinstance(self._source, bytes) or not self._source.is_file():
-            return None
-        status = self._source.stat()
-        return status.st_size, status.st_mtime_ns
-
-    def portable(self, has_weight_files: bool) -> bytes | str:
+    def portable(self) -> bytes | str:
         """The model itself or, if its weights lie beside it, its path."""
         if isinstance(self._source, bytes):
             return self._source
-        if self._stamp is None or self._current_stamp() != self._stamp:
+        data = self._source.read_bytes() if self._source.is_file() else b""
+        if checksums(data) != self._checksums:
             raise ModelError(
                 f"the session cannot be pickled: {str(self._source)!r} is no longer the file that "
                 "it was opened from"
             )
-        return str(self._source) if has_weight_files else self._source.read_bytes()
+        return str(self._source) if self._files.are_used else data
+
+    def fingerprint(self) -> Fingerprint | None:
+        """None where `portable` is the whole model."""
+        return {"": self._checksums, **self._files.checksums()} if self._files.are_used else None
+
+    def require(self, pickled: Fingerprint) -> None:
+        own = self.fingerprint() or {}
+        for location, expected in pickled.items():
+            if own.get(location) != expected:
+                what = f"the weights' file {location!r} of " if location else ""
+                raise ModelError(
+                    f"the session cannot be unpickled: {what}{str(self._source)!r} has changed "
+                    "since it was opened"
+                )

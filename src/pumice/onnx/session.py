@@ -18,7 +18,7 @@ from pumice.core.gates import Gate
 from pumice.onnx import lanes
 from pumice.onnx.lanes import Lane
 from pumice.onnx.loader import Metadata, Model, load
-from pumice.onnx.origins import Origin
+from pumice.onnx.origins import Fingerprint, Origin
 from pumice.onnx.ports import Count, NodeArg, Port, gathered, tensor_count
 from pumice.onnx.translate import ENTROPY, entropy, translate
 from pumice.runtime import discovery
@@ -65,7 +65,8 @@ class InferenceSession:
         self._seed = secrets.randbits(64) if seed is None else int(seed)
         self._calls, names = itertools.count(), lanes.device_names(device)
         with discovery.opening(names[0]):
-            self._open: tuple[Model, Origin] | None = load(model), Origin(model)
+            loaded = load(model)
+        self._open: tuple[Model, Origin] | None = loaded, Origin(model, loaded)
         self._devices = tuple(discovery.resolve(name, warn=True) for name in names)
         self._names = tuple(output.name for output in self._model.outputs)
         self._lanes = lanes.open_lanes(self._devices, self._options, memory_limit, replicate)
@@ -123,8 +124,11 @@ class InferenceSession:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It opens again on "auto", since ids belong to a machine."""
-        model, origin = self._parts
-        return self._reopen, (origin.portable(model.files.are_used),)
+        _, origin = self._parts
+        return self._reopen, (origin.portable(),), origin.fingerprint()
+
+    def __setstate__(self, pickled: Fingerprint) -> None:
+        self._parts[1].require(pickled)
 
     def get_inputs(self) -> list[NodeArg]:
         return [port.describe() for port in self._model.inputs]

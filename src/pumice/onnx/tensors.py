@@ -1,10 +1,8 @@
 """ONNX's element types and stored tensors."""
 
-import contextlib
 import math
 import os
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +14,13 @@ from pumice.core import dtypes
 from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import Error, MissingFileError, ModelError, UnsupportedError
 from pumice.graph.value import check_rank
+from pumice.onnx.contents import Checksums, MappedFile, WeightFile, open_weights
 from pumice.onnx.names import text
 
 _DTYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in (*dtypes.ALL, *dtypes.NARROW)
 }
 _MOST_SPARSE = 2**31
-_LEAST_MAPPED = 16 << 20  # each map holds a file open, and a model may have a file for each tensor
 
 
 class MissingWeightsError(MissingFileError):
@@ -48,53 +46,44 @@ def type_name(dtype: DType) -> str:
 
 
 class WeightFiles:
-    """The files beside a model. A large one is mapped, and read only as its tensors are needed."""
+    """The files beside a model."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._contents: dict[str, NDArray] = {}
-        self._mapped: dict[str, tuple[Path, os.stat_result]] = {}
+        self._files: dict[str, WeightFile] = {}
+        self._mapped: dict[str, MappedFile] = {}
 
     @property
     def are_used(self) -> bool:
-        return bool(self._contents)
+        return bool(self._files)
+
+    def checksums(self) -> dict[str, Checksums]:
+        return {location: file.checksums() for location, file in self._files.items()}
 
     def verify(self) -> None:
-        for location in self._mapped:
-            self._verify(location)
-
-    def _verify(self, location: str) -> None:
-        """A file that was written over shows through its map, and a shorter one would crash."""
-        path, then = self._mapped[location]
-        with contextlib.suppress(OSError):  # a map outlives its file's name
-            now = path.stat()
-            changed = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
-            if changed and os.path.samestat(now, then):
-                raise ModelError(f"{str(path)!r} has changed: load the model again")
+        """Raise unless the mapped files hold what they did at the first call of this."""
+        for file in self._mapped.values():
+            file.verify()
 
     def verifier(self, tensor: onnx.TensorProto) -> Callable[[], None] | None:
         """Like `verify`, for the one file from which `tensor` was read."""
-        location = _entries(tensor).get("location", "")
-        return partial(self._verify, location) if location in self._mapped else None
-
-    def _open(self, location: str) -> NDArray:
-        path = _locate(location, self._folder)
-        if (status := path.stat()).st_size < _LEAST_MAPPED:
-            return np.fromfile(path, np.uint8)
-        self._mapped[location] = path.absolute(), status
-        return np.asarray(np.memmap(path, np.uint8, "r"))
+        file = self._mapped.get(_entries(tensor).get("location", ""))
+        return file.verify if file else None
 
     def read(self, entries: dict[str, str], length: int) -> NDArray:
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
-        if location not in self._contents:
-            self._contents[location] = self._open(location)
+        if (file := self._files.get(location)) is None:
+            file = self._files[location] = open_weights(_locate(location, self._folder))
+            if isinstance(file, MappedFile):
+                self._mapped[location] = file
         if int(entries.get("length", length)) != length:
             raise ValueError(f"the model gives it {entries['length']} bytes")
-        if offset < 0 or offset + length > self._contents[location].size:
+        if offset < 0 or offset + length > file.data.size:
             raise ValueError(
                 f"{location!r} is too short: an unfinished download, or a Git LFS pointer"
             )
-        return self._contents[location][offset : offset + length]
+        file.use(offset, offset + length)
+        return file.data[offset : offset + length]
 
 
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:

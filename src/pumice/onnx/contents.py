@@ -1,0 +1,106 @@
+"""The bytes of a model's files, and checksums that tell whether they are still the same."""
+
+import mmap
+import os
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from pumice.core.errors import ModelError
+from pumice.runtime import workers
+
+Checksums: TypeAlias = tuple[int, ...]
+
+_PIECE = 4 << 20  # bytes for each checksum, so that threads can share a tensor
+_LEAST_MAPPED = 16 << 20  # a map holds its file open, and a model may have a file for each tensor
+_TICK = 20_000_000  # nanoseconds, within which two writes may leave a file the same times
+
+
+def checksums(data: bytes | memoryview) -> Checksums:
+    view = memoryview(data)
+    return _of_pieces(lambda piece: zlib.crc32(view[piece]), _pieces(0, len(view)))
+
+
+def _pieces(start: int, stop: int) -> list[slice]:
+    return [slice(at, min(at + _PIECE, stop)) for at in range(start, stop, _PIECE)]
+
+
+def _of_pieces(checksum: Callable[[slice], int], pieces: Sequence[slice]) -> Checksums:
+    if sum(piece.stop - piece.start for piece in pieces) <= _PIECE:
+        return tuple(map(checksum, pieces))
+    pool = ThreadPoolExecutor(thread_name_prefix="pumice-checksum")
+    try:
+        pending = [workers.start(pool, partial(checksum, piece)) for piece in pieces]
+        for future in pending:
+            workers.finish(future)
+        return tuple(future.result() for future in pending)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class WeightFile:
+    """A small one is read, and nothing that happens to it afterwards matters. See `MappedFile`."""
+
+    def __init__(self, data: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> None:
+        self.data, self._pieces = data, list[slice]()
+
+    def use(self, start: int, stop: int) -> None:
+        """Only the bytes that tensors lie in count as its contents."""
+        self._pieces += _pieces(start, stop)
+
+    def checksums(self) -> Checksums:
+        return _of_pieces(self._checksum, self._pieces)
+
+    def _checksum(self, piece: slice) -> int:
+        return zlib.crc32(self.data[piece].data)
+
+
+class MappedFile(WeightFile):
+    """Whatever is written over it shows through the map, and reading past a new end would crash."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._descriptor = os.open(path, os.O_RDONLY)  # its name may come to mean another file
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        super().__init__(np.frombuffer(self._map, np.uint8))
+        self._stamp: tuple[int, int, int] | None = None
+        self._opened: Checksums | None = None
+
+    def checksums(self) -> Checksums:
+        """Of what it held when it was first verified."""
+        if self._opened is None:
+            self.verify()
+        return self._opened or ()
+
+    def verify(self) -> None:
+        """Its times only say when to look at the bytes again."""
+        status = os.fstat(self._descriptor)
+        stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if stamp == self._stamp:
+            return
+        is_settled = abs(time.time_ns() - status.st_ctime_ns) > _TICK
+        is_whole = all(piece.stop <= status.st_size for piece in self._pieces)
+        now = super().checksums() if is_whole else None
+        if now is None or self._opened not in (None, now):
+            raise ModelError(f"{str(self._path)!r} has changed: load the model again")
+        self._opened, self._stamp = now, stamp if is_settled else None
+
+    def _checksum(self, piece: slice) -> int:
+        checksum = super()._checksum(piece)
+        if hasattr(mmap, "MADV_DONTNEED"):  # or the whole file would count as the process's memory
+            start = piece.start - piece.start % mmap.PAGESIZE
+            self._map.madvise(mmap.MADV_DONTNEED, start, piece.stop - start)
+        return checksum
+
+
+def open_weights(path: Path) -> WeightFile:
+    is_small = path.stat().st_size < _LEAST_MAPPED
+    return WeightFile(np.fromfile(path, np.uint8)) if is_small else MappedFile(path)
