@@ -1,7 +1,11 @@
 import json
 import os
+import stat
 import struct
+import subprocess
+import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +14,7 @@ import safetensors.numpy
 import pumice
 import pumice.array as xp
 from pumice import nn
+from tests.nn.data import write_format_1
 from tests.support.arrays import sample
 
 
@@ -68,6 +73,85 @@ def test_version_1_opens(path):
     assert (model.weight.tolist(), optimizer.steps, optimizer.rate) == ([[1, 2]], 3, 0.5)
     assert optimizer.state["weight"]["square"].tolist() == [[5, 6]]
     assert rng.random() == [twin.random() for _ in range(3)][2]
+
+
+@pytest.mark.parametrize("dtype", write_format_1.RUNS)
+def test_a_file_from_before_master_weights_resumes(dtype):
+    path = Path(write_format_1.__file__).with_name(f"format_1_{dtype}.safetensors")
+    (state, step), (used, used_step) = (write_format_1.build(dtype, seed) for seed in (1, 0))
+    for _ in range(3):  # which leaves masters that round to the very parameters in the file
+        used_step()
+    nn.load(path, used)
+    loaded = nn.load(path, state)
+    assert loaded.missing == loaded.unused == [] and state["optimizer"].steps == 3
+    stored = safetensors.numpy.load_file(path)
+    for name, x in nn.parameters(state["model"]).items():
+        assert np.array_equal(x, stored[f"model.{name}"])
+        for key, part in state["optimizer"].state[name].items():
+            assert np.array_equal(part, stored[f"optimizer.state.{name}.{key}"])
+    found, expected = [step() for _ in range(3)], json.loads(loaded.metadata["losses"])
+    assert found == [used_step() for _ in range(3)]
+    # The old code rounded after each update, so only the first two losses owe nothing to masters.
+    np.testing.assert_allclose(found[:2], expected[:2], rtol=1e-5)
+    np.testing.assert_allclose(found, expected, rtol=1e-5 if dtype == "float32" else 2e-2)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_master_weights_are_stored(path, dtype):
+    (state, step), (other, other_step) = (write_format_1.build(dtype, seed) for seed in (0, 1))
+    step(), step(), other_step()
+    nn.save(path, state)
+    nn.load(path, other)
+    assert [step() for _ in range(5)] == [other_step() for _ in range(5)]
+
+
+@pytest.mark.parametrize("beside", [{}, {"rng": xp.random.default_rng(0), "epoch": xp.zeros(())}])
+def test_a_file_that_matches_no_weight_is_refused(path, beside):
+    nn.save(path, {"net": nn.Linear(3, 2), **beside})
+    with pytest.raises(pumice.CheckpointError, match=r"lacks 'model.weight'.* has 'net.bias'"):
+        nn.load(path, {"model": nn.Linear(3, 2), **beside}, strict=False)
+
+
+def test_an_optimiser_that_matches_does_not_hide_a_model_that_does_not(path):
+    optimizer = nn.Adam(model := nn.Linear(3, 2))
+    nn.save(path, {"net": model, "optimizer": optimizer})
+    with pytest.raises(pumice.CheckpointError, match="no weight would be loaded"):
+        nn.load(path, {"model": model, "optimizer": optimizer}, strict=False)
+    assert nn.load(path, {"optimizer": optimizer}, strict=False).missing == []
+
+
+@pytest.mark.parametrize(
+    "writing",
+    [
+        "from pumice import nn; nn.save(sys.argv[1], nn.Linear(3, 2))",
+        "from pumice.cli.targets import replacing\nwith replacing(sys.argv[1]): pass",
+    ],
+)
+def test_a_draft_is_removed_once_its_writer_is_dead(path, writing):
+    stalling = "import os, sys; os.fsync = lambda _: input('writing\\n')\n"
+    command = [sys.executable, "-c", stalling + writing, path.with_name("other")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        try:
+            assert writer.stdout.readline().strip() == b"writing"
+            nn.save(path, nn.Linear(3, 2))
+            assert len(list(path.parent.iterdir())) == 2
+        finally:
+            writer.kill()
+    nn.save(path, nn.Linear(3, 2))
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_drafts_from_other_machines_go_by_age(path):
+    names = [f".pumice-00000000-{digit * 16}.draft" for digit in "01"]
+    fresh, old, foreign = (path.with_name(name) for name in (*names, ".notes.draft"))
+    for file in (fresh, old, foreign):
+        file.touch()
+    os.utime(old, (0, 0)), os.utime(foreign, (0, 0))
+    path.touch(0o600)
+    before = stat.S_IMODE(path.stat().st_mode)
+    nn.save(path, nn.Linear(3, 2))
+    assert set(path.parent.iterdir()) == {path, fresh, foreign}
+    assert stat.S_IMODE(path.stat().st_mode) == before
 
 
 def test_every_damaged_byte_is_noticed_or_harmless(path):

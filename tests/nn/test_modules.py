@@ -233,3 +233,21 @@ MISTAKES = [
 def test_mistake(mistake, message):
     with pytest.raises(pumice.Error, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pumice.jit])
+def test_copies_of_a_block_drop_different_elements(wrap, tmp_path):
+    block, ones = nn.Sequential(nn.Dropout(0.5)), xp.ones(4000, "float32", device="cpu")
+    model = nn.Sequential(*(copy.deepcopy(block) for _ in range(3)))
+    call = wrap(lambda x: model(x))
+    first, second = call(ones), call(ones)
+    assert all(abs(xp.mean(y > 0) - 1 / 8) < 0.03 for y in (first, second))
+    assert not xp.array_equal(first, second)
+    other = nn.Sequential(*(nn.Sequential(nn.Dropout(0.5)) for _ in range(3)))
+    nn.save(tmp_path / "other", other)
+    nn.load(tmp_path / "other", model)
+    assert xp.array_equal(call(ones), other(ones))
+
+    blocks = [nn.Linear(1, 1), block, copy.deepcopy(block)]
+    nn.SGD(blocks, 0.1)
+    assert not xp.array_equal(blocks[1](ones), blocks[2](ones))

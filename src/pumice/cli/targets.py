@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from pumice.core import drafts
 from pumice.core.errors import InputError
 
 
@@ -19,16 +20,8 @@ def check_target(option: str, target: Path, suffix: str) -> None:
 
 @contextmanager
 def replacing(target: Path) -> Iterator[BinaryIO]:
-    target = Path(os.path.realpath(target))
-    draft = target.with_name(f".{os.getpid()}{target.suffix}.tmp")
     try:
-        with draft.open("wb") as file:
+        with drafts.replacing(target) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())  # a failing GPU can take the whole machine down
-        draft.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {str(target)!r}: {error.strerror}") from None
-    finally:
-        if os.path.exists(draft):
-            draft.unlink()

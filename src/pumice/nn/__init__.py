@@ -29,6 +29,7 @@ from pumice.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from pumice.nn.optimizers import SGD, Adam, AdamW, Muon, clip_by_norm
 from pumice.nn.pooling import AdaptiveAvgPool, AvgPool, MaxPool, Upsample
 from pumice.nn.recurrent import GRU, LSTM, RNN
+from pumice.nn.scaling import LossScaler
 from pumice.nn.schedules import cosine_decay, warm_up
 from pumice.nn.summaries import summary
 from pumice.nn.transformer import FeedForward, GatedFeedForward, TransformerBlock
@@ -52,6 +53,7 @@ __all__ = [
     "GroupNorm",
     "LayerNorm",
     "Linear",
+    "LossScaler",
     "MaxPool",
     "MixtureOfExperts",
     "Module",

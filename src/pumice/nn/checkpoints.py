@@ -5,12 +5,9 @@ its seed, and the draws that it has made. The metadata has the format's version 
 "pumice.format", and under "pumice.crc32" a JSON object with the checksum of each tensor's bytes.
 """
 
-import contextlib
 import json
 import numbers
 import os
-import secrets
-import shutil
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,8 +19,8 @@ from pumice import array as xp
 from pumice.array.ndarray import Array
 from pumice.array.random import Generator
 from pumice.array.traces import tracing
-from pumice.array.traces.parameters import Place, named
-from pumice.core import dtypes
+from pumice.array.traces.parameters import Place, everything, named
+from pumice.core import drafts, dtypes, interrupts
 from pumice.core.dtypes import UINT64, NDArray
 from pumice.core.errors import (
     ArgumentError,
@@ -33,6 +30,8 @@ from pumice.core.errors import (
     TracingError,
     UnsupportedError,
 )
+from pumice.nn.optimizers import Optimizer
+from pumice.nn.scaling import LossScaler
 
 _VERSION, _CHECKSUMS, _FORMAT = "pumice.format", "pumice.crc32", "1"
 
@@ -98,28 +97,19 @@ def save(
             raise UnsupportedError(f"save: safetensors cannot hold {name!r}, of {tensor.dtype}")
     sums = json.dumps({name: _checksum(tensor) for name, tensor in tensors.items()})
     contents = library.numpy.save(tensors, metadata | {_VERSION: _FORMAT, _CHECKSUMS: sums})
-    target = Path(path).resolve()  # a link stays a link
-    draft = target.parent / f".{secrets.token_hex(8)}.tmp"
     try:
-        with draft.open("xb") as file:
+        with drafts.replacing(path) as file:
             file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def load(path: str | os.PathLike[str], state: Any, *, strict: bool = True) -> Loaded:
     """Assign to all in `state` what `save` stored of its like. An error changes nothing.
 
     Without `strict`, names that only one side has are passed over, and floats are converted. A
-    file with no version, such as PyTorch's, is taken as it is.
+    file with no version, such as PyTorch's, is taken as it is. One whose names match none of the
+    weights is always refused.
     """
     targets, library = _stored("load", path, state), _safetensors()
     if not Path(path).is_file():
@@ -127,17 +117,19 @@ def load(path: str | os.PathLike[str], state: Any, *, strict: bool = True) -> Lo
     try:
         with library.safe_open(path, "numpy") as file:
             metadata, names = dict(file.metadata() or {}), file.keys()
-            missing = [name for name in targets if name not in names]
+            absent = _absent_masters(state, names)
+            missing = [name for name in targets if name not in names and name not in absent]
             unused = [name for name in names if name not in targets]
             sums = _checksums(metadata, names)
-            if missing and (strict or len(missing) == len(targets)):
+            if missing and strict:
                 raise CheckpointError(f"it lacks {_listed(missing)}")
             if unused and strict:
                 raise CheckpointError(f"it has {_listed(unused)}, for which there is no place")
+            _require_some_match(state, targets, missing, unused)
             read = {
                 name: _read(file, name, x, sums, strict)
                 for name, x in targets.items()
-                if name not in missing
+                if name in names
             }
             _require_same_where_shared(file, {name: targets[name] for name in read})
     except CheckpointError as error:
@@ -146,12 +138,51 @@ def load(path: str | os.PathLike[str], state: Any, *, strict: bool = True) -> Lo
         raise CheckpointError(f"{path} is damaged, or is no safetensors file: {error}") from None
     except OSError as error:
         raise FileError(f"cannot read {path}: {error}") from None
-    for name, value in read.items():
-        if isinstance(target := targets[name], Generator):
-            target._counter.restore(*value)
-        else:
-            xp.views.assign(target, value)
+    # A master of 0 adds nothing to any parameter, so the next update starts from that itself.
+    read |= {name: xp.zeros_like(master) for name, master in absent.items()}
+    with interrupts.deferred():
+        for name, value in read.items():
+            if isinstance(target := targets[name], Generator):
+                target._counter.restore(*value)
+            else:
+                xp.views.assign(target, value)
     return Loaded(metadata, missing, unused)
+
+
+def _prefix(place: Place) -> str:
+    return place.name and f"{place.name}."
+
+
+def _absent_masters(state: Any, names: list[str]) -> dict[str, Array]:
+    """The master weights of each optimiser that was saved without any."""
+    absent, stored = dict[str, Array](), set(names)
+    for place in everything(state):
+        if isinstance(place.item, Optimizer) and f"{_prefix(place)}steps" in stored:
+            own = {f"{_prefix(place)}masters.{key}": x for key, x in place.item.masters.items()}
+            absent |= own if stored.isdisjoint(own) else {}
+    return absent
+
+
+def _require_some_match(
+    state: Any, targets: dict[str, Array | Generator], missing: list[str], unused: list[str]
+) -> None:
+    """A counter, a generator or an optimiser that matches must not hide that no weight does."""
+    aids = tuple(
+        _prefix(x) for x in everything(state) if isinstance(x.item, Optimizer | LossScaler)
+    )
+    weights = [
+        name
+        for name, x in targets.items()
+        if isinstance(x, Array)
+        and x.ndim
+        and dtypes.is_float(x.dtype)
+        and not name.startswith(aids)
+    ]
+    if len(missing) == len(targets) or (unused and weights and set(weights) <= set(missing)):
+        raise CheckpointError(
+            f"it lacks {_listed(weights or missing)}, so no weight would be loaded; "
+            f"it has {_listed(unused) or 'no tensor'}"
+        )
 
 
 def _require_same_where_shared(file: Any, targets: dict[str, Any]) -> None:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from pumice import array as xp
 from pumice import ops
 from pumice.array.arguments import require_kind
@@ -64,6 +66,12 @@ class Dropout(Module):
     def __init__(self, probability: float = 0.5) -> None:
         self.probability = checks.real(self, "probability", probability, 0, 1)
         self.generator = generator()
+
+    def _draw_apart(self, seeds: dict[int, object]) -> None:
+        counter = self.generator._counter
+        while seeds.setdefault(counter.state[0], counter) is not counter:
+            mixed = np.random.SeedSequence([counter.state[0], len(seeds)])
+            counter.restore(int(mixed.generate_state(1, np.uint64)[0]) >> 1, counter.state[1])
 
     def forward(self, x: Any) -> Array:
         given = checks.floats(self, x)

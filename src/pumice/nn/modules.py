@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -28,6 +29,7 @@ class Module(Holder):
 
     _changes = 0
     _is_training = True
+    _draws_apart = False
     _frozen: frozenset[str] = frozenset()
     _statistics: frozenset[str] = frozenset()
 
@@ -40,10 +42,16 @@ class Module(Holder):
         """A trace that has used it holds only in this mode, and until an attribute is set."""
         tracing.watch(self, lambda: (self._changes, self._is_training, self._frozen))
 
+    def _draw_apart(self, seeds: dict[int, object]) -> None:
+        """A layer that draws takes another seed if `seeds` has its own, and adds it to those."""
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise ArgumentError(f"{type(self).__name__} has no method `forward`")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._draws_apart:
+            with suppress(ArgumentError):  # a module that contains itself can still be called
+                draw_apart(self)
         self._watch()
         result = self.forward(*args, **kwargs)
         if hear := observer.get():
@@ -133,6 +141,14 @@ def _require_untraced(name: str) -> None:
 def modules(item: Any) -> list[tuple[str, Module]]:
     """All within `item`, by name, each before those within it."""
     return [(x.name, x.item) for x in everything(item) if isinstance(x.item, Module)]
+
+
+def draw_apart(model: Any) -> None:
+    """Blocks are often repeated by copying, and must not all drop the same elements."""
+    seeds: dict[int, object] = {}
+    for _, module in modules(model):
+        module._draw_apart(seeds)
+        vars(module)["_draws_apart"] = True
 
 
 class Sequential(Module):

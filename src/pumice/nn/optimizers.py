@@ -23,18 +23,41 @@ from pumice.core.dtypes import FLOAT32, FLOAT64, INT32, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.nn import checks
+from pumice.nn.modules import draw_apart
+from pumice.nn.scaling import LossScaler
 from pumice.nn.schedules import Schedule
+from pumice.ops.arithmetic import equal
 
 State: TypeAlias = dict[str, Array]
 Decay: TypeAlias = float | Callable[[str, Array], float]
 
-_ATTRIBUTES = ("rate", "fixed_rate", "steps", "counts", "state")
+_ATTRIBUTES = ("rate", "fixed_rate", "steps", "counts", "state", "masters")
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 _ITERATIONS = 5
 
 
 def _wide(x: Array) -> Array:
     return converted(x, dtypes.working(x.dtype))
+
+
+def _is_narrow(x: Array) -> bool:
+    return x.dtype != dtypes.working(x.dtype)
+
+
+def _followed(x: Value, master: Value) -> Value:
+    """An element that is not its master rounded has been assigned to, and replaces that.
+
+    Comparing values sees assignments under `jit` too, and spares the elements that clipping or
+    pruning left alone.
+    """
+    x, master = checks.fixed(x), checks.fixed(master)
+    wide, rounded = (ops.convert(y, master.dtype) for y in (x, ops.cast(master, x.dtype)))
+    return ops.where(equal(wide, rounded), master, wide)
+
+
+def _as_stored(g: Value) -> Value:
+    """Fused, a 16-bit float has float32's range. Whether it overflows must not depend on that."""
+    return ops.cast(ops.convert(g, FLOAT32), g.dtype)
 
 
 def _sum(terms: Iterable[Array]) -> Array:
@@ -68,14 +91,21 @@ class Step(NamedTuple):
 class Optimizer(Holder):
     """`rate` is a number or a schedule. `weight_decay` may be a function of a name and a parameter.
 
-    With `max_norm`, gradients are clipped as by `clip_by_norm`.
+    With `max_norm`, gradients are clipped as by `clip_by_norm`. With `master_weights`, a 16-bit
+    parameter is updated in a float32 copy, so that steps below its precision add up.
     """
 
     def __init__(
-        self, model: Any, rate: float | Schedule, weight_decay: Decay, max_norm: float | None
+        self,
+        model: Any,
+        rate: float | Schedule,
+        weight_decay: Decay,
+        max_norm: float | None,
+        master_weights: bool,
     ) -> None:
         if not (found := parameters(model)):
             raise ArgumentError(f"{type(self).__name__}: the model has no arrays of ours to train")
+        draw_apart(model)
         self._decays: dict[str, float] = {}
         for name, x in found.items():
             checks.floats(self, x)
@@ -91,6 +121,9 @@ class Optimizer(Holder):
         self.counts = xp.zeros(len(found), INT32)
         """For each parameter, those in which it had a gradient."""
         self.state = {name: self._start(name, _wide(x)) for name, x in found.items()}
+        self._keeps_masters = master_weights
+        self.masters = {n: _wide(x) for n, x in found.items() if master_weights and _is_narrow(x)}
+        """Each counts only in the elements where it rounds to its parameter."""
         self.fixed_rate = None if callable(rate) else self._number(rate)
         execution.compute(x.node for x in named(self, is_array).values())
 
@@ -124,10 +157,26 @@ class Optimizer(Holder):
     def _moved(self, x: Array, g: Array, step: Step) -> Array:
         raise NotImplementedError
 
-    def update(self, model: Any, gradients: Any) -> None:
-        """Assign to the parameters of `model`. One that has no gradient stays as it is."""
+    def update(self, model: Any, gradients: Any, *, scaler: LossScaler | None = None) -> None:
+        """Assign to the parameters of `model`. One that has no gradient stays as it is.
+
+        With a `scaler`, the gradients are those of a loss that it scaled.
+        """
+        if not isinstance(scaler, LossScaler | None):
+            raise ArgumentError(f"{type(self).__name__}: scaler is a LossScaler, not {scaler!r}")
         targets = named(model, is_array)
-        summed = self._summed(targets, gradients)
+        summed = self._summed(targets, gradients, rounds=scaler is not None)
+        if scaler is None:
+            views.assign_all(self._changes(targets, summed))
+            return
+        summed = {name: scaler.unscaled(g) for name, g in summed.items()}
+        is_finite = functools.reduce(operator.and_, (xp.isfinite(g).all() for g in summed.values()))
+        changes = [(x, xp.where(is_finite, new, x)) for x, new in self._changes(targets, summed)]
+        views.assign_all(changes + scaler._changes(is_finite))
+
+    def _changes(
+        self, targets: dict[str, Array], summed: dict[str, Array]
+    ) -> list[tuple[Array, Array]]:
         if self._max_norm is not None:
             summed = clip_by_norm(summed, self._max_norm)[0]
         rate, taking = self.rate, tuple(name in summed for name in self.state)
@@ -139,12 +188,16 @@ class Optimizer(Holder):
                     targets[name],
                     Step(number, converted(rate, g.dtype), self._decays[name], dict(state)),
                 )
-                moved = self._moved(_wide(record(checks.fixed, x)), g, step)
+                if (master := self.masters.get(name)) is None:
+                    moved = self._moved(_wide(record(checks.fixed, x)), g, step)
+                else:
+                    moved = self._moved(record(_followed, x, master), g, step)
+                    changes += [(master, moved)]
                 changes += [(x, converted(moved, x.dtype))]
                 changes += [(old, step.state[key]) for key, old in state.items()]
-        views.assign_all(changes)
+        return changes
 
-    def _summed(self, targets: dict[str, Array], gradients: Any) -> dict[str, Array]:
+    def _summed(self, targets: dict[str, Array], gradients: Any, rounds: bool) -> dict[str, Array]:
         """An array that a dict has in several places gets the gradients of all."""
         title, terms = type(self).__name__, dict[str, dict[int, Array]]()
         given = named(gradients, lambda x: isinstance(x.item, Array | np.ndarray | np.generic))
@@ -156,15 +209,28 @@ class Optimizer(Holder):
                     f"{title}: {name!r} has a gradient, but was no parameter when the optimiser "
                     "was made. To unfreeze one later, make the optimiser before freezing it."
                 )
-            if (g.shape, g.dtype) != ((x := targets[name]).shape, x.dtype):
+            x, owner = targets[name], self._owners[name]
+            if g.shape != x.shape or g.dtype not in (x.dtype, dtypes.working(x.dtype)):
                 raise ShapeError(
                     f"{title}: {name!r} is {x.dtype} {x.shape}, its gradient {g.dtype} {g.shape}"
                 )
-            for part in self.state[self._owners[name]].values():
-                if (part.shape, part.dtype) != (x.shape, dtypes.working(x.dtype)):
-                    raise ShapeError(f"{title}: {name!r} has changed since the optimiser was made")
-            terms.setdefault(self._owners[name], {})[id(g)] = _wide(xp.asarray(g))
+            if not self._fits(owner, x):
+                raise ShapeError(
+                    f"{title}: {name!r} has changed since the optimiser was made. Convert a model "
+                    "before making its optimiser."
+                )
+            term = xp.asarray(g)
+            term = record(_as_stored, term) if rounds and _is_narrow(term) else term
+            terms.setdefault(owner, {})[id(g)] = _wide(term)
         return {name: _sum(parts.values()) for name, parts in terms.items()}
+
+    def _fits(self, name: str, x: Array) -> bool:
+        parts = [*self.state[name].values()]
+        if name in self.masters:
+            parts.append(self.masters[name])
+        elif self._keeps_masters and _is_narrow(x):
+            return False
+        return all((y.shape, y.dtype) == (x.shape, dtypes.working(x.dtype)) for y in parts)
 
 
 def _counted(counts: Value, *, taking: tuple[bool, ...]) -> Value:
@@ -183,9 +249,10 @@ class SGD(Optimizer):
         nesterov: bool = False,
         weight_decay: Decay = 0.0,
         max_norm: float | None = None,
+        master_weights: bool = True,
     ) -> None:
         self._momentum, self._nesterov = checks.real(self, "momentum", momentum, 0, 1), nesterov
-        super().__init__(model, rate, weight_decay, max_norm)
+        super().__init__(model, rate, weight_decay, max_norm, master_weights)
 
     def _start(self, name: str, x: Array) -> State:
         return {"velocity": xp.zeros_like(x)} if self._momentum else {}
@@ -214,12 +281,13 @@ class Adam(Optimizer):
         epsilon: float = 1e-8,
         weight_decay: Decay = 0.0,
         max_norm: float | None = None,
+        master_weights: bool = True,
     ) -> None:
         if not isinstance(betas, tuple | list) or len(betas) != 2:
             raise ArgumentError(f"{type(self).__name__}: betas are two numbers, not {betas!r}")
         self._betas = [checks.real(self, "a beta", beta, 0, 1) for beta in betas]
         self._epsilon = checks.real(self, "epsilon", epsilon)
-        super().__init__(model, rate, weight_decay, max_norm)
+        super().__init__(model, rate, weight_decay, max_norm, master_weights)
 
     def _start(self, name: str, x: Array) -> State:
         return {"mean": xp.zeros_like(x), "square": xp.zeros_like(x)}
@@ -270,9 +338,16 @@ class AdamW(Adam):
         epsilon: float = 1e-8,
         weight_decay: Decay = 0.01,
         max_norm: float | None = None,
+        master_weights: bool = True,
     ) -> None:
         super().__init__(
-            model, rate, betas=betas, epsilon=epsilon, weight_decay=weight_decay, max_norm=max_norm
+            model,
+            rate,
+            betas=betas,
+            epsilon=epsilon,
+            weight_decay=weight_decay,
+            max_norm=max_norm,
+            master_weights=master_weights,
         )
 
     def _moved(self, x: Array, g: Array, step: Step) -> Array:

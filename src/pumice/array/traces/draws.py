@@ -48,7 +48,9 @@ class Counter:
         with _lock:
             self._seed, self._used, self._high = seed, used, _word(used // _WORD)
             for word, value in zip(self.key, (seed % _WORD, seed // _WORD), strict=True):
-                word._own(number(value, UINT32))
+                node = number(value, UINT32)
+                node.serial = word._node.serial  # or a trace under way would take it for its own
+                word._own(node)
 
     def take(self, count: int) -> tuple[Array, Array]:
         """The low and the high word of the first of `count` draws. They all have that high one."""
