@@ -7,6 +7,7 @@ import numpy as np
 
 from pumice.compiler.runners import Runner
 from pumice.compiler.segments import Drive, Named, Numbers, Pattern, Read, Shaped
+from pumice.core import stopping
 from pumice.core.errors import Error
 from pumice.core.sizes import LEAST_SYMBOLIC, Bindings
 from pumice.runtime.arrays import Data
@@ -51,6 +52,7 @@ def name_seen(shaped: Shaped, seen: Seen) -> tuple[Pattern | Exactly, Bindings]:
 
 class Progress:
     def __init__(self, runner: Runner, arrays: Sequence[Data]) -> None:
+        stopping.poll()  # each turn of a loop that the host drives is a call
         self.runner = runner
         self.data = list(arrays)
         """The inputs, then what each segment has left."""
@@ -80,6 +82,7 @@ class Progress:
                     shaped.answers[contents] = known
                 kept, seen = known
                 self.data += kept
+        stopping.poll()
         self.done.append((shaped, seen))
         return seen
 

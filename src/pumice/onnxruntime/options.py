@@ -1,5 +1,7 @@
 """The options of a session and of a run. Most tune onnxruntime, and mean nothing to Pumice."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from types import ModuleType
@@ -57,6 +59,7 @@ class SessionOptions:
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _calls: list[_Call] = field(default_factory=list, init=False, repr=False)
+    _providers: list[tuple[str, Any]] = field(default_factory=list, init=False, repr=False)
 
     def _note(self, method: str, *arguments: Any) -> None:
         self._calls.append((method, arguments))
@@ -74,7 +77,7 @@ class SessionOptions:
         self._note("add_free_dimension_override_by_denotation", denotation, size)
 
     def add_provider(self, name: str, options: dict[str, str], /) -> None:
-        """As with every way of naming a provider, the session gets the default device."""
+        self._providers.append((name, dict(options)))
 
     def add_provider_for_devices(self, devices: Any, options: dict[str, str], /) -> None:
         pass
@@ -99,12 +102,35 @@ class SessionOptions:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class RunOptions:
+    """Another thread may set `terminate`, which stops the runs that were given these options."""
+
+    _real: list[Any] = field(default_factory=list, init=False, repr=False)
+    """The options of the runs under way in the real onnxruntime."""
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
     only_execute_path_to_fetches: bool = False
     terminate: bool = False
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+        if name == "terminate" and value:
+            for twin in list(getattr(self, "_real", ())):  # a copy may get `terminate` first
+                twin.terminate = True
+
+    def _require_running(self) -> None:
+        if self.terminate:
+            raise errors.Fail("the run was stopped by RunOptions.terminate")
+
+    @contextmanager
+    def _for_real(self, real: ModuleType) -> Iterator[Any]:
+        self._real.append(twin := real.RunOptions())
+        try:
+            self._require_running()
+            yield twin
+        finally:
+            self._real.remove(twin)
 
     def add_run_config_entry(self, key: str, value: str, /) -> None:
         self._entries[key] = value

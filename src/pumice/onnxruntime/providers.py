@@ -1,4 +1,4 @@
-"""Execution providers. Programs choose them and check them, and none changes where work runs."""
+"""Execution providers. Programs choose them and check them, and only `device_id` has an effect."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from pumice.onnxruntime import errors
 
 PUMICE, CPU, CUDA = "PumiceExecutionProvider", "CPUExecutionProvider", "CUDAExecutionProvider"
+_OPENVINO = "OpenVINOExecutionProvider"
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
 ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]] | None
@@ -36,6 +37,12 @@ def chosen(providers: Providers, options: ProviderOptions) -> Chosen:
                     f"providers must be a list of names or of (name, dict) pairs, got {providers!r}"
                 )
     return result
+
+
+def device_id(named: Chosen) -> str | None:
+    """That of the first provider which has one. OpenVINO's is no number of a card."""
+    ids = (x.get("device_id") for name, x in named.items() if name not in (CPU, _OPENVINO))
+    return next(filter(None, ids), None)
 
 
 def reported(named: Chosen, device: str | None) -> Chosen:

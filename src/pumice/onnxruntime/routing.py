@@ -12,6 +12,7 @@ from types import ModuleType
 
 from pumice.compiler import Precision
 from pumice.core.errors import NoGpuWarning
+from pumice.onnxruntime import errors
 from pumice.runtime import discovery
 
 
@@ -46,6 +47,30 @@ def real() -> ModuleType | None:
 
 def is_named(device: str) -> bool:
     return device != "auto" or os.environ.get("PUMICE_DEVICE", "").strip() not in ("", "auto")
+
+
+def device_for(device_id: int | str | None) -> str:
+    """Pumice's name for the card that a program means. A device that the user named wins."""
+    if device_id is None or (default := discovery.resolve(settings.device)) is discovery.CPU:
+        return settings.device
+    if not str(device_id).strip().isdecimal():
+        raise errors.InvalidArgument(f"device_id must be a number from 0, got {device_id!r}")
+    number, cards = int(device_id), [gpu.id for gpu in discovery.gpus_beside(default)]
+    if is_named(settings.device):
+        # Many programs pass 0 whatever the user wants.
+        if number and cards[number : number + 1] != [default.id]:
+            warnings.warn(
+                f"device_id {number} is overruled, since Pumice was told to use {default.id}. "
+                "Name no device, and device_id picks the card.",
+                stacklevel=3,
+            )
+        return settings.device
+    if number >= len(cards):
+        raise errors.InvalidArgument(
+            f"device_id is {number}, but counts from 0 over {', '.join(cards)}. "
+            "PUMICE_DEVICE overrules it."
+        )
+    return settings.device if cards[number] == default.id else cards[number]
 
 
 def say_no_gpu() -> None:

@@ -8,14 +8,24 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 import pumice.onnx
+from pumice.core import stopping
 from pumice.onnx.loader import Metadata
 from pumice.onnx.ports import NodeArg
 from pumice.onnxruntime import errors, options, routing
 from pumice.onnxruntime.binding import IOBinding
 from pumice.onnxruntime.options import RunOptions, SessionOptions
-from pumice.onnxruntime.providers import CPU, Chosen, ProviderOptions, Providers, chosen, reported
+from pumice.onnxruntime.providers import (
+    CPU,
+    Chosen,
+    ProviderOptions,
+    Providers,
+    chosen,
+    device_id,
+    reported,
+)
 from pumice.onnxruntime.routing import settings
 from pumice.onnxruntime.values import OrtValue
+from pumice.runtime import discovery
 from pumice.runtime.arrays import DeviceArray
 
 
@@ -38,7 +48,9 @@ class InferenceSession:
         self._sess_options: SessionOptions = (
             _checked(sess_options, SessionOptions) or SessionOptions()
         )
-        named = chosen(providers, provider_options)
+        named = chosen(
+            providers or self._sess_options._providers, provider_options if providers else None
+        )
         real = routing.real_for(self._model_path)
         try:
             if real:
@@ -46,7 +58,7 @@ class InferenceSession:
                     real, source, self._sess_options, named, kwargs
                 )
             else:
-                self._sess = _open(source, self._sess_options)
+                self._sess = _open(source, self._sess_options, routing.device_for(device_id(named)))
         except Exception as error:
             self.__fail(error, is_ours=not real)
         self.__report(named)
@@ -97,9 +109,21 @@ class InferenceSession:
         self, providers: Providers = None, provider_options: ProviderOptions = None
     ) -> None:
         named = chosen(providers, provider_options)
-        if not self.__is_ours and (real := routing.real()):
+        if self.__is_ours:
+            self.__move(device_id(named))
+        elif real := routing.real():
             self._sess.set_providers(_available(named, real))
         self.__report(named)
+
+    def __move(self, card: str | None) -> None:
+        """As in onnxruntime, the model is opened again."""
+        device = routing.device_for(card)
+        if card is not None and discovery.resolve(device).id != self._sess.device.id:
+            source = self._model_path or self._model_bytes or b""
+            try:
+                self._sess = _open(source, self._sess_options, device)
+            except Exception as error:
+                self.__fail(error, is_ours=True)
 
     def disable_fallback(self) -> None:
         """A session never falls back to another device."""
@@ -163,18 +187,29 @@ class InferenceSession:
         run_options: RunOptions | None,
         on_device: Sequence[str] = (),
     ) -> list[Any]:
-        if (checked := _checked(run_options, RunOptions)) and checked.terminate:
-            raise errors.Fail("the run was stopped by RunOptions.terminate")
+        checked = _checked(run_options, RunOptions)
         is_ours = self.__is_ours
         if isinstance(feed, Mapping):  # as in onnxruntime, None leaves an input out
             feed = {name: _unwrapped(x, is_ours) for name, x in feed.items() if x is not None}
         try:
-            if is_ours and on_device:
-                download = [name for name in names or () if name not in on_device]
-                return list(self._sess.run_on_device(names, feed, download=download))
-            return list(self._sess.run(names, feed))
+            if checked is None:
+                return self.__run(names, feed, on_device)
+            if not is_ours:
+                with checked._for_real(routing.real()) as twin:
+                    return list(self._sess.run(names, feed, twin))
+            checked._require_running()
+            with stopping.checking(checked._require_running):
+                return self.__run(names, feed, on_device)
         except Exception as error:
             self.__fail(error, is_ours=is_ours)
+
+    def __run(
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], on_device: Sequence[str]
+    ) -> list[Any]:
+        if on_device and self.__is_ours:
+            download = [name for name in names or () if name not in on_device]
+            return list(self._sess.run_on_device(names, feed, download=download))
+        return list(self._sess.run(names, feed))
 
 
 def _checked(given: Any, kind: type) -> Any:
@@ -189,10 +224,10 @@ def _unwrapped(given: Any, may_stay: bool) -> Any:
     return data.numpy() if isinstance(data, DeviceArray) and not may_stay else data
 
 
-def _open(source: str | bytes, given: SessionOptions) -> Any:
+def _open(source: str | bytes, given: SessionOptions, device: str) -> Any:
     options.require_supported(given)
     session = pumice.onnx.InferenceSession(
-        source, device=settings.device, precision=settings.precision, seed=settings.seed
+        source, device=device, precision=settings.precision, seed=settings.seed
     )
     if given.optimized_model_filepath:
         if real := routing.real():  # only it can write the file, which its tools read back

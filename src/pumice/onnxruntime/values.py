@@ -1,4 +1,4 @@
-"""`OrtValue`: a tensor on the host, or on the default device."""
+"""`OrtValue`: a tensor on the host, or on a device."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import onnx
 from pumice.core.dtypes import DType, NDArray
 from pumice.onnx.tensors import dtype_of, type_name
 from pumice.onnxruntime import errors
-from pumice.onnxruntime.routing import settings
+from pumice.onnxruntime.routing import device_for
 from pumice.runtime import discovery
 from pumice.runtime.arrays import Data, DeviceArray, held
 
 HOST = "cpu"
-"""Any other type of device that a program names means the default device."""
+"""Any other type of device that a program names means a GPU, which `device_id` picks."""
 
 
 class Handle(int):
@@ -34,12 +34,19 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, array: NDArray, /, device_type: str = HOST, device_id: int = 0, vendor_id: int = -1
+        cls,
+        array: NDArray,
+        /,
+        device_type: str = HOST,
+        device_id: int | None = None,
+        vendor_id: int = -1,
     ) -> OrtValue:
         if not isinstance(array, np.ndarray):
             raise errors.InvalidArgument(f"an OrtValue needs an array, got {type(array).__name__}")
         array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
-        return cls(array if device_type.lower() == HOST else _upload(array), device_type)
+        if device_type.lower() == HOST:
+            return cls(array)
+        return cls(_upload(array, device_for(device_id)), device_type)
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(
@@ -53,10 +60,12 @@ class OrtValue:
         shape: Sequence[int],
         element_type: Any,
         device_type: str = HOST,
-        device_id: int = 0,
+        device_id: int | None = None,
         vendor_id: int = -1,
     ) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.zeros(shape, as_dtype(element_type)), device_type)
+        return cls.ortvalue_from_numpy(
+            np.zeros(shape, as_dtype(element_type)), device_type, device_id
+        )
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
@@ -122,8 +131,10 @@ class OrtValue:
         require_fit(self, source.shape, source.dtype, "the OrtValue")
         if not isinstance(self._data, DeviceArray):
             self._data[...] = source
-        else:  # a DeviceArray never changes, so values may share one
-            self._data = source if isinstance(source, DeviceArray) else _upload(source)
+        elif isinstance(source, DeviceArray) and source.device == self._data.device:
+            self._data = source  # a DeviceArray never changes, so values may share one
+        else:
+            self._data = _upload(np.asarray(source), self._data.device)
 
 
 def as_dtype(element_type: Any) -> DType:
@@ -137,8 +148,8 @@ def require_fit(value: OrtValue, shape: Sequence[int], dtype: DType, what: str) 
         raise errors.InvalidArgument(f"{what} holds {found}, and cannot take {dtype} {list(shape)}")
 
 
-def _upload(array: NDArray) -> DeviceArray:
-    device = discovery.open_device(discovery.resolve(settings.device))
+def _upload(array: NDArray, name: str) -> DeviceArray:
+    device = discovery.open_device(discovery.resolve(name))
     if device is None or not array.size:
         return held(array.copy(), device)
     return DeviceArray(device.upload(array), array.shape, array.dtype, device)

@@ -86,6 +86,12 @@ def best_gpu() -> DeviceInfo | None:
     return next((gpu for gpu in last_resorts if cuda.survey().works(gpu.id)), None)
 
 
+def gpus_beside(gpu: DeviceInfo) -> list[DeviceInfo]:
+    """All GPUs of its back end, in that one's order, but discrete ones first."""
+    found = _BACK_ENDS[gpu.id.partition(":")[0]].survey().devices
+    return [device for kind in _AUTOMATIC for device in found if device.kind == kind]
+
+
 def problems() -> list[str]:
     """Why a GPU may be missing from `devices()`, each with what to do about it."""
     found = [problem for back_end in _BACK_ENDS.values() for problem in back_end.survey().problems]

@@ -5,6 +5,7 @@ import timeit
 from collections.abc import Sequence
 from itertools import chain
 
+from pumice.core import stopping
 from pumice.core.performance import Performance
 from pumice.runtime.device import Copy, Device, Dispatch, Level, Recording
 
@@ -55,6 +56,7 @@ class Parts:
 
     def run(self) -> None:
         for submit in self._submits:
+            stopping.poll()
             submit.run()
 
 
