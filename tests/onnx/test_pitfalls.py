@@ -177,3 +177,24 @@ def test_a_large_picture_is_cut_into_short_submits(profile, monkeypatch):
 def test_what_is_almost_always_valid_is_not_applied(profile, body, x, expected):
     y = run(body, profile, {"x": floats(x, x)}, zero=np.float32(0), large=np.float32(1e30))
     np.testing.assert_array_equal(y, [expected] * 2)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (
+            "w = Cast<to = 1>(a)  m = ReduceMax(w)  n = CastLike(m, a)  r = Equal(a, n)",
+            lambda a: a == a.max(),
+        ),
+        ("r = Floor(a)", np.floor),
+        ("r = Cast<to = 6>(a)", np.trunc),
+        ("w = Cast<to = 1>(a)  v = Add(w, w)  r = Ceil(v)", lambda a: np.ceil(2 * a)),
+        ("r = ArgMax(a)", lambda a: [a.argmax()]),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_floats_are_rounded_before_they_decide(profile, dtype, body, expected):
+    x, c = np.linspace(1, 700, 5000).astype(dtype), np.array(0.37, dtype)
+    text = f"({dtype}[n] x) => (float[m] y) {{ a = Mul(x, c)  {body}  y = Cast<to = 1>(r) }}"
+    (y,) = session(model(text, c=c), profile).run(None, {"x": x})
+    np.testing.assert_array_equal(y, expected((x * c).astype("f4")))

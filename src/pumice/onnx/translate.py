@@ -21,6 +21,14 @@ from pumice.onnx.loader import Model
 from pumice.onnx.ports import NOTHING, TENSOR, Count, Port, gathered
 from pumice.ops.indexing import unstack
 from pumice.ops.random import Stream
+from pumice.ops.rounding import as_stored
+
+_DECIDING = {  # their results jump, so the last bits of a float matter
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf", "Sign", "NonZero"),
+    *("Floor", "Ceil", "Round", "Mod", "QuantizeLinear", "DynamicQuantizeLinear", "OneHot"),
+    *("ArgMax", "ArgMin", "TopK", "Hardmax", "Unique", "NonMaxSuppression"),
+    *("ThresholdedRelu", "Shrink"),
+}
 
 ENTROPY = Parameter("entropy", UINT32, (4,))
 """The last input of a model that draws random numbers."""
@@ -117,6 +125,8 @@ def _call(
     node: Node, values: dict[str, Object], stream: Stream | None, origin: str
 ) -> list[Object | None]:
     operands = [values[name] if name else None for name in node.inputs]
+    if node.operator in _DECIDING or (node.operator == "MaxPool" and len(node.outputs) > 1):
+        operands = [as_stored(x) if isinstance(x, Value) else x for x in operands]
     attributes = dict(node.attributes)
     for name, graph in node.attributes.items():
         if isinstance(graph, Graph):

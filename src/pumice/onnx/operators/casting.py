@@ -8,11 +8,13 @@ from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
 from pumice.ops import Value, arithmetic, narrow
 from pumice.ops.quantization import widen
+from pumice.ops.rounding import as_stored
 
 _ROUNDINGS: dict[str, narrow.Rounding] = {"up": "up", "down": "down", "nearest": "nearest"}
 
 
 def _cast(x: Value, dtype: DType, saturate: int, round_mode: str) -> Value:
+    x = x if dtype in dtypes.FLOATS else as_stored(x)
     if round_mode not in _ROUNDINGS:
         raise ModelError(f"{round_mode!r} is not a mode of rounding")
     if x.dtype == dtype:
