@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from pumice.onnx.recording import Recorder
+from pumice.runtime import discovery
 from tests.support import arrays, cuda, devices
 from tests.support.running import wait_for_dead_sessions
 
@@ -30,6 +31,7 @@ def pytest_sessionstart():
     if not shutil.which("g++"):
         pytest.exit("g++ is missing, which builds the simulated CUDA card", returncode=1)
     cuda.install(_FOLDER)
+    discovery._first_warning.acquire(blocking=False)  # or whichever test came first would get it
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     if devices.id_of("vulkan") is None:
         pytest.exit("there is no Vulkan device: run the tests with `make test`", returncode=1)

@@ -28,6 +28,7 @@ from pumice.array.traces import tracing
 from pumice.core import sizes
 from pumice.core.dtypes import BOOL, INT32, INT64, NDArray
 from pumice.core.errors import ArgumentError, InputError, ShapeError
+from pumice.core.interrupts import deferred
 from pumice.core.sizes import Shape, Size
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
@@ -191,8 +192,9 @@ def assign_all(changes: Sequence[tuple[Array, Array]]) -> None:
     """Unless a trace records them, the values are computed first, so an error changes nothing."""
     if tracing.active.get() is None:
         execution.compute(value.node for _, value in changes)
-    for x, value in changes:
-        assign(x, value)
+    with deferred():
+        for x, value in changes:
+            assign(x, value)
 
 
 def store(name: str, x: Array, result: Array) -> Array:
