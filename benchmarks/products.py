@@ -9,7 +9,8 @@ from benchmarks import sessions
 from benchmarks.cells import attempt, checked, figure, row
 from benchmarks.timing import Stopwatch, cuda_seconds
 from pumice import ops
-from pumice.compiler import Function, Options, Parameter, runner
+from pumice.compiler.options import Options
+from pumice.execution import Function, Parameter, runner
 
 TOLERANCES = {"exact": 3e-6, "high": 1e-5, "float16": 1e-3}
 _BUDGET = 0.3

@@ -11,7 +11,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from pumice.compiler.profiling import measure_ceilings
+from pumice.execution.executor.profiling import measure_ceilings
 from pumice.runtime import cache
 from pumice.runtime.device import Program, Statistics
 from tests.support import devices

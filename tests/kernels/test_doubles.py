@@ -9,7 +9,7 @@ import pytest
 import pumice
 import pumice.array as xp
 import pumice.lang as pl
-from pumice.compiler import choosing
+from pumice.compiler.plan import choosing
 from pumice.core.dtypes import FLOAT64
 from tests.support import arrays
 from tests.support.running import assert_close, normal

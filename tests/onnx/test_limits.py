@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pumice
-from pumice.compiler import patterns
+from pumice.compiler.passes import patterns
 from pumice.onnx import limits
 from tests.support import oversized
 from tests.support.nodes import BOTH

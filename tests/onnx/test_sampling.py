@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pumice
-from pumice.compiler import function
+from pumice.execution.trace import function
 from tests.support.running import assert_close, model, normal, reference, session
 
 pytestmark = pytest.mark.parametrize("profile", ["cpu", "gpu"])

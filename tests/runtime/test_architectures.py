@@ -8,7 +8,7 @@ import pytest
 
 from pumice import ops
 from pumice.codegen import spirv
-from pumice.compiler.schedule import Task
+from pumice.compiler.plan.schedule import Task
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32
 from pumice.ir.builder import Builder
 from pumice.ir.kernel import Op, walk
@@ -123,7 +123,7 @@ def without_dots(kernel):
 
 @devices.vulkan_only
 def test_float16_takes_dot_products_where_there_are_those(monkeypatch):
-    monkeypatch.setattr("pumice.compiler.programs._SOURCE", None)  # no cache must keep them
+    monkeypatch.setattr("pumice.compiler.plan.programs._SOURCE", None)  # no cache must keep them
     dotted = []
 
     def compile_(function):

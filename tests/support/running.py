@@ -10,8 +10,9 @@ import onnx
 import onnxruntime
 
 import pumice
-from pumice.compiler import Function, Options, Parameter, runner
-from pumice.compiler.tracing import Trace
+from pumice.compiler.options import Options
+from pumice.execution import Function, Parameter, runner
+from pumice.execution.trace.tracing import Trace
 from pumice.runtime import background, discovery
 from tests.support import devices
 

@@ -11,7 +11,7 @@ import time
 from unittest import mock
 
 import pumice
-from pumice.compiler import variants
+from pumice.compiler.plan import variants
 from pumice.runtime import background
 from pumice.runtime.vulkan.pipelines import Pipelines
 

@@ -11,10 +11,10 @@ import typer
 from numpy.lib.format import MAGIC_PREFIX
 
 from pumice.cli.pictures import Fitting, read_picture
-from pumice.compiler import Parameter
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import InputError, MissingFileError
+from pumice.execution import Parameter
 
 Feeds = dict[str, NDArray]
 

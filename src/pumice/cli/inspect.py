@@ -8,8 +8,8 @@ import typer
 from pumice.cli import models
 from pumice.cli.inputs import Files, SizeOption, describe, given_or_invented
 from pumice.cli.terminal import counted, progress, say, table
-from pumice.compiler.report import Stage
 from pumice.core.text import format_bytes
+from pumice.execution.executor.report import Stage
 
 
 def inspect(

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pumice.compiler import Parameter
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import InputError, UnsupportedError
+from pumice.execution import Parameter
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -13,8 +13,8 @@ import typer
 from pumice.cli import models
 from pumice.cli.inputs import Files, SizeOption, describe, given_or_invented
 from pumice.cli.terminal import counted, progress, say, table
-from pumice.compiler.profiling import Ceilings, Timing
 from pumice.core.text import format_bytes
+from pumice.execution.executor.profiling import Ceilings, Timing
 
 _TRANSFERS = ("upload", "download")  # these cross the bus, which has no measured ceiling
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import pumice.array as xp
-from pumice.compiler import Parameter
 from pumice.core.errors import Error, InputError
 from pumice.dask.parcels import Parcel
+from pumice.execution import Parameter
 from pumice.onnx import InferenceSession
 
 

@@ -14,11 +14,11 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 import pumice.array as xp
-from pumice.compiler import Parameter
 from pumice.core.errors import ArgumentError, InputError, UnsupportedError
 from pumice.dask.batches import Job
 from pumice.dask.chunks import holds_ours
 from pumice.dask.parcels import Parcel, packed
+from pumice.execution import Parameter
 from pumice.onnx import InferenceSession
 from pumice.onnx.ports import Port
 

@@ -12,7 +12,7 @@ from pumice.array.conversion import ArrayLike
 from pumice.array.functions.formulas import isnan
 from pumice.array.ndarray import Array
 from pumice.array.recording import record
-from pumice.compiler.recurrences import MOST_STEPS
+from pumice.compiler.lower.recurrences import MOST_STEPS
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT64, INT32, INT64, UINT16
 from pumice.core.errors import InputError, ShapeError

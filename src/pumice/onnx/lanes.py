@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pumice.compiler import Function, Options, runner
-from pumice.compiler.placement import rate
-from pumice.compiler.runners import Runner
-from pumice.compiler.splitting import SplitRunner
+from pumice.compiler.options import Options
 from pumice.core.errors import InputError
+from pumice.execution import Function, runner
+from pumice.execution.executor.runners import Runner
+from pumice.execution.partition.placement import rate
+from pumice.execution.partition.stages import SplitRunner
 from pumice.runtime import discovery
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.device import DeviceInfo

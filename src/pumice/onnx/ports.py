@@ -8,9 +8,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import onnx
 
-from pumice.compiler import Parameter
 from pumice.core import dtypes
 from pumice.core.errors import InputError, ModelError, UnsupportedError
+from pumice.execution import Parameter
 from pumice.onnx.names import prose, text
 from pumice.onnx.tensors import dtype_of, type_name
 from pumice.runtime.arrays import Data, DeviceArray, Lazy

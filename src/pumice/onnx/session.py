@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from pumice.compiler import Function, Options, Parameter, Precision, Report
-from pumice.compiler.profiling import Ceilings, Timing, TimingRunner, measure_ceilings
+from pumice.compiler.options import Options, Precision
 from pumice.core.errors import InputError, UnsupportedError
 from pumice.core.gates import Gate
+from pumice.execution import Function, Parameter, Report
+from pumice.execution.executor.profiling import Ceilings, Timing, TimingRunner, measure_ceilings
 from pumice.onnx import lanes
 from pumice.onnx.lanes import Lane
 from pumice.onnx.loader import Metadata, Model, load

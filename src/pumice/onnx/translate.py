@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from pumice import ops
-from pumice.compiler import Parameter
 from pumice.core.dtypes import INT64, UINT32, NDArray
 from pumice.core.errors import Error, ModelError, OutOfMemoryError, UnsupportedError
+from pumice.execution import Parameter
 from pumice.graph.host import keeping
 from pumice.graph.value import Value, originating
 from pumice.onnx import limits, registry

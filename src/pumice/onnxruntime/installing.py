@@ -11,7 +11,7 @@ from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
-from pumice.compiler import Options, Precision
+from pumice.compiler.options import Options, Precision
 from pumice.core.errors import InputError, UnsupportedError
 from pumice.onnxruntime import routing
 from pumice.onnxruntime.routing import settings

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from types import ModuleType
 
-from pumice.compiler import Precision
+from pumice.compiler.options import Precision
 from pumice.core.errors import NoGpuWarning
 from pumice.onnxruntime import errors
 from pumice.runtime import discovery

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pumice.array.lazy.compiling import runner_of
-from pumice.compiler import Function, Parameter
 from pumice.core.dtypes import FLOAT32
+from pumice.execution import Function, Parameter
 from pumice.runtime import cache as disk
 from pumice.runtime import discovery
 from pumice.runtime.arrays import on_device

@@ -13,11 +13,12 @@ import numpy as np
 from pumice import ops
 from pumice.array.lazy.programs import Structure
 from pumice.array.lazy.tape import Dims, Node
-from pumice.compiler import Function, Options, Parameter, runner
-from pumice.compiler.runners import Runner
+from pumice.compiler.options import Options
 from pumice.core import algebra
 from pumice.core.dtypes import BOOL, INT32, DType
 from pumice.core.sizes import LEAST_SYMBOLIC, Scope, Shape
+from pumice.execution import Function, Parameter, runner
+from pumice.execution.executor.runners import Runner
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
 from pumice.ops.complex import Complex, Tensor, part_dtype

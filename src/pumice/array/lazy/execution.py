@@ -15,10 +15,10 @@ from pumice.array.lazy.keeping import to_store
 from pumice.array.lazy.programs import structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, common_device, from_stored
 from pumice.array.traces import tracing
-from pumice.compiler.progress import Progress
-from pumice.compiler.segments import Shaped
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import TracingError
+from pumice.execution.executor.segments import Shaped
+from pumice.execution.trace.progress import Progress
 from pumice.runtime import discovery
 from pumice.runtime.arrays import Data, DeviceArray, concatenate, on_device
 from pumice.runtime.device import DeviceInfo

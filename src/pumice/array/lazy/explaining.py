@@ -5,8 +5,8 @@ from typing import Any
 from pumice.array.conversion import asarray
 from pumice.array.lazy import execution
 from pumice.array.lazy.compiling import runner_of
-from pumice.compiler.report import Operation
 from pumice.core.text import printable
+from pumice.execution.executor.report import Operation
 from pumice.runtime.arrays import DeviceArray
 
 _MOST_NAMED = 24

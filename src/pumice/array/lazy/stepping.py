@@ -13,7 +13,7 @@ from pumice.array.lazy.compiling import Compiled, Leaf, compiled, is_number
 from pumice.array.lazy.execution import Run, move
 from pumice.array.lazy.programs import Structure
 from pumice.array.lazy.tape import Dims, Node
-from pumice.compiler.progress import Progress
+from pumice.execution.trace.progress import Progress
 from pumice.runtime.arrays import Data, lies_on
 
 

@@ -16,7 +16,7 @@ from pumice.array.recording import picks_of, stand_in
 from pumice.array.traces import tracing, trees
 from pumice.array.traces.guards import MISSING, Read, outline
 from pumice.array.traces.watching import Watcher, watching
-from pumice.compiler.recurrences import MOST_STEPS
+from pumice.compiler.lower.recurrences import MOST_STEPS
 from pumice.core.dtypes import BOOL, INT32
 from pumice.core.errors import ArgumentError, InputError, ShapeError, TracingError
 from pumice.core.sizes import Size

@@ -10,7 +10,7 @@ import onnx
 import pumice
 import pumice.array as xp
 from pumice.cli.selftest.findings import Finding
-from pumice.compiler import Precision
+from pumice.compiler.options import Precision
 from pumice.core.dtypes import NDArray
 
 Findings: TypeAlias = Iterator[Finding]

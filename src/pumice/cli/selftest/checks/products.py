@@ -19,7 +19,7 @@ from pumice.cli.selftest.checks.common import (
     softmax,
 )
 from pumice.cli.selftest.findings import close, exact
-from pumice.compiler import Precision
+from pumice.compiler.options import Precision
 from pumice.core.dtypes import NDArray
 
 _PRECISIONS: dict[Precision, tuple[float, str]] = {

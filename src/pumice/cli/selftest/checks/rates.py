@@ -8,8 +8,8 @@ import numpy as np
 import pumice.array as xp
 from pumice.cli.selftest.checks.common import LIMITS, Check, Findings, normal, put
 from pumice.cli.selftest.findings import Finding, close
-from pumice.compiler.profiling import measure_ceilings
 from pumice.core.performance import Performance
+from pumice.execution.executor.profiling import measure_ceilings
 from pumice.runtime import discovery
 
 _PRODUCT_SECONDS = 0.004  # at the model's peak

@@ -1,0 +1,424 @@
+"""Groups the nodes of a graph into kernels.
+
+A node that combines many elements anchors a group. An elementwise node joins the latest group that
+it depends on, if it needs that group's values only at its own position. Any other node floats:
+each kernel that uses it computes it while loading. A floating node that would be too costly to
+repeat is pinned, which makes it the anchor of a group of its own. Groups are numbered as they
+are made, and depend only on earlier ones, so there are no cycles to look for.
+
+Weights that are decoded from a smaller form always float, or they would take their full size.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from pumice.compiler.lower import recurrences
+from pumice.compiler.options import Options
+from pumice.core import algebra, sizes
+from pumice.core.features import Features
+from pumice.graph import primitives as p
+from pumice.graph.loops import Pick, Repeat
+from pumice.graph.rewrite import nodes
+from pumice.graph.value import Value, is_plain_view, keeps_order
+
+_THIN = 4
+_CLOSED = p.Sort | p.Fourier | p.Scatter | p.Launch | Repeat  # anchors that nothing joins
+_MOST_FLOATING = 40  # nodes in one load
+_MOST_IN_GROUP = 160
+_MOST_IN_PASSES = 240  # each reduction of a kernel computes again all that comes before it
+_MOST_REPEATED = 4  # operations that several consumers may each compute
+_MOST_RESHAPES = 4  # each can multiply the size of an index expression
+_RECENT = 4  # the groups among which a reduction looks for its like
+_LONGEST_ROW = 16384  # a longer row is not left to one workgroup, unless there are many
+
+
+def base(value: Value) -> Value:
+    """The node whose memory `value` is: reshaping moves nothing."""
+    while keeps_order(value) and not value.folds:
+        value = value.inputs[0]
+    return value
+
+
+def source(value: Value) -> Value:
+    """The node that `value` is a view of."""
+    while is_plain_view(value) and not value.folds:
+        value = value.inputs[0]
+    return value
+
+
+def is_stored(value: Value) -> bool:
+    """Whether `value` is in memory before any kernel runs."""
+    return isinstance(value.primitive, p.Input) or (value.folds and not is_scalar(value))
+
+
+def is_scalar(value: Value) -> bool:
+    return value.folds and sizes.fixed_count(value.shape) == 1
+
+
+def is_product(value: Value) -> bool:
+    return isinstance(value.primitive, p.Matmul | p.Conv | p.Attention) and not value.folds
+
+
+def factors(product: Value) -> Sequence[Value]:
+    """The inputs that are multiplied. Those of attention's scores follow them."""
+    return product.inputs[:3]
+
+
+def is_thin(side: algebra.Term) -> bool:
+    """Whether a product with so few rows or columns would leave a tile nearly empty."""
+    return isinstance(side, int) and side <= _THIN
+
+
+def _scales(value: Value) -> dict[Value, Value]:
+    """A thin product's operands that are a constant multiple, each with what it is one of.
+
+    Such a product waits for memory, and multiplies meanwhile.
+    """
+    sides = sizes.terms(value.shape[-2:]) if isinstance(value.primitive, p.Matmul) else ()
+    found = {}
+    for operand in map(source, value.inputs if any(map(is_thin, sides)) else ()):
+        others = [x for x in operand.inputs if not is_scalar(source(x))]
+        if operand.primitive == p.Elementwise("multiply") and len(others) == 1:
+            found[operand] = others[0]
+    return found
+
+
+def _is_elementwise(value: Value) -> bool:
+    return isinstance(value.primitive, p.Elementwise | p.Cast | p.Bitcast)
+
+
+def _operations(value: Value) -> int:
+    if isinstance(value.primitive, p.Random):
+        return _MOST_REPEATED
+    return int(not (is_plain_view(value) or isinstance(value.primitive, p.Sizes)))
+
+
+@dataclass(eq=False)
+class Group:
+    number: int
+    anchor: Value
+    members: list[Value]
+    reads: set[Value]
+    size: int
+    open_uses: dict[Value, int]
+    """For each member that may have to be stored, its uses from outside the group."""
+    per_element: set[Value] = field(default_factory=set)
+    """The members of a reduction's group that have the size of its input, not of its result."""
+    only_reduced: set[Value] = field(default_factory=set)
+    """The members that feed nothing but reductions."""
+    beside: list[Value] = field(default_factory=list)
+    """The reductions among the members that, like the anchor, need no other member."""
+    repeated: int = 0
+    """The nodes that its later reductions compute again."""
+    is_one_kernel: bool = True
+    """Otherwise it is a loop whose body is a plan of its own."""
+
+
+@dataclass
+class _Load:
+    """What it takes to compute some values where they are used."""
+
+    reads: set[Value] = field(default_factory=set)
+    latest: int = -1
+    size: int = 0
+    operations: int = 0
+    reshapes: int = 0
+
+
+def fuse(outputs: Sequence[Value], device: Features, options: Options) -> list[Group]:
+    """Without `optimize`, only views are fused."""
+    return _Fuser(outputs, device, options).groups
+
+
+class _Fuser:
+    def __init__(self, outputs: Sequence[Value], device: Features, options: Options) -> None:
+        self.device, self.optimize, self.general = device, options.optimize, options.general
+        self.budget = device.max_bindings - 1  # one is kept for the scratch of a split
+        self.groups: list[Group] = []
+        self.home: dict[Value, Group] = {}
+        self.outputs = {base(output) for output in outputs}
+        order = [v for v in nodes(outputs) if base(v) is v and not is_stored(v) and not v.folds]
+        users: dict[Value, list[Value]] = defaultdict(list)
+        for value in order:
+            for operand in value.inputs:
+                users[base(operand)].append(value)
+        self.uses = {value: len(users[value]) + (value in self.outputs) for value in order}
+        self.only_reduced: set[Value] = set()
+        for value in reversed(order):
+            if value not in self.outputs and all(map(self._only_reduces, users[value])):
+                self.only_reduced.add(value)
+        self.ends: dict[Value, Value] = {}
+        """For each node, where all its uses have met again, if only elementwise ones lead there."""
+        for value in reversed(order):
+            ends = {self.ends[x] if _is_elementwise(x) else value for x in users[value]}
+            self.ends[value] = ends.pop() if len(ends) == 1 and value not in self.outputs else value
+        self.scales = {
+            scaled: plain
+            for value in order
+            for scaled, plain in _scales(value).items()
+            if self.uses.get(scaled) == 1
+        }
+        self.decoded: set[Value] = set()
+        for value in order:
+            self._visit(value)
+        for group in self.groups:
+            group.only_reduced = self.only_reduced.intersection(group.members)
+
+    def _only_reduces(self, user: Value) -> bool:
+        reduces = isinstance(user.primitive, p.Reduce)
+        return reduces or (_is_elementwise(user) and user in self.only_reduced)
+
+    def _visit(self, value: Value) -> None:
+        if isinstance(value.primitive, Pick):
+            self.home[value] = self.home[value.inputs[0]]
+            self.home[value].members.append(value)
+            return
+        if self._decodes(value):
+            self.decoded.add(value)
+        elif isinstance(value.primitive, Repeat):
+            self._add_loop(value, value.primitive)
+            return
+        elif isinstance(value.primitive, p.Launch):
+            self._add_launch(value, value.primitive)
+            return
+        elif is_product(value):
+            for operand in factors(value):  # each tile reads them again
+                self._pin_source(operand, unless_below=0)
+            if isinstance(value.primitive, p.Conv) and self._is_scattered(base(value.inputs[1])):
+                self._pin(base(value.inputs[1]))
+        elif isinstance(value.primitive, p.Broadcast | p.Window | p.Gather):
+            self._pin_source(value.inputs[0], unless_below=2)
+        if self.optimize and self._join(value):
+            return
+        groups, load = len(self.groups), self._fit(value)
+        if self.optimize and len(self.groups) > groups and self._join(value):
+            return
+        if self.optimize and isinstance(value.primitive, p.Reduce) and self._fold_beside(value):
+            return
+        is_shared = self.uses[value] > 1 and self.ends[value] is value
+        is_costly = is_shared and load.operations >= _MOST_REPEATED
+        if (
+            is_product(value)
+            or isinstance(value.primitive, p.Reduce | p.Scan | _CLOSED)
+            or value in self.outputs
+            or (is_costly and value not in self.decoded)
+            or not (self.optimize or is_plain_view(value))
+        ):
+            self._pin(value)
+
+    def _add_loop(self, value: Value, loop: Repeat) -> None:
+        def pin(operands: Iterable[Value]) -> None:
+            for operand in map(base, operands):
+                if self._floats(operand):
+                    self._pin(operand)
+
+        pin(x for i, x in enumerate(value.inputs) if i >= loop.states or self._load([x]).operations)
+        own = recurrences.own_buffers(loop) if self.optimize else None
+        is_one_kernel = own is not None and own + len(self._load(value.inputs).reads) < self.budget
+        pin(() if is_one_kernel else value.inputs)
+        self._pin(value)
+        self.home[value].is_one_kernel = is_one_kernel
+
+    def _add_launch(self, value: Value, launch: p.Launch) -> None:
+        """A user's kernel may read an element many times, and so takes what a product does."""
+        inputs = launch.split(value.inputs)[0]
+        for operand in inputs:
+            self._pin_source(operand, unless_below=0)
+        for operand in map(base, inputs):
+            is_crowded = len(self._load(inputs).reads) + len(launch.results) > self.budget
+            if is_crowded and self._floats(operand) and len(self._load([operand]).reads) > 1:
+                self._pin(operand)
+        self._pin(value)
+
+    def _decodes(self, value: Value) -> bool:
+        if isinstance(value.primitive, p.Keep):
+            if value.primitive.is_coded:
+                self._pin_source(value.inputs[0], unless_below=0)
+            return value.primitive.is_coded or value.inputs[0].footprint is not None
+        others = [operand for operand in value.inputs if base(operand) not in self.decoded]
+        is_cheap = _is_elementwise(value) or isinstance(value.primitive, p.View)
+        are_fixed = all(source(operand).footprint is not None for operand in others)
+        return is_cheap and len(others) < len(value.inputs) and are_fixed
+
+    # Floating nodes
+
+    def _floats(self, value: Value) -> bool:
+        return value not in self.home and not is_stored(value) and not is_scalar(value)
+
+    def _is_scattered(self, filters: Value) -> bool:
+        """Filters that change between calls lie as the user has them, with their taps innermost."""
+        return self._floats(filters) and filters not in self.decoded and is_plain_view(filters)
+
+    def _is_stored_number(self, value: Value) -> bool:
+        """Whether `value` is, or repeats, one element of memory. That costs a kernel nothing."""
+        if isinstance(value.primitive, p.Broadcast):
+            value = base(value.inputs[0])
+        source = base(value.inputs[0]) if isinstance(value.primitive, p.Slice) else value
+        return sizes.fixed_count(value.shape) == 1 and not self._floats(source)
+
+    def _load(self, values: Iterable[Value]) -> _Load:
+        """A node counts once for each way through views that leads to it."""
+        load, seen = _Load(), set[tuple[Value, Hashable]]()
+        pending: list[tuple[Value, Hashable, int]] = [(value, None, 0) for value in values]
+        while pending:
+            view, way, reshapes = pending.pop()
+            value = base(view)
+            if (view, way) in seen:
+                continue
+            seen.add((view, way))
+            if not self._floats(value):
+                load.reads.update(() if is_scalar(value) else (value,))
+                if value in self.home:
+                    load.latest = max(load.latest, self.home[value].number)
+                continue
+            reshapes += value is not view
+            if not self._is_stored_number(value):
+                load.size += 1
+                load.reshapes = max(load.reshapes, reshapes)
+            load.operations += _operations(value)
+            if isinstance(value.primitive, p.Gather):
+                load.reads.add(value)  # stands for its out-of-range flag
+            way = way if value is view and _is_elementwise(value) else (way, view)
+            pending += ((operand, way, reshapes) for operand in value.inputs)
+        return load
+
+    def _fit(self, value: Value) -> _Load:
+        """Pin inputs of `value`, the largest first, until it can be computed in one load."""
+        while True:
+            load = self._load(value.inputs)
+            floating = [v for v in map(base, value.inputs) if self._floats(v)]
+            if not floating or (
+                len(load.reads) + 2 <= self.budget
+                and load.size < _MOST_FLOATING
+                and load.reshapes < _MOST_RESHAPES
+            ):
+                return load
+            self._pin(max(floating, key=lambda operand: self._load([operand]).size))
+
+    def _pin_source(self, value: Value, unless_below: int) -> None:
+        while self._floats(value := base(value)) and (is_plain_view(value) or value in self.scales):
+            value = self.scales.get(value, value.inputs[0])
+        if not self._floats(value) or value in self.decoded:
+            return
+        if self._load([value]).operations >= unless_below:
+            self._pin(value)
+
+    def _pin(self, value: Value) -> None:
+        self._fit(value)  # what it is made of may have been pinned since, each a buffer more
+        load = self._load([value])
+        group = Group(
+            len(self.groups), value, [value], load.reads, load.size, {value: self.uses[value]}
+        )
+        self.groups.append(group)
+        self.home[value] = group
+
+    # Members
+
+    def _join(self, value: Value) -> bool:
+        is_reduce = isinstance(value.primitive, p.Reduce)
+        if not is_reduce and not _is_elementwise(value):
+            return False
+        if value in self.scales and base(self.scales[value]) in self.outputs:
+            return False  # or both would be stored
+        latest = self._load(value.inputs).latest
+        if latest < 0 or isinstance(self.groups[latest].anchor.primitive, _CLOSED):
+            return False
+        group = self.groups[latest]
+        found = {operand: self._member(group, operand) for operand in value.inputs}
+        inside = [member for operand in value.inputs if (member := found[operand]) is not None]
+        load = self._load(operand for operand in value.inputs if found[operand] is None)
+        if load.latest == latest or group.size + load.size >= _MOST_IN_GROUP:
+            return False
+
+        per_element = any(
+            member in group.per_element or member is not base(operand)
+            for operand, member in found.items()
+            if member is not None
+        )
+        if is_reduce:
+            is_long = group.repeated + group.size >= _MOST_IN_PASSES
+            if is_long or not per_element or not self._folds_same_rows(group, value):
+                return False
+        elif per_element:
+            if not self._has_short_rows(group):
+                return False
+        elif value in self.only_reduced and not self.only_reduced.issuperset(inside):
+            return False  # its input is stored anyway, and the reduction can start from that
+
+        open_uses = Counter({**group.open_uses, value: self.uses[value]})
+        open_uses.subtract(self._closed_uses(value, found))
+        open_uses = +open_uses
+        if len(group.reads | load.reads) + len(open_uses) > self.budget:
+            return False
+        group.members.append(value)
+        group.reads |= load.reads
+        group.repeated += group.size * is_reduce
+        group.size += load.size + 1
+        group.open_uses = open_uses
+        if per_element and not is_reduce:
+            group.per_element.add(value)
+        self.home[value] = group
+        return True
+
+    def _fold_beside(self, value: Value) -> bool:
+        """Join a recent reduction of the same tensor, so that it is read once."""
+        load, count = self._load(value.inputs), sizes.term(sizes.product(value.inputs[0].shape))
+        for group in self.groups[load.latest + 1 :][-_RECENT:]:
+            reads = group.reads | load.reads | {value}  # which stands for its scratch
+            common = (sizes.term(sizes.product(x.shape)) for x in group.reads & load.reads)
+            if (
+                isinstance(group.anchor.primitive, p.Reduce)
+                and self._folds_same_rows(group, value)
+                and any(algebra.is_multiple(size, count) for size in common)
+                and len(reads) + len(group.open_uses) < self.budget
+                and group.size + load.size < _MOST_IN_GROUP
+            ):
+                group.members.append(value)
+                group.beside.append(value)
+                group.reads, group.size = reads, group.size + load.size + 1
+                group.open_uses[value] = self.uses[value]
+                self.home[value] = group
+                return True
+        return False
+
+    def _closed_uses(self, value: Value, found: dict[Value, Value | None]) -> Iterable[Value]:
+        for operand in value.inputs:
+            member = found[operand]
+            if member is not None and (member is base(operand) or self.uses[base(operand)] == 1):
+                yield member
+
+    def _member(self, group: Group, operand: Value) -> Value | None:
+        """The member of `group` that `operand` is, position for position."""
+        operand = base(operand)
+        if self.home.get(operand) is group:
+            return operand
+        if isinstance(operand.primitive, p.Broadcast) and self._floats(operand):
+            row = operand.inputs[0]
+            if (
+                isinstance(group.anchor.primitive, p.Reduce)
+                and self.home.get(base(row)) is group
+                and _same_shape(row, group.anchor)
+                and _same_shape(operand, group.anchor.inputs[0])
+            ):
+                return base(row)
+        return None
+
+    @staticmethod
+    def _folds_same_rows(group: Group, value: Value) -> bool:
+        first, second = group.anchor.primitive, value.primitive
+        assert isinstance(first, p.Reduce) and isinstance(second, p.Reduce)
+        return first.axes == second.axes and _same_shape(value.inputs[0], group.anchor.inputs[0])
+
+    def _has_short_rows(self, group: Group) -> bool:
+        assert isinstance(group.anchor.primitive, p.Reduce)
+        shape = group.anchor.inputs[0].shape
+        length = sizes.product(shape[axis] for axis in group.anchor.primitive.axes)
+        rows = sizes.product(group.anchor.shape)
+        if self.general and isinstance(rows, int) and not isinstance(length, int):
+            return False  # it may grow long, and should need no other kernels then
+        return length <= _LONGEST_ROW or rows >= 4 * self.device.performance.cores
+
+
+def _same_shape(a: Value, b: Value) -> bool:
+    return sizes.terms(a.shape) == sizes.terms(b.shape)

@@ -1,0 +1,389 @@
+"""Turns each fused group into a template with its formula."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from pumice import ops
+from pumice.compiler.lower import recurrences
+from pumice.compiler.lower.formulas import Flag, FormulaWriter, Position, Tensor
+from pumice.compiler.lower.fusion import Group, base, is_thin
+from pumice.compiler.lower.storage import Storage
+from pumice.compiler.lower.transposes import transposed
+from pumice.core import algebra, dtypes, sizes
+from pumice.core.algebra import Index, Term, ravel, unravel
+from pumice.core.sizes import terms
+from pumice.graph import primitives as p
+from pumice.graph.loops import Pick, Repeat
+from pumice.graph.rewrite import substitute
+from pumice.graph.value import Value, apply, identity, in_order
+from pumice.kernels import formula as f
+from pumice.kernels.attention import Attention
+from pumice.kernels.fourier import Fourier
+from pumice.kernels.map import Map
+from pumice.kernels.product import Product
+from pumice.kernels.recurrence import Recurrence, State
+from pumice.kernels.rows import Rows
+from pumice.kernels.scan import Scan
+from pumice.kernels.sort import Sort
+from pumice.kernels.template import Template
+from pumice.kernels.totals import Fold
+from pumice.kernels.users import Operand, Role, UserKernel, UserTemplate, domains
+from pumice.lang.tiles import Method
+from pumice.ops.windows import patches
+
+
+@dataclass(frozen=True)
+class Step:
+    """One fused group, ready to build."""
+
+    template: Template
+    buffers: tuple[Tensor | Flag, ...]
+    scalars: tuple[float, ...]
+    nodes: tuple[Value, ...]
+    """All that it computes, for reports."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A `Repeat`. Its buffers are its inputs, then the results at the positions in `picks`."""
+
+    repeat: Repeat
+    buffers: tuple[Tensor, ...]
+    picks: tuple[int, ...]
+    origin: str
+
+
+def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -> list[Step | Loop]:
+    """Later groups go first, so that each stores only what is really read."""
+    home = {member: group for group in groups for member in group.members}
+    needed = {base(output) for output in outputs}
+    templates: dict[Template, Template] = {}
+    steps: list[Step | Loop] = []
+    for group in reversed(groups):
+        if needed.isdisjoint(group.members):
+            continue
+        primitive = group.anchor.primitive
+        if isinstance(primitive, Repeat) and not group.is_one_kernel:
+            steps.append(_loop(primitive, group))
+            needed.update(map(base, group.anchor.inputs))
+            continue
+        copies = [
+            partial(_Lowering.copy, source=a, target=b) for a, b in _overwritten(group.anchor)
+        ]
+        makers: list[Callable[[_Lowering], Template]] = [_Lowering.template, *copies]
+        for make in makers:
+            lowering = _Lowering(group, home, storage, needed)
+            template, writer = make(lowering), lowering.writer
+            needed.update(key.value for key in writer.slots if isinstance(key, Tensor))
+            computed = tuple({**writer.inlined, **dict.fromkeys(group.members)})
+            template = templates.setdefault(template, template)
+            steps.append(Step(template, tuple(writer.slots), tuple(writer.scalars), computed))
+    return steps[::-1]
+
+
+def _results(launch: Value) -> list[Value]:
+    """Those that nothing reads need memory too. An empty one gets one element."""
+    results = enumerate(cast(p.Launch, launch.primitive).results)
+    return [apply(Pick(i, () if 0 in x.shape else x.shape, x.dtype), launch) for i, x in results]
+
+
+def _overwritten(anchor: Value) -> list[tuple[Value, Value]]:
+    """A scatter or a user's kernel copies a tensor, and then stores over the copy."""
+    if isinstance(anchor.primitive, p.Launch):
+        pairs = zip(anchor.primitive.split(anchor.inputs)[1], _results(anchor), strict=True)
+        return [(old, new) for old, new in pairs if old is not None]
+    return [(anchor.inputs[0], anchor)] if isinstance(anchor.primitive, p.Scatter) else []
+
+
+def _loop(repeat: Repeat, group: Group) -> Loop:
+    anchor, *picks = group.members
+    tensors = (Tensor(base(value), value.dtype) for value in (*anchor.inputs, *picks))
+    positions = (cast(Pick, pick.primitive).position for pick in picks)
+    return Loop(repeat, tuple(tensors), tuple(positions), anchor.origin)
+
+
+def _axes(**extents: Term) -> tuple[list[Index], list[Term]]:
+    """A domain, and the position in it. An axis of extent 1 has none but 0."""
+    domain = [Index(name, extent) for name, extent in extents.items()]
+    return domain, [0 if index.extent == 1 else algebra.of(index) for index in domain]
+
+
+def _rows_of(x: Value, axes: Sequence[int]) -> tuple[list[Index], Term, Position]:
+    """The domain of rows that run along `axes`, the row, and the position in `x`."""
+    shape = terms(x.shape)
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    folded = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
+    domain, (row, element) = _axes(row=algebra.product(kept), element=algebra.product(folded))
+    parts = zip(unravel(row, kept), unravel(element, folded), strict=True)
+    return domain, row, tuple(outer + inner for outer, inner in parts)
+
+
+class _Lowering:
+    def __init__(
+        self, group: Group, home: Mapping[Value, Group], storage: Storage, needed: set[Value]
+    ) -> None:
+        self.group, self.home, self.storage, self.needed = group, home, storage, needed
+        self.writer = FormulaWriter(group, home, storage)
+        self.steps: dict[Value, int] = {}
+        self.folds: list[Fold] = []
+
+    def template(self) -> Template:
+        anchor = self.group.anchor
+        match anchor.primitive:
+            case p.Attention() as attention:
+                return self._attention(anchor, attention)
+            case p.Matmul() | p.Conv():
+                return self._product(anchor)
+            case p.Reduce() as reduce:
+                return self._rows(anchor, reduce)
+            case p.Scan() as scan:
+                return self._scan(anchor, scan)
+            case p.Sort() as sort:
+                return self._sort(anchor, sort)
+            case p.Fourier():
+                return self._fourier(anchor)
+            case p.Scatter(axis):
+                return self._scatter(anchor, axis)
+            case p.Launch() as launch:
+                return self._launch(anchor, launch)
+            case Repeat() as loop:
+                return self._recurrence(anchor, loop)
+        return self._map(anchor)
+
+    def copy(self, source: Value, target: Value) -> Template:
+        domain, (element,) = _axes(element=algebra.product(terms(source.shape)))
+        step = self.writer.load(source, unravel(element, terms(source.shape)))
+        write = self.writer.write(target, element, step)
+        return Map(self.writer.finish(domain), (write,))
+
+    def _launch(self, anchor: Value, launch: p.Launch) -> UserTemplate:
+        writer, kernel, operands = self.writer, cast(UserKernel, launch.kernel), []
+        inputs, outputs = iter(anchor.inputs), zip(launch.results, _results(anchor), strict=True)
+        for parameter in kernel.parameters:
+            if parameter.role is Role.OUTPUT:
+                result, value = next(outputs)
+                slot = writer.slot(Tensor(value, value.dtype))
+                operands.append(Operand(terms(result.shape), (slot,)))
+                continue
+            shape = terms((x := next(inputs)).shape)
+            axes, (flat,) = (
+                [0 if i.extent in (0, 1) else algebra.of(i) for i in x] for x in domains(shape)
+            )
+            positions = tuple(axes), tuple(axes) if x.is_empty else unravel(flat, shape)
+            operands.append(Operand(shape, tuple(writer.load(x, at) for at in positions)))
+        flag = writer.slot(Flag(anchor, self.group.number)) if kernel.is_checked else None
+        threads = Index("thread", sizes.term(sizes.product((*launch.groups, *kernel.group))))
+        return UserTemplate(
+            writer.finish([threads]), kernel, tuple(operands), terms(launch.groups), flag
+        )
+
+    def _map(self, source: Value) -> Map:
+        shape = terms(source.shape)
+        domain, (element,) = _axes(element=algebra.product(shape))
+        if extents := transposed(source, self.group, self.home):
+            domain, position = _axes(outer=extents[0], line=extents[1], element=extents[2])
+            element = ravel(position, extents)
+        self.steps[self.group.anchor] = self.writer.load(source, unravel(element, shape))
+        writes = self._members(lambda _: element)
+        return Map(self.writer.finish(domain), tuple(writes.values()))
+
+    def _recurrence(self, anchor: Value, loop: Repeat) -> Recurrence:
+        writer, count = self.writer, sizes.term(recurrences.elements(loop))
+        domain, (element, _) = _axes(element=count, step=sizes.term(loop.count))
+
+        def load(value: Value) -> int:
+            offset = 0 if recurrences.is_uniform(value) else element
+            return writer.load(value, unravel(offset, terms(value.shape)))
+
+        given = list(zip(loop.parameters, anchor.inputs, strict=True))
+        firsts = [load(first) for _, first in given[: loop.states]]
+        carried = [state for state, _ in given[: loop.states]]
+        writer.states = {state: writer.add(f.Result(i)) for i, state in enumerate(carried)}
+        results = substitute(loop.results, dict(given[loop.states :]))
+        for value in in_order(results, lambda x: x.folds or x in self.home):
+            if recurrences.is_pointwise(value, loop):  # in order, so that no load recurses far
+                load(value)
+        states = []
+        for state, first, result in zip(carried, firsts, results, strict=True):
+            following = writer.add(f.Convert(load(result), state.dtype, rounds=True))
+            states.append(State(first, following, recurrences.is_uniform(state)))
+        writes = []
+        for pick in filter(self.needed.__contains__, self.group.members[1:]):
+            position = cast(Pick, pick.primitive).position
+            write = writer.write(pick, element, writer.states[carried[position]])
+            if states[position].is_uniform:
+                write = replace(write, offset=0, mask=writer.add(f.Within(element, 1, None)))
+            writes.append(write)
+        return Recurrence(writer.finish(domain), tuple(writes), states=tuple(states))
+
+    def _scatter(self, anchor: Value, axis: int) -> Map:
+        _, updates, chosen, *indices = anchor.inputs
+        writer, shape = self.writer, terms(updates.shape)
+        domain, (element,) = _axes(element=algebra.product(shape))
+        position = unravel(element, shape)
+        mask = writer.load(chosen, position[axis : axis + chosen.ndim])
+        target = ravel(writer.looked_up(anchor, axis, indices, position, mask), terms(anchor.shape))
+        write = writer.write(anchor, target, writer.load(updates, position))
+        return Map(writer.finish(domain), (replace(write, mask=mask),), "scatter")
+
+    def _sort(self, anchor: Value, sort: p.Sort) -> Sort:
+        (x,) = anchor.inputs
+        domain, _, position = _rows_of(x, [sort.axis])
+        value = self.writer.load(x, position)
+        write = self.writer.write(
+            anchor, ravel(position, terms(x.shape)), self.writer.add(f.Result(0))
+        )
+        return Sort(
+            self.writer.finish(domain), value, x.dtype, sort.descending, sort.gives_values, (write,)
+        )
+
+    def _fourier(self, anchor: Value) -> Fourier:
+        writer, length, dtype = self.writer, int(anchor.shape[-2]), dtypes.working(anchor.dtype)
+        shape = (sizes.product(anchor.shape[:-2]), length, 2)
+        domain, position = _axes(row=sizes.term(shape[0]), element=length, part=2)
+        value = writer.load(ops.reshape(anchor.inputs[0], shape), tuple(position))
+        circle = np.exp(-2j * np.pi * np.arange(length) / length)
+        roots = writer.slot(Tensor(ops.constant(circle.view(np.float64).astype(dtype)), dtype))
+        write = writer.write(anchor, ravel(position, terms(shape)), writer.add(f.Result(0)))
+        return Fourier(writer.finish(domain), value, roots, length, (write,))
+
+    def _members(self, offset_of: Callable[[Value], Term]) -> dict[Value, f.Write]:
+        """Compute every member at its row-major offset, and write those that are needed."""
+        for member in self.group.members:
+            if member in self.steps:
+                continue
+            folded = isinstance(member.primitive, p.Reduce)
+            spot = member.inputs[0] if folded else member
+            position = unravel(offset_of(base(spot)), terms(spot.shape))
+            operands = [self._operand(operand, position) for operand in member.inputs]
+            if isinstance(member.primitive, p.Reduce):
+                self.steps[member] = self._fold(member, member.primitive.function, *operands)
+            else:
+                self.steps[member] = self.writer.operation(member.primitive, operands)
+        stored = (member for member in self.group.members if member in self.needed)
+        return {m: self.writer.write(m, offset_of(m), self.steps[m]) for m in stored}
+
+    def _operand(self, operand: Value, position: Position) -> int:
+        member = base(operand)
+        if isinstance(member.primitive, p.Broadcast) and member not in self.steps:
+            member = base(member.inputs[0])  # fusion lets only a row's result spread like this
+        return self.steps[member] if member in self.steps else self.writer.load(operand, position)
+
+    def _fold(self, value: Value, function: str, step: int) -> int:
+        dtype = dtypes.working(value.dtype)
+        is_sum = value.primitive.name == "sum" and dtypes.is_float(dtype)
+        is_compensated = is_sum and self.storage.is_exact
+        self.folds.append(Fold(function, step, identity(function, dtype), dtype, is_compensated))
+        return self.writer.add(f.Result(len(self.folds) - 1))
+
+    def _scan(self, anchor: Value, scan: p.Scan) -> Scan:
+        domain, _, position = _rows_of(anchor, [scan.axis])
+        value, *starts = (self.writer.load(x, position) for x in anchor.inputs)
+        self.steps[anchor] = self._fold(anchor, scan.function, value)
+        writes = tuple(self._members(lambda _: ravel(position, terms(anchor.shape))).values())
+        return Scan(self.writer.finish(domain), self.folds[0], next(iter(starts), None), writes)
+
+    def _rows(self, anchor: Value, reduce: p.Reduce) -> Rows:
+        group, (x,) = self.group, anchor.inputs
+        domain, row, position = _rows_of(x, reduce.axes)
+        for value in (anchor, *group.beside):
+            function = cast(p.Reduce, value.primitive).function
+            element = self.writer.load(value.inputs[0], position)
+            self.steps[value] = self._fold(value, function, element)
+        offset = ravel(position, terms(x.shape))
+
+        def offset_of(value: Value) -> Term:
+            is_row = value in group.members and value not in group.per_element
+            return row if is_row else offset
+
+        writes = self._members(offset_of)
+        return Rows(
+            self.writer.finish(domain),
+            tuple(self.folds),
+            tuple(write for member, write in writes.items() if member not in group.per_element),
+            tuple(write for member, write in writes.items() if member in group.per_element),
+            name="rows" if group.per_element else "reduce",
+        )
+
+    def _attention(self, anchor: Value, attention: p.Attention) -> Attention:
+        writer, (queries, keys, values, *further) = self.writer, anchor.inputs
+        *leading, rows, depth = terms(queries.shape)
+        count = sizes.term(keys.shape[-1])
+        domain, (b, m, n, k) = _axes(
+            batch=algebra.product(leading), row=rows, column=count, depth=depth
+        )
+        *outer, head = batch = unravel(b, tuple(leading))
+        places = ((queries, m, k), (keys, k, n), (values, n, k))
+        q, key, value = (writer.load(x, (*batch, i, j), operand=True) for x, i, j in places)
+        score = self.steps[anchor] = writer.add(f.Result(0))
+        known = [score, *(writer.load(x, (*batch, m, n)) for x in further)]
+        for primitive, operands in attention.score:
+            known.append(score := writer.operation(primitive, [known[i] for i in operands]))
+        offset = ravel((*outer, m, head, k), terms(anchor.shape))
+        writes = tuple(self._members(lambda _: offset).values())
+        method = self.storage.method(queries.dtype, values.dtype)
+        rounds = method is Method.HALVES and self.storage.is_half(anchor.dtype)
+        weighing = Method.HALVES if rounds else Method.PIECES
+        return Attention(
+            writer.finish(domain), (q, key, value), score, writes, method, weighing, attention.zeros
+        )
+
+    def _product(self, anchor: Value) -> Product | Rows:
+        left, right = _as_matrices(anchor)
+        (batch, rows, depth), columns = terms(left.shape), sizes.term(right.shape[-1])
+        is_conv = isinstance(anchor.primitive, p.Conv)
+        order = (1, 0, 2) if is_conv else (0, 1, 2)  # a convolution's groups lie inside its rows
+        shape = tuple((batch, rows, columns)[axis] for axis in order)
+        few_rows, few_columns = is_thin(rows), is_thin(columns)
+        method, dtype = self.storage.method(anchor.dtype), dtypes.working(anchor.dtype)
+
+        def operands(b: Term, m: Term, n: Term, k: Term, by_depth: bool) -> tuple[int, int]:
+            def load_left() -> int:
+                return self.writer.load(left, (b, m, k), operand=True)
+
+            def load_right() -> int:
+                if by_depth and right.folds:  # weights are packed as the kernel walks them
+                    return self.writer.load(ops.transpose(right), (b, n, k), operand=True)
+                if is_conv and right.folds:  # the filters of neighbouring groups, side by side
+                    return self.writer.load(ops.permute(right, (1, 0, 2)), (k, b, n), operand=True)
+                return self.writer.load(right, (b, k, n), operand=True)
+
+            # The larger one is read first, since the first read decides how threads are laid out.
+            return (load_right(), load_left()) if few_rows else (load_left(), load_right())
+
+        if few_rows or few_columns or dtype.itemsize < 4 or dtype.kind == "u":
+            domain, (row, k) = _axes(row=algebra.product(shape), element=depth)
+            b, m, n = (unravel(row, shape)[axis] for axis in order)
+            pair = operands(b, m, n, k, by_depth=batch == 1)
+            self.steps[anchor] = self._fold(
+                anchor, "add", self.writer.add(f.Call("multiply", pair))
+            )
+            writes = tuple(self._members(lambda _: row).values())
+            name = "depthwise" if is_conv and batch != 1 else "matvec"
+            return Rows(self.writer.finish(domain), tuple(self.folds), writes, (), name)
+
+        domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, depth=depth)
+        pair = operands(b, m, n, k, by_depth=method is not Method.REGISTERS)
+        self.steps[anchor] = self.writer.add(f.Result(0))
+        offset = ravel([(b, m, n)[axis] for axis in order], shape)
+        writes = tuple(self._members(lambda _: offset).values())
+        return Product(
+            self.writer.finish(domain), *pair, writes, dtype, method, anchor.primitive.name
+        )
+
+
+def _as_matrices(product: Value) -> tuple[Value, Value]:
+    """Views of the operands as [batch, rows, depth] and [batch, depth, columns]."""
+    left, right = product.inputs
+    if not isinstance(product.primitive, p.Conv):
+        batch = (sizes.product(left.shape[:-2]),)
+        return ops.reshape(left, batch + left.shape[-2:]), ops.reshape(
+            right, batch + right.shape[-2:]
+        )
+    groups, depth = product.primitive.groups, sizes.product(right.shape[:-1])
+    filters = ops.reshape(right, (depth, groups, right.shape[-1] // groups))
+    return patches(left, product.primitive), ops.permute(filters, (1, 0, 2))

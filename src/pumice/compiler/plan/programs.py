@@ -1,0 +1,75 @@
+"""Builds and compiles a template's kernels, or takes their code from the disk cache.
+
+Tracing a kernel takes longer than a driver needs to load it from its own cache. An entry is JSON,
+under all that went into the kernels, our own source included.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from pumice.compiler.plan.digests import digest, dump, restore
+from pumice.core import algebra
+from pumice.core.algebra import Expr, Term
+from pumice.core.features import Features
+from pumice.ir.kernel import Signature
+from pumice.kernels import costs
+from pumice.kernels.formula import Scalar
+from pumice.kernels.template import Scratch, Template
+from pumice.kernels.users import UserTemplate
+from pumice.runtime import cache
+from pumice.runtime.device import Device, Program
+
+_FOLDER = "kernels"
+_SOURCES = ("core", "ir", "codegen", "lang", "kernels", "compiler")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to start a kernel at any sizes."""
+
+    groups: Term
+    times: int
+    buffers: tuple[int | Scratch, ...]
+    scalars: tuple[Expr | Scalar, ...]
+    has_doubles: bool
+    femtoseconds: Term
+
+
+Kernels = Sequence[tuple[Recipe, Program]]
+
+_ATOMS = (algebra.Symbol, algebra.Quotient, algebra.Remainder)
+_STORED = (Recipe, Signature, Scratch, Scalar, Expr, *_ATOMS)
+
+
+def _source() -> str | None:
+    """Its digest. A frozen program has none, and so gets no cache."""
+    root = Path(__file__).parents[2]
+    paths = (path for folder in _SOURCES for path in (root / folder).rglob("*.*"))
+    files = sorted(path for path in paths if path.suffix in (".py", ".h", ".wgsl"))
+    is_whole = any(path.suffix == ".py" for path in files)
+    return cache.digest(b"".join(path.read_bytes() for path in files)) if is_whole else None
+
+
+_SOURCE = _source()  # now, since an upgrade may replace the files while this process runs
+
+
+def compiled(device: Device, features: Features, template: Template, variant: Hashable) -> Kernels:
+    key = None
+    if _SOURCE and not isinstance(template, UserTemplate):  # a user's may call anything
+        key = str([_SOURCE, device.target, *map(digest, (features, template, variant))]).encode()
+    if key and (stored := cache.read(_FOLDER, key)):
+        entries = restore(stored, _STORED)
+        return [(recipe, device.load(kernel, code, features)) for recipe, kernel, code in entries]
+    kernels = []
+    for launch in template.build(features, variant):
+        buffers, scalars = cast(Any, (launch.traced.buffers, launch.traced.scalars))
+        program = device.compile(launch.traced.kernel, features)
+        cost = launch.traced.has_doubles, costs.femtoseconds(launch, template.formula, features)
+        recipe = Recipe(launch.groups, launch.times, buffers, scalars, *cost)
+        kernels.append((recipe, program))
+    entries = tuple((recipe, program.kernel, program.code) for recipe, program in kernels)
+    if key:
+        cache.write(_FOLDER, key, dump(entries))
+    return kernels

@@ -1,0 +1,320 @@
+"""A plan for one shape: its kernels sorted into levels, and its tensors laid out by lifetime."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+from typing import NamedTuple, cast
+
+from pumice.compiler.lower.formulas import Tensor
+from pumice.compiler.lower.lowering import Loop, Step
+from pumice.compiler.plan.arena import RESULTS, Arena, Block
+from pumice.compiler.plan.calls import Call, Chosen, dispatch
+from pumice.compiler.plan.plan import Plan
+from pumice.compiler.plan.variants import Variant
+from pumice.core import algebra
+from pumice.core.dtypes import NDArray
+from pumice.core.errors import UnsupportedError
+from pumice.core.sizes import Bindings, term
+from pumice.graph.value import Value
+from pumice.kernels.baking import symbols
+from pumice.kernels.template import Scratch
+from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Region
+
+_MOST_ROOMY_BYTES = 8 << 20
+_MOST_STEPS = 1_000_000
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    step: Step
+    chosen: Chosen
+    call: Call
+    tensors: list[int]
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the call that stands for its template's work, in reports."""
+        calls, name = self.chosen.calls, self.step.template.name
+        return self.call is next((x for x in calls if x.program.kernel.name == name), calls[0])
+
+
+@dataclass(frozen=True)
+class Transfer:
+    source: int
+    target: int
+    offset: int = 0
+
+
+class _Sized(NamedTuple):
+    """A plan's kernels for this shape, and our tensor for each of its own."""
+
+    choices: dict[int, Chosen]
+    tensors: list[int]
+
+
+def _count_steps(plan: Plan, bindings: Bindings) -> int:
+    total = len(plan.steps)
+    for loop, body in plan.bodies.items():
+        total += algebra.evaluate(term(loop.repeat.count), bindings) * _count_steps(body, bindings)
+        if total > _MOST_STEPS:
+            raise UnsupportedError(
+                f"{loop.origin}: its steps come to over {_MOST_STEPS:,} kernels, too many to record"
+            )
+    return total
+
+
+def _awaited(choices: Mapping[int, Chosen]) -> list[Variant]:
+    return [chosen.awaited for chosen in choices.values() if chosen.awaited]
+
+
+class Schedule:
+    """`lent` names the inputs that are on the device already, and `resident` the outputs that stay.
+
+    Its tensors are the plan's, then more: copies on the host, scratch, and each step of a loop.
+    A `roomy` one leaves those that vary some room, so that it can be `resized` as they grow.
+    One made `in_haste` may run other variants in the place of those that are `awaited`.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        bindings: Bindings,
+        lent: Collection[int],
+        resident: Collection[int],
+        *,
+        roomy: bool = False,
+        in_haste: bool = False,
+    ) -> None:
+        self.plan, self._bindings, self._in_haste = plan, bindings, in_haste
+        self.awaited: list[Variant] = []
+        self.lengths: list[int] = []
+        self._room: list[int] = []
+        self.is_roomy = roomy and not plan.bodies
+        self._twins: dict[int, int] = {}
+        """For each copy on the host, its tensor."""
+        self._steady: dict[Task | Transfer, Dispatch | Copy | None] = {}
+        """The work that is the same at every size and placement, with its command once made."""
+        self.levels: list[list[Task | Transfer]] = []
+        self.constants: dict[int, Tensor] = {}
+        self.flags: dict[int, Value] = {}
+        self.arena = Arena(self._room, plan.device.features.max_allocation)
+        self._sized: dict[Plan, _Sized] = {}
+        self._born: dict[int, int] = {}
+        self._written: dict[int, int] = {}
+        self._last_used: dict[int, int] = {}
+        _count_steps(plan, bindings)
+        sized = self._size(plan)
+
+        results = [(i, n) for i, n in enumerate(plan.results) if n is not None]
+        self.lent = {i: n for i, n in plan.inputs.items() if i in lent}
+        self.resident = dict.fromkeys(n for i, n in results if i in resident)
+        self.inputs = {i: self._on_host(n) for i, n in plan.inputs.items() if i not in lent}
+        wanted = dict.fromkeys(n for i, n in results if i not in resident)
+        self.results = {n: self._on_host(n) for n in wanted}
+        for twin in self.results.values():
+            self.arena.place_result(twin)
+        for position, twin in self.inputs.items():
+            self.arena.place(twin, Place.HOST)
+            if twin != (tensor := plan.inputs[position]):
+                self._add(Transfer(twin, tensor), [], [tensor])
+        self._add_steps(plan, sized, sized.tensors, floor=0)
+        last = len(self.levels)
+        for tensor, twin in self.results.items():
+            if twin != tensor:
+                self._add(Transfer(tensor, twin), [tensor], [], last)
+        self._lay_out()
+        if self.is_roomy:
+            self._steady = dict.fromkeys(filter(self._is_steady, chain(*self.levels)))
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(self.lengths[tensor] for tensor in self.resident)
+
+    @property
+    def is_outdated(self) -> bool:
+        return bool(self.awaited) and not any(
+            x.is_urgent and x.spills is None for x in self.awaited
+        )
+
+    def resized(self, bindings: Bindings) -> "Schedule | None":
+        """The same levels and layout for another shape, if that fits and runs the same kernels."""
+        if not self.is_roomy:
+            return None
+        lengths, old = self.plan.measure(bindings), self._sized[self.plan].choices
+        choices = self.plan.choose(bindings, max(lengths, default=0), in_haste=True)
+        calls: dict[int, tuple[Chosen, Call]] = {}
+        for key, chosen in choices.items():
+            if [x.program for x in chosen.calls] != [x.program for x in old[key].calls]:
+                return None
+            calls.update(
+                (id(a), (chosen, b)) for a, b in zip(old[key].calls, chosen.calls, strict=True)
+            )
+        lengths += self.lengths[len(lengths) :]
+        for twin, tensor in self._twins.items():
+            lengths[twin] = lengths[tensor]
+
+        def resize(work: Task | Transfer) -> Task | Transfer:
+            if isinstance(work, Transfer) or work in self._steady:
+                return work
+            chosen, call = calls[id(work.call)]
+            for key, tensor in zip(call.buffers, work.tensors, strict=True) if call.scratch else ():
+                if isinstance(key, Scratch) and key.writes:
+                    lengths[tensor] = call.scratch[key.name]
+            return Task(work.step, chosen, call, work.tensors)
+
+        other = copy(self)
+        other.awaited = _awaited(choices)
+        other.levels = [[resize(work) for work in level] for level in self.levels]
+        other.lengths, other._sized = lengths, {self.plan: _Sized(choices, [])}
+        return other if all(lengths[n] <= self._room[n] for n in self.arena.spots) else None
+
+    def _new_tensor(self, length: int, *, varies: bool = False) -> int:
+        grows = varies and self.is_roomy and length <= _MOST_ROOMY_BYTES
+        self.lengths.append(length)
+        self._room.append(2 * length if grows else length)
+        return len(self.lengths) - 1
+
+    def _size(self, plan: Plan) -> _Sized:
+        if plan not in self._sized:
+            lengths = plan.measure(self._bindings)
+            tensors = [
+                self._new_tensor(length, varies=not isinstance(term_, int))
+                for length, term_ in zip(lengths, plan.lengths, strict=True)
+            ]
+            choices = plan.choose(self._bindings, max(lengths, default=0), in_haste=self._in_haste)
+            self.awaited += _awaited(choices)
+            self._sized[plan] = _Sized(choices, tensors)
+            self.constants.update((tensors[n], key) for n, key in plan.constants.items())
+            for number, indexing in plan.flags.items():
+                self.flags[tensors[number]] = indexing
+                self.arena.place(tensors[number], Place.HOST)
+        return self._sized[plan]
+
+    def _on_host(self, tensor: int) -> int:
+        """What the host writes or reads lies in its own memory for the whole call."""
+        if not self.plan.device.features.unified_memory or tensor in self.resident:
+            varies = not isinstance(self.plan.lengths[tensor], int)
+            self._twins[twin := self._new_tensor(self.lengths[tensor], varies=varies)] = tensor
+            return twin
+        return tensor
+
+    def _add_steps(self, plan: Plan, sized: _Sized, numbers: Sequence[int], floor: int) -> int:
+        """`numbers` gives our tensor for each of the plan's. Returns the first level after all."""
+        end = floor
+        for step, slots in zip(plan.steps, plan.slots, strict=True):
+            tensors = [numbers[slot] for slot in slots]
+            if isinstance(step, Loop):
+                end = max(end, self._add_loop(step, plan.bodies[step], tensors, floor))
+            else:
+                end = max(
+                    end, self._add_calls(step, sized.choices[id(step.template)], tensors, floor)
+                )
+        return end
+
+    def _add_calls(self, step: Step, chosen: Chosen, slots: list[int], floor: int) -> int:
+        scratch: dict[str, int] = {}
+        varies = self.is_roomy and bool(symbols(step.template))
+        for call in chosen.calls:
+            fresh = {
+                name: self._new_tensor(length, varies=varies)
+                for name, length in call.scratch.items()
+            }
+            tensors = call.resolve(slots, scratch, fresh)
+            kernel = call.program.kernel
+            reads, writes = ([tensors[i] for i in part] for part in (kernel.reads, kernel.writes))
+            level = self._add(Task(step, chosen, call, tensors), reads, writes, floor)
+            scratch.update(fresh)
+        return level + 1
+
+    def _add_loop(self, loop: Loop, body: Plan, slots: list[int], floor: int) -> int:
+        """Each step gets tensors of its own, so a state passes on without a copy."""
+        repeat, sized = loop.repeat, self._size(body)
+        given = slots[: len(repeat.parameters)]
+        targets = dict(zip(loop.picks, slots[len(given) :], strict=True))
+        results = cast(list[int], body.results)
+        count = algebra.evaluate(term(repeat.count), self._bindings)
+        shared = {*body.constants, *body.flags}
+        for turn in range(count):
+            numbers = [
+                tensor if number in shared else self._new_tensor(self.lengths[tensor])
+                for number, tensor in enumerate(sized.tensors)
+            ]
+            for position, number in body.inputs.items():
+                numbers[number] = given[position]
+            floor = self._add_steps(body, sized, numbers, floor)
+            given[: repeat.states] = [numbers[number] for number in results[: repeat.states]]
+            for position, target in targets.items():
+                source, is_state = numbers[results[position]], position < repeat.states
+                if not is_state or turn == count - 1:
+                    offset = 0 if is_state else turn * self.lengths[source]
+                    self._add(Transfer(source, target, offset), [source], [target])
+        return floor
+
+    def _add(
+        self, work: Task | Transfer, reads: list[int], writes: list[int], level: int = 0
+    ) -> int:
+        """Put `work` in the first level after all that it reads, or writes more of."""
+        touched = (*reads, *writes)
+        level = max(level, 0, *(self._written.get(tensor, -1) + 1 for tensor in touched))
+        if level == len(self.levels):
+            self.levels.append([])
+        self.levels[level].append(work)
+        for tensor in writes:
+            self._written[tensor] = level
+            self._born.setdefault(tensor, level)
+        for tensor in touched:
+            self._last_used[tensor] = max(level, self._last_used.get(tensor, 0))
+        return level
+
+    def _lay_out(self) -> None:
+        born, dying = defaultdict(list), defaultdict(list)
+        for tensor, level in self._born.items():
+            if tensor not in self.arena.spots and tensor not in self.resident:
+                born[level].append(tensor)
+                dying[self._last_used[tensor]].append(tensor)
+        for level in range(len(self.levels)):
+            for tensor in born[level]:
+                self.arena.place(tensor, Place.DEVICE)
+            for tensor in dying[level]:
+                self.arena.release(tensor)
+
+    def _is_steady(self, work: Task | Transfer) -> bool:
+        def stays(tensor: int) -> bool:
+            spot, lengths = self.arena.spots.get(tensor), self.plan.lengths
+            is_fixed = tensor >= len(lengths) or isinstance(lengths[tensor], int)
+            return tensor in self.constants or (
+                is_fixed and spot is not None and spot[0] != RESULTS
+            )
+
+        is_fixed = isinstance(work, Task) and not symbols(work.step.template)
+        return is_fixed and all(map(stays, cast(Task, work).tensors))
+
+    def results_in(self, memory: NDArray) -> dict[int, NDArray]:
+        """The bytes of each tensor that lies in the block of results, if that is `memory`."""
+        spots = ((n, *self.arena.spots[twin]) for n, twin in self.results.items())
+        return {n: memory[at : at + self.lengths[n]] for n, block, at in spots if block == RESULTS}
+
+    def commands(
+        self, blocks: Mapping[Block, Buffer], loans: Mapping[int, Buffer]
+    ) -> Iterator[Level]:
+        """`loans` has the buffer of each lent or resident tensor."""
+        spots, lengths, steady = self.arena.spots, self.lengths, self._steady
+
+        @cache
+        def region(n: int) -> Region:
+            if (spot := spots.get(n)) is not None:
+                return Region(blocks[spot[0]], spot[1], lengths[n], n)
+            return Region(loans.get(n) or self.plan.buffers[self.constants[n]], 0, lengths[n], n)
+
+        def command(work: Task | Transfer) -> Dispatch | Copy:
+            if isinstance(work, Transfer):
+                return Copy(region(work.source), region(work.target), work.offset)
+            made = dispatch(work.step, work.call, list(map(region, work.tensors)))
+            if work in steady:
+                steady[work] = made
+            return made
+
+        return ([steady.get(work) or command(work) for work in level] for level in self.levels)

@@ -1,0 +1,1 @@
+"""Partitions a segment over several devices."""

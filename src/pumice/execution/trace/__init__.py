@@ -1,0 +1,1 @@
+"""Traces a function into segments, and finds the trace that holds for a call."""
