@@ -2,7 +2,11 @@
 
 from itertools import groupby
 
-from pumice.onnx import functions, graphs, registry  # noqa: F401 (it registers the operators)
+from pumice.onnx import registry
+from pumice.onnx.loading import (
+    functions,
+    graphs,  # noqa
+)
 
 HEAD = """# Operators
 

@@ -23,12 +23,12 @@ from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.discovery import devices
 
 if TYPE_CHECKING:
+    from pumice.array.explanation import explain
     from pumice.array.kernels.launching import kernel
-    from pumice.array.lazy.explaining import explain
-    from pumice.array.traces.control import cond, loop
-    from pumice.array.traces.custom import custom_gradient
-    from pumice.array.traces.gradients import grad, stop_gradient, value_and_grad
-    from pumice.array.traces.replaying import jit
+    from pumice.array.transforms.control import cond, loop
+    from pumice.array.transforms.custom_gradients import custom_gradient
+    from pumice.array.transforms.gradients import grad, stop_gradient, value_and_grad
+    from pumice.array.transforms.jit import jit
     from pumice.onnx import InferenceSession
 
 __version__ = "0.1.0"
@@ -62,15 +62,15 @@ __all__ = [
 ]
 _LATE = {  # a door is imported when it is used: onnx, for one, is slow to import
     "InferenceSession": "onnx",
-    "cond": "array.traces.control",
-    "custom_gradient": "array.traces.custom",
-    "explain": "array.lazy.explaining",
-    "grad": "array.traces.gradients",
-    "jit": "array.traces.replaying",
+    "cond": "array.transforms.control",
+    "custom_gradient": "array.transforms.custom_gradients",
+    "explain": "array.explanation",
+    "grad": "array.transforms.gradients",
+    "jit": "array.transforms.jit",
     "kernel": "array.kernels.launching",
-    "loop": "array.traces.control",
-    "stop_gradient": "array.traces.gradients",
-    "value_and_grad": "array.traces.gradients",
+    "loop": "array.transforms.control",
+    "stop_gradient": "array.transforms.gradients",
+    "value_and_grad": "array.transforms.gradients",
 }
 
 

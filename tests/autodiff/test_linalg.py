@@ -10,9 +10,9 @@ from pumice.graph import primitives as p
 from pumice.graph.loops import Repeat
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import apply
-from pumice.ops import elimination, reflections
-from pumice.ops.cholesky import cholesky
-from pumice.ops.matrices import summed
+from pumice.ops.linalg import lu, qr
+from pumice.ops.linalg.cholesky import cholesky
+from pumice.ops.linalg.matrices import summed
 from tests.support import slopes
 from tests.support.arrays import sample
 
@@ -108,10 +108,10 @@ def test_second_derivatives_of_singular_determinants():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: elimination.solve(x, x)[0],
-        lambda x: elimination.determinant(x) * x,
-        lambda x: elimination.lu(x, 40).packed,
-        lambda x: reflections.qr(x, 40, 40)[0],
+        lambda x: lu.solve(x, x)[0],
+        lambda x: lu.determinant(x) * x,
+        lambda x: lu.lu(x, 40).packed,
+        lambda x: qr.qr(x, 40, 40)[0],
         cholesky,
     ],
 )

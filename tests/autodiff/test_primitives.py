@@ -8,7 +8,7 @@ import pytest
 import pumice
 import pumice.array as xp
 from pumice import ops
-from pumice.array.recording import record
+from pumice.array.core.recording import record
 from pumice.autodiff.elementwise import PULLS
 from pumice.graph import primitives as p
 from pumice.graph.functions import FUNCTIONS, REDUCTIONS

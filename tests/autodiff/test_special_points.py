@@ -6,8 +6,8 @@ import pytest
 import pumice
 import pumice.array as xp
 from pumice import image
-from pumice.array.recording import record
-from pumice.ops.holomorphic import HOLOMORPHIC
+from pumice.array.core.recording import record
+from pumice.ops.complex.holomorphic import HOLOMORPHIC
 from pumice.ops.scan import scan
 from tests.support import slopes
 

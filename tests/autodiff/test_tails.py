@@ -7,7 +7,7 @@ import pytest
 import pumice
 import pumice.array as xp
 from pumice import nn, ops
-from pumice.array.recording import record
+from pumice.array.core.recording import record
 
 
 def sigmoid(x):

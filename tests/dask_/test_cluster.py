@@ -15,7 +15,7 @@ from rich.progress import Progress
 
 import pumice
 import pumice.array as xp
-from pumice.dask import from_numpy, parcels, progress, run, to_numpy
+from pumice.dask import from_numpy, progress, run, serialization, to_numpy
 from tests.dask_.models import LOOKUP, NOISY, dense, dense_feed
 from tests.support.devices import gpu_id
 from tests.support.running import assert_close, normal, reference
@@ -83,7 +83,10 @@ def test_each_worker_opens_the_model_once_on_its_own_device_and_the_scheduler_ne
     lazy = {name: da.from_array(x, (4, -1)) for name, x in feed.items()}
     client.run(start_spying)
     packing = mock.patch.object(
-        parcels.Parcel, "__reduce__", autospec=True, side_effect=parcels.Parcel.__reduce__
+        serialization.Parcel,
+        "__reduce__",
+        autospec=True,
+        side_effect=serialization.Parcel.__reduce__,
     )
     with spying() as opened_here, packing as packed:  # the scheduler is in this process
         for batch_size, worker in enumerate(2 * workers(client), 2):

@@ -7,7 +7,7 @@ import pytest
 
 import pumice
 from pumice import ops
-from pumice.kernels import baking
+from pumice.kernels import specialization
 from pumice.ops.indexing import scatter
 from pumice.runtime.device import Dispatch
 from tests.support import devices
@@ -168,7 +168,7 @@ def test_neighbours_that_wrap_round_a_fixed_size_with_64_bit_indices():
 
 @pytest.mark.parametrize("profile", ["gpu", "small"])
 def test_large_work_takes_vectors_where_its_sizes_allow(profile, monkeypatch):
-    monkeypatch.setattr(baking, "_LEAST_ALIGNED", 1000)
+    monkeypatch.setattr(specialization, "_LEAST_ALIGNED", 1000)
 
     def work(x, gain):
         scaled = x * gain

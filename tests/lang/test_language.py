@@ -7,7 +7,7 @@ from pumice.ir.builder import Builder
 from pumice.ir.kernel import Op
 from pumice.ir.verifier import verify
 from pumice.lang import bare as pl
-from pumice.lang import maths
+from pumice.lang.math import arithmetic
 from pumice.runtime.device import Dispatch, Place, Region
 from tests.support import devices
 from tests.support.running import normal
@@ -58,7 +58,7 @@ def test_branches_and_loops_carry_their_variables():
 def test_each_team_gets_its_total(profile, lanes, stride):
     def kernel(source, target):
         (value,) = source.load(pl.thread_index())
-        target.store(pl.thread_index(), [pl.reduce_lanes(value, maths.maximum, lanes, stride)])
+        target.store(pl.thread_index(), [pl.reduce_lanes(value, arithmetic.maximum, lanes, stride)])
 
     x = normal(128)
     teams = x.reshape(-1, lanes, stride)

@@ -13,7 +13,7 @@ from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32
 from pumice.ir.builder import Builder
 from pumice.ir.kernel import Op, walk
 from pumice.ir.types import Vector
-from pumice.kernels.attention import Attention
+from pumice.kernels.attention.template import Attention
 from pumice.kernels.template import Option
 from pumice.runtime import cuda, discovery, submits, vulkan, webgpu
 from pumice.runtime.architectures import AMD, FAMILIES, INTEL, NVIDIA, Chip, performance

@@ -9,7 +9,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 import pumice
 from pumice.onnx import registry
-from pumice.onnx.functions import all_nodes
+from pumice.onnx.loading.functions import all_nodes
 
 _INTEGERS = (0, 1, 2, 3, 5, -1, -2, -3, 33, 2**31 - 1, 2**32, 2**40, 2**63 - 1, -(2**63))
 _FLOATS = (0.0, -0.0, 0.5, -1.0, 3.0, 1e-30, 1e9, 3e38, math.inf, -math.inf, math.nan)

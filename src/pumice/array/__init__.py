@@ -5,17 +5,17 @@ import math
 import ml_dtypes
 import numpy as np
 
-from pumice.array import conversion as conversion
 from pumice.array import fft, linalg, random
-from pumice.array import indexing as indexing
 from pumice.array import protocols as protocols
-from pumice.array import views as views
-from pumice.array.conversion import astype
-from pumice.array.defaults import set_default_float
-from pumice.array.dtypes import can_cast, finfo, iinfo, isdtype, result_type
-from pumice.array.functions.binning import bincount, digitize, histogram
+from pumice.array.core import conversion as conversion
+from pumice.array.core import views as views
+from pumice.array.core.conversion import astype
+from pumice.array.core.defaults import set_default_float
+from pumice.array.core.dtypes import can_cast, finfo, iinfo, isdtype, result_type
+from pumice.array.core.interchange import from_dlpack
+from pumice.array.core.ndarray import Array
+from pumice.array.functions import indexing as indexing
 from pumice.array.functions.calculus import gradient, trapezoid, unwrap
-from pumice.array.functions.convolution import convolve, correlate
 from pumice.array.functions.creation import (
     arange,
     asarray,
@@ -123,7 +123,6 @@ from pumice.array.functions.elementwise import (
     tanh,
     trunc,
 )
-from pumice.array.functions.filtering import lfilter, sosfilt
 from pumice.array.functions.idioms import (
     argpartition,
     array,
@@ -170,19 +169,6 @@ from pumice.array.functions.manipulation import (
     unstack,
     vstack,
 )
-from pumice.array.functions.missing import (
-    nanargmax,
-    nanargmin,
-    nancumprod,
-    nancumsum,
-    nanmax,
-    nanmean,
-    nanmin,
-    nanprod,
-    nanstd,
-    nansum,
-    nanvar,
-)
 from pumice.array.functions.padding import pad
 from pumice.array.functions.products import (
     dot,
@@ -194,14 +180,6 @@ from pumice.array.functions.products import (
     trace,
     vdot,
     vecdot,
-)
-from pumice.array.functions.quantiles import (
-    median,
-    nanmedian,
-    nanpercentile,
-    nanquantile,
-    percentile,
-    quantile,
 )
 from pumice.array.functions.quantization import Quantized, dequantize, quantize
 from pumice.array.functions.reductions import (
@@ -235,6 +213,9 @@ from pumice.array.functions.searching import (
     take_along_axis,
     where,
 )
+from pumice.array.functions.signal.convolution import convolve, correlate
+from pumice.array.functions.signal.filtering import lfilter, sosfilt
+from pumice.array.functions.signal.windows import bartlett, blackman, hamming, hanning, i0, kaiser
 from pumice.array.functions.sorting import (
     argsort,
     isin,
@@ -245,10 +226,29 @@ from pumice.array.functions.sorting import (
     unique_inverse,
     unique_values,
 )
-from pumice.array.functions.statistics import average, corrcoef, cov
-from pumice.array.functions.windows import bartlett, blackman, hamming, hanning, i0, kaiser
-from pumice.array.interchange import from_dlpack
-from pumice.array.ndarray import Array
+from pumice.array.functions.statistics.binning import bincount, digitize, histogram
+from pumice.array.functions.statistics.moments import average, corrcoef, cov
+from pumice.array.functions.statistics.nan_reductions import (
+    nanargmax,
+    nanargmin,
+    nancumprod,
+    nancumsum,
+    nanmax,
+    nanmean,
+    nanmin,
+    nanprod,
+    nanstd,
+    nansum,
+    nanvar,
+)
+from pumice.array.functions.statistics.quantiles import (
+    median,
+    nanmedian,
+    nanpercentile,
+    nanquantile,
+    percentile,
+    quantile,
+)
 
 __array_api_version__ = "2025.12"
 __array_namespace_info__ = Info

@@ -8,21 +8,21 @@ from collections.abc import Iterable
 from typing import Any
 
 from pumice import ops
-from pumice.array.arguments import axes_of, axis_of, integer, integers, require_kind
-from pumice.array.conversion import ArrayLike, asarray, astype, copy
-from pumice.array.defaults import default_float, keeps_float64
-from pumice.array.dtypes import COMPLEX64, checked, inexact, result_type
+from pumice.array.core.arguments import axes_of, axis_of, integer, integers, require_kind
+from pumice.array.core.conversion import ArrayLike, asarray, astype, copy
+from pumice.array.core.defaults import default_float, keeps_float64
+from pumice.array.core.dtypes import COMPLEX64, checked, inexact, result_type
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.creation import arange, zeros_like
 from pumice.array.functions.manipulation import roll
 from pumice.array.functions.searching import where
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core import dtypes
 from pumice.core.dtypes import INT32, INT64
 from pumice.core.errors import ArgumentError, AxisError, InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.ops import fourier
-from pumice.ops.complex import Complex, Tensor, part_dtype
+from pumice.ops.complex.tensor import Complex, Tensor, part_dtype
 from pumice.ops.shaping import move_axis
 
 __all__ = [

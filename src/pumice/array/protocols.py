@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from pumice import array as xp
-from pumice.array import views
-from pumice.array.arguments import require_kind, shape_of
-from pumice.array.conversion import OPERANDS, array_beside, asarray
-from pumice.array.defaults import as_numpy, holds_wide, is_narrow
-from pumice.array.dtypes import checked
+from pumice.array.core import views
+from pumice.array.core.arguments import require_kind, shape_of
+from pumice.array.core.conversion import OPERANDS, array_beside, asarray
+from pumice.array.core.defaults import as_numpy, holds_wide, is_narrow
+from pumice.array.core.dtypes import checked
+from pumice.array.core.ndarray import Array
 from pumice.array.functions.reductions import running
 from pumice.array.functions.ufuncs import COMPARISONS
-from pumice.array.ndarray import Array
 from pumice.core.dtypes import DType
 from pumice.core.errors import ArgumentError, InputError, MissingFunctionError, ShapeError
 

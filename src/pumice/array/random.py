@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from pumice import array as xp
-from pumice.array.arguments import axis_of, common_shape, integer, require_kind, shape_of
-from pumice.array.conversion import asarray, astype
-from pumice.array.dtypes import NUMBERS, checked
-from pumice.array.lazy import offload
+from pumice.array.core.arguments import axis_of, common_shape, integer, require_kind, shape_of
+from pumice.array.core.conversion import asarray, astype
+from pumice.array.core.dtypes import NUMBERS, checked
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
+from pumice.array.lazy import offload, tracing
+from pumice.array.lazy.floats import Varying
 from pumice.array.lazy.tape import Dims
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
-from pumice.array.traces import tracing
-from pumice.array.traces.draws import Counter
-from pumice.array.traces.varying import Varying
+from pumice.array.transforms.draws import Counter
 from pumice.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError, TracingError
 from pumice.core.sizes import Shape

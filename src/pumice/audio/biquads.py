@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from pumice.array.arguments import one_of
+from pumice.array.core.arguments import one_of
 from pumice.audio import checks
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import InputError

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from pumice import array as xp
-from pumice.array.conversion import ArrayLike
-from pumice.array.dtypes import kind
-from pumice.array.ndarray import Array
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.dtypes import kind
+from pumice.array.core.ndarray import Array
 from pumice.core import dtypes
 from pumice.core.dtypes import DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError

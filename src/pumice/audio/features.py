@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from pumice import array as xp
-from pumice.array import dtypes
-from pumice.array.arguments import common_shape
-from pumice.array.conversion import ArrayLike
+from pumice.array.core import dtypes
+from pumice.array.core.arguments import common_shape
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
 from pumice.array.lazy import offload
-from pumice.array.ndarray import Array
 from pumice.audio import checks
 from pumice.audio.framing import Framing, Window
 from pumice.audio.mel import Bands

@@ -6,9 +6,9 @@ from typing import overload
 import numpy as np
 
 from pumice import array as xp
-from pumice.array.conversion import ArrayLike
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
 from pumice.array.functions.checking import on_host
-from pumice.array.ndarray import Array
 from pumice.audio import checks
 from pumice.core.dtypes import FLOAT32, FLOAT64, NDArray
 from pumice.core.errors import InputError, ShapeError

@@ -6,10 +6,10 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from pumice import array as xp
-from pumice.array.conversion import ArrayLike
-from pumice.array.dtypes import kind
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.dtypes import kind
+from pumice.array.core.ndarray import Array
 from pumice.array.functions.checking import on_host
-from pumice.array.ndarray import Array
 from pumice.audio import checks, windows
 from pumice.audio.tables import table
 from pumice.core.dtypes import FLOAT64, DType, NDArray

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from pumice.array.arguments import one_of
+from pumice.array.core.arguments import one_of
 from pumice.audio import checks
 from pumice.audio.framing import MOST_FFT
 from pumice.core.dtypes import NDArray

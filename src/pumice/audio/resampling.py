@@ -13,10 +13,10 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import shape_of
-from pumice.array.conversion import ArrayLike
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
+from pumice.array.core.arguments import shape_of
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.audio import checks, frames, windows
 from pumice.audio.tables import table
 from pumice.core import sizes

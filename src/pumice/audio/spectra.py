@@ -8,11 +8,11 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import one_of
-from pumice.array.conversion import ArrayLike
+from pumice.array.core.arguments import one_of
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.checking import can_read
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.audio import checks, frames, windows
 from pumice.audio.framing import Framing, Window, host_weights
 from pumice.core.dtypes import DType

@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
 from pumice import array as xp
+from pumice.array.core.ndarray import Array
 from pumice.array.lazy.tape import MEBIBYTE
-from pumice.array.ndarray import Array
 from pumice.core.dtypes import DType, NDArray
 
 _MOST_TABLES = 256

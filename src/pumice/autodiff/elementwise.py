@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from pumice.graph.derived import Values, derived, with_gradient
 from pumice.graph.value import Operand, Value, elementwise
-from pumice.ops.activation import sigmoid, sigmoid_slope
 from pumice.ops.arithmetic import chain, equal, exp, log, sign, sqrt, where
+from pumice.ops.nn.activation import sigmoid, sigmoid_slope
 
 Pull = Callable[..., Value]
 """From the result's gradient, the result and the operands: the gradient of one operand."""

@@ -14,10 +14,10 @@ from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, full, permute, reshape
 from pumice.ops.fourier import conjugate
 from pumice.ops.indexing import along_axis, scatter
+from pumice.ops.nn.windows import patches
 from pumice.ops.overlaps import overlap_add, pad_axis, spread
 from pumice.ops.shaping import flip
 from pumice.ops.sorting import argsort
-from pumice.ops.windows import patches
 
 
 def operands(y: Value) -> Sequence[Value | None]:

@@ -6,10 +6,10 @@ from pumice import ops
 from pumice.core.dtypes import INT32
 from pumice.graph.value import Value
 from pumice.ops.arithmetic import chain, equal, log, where
+from pumice.ops.complex.vjps import closed_form
 from pumice.ops.overlaps import pad_axis
 from pumice.ops.scan import scan
 from pumice.ops.shaping import flip
-from pumice.ops.slopes import closed_form
 
 
 def _delayed(x: Value, axis: int, steps: int = 1) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 
 import pumice.array as xp
 from pumice.core.errors import Error, InputError
-from pumice.dask.parcels import Parcel
+from pumice.dask.serialization import Parcel
 from pumice.execution import Parameter
 from pumice.onnx import InferenceSession
 

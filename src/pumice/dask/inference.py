@@ -17,7 +17,7 @@ import pumice.array as xp
 from pumice.core.errors import ArgumentError, InputError, UnsupportedError
 from pumice.dask.batches import Job
 from pumice.dask.chunks import holds_ours
-from pumice.dask.parcels import Parcel, packed
+from pumice.dask.serialization import Parcel, packed
 from pumice.execution import Parameter
 from pumice.onnx import InferenceSession
 from pumice.onnx.ports import Port

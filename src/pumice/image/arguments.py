@@ -9,12 +9,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from pumice import array as xp
-from pumice.array import conversion
-from pumice.array.arguments import integer, integers, one_of, require_kind
-from pumice.array.dtypes import checked
+from pumice.array.core import conversion
+from pumice.array.core.arguments import integer, integers, one_of, require_kind
+from pumice.array.core.dtypes import checked
+from pumice.array.core.ndarray import Array
 from pumice.array.functions.checking import on_host
 from pumice.array.lazy.tape import Dims
-from pumice.array.ndarray import Array
 from pumice.core import dtypes
 from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import ArgumentError, InputError, ShapeError

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import common_shape, integer
-from pumice.array.conversion import ArrayLike, promoted
-from pumice.array.ndarray import Array
-from pumice.array.recording import record, record_many
-from pumice.array.traces import tracing
+from pumice.array.core.arguments import common_shape, integer
+from pumice.array.core.conversion import ArrayLike, promoted
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record, record_many
+from pumice.array.lazy import tracing
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from pumice.core.errors import InputError, ShapeError, TracingError
@@ -21,7 +21,7 @@ from pumice.ops.arithmetic import equal
 from pumice.ops.indexing import along_axis
 from pumice.ops.shaping import move_axis
 from pumice.ops.sorting import argsort
-from pumice.ops.suppression import intersection_over_union, settle
+from pumice.ops.vision.nms import intersection_over_union, settle
 
 _MOST_PADDED = 10_000  # each is a step of a recorded loop
 

@@ -7,10 +7,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from pumice import ops
-from pumice.array.arguments import one_of
-from pumice.array.conversion import ArrayLike
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
+from pumice.array.core.arguments import one_of
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.core import dtypes
 from pumice.core.dtypes import UINT8, DType
 from pumice.core.errors import ArgumentError, ShapeError
@@ -18,8 +18,8 @@ from pumice.graph.value import Value
 from pumice.image.pictures import Layout, as_pixels, pictures, white
 from pumice.ops import elementwise, where
 from pumice.ops.arithmetic import absolute, equal
-from pumice.ops.filters import blending_dtype
-from pumice.ops.slopes import with_gradient_of
+from pumice.ops.complex.vjps import with_gradient_of
+from pumice.ops.vision.filters import blending_dtype
 
 Space: TypeAlias = Literal["gray", "rgb", "bgr", "rgba", "bgra", "hsv", "ycrcb", "lab"]
 Planes: TypeAlias = Sequence[Value]

@@ -7,11 +7,11 @@ import operator
 import numpy as np
 
 from pumice import ops
-from pumice.array.arguments import integer
-from pumice.array.conversion import ArrayLike
+from pumice.array.core.arguments import integer
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.formulas import isnan
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.compiler.lower.recurrences import MOST_STEPS
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT64, INT32, INT64, UINT16
@@ -23,9 +23,9 @@ from pumice.image.neighborhoods import LONGEST_SQUARE, folded, framed, windows
 from pumice.image.pictures import Axes, Layout, as_pixels, float_dtype, pictures
 from pumice.ops import borders, maximum, minimum
 from pumice.ops.arithmetic import absolute, bitcast, equal
-from pumice.ops.filters import blending_dtype
+from pumice.ops.complex.vjps import with_gradient_of
 from pumice.ops.indexing import unstack
-from pumice.ops.slopes import with_gradient_of
+from pumice.ops.vision.filters import blending_dtype
 
 _WIDEST_BILATERAL = 127
 _MOST_CHANNELS = 16  # each is a state of a loop

@@ -8,12 +8,12 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import one_of
-from pumice.array.conversion import ArrayLike
+from pumice.array.core.arguments import one_of
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.checking import on_host
 from pumice.array.functions.formulas import rounded
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, NDArray
 from pumice.core.errors import InputError, ShapeError

@@ -7,10 +7,10 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import integer
-from pumice.array.conversion import ArrayLike
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
+from pumice.array.core.arguments import integer
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32, FLOAT64, DType, NDArray
 from pumice.core.errors import InputError, ShapeError
@@ -30,7 +30,7 @@ from pumice.image.arguments import (
 from pumice.image.neighborhoods import LONGEST_LINE, LONGEST_SQUARE, framed, pooled
 from pumice.image.pictures import Axes, Layout, as_pixels, float_dtype, pictures
 from pumice.ops import borders
-from pumice.ops.filters import blending_dtype
+from pumice.ops.vision.filters import blending_dtype
 
 _LONGEST_DERIVATIVE = 31
 _NARROWEST = 0.01  # a Gaussian as narrow as this is one tap, in every float type

@@ -7,11 +7,11 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import integer, one_of
-from pumice.array.conversion import ArrayLike
+from pumice.array.core.arguments import integer, one_of
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import Offset, record
 from pumice.array.functions.checking import on_host
-from pumice.array.ndarray import Array
-from pumice.array.recording import Offset, record
 from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph import primitives as p

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from pumice import ops
-from pumice.array.conversion import ArrayLike
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, FLOAT64, INT32, DType
 from pumice.core.errors import ArgumentError, InputError
@@ -31,7 +31,7 @@ from pumice.image.pictures import (
     white,
 )
 from pumice.ops.arithmetic import sqrt
-from pumice.ops.slopes import with_gradient_of
+from pumice.ops.complex.vjps import with_gradient_of
 
 _PLASTIC = 1.324717957244746
 _PROBES = (0.5 + np.outer([1 / _PLASTIC, 1 / _PLASTIC**2], np.arange(128))) % 1

@@ -6,15 +6,15 @@ from typing import Literal, TypeAlias, TypeVar
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import require_kind
-from pumice.array.conversion import ArrayLike
-from pumice.array.ndarray import Array
+from pumice.array.core.arguments import require_kind
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
-from pumice.ops.filters import from_blend
+from pumice.ops.vision.filters import from_blend
 
 Layout: TypeAlias = Literal["HWC", "CHW", "HW"]
 Widths: TypeAlias = tuple[Size, Size]

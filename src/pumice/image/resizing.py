@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
-from pumice.array.arguments import one_of
-from pumice.array.conversion import ArrayLike
+from pumice.array.core.arguments import one_of
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.formulas import rounded
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core.errors import ArgumentError, InputError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
@@ -21,9 +21,9 @@ from pumice.image.pictures import (
     vectorized,
     with_fixed_channels,
 )
-from pumice.ops import resizing
-from pumice.ops.filters import Cubic, Linear
-from pumice.ops.resizing import Alignment, Resampling, Scale
+from pumice.ops.vision import resizing
+from pumice.ops.vision.filters import Cubic, Linear
+from pumice.ops.vision.resizing import Alignment, Resampling, Scale
 
 Mode: TypeAlias = Literal["nearest", "bilinear", "bicubic", "area"]
 

@@ -8,11 +8,11 @@ from typing import Literal, TypeAlias
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import one_of
-from pumice.array.conversion import ArrayLike
+from pumice.array.core.arguments import one_of
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.formulas import rounded
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core import sizes
 from pumice.core.dtypes import FLOAT32, FLOAT64, DType
 from pumice.core.errors import ShapeError
@@ -28,8 +28,8 @@ from pumice.image.pictures import (
 )
 from pumice.ops import borders
 from pumice.ops.arithmetic import absolute
-from pumice.ops.filters import Cubic, Filter, Linear
-from pumice.ops.warping import sample
+from pumice.ops.vision.filters import Cubic, Filter, Linear
+from pumice.ops.vision.warping import sample
 
 Mode: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
 

@@ -4,10 +4,10 @@ import math
 from typing import Literal, TypeAlias, get_args
 
 from pumice import ops
-from pumice.array.arguments import common_shape, one_of
-from pumice.array.conversion import ArrayLike
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
+from pumice.array.core.arguments import common_shape, one_of
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32, INT32, UINT8
 from pumice.core.errors import ShapeError
@@ -25,9 +25,9 @@ from pumice.image.filters import averaged, blurred
 from pumice.image.neighborhoods import LONGEST_LINE
 from pumice.image.pictures import Axes, Layout, as_pixels, float_dtype, pictures, white
 from pumice.ops.arithmetic import absolute
-from pumice.ops.filters import blending_dtype
 from pumice.ops.indexing import scatter
 from pumice.ops.scan import scan
+from pumice.ops.vision.filters import blending_dtype
 
 Mode: TypeAlias = Literal["binary", "truncate", "to_zero"]
 Method: TypeAlias = Literal["mean", "gaussian"]

@@ -8,9 +8,9 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.conversion import ArrayLike
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.core.dtypes import FLOAT32, FLOAT64, NDArray
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.core.sizes import Size

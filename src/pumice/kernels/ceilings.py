@@ -6,14 +6,14 @@ from operator import add
 
 from pumice.core.dtypes import FLOAT16, FLOAT32
 from pumice.core.features import Features
-from pumice.kernels import tilings
+from pumice.kernels.matmul import tile_shapes
 from pumice.kernels.template import Launch, launch
 from pumice.lang import bare as pl
-from pumice.lang import staging
-from pumice.lang.frontend import rolled
-from pumice.lang.tiles import Method, Tiling
+from pumice.lang.frontend.decorators import rolled
+from pumice.lang.mma import staging
+from pumice.lang.mma.tiles import Method, Tiling
+from pumice.lang.mma.warpgroups import WarpgroupSum, await_commits
 from pumice.lang.value import Position, Value
-from pumice.lang.warpgroups import WarpgroupSum, await_commits
 
 _THREADS = 128
 _COPIED = 4 << 20  # for each multiprocessor: far more than its share of any cache
@@ -58,7 +58,7 @@ def _chains(group: Value) -> None:
 
 def multiplying_matrices(device: Features) -> Probe | None:
     """On matrices, whose operands never leave the multiprocessor."""
-    tiling = tilings.candidates(device, Method.HALVES, (True, True))[0].tiling
+    tiling = tile_shapes.candidates(device, Method.HALVES, (True, True))[0].tiling
     if tiling.method is not Method.HALVES:
         return None
     groups = _GROUPS * device.performance.cores

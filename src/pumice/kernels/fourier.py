@@ -20,7 +20,7 @@ from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import Launch, Option, launch, scratch_in, scratch_out
 from pumice.lang import bare as pl
-from pumice.lang import maths
+from pumice.lang.math import arithmetic
 from pumice.lang.memory import pack, unpack
 from pumice.lang.value import Number, Value
 
@@ -183,7 +183,9 @@ class Fourier:
             indices = [pl.thread_index() + start for start in range(0, count, team.threads)]
             is_even = count % team.threads == 0
             clamped = (
-                indices if is_even else [maths.minimum(i, pl.index(count - 1)) for i in indices]
+                indices
+                if is_even
+                else [arithmetic.minimum(i, pl.index(count - 1)) for i in indices]
             )
             if done > 1:
                 pl.barrier()

@@ -4,7 +4,15 @@ import operator
 from collections.abc import Callable
 
 from pumice.lang import bare as pl
-from pumice.lang import exponentials, logarithms, maths, powers, random, special, trigonometry
+from pumice.lang.math import (
+    arithmetic,
+    exponentials,
+    logarithms,
+    powers,
+    random,
+    special,
+    trigonometry,
+)
 from pumice.lang.value import Value
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
@@ -12,11 +20,11 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "chain": lambda a, b: pl.select((a == 0) | (b == 0), 0.0, a * b),
-    "divide": maths.divide,
+    "divide": arithmetic.divide,
     "negative": operator.neg,
-    "absolute": maths.absolute,
-    "maximum": maths.maximum,
-    "minimum": maths.minimum,
+    "absolute": arithmetic.absolute,
+    "maximum": arithmetic.maximum,
+    "minimum": arithmetic.minimum,
     "power": powers.power,
     "cbrt": powers.cbrt,
     "hypot": powers.hypot,
@@ -45,18 +53,18 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "erfc": special.erfc,
     "gamma": special.gamma,
     "lgamma": special.lgamma,
-    "sqrt": maths.sqrt,
-    "copysign": maths.copysign,
-    "nextafter": maths.nextafter,
-    "floor": maths.floor,
-    "ceil": maths.ceil,
-    "trunc": maths.trunc,
-    "round": maths.round_even,
-    "fmod": maths.fmod,
-    "shift_left": maths.shift_left,
-    "shift_right": maths.shift_right,
+    "sqrt": arithmetic.sqrt,
+    "copysign": arithmetic.copysign,
+    "nextafter": arithmetic.nextafter,
+    "floor": arithmetic.floor,
+    "ceil": arithmetic.ceil,
+    "trunc": arithmetic.trunc,
+    "round": arithmetic.round_even,
+    "fmod": arithmetic.fmod,
+    "shift_left": arithmetic.shift_left,
+    "shift_right": arithmetic.shift_right,
     "philox": random.philox,
-    "isnan": maths.isnan,
+    "isnan": arithmetic.isnan,
     "equal": operator.eq,
     "less": operator.lt,
     "less_equal": operator.le,

@@ -14,8 +14,8 @@ from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels import formula as f
 from pumice.kernels.functions import FUNCTIONS
 from pumice.lang import bare as pl
+from pumice.lang.math.random import KERNEL
 from pumice.lang.memory import reinterpreted, rounded
-from pumice.lang.random import KERNEL
 from pumice.lang.value import Condition, Position, Value
 
 

@@ -10,7 +10,7 @@ from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.map import Map
 from pumice.kernels.template import Launch
 from pumice.lang import bare as pl
-from pumice.lang.frontend import rolled
+from pumice.lang.frontend.decorators import rolled
 from pumice.lang.value import Value
 
 

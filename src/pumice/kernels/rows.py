@@ -27,7 +27,7 @@ from pumice.kernels.template import (
 )
 from pumice.kernels.totals import CompensatedSum, Fold, Total
 from pumice.lang import bare as pl
-from pumice.lang.frontend import inner, rolled
+from pumice.lang.frontend.decorators import inner, rolled
 from pumice.lang.value import Position, Value
 
 ROW, ELEMENT = 0, 1

@@ -19,7 +19,7 @@ from pumice.kernels.radix import ORDER, TILE, VALUES, Radix
 from pumice.kernels.rows import ELEMENT
 from pumice.kernels.template import Launch, Option, launch, scratch_in, scratch_out
 from pumice.lang import bare as pl
-from pumice.lang import maths
+from pumice.lang.math import arithmetic
 from pumice.lang.value import Position, Value
 
 _THREADS = 128
@@ -88,7 +88,7 @@ class Sort:
         if dtypes.is_float(x.dtype):
             bits = x.bitcast(wide)
             key = pl.select(bits > top, ~bits, bits | top)  # -0 joins 0
-            key = pl.select(maths.isnan(x), 2 * top - 1, key)
+            key = pl.select(arithmetic.isnan(x), 2 * top - 1, key)
         else:
             key = x.cast(wide) ^ top if x.dtype.kind == "i" else x.cast(wide)
         return ~key if self.descending else key

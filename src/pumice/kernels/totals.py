@@ -10,7 +10,7 @@ from pumice.kernels.formula import Call, Formula
 from pumice.kernels.functions import FUNCTIONS
 from pumice.kernels.lanes import Lanes
 from pumice.lang import bare as pl
-from pumice.lang.maths import isnan
+from pumice.lang.math.arithmetic import isnan
 from pumice.lang.value import Value
 
 

@@ -22,7 +22,7 @@ from pumice.kernels.formula import Formula, Read
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import Launch, Option, launch
 from pumice.lang import bare as pl
-from pumice.lang.snapshots import copied
+from pumice.lang.frontend.snapshots import copied
 from pumice.lang.user.context import AXES, Context, Site, running
 from pumice.lang.user.scalars import floats, wrap
 from pumice.lang.user.tensors import Output, Reader, Tensor

@@ -1,6 +1,6 @@
 """The language as the templates use it: no promotion, no checks, and unsigned positions."""
 
-from pumice.lang.frontend import function, static
+from pumice.lang.frontend.decorators import function, static
 from pumice.lang.memory import Array, Tensor, local, shared, tensor
 from pumice.lang.threads import barrier, group_index, reduce_lanes, scan_lanes, thread_index
 from pumice.lang.tracing import Traced, features, trace

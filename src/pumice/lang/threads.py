@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pumice.core.dtypes import UINT32
 from pumice.ir.kernel import Op
 from pumice.ir.types import Scope
-from pumice.lang.frontend import function, static
+from pumice.lang.frontend.decorators import function, static
 from pumice.lang.memory import shared, word
 from pumice.lang.tracing import builder, features
 from pumice.lang.value import Value, select

@@ -1,6 +1,6 @@
 """Layers, losses, optimisers and checkpoints, as plain array code."""
 
-from pumice.array.traces.parameters import parameters
+from pumice.array.transforms.parameters import parameters
 from pumice.nn import init
 from pumice.nn.activations import (
     elu,

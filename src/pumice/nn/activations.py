@@ -6,12 +6,12 @@ from typing import Any
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import axis_of
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
+from pumice.array.core.arguments import axis_of
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.graph.value import Value
 from pumice.nn import checks
-from pumice.ops import activation
+from pumice.ops.nn import activation
 
 
 def _applied(build: Callable[..., Value], x: Any, **static: Any) -> Array:

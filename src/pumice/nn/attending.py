@@ -6,17 +6,17 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import require_kind
+from pumice.array.core.arguments import require_kind
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.elementwise import choose_between
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core import dtypes
 from pumice.core.errors import InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.nn import checks
 from pumice.nn.linear import Linear
 from pumice.nn.modules import Module
-from pumice.ops import attention as steps
+from pumice.ops.nn import attention as steps
 
 
 def _with_fixed_heads(x: Value) -> Value:

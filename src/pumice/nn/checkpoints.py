@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice import array as xp
-from pumice.array.ndarray import Array
+from pumice.array.core.ndarray import Array
+from pumice.array.lazy import tracing
 from pumice.array.random import Generator
-from pumice.array.traces import tracing
-from pumice.array.traces.parameters import Place, everything, named
+from pumice.array.transforms.parameters import Place, everything, named
 from pumice.core import drafts, dtypes, interrupts
 from pumice.core.dtypes import UINT64, NDArray
 from pumice.core.errors import (

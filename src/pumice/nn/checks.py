@@ -4,11 +4,11 @@ import math
 import numbers
 from typing import Any
 
-from pumice.array.arguments import integer, integers
-from pumice.array.conversion import asarray
-from pumice.array.dtypes import kind
+from pumice.array.core.arguments import integer, integers
+from pumice.array.core.conversion import asarray
+from pumice.array.core.dtypes import kind
+from pumice.array.core.ndarray import Array
 from pumice.array.lazy.tape import Dims
-from pumice.array.ndarray import Array
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.graph.value import Value, reshape
 

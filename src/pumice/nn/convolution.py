@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from pumice import ops
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.lazy.tape import Dims
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core.errors import InputError
 from pumice.graph.value import Value
 from pumice.nn import checks

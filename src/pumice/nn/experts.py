@@ -8,8 +8,8 @@ from typing import Any
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.ndarray import Array
-from pumice.array.recording import record, record_many
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record, record_many
 from pumice.core import sizes
 from pumice.core.dtypes import INT32
 from pumice.core.errors import InputError

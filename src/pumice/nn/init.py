@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pumice import array as xp
+from pumice.array.core.ndarray import Array
 from pumice.array.lazy.tape import Dims
-from pumice.array.ndarray import Array
 from pumice.core.dtypes import FLOAT32
 from pumice.core.errors import ArgumentError, ShapeError
 from pumice.nn import checks

@@ -6,17 +6,17 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import require_kind
+from pumice.array.core.arguments import require_kind
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.elementwise import choose_between
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core.dtypes import FLOAT32
 from pumice.graph.value import Value
 from pumice.nn import checks
 from pumice.nn.checks import fixed
 from pumice.nn.init import Initializer, around_zero, generator, normal, parameter
 from pumice.nn.modules import Module
-from pumice.ops.attention import look_up
+from pumice.ops.nn.attention import look_up
 
 
 def affine(x: Value, weight: Value, bias: Value | None) -> Value:

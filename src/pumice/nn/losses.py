@@ -8,18 +8,18 @@ from typing import Any
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import axis_of, common_shape, require_kind
-from pumice.array.conversion import converted
-from pumice.array.dtypes import kind
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
+from pumice.array.core.arguments import axis_of, common_shape, require_kind
+from pumice.array.core.conversion import converted
+from pumice.array.core.dtypes import kind
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.core import dtypes
 from pumice.core.errors import ShapeError
 from pumice.graph.value import Value
 from pumice.nn import checks
-from pumice.ops.activation import softplus
 from pumice.ops.arithmetic import chain, equal
-from pumice.ops.attention import look_up
+from pumice.ops.nn.activation import softplus
+from pumice.ops.nn.attention import look_up
 
 
 def _wide(name: str, x: Any) -> Array:

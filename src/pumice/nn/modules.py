@@ -8,12 +8,12 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 from pumice import array as xp
-from pumice.array.arguments import integer
-from pumice.array.dtypes import checked, kind
-from pumice.array.lazy import execution
-from pumice.array.ndarray import Array
-from pumice.array.traces import tracing, trees
-from pumice.array.traces.parameters import Holder, everything, is_array, parameters
+from pumice.array.core.arguments import integer
+from pumice.array.core.dtypes import checked, kind
+from pumice.array.core.ndarray import Array
+from pumice.array.lazy import execution, tracing
+from pumice.array.transforms import trees
+from pumice.array.transforms.parameters import Holder, everything, is_array, parameters
 from pumice.core import dtypes
 from pumice.core.errors import ArgumentError, InputError, OutOfRangeError, TracingError
 

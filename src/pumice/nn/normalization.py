@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from pumice import ops
-from pumice.array import views
-from pumice.array.arguments import integers
-from pumice.array.ndarray import Array
-from pumice.array.recording import record, record_many
+from pumice.array.core import views
+from pumice.array.core.arguments import integers
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record, record_many
 from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import product
 from pumice.graph.derived import Values, derived, stop_gradient

@@ -10,14 +10,14 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array import views
-from pumice.array.conversion import converted
+from pumice.array.core import views
+from pumice.array.core.conversion import converted
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record, record_many
 from pumice.array.lazy import execution
-from pumice.array.ndarray import Array
-from pumice.array.recording import record, record_many
-from pumice.array.traces import trees
-from pumice.array.traces.parameters import Holder, is_array, is_parameter, named, parameters
-from pumice.array.traces.varying import Varying
+from pumice.array.lazy.floats import Varying
+from pumice.array.transforms import trees
+from pumice.array.transforms.parameters import Holder, is_array, is_parameter, named, parameters
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, FLOAT64, INT32, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError

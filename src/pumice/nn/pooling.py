@@ -8,17 +8,17 @@ from fractions import Fraction
 from typing import Any
 
 from pumice import ops
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.lazy.tape import Dims
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
 from pumice.nn import checks
 from pumice.nn.convolution import Sizes
 from pumice.nn.modules import Module
-from pumice.ops import filters, resizing
 from pumice.ops.shaping import move_axis
+from pumice.ops.vision import filters, resizing
 
 _FILTERS = {"nearest": None, "linear": filters.Linear(), "cubic": filters.Cubic()}
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import require_kind
-from pumice.array.ndarray import Array
-from pumice.array.recording import record_many
+from pumice.array.core.arguments import require_kind
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record_many
 from pumice.core.errors import ArgumentError
 from pumice.graph.value import Value
 from pumice.nn import checks
@@ -16,8 +16,8 @@ from pumice.nn.checks import fixed
 from pumice.nn.init import Initializer, around_zero, parameter
 from pumice.nn.linear import affine
 from pumice.nn.modules import Module
-from pumice.ops import recurrent
-from pumice.ops.attention import look_up
+from pumice.ops.nn import recurrent
+from pumice.ops.nn.attention import look_up
 
 _tanh = partial(ops.elementwise, "tanh")
 _CELLS: dict[str, tuple[Sequence[int], Callable[[recurrent.Map], recurrent.Cell]]] = {

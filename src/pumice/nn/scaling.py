@@ -3,10 +3,10 @@
 from typing import Any
 
 from pumice import array as xp
-from pumice.array.conversion import converted
+from pumice.array.core.conversion import converted
+from pumice.array.core.ndarray import Array
 from pumice.array.lazy import execution
-from pumice.array.ndarray import Array
-from pumice.array.traces.parameters import Holder
+from pumice.array.transforms.parameters import Holder
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, INT32
 from pumice.nn import checks

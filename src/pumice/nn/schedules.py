@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from pumice import array as xp
-from pumice.array.ndarray import Array
+from pumice.array.core.ndarray import Array
 from pumice.nn import checks
 
 Schedule: TypeAlias = Callable[[Any], Any]

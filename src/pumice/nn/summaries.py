@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pumice.array.core.ndarray import Array
+from pumice.array.lazy import tracing
 from pumice.array.lazy.tape import Dims
-from pumice.array.ndarray import Array
-from pumice.array.traces import tracing
-from pumice.array.traces.parameters import everything, is_array, parameters
+from pumice.array.transforms.parameters import everything, is_array, parameters
 from pumice.core.errors import ArgumentError
 from pumice.core.text import format_bytes, printable
 from pumice.nn.modules import Module, modules, observer

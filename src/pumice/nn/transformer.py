@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from pumice import array as xp
-from pumice.array.ndarray import Array
+from pumice.array.core.ndarray import Array
 from pumice.nn.activations import gelu, silu
 from pumice.nn.attending import MultiHeadAttention
 from pumice.nn.linear import Dropout, Linear

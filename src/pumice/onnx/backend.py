@@ -20,7 +20,7 @@ from pumice.core.errors import (
     UnknownDeviceError,
     UnsupportedError,
 )
-from pumice.onnx.loader import load
+from pumice.onnx.loading.loader import load
 from pumice.onnx.registry import DEFAULT_DOMAINS
 from pumice.onnx.session import InferenceSession
 from pumice.runtime import discovery

@@ -21,7 +21,7 @@ from pumice.core.sizes import Sym
 from pumice.graph.host import host_array
 from pumice.graph.value import Value, constant, full
 from pumice.onnx import registry, translate
-from pumice.onnx.graphs import Reader
+from pumice.onnx.loading.graphs import Reader
 from pumice.onnx.tensors import WeightFiles, dtype_of
 from pumice.ops.launching import GraphTensor
 from pumice.ops.random import Stream

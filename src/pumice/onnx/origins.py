@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from pumice.core.errors import ModelError
 from pumice.onnx.contents import Checksums, checksums
-from pumice.onnx.loader import Model
+from pumice.onnx.loading.loader import Model
 
 Fingerprint: TypeAlias = dict[str, Checksums]
 """Of each file of a model. Weights go by their location, and the model's own file by ""."""

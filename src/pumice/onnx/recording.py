@@ -8,16 +8,16 @@ from typing import Any
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.dtypes import checked
-from pumice.array.ndarray import Array
-from pumice.array.recording import forget_programs, record_many
-from pumice.array.traces.draws import Counter
+from pumice.array.core.dtypes import checked
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import forget_programs, record_many
+from pumice.array.transforms.draws import Counter
 from pumice.core import dtypes, sizes
 from pumice.core.errors import InputError, TracingError, UnsupportedError
 from pumice.graph import host
 from pumice.graph import primitives as p
 from pumice.graph.value import Value
-from pumice.onnx.loader import Model
+from pumice.onnx.loading.loader import Model
 from pumice.onnx.ports import TENSOR, Port
 from pumice.onnx.translate import translate
 from pumice.ops.shaping import stack

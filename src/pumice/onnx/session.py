@@ -18,7 +18,7 @@ from pumice.execution import Function, Parameter, Report
 from pumice.execution.executor.profiling import Ceilings, Timing, TimingRunner, measure_ceilings
 from pumice.onnx import lanes
 from pumice.onnx.lanes import Lane
-from pumice.onnx.loader import Metadata, Model, load
+from pumice.onnx.loading.loader import Metadata, Model, load
 from pumice.onnx.origins import Fingerprint, Origin
 from pumice.onnx.ports import Count, NodeArg, Port, gathered, tensor_count
 from pumice.onnx.translate import ENTROPY, entropy, translate
@@ -27,7 +27,7 @@ from pumice.runtime.arrays import Data, Lazy, held
 from pumice.runtime.device import DeviceInfo
 
 if TYPE_CHECKING:
-    from pumice.array.ndarray import Array
+    from pumice.array.core.ndarray import Array
     from pumice.onnx.recording import Recorder
 
 _Kind = tuple[tuple[Port, ...], tuple[Count, ...]]

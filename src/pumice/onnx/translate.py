@@ -14,10 +14,11 @@ from pumice.core.errors import Error, ModelError, OutOfMemoryError, UnsupportedE
 from pumice.execution import Parameter
 from pumice.graph.host import keeping
 from pumice.graph.value import Value, originating
-from pumice.onnx import limits, registry
+from pumice.onnx import registry
 from pumice.onnx.containers import Nothing, Object, Tensors, tensors_in
-from pumice.onnx.graphs import Graph, Node
-from pumice.onnx.loader import Model
+from pumice.onnx.loading import limits
+from pumice.onnx.loading.graphs import Graph, Node
+from pumice.onnx.loading.loader import Model
 from pumice.onnx.ports import NOTHING, TENSOR, Count, Port, gathered
 from pumice.ops.indexing import unstack
 from pumice.ops.random import Stream

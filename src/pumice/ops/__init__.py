@@ -1,7 +1,6 @@
 """Tensor functions, composed from the primitives. Every front door uses these."""
 
 from pumice.graph.value import Value, broadcast_to, constant, elementwise, full, permute, reshape
-from pumice.ops.activation import gelu, relu, sigmoid
 from pumice.ops.arithmetic import (
     cast,
     clip,
@@ -12,17 +11,14 @@ from pumice.ops.arithmetic import (
     power,
     where,
 )
-from pumice.ops.attention import (
-    attend,
-    attention_scores,
-    mask_scores,
-    rotary_embedding,
-)
-from pumice.ops.contraction import einsum
 from pumice.ops.extrema import argmax, argmin, hardmax, max_pool_indices
 from pumice.ops.indexing import arange, gather, positions, take, take_along_axis
-from pumice.ops.linalg import matmul, transpose
-from pumice.ops.normalization import (
+from pumice.ops.linalg.einsum import einsum
+from pumice.ops.linalg.matmul import matmul, transpose
+from pumice.ops.nn.activation import gelu, relu, sigmoid
+from pumice.ops.nn.attention import attend, attention_scores, mask_scores, rotary_embedding
+from pumice.ops.nn.conv_transpose import conv_transpose
+from pumice.ops.nn.normalization import (
     group_norm,
     instance_norm,
     layer_norm,
@@ -34,6 +30,7 @@ from pumice.ops.normalization import (
     standardize,
     unit_norm,
 )
+from pumice.ops.nn.windows import Sliding, average_pool, conv, lp_pool, max_pool
 from pumice.ops.reduction import log_sum, log_sum_exp, mean, reduce, sum_of_powers, vector_norm
 from pumice.ops.shaping import (
     concat,
@@ -44,8 +41,6 @@ from pumice.ops.shaping import (
     slice_axis,
     squeeze,
 )
-from pumice.ops.transposed import conv_transpose
-from pumice.ops.windows import Sliding, average_pool, conv, lp_pool, max_pool
 
 __all__ = [
     "Sliding",

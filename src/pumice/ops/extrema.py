@@ -7,9 +7,9 @@ from pumice.core.sizes import Size, describe
 from pumice.graph.value import Value, elementwise, full, identity, reshape
 from pumice.ops.arithmetic import convert, where
 from pumice.ops.indexing import arange, positions
+from pumice.ops.nn.windows import Sliding, pooling_windows
 from pumice.ops.reduction import reduce
 from pumice.ops.shaping import normalize_axis, squeeze
-from pumice.ops.windows import Sliding, pooling_windows
 
 
 def argmax(x: Value, axis: int, *, keepdims: bool = True, last: bool = False) -> Value:

@@ -9,7 +9,7 @@ from pumice.core.sizes import Size, describe
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, constant, permute, reshape
 from pumice.ops.arithmetic import convert, where
-from pumice.ops.linalg import matmul, transpose
+from pumice.ops.linalg.matmul import matmul, transpose
 from pumice.ops.shaping import concat, pad, slice_axis
 
 _SHORT_FRAME = 64

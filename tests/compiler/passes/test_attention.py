@@ -5,9 +5,9 @@ import pytest
 
 from pumice import ops
 from pumice.core.dtypes import BFLOAT16
-from pumice.kernels.attention import Attention
+from pumice.kernels.attention.template import Attention
 from pumice.kernels.template import Option
-from pumice.ops.attention import attention, join_heads, split_heads
+from pumice.ops.nn.attention import attention, join_heads, split_heads
 from tests.support.running import Compiled, assert_close, normal, variants_of
 
 

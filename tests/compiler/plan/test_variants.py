@@ -12,8 +12,8 @@ import pumice
 from pumice import ops
 from pumice.compiler.plan import variants
 from pumice.core.pacing import in_background
-from pumice.kernels.attention import Attention
-from pumice.kernels.product import Product
+from pumice.kernels.attention.template import Attention
+from pumice.kernels.matmul.template import Product
 from pumice.kernels.template import Option
 from pumice.runtime import background
 from pumice.runtime.device import Dispatch, Program, Statistics

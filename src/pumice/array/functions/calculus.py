@@ -4,16 +4,16 @@ import math
 from typing import Any
 
 from pumice import array as xp
-from pumice.array.arguments import axes_of, axis_of, require_kind
-from pumice.array.conversion import ArrayLike, promoted
-from pumice.array.defaults import keeps_float64
-from pumice.array.dtypes import inexact
+from pumice.array.core.arguments import axes_of, axis_of, require_kind
+from pumice.array.core.conversion import ArrayLike, promoted
+from pumice.array.core.defaults import keeps_float64
+from pumice.array.core.dtypes import inexact
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.manipulation import along
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core import dtypes
 from pumice.core.errors import ArgumentError, InputError, NumberError, ShapeError
-from pumice.ops.slopes import with_gradient_of
+from pumice.ops.complex.vjps import with_gradient_of
 
 _LATER, _EARLIER = slice(1, None), slice(-1)
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from pumice import ops
-from pumice.array.arguments import require_kind
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
-from pumice.array.traces import tracing
+from pumice.array.core.arguments import require_kind
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
+from pumice.array.lazy import tracing
 from pumice.core.dtypes import INT32, NDArray
 from pumice.core.errors import Error, InputError, TracingError
 from pumice.graph.value import Value
-from pumice.ops.complex import Tensor, by_parts
+from pumice.ops.complex.tensor import Tensor, by_parts
 
 
 def can_read(*arrays: Array) -> bool:

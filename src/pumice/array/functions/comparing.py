@@ -8,10 +8,10 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from pumice.array.conversion import asarray, converted, number, promoted
-from pumice.array.defaults import is_narrow
-from pumice.array.ndarray import Array
-from pumice.array.traces.varying import Varying
+from pumice.array.core.conversion import asarray, converted, number, promoted
+from pumice.array.core.defaults import is_narrow
+from pumice.array.core.ndarray import Array
+from pumice.array.lazy.floats import Varying
 from pumice.core.dtypes import FLOAT32
 
 MIRRORED = {

@@ -8,15 +8,15 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array import conversion
-from pumice.array.arguments import integer, shape_of
-from pumice.array.conversion import WEAK, ArrayLike, astype, spread
-from pumice.array.defaults import as_numpy, default_float, is_narrow, keeps_float64, narrowed
-from pumice.array.dtypes import COMPLEX128, checked, kind, result_type
+from pumice.array.core import conversion
+from pumice.array.core.arguments import integer, shape_of
+from pumice.array.core.conversion import WEAK, ArrayLike, astype, spread
+from pumice.array.core.defaults import as_numpy, default_float, is_narrow, keeps_float64, narrowed
+from pumice.array.core.dtypes import COMPLEX128, checked, kind, result_type
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import Offset, record
 from pumice.array.lazy import offload
 from pumice.array.lazy.tape import AUTO
-from pumice.array.ndarray import Array
-from pumice.array.recording import Offset, record
 from pumice.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.core.sizes import Size

@@ -4,23 +4,23 @@ import math
 from typing import Any
 
 from pumice import ops
-from pumice.array.arguments import require_kind
-from pumice.array.conversion import ArrayLike, asarray, astype, gives_scalar
-from pumice.array.defaults import keeps_float64, narrowed
-from pumice.array.dtypes import COMPLEX128
+from pumice.array.core.arguments import require_kind
+from pumice.array.core.conversion import ArrayLike, asarray, astype, gives_scalar
+from pumice.array.core.defaults import keeps_float64, narrowed
+from pumice.array.core.dtypes import COMPLEX128
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions import elementwise
 from pumice.array.functions.creation import zeros_like
 from pumice.array.functions.elementwise import isnan
 from pumice.array.functions.manipulation import concat
 from pumice.array.functions.searching import searchsorted, where
 from pumice.array.functions.sorting import argsort
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.ops.arithmetic import absolute
-from pumice.ops.slopes import with_gradient_of
+from pumice.ops.complex.vjps import with_gradient_of
 
 
 @keeps_float64

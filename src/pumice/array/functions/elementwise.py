@@ -8,9 +8,9 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array import views
-from pumice.array.arguments import integer
-from pumice.array.conversion import (
+from pumice.array.core import views
+from pumice.array.core.arguments import integer
+from pumice.array.core.conversion import (
     ArrayLike,
     asarray,
     astype,
@@ -20,22 +20,22 @@ from pumice.array.conversion import (
     promoted,
     scalar,
 )
-from pumice.array.defaults import is_narrow, keeps_float64
-from pumice.array.dtypes import finfo, inexact, kind
+from pumice.array.core.defaults import is_narrow, keeps_float64
+from pumice.array.core.dtypes import finfo, inexact, kind
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.checking import unless
 from pumice.array.functions.comparing import MIRRORED, is_whole, with_number
 from pumice.array.functions.creation import full_like, zeros_like
 from pumice.array.functions.ufuncs import Binary, Unary, binary, unary
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
-from pumice.array.traces import tracing
+from pumice.array.lazy import tracing
 from pumice.core.dtypes import BOOL, FLOAT64, INT32
 from pumice.core.errors import InputError, NumberError
 from pumice.graph.value import Value
-from pumice.ops.complex import Tensor, by_parts
-from pumice.ops.exponents import squared_length
-from pumice.ops.matrices import choose
-from pumice.ops.slopes import with_gradient_of
+from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.complex.vjps import with_gradient_of
+from pumice.ops.linalg.matrices import choose
+from pumice.ops.linalg.scaling import squared_length
 
 _SINC_TERMS = 11  # enough for float64, within 1 of 0
 _MOST_DIGITS = 20  # of an integer

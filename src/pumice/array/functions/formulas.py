@@ -14,10 +14,10 @@ from pumice.graph.derived import stop_gradient
 from pumice.graph.value import Value, apply, elementwise
 from pumice.ops import where
 from pumice.ops.arithmetic import absolute, bitcast, equal, fmod, remainder, sign
-from pumice.ops.complex import Complex, T, Tensor, as_dtype
-from pumice.ops.complex_functions import COMPLEX_FUNCTIONS
-from pumice.ops.holomorphic import HOLOMORPHIC
-from pumice.ops.slopes import with_gradient_of
+from pumice.ops.complex.elementary import COMPLEX_FUNCTIONS
+from pumice.ops.complex.holomorphic import HOLOMORPHIC
+from pumice.ops.complex.tensor import Complex, T, Tensor, as_dtype
+from pumice.ops.complex.vjps import with_gradient_of
 
 Formula = Callable[..., Any]
 

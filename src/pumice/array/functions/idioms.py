@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from pumice import array as xp
-from pumice.array.arguments import axis_of, integers, require_kind, shape_of
-from pumice.array.conversion import ArrayLike
-from pumice.array.defaults import keeps_float64
+from pumice.array.core.arguments import axis_of, integers, require_kind, shape_of
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.defaults import keeps_float64
+from pumice.array.core.ndarray import Array
 from pumice.array.functions.checking import unless
-from pumice.array.ndarray import Array
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 
 

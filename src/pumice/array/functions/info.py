@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pumice.array.arguments import MOST_AXES, axis_of
-from pumice.array.conversion import ArrayLike, asarray
-from pumice.array.defaults import narrowed
-from pumice.array.dtypes import ALL, COMPLEX128, isdtype
+from pumice.array.core.arguments import MOST_AXES, axis_of
+from pumice.array.core.conversion import ArrayLike, asarray
+from pumice.array.core.defaults import narrowed
+from pumice.array.core.dtypes import ALL, COMPLEX128, isdtype
 from pumice.array.lazy import offload
 from pumice.array.lazy.tape import Dims
 from pumice.core.dtypes import BFLOAT16, FLOAT16, FLOAT64, INT64, DType

@@ -1,9 +1,9 @@
 """The Kronecker product."""
 
 from pumice import array as xp
-from pumice.array.conversion import ArrayLike
-from pumice.array.defaults import keeps_float64
-from pumice.array.ndarray import Array
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.defaults import keeps_float64
+from pumice.array.core.ndarray import Array
 
 
 @keeps_float64

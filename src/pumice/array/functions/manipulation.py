@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array import orders
-from pumice.array.arguments import (
+from pumice.array.core import orders
+from pumice.array.core.arguments import (
     axes_of,
     axis_of,
     common_shape,
@@ -18,19 +18,18 @@ from pumice.array.arguments import (
     require_kind,
     shape_of,
 )
-from pumice.array.conversion import ArrayLike, asarray, astype, promoted, spread
-from pumice.array.defaults import keeps_float64
+from pumice.array.core.conversion import ArrayLike, asarray, astype, promoted, spread
+from pumice.array.core.defaults import keeps_float64
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
+from pumice.array.core.views import layout, view_of
 from pumice.array.functions.creation import positions
-from pumice.array.lazy import execution
+from pumice.array.lazy import execution, tracing
 from pumice.array.lazy.tape import Dims
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
-from pumice.array.traces import tracing
-from pumice.array.views import layout, view_of
 from pumice.core.dtypes import INT32, INT64
 from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import Shape
-from pumice.ops.complex import Tensor, by_parts
+from pumice.ops.complex.tensor import Tensor, by_parts
 
 Groups: TypeAlias = tuple[tuple[int, int, int], ...]
 _ALL = slice(None)

@@ -7,17 +7,17 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import axis_of
-from pumice.array.conversion import ArrayLike
-from pumice.array.defaults import keeps_float64
+from pumice.array.core.arguments import axis_of
+from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.defaults import keeps_float64
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.checking import on_host
 from pumice.array.functions.manipulation import along
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core.errors import ArgumentError, InputError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size
 from pumice.ops.borders import Border, extend
-from pumice.ops.complex import Tensor, by_parts
+from pumice.ops.complex.tensor import Tensor, by_parts
 
 _Widths = Sequence[tuple[Size, Size]]
 _STATISTICS = ("maximum", "minimum", "mean", "median")

@@ -6,22 +6,22 @@ from functools import partial
 from typing import Any
 
 from pumice import ops
-from pumice.array import views
-from pumice.array.arguments import axes_of, axis_of, common_shape, integer
-from pumice.array.conversion import ArrayLike, array_beside, asarray, astype, converted, scalar
-from pumice.array.defaults import is_narrow, keeps_float64
-from pumice.array.dtypes import numpy_result_type, result_type
+from pumice.array.core import views
+from pumice.array.core.arguments import axes_of, axis_of, common_shape, integer
+from pumice.array.core.conversion import ArrayLike, array_beside, asarray, astype, converted, scalar
+from pumice.array.core.defaults import is_narrow, keeps_float64
+from pumice.array.core.dtypes import numpy_result_type, result_type
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.elementwise import conj
 from pumice.array.functions.formulas import rounded
 from pumice.array.functions.manipulation import diagonal, moveaxis, permute_dims, reshape
 from pumice.array.functions.reductions import sum
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core.dtypes import BOOL, FLOAT32, INT32
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.graph.value import Value
-from pumice.ops.complex import Complex, Tensor, as_dtype, part_dtype
-from pumice.ops.contraction import parse
+from pumice.ops.complex.tensor import Complex, Tensor, as_dtype, part_dtype
+from pumice.ops.linalg.einsum import parse
 
 _MOST_COMPLEX = 8  # operands of one product: each doubles its work
 

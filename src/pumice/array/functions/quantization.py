@@ -9,19 +9,19 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.arguments import integer, require_kind
-from pumice.array.conversion import ArrayLike, Coded
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
+from pumice.array.core.arguments import integer, require_kind
+from pumice.array.core.conversion import ArrayLike, Coded
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
-from pumice.ops import narrow, quantization
 from pumice.ops.arithmetic import bitcast
-from pumice.ops.packing import pack
+from pumice.ops.quant import narrow, quantization
+from pumice.ops.quant.packing import pack
 
 _FORMATS: dict[str, DType] = {
     name: np.dtype(getattr(ml_dtypes, name, name))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pumice import ops
-from pumice.array import orders
-from pumice.array.arguments import axes_of, axis_of, integer, require_kind
-from pumice.array.conversion import (
+from pumice.array.core import orders
+from pumice.array.core.arguments import axes_of, axis_of, integer, require_kind
+from pumice.array.core.conversion import (
     ArrayLike,
     array_beside,
     asarray,
@@ -17,8 +17,10 @@ from pumice.array.conversion import (
     gives_scalar,
     number,
 )
-from pumice.array.defaults import keeps_float64
-from pumice.array.dtypes import checked, inexact, kind
+from pumice.array.core.defaults import keeps_float64
+from pumice.array.core.dtypes import checked, inexact, kind
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions import elementwise
 from pumice.array.functions.creation import full_like
 from pumice.array.functions.formulas import rounded
@@ -31,17 +33,15 @@ from pumice.array.functions.manipulation import (
     reshape,
 )
 from pumice.array.lazy.tape import Dims
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, INT64, UINT64, DType
 from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
-from pumice.ops.complex import Complex, Tensor, by_parts, part_dtype
+from pumice.ops.complex.tensor import Complex, Tensor, by_parts, part_dtype
+from pumice.ops.complex.vjps import with_gradient_of
 from pumice.ops.scan import scan
-from pumice.ops.slopes import with_gradient_of
 
 _WIDEST = {"b": INT64, "i": INT64, "u": UINT64}
 _ON_BOOLS = {"add": "maximum", "multiply": "minimum"}

@@ -3,22 +3,22 @@
 from typing import Any, overload
 
 from pumice import ops
-from pumice.array.arguments import axis_of, require_kind
-from pumice.array.conversion import ArrayLike, array_beside, asarray, astype, gives_scalar
+from pumice.array.core.arguments import axis_of, require_kind
+from pumice.array.core.conversion import ArrayLike, array_beside, asarray, astype, gives_scalar
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import Offset, record
 from pumice.array.functions.comparing import comparable
 from pumice.array.functions.creation import positions, zeros_like
 from pumice.array.functions.elementwise import choose_between
 from pumice.array.functions.formulas import REAL, isnan
 from pumice.array.functions.manipulation import along, ravel, reshape, stack
 from pumice.array.functions.reductions import cumulative_sum
-from pumice.array.ndarray import Array
-from pumice.array.recording import Offset, record
 from pumice.core.dtypes import BOOL, INT32, INT64
 from pumice.core.errors import InputError, OutOfRangeError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
-from pumice.ops.complex import Complex, Tensor, by_parts
+from pumice.ops.complex.tensor import Complex, Tensor, by_parts
 from pumice.ops.indexing import scatter
 
 

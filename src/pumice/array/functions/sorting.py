@@ -3,20 +3,20 @@
 from typing import Any, NamedTuple
 
 from pumice import ops
-from pumice.array.arguments import axis_of
-from pumice.array.conversion import ArrayLike, asarray, astype, copy
+from pumice.array.core.arguments import axis_of
+from pumice.array.core.conversion import ArrayLike, asarray, astype, copy
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions.comparing import comparable
 from pumice.array.functions.creation import full_like, zeros_like
 from pumice.array.functions.elementwise import isnan
 from pumice.array.functions.manipulation import concat, reshape
 from pumice.array.functions.reductions import cumulative_sum, diff
 from pumice.array.functions.searching import searchsorted, true_places
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core.dtypes import BOOL, INT32, INT64
 from pumice.graph.value import Value
 from pumice.ops import sorting
-from pumice.ops.complex import Complex, Tensor, by_parts
+from pumice.ops.complex.tensor import Complex, Tensor, by_parts
 from pumice.ops.indexing import scatter
 
 

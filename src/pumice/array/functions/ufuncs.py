@@ -5,19 +5,19 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pumice.array import orders
-from pumice.array.arguments import common_shape
-from pumice.array.conversion import WEAK, array_beside, asarray, common_dtype, number
-from pumice.array.defaults import NARROWER, is_narrow
-from pumice.array.dtypes import checked
+from pumice.array.core import orders
+from pumice.array.core.arguments import common_shape
+from pumice.array.core.conversion import WEAK, array_beside, asarray, common_dtype, number
+from pumice.array.core.defaults import NARROWER, is_narrow
+from pumice.array.core.dtypes import checked
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import array_of
 from pumice.array.functions import formulas
 from pumice.array.lazy.inference import infer
 from pumice.array.lazy.tape import AUTO, Node, Op
-from pumice.array.ndarray import Array
-from pumice.array.recording import array_of
 from pumice.core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from pumice.core.errors import ArgumentError
-from pumice.ops.complex import as_dtype
+from pumice.ops.complex.tensor import as_dtype
 
 COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 

@@ -14,20 +14,19 @@ import numpy as np
 from pumice import array as xp
 from pumice import lang as pl
 from pumice import ops
-from pumice.array import views
-from pumice.array.conversion import WEAK, asarray, astype, number
+from pumice.array.core import views
+from pumice.array.core.conversion import WEAK, asarray, astype, number
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record_many
 from pumice.array.functions.creation import is_unset
 from pumice.array.kernels import tuning
 from pumice.array.kernels.signatures import declarations, grid_of, group_of
-from pumice.array.lazy import offload
+from pumice.array.lazy import offload, tracing
 from pumice.array.lazy.compiling import runner_of
+from pumice.array.lazy.floats import Varying
 from pumice.array.lazy.tape import AUTO, common_device
-from pumice.array.ndarray import Array
-from pumice.array.recording import record_many
-from pumice.array.traces import tracing
-from pumice.array.traces.guards import Guard
-from pumice.array.traces.reads import reachable
-from pumice.array.traces.varying import Varying
+from pumice.array.transforms.guards import Guard
+from pumice.array.transforms.reads import reachable
 from pumice.codegen.listing import adapted, listing
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, FLOAT64, DType

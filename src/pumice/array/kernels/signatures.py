@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice import lang as pl
-from pumice.array.arguments import integer
+from pumice.array.core.arguments import integer
 from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, INT32, DType
 from pumice.core.errors import ArgumentError, CompileError, InputError

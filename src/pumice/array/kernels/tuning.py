@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from pumice import array as xp
+from pumice.array.core.ndarray import Array
 from pumice.array.lazy import execution
-from pumice.array.ndarray import Array
 from pumice.core import dtypes
 from pumice.core.errors import InputError, KernelError, UnsupportedError
 

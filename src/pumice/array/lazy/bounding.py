@@ -7,10 +7,10 @@ from collections.abc import Hashable
 from contextlib import suppress
 from types import FrameType
 
+from pumice.array.lazy import tracing
 from pumice.array.lazy.execution import compute
 from pumice.array.lazy.programs import walk
 from pumice.array.lazy.tape import MEBIBYTE, Node
-from pumice.array.traces import tracing
 
 HEAVY = 192
 """The weight from which a node's work is counted. Weights count what is shared many times over."""

@@ -21,7 +21,7 @@ from pumice.execution import Function, Parameter, runner
 from pumice.execution.executor.runners import Runner
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
-from pumice.ops.complex import Complex, Tensor, part_dtype
+from pumice.ops.complex.tensor import Complex, Tensor, part_dtype
 from pumice.runtime import discovery
 from pumice.runtime.arrays import Data
 from pumice.runtime.device import DeviceInfo

@@ -8,13 +8,12 @@ from typing import cast
 
 import numpy as np
 
-from pumice.array.dtypes import kind
-from pumice.array.lazy import offload
+from pumice.array.core.dtypes import kind
+from pumice.array.lazy import offload, tracing
 from pumice.array.lazy.compiling import compiled, is_number, leaf_of, runner_of
-from pumice.array.lazy.keeping import to_store
+from pumice.array.lazy.materialization import to_store
 from pumice.array.lazy.programs import structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, common_device, from_stored
-from pumice.array.traces import tracing
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import TracingError
 from pumice.execution.executor.segments import Shaped

@@ -13,7 +13,7 @@ from pumice.graph import primitives as p
 from pumice.graph.loops import Repeat
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value, apply, is_plain_view
-from pumice.ops.complex import Complex, Tensor, part_dtype
+from pumice.ops.complex.tensor import Complex, Tensor, part_dtype
 
 _QUICK = {
     *("add", "subtract", "multiply", "divide", "negative", "absolute", "maximum", "minimum"),

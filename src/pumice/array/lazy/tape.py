@@ -14,12 +14,12 @@ import numpy as np
 from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import InputError
 from pumice.core.sizes import Size
-from pumice.ops.complex import part_dtype
+from pumice.ops.complex.tensor import part_dtype
 from pumice.runtime.arrays import Data, DeviceArray
 from pumice.runtime.device import Buffer
 
 if TYPE_CHECKING:
-    from pumice.array.ndarray import Array
+    from pumice.array.core.ndarray import Array
 
 AUTO = "auto"
 MEBIBYTE = 1 << 20

@@ -3,15 +3,15 @@
 import math
 
 from pumice import ops
-from pumice.array.conversion import ArrayLike, asarray, astype
-from pumice.array.dtypes import inexact
-from pumice.array.ndarray import Array
-from pumice.array.traces import tracing
+from pumice.array.core.conversion import ArrayLike, asarray, astype
+from pumice.array.core.dtypes import inexact
+from pumice.array.core.ndarray import Array
+from pumice.array.lazy import tracing
 from pumice.core.errors import ArgumentError, LinAlgError
 from pumice.core.sizes import Shape
 from pumice.graph.value import Value
-from pumice.ops.complex import Tensor, by_parts
-from pumice.ops.matrices import COLUMNS, ROWS, reshaped
+from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.linalg.matrices import COLUMNS, ROWS, reshaped
 
 
 def floats(name: str, x: ArrayLike) -> Array:

@@ -3,22 +3,23 @@
 from typing import NamedTuple
 
 from pumice import ops
-from pumice.array.conversion import ArrayLike, astype
+from pumice.array.core.conversion import ArrayLike, astype
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record, record_many
 from pumice.array.functions.creation import eye, ones_like, positions, tril, triu, zeros_like
 from pumice.array.functions.elementwise import real
 from pumice.array.functions.manipulation import broadcast_to, matrix_transpose
 from pumice.array.functions.searching import take_along_axis
 from pumice.array.linalg.checks import flagged, matrices, unless
-from pumice.array.ndarray import Array
-from pumice.array.recording import record, record_many
 from pumice.core.dtypes import INT32
 from pumice.core.errors import InputError
 from pumice.graph.value import Value
-from pumice.ops import elimination, reflections
-from pumice.ops.cholesky import cholesky as lower_factor
-from pumice.ops.complex import Tensor
+from pumice.ops.complex.tensor import Tensor
 from pumice.ops.indexing import scatter
-from pumice.ops.matrices import diagonal, real_part, reshaped, stacked
+from pumice.ops.linalg import lu as lu_ops
+from pumice.ops.linalg import qr as qr_ops
+from pumice.ops.linalg.cholesky import cholesky as lower_factor
+from pumice.ops.linalg.matrices import diagonal, real_part, reshaped, stacked
 
 
 class QRResult(NamedTuple):
@@ -49,7 +50,7 @@ def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Array:
 
 def _qr(x: Tensor, *, complete: bool) -> tuple[Tensor, Tensor]:
     batch, steps = x.shape[:-2], min(x.shape[-2:])
-    q, r = reflections.qr(stacked(x), steps, x.shape[-2] if complete else steps)
+    q, r = qr_ops.qr(stacked(x), steps, x.shape[-2] if complete else steps)
     return reshaped(q, batch + q.shape[1:]), reshaped(r, batch + r.shape[1:])
 
 
@@ -71,7 +72,7 @@ def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | Array:
 
 def _lu(x: Tensor) -> tuple[Tensor, Value]:
     """The packed factors, and the row of `L @ U` that each row of `x` is."""
-    packed, order, _ = elimination.lu(stacked(x), min(x.shape[-2:]))
+    packed, order, _ = lu_ops.lu(stacked(x), min(x.shape[-2:]))
     batch, height, _ = order.shape
     targets = [ops.positions(batch, 0, 2), ops.reshape(order, (batch, height))]
     places = scatter(ops.full((batch, height), 0, INT32), targets, ops.arange(height))
@@ -98,15 +99,11 @@ def lu(a: ArrayLike, permute_l: bool = False, *, p_indices: bool = False) -> tup
 
 def det(a: ArrayLike) -> Array:
     a = matrices("det", a, square=True)
-    return (
-        record(elimination.determinant, a, name="det")
-        if a.size
-        else ones_like(a, shape=a.shape[:-2])
-    )
+    return record(lu_ops.determinant, a, name="det") if a.size else ones_like(a, shape=a.shape[:-2])
 
 
 def slogdet(a: ArrayLike) -> SlogdetResult:
     a = matrices("slogdet", a, square=True)
     if not a.size:
         return SlogdetResult(det(a), zeros_like(real(a), shape=a.shape[:-2]))
-    return SlogdetResult(*record_many(elimination.log_determinant, a, name="slogdet"))
+    return SlogdetResult(*record_many(lu_ops.log_determinant, a, name="slogdet"))

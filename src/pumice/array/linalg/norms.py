@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from pumice import ops
-from pumice.array.arguments import axes_of
-from pumice.array.conversion import ArrayLike, asarray, astype, gives_scalar
-from pumice.array.dtypes import inexact
+from pumice.array.core.arguments import axes_of
+from pumice.array.core.conversion import ArrayLike, asarray, astype, gives_scalar
+from pumice.array.core.dtypes import inexact
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record
 from pumice.array.functions import elementwise, reductions
 from pumice.array.functions.manipulation import expand_dims, moveaxis
 from pumice.array.functions.searching import where
@@ -17,13 +19,11 @@ from pumice.array.lazy.tape import Dims
 from pumice.array.linalg.checks import matrices
 from pumice.array.linalg.spectra import on_host, singular_values
 from pumice.array.linalg.systems import inverse_or_nan
-from pumice.array.ndarray import Array
-from pumice.array.recording import record
 from pumice.core import dtypes
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.graph.value import Value
-from pumice.ops.complex import Tensor, part_dtype
-from pumice.ops.exponents import euclidean_norm
+from pumice.ops.complex.tensor import Tensor, part_dtype
+from pumice.ops.linalg.scaling import euclidean_norm
 
 
 def _euclidean(x: Tensor, *, axes: Dims) -> Value:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pumice.array.arguments import axis_of, common_shape, integer, require_kind
-from pumice.array.conversion import ArrayLike, asarray, copy, promoted
-from pumice.array.defaults import keeps_float64
+from pumice.array.core.arguments import axis_of, common_shape, integer, require_kind
+from pumice.array.core.conversion import ArrayLike, asarray, copy, promoted
+from pumice.array.core.defaults import keeps_float64
+from pumice.array.core.ndarray import Array
 from pumice.array.functions import manipulation, products
 from pumice.array.functions.creation import eye
 from pumice.array.functions.manipulation import broadcast_to, moveaxis, stack, unstack
 from pumice.array.linalg.checks import require_matrices
 from pumice.array.linalg.systems import inverse
-from pumice.array.ndarray import Array
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.array.conversion import ArrayLike, from_host_work
-from pumice.array.defaults import keeps_float64
-from pumice.array.dtypes import COMPLEX64, result_type
+from pumice.array.core.conversion import ArrayLike, from_host_work
+from pumice.array.core.defaults import keeps_float64
+from pumice.array.core.dtypes import COMPLEX64, result_type
+from pumice.array.core.ndarray import Array
 from pumice.array.lazy.tape import common_device
 from pumice.array.linalg.checks import floats, matrices
-from pumice.array.ndarray import Array
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import ArgumentError, InputError, LinAlgError, TracingError
 

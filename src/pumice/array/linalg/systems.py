@@ -5,22 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 from pumice import ops
-from pumice.array.arguments import axes_of, common_shape, integer
-from pumice.array.conversion import ArrayLike, asarray, promoted
-from pumice.array.defaults import keeps_float64
+from pumice.array.core.arguments import axes_of, common_shape, integer
+from pumice.array.core.conversion import ArrayLike, asarray, promoted
+from pumice.array.core.defaults import keeps_float64
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import record_many
 from pumice.array.functions.creation import eye, zeros_like
 from pumice.array.functions.elementwise import conj
 from pumice.array.functions.manipulation import matrix_transpose, moveaxis, reshape
 from pumice.array.linalg.checks import flagged, floats, matrices, unless
-from pumice.array.ndarray import Array
-from pumice.array.recording import record_many
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.graph.value import Value, broadcast_shapes
-from pumice.ops import elimination
-from pumice.ops.complex import Tensor, by_parts
-from pumice.ops.matrices import diagonal, is_zero, stacked
-from pumice.ops.substitution import solve_lower, solve_upper
+from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.linalg import lu
+from pumice.ops.linalg.matrices import diagonal, is_zero, stacked
+from pumice.ops.linalg.triangular import solve_lower, solve_upper
 
 
 def _batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,7 +34,7 @@ def _batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def _solve(a: Tensor, b: Tensor) -> tuple[Tensor, Value]:
     a, b = _batches(a, b)
-    x, pivots = elimination.solve(stacked(a), stacked(b))
+    x, pivots = lu.solve(stacked(a), stacked(b))
     return flagged(x, is_zero(pivots), b.shape)
 
 

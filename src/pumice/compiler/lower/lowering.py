@@ -21,10 +21,10 @@ from pumice.graph.loops import Pick, Repeat
 from pumice.graph.rewrite import substitute
 from pumice.graph.value import Value, apply, identity, in_order
 from pumice.kernels import formula as f
-from pumice.kernels.attention import Attention
+from pumice.kernels.attention.template import Attention
 from pumice.kernels.fourier import Fourier
 from pumice.kernels.map import Map
-from pumice.kernels.product import Product
+from pumice.kernels.matmul.template import Product
 from pumice.kernels.recurrence import Recurrence, State
 from pumice.kernels.rows import Rows
 from pumice.kernels.scan import Scan
@@ -32,8 +32,8 @@ from pumice.kernels.sort import Sort
 from pumice.kernels.template import Template
 from pumice.kernels.totals import Fold
 from pumice.kernels.users import Operand, Role, UserKernel, UserTemplate, domains
-from pumice.lang.tiles import Method
-from pumice.ops.windows import patches
+from pumice.lang.mma.tiles import Method
+from pumice.ops.nn.windows import patches
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pumice.core.dtypes import FLOAT16, FLOAT32, DType
 from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
 from pumice.graph.value import SMALL, Value
-from pumice.lang.tiles import Method
+from pumice.lang.mma.tiles import Method
 
 
 class Storage:

@@ -13,7 +13,7 @@ from pumice.core.sizes import terms
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes, rewrite
 from pumice.graph.value import Value, apply, at_hand, keeps_order, originating, permute, reshape
-from pumice.kernels.blocks import can_fuse
+from pumice.kernels.attention.block_shapes import can_fuse
 
 _MOST_STEPS = 12
 _MOST_TERMS = 3

@@ -20,7 +20,7 @@ from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import CompileError, EmulationWarning, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.baking import aligned, baked, symbols
+from pumice.kernels.specialization import aligned, baked, symbols
 from pumice.kernels.template import Option, Template
 from pumice.kernels.users import UserTemplate
 from pumice.runtime.device import Device

@@ -19,7 +19,7 @@ from pumice.core.dtypes import NDArray
 from pumice.core.errors import UnsupportedError
 from pumice.core.sizes import Bindings, term
 from pumice.graph.value import Value
-from pumice.kernels.baking import symbols
+from pumice.kernels.specialization import symbols
 from pumice.kernels.template import Scratch
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Region
 

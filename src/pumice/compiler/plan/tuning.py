@@ -14,7 +14,7 @@ from pumice.compiler.plan.digests import digest
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.sizes import Bindings
-from pumice.kernels.baking import symbols
+from pumice.kernels.specialization import symbols
 from pumice.kernels.template import Template
 from pumice.runtime import cache
 from pumice.runtime.device import Buffer, Device, Level, Place, Region

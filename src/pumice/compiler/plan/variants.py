@@ -17,8 +17,8 @@ from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import CompileError, Error
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.attention import Attention
-from pumice.kernels.product import Product
+from pumice.kernels.attention.template import Attention
+from pumice.kernels.matmul.template import Product
 from pumice.kernels.template import Option, Template
 from pumice.runtime import background
 from pumice.runtime.device import Device

@@ -13,8 +13,8 @@ from pumice.execution.executor.report import Operation, operation_of
 from pumice.execution.executor.segments import Shaped
 from pumice.kernels import ceilings
 from pumice.kernels import formula as f
-from pumice.kernels.attention import Attention
-from pumice.kernels.product import Product
+from pumice.kernels.attention.template import Attention
+from pumice.kernels.matmul.template import Product
 from pumice.kernels.rows import Rows
 from pumice.runtime.device import Copy, Device, Dispatch, Level, Place, Region
 

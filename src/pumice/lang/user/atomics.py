@@ -7,14 +7,14 @@ from typing import Any
 from pumice.core.dtypes import FLOAT32, UINT32, UINT64
 from pumice.core.errors import CompileError, UnsupportedError
 from pumice.ir.kernel import Op
-from pumice.lang import maths
-from pumice.lang.frontend import function
+from pumice.lang.frontend.decorators import function
+from pumice.lang.math import arithmetic
 from pumice.lang.tracing import builder, features
 from pumice.lang.user.scalars import Scalar, bare, wrap
 from pumice.lang.user.tensors import Output, Spot, Writable
 from pumice.lang.value import Value
 
-_OF_FLOATS = {"add": operator.add, "minimum": maths.minimum, "maximum": maths.maximum}
+_OF_FLOATS = {"add": operator.add, "minimum": arithmetic.minimum, "maximum": arithmetic.maximum}
 
 
 def _step(name: str, target: Writable, spot: Spot, *values: Value) -> Value:

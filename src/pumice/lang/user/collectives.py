@@ -7,8 +7,9 @@ from typing import Any
 from pumice.core.dtypes import BOOL, FLOAT64, INT32, UINT32, UINT64
 from pumice.core.errors import CompileError
 from pumice.ir.kernel import Op
-from pumice.lang import maths, threads
-from pumice.lang.frontend import function, static
+from pumice.lang import threads
+from pumice.lang.frontend.decorators import function, static
+from pumice.lang.math import arithmetic
 from pumice.lang.memory import shared
 from pumice.lang.tracing import builder
 from pumice.lang.user.context import context, group_size, subgroup_size
@@ -19,8 +20,8 @@ Combine = Callable[[Value, Value], Value]
 _COMBINE: dict[str, Combine] = {
     "sum": operator.add,
     "product": operator.mul,
-    "min": maths.minimum,
-    "max": maths.maximum,
+    "min": arithmetic.minimum,
+    "max": arithmetic.maximum,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,

@@ -6,12 +6,12 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from pumice.core.dtypes import DType
-from pumice.lang.frontend import inlined
+from pumice.lang.frontend.decorators import inlined
+from pumice.lang.frontend.variables import Dialect, holds_values
 from pumice.lang.user.context import context
 from pumice.lang.user.library import FOR_PYTHONS
 from pumice.lang.user.scalars import Scalar, bare, cast, common, ordered, widened
 from pumice.lang.user.tensors import Indexed
-from pumice.lang.variables import Dialect, holds_values
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -9,7 +9,8 @@ from typing import Any
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT32, UINT64, DType
 from pumice.core.errors import CompileError
 from pumice.ir.kernel import Op
-from pumice.lang import exponentials, logarithms, maths, powers, special, trigonometry, value
+from pumice.lang import value
+from pumice.lang.math import arithmetic, exponentials, logarithms, powers, special, trigonometry
 from pumice.lang.tracing import builder
 from pumice.lang.user.scalars import Scalar, bare, by_lanes, cast, common, ordered, wrap
 from pumice.lang.value import Position, Value, apply
@@ -44,9 +45,9 @@ def _rounding(rule: Callable[[Value], Value]) -> Function:
     return _lifted(lambda x: rule(x) if x.dtype.kind == "f" else x)
 
 
-sqrt = _of_floats(maths.sqrt, lambda x: apply(Op.SQRT, x))
+sqrt = _of_floats(arithmetic.sqrt, lambda x: apply(Op.SQRT, x))
 rsqrt = _of_floats(
-    lambda x: maths.divide(value.constant(1.0, x.dtype), maths.sqrt(x)),
+    lambda x: arithmetic.divide(value.constant(1.0, x.dtype), arithmetic.sqrt(x)),
     lambda x: 1.0 / apply(Op.SQRT, x),
 )
 exp = _of_floats(exponentials.exp, exponentials.fast_exp)
@@ -65,12 +66,18 @@ atan2, hypot, cbrt = (
     _of_floats(powers.hypot),
     _of_floats(powers.cbrt),
 )
-copysign, fmod = _of_floats(maths.copysign), _of_floats(maths.fmod)
-floor, ceil, trunc, rint = map(_rounding, (maths.floor, maths.ceil, maths.trunc, maths.round_even))
-isnan = _of_floats(maths.isnan)
-isinf = _of_floats(lambda x: maths.absolute(x) == math.inf)
-isfinite = _of_floats(lambda x: ~maths.isnan(x) & (maths.absolute(x) != math.inf))
-minimum, maximum, fma = _lifted(maths.minimum), _lifted(maths.maximum), _lifted(value.fma, 0)
+copysign, fmod = _of_floats(arithmetic.copysign), _of_floats(arithmetic.fmod)
+floor, ceil, trunc, rint = map(
+    _rounding, (arithmetic.floor, arithmetic.ceil, arithmetic.trunc, arithmetic.round_even)
+)
+isnan = _of_floats(arithmetic.isnan)
+isinf = _of_floats(lambda x: arithmetic.absolute(x) == math.inf)
+isfinite = _of_floats(lambda x: ~arithmetic.isnan(x) & (arithmetic.absolute(x) != math.inf))
+minimum, maximum, fma = (
+    _lifted(arithmetic.minimum),
+    _lifted(arithmetic.maximum),
+    _lifted(value.fma, 0),
+)
 
 
 def clip(x: Any, least: Any, greatest: Any) -> Any:

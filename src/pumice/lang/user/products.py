@@ -8,10 +8,11 @@ from typing import Any
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT16, UINT32, DType
 from pumice.core.errors import CompileError
-from pumice.lang import staging, subgroups, threads
-from pumice.lang.frames import Visits
-from pumice.lang.frontend import function, rolled
-from pumice.lang.tiles import Method, Panel, Sum, Tiling
+from pumice.lang import threads
+from pumice.lang.frontend.decorators import function, rolled
+from pumice.lang.frontend.frames import Visits
+from pumice.lang.mma import staging, subgroups
+from pumice.lang.mma.tiles import Method, Panel, Sum, Tiling
 from pumice.lang.tracing import features
 from pumice.lang.user.context import context, group_size, signed
 from pumice.lang.user.scalars import bare, common, wrap

@@ -15,10 +15,11 @@ from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
 from pumice.core.errors import CompileError
 from pumice.ir.kernel import Op
-from pumice.lang import maths, memory, powers
+from pumice.lang import memory
+from pumice.lang.frontend.variables import NUMBERS
+from pumice.lang.math import arithmetic, powers
 from pumice.lang.tracing import builder
 from pumice.lang.value import Value, apply, constant, select
-from pumice.lang.variables import NUMBERS
 
 Rule = Callable[[Value, Value], Value]
 
@@ -109,19 +110,21 @@ def divide(a: Value, b: Value) -> Value:
     """Of floats. A driver may fold a quotient wrongly if it can see that the divisor is 0."""
     if not builder().is_strict:
         return a / b
-    by_zero = a * maths.copysign(constant(math.inf, b.dtype), b)
-    return select(b == 0, by_zero, maths.divide(a, b))
+    by_zero = a * arithmetic.copysign(constant(math.inf, b.dtype), b)
+    return select(b == 0, by_zero, arithmetic.divide(a, b))
 
 
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
     """Python's. An integer divided by zero gives two zeros."""
     if a.dtype.kind == "f":
-        rest = maths.fmod(a, b)
-        quotient = select(b == 0, divide(a, b), maths.round_even(maths.divide(a - rest, b)))
+        rest = arithmetic.fmod(a, b)
+        quotient = select(
+            b == 0, divide(a, b), arithmetic.round_even(arithmetic.divide(a - rest, b))
+        )
     elif b.instruction.op is Op.CONSTANT and b.instruction.attribute > 0:
         rest = a - (quotient := apply(Op.DIVIDE, a, b)) * b
     else:
-        rest = select(b == 0, 0, a - (quotient := maths.divide(a, b)) * b)
+        rest = select(b == 0, 0, a - (quotient := arithmetic.divide(a, b)) * b)
     if a.dtype.kind == "u":
         return quotient, rest
     borrows = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
@@ -224,8 +227,8 @@ class Scalar(Value):
     __and__, __rand__ = _bitwise("&", operator.and_)
     __or__, __ror__ = _bitwise("|", operator.or_)
     __xor__, __rxor__ = _bitwise("^", operator.xor)
-    __lshift__, __rlshift__ = _shift(operator.lshift, maths.shift_left)
-    __rshift__, __rrshift__ = _shift(operator.rshift, maths.shift_right)
+    __lshift__, __rlshift__ = _shift(operator.lshift, arithmetic.shift_left)
+    __rshift__, __rrshift__ = _shift(operator.rshift, arithmetic.shift_right)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
@@ -240,7 +243,7 @@ class Scalar(Value):
         return wrap(-_as_wide(self))
 
     def __abs__(self) -> Scalar:
-        return wrap(maths.absolute(_as_wide(self)))
+        return wrap(arithmetic.absolute(_as_wide(self)))
 
     def __invert__(self) -> Scalar:
         if self.dtype.kind == "f":

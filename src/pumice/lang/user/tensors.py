@@ -13,7 +13,7 @@ from pumice.core.errors import CompileError
 from pumice.ir.kernel import Instruction
 from pumice.ir.types import VECTOR_BYTES
 from pumice.lang import memory
-from pumice.lang.frontend import function, rolled, static
+from pumice.lang.frontend.decorators import function, rolled, static
 from pumice.lang.user.context import context, signed
 from pumice.lang.user.scalars import Scalar, Vector, bare, cast, common, dtype_named, wrap
 from pumice.lang.value import Condition, Position, Value, index, select

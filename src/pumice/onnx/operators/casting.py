@@ -6,8 +6,9 @@ from pumice.core.dtypes import DType
 from pumice.core.errors import ModelError, ShapeError
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
-from pumice.ops import Value, arithmetic, narrow
-from pumice.ops.quantization import widen
+from pumice.ops import Value, arithmetic
+from pumice.ops.quant import narrow
+from pumice.ops.quant.quantization import widen
 from pumice.ops.rounding import as_stored
 
 _ROUNDINGS: dict[str, narrow.Rounding] = {"up": "up", "down": "down", "nearest": "nearest"}

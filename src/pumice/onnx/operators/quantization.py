@@ -8,12 +8,13 @@ from pumice.core.dtypes import FLOAT32, INT8, UINT8, DType
 from pumice.core.errors import ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import describe
 from pumice.graph.value import check_rank
-from pumice.onnx.operators import windows
+from pumice.onnx.operators.nn import windows
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
-from pumice.ops import Value, gguf, narrow
-from pumice.ops.quantization import (
+from pumice.ops import Value
+from pumice.ops.quant import gguf, narrow
+from pumice.ops.quant.quantization import (
     centered,
     dequantize,
     dynamic_quantize,

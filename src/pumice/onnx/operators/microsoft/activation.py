@@ -6,7 +6,7 @@ from pumice.core.errors import ShapeError
 from pumice.core.sizes import describe
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.activation import swish
+from pumice.ops.nn.activation import swish
 
 
 def plus(x: Value, *terms: Value | None) -> Value:

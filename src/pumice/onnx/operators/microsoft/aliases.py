@@ -2,7 +2,8 @@
 
 from pumice import ops
 from pumice.graph.host import host_number
-from pumice.onnx.operators import indexing, rearranging, sampling, shaping
+from pumice.onnx.operators import indexing, rearranging, shaping
+from pumice.onnx.operators.vision import sampling
 from pumice.onnx.registry import operator
 from pumice.ops import Value
 

@@ -11,13 +11,13 @@ from pumice.core.dtypes import FLOAT32, INT32
 from pumice.core.errors import ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size, describe
 from pumice.graph.host import host_sizes
-from pumice.onnx.operators.attention import require_together
 from pumice.onnx.operators.microsoft.activation import plus
+from pumice.onnx.operators.nn.attention import require_together
 from pumice.onnx.operators.quantization import matmul_integer, product_scale
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.attention import attention, join_heads, split_heads, write_cache
+from pumice.ops.nn.attention import attention, join_heads, split_heads, write_cache
 from pumice.ops.shaping import part_count
 
 _LOWEST = float(np.finfo(np.float32).min)

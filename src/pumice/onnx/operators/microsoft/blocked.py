@@ -9,8 +9,8 @@ from pumice.core.errors import ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import describe
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.packing import shift_left, shift_right
-from pumice.ops.quantization import (
+from pumice.ops.quant.packing import shift_left, shift_right
+from pumice.ops.quant.quantization import (
     dequantize,
     dequantize_blocks,
     over_blocks,

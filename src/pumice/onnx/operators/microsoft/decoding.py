@@ -7,12 +7,12 @@ from pumice.core.dtypes import INT32
 from pumice.core.errors import ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size, describe
 from pumice.graph.host import host_sizes
-from pumice.onnx.operators import attention as standard
-from pumice.onnx.operators.attention import require_together
 from pumice.onnx.operators.microsoft.attention import split_features
+from pumice.onnx.operators.nn import attention as standard
+from pumice.onnx.operators.nn.attention import require_together
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.attention import attention, join_heads, look_up, split_heads, write_cache
+from pumice.ops.nn.attention import attention, join_heads, look_up, split_heads, write_cache
 
 
 @operator("com.microsoft.RotaryEmbedding")

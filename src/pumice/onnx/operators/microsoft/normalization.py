@@ -5,18 +5,18 @@ from typing import Any
 from pumice import ops
 from pumice.core.dtypes import FLOAT32, INT32
 from pumice.core.errors import ModelError
-from pumice.onnx.operators.attention import require_together
 from pumice.onnx.operators.microsoft import products
 from pumice.onnx.operators.microsoft.activation import plus
-from pumice.onnx.operators.network import layer_normalization
-from pumice.onnx.operators.normalization import group_normalization
+from pumice.onnx.operators.nn.attention import require_together
+from pumice.onnx.operators.nn.network import layer_normalization
+from pumice.onnx.operators.nn.normalization import group_normalization
 from pumice.onnx.operators.shaping import along_channels, trailing_axes
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
 from pumice.ops import Value
-from pumice.ops.activation import swish
-from pumice.ops.attention import look_up
-from pumice.ops.quantization import dequantize
+from pumice.ops.nn.activation import swish
+from pumice.ops.nn.attention import look_up
+from pumice.ops.quant.quantization import dequantize
 
 
 @operator("SimplifiedLayerNormalization")

@@ -6,11 +6,11 @@ from typing import Any
 from pumice import ops
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import describe
-from pumice.onnx.operators import activation, network, windows
 from pumice.onnx.operators.microsoft.activation import fast_gelu, plus
+from pumice.onnx.operators.nn import activation, network, windows
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.activation import elu, leaky_relu, softplus
+from pumice.ops.nn.activation import elu, leaky_relu, softplus
 
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "": lambda x: x,

@@ -6,12 +6,13 @@ from typing import Any
 from pumice import ops
 from pumice.core.dtypes import FLOAT32, DType
 from pumice.core.errors import ModelError
-from pumice.onnx.operators import activation, network, quantization, windows
+from pumice.onnx.operators import quantization
+from pumice.onnx.operators.nn import activation, network, windows
 from pumice.onnx.operators.quantization import matmul_integer, product_scale, requantize
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.quantization import dequantize, dynamic_quantize, quantize
+from pumice.ops.quant.quantization import dequantize, dynamic_quantize, quantize
 
 operator("com.microsoft.QuantizeLinear")(quantization.quantize_linear)
 operator("com.microsoft.DequantizeLinear")(quantization.dequantize_linear)

@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 from pumice.onnx.operators.microsoft.qlinear import dynamic_quantize_matmul
-from pumice.onnx.operators.recurrent import biases, lstm_of, row
+from pumice.onnx.operators.nn.recurrent import biases, lstm_of, row
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.recurrent import Map
+from pumice.ops.nn.recurrent import Map
 
 
 @operator("com.microsoft.DynamicQuantizeLSTM")

@@ -1,0 +1,1 @@
+"""The `Array` class, and how arrays are made, viewed, assigned to and recorded."""

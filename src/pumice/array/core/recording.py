@@ -1,0 +1,141 @@
+"""Records a function of the graph's tensors as an operation on arrays.
+
+`record(build, *operands, **static)` stands for `build(*operands, **static)`. There an array is a
+`Value` or a `Complex`, and an int is a symbolic size, so another one compiles nothing. Operands may
+be None, and lists or tuples of operands. Keywords are compiled in, and `build` must be the same
+object each time. Mistakes in shapes and dtypes show at once.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from pumice.array.core.ndarray import Array
+from pumice.array.lazy import bounding, compiling, tracing
+from pumice.array.lazy.inference import infer
+from pumice.array.lazy.tape import AUTO, Dims, Node, Op, leaf
+from pumice.core.dtypes import BOOL, DType
+from pumice.core.sizes import LEAST_SYMBOLIC, Size
+
+
+class Offset(int):
+    """A position or a count of either sign. Unlike a size, it is not compiled in when 0 or 1."""
+
+
+def record(
+    build: Callable[..., Any], /, *operands: Any, device: str = AUTO, name: str = "", **static: Any
+) -> Array:
+    """`name` labels it in errors and reports, in the place of that of `build`."""
+    op, inputs, sizes = flatten(build, operands, static, name)
+    results, work, is_light = infer(op, tuple([(x.shape, x.dtype) for x in inputs]), sizes)
+    ((shape, dtype),) = results
+    array = array_of(Node(shape, dtype, device, op, inputs, sizes, work, is_light))
+    if not is_light:
+        bounding.watch(array._node)
+    return array
+
+
+def record_many(
+    build: Callable[..., Any], /, *operands: Any, name: str = "", **static: Any
+) -> tuple[Array, ...]:
+    """For a `build` that returns a tuple. Those that are still alive are computed together."""
+    op, inputs, sizes = flatten(build, operands, static, name)
+    results, work, _ = infer(op, tuple([(x.shape, x.dtype) for x in inputs]), sizes)
+    return picks_of(Node((), BOOL, AUTO, op, inputs, sizes, work, is_light=False), results)
+
+
+def stand_in(like: Array) -> Array:
+    """For an argument of a function that is being traced."""
+    return Array(Node(like.shape, like.dtype, like.device))._like(like)
+
+
+def array_of(node: Node) -> Array:
+    if 0 in node.shape:
+        return Array(leaf(np.empty(node.shape, node.dtype), node.device))
+    array = Array(node)
+    if trace := tracing.active.get():
+        trace.made.append((weakref.ref(array), False))
+    if node.weight > bounding.HEAVY:
+        bounding.bound(node)
+    return array
+
+
+def picks_of(node: Node, results: Sequence[tuple[Dims, DType]]) -> tuple[Array, ...]:
+    weight, node.weight = node.weight, 0
+    arrays = tuple(
+        array_of(Node(shape, dtype, AUTO, _pick(position), (node,), is_light=False))
+        for position, (shape, dtype) in enumerate(results)
+    )
+    picks = [array._node for array in arrays if array._node.op]
+    node.picks = [weakref.ref(pick) for pick in picks]
+    for pick in (node, *picks):
+        pick.weight = weight
+    if picks and weight > bounding.HEAVY:
+        bounding.bound(picks[0])
+    if picks:
+        bounding.watch(min(picks, key=lambda pick: pick.count))
+    return arrays
+
+
+@cache
+def _pick(position: int) -> Op:
+    return Op("pick", lambda inputs, _: inputs[0][position])
+
+
+def flatten(
+    build: Callable[..., Any], operands: Sequence[Any], static: dict[str, Any], name: str = ""
+) -> tuple[Op, tuple[Node, ...], Dims]:
+    inputs: list[Node] = []
+    sizes: list[int] = []
+    layout = _layout(operands, inputs, sizes)
+    return _op(build, name, layout, *static.items()), tuple(inputs), tuple(sizes)
+
+
+def _layout(operands: Sequence[Any], inputs: list[Node], sizes: list[int]) -> tuple[Hashable, ...]:
+    layout: list[Hashable] = []
+    for x in operands:
+        if type(x) is Array:
+            inputs.append(x.node)
+            layout.append("array")
+        elif isinstance(x, int):
+            is_size = type(x) is int and x >= 0
+            sizes.append(x if is_size else abs(x) + LEAST_SYMBOLIC)
+            layout.append("size" if is_size else "offset" if x >= 0 else "negative")
+        else:
+            layout.append(None if x is None else _layout(x, inputs, sizes))
+    return tuple(layout)
+
+
+@lru_cache(maxsize=4096)
+def _op(
+    build: Callable[..., Any], name: str, layout: tuple[Hashable, ...], *static: tuple[str, Any]
+) -> Op:
+    def call(inputs: Sequence[Any], sizes: Sequence[Size]) -> Any:
+        return build(*_operand(layout, iter(inputs), iter(sizes)), **dict(static))
+
+    return Op(name or build.__name__.lstrip("_"), call)
+
+
+def forget_programs() -> None:
+    """Empty the caches, which keep alive each function that was recorded, and its constants."""
+    _op.cache_clear()
+    infer.cache_clear()
+    compiling.forget()
+
+
+def _operand(layout: Any, inputs: Iterator[Any], sizes: Iterator[Size]) -> Any:
+    match layout:
+        case "array":
+            return next(inputs)
+        case "size":
+            return next(sizes)
+        case "offset":
+            return next(sizes) - LEAST_SYMBOLIC
+        case "negative":
+            return LEAST_SYMBOLIC - next(sizes)
+        case None:
+            return None
+    return tuple([_operand(part, inputs, sizes) for part in layout])

@@ -1,0 +1,256 @@
+"""Views and assignment. Nodes never change, so an assignment gives an array another node.
+
+A view knows where its elements lie in its base, as NumPy's does. Assigning to it makes a new base,
+and it reads the base again when that has changed.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from pumice import array as xp
+from pumice import ops
+from pumice.array.core import orders
+from pumice.array.core.conversion import astype
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import Offset, record
+from pumice.array.lazy import execution, tracing
+from pumice.array.lazy.tape import Dims, Node, common_device
+from pumice.core import sizes
+from pumice.core.dtypes import BOOL, INT32, INT64, NDArray
+from pumice.core.errors import ArgumentError, InputError, ShapeError
+from pumice.core.interrupts import deferred
+from pumice.core.sizes import Shape, Size
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply
+from pumice.ops.complex.tensor import Complex, Tensor, by_parts
+from pumice.ops.indexing import flatten, scatter
+
+Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
+
+assigning = threading.RLock()
+"""An assignment reads all of its base. Without this, one thread's would undo another's."""
+_NOTHING = np.zeros(1, np.uint8)  # only addresses are taken from it
+
+
+@dataclass(slots=True)
+class View:
+    base: Array
+    seen: Node
+    """The node of `base` that the view's own was taken from."""
+    offset: int
+    strides: Dims
+    """In elements of `base`, as NumPy would lay them out."""
+    box: Box | None = None
+    """Where it starts along each axis of `base` and how far it goes, if it is such a block."""
+    is_writable: bool = True
+    part: int | None = None
+    """Which part it shows of complex numbers."""
+    shift: Array | None = None
+    """More offset, from indices that only the device knows."""
+
+    def follow(self, array: Array) -> Node:
+        seen = self.base._node
+        node = record(_strided, self._laid_out(), array.shape, *self._place()).node
+        if tracing.active.get() is None:
+            array._own(node)
+            self.seen = seen
+        return node
+
+    def written(self, value: Array) -> Array:
+        """The base, with `value` in this place."""
+        if self.box is None:
+            whole = record(_assign, self._laid_out(), value, *self._place())
+            if order := self.base._order:
+                whole = xp.copy(xp.permute_dims(whole, [*map(order.index, range(len(order)))]))
+        elif value.size == self.base.size:
+            whole = xp.reshape(value, self.base.shape, copy=True)
+        else:
+            starts, lengths = self.box
+            whole = record(_assign_block, self._whole(), value, [*map(Offset, starts)], lengths)
+        return whole if self.part is None else record(_with_part, self.base, whole, part=self.part)
+
+    def _whole(self) -> Array:
+        return self.base if self.part is None else record(_part, self.base, part=self.part)
+
+    def _laid_out(self) -> Array:
+        whole, order = self._whole(), self.base._order
+        return whole if order is None else xp.permute_dims(whole, order)
+
+    def _place(self) -> tuple[Offset, list[Offset], Array | None]:
+        return Offset(self.offset), [*map(Offset, self.strides)], self.shift
+
+
+def layout(x: Array) -> tuple[int, Dims]:
+    """The offset and the strides of `x`."""
+    if (view := x._view) is None:
+        return 0, orders.strides_of(x.shape, x._order)
+    return view.offset, view.strides
+
+
+def view_of(
+    x: Array,
+    result: Array,
+    offset: int,
+    strides: Dims,
+    *,
+    box: Box | None = None,
+    is_writable: bool = True,
+    permutes: bool = False,
+) -> Array:
+    """Make `result`, which was just recorded from `x`, a view. `box` is along the axes of `x`."""
+    if x._is_scalar and is_writable:
+        return result
+    base, part, shift = x, None, None
+    if (outer := x._view) is not None:
+        base, box, part, shift = outer.base, None, outer.part, outer.shift
+        is_writable &= outer.is_writable
+    result._view = View(base, base._node, offset, strides, box, is_writable, part, shift)
+    result._is_scalar = False
+    if permutes or x._order:
+        result._order = orders.of_strides(result.shape, strides)
+    return result
+
+
+def shifted(result: Array, first: Array, shift: Array) -> Array:
+    """Make `result` the view that lies `shift` elements of the base after the view `first`."""
+    view = first._view
+    assert view is not None
+    result._view = replace(
+        view, box=None, shift=shift if view.shift is None else view.shift + shift
+    )
+    return result._as_array()._in_order(first._order)
+
+
+def part_of(x: Array, part: int) -> Array:
+    """The real or the imaginary parts of `x`, as a view."""
+    result = record(_part, x, part=part)
+    view = x._view or View(x, x._node, *layout(x), ((0,) * x.ndim, x.shape))
+    result._view = replace(view, seen=view.base._node, part=part)
+    return result._like(x)._in_order(x._order)
+
+
+def is_same_place(a: Array, b: Array) -> bool:
+    def place(x: Array) -> tuple[object, ...]:
+        view = x._view or View(x, x._node, *layout(x))
+        return id(view.base), x.shape, view.offset, view.strides, view.part, id(view.shift)
+
+    return place(a) == place(b)
+
+
+def overlap(a: Array, b: Array) -> bool:
+    """Whether they may have an element in common."""
+    if base_of(a) is not base_of(b):
+        return False
+    if any(x._view and x._view.shift is not None for x in (a, b)):
+        return True
+
+    def outline(x: Array) -> NDArray:
+        offset, strides = layout(x)
+        return as_strided(as_strided(_NOTHING, (offset + 1,), (1,))[offset:], x.shape, strides)
+
+    return bool(np.shares_memory(outline(a), outline(b)))
+
+
+def base_of(x: Array) -> Array:
+    return x if x._view is None else x._view.base
+
+
+def assign(x: Array, value: Array) -> None:
+    """`value` has the shape and the dtype of `x`, and is used up."""
+    view, trace = x._view, tracing.active.get()
+    if view is not None and not view.is_writable:
+        raise InputError("this view is read-only, as a broadcast array is: assign to a copy of it")
+    if not x.size:
+        return
+    base = base_of(x)
+    if view is not None and view.shift is not None:
+        view.shift.compute()  # so that a bad index leaves the base whole
+    with assigning:
+        node = (value if view is None else view.written(value)).node
+        node.device = common_device("assignment", base.device, node.device)
+        if trace is not None and base._node.serial < trace.start:
+            trace.changed.setdefault(id(base), (base, base._node))
+        elif trace is not None:
+            trace.made.append((weakref.ref(base), True))
+        base._own(node)
+        if view is not None and (trace is None or x._node.serial > trace.start):
+            x._own(value.node)
+            view.seen = node
+
+
+def assign_all(changes: Sequence[tuple[Array, Array]]) -> None:
+    """Unless a trace records them, the values are computed first, so an error changes nothing."""
+    if tracing.active.get() is None:
+        execution.compute(value.node for _, value in changes)
+    with deferred():
+        for x, value in changes:
+            assign(x, value)
+
+
+def store(name: str, x: Array, result: Array) -> Array:
+    """End an operation in place, by NumPy's rules."""
+    if result.shape != x.shape:
+        raise ShapeError(f"{name}: a result of shape {result.shape} does not fit into {x.shape}")
+    if result.dtype != x.dtype and not np.can_cast(result.dtype, x.dtype, "same_kind"):
+        raise ArgumentError(f"{name}: a result of {result.dtype} does not fit into {x.dtype}")
+    assign(x, astype(result, x.dtype, copy=False))
+    return x
+
+
+def _part(z: Complex, *, part: int) -> Value:
+    return ops.broadcast_to(z.parts[part], z.shape)
+
+
+def _with_part(z: Complex, new: Value, *, part: int) -> Complex:
+    return Complex(z.real, new) if part else Complex(new, z.imag)
+
+
+def strided(base: Array, shape: Dims, offset: int, strides: Dims) -> Array:
+    """A new array of those elements of `base`."""
+    return record(_strided, base, shape, Offset(offset), [*map(Offset, strides)], None)
+
+
+def _positions(
+    count: Size, shape: Shape, offset: Size, strides: Shape, shift: Value | None
+) -> Value:
+    dtype = INT32 if count < 2**31 else INT64
+    total = ops.full(shape, offset, dtype)
+    total = total if shift is None else total + ops.convert(shift, dtype)
+    for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        total += ops.convert(ops.positions(size, axis, len(shape)), dtype) * stride
+    return total
+
+
+def _strided(base: Tensor, shape: Shape, *place: Any) -> Tensor:
+    places = _positions(sizes.product(base.shape), shape, *place)
+    return by_parts(lambda part: ops.gather(flatten(part), [places]), base)
+
+
+def _assign(base: Tensor, value: Tensor, *place: Any) -> Tensor:
+    places = _positions(sizes.product(base.shape), value.shape, *place)
+
+    def put(old: Value, new: Value) -> Value:
+        return ops.reshape(scatter(flatten(old), [places], new), old.shape)
+
+    return by_parts(put, base, value)
+
+
+def _assign_block(base: Tensor, value: Tensor, starts: Shape, lengths: Shape) -> Tensor:
+    """As a choice between the old and the new, which fuses."""
+    axes = zip(base.shape, starts, lengths, strict=True)
+    around = p.Pad(tuple((start, size - start - length) for size, start, length in axes))
+
+    def padded(x: Value) -> Value:
+        return apply(around, ops.reshape(x, lengths), ops.constant(0, x.dtype))
+
+    choose = partial(ops.where, padded(ops.full(lengths, True, BOOL)))
+    return by_parts(lambda old, new: choose(padded(new), old), base, value)

@@ -1,0 +1,328 @@
+"""NumPy's indexing: `x[key]` and `x[key] = value`."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pumice import array as xp
+from pumice import ops
+from pumice.array.core import views
+from pumice.array.core.arguments import common_shape, integer
+from pumice.array.core.conversion import asarray, spread
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import array_of, record
+from pumice.array.lazy import bounding, tracing
+from pumice.array.lazy.tape import Dims, Node, Op
+from pumice.core.dtypes import BOOL, INT32, INT64
+from pumice.core.errors import ArgumentError, InputError, OutOfRangeError, ShapeError
+from pumice.core.sizes import LEAST_SYMBOLIC, Size
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply, broadcast_shapes
+from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.indexing import flat_positions, scatter
+
+_ALL = slice(None)
+
+
+class _Picking(NamedTuple):
+    """The part of a key that is arrays, over a view that the rest of it has made."""
+
+    view: Array
+    axis: int
+    indices: list[Array]
+    is_distinct: bool
+    """Whether no element can be named twice."""
+    is_checked: bool
+
+
+def get(x: Array, key: Any) -> Array:
+    items, has_arrays = _items(x, key)
+    if not has_arrays:
+        return _basic(x, items, is_view=len(items) != x.ndim or _spans(items))
+    view, axis, indices, *_ = _picking(x, items)
+    result = record(_index, view, indices, axis=axis)
+    if not result.ndim and not any(item is Ellipsis for item in items):
+        return result
+    is_by_numbers = all(x.dtype != BOOL and x._is_scalar for x in items if type(x) is Array)
+    return _as_view(x, items, result) if is_by_numbers and result.size else result._as_array()
+
+
+def _as_view(x: Array, items: Sequence[Any], result: Array) -> Array:
+    """In NumPy an index that was computed is a scalar, which gives a view."""
+    shifts, axis, strides = [], 0, views.layout(x)[1]
+    for item in items:
+        if type(item) is Array:  # picking it from all positions checks it
+            shifts.append(xp.arange(x.shape[axis])[item] * strides[axis])
+        axis += x.ndim - sum(map(_axes_taken, items)) if item is Ellipsis else _axes_taken(item)
+    first = _basic(x, [0 if type(item) is Array else item for item in items], is_view=True)
+    return views.shifted(result, first, sum(shifts[1:], shifts[0]))
+
+
+def put(x: Array, key: Any, value: Any) -> None:
+    if x._is_scalar:
+        return _through_array(put, x, key, value)
+    with views.assigning:
+        _put(x, key, value.item() if isinstance(value, np.floating) else value)
+
+
+def add_at(x: Array, key: Any, value: Any) -> None:
+    """As `x[key] += value`, where an element that is named several times gets each value."""
+    if x._is_scalar:
+        return _through_array(add_at, x, key, value)
+    items, has_arrays = _items(x, key)
+    with views.assigning:
+        if not has_arrays:
+            return _put(x, key, get(x, key) + value)
+        view, axis, indices, *_ = _picking(x, items)
+        value = _fitted(asarray(value, x.dtype), record(_index, view, indices, axis=axis).shape)
+        views.assign(view, record(_index_add, view, indices, value, axis=axis).compute())
+
+
+def _through_array(change: Callable[[Array, Any, Any], None], x: Array, *arguments: Any) -> None:
+    """The standard lets a scalar be assigned to, but it has no views to do that through."""
+    with views.assigning:
+        change(array := xp.copy(x), *arguments)
+        views.assign(x, array)
+
+
+def _put(x: Array, key: Any, value: Any) -> None:
+    items, has_arrays = _items(x, key)
+    value = asarray(value, x.dtype, device=None if isinstance(value, Array) else x.device)
+    if not has_arrays:
+        whole = all(item is Ellipsis or item == _ALL for item in items)
+        target = x if whole else _basic(x, items, is_view=True)
+        if not views.is_same_place(target, value):  # as after `x[1:] += 1`
+            views.assign(target, record(spread, _fitted(value, target.shape), target.shape))
+    elif len(items) == 1 and items[0].dtype == BOOL and value.size == 1:
+        mask = items[0]
+        _require_mask(mask, x.shape, 0)
+        mask = xp.reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
+        views.assign(x, xp.where(mask, xp.reshape(value, ()), x))
+    else:
+        view, axis, indices, is_distinct, is_checked = _picking(x, items)
+        value = _fitted(value, record(_index, view, indices, axis=axis).shape)
+        in_order = not is_distinct and value.size > 1
+        result = record(_index_assign, view, indices, value, axis=axis, in_order=in_order)
+        views.assign(view, result if is_checked else result.compute())  # an error leaves x whole
+
+
+def _fitted(value: Array, shape: Dims) -> Array:
+    given = value.shape
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = value[0, ...]
+    pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+    if value.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ShapeError(f"cannot assign an array of shape {given} to elements of shape {shape}")
+    return value
+
+
+def _spans(items: Sequence[Any]) -> bool:
+    """Integers alone give a number, which NumPy copies."""
+    return not {int}.issuperset(map(type, items))
+
+
+def _items(x: Array, key: Any) -> tuple[list[Any], bool]:
+    """The parts of `key`, and whether any is an array."""
+    items, has_arrays, axes, ellipses = [], False, 0, 0
+    for item in key if isinstance(key, tuple) else (key,):
+        if type(item) is int or type(item) is slice:
+            axes += 1
+        elif item is Ellipsis:
+            ellipses += 1
+        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+            item, axes = int(item), axes + 1
+        elif item is not None:
+            item = _as_index(item)
+            has_arrays |= type(item) is Array
+            axes += _axes_taken(item)
+        items.append(item)
+    if ellipses > 1:
+        raise OutOfRangeError("an index can have only one ellipsis")
+    if axes > x.ndim:
+        raise OutOfRangeError(f"too many indices: {axes} for an array of dimension {x.ndim}")
+    return items, has_arrays
+
+
+def _as_index(item: Any) -> Array | int:
+    if not isinstance(item, Array | np.ndarray | bool) and hasattr(item, "__index__"):
+        return operator.index(item)
+    try:
+        index = asarray(item)
+    except (ArgumentError, InputError):
+        index = None
+    if index is not None and not index.size and isinstance(item, list | tuple | range):
+        return xp.astype(index, INT64)
+    if index is None or index.dtype.kind not in "biu":
+        found = f"an array of {item.dtype}" if hasattr(item, "dtype") else repr(item)
+        raise OutOfRangeError(
+            "an index is made of integers, slices, `...`, None, and arrays of integers or bools; "
+            f"got {found}"
+        )
+    is_known = isinstance(index.node.data, np.ndarray) and not tracing.active.get()
+    return int(index) if is_known and index._is_scalar and index.dtype != BOOL else index
+
+
+def _axes_taken(item: Any) -> int:
+    if item is None or item is Ellipsis:
+        return 0
+    return item.ndim if type(item) is Array and item.dtype == BOOL else 1
+
+
+def _out_of_bounds(index: int, axis: int, size: int) -> OutOfRangeError:
+    return OutOfRangeError(f"index {index} is out of bounds for axis {axis} with size {size}")
+
+
+def _basic(x: Array, items: Sequence[Any], *, is_view: bool) -> Array:
+    node, (offset, old_strides) = x.node, views.layout(x)
+    sizes, is_block = node.shape, True
+    shape: list[int] = []
+    strides: list[int] = []
+    starts, lengths = [0] * len(sizes), list(sizes)
+    plan: list[int | str] = []
+    """For each axis of `x` and each new one: a step, or what else becomes of it."""
+    numbers: list[int] = []
+    axis = 0
+    for item in items:
+        if type(item) is int:
+            if not -sizes[axis] <= item < sizes[axis]:
+                raise _out_of_bounds(item, axis, sizes[axis])
+            starts[axis], lengths[axis] = (start := item % sizes[axis]), 1
+            offset += start * old_strides[axis]
+            plan.append("one")
+            numbers.append(start + LEAST_SYMBOLIC)
+            axis += 1
+        elif item is None:
+            shape.append(1)
+            strides.append(0)
+            plan.append("new")
+        elif item is Ellipsis or item == _ALL:
+            count = len(sizes) - sum(map(_axes_taken, items)) if item is Ellipsis else 1
+            shape += sizes[axis : axis + count]
+            strides += old_strides[axis : axis + count]
+            plan += ["all"] * count
+            axis += count
+        else:
+            start, step, length = _range(item, sizes[axis])
+            starts[axis], lengths[axis] = start, length
+            offset += start * old_strides[axis]
+            is_block &= step == 1
+            shape.append(length)
+            strides.append(step * old_strides[axis])
+            plan.append(step)
+            numbers += start + LEAST_SYMBOLIC, length
+            axis += 1
+    op, dims = _slicing(tuple(plan)), (*shape, *sizes[axis:])
+    result = array_of(Node(dims, node.dtype, node.device, op, (node,), tuple(numbers)))
+    bounding.watch(result._node)
+    if not is_view:
+        return result
+    box = (starts, lengths) if is_block else None
+    return views.view_of(x, result._as_array(), offset, (*strides, *old_strides[axis:]), box=box)
+
+
+def _range(item: slice, size: int) -> tuple[int, int, int]:
+    """Where it starts, its step and its length."""
+    try:
+        start, stop, step = item.indices(size)
+    except (TypeError, ValueError):
+        for bound in (item.start, item.stop, item.step):
+            integer("a slice", 0 if bound is None else bound)
+        raise InputError("a slice's step cannot be zero") from None
+    length = len(range(start, stop, step))
+    return start, step if length > 1 else 1, length
+
+
+@lru_cache(maxsize=4096)
+def _slicing(plan: tuple[int | str, ...]) -> Op:
+    """Its sizes are the starts, raised so that none is compiled in, and the slices' lengths."""
+
+    def cut(part: Value, numbers: Sequence[Size]) -> Value:
+        remaining, shape, axis = iter(numbers), [], 0
+        for step in plan:
+            if step not in ("new", "all"):
+                start = next(remaining) - LEAST_SYMBOLIC
+                stride, length = (1, 1) if step == "one" else (int(step), next(remaining))
+                part = apply(p.Slice(axis, start, stride, length), part)
+            shape += [] if step == "one" else [1 if step == "new" else part.shape[axis]]
+            axis += step != "new"
+        return ops.reshape(part, (*shape, *part.shape[axis:]))
+
+    return Op("index", lambda inputs, numbers: by_parts(partial(cut, numbers=numbers), inputs[0]))
+
+
+def _require_mask(mask: Array, shape: Dims, axis: int) -> None:
+    if mask.shape != shape[axis : axis + mask.ndim]:
+        raise OutOfRangeError(
+            f"a mask of shape {mask.shape} does not match shape {shape} from axis {axis} on"
+        )
+
+
+def _picking(x: Array, items: Sequence[Any]) -> _Picking:
+    basic: list[Any] = []
+    picked: dict[int, Array] = {}
+    """By the axis of the view."""
+    places, axis, is_checked, is_distinct = [], 0, True, False
+    for place, item in enumerate(items):
+        if type(item) is not Array and type(item) is not int:
+            count = x.ndim - sum(map(_axes_taken, items)) if item is Ellipsis else 1
+            basic += [_ALL if item is Ellipsis else item] * count
+            axis += 0 if item is None else count
+            continue
+        places.append(place)
+        index = asarray(item)
+        if index.dtype != BOOL:
+            is_checked &= _check(index, axis, x.shape[axis])
+            picked[len(basic)], basic, axis = index, [*basic, _ALL], axis + 1
+        else:
+            _require_mask(index, x.shape, axis)
+            found = xp.nonzero(index if index.ndim else index[None])
+            picked.update(enumerate(found, len(basic)))
+            basic += [_ALL] * index.ndim if index.ndim else [None]
+            axis += index.ndim
+            is_distinct = True
+    try:
+        shape = common_shape("index", *(index.shape for index in picked.values()))
+    except ShapeError as error:
+        raise OutOfRangeError(str(error)) from None
+    is_distinct = math.prod(shape) < 2 or (is_distinct and len(places) == 1)
+    view = x if all(item == _ALL for item in basic) else _basic(x, basic, is_view=True)
+    axis = min(picked)
+    if places[-1] - places[0] >= len(places):  # apart, their axes come first
+        others = [other for other in range(view.ndim) if other not in picked]
+        view, axis = xp.permute_dims(view, [*picked, *others]), 0
+    return _Picking(view, axis, list(picked.values()), is_distinct, is_checked)
+
+
+def _check(index: Array, axis: int, size: int) -> bool:
+    """Whether it could be checked now. A kernel checks what is not on the host."""
+    data = index.node.data
+    if not isinstance(data, np.ndarray) or tracing.active.get():
+        return False
+    for extreme in (int(data.min()), int(data.max())) if data.size else ():
+        if not -size <= extreme < size:
+            raise _out_of_bounds(extreme, axis, size)
+    return True
+
+
+def _index(x: Tensor, indices: Sequence[Value], *, axis: int) -> Tensor:
+    return by_parts(lambda part: ops.gather(part, indices, axis), x)
+
+
+def _index_add(x: Tensor, indices: Sequence[Value], value: Tensor, *, axis: int) -> Tensor:
+    return by_parts(lambda old, new: scatter(old, indices, new, axis, function="add"), x, value)
+
+
+def _index_assign(
+    x: Tensor, indices: Sequence[Value], value: Tensor, *, axis: int, in_order: bool
+) -> Tensor:
+    mask = None
+    if in_order:  # of the values for one element, the last is stored
+        turns = flat_positions(broadcast_shapes(*(index.shape for index in indices)))
+        last = ops.full(x.shape[axis : axis + len(indices)], 0, INT32)
+        last = scatter(last, indices, turns, function="maximum")
+        mask = ops.elementwise("equal", ops.gather(last, indices), turns)
+    return by_parts(lambda old, new: scatter(old, indices, new, axis, mask=mask), x, value)

@@ -1,0 +1,1 @@
+"""Convolution, recursive filters and windows."""

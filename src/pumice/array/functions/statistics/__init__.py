@@ -1,0 +1,1 @@
+"""Histograms, quantiles, moments, and reductions that skip NaN."""

@@ -1,0 +1,118 @@
+"""What is known while `jit`, `loop`, `cond` or `grad` records a user's function."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pumice.array.lazy.tape import Node, serials
+
+if TYPE_CHECKING:
+    from pumice.array.core.ndarray import Array
+    from pumice.array.transforms.draws import Counter, Draws
+
+STOP = "stop_gradient"
+"""The name of the operation that no gradient passes."""
+
+active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+@dataclass(eq=False)
+class Trace:
+    outer: Trace | None
+    start: int = field(default_factory=lambda: next(serials))
+    """Nodes with a lower serial number come from around the function."""
+    changed: dict[int, tuple[Array, Node]] = field(default_factory=dict)
+    """The arrays from around it that it has assigned to, each with the node that it had."""
+    written: list[tuple[Array, Node]] = field(default_factory=list)
+    """Once it has ended: those arrays, as they were again, each with the node that it got."""
+    draws: dict[Counter, Draws] = field(default_factory=dict)
+    late: dict[Node, int] = field(default_factory=dict)
+    """The stand-ins whose values follow from a call's floats, each with its place among those."""
+    guards: list[Callable[[], bool]] = field(default_factory=list)
+    """Whether what its Python code has read from around it is still the same."""
+    watched: set[int] = field(default_factory=set)
+    inspected: set[int] = field(default_factory=set)
+    """The ids of the arrays whose values Python has seen."""
+    compared: Container[int] = ()
+    """The ids of the NumPy arrays whose contents a guard has already."""
+    is_urgent: bool = False
+    """Whether it must run at once, before a kernel in it can see other globals."""
+    made: list[tuple[weakref.ref[Array], bool]] = field(default_factory=list)
+    """The arrays that it has recorded or, with True, assigned to."""
+    sources: set[Node] = field(default_factory=set)
+    """What `grad` differentiates by."""
+    repeats: bool = True
+    """Whether the function stands for many calls."""
+
+    def is_leaf(self, node: Node) -> bool:
+        return node.op is None or node.serial < self.start
+
+    def depend_on(self, nodes: Iterable[Node]) -> None:
+        """Python has seen a value that was computed from `nodes`."""
+        before = {node: array for array, node in self.changed.values()}
+        for node in nodes:
+            if node.serial < self.start and (array := before.get(node, node.holder)) is not None:
+                self.guards.append(partial(_has, array, node))
+                self.inspected.add(id(array))
+
+    def is_from_around(self, array: Array) -> bool:
+        return array._node.serial < self.start or id(array) in self.changed
+
+
+def _has(array: Array, node: Node) -> bool:
+    return array.node is node
+
+
+@contextmanager
+def traced(*, repeats: bool = True) -> Iterator[Trace]:
+    token = active.set(trace := Trace(active.get(), repeats=repeats))
+    try:
+        yield trace
+    finally:
+        active.reset(token)
+        for array, node in trace.changed.values():
+            trace.written.append((array, array._node))
+            array._own(node)
+        if trace.outer:
+            trace.outer.made += trace.made
+
+
+def outermost() -> Trace | None:
+    trace = active.get()
+    while trace and trace.outer:
+        trace = trace.outer
+    return trace
+
+
+def repeating() -> Trace | None:
+    """The innermost that stands for many calls."""
+    trace = active.get()
+    while trace and not trace.repeats:
+        trace = trace.outer
+    return trace
+
+
+def sources() -> set[Node]:
+    """Those of all traces that are under way."""
+    trace, found = active.get(), set[Node]()
+    while trace:
+        found |= trace.sources
+        trace = trace.outer
+    return found
+
+
+def watch(owner: object, read: Callable[[], object]) -> None:
+    """A trace holds only while `read` gives what it did when `owner` was first watched."""
+    if (trace := outermost()) and id(owner) not in trace.watched:
+        trace.watched.add(id(owner))
+        trace.guards.append(partial(_gives, read, read()))
+
+
+def _gives(read: Callable[[], object], value: object) -> bool:
+    return read() == value

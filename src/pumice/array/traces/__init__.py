@@ -1,1 +1,0 @@
-"""`jit`, `loop` and `cond`, which run a function on stand-ins."""

@@ -1,0 +1,1 @@
+"""`jit`, `loop`, `cond` and `grad`, which run a function on tracers."""

@@ -1,0 +1,165 @@
+"""`loop` and `cond`, which keep their data on the device."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from pumice import array as xp
+from pumice.array.core.arguments import integer
+from pumice.array.core.conversion import WEAK, ArrayLike, asarray, copy, scalar
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import picks_of, stand_in
+from pumice.array.lazy import execution, tracing
+from pumice.array.lazy.inference import infer
+from pumice.array.lazy.programs import Structure, structure_of, walk
+from pumice.array.lazy.tape import AUTO, Node, Op, common_device
+from pumice.array.transforms import trees
+from pumice.array.transforms.guards import MISSING, Read, outline
+from pumice.array.transforms.watching import Watcher, watching
+from pumice.compiler.lower.recurrences import MOST_STEPS
+from pumice.core.dtypes import BOOL, INT32
+from pumice.core.errors import ArgumentError, InputError, ShapeError, TracingError
+from pumice.core.sizes import Size
+from pumice.graph.loops import repeat
+from pumice.graph.value import Value
+from pumice.ops.complex.tensor import Tensor, from_parts, to_parts
+
+State = TypeVar("State")
+
+_MOST_COUNT = 2**31 - 1
+
+
+def _require_pure(name: str, trace: tracing.Trace) -> None:
+    if trace.changed:
+        raise TracingError(
+            f"{name}: the function assigns to an array from outside; return a new one"
+        )
+
+
+def _is_steady(watcher: Watcher, may_fill: bool) -> bool:
+    """False if the body has filled a cache, so that later steps may differ from the first."""
+    changed = watcher.reads.advanced()
+    refused = (x.label for x in changed if not (may_fill and _is_filling(x)))
+    if labels := [*watcher.reads.iterators, *refused]:
+        raise TracingError(
+            f"loop: the body changes `{labels[0]}` and also uses it, but it is traced once, so "
+            "every step would see the same value; put that in the state, or compute it from `i`"
+        )
+    return not changed
+
+
+def _is_filling(read: Read) -> bool:
+    if read.get is outline:
+        return isinstance(read.owner, dict)
+    return read.value is None or read.value is MISSING
+
+
+def _leaves_like(name: str, tree: trees.Tree | None, result: Any, other: str) -> list[Any]:
+    if (leaves := trees.aligned(tree, result)) is None:
+        raise ArgumentError(f"{name}: the function's result is not nested as {other} is")
+    return leaves
+
+
+def loop(count: int, body: Callable[[Array, State], State], state: State) -> State:
+    """`for i in range(count): state = body(i, state)`, with `body` traced once.
+
+    `i` is an int32 array with no axes. `state` is an array, or tuples, lists, dicts or data classes
+    of arrays, and each keeps its shape and dtype. The given arrays do not change.
+    """
+    if (count := integer("loop", count)) > _MOST_COUNT:
+        raise InputError(f"loop: {count:,} steps are more than int32 can number")
+    leaves, tree = trees.flatten(state)
+    current = [asarray(0, INT32), *map(asarray, leaves)]
+    if count < 1:
+        return trees.unflatten(tree, map(copy, current[1:]))  # type: ignore[no-any-return]
+    current, left = _steps(count, body, tree, current, may_fill=True)
+    if left:
+        current, _ = _steps(left, body, tree, current, may_fill=False)
+    return trees.unflatten(tree, current[1:])  # type: ignore[no-any-return]
+
+
+def _steps(
+    count: int,
+    body: Callable[..., Any],
+    tree: trees.Tree | None,
+    current: list[Array],
+    *,
+    may_fill: bool,
+) -> tuple[list[Array], int]:
+    """The counter and the states afterwards, and how many steps are left for another trace."""
+    with tracing.traced() as trace, watching("loop", [body]) as watcher:
+        turn, *states = map(stand_in, current)
+        before, following = [x.node for x in (turn, *states)], turn + 1
+        results = _leaves_like("loop", tree, body(turn, trees.unflatten(tree, states)), "the state")
+        after = [following, *map(_next_state, current[1:], results)]
+        draws = trace.draws.values()
+        before += [x.low.node for x in draws] + [x.high.node for x in draws]
+        outputs = [x.node for x in (*after, *(x.low + x.count for x in draws))]
+    _require_pure("loop", trace)
+    left = 0 if count == 1 or _is_steady(watcher, may_fill) else count - 1
+    count -= left
+    found, steps = walk(outputs, trace.is_leaf)
+    around = [node for node in found if node not in before]
+    structure, sizes = structure_of([*before, *around], steps, outputs)
+    op, device = _repeated(structure), AUTO
+    for node in outputs:
+        device = common_device("loop", device, node.device)
+
+    for done in range(0, count, MOST_STEPS):
+        turns = min(MOST_STEPS, count - done)
+        firsts = [counter.take(turns * x.count) for counter, x in trace.draws.items()]
+        words = [word for same in zip(*firsts, strict=True) for word in same]
+        inputs = (*(x.node for x in (*current, *words)), *around)
+        typed, work, _ = infer(op, tuple((x.shape, x.dtype) for x in inputs), (*sizes, turns))
+        node = Node((), BOOL, device, op, inputs, (*sizes, turns), work, is_light=False)
+        current = list(picks_of(node, typed[: len(current)]))
+    if trace.is_urgent:
+        execution.compute([x.node for x in current])
+    return current, left
+
+
+def _next_state(old: Array, new: ArrayLike) -> Array:
+    new = asarray(new, xp.result_type(old, new) if type(new) in WEAK else None)
+    if new.shape != old.shape:
+        raise ShapeError(f"loop: a state of shape {old.shape} becomes one of shape {new.shape}")
+    if new.dtype != old.dtype:
+        raise ArgumentError(f"loop: a state of {old.dtype} becomes {new.dtype}; use `astype`")
+    return new
+
+
+@lru_cache(maxsize=1024)
+def _repeated(body: Structure) -> Op:
+    """Its first inputs are the states, and its last size is the count."""
+
+    def build(inputs: Sequence[Tensor], sizes: Sequence[Size]) -> tuple[Tensor, ...]:
+        states, around = inputs[: len(body.outputs)], inputs[len(body.outputs) :]
+
+        def step(_: Value, parts: list[Value]) -> tuple[list[Value], list[Value]]:
+            return to_parts(body.build([*from_parts(parts, states), *around], sizes[:-1])), []
+
+        return from_parts(repeat(sizes[-1], to_parts(states), step)[0], states)
+
+    return Op("loop", build)
+
+
+def cond(
+    predicate: Any, if_true: Callable[..., State], if_false: Callable[..., State], *operands: Any
+) -> State:
+    """`if_true(*operands) if predicate else if_false(*operands)`.
+
+    Only the predicate is read back. Under `jit` or `loop` not even that: both branches are
+    computed there, so they must give the same shapes and assign to nothing from outside.
+    """
+    if tracing.repeating() is None or not isinstance(predicate, Array):
+        return (if_true if predicate else if_false)(*operands)
+    if predicate.size != 1:
+        raise InputError(f"cond: a predicate of shape {predicate.shape} is ambiguous; use `where`")
+    with tracing.traced(repeats=False) as trace:
+        firsts, tree = trees.flatten(if_true(*operands))
+        seconds = _leaves_like("cond", tree, if_false(*operands), "that of the other")
+    _require_pure("cond", trace)
+    for a, b in zip(map(xp.shape, firsts), map(xp.shape, seconds), strict=True):
+        if a != b:
+            raise ShapeError(f"cond: the branches give shapes {a} and {b}")
+    chosen = map(xp.where, [xp.reshape(predicate, ())] * len(firsts), firsts, seconds)
+    return trees.unflatten(tree, map(scalar, chosen))  # type: ignore[no-any-return]

@@ -1,0 +1,387 @@
+"""`jit`: a function is traced once for each kind of arguments, and then recorded as one node."""
+
+import copy
+import functools
+import gc
+import operator
+import threading
+import time
+import warnings
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from pumice.array.core import views
+from pumice.array.core.conversion import asarray, number
+from pumice.array.core.defaults import is_narrow
+from pumice.array.core.ndarray import Array
+from pumice.array.core.recording import picks_of, stand_in
+from pumice.array.lazy import execution, offload, tracing
+from pumice.array.lazy.floats import Sums, Varying
+from pumice.array.lazy.programs import as_op, structure_of, walk
+from pumice.array.lazy.stepping import Stepper
+from pumice.array.lazy.tape import AUTO, Node, as_stored, common_device
+from pumice.array.transforms import trees
+from pumice.array.transforms.guards import ATOMS, Guard
+from pumice.array.transforms.watching import Watcher, watching
+from pumice.core import interrupts
+from pumice.core.dtypes import BOOL
+from pumice.core.errors import ArgumentError, TracingError
+from pumice.runtime.arrays import DeviceArray
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MOST_REPLAYS = 256
+_MOST_ALIKE = 16
+_MANY_TRACES = 10
+_LONGEST_COLLECTION = 5.0  # seconds
+_DATA = (Array, np.ndarray, np.inexact, DeviceArray)
+
+
+class _Call(NamedTuple):
+    leaves: list[Any]
+    tree: trees.Tree | None
+    arrays: list[Array]
+    floats: list[float]
+    key: Hashable
+
+
+class _Found(NamedTuple):
+    """Where a call finds a result: among its "arguments", its "outputs" or its "floats"."""
+
+    among: str
+    position: int
+
+
+def _take_apart(arguments: Any) -> _Call:
+    (leaves, tree), arrays, floats, key = trees.flatten(arguments), [], [], list[Hashable]()
+    if narrow := is_narrow():  # as arrays they would be rounded, even on their way to float64
+        leaves = [x.item() if type(x) in (np.float64, np.complex128) else x for x in leaves]
+    for leaf in leaves:
+        if isinstance(leaf, _DATA):
+            arrays.append(x := asarray(leaf))
+            key.append((x.shape, x.dtype, x.device, x is leaf, x._is_scalar))
+        elif type(leaf) is float:
+            floats.append(leaf)
+            key.append(float)
+        elif isinstance(leaf, Hashable):  # a module too, whose arrays are then from around
+            key.append((type(leaf), leaf))
+        else:
+            raise ArgumentError(f"jit: a {type(leaf).__name__} is no array, and has no hash")
+    return _Call(leaves, tree, arrays, floats, (tree, narrow, *key))
+
+
+class _NeedsRealFloats(Exception):
+    """Some code may have refused the stand-in for a float, as `json` does."""
+
+
+class _Replay:
+    def __init__(self, function: Callable[..., Any], call: _Call, *, varies: bool) -> None:
+        """Unless it `varies`, the floats that it reads from outside are constants."""
+        self.sums = Sums(call.floats)
+        leaves = enumerate(call.leaves)
+        self._objects = [(i, x) for i, x in leaves if not isinstance(x, (*ATOMS, *_DATA))]
+        given = [function, *(x for _, x in self._objects)]
+        sums, is_lent = self.sums if varies else None, False
+        try:
+            with tracing.traced() as trace, watching("jit", given, sums) as watcher:
+                self.sums.trace, trace.compared = trace, watcher.reads.compared
+                try:
+                    inputs, outputs = self._run(function, call, trace)
+                finally:
+                    self.sums.trace, is_lent = None, bool(watcher.floats)
+            self._written = [array for array, _ in trace.written]
+            self._guards, self._is_urgent = trace.guards, trace.is_urgent
+            self.guard = self._new_guard(watcher, trace)
+            del watcher  # which may hold arrays that the function has let go
+            _require_nothing_kept(trace)
+        except Exception as error:
+            if not is_lent:
+                raise
+            for node, position in trace.late.items():  # a cache may have kept what came of them
+                node.settle(as_stored(np.array(self.sums.values[position], node.dtype)))
+            raise _NeedsRealFloats from error
+        outputs += [node for _, node in trace.written]
+        ends, steps = walk(outputs, trace.is_leaf)
+        self._draws = [(counter, x.count) for counter, x in trace.draws.items()]
+        inputs += [word.node for x in trace.draws.values() for word in (x.low, x.high)]
+        self._late = [(position, node.dtype) for node, position in trace.late.items()]
+        self._numbers = [number(self.sums.values[i], dtype) for i, dtype in self._late]
+        known = set(inputs := [*inputs, *trace.late])
+        around = [node for node in ends if node not in known]
+        holders = [node.holder if node.serial < trace.start else None for node in around]
+        self._around = [a if b is None else b for a, b in zip(around, holders, strict=True)]
+        self._work = sum(node.work for node in steps)
+        structure, self._sizes = structure_of([*inputs, *around], steps, outputs)
+        self._op = as_op(getattr(function, "__name__", "jit"), structure)
+        self._stepper: Stepper | None = None
+        self._typed = [(node.shape, node.dtype) for node in outputs]
+        self._device = AUTO
+        for node in outputs:
+            self._device = common_device("jit", self._device, node.device)
+        self._structure, self._written_ids = structure, set(map(id, self._written))
+
+    def _new_guard(self, watcher: Watcher, trace: tracing.Trace) -> Guard:
+        reads = watcher.reads
+        for read in reads.advanced():
+            read.is_pinned = True  # so the next call runs the function, and that advances it again
+        if reads.iterators or not watcher.is_complete:
+            self._guards.append(lambda: False)
+        fixed = reads.fixed | trace.inspected
+        arrays = [x for x in reads.outside.values() if type(x) is Array]
+        # A view that is out of date, or that is assigned to, is traced through its base.
+        shown = ((x, x._view) for x in arrays if x._view)
+        fixed |= {id(x) for x, view in shown if self._written or view.seen is not view.base._node}
+        own = {id(x) for x in arrays if not trace.is_from_around(x)}
+        lasting = [x for x in reads.lasting() if id(x.value) not in own]
+        return Guard(lasting, list(watcher.floats), set(map(id, arrays)) - fixed)
+
+    def _run(
+        self, function: Callable[..., Any], call: _Call, trace: tracing.Trace
+    ) -> tuple[list[Node], list[Node]]:
+        """The nodes of its parameters; and of its results and the parameters that it changed."""
+        parameters = [stand_in(x) for x in call.arrays]
+        inputs, arrays = [x.node for x in parameters], iter(parameters)
+        floats = (Varying(self.sums, position) for position in range(len(call.floats)))
+        leaves = [
+            next(arrays) if isinstance(x, _DATA) else next(floats) if type(x) is float else x
+            for x in call.leaves
+        ]
+        args, kwargs = trees.unflatten(call.tree, leaves)
+        results, self._tree = trees.flatten(function(*args, **kwargs))
+        after, tree = trees.flatten((args, kwargs))
+        if tree != call.tree or any(map(operator.is_not, leaves, after)):
+            raise TracingError(
+                "jit: the function changes a list, dict or data class that it was given; "
+                "return a new one, or assign to the elements of its arrays"
+            )
+        outputs: list[Node] = []
+        self._results = [_found(x, parameters, outputs, trace) for x in results]
+        self._in_place = [
+            found.position
+            for x, found in zip(results, self._results, strict=True)
+            if type(found) is _Found and found.among == "outputs" and not (x.shape or x._is_scalar)
+        ]
+        self._assigned = [i for i, x in enumerate(parameters) if x.node is not inputs[i]]
+        originals = [leaf for leaf in call.leaves if isinstance(leaf, _DATA)]
+        if any(originals[i] is not call.arrays[i] for i in self._assigned):
+            raise TracingError("jit: the function assigns to a NumPy array; pass it `asarray(x)`")
+        self._first_assigned = len(outputs)
+        return inputs, outputs + [parameters[i].node for i in self._assigned]
+
+    def fitted(self, call: _Call) -> "tuple[_Replay, list[Any]] | None":
+        """The replay for `call` and its floats, or None if the trace does not hold for that."""
+        replaced = None
+        if self._objects:  # an equal argument may be another object
+            replaced = {id(x): call.leaves[i] for i, x in self._objects if call.leaves[i] is not x}
+        if (changes := self.guard.changes(replaced)) is None:
+            return None
+        for guard in self._guards:
+            if not guard():
+                return None
+        if changes is self.guard.unchanged and not call.floats:
+            return self, self.sums.values
+        floats = self.sums.again(call.floats, changes.floats)
+        replay = self._with(changes.objects) if changes.objects else self
+        return None if floats is None or replay is None else (replay, floats)
+
+    def _with(self, objects: Mapping[int, Any]) -> "_Replay | None":
+        """With other arrays, by the ids of those that were traced."""
+        twin = copy.copy(self)
+        twin._around, twin._written, twin._results = (
+            [objects.get(id(x), x) for x in own]
+            for own in (self._around, self._written, self._results)
+        )
+        twin._written_ids = set(map(id, twin._written))
+        if self._written:
+            arrays = {id(x): x for x in (*self._around, *self._written) if type(x) is Array}
+            bases = Counter(id(views.base_of(objects.get(key, x))) for key, x in arrays.items())
+            if any(x._view is not None or bases[id(x)] > 1 for x in twin._written):
+                return None
+        return twin
+
+    def __call__(self, call: _Call, floats: Sequence[Any]) -> Any:
+        arrays = (
+            self._step(call, floats)
+            if self._written or self._assigned
+            else self._record(call, floats)
+        )
+        for position in self._in_place:
+            arrays[position]._as_array()
+        lists: dict[str, Any] = {"arguments": call.arrays, "outputs": arrays, "floats": floats}
+        found = (lists[x.among][x.position] if type(x) is _Found else x for x in self._results)
+        return trees.unflatten(self._tree, found)
+
+    def _operands(self, call: _Call, floats: Sequence[Any], own: Container[int] = ()) -> list[Node]:
+        """The arrays whose ids are in `own` keep their nodes private."""
+        inputs, around = (
+            [x if isinstance(x, Node) else x._node if id(x) in own else x.node for x in arrays]
+            for arrays in (call.arrays, self._around)
+        )
+        execution.compute([*inputs, *around])  # so that each call is the same program
+        inputs += [word.node for counter, count in self._draws for word in counter.take(count)]
+        traced = self.sums.values
+        if floats is traced:
+            return inputs + self._numbers + around
+        for (i, dtype), node in zip(self._late, self._numbers, strict=True):
+            inputs.append(node if floats[i] is traced[i] else number(floats[i], dtype))
+        return inputs + around
+
+    def _node(self, operands: Sequence[Node]) -> Node:
+        return Node((), BOOL, self._device, self._op, (*operands,), self._sizes, self._work, False)
+
+    def _record(self, call: _Call, floats: Sequence[Any]) -> Sequence[Array]:
+        arrays = picks_of(self._node(self._operands(call, floats)), self._typed)
+        if self._is_urgent:
+            execution.compute([x.node for x in arrays])
+        return arrays
+
+    def _step(self, call: _Call, floats: Sequence[Any]) -> Sequence[Array]:
+        """A call that assigns runs at once."""
+        assigned = [call.arrays[i] for i in self._assigned]
+        self._require_apart(call.arrays)
+        targets, first = assigned + self._written, self._first_assigned
+        own = self._written_ids.union(id(x) for x in assigned if x._view is None)
+        with views.assigning:
+            operands = self._operands(call, floats, own)
+            olds = [x._node for x in targets]
+            self._stepper = self._stepper or self._new_stepper(operands, olds)
+            nodes, swap = self._stepper(operands, olds)
+            with interrupts.deferred():
+                swap()
+                for target, node in zip(targets, nodes[first:], strict=True):
+                    if target._view is None:
+                        target._own(node)
+                    else:
+                        views.assign(target, Array(node))
+        return [*map(Array, nodes[:first])]
+
+    def _new_stepper(self, operands: Sequence[Node], olds: Sequence[Node]) -> Stepper:
+        whole, changing = self._node(operands), set(olds)
+        outputs = [Node(shape, dtype, whole.device) for shape, dtype in self._typed]
+        choice = offload.choose([whole], operands, [whole, *outputs])
+        changes = [node in changing for node in operands]
+        return Stepper(self._structure, self._sizes, outputs, choice, changes)
+
+    def _require_apart(self, arguments: Sequence[Array]) -> None:
+        bases = [id(views.base_of(x)) for x in arguments]
+        is_shared = not self._written_ids.isdisjoint(bases)
+        if self._assigned:
+            others = [*arguments, *(x for x in self._around if type(x) is Array)]
+            by_base = defaultdict(list)
+            for position, x in enumerate(others):
+                by_base[id(views.base_of(x))].append(position)
+            pairs = ((i, j) for i in self._assigned for j in by_base[bases[i]] if i != j)
+            is_shared |= any(views.overlap(others[i], others[j]) for i, j in pairs)
+        if is_shared:
+            raise TracingError("jit: the function assigns to an array that it gets twice")
+
+
+def _found(
+    result: Any, parameters: Sequence[Array], outputs: list[Node], trace: tracing.Trace
+) -> Any:
+    """What has to be computed for `result` joins `outputs`."""
+    if type(result) is Varying:
+        return _Found("floats", result.position) if result.sums.is_recording else result.pinned()
+    if not isinstance(result, Array) or trace.is_from_around(result):
+        return result
+    if (given := next((i for i, x in enumerate(parameters) if x is result), None)) is not None:
+        return _Found("arguments", given)
+    outputs.append(result.node)
+    return _Found("outputs", len(outputs) - 1)
+
+
+class _Cycle:
+    def __init__(self) -> None:
+        self.itself = self
+
+
+def _collect() -> None:
+    """`gc.collect` does nothing while another thread collects, so this waits for a turn."""
+    deadline = time.monotonic() + _LONGEST_COLLECTION  # a finaliser of this thread never gets one
+    while time.monotonic() < deadline:
+        witness = weakref.ref(_Cycle())
+        gc.collect()
+        if witness() is None:
+            return
+        time.sleep(0.001)
+
+
+def _require_nothing_kept(trace: tracing.Trace) -> None:
+    """An array that outlives the trace would have to be a constant."""
+
+    def is_any_kept() -> bool:
+        alive = [(x, is_assigned) for made, is_assigned in trace.made if (x := made()) is not None]
+        own = [(x._node, is_assigned) for x, is_assigned in alive if not trace.is_from_around(x)]
+        leaves = walk([node for node, _ in own], trace.is_leaf)[0]
+        is_open = any(leaf.op is None and leaf.data is None for leaf in leaves)
+        return is_open or any(is_assigned for _, is_assigned in own)
+
+    if not is_any_kept():
+        return
+    _collect()
+    if is_any_kept():
+        raise TracingError(
+            "jit: the function keeps an array that it has computed, in a variable or an object, "
+            "and a replay would not renew that; return it, or make it before and assign to its "
+            "elements"
+        )
+
+
+def _trace(function: Callable[..., Any], call: _Call) -> _Replay:
+    with suppress(_NeedsRealFloats):
+        return _Replay(function, call, varies=True)
+    return _Replay(function, call, varies=False)
+
+
+def _warn_of_traces(function: Callable[..., Any], alike: Sequence[_Replay]) -> None:
+    if not alike:
+        reason = "an argument that is neither an array nor a float keeps changing"
+    elif culprit := alike[0].guard.culprit:
+        reason = f"`{culprit}` keeps changing"
+    else:
+        reason = "a value that its Python code needs keeps changing"
+    warnings.warn(
+        f"jit: {getattr(function, '__name__', 'the function')} has been traced {_MANY_TRACES} "
+        f"times for the same shapes, because {reason}; make that a Pumice array",
+        stacklevel=3,
+    )
+
+
+def jit(function: Callable[P, R]) -> Callable[P, R]:
+    """Trace `function` once, and replay it at the cost of one operation.
+
+    Arrays and floats may change between calls. Another shape, dtype or any other argument traces
+    again. The same goes for the globals, closure variables, attributes and items that it reads.
+    """
+    replays: dict[Hashable, list[_Replay]] = {}
+    traces = Counter[Hashable]()
+    lock = threading.Lock()
+
+    @functools.wraps(function)
+    def replayed(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if tracing.active.get() is not None:
+            return function(*args, **kwargs)
+        call = _take_apart((args, kwargs))
+        for replay in (alike := replays.get(call.key, [])):
+            if (fitted := replay.fitted(call)) is not None:
+                return fitted[0](call, fitted[1])
+        replay = _trace(function, call)
+        with lock:
+            replays[call.key] = [replay, *alike[: _MOST_ALIKE - 1]]
+            if len(replays) > _MOST_REPLAYS:
+                del replays[next(iter(replays))]
+            if len(traces) > _MOST_REPLAYS:
+                traces.clear()
+            traces[shapes := tuple([(x.shape, x.dtype, x.device) for x in call.arrays])] += 1
+            is_many = traces[shapes] == _MANY_TRACES
+        if is_many:
+            _warn_of_traces(function, alike)
+        return replay(call, replay.sums.values)
+
+    return replayed

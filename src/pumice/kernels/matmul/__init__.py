@@ -1,0 +1,1 @@
+"""The matmul template, which is also convolution as an implicit GEMM."""

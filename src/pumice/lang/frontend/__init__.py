@@ -1,0 +1,1 @@
+"""Reads a Python function's syntax tree, so that its control flow emits IR."""

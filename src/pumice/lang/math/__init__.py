@@ -1,0 +1,1 @@
+"""The elementary functions, written in the kernel language."""

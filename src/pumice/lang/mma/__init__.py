@@ -1,0 +1,1 @@
+"""Matrix multiply-accumulate of one tile: on registers, subgroup matrices or warpgroups."""

@@ -1,0 +1,168 @@
+"""What the tile-level matrix products share. `registers` and `subgroups` each have one.
+
+A workgroup stages slabs of its two operands in shared memory, in `Panel`s, and multiplies them
+into a `Sum`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple, Protocol
+
+from pumice.core.dtypes import UINT32, DType
+from pumice.ir.types import VECTOR_BYTES, Vector
+from pumice.lang.frontend.decorators import function, inner
+from pumice.lang.memory import Array, local, pack, unpack
+from pumice.lang.threads import thread_index
+from pumice.lang.tracing import builder
+from pumice.lang.value import Position, Value
+
+Fetch = Callable[[Position, Position], list[Value]]
+"""Reads a vector at (line of the slab, vector along that line)."""
+Drain = Callable[[Position, Position, list[Value]], None]
+"""Takes a vector of sums at (row of the tile, vector along that row)."""
+
+_FILLING_WORK = 128  # the multiply-adds whose registers a vector takes, with its address
+
+
+class Method(Enum):
+    REGISTERS = "registers"
+    HALVES = "float16 matrices"
+    PIECES = "bfloat16 matrices"
+    """Each float32 is the sum of two pieces, and three products of pieces stand for one."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A workgroup's tile of the result, and the part that each thread or subgroup sums."""
+
+    method: Method
+    rows: int
+    columns: int
+    depth: int
+    threads: int
+    part_rows: int
+    part_columns: int
+    stages: int = 1
+    """The slabs that a panel holds at once. There are several only on warpgroups."""
+    is_paired: bool = False
+
+
+@dataclass(frozen=True)
+class Slab:
+    """`extent` rows or columns of an operand, by `depth`."""
+
+    extent: int
+    depth: int
+    along_depth: bool
+    """Whether its lines run along the depth."""
+    is_paired: bool = False
+    """Whether its panel holds the float16 of two depths in each word. Only on registers."""
+
+    @property
+    def step(self) -> int:
+        return 2 if self.is_paired else 1
+
+    @property
+    def lines(self) -> int:
+        return self.extent if self.along_depth else self.depth
+
+    @property
+    def length(self) -> int:
+        return self.depth if self.along_depth else self.extent
+
+
+class Panel:
+    """Slabs of one operand on their way through shared memory.
+
+    `fetch` reads a slab into registers while the last is still being multiplied, and `commit`
+    stores it. Nothing looks at the bits before that, so nothing waits for the reads.
+    """
+
+    together = 1
+    """The neighbouring lines of which one thread takes a vector each."""
+
+    def __init__(self, slab: Slab, dtype: DType, width: int) -> None:
+        self.slab, self.dtype, self.width = slab, dtype, width
+        self.per_line, self._vectors = slab.length // width, slab.extent * slab.depth // width
+        self._run = Vector(dtype, min(width, VECTOR_BYTES // dtype.itemsize))
+        self._words = Vector(UINT32, self._run.width * dtype.itemsize // 4)
+        self._runs = width // self._run.width
+        turns = -(-self._vectors // (builder().threads * self.together))
+        self._held = local(self._words, turns * self.together * self._runs)
+
+    def put(self, line: Position, vector: Position, lanes: list[Value]) -> None:
+        raise NotImplementedError
+
+    @function
+    def _each(self, action: Callable[[int, Value, Value], None]) -> None:
+        threads, count = builder().threads, self._vectors // self.together
+        for turn, first in enumerate(range(0, count, threads)):
+            # Where lines divide the threads, drivers see a constant step from turn to turn.
+            line, rest = divmod(first, self.per_line)
+            index = thread_index() + rest
+            if first + threads <= count or thread_index() < count - first:
+                down, vector = index // self.per_line + line, index % self.per_line
+                action(turn * self.together, down * self.together, vector)
+
+    def fetch(self, read: Fetch) -> None:
+        def hold(first: int, line: Value, vector: Value) -> None:
+            for k in range(self.together):
+                lanes = [lane.cast(self.dtype) for lane in read(line + k, vector)]
+                for i in range(self._runs):
+                    run = pack(lanes[i * self._run.width :][: self._run.width])
+                    self._held[(first + k) * self._runs + i] = run.bitcast(self._words)
+
+        self._each(hold)
+
+    def _lanes(self, number: int) -> list[Value]:
+        runs = (self._held[number * self._runs + i].bitcast(self._run) for i in range(self._runs))
+        return [lane for run in runs for lane in unpack(run)]
+
+    def store(self, line: Value, vector: Value, lines: list[list[Value]]) -> None:
+        """A vector of each of the lines that go together."""
+        self.put(line, vector, *lines)
+
+    def commit(self) -> None:
+        def store(first: int, line: Value, vector: Value) -> None:
+            self.store(line, vector, [self._lanes(first + k) for k in range(self.together)])
+
+        self._each(store)
+
+    @function
+    def fill(self, read: Fetch) -> None:
+        """As `fetch` and then `commit`, without registers for a whole slab."""
+        threads, count = builder().threads, self._vectors // self.together
+        for turn in inner(-(-count // threads), _FILLING_WORK):
+            index = turn * threads + thread_index()
+            if count % threads == 0 or index < count:
+                line, vector = index // self.per_line * self.together, index % self.per_line
+                lines = [read(line + k, vector) for k in range(self.together)]
+                self.store(line, vector, [[x.cast(self.dtype) for x in run] for run in lines])
+
+
+class Share(NamedTuple):
+    """What one thread holds of a row of a tile."""
+
+    row: Position
+    vectors: list[tuple[Position, list[Value]]]
+
+
+class Sum(Protocol):
+    @property
+    def team(self) -> int:
+        """The neighbouring threads that have the `shares` of one row."""
+
+    def clear(self) -> None: ...
+
+    def add(self, left: Panel, right: Panel) -> None: ...
+
+    def drain(self, write: Drain, width: int) -> None:
+        """Its vectors are `width` wide if it can choose. `write` is traced only once."""
+
+    def shares(self) -> list[Share]:
+        """Sums that differ only in their columns give a thread the same rows."""
+
+
+def fill_with_zeros(array: Array) -> None:
+    array.assign([Value(builder().constant(0, array.element))] * array.length)

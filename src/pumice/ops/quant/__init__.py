@@ -1,0 +1,1 @@
+"""Quantised and narrow number formats."""

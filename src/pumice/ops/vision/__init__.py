@@ -1,0 +1,1 @@
+"""Resampling, warping, and functions of boxes and patches."""
