@@ -19,6 +19,7 @@ from pumice.core.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from pumice.core.version import VERSION
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.discovery import devices
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from pumice.array.transforms.jit import jit
     from pumice.onnx import InferenceSession
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "CheckpointError",
     "CompileError",

@@ -1,20 +1,17 @@
 """NumPy-style arrays on any GPU: the Python array API standard, and more of NumPy."""
 
 import math
+import sys
 
 import ml_dtypes
 import numpy as np
 
-from pumice.array import fft, linalg, random
-from pumice.array import protocols as protocols
-from pumice.array.core import conversion as conversion
-from pumice.array.core import views as views
+from pumice.array import fft, linalg, methods, random
 from pumice.array.core.conversion import astype
 from pumice.array.core.defaults import set_default_float
 from pumice.array.core.dtypes import can_cast, finfo, iinfo, isdtype, result_type
 from pumice.array.core.interchange import from_dlpack
 from pumice.array.core.ndarray import Array
-from pumice.array.functions import indexing as indexing
 from pumice.array.functions.calculus import gradient, trapezoid, unwrap
 from pumice.array.functions.creation import (
     arange,
@@ -22,20 +19,15 @@ from pumice.array.functions.creation import (
     copy,
     empty,
     empty_like,
-    eye,
     full,
     full_like,
-    identity,
-    linspace,
-    meshgrid,
     ones,
     ones_like,
-    tril,
-    triu,
     zeros,
     zeros_like,
 )
 from pumice.array.functions.curves import interp, polyval
+from pumice.array.functions.diagonals import diag, eye, identity, tril, triu
 from pumice.array.functions.elementwise import (
     abs,
     acos,
@@ -123,12 +115,12 @@ from pumice.array.functions.elementwise import (
     tanh,
     trunc,
 )
+from pumice.array.functions.grids import linspace, meshgrid
 from pumice.array.functions.idioms import (
     argpartition,
     array,
     ascontiguousarray,
     copyto,
-    cross,
     dstack,
     fill_diagonal,
     fliplr,
@@ -138,7 +130,6 @@ from pumice.array.functions.idioms import (
     unravel_index,
 )
 from pumice.array.functions.info import Info, iscomplexobj, isrealobj, ndim, shape, size
-from pumice.array.functions.kronecker import kron
 from pumice.array.functions.manipulation import (
     append,
     array_split,
@@ -149,7 +140,6 @@ from pumice.array.functions.manipulation import (
     broadcast_to,
     column_stack,
     concat,
-    diag,
     diagonal,
     expand_dims,
     flip,
@@ -158,22 +148,22 @@ from pumice.array.functions.manipulation import (
     moveaxis,
     permute_dims,
     ravel,
-    repeat,
     reshape,
     roll,
     split,
     squeeze,
     stack,
     swapaxes,
-    tile,
     unstack,
     vstack,
 )
 from pumice.array.functions.padding import pad
 from pumice.array.functions.products import (
+    cross,
     dot,
     einsum,
     inner,
+    kron,
     matmul,
     outer,
     tensordot,
@@ -202,6 +192,7 @@ from pumice.array.functions.reductions import (
     sum,
     var,
 )
+from pumice.array.functions.repetition import repeat, tile
 from pumice.array.functions.searching import (
     argmax,
     argmin,
@@ -587,3 +578,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+methods.attach(sys.modules[__name__])

@@ -5,20 +5,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import takewhile
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from pumice import array as xp
 from pumice.array.core import views
 from pumice.array.core.arguments import require_kind, shape_of
-from pumice.array.core.conversion import OPERANDS, array_beside, asarray
+from pumice.array.core.conversion import OPERANDS, array_beside, asarray, astype
 from pumice.array.core.defaults import as_numpy, holds_wide, is_narrow
-from pumice.array.core.dtypes import checked
+from pumice.array.core.dtypes import checked, result_type
 from pumice.array.core.ndarray import Array
+from pumice.array.functions import creation, reductions, searching
+from pumice.array.functions.idioms import array
+from pumice.array.functions.indexing import add_at
+from pumice.array.functions.manipulation import broadcast_shapes, broadcast_to, reshape
 from pumice.array.functions.reductions import running
 from pumice.array.functions.ufuncs import COMPARISONS
-from pumice.core.dtypes import DType
+from pumice.core.dtypes import INT64, DType
 from pumice.core.errors import ArgumentError, InputError, MissingFunctionError, ShapeError
 
 _ADVICE = "To run NumPy's on the host, pass it `numpy.asarray(x)`"
@@ -46,7 +50,7 @@ def call(
     if (order := kwargs.get("order")) == "C" or (order == "K" and name not in _ORDERED):
         del kwargs["order"]
     if name in _ACCUMULATING and out is not None and len(args) < 3:
-        kwargs.setdefault("dtype", xp.result_type(args[0], out))
+        kwargs.setdefault("dtype", result_type(args[0], out))
     try:
         is_wide = out is not None and holds_wide(out)
         result = as_numpy(function, *args, **kwargs) if is_wide else function(*args, **kwargs)
@@ -57,7 +61,7 @@ def call(
             raise MissingFunctionError(f"pumice.array's {name}: {error}. {_ADVICE}") from None
         raise
     if order == "C" and name not in _ORDERED and type(result) is Array and result._order:
-        result = xp.copy(result)._in_order(None)
+        result = creation.copy(result)._in_order(None)
     if isinstance(out, tuple) and isinstance(result, tuple):
         return tuple(_stored(name, *pair) for pair in zip(out, result, strict=True))
     return _stored(name, out[0] if isinstance(out, tuple) else out, result)
@@ -69,14 +73,14 @@ def _stored(name: str, out: Any, result: Any) -> Any:
     if out.shape != result.shape:
         raise ShapeError(f"{name}: a result of shape {result.shape} does not fit into {out.shape}")
     if isinstance(out, Array):
-        return views.store(name, out, xp.copy(result))
+        return views.store(name, out, creation.copy(result))
     np.copyto(out, np.asarray(result))
     return out
 
 
 def _array(obj: Any, dtype: Any = None, *, ndmin: int = 0, copy: bool | None = True) -> Array:
-    x = xp.array(obj, dtype, copy=copy)
-    return x if x.ndim >= ndmin else xp.reshape(x, (1,) * (ndmin - x.ndim) + x.shape)
+    x = array(obj, dtype, copy=copy)
+    return x if x.ndim >= ndmin else reshape(x, (1,) * (ndmin - x.ndim) + x.shape)
 
 
 def _asanyarray(a: Any, dtype: Any = None, order: Any = None) -> Array:
@@ -91,8 +95,8 @@ def _ravel_multi_index(multi_index: Any, dims: Any) -> Array:
         raise ShapeError(f"{name}: shape {sizes} needs {len(sizes)} indices")
     for index, size in zip(map(asarray, multi_index), sizes, strict=True):
         require_kind(name, index.dtype, "iu")
-        index = xp.astype(index, xp.int64)
-        if xp.any((index < 0) | (index >= size)):
+        index = astype(index, INT64)
+        if reductions.any((index < 0) | (index >= size)):
             raise InputError(f"{name}: an index is out of bounds for shape {sizes}")
         flat = flat * size + index
     return flat
@@ -116,7 +120,11 @@ def _lookup(namespace: Any, name: str, label: str) -> Callable[..., Any]:
 
 
 def call_function(
-    function: Any, types: Iterable[type], args: Sequence[Any], kwargs: Mapping[str, Any]
+    root: ModuleType,
+    function: Any,
+    types: Iterable[type],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> Any:
     if not all(kind in (Array, np.ndarray) for kind in types):
         return NotImplemented
@@ -124,7 +132,7 @@ def call_function(
     if function.__module__ not in ("numpy", "numpy.linalg", "numpy.fft"):
         raise _missing(label)
     extension = function.__module__.partition(".")[2]
-    namespace = getattr(xp, extension) if extension else xp
+    namespace = getattr(root, extension) if extension else root
     ours = _lookup(namespace, name, label)
     args, kwargs = list(args), dict(kwargs)
     for key in _by_position(function, ours)[len(args) :] if kwargs else ():
@@ -145,18 +153,20 @@ def _by_position(theirs: Callable[..., Any], ours: Callable[..., Any]) -> list[s
     return []
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_ufunc(
+    root: ModuleType, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     name = ufunc.__name__
     if (name, method) == ("add", "at") and isinstance(inputs[0], Array):
-        return xp.indexing.add_at(*inputs)
+        return add_at(*inputs)
     if not all(isinstance(x, OPERANDS) for x in inputs):
         return NotImplemented
     if method in ("reduce", "accumulate"):
         kwargs.setdefault("axis", 0)
     if method == "reduce" and name in _REDUCTIONS:
-        return call(f"{name}.reduce", getattr(xp, _REDUCTIONS[name]), inputs, kwargs)
+        return call(f"{name}.reduce", getattr(root, _REDUCTIONS[name]), inputs, kwargs)
     if method == "accumulate" and name in ("add", "multiply"):
-        return call(f"{name}.accumulate", getattr(xp, f"cum{_REDUCTIONS[name]}"), inputs, kwargs)
+        return call(f"{name}.accumulate", getattr(root, f"cum{_REDUCTIONS[name]}"), inputs, kwargs)
     if method == "accumulate" and name in ("maximum", "minimum"):
         return call(
             f"{name}.accumulate", lambda x, axis: running(name, name, x, axis), inputs, kwargs
@@ -166,10 +176,10 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict
         inputs = [inputs[0][()], *inputs[1:]]
     if method == "outer":
         a, b = (array_beside(x, inputs) for x in inputs)
-        inputs = xp.reshape(a, a.shape + (1,) * b.ndim), b
+        inputs = reshape(a, a.shape + (1,) * b.ndim), b
     elif method != "__call__":
         raise _missing(f"{name}.{method}")
-    function, out, where = _lookup(xp, name, name), kwargs.get("out"), kwargs.pop("where", True)
+    function, out, where = _lookup(root, name, name), kwargs.get("out"), kwargs.pop("where", True)
     if (dtype := kwargs.pop("dtype", None)) is not None:
         inputs = _for_dtype(ufunc, inputs, checked(dtype, inputs))
     if where is not True and (out is None or ufunc.nout > 1):
@@ -179,8 +189,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict
         result = function(*operands)
         if out is None or ufunc.nout > 1 or ufunc.signature:
             return result
-        result = xp.broadcast_to(result, xp.broadcast_shapes(result.shape, out[0].shape))
-        return result if where is True else xp.where(where, result, out[0])
+        result = broadcast_to(result, broadcast_shapes(result.shape, out[0].shape))
+        return result if where is True else searching.where(where, result, out[0])
 
     return call(name, function if ufunc.signature else applied, inputs, kwargs)
 

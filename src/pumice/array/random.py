@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pumice import array as xp
 from pumice.array.core.arguments import axis_of, common_shape, integer, require_kind, shape_of
 from pumice.array.core.conversion import asarray, astype
 from pumice.array.core.dtypes import NUMBERS, checked
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
+from pumice.array.functions.elementwise import add, multiply
+from pumice.array.functions.searching import take
+from pumice.array.functions.sorting import argsort
 from pumice.array.lazy import offload, tracing
 from pumice.array.lazy.floats import Varying
 from pumice.array.lazy.tape import Dims
@@ -106,19 +108,19 @@ class Generator:
         self, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = float
     ) -> Array:
         drawn, low, high = self._floats("uniform", "uniform", size, dtype, low, high)
-        return _sized(xp.add(drawn * (high - low), low), size)
+        return _sized(add(drawn * (high - low), low), size)
 
     def normal(
         self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = float
     ) -> Array:
         _require_scale("normal", _parameter(scale, FLOAT64))
         drawn, loc, scale = self._floats("normal", "normal", size, dtype, loc, scale)
-        return _sized(xp.add(drawn * scale, loc), size)
+        return _sized(add(drawn * scale, loc), size)
 
     def exponential(self, scale: Any = 1.0, size: Any = None, *, dtype: Any = float) -> Array:
         _require_scale("exponential", _parameter(scale, FLOAT64))
         drawn, scale = self._floats("exponential", "exponential", size, dtype, scale)
-        return _sized(xp.multiply(drawn, scale), size)
+        return _sized(multiply(drawn, scale), size)
 
     def integers(
         self,
@@ -144,9 +146,9 @@ class Generator:
     def permutation(self, x: Any, axis: int = 0) -> Array:
         """Of the slices of `x` along `axis`, or of `range(x)`."""
         if not hasattr(x, "__len__") or not getattr(x, "ndim", 1):
-            return xp.argsort(self._draw("bits", shape_of("permutation", x), UINT64))
+            return argsort(self._draw("bits", shape_of("permutation", x), UINT64))
         x = asarray(x)
-        return xp.take(x, self.permutation(x.shape[axis_of("permutation", axis, x.ndim)]), axis)
+        return take(x, self.permutation(x.shape[axis_of("permutation", axis, x.ndim)]), axis)
 
     def shuffle(self, x: Array, axis: int = 0) -> None:
         if not isinstance(x, Array):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import pumice
 from pumice.cli.terminal import progress
 from pumice.core.errors import InputError, MissingFileError, UnsupportedError
 
@@ -46,6 +45,7 @@ def open_session(
     tune: bool = False,
     memory_limit: int | None = None,
 ) -> "InferenceSession":
+    from pumice.onnx import InferenceSession
     from pumice.onnx.tensors import MissingWeightsError
 
     path = _download(model) if model.startswith(_HUB) else Path(model)
@@ -53,7 +53,7 @@ def open_session(
     while True:
         try:
             with progress(f"Loading {path.name}"):
-                session = pumice.InferenceSession(
+                session = InferenceSession(
                     path,
                     device=device.split(","),
                     memory_limit=memory_limit,

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice import array as xp
+from pumice.array.core import views
 from pumice.array.core.ndarray import Array
 from pumice.array.lazy import tracing
 from pumice.array.random import Generator
@@ -145,7 +146,7 @@ def load(path: str | os.PathLike[str], state: Any, *, strict: bool = True) -> Lo
             if isinstance(target := targets[name], Generator):
                 target._counter.restore(*value)
             else:
-                xp.views.assign(target, value)
+                views.assign(target, value)
     return Loaded(metadata, missing, unused)
 
 

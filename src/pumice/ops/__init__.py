@@ -11,7 +11,7 @@ from pumice.ops.arithmetic import (
     power,
     where,
 )
-from pumice.ops.extrema import argmax, argmin, hardmax, max_pool_indices
+from pumice.ops.extrema import argmax, argmin, hardmax
 from pumice.ops.indexing import arange, gather, positions, take, take_along_axis
 from pumice.ops.linalg.einsum import einsum
 from pumice.ops.linalg.matmul import matmul, transpose
@@ -30,7 +30,7 @@ from pumice.ops.nn.normalization import (
     standardize,
     unit_norm,
 )
-from pumice.ops.nn.windows import Sliding, average_pool, conv, lp_pool, max_pool
+from pumice.ops.nn.windows import Sliding, average_pool, conv, lp_pool, max_pool, max_pool_indices
 from pumice.ops.reduction import log_sum, log_sum_exp, mean, reduce, sum_of_powers, vector_norm
 from pumice.ops.shaping import (
     concat,

@@ -1,13 +1,12 @@
 """Where the greatest and the least elements are. As in NumPy, NaN is both."""
 
-from pumice.core import dtypes, sizes
+from pumice.core import dtypes
 from pumice.core.dtypes import INT64
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import Size, describe
-from pumice.graph.value import Value, elementwise, full, identity, reshape
+from pumice.graph.value import Value, elementwise, full
 from pumice.ops.arithmetic import convert, where
-from pumice.ops.indexing import arange, positions
-from pumice.ops.nn.windows import Sliding, pooling_windows
+from pumice.ops.indexing import positions
 from pumice.ops.reduction import reduce
 from pumice.ops.shaping import normalize_axis, squeeze
 
@@ -31,18 +30,6 @@ def hardmax(x: Value, axis: int) -> Value:
     return convert(elementwise("equal", places, argmax(x, axis)), x.dtype)
 
 
-def max_pool_indices(x: Value, sliding: Sliding) -> Value:
-    """Where each window's first greatest element is, in the flattened spatial axes."""
-    space = x.shape[2:]
-    end = _last_position(sizes.product(space))
-    least = identity("maximum", x.dtype)
-    windows = pooling_windows(x, sliding, least, least)
-    places = pooling_windows(reshape(arange(end + 1), (1, 1, *space)), sliding, end, end)
-    within = range(x.ndim, windows.ndim)
-    found = where(_matches(windows, reduce("maximum", windows, within)), places, end)
-    return convert(reduce("minimum", found, within, keepdims=False), INT64)
-
-
 def _locate(function: str, x: Value, axis: int, keepdims: bool, last: bool) -> Value:
     axis = normalize_axis(axis, x.ndim)
     length = x.shape[axis]
@@ -51,19 +38,19 @@ def _locate(function: str, x: Value, axis: int, keepdims: bool, last: bool) -> V
     if length == 1:
         index = full(x.shape, 0, INT64)
     else:
-        end = _last_position(length)
-        is_best = _matches(x, reduce(function, x, [axis]))
+        end = last_position(length)
+        is_best = is_extreme(x, reduce(function, x, [axis]))
         found = where(is_best, positions(length, axis, x.ndim), 0 if last else end)
         index = convert(reduce("maximum" if last else "minimum", found, [axis]), INT64)
     return index if keepdims else squeeze(index, [axis])
 
 
-def _matches(x: Value, best: Value) -> Value:
+def is_extreme(x: Value, best: Value) -> Value:
     equal = elementwise("equal", x, best)
     return equal | elementwise("isnan", x) if dtypes.is_float(x.dtype) else equal
 
 
-def _last_position(length: Size) -> Size:
+def last_position(length: Size) -> Size:
     if length >= 2**31:
         raise UnsupportedError("searching 2^31 elements or more for a position")
     return length - 1

@@ -8,7 +8,6 @@ from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
 
-from pumice import array as xp
 from pumice import ops
 from pumice.array.core import orders
 from pumice.array.core.defaults import (
@@ -21,6 +20,7 @@ from pumice.array.core.defaults import (
 )
 from pumice.array.core.dtypes import NUMBERS, checked, numpy_result_type
 from pumice.array.core.ndarray import Array
+from pumice.array.core.rearranging import concatenated, require_stackable, reshaped
 from pumice.array.core.recording import array_of, record
 from pumice.array.lazy import execution, offload, tracing
 from pumice.array.lazy.floats import Varying
@@ -42,12 +42,6 @@ class Coded:
 
     def decoded(self) -> Array:
         raise NotImplementedError
-
-    def __matmul__(self, other: Any) -> Array:
-        return xp.matmul(self, other)
-
-    def __rmatmul__(self, other: Any) -> Array:
-        return xp.matmul(other, self)
 
 
 ArrayLike: TypeAlias = Coded | Array | DeviceArray | NDArray | np.generic | complex | Sequence[Any]
@@ -108,7 +102,8 @@ def asarray(
 
 @keeps_float64
 def _stacked(parts: Sequence[Any], dtype: DType | None, device: str) -> Array:
-    return xp.stack([asarray(part, dtype, device=device) for part in parts])._in_order(None)
+    require_stackable(arrays := [asarray(part, dtype, device=device) for part in parts])
+    return concatenated(promoted(*(reshaped(x, (1, *x.shape)) for x in arrays)), 0)
 
 
 def array_beside(x: Any, other: Any) -> Array:

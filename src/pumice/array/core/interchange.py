@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pumice import array as xp
 from pumice.array.core import orders, views
 from pumice.array.core.conversion import asarray
 from pumice.array.core.ndarray import Array
@@ -20,26 +19,34 @@ from pumice.runtime.device import Buffer
 if TYPE_CHECKING:
     from pumice.runtime.cuda.device import CudaDevice
 
-Place = tuple[int, int]
+DLDevice = tuple[int, int]
 """DLPack's number for a kind of device, and which one of those."""
 
 _HOST, _CUDA = (1, 0), 2
 
 
-def place_of(x: Array) -> Place:
+def dlpack_device(x: Array) -> DLDevice:
     back_end, _, number = x.device.partition(":")
     return (_CUDA, int(number)) if back_end == "cuda" else _HOST
 
 
-def exported(
-    x: Array, stream: Any, max_version: Any, wanted: Place | None, copy: bool | None
+def to_dlpack(
+    x: Array,
+    /,
+    *,
+    stream: Any = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: DLDevice | None = None,
+    copy: bool | None = None,
 ) -> Any:
     """Our work is done when this returns, so the borrower's stream needs to wait for nothing."""
-    if (place := place_of(x)) == _HOST or (wanted is not None and tuple(wanted) != place):
+    if (place := dlpack_device(x)) == _HOST or (
+        dl_device is not None and tuple(dl_device) != place
+    ):
         if copy is False:
             raise BufferError(f"an array on {x.device} reaches the host only as a copy")
         export: Any = np.asarray(x).__dlpack__
-        return export(stream=stream, max_version=max_version, dl_device=wanted)
+        return export(stream=stream, max_version=max_version, dl_device=dl_device)
     from pumice.runtime.cuda import dlpack
 
     device, node = cuda.survey().open(x.device), x.node
@@ -71,7 +78,7 @@ def _borrowed(x: Any, device: "CudaDevice", copy: bool | None) -> Array:
 
     buffer, dtype, shape, offset, strides = dlpack.borrow(device, x)
     if not math.prod(shape):
-        return xp.zeros(shape, dtype=dtype, device=device.info.id)
+        return asarray(np.empty(shape, dtype), device=device.info.id)
     usual = orders.strides_of(shape, None)
     steps = zip(shape, strides or usual, usual, strict=True)
     is_in_order = all(size == 1 or own == other for size, own, other in steps)

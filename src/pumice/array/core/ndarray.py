@@ -1,68 +1,47 @@
-"""The `Array` class. Its methods are the functions of `pumice.array`."""
+"""The `Array` class, with its state and its conversions to Python. `methods.py` adds the rest."""
 
 from __future__ import annotations
 
 import builtins
-import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
-from pumice import array as xp
 from pumice.array.core.dtypes import kind
+from pumice.array.core.orders import Order
 from pumice.array.lazy import execution, tracing
 from pumice.array.lazy.tape import Dims, Node
 from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import ArgumentError, InputError, TracingError
 from pumice.runtime.arrays import Data, Lazy
 
-if TYPE_CHECKING:
-    from pumice.array.core.orders import Order
-    from pumice.array.core.views import View
-
-_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-_Binary = Callable[["Array", Any], "Array"]
+Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
+_Unary: TypeAlias = Callable[["Array"], "Array"]
+_Binary: TypeAlias = Callable[["Array", Any], "Array"]
+_Method: TypeAlias = Callable[..., "Array"]
 
 
-def _is_operand(x: Any) -> bool:
-    return isinstance(x, xp.conversion.OPERANDS)
+@dataclass(slots=True)
+class View:
+    """Where an array's elements lie in another."""
 
-
-def _operator(name: str) -> _Binary:
-    def method(self: Array, other: Any, /) -> Any:
-        return getattr(xp, name)(self, other) if _is_operand(other) else NotImplemented
-
-    return method
-
-
-def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
-    """Plain, reflected and in place."""
-
-    def reflected(self: Array, other: Any, /) -> Any:
-        return getattr(xp, name)(other, self) if _is_operand(other) else NotImplemented
-
-    def in_place(self: Array, other: Any, /) -> Any:
-        if not _is_operand(other):
-            return NotImplemented
-        result = getattr(xp, name)(self, other)
-        return result if self._is_scalar else xp.views.store(name, self, result)
-
-    return _operator(name), reflected, in_place
-
-
-def _method(name: str) -> Callable[..., Array]:
-    def method(self: Array, /, *args: Any, **kwargs: Any) -> Any:
-        return xp.protocols.call(name, getattr(xp, name), (self, *args), kwargs)
-
-    method.__doc__ = f"As `pumice.array.{name}`."
-    return method
-
-
-_reshape = _method("reshape")
+    base: Array
+    seen: Node
+    """The node of `base` that the view's own was taken from."""
+    offset: int
+    strides: Dims
+    """In elements of `base`, as NumPy would lay them out."""
+    box: Box | None = None
+    """Where it starts along each axis of `base` and how far it goes, if it is such a block."""
+    is_writable: bool = True
+    part: int | None = None
+    """Which part it shows of complex numbers."""
+    shift: Array | None = None
+    """More offset, from indices that only the device knows."""
 
 
 class Array(Lazy):
@@ -105,7 +84,7 @@ class Array(Lazy):
         """Internal: what it holds now. A view follows the array that it is a view of."""
         node, view = self._node, self._view
         node.is_private = False
-        return node if view is None or view.seen is view.base._node else view.follow(self)
+        return node if view is None or view.seen is view.base._node else self._follow(view)
 
     @property
     def shape(self) -> Dims:
@@ -136,37 +115,6 @@ class Array(Lazy):
         """An id from `pumice.devices()`, or "auto" where Pumice chooses for each piece of work."""
         return (self._node if self._view is None else self.node).device
 
-    @property
-    def T(self) -> Array:
-        return xp.permute_dims(self)
-
-    @property
-    def mT(self) -> Array:
-        return xp.matrix_transpose(self)
-
-    @property
-    def real(self) -> Array:
-        return xp.real(self)
-
-    @real.setter
-    def real(self, value: Any) -> None:
-        xp.real(self)[...] = value
-
-    @property
-    def imag(self) -> Array:
-        return xp.imag(self)
-
-    @imag.setter
-    def imag(self, value: Any) -> None:
-        if self.dtype.kind != "c":
-            raise ArgumentError(f"an array of {self.dtype} has no imaginary part to assign to")
-        xp.imag(self)[...] = value
-
-    def to_device(self, device: Any, /, *, stream: None = None) -> Array:
-        if stream is not None:
-            raise InputError("to_device: there are no streams")
-        return xp.conversion.asarray(self, device="auto" if device is None else device)
-
     def compute(self) -> Array:
         """Run its work now, and leave the result where it is."""
         if tracing.active.get() is None:
@@ -188,27 +136,9 @@ class Array(Lazy):
             raise InputError("an array on a device reaches NumPy only as a copy")
         return np.asarray(execution.read(self.node), dtype)
 
-    def __dlpack__(
-        self,
-        /,
-        *,
-        stream: Any = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        from pumice.array.core.interchange import exported
-
-        return exported(self, stream, max_version, dl_device, copy)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        from pumice.array.core.interchange import place_of
-
-        return place_of(self)
-
     def item(self, *index: Any) -> Any:
         if index:
-            return (self[index] if len(index) > 1 else xp.reshape(self, -1)[index[0]]).item()
+            return (self[index] if len(index) > 1 else self.reshape(-1)[index[0]]).item()
         if self.size != 1:
             raise InputError(f"an array of shape {self.shape} is not one number")
         return np.asarray(self).item()
@@ -258,29 +188,8 @@ class Array(Lazy):
     def __format__(self, spec: str) -> str:
         return self._text(lambda x: format(x, spec))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._is_scalar:
-            return operator.getitem, (xp.copy(self), ())
-        return xp.asarray, (np.asarray(self),)
-
-    def __copy__(self) -> Array:
-        return xp.conversion.copy(self)
-
-    def __deepcopy__(self, memo: Any) -> Array:
-        return xp.conversion.copy(self)
-
-    # Protocols
-
-    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
-        if api_version is not None and api_version not in _VERSIONS:
-            raise InputError(f"the array API has no version {api_version!r} that Pumice follows")
-        return xp
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return xp.protocols.call_ufunc(ufunc, method, inputs, kwargs)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return xp.protocols.call_function(function, types, args, kwargs)
+    def __round__(self, digits: int | None = None) -> Any:
+        return builtins.round(self._number("a Python number", "biuf"), digits)
 
     # Elements
 
@@ -292,73 +201,39 @@ class Array(Lazy):
     def __iter__(self) -> Iterator[Array]:
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, value: Any) -> bool:
-        return bool(xp.any(self == value))
-
-    def __getitem__(self, key: Any, /) -> Array:
-        return xp.indexing.get(self, key)
-
-    def __setitem__(self, key: Any, value: Any, /) -> None:
-        xp.indexing.put(self, key, value)
-
     def fill(self, value: Any) -> None:
         self[...] = value
 
-    def reshape(self, *shape: Any, **kwargs: Any) -> Array:
-        return _reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)
-
-    def transpose(self, *axes: Any) -> Array:
-        return xp.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
-
-    def copy(self, order: str = "C") -> Array:
-        return cast(Array, xp.protocols.call("copy", xp.conversion.copy, [self], {"order": order}))
-
-    def flatten(self) -> Array:
-        return xp.reshape(self, -1, copy=True)
-
-    def sort(self, axis: int = -1) -> None:
-        self[...] = xp.sort(self, axis)
-
-    __add__, __radd__, __iadd__ = _operators("add")
-    __sub__, __rsub__, __isub__ = _operators("subtract")
-    __mul__, __rmul__, __imul__ = _operators("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
-    __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, __rpow__, __ipow__ = _operators("pow")
-    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
-    __and__, __rand__, __iand__ = _operators("bitwise_and")
-    __or__, __ror__, __ior__ = _operators("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
-    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
-    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
-    __divmod__, __rdivmod__, _ = _operators("divmod")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__ = _operator("equal")  # type: ignore[assignment]
-    __ne__ = _operator("not_equal")  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
-    del _
 
-    def __neg__(self) -> Array:
-        return xp.negative(self)
+    if TYPE_CHECKING:  # `methods.py` attaches these, since they call the functions above this file.
+        T: Array
+        mT: Array
 
-    def __pos__(self) -> Array:
-        return xp.positive(self)
+        @property
+        def real(self) -> Array: ...
+        @real.setter
+        def real(self, value: Any) -> None: ...
+        @property
+        def imag(self) -> Array: ...
+        @imag.setter
+        def imag(self, value: Any) -> None: ...
 
-    def __abs__(self) -> Array:
-        return xp.abs(self)
+        def _follow(self, view: View) -> Node: ...
+        def __setitem__(self, key: Any, value: Any, /) -> None: ...
 
-    def __round__(self, digits: int | None = None) -> Any:
-        return builtins.round(self._number("a Python number", "biuf"), digits)
+        __getitem__ = __lt__ = __le__ = __gt__ = __ge__ = cast(_Binary, ...)
+        __eq__ = __ne__ = cast(_Binary, ...)  # type: ignore[assignment]
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = cast(_Binary, ...)
+        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = cast(_Binary, ...)
+        __mod__ = __rmod__ = __divmod__ = __rdivmod__ = __pow__ = __rpow__ = cast(_Binary, ...)
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = cast(_Binary, ...)
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = cast(_Binary, ...)
+        __matmul__ = __rmatmul__ = cast(_Binary, ...)
+        __neg__ = __pos__ = __abs__ = __invert__ = __copy__ = flatten = cast(_Unary, ...)
+        all = any = argmax = argmin = argsort = astype = clip = conj = cast(_Method, ...)
+        conjugate = copy = cumprod = cumsum = diagonal = dot = max = mean = cast(_Method, ...)
+        min = nonzero = prod = ravel = repeat = reshape = round = squeeze = cast(_Method, ...)
+        std = sum = swapaxes = take = to_device = trace = transpose = var = cast(_Method, ...)
 
-    def __invert__(self) -> Array:
-        return xp.bitwise_invert(self)
-
-    all, any, argmax, argmin = map(_method, ("all", "any", "argmax", "argmin"))
-    argsort, astype, clip, conj = map(_method, ("argsort", "astype", "clip", "conj"))
-    cumprod, cumsum, diagonal = map(_method, ("cumprod", "cumsum", "diagonal"))
-    dot, max, mean, min, nonzero = map(_method, ("dot", "max", "mean", "min", "nonzero"))
-    prod, ravel, repeat, round = map(_method, ("prod", "ravel", "repeat", "round"))
-    squeeze, std, sum, swapaxes = map(_method, ("squeeze", "std", "sum", "swapaxes"))
-    take, trace, var, conjugate = map(_method, ("take", "trace", "var", "conj"))
+        def sort(self, axis: int = -1) -> None: ...

@@ -9,18 +9,18 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from pumice import array as xp
 from pumice import ops
 from pumice.array.core import orders
 from pumice.array.core.conversion import astype
-from pumice.array.core.ndarray import Array
+from pumice.array.core.ndarray import Array, Box, View
+from pumice.array.core.rearranging import permuted, reshaped, unpermuted
 from pumice.array.core.recording import Offset, record
 from pumice.array.lazy import execution, tracing
 from pumice.array.lazy.tape import Dims, Node, common_device
@@ -34,59 +34,46 @@ from pumice.graph.value import Value, apply
 from pumice.ops.complex.tensor import Complex, Tensor, by_parts
 from pumice.ops.indexing import flatten, scatter
 
-Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
-
 assigning = threading.RLock()
 """An assignment reads all of its base. Without this, one thread's would undo another's."""
 _NOTHING = np.zeros(1, np.uint8)  # only addresses are taken from it
 
 
-@dataclass(slots=True)
-class View:
-    base: Array
-    seen: Node
-    """The node of `base` that the view's own was taken from."""
-    offset: int
-    strides: Dims
-    """In elements of `base`, as NumPy would lay them out."""
-    box: Box | None = None
-    """Where it starts along each axis of `base` and how far it goes, if it is such a block."""
-    is_writable: bool = True
-    part: int | None = None
-    """Which part it shows of complex numbers."""
-    shift: Array | None = None
-    """More offset, from indices that only the device knows."""
+def follow(array: Array, view: View) -> Node:
+    """Read the base again, since it has changed."""
+    seen = view.base._node
+    node = record(_strided, _laid_out(view), array.shape, *_place(view)).node
+    if tracing.active.get() is None:
+        array._own(node)
+        view.seen = seen
+    return node
 
-    def follow(self, array: Array) -> Node:
-        seen = self.base._node
-        node = record(_strided, self._laid_out(), array.shape, *self._place()).node
-        if tracing.active.get() is None:
-            array._own(node)
-            self.seen = seen
-        return node
 
-    def written(self, value: Array) -> Array:
-        """The base, with `value` in this place."""
-        if self.box is None:
-            whole = record(_assign, self._laid_out(), value, *self._place())
-            if order := self.base._order:
-                whole = xp.copy(xp.permute_dims(whole, [*map(order.index, range(len(order)))]))
-        elif value.size == self.base.size:
-            whole = xp.reshape(value, self.base.shape, copy=True)
-        else:
-            starts, lengths = self.box
-            whole = record(_assign_block, self._whole(), value, [*map(Offset, starts)], lengths)
-        return whole if self.part is None else record(_with_part, self.base, whole, part=self.part)
+def _written(view: View, value: Array) -> Array:
+    """The base, with `value` in this place."""
+    if view.box is None:
+        whole = record(_assign, _laid_out(view), value, *_place(view))
+        if order := view.base._order:
+            whole = unpermuted(whole, order)
+    elif value.size == view.base.size:
+        whole = reshaped(value, view.base.shape)
+    else:
+        starts, lengths = view.box
+        whole = record(_assign_block, _whole(view), value, [*map(Offset, starts)], lengths)
+    return whole if view.part is None else record(_with_part, view.base, whole, part=view.part)
 
-    def _whole(self) -> Array:
-        return self.base if self.part is None else record(_part, self.base, part=self.part)
 
-    def _laid_out(self) -> Array:
-        whole, order = self._whole(), self.base._order
-        return whole if order is None else xp.permute_dims(whole, order)
+def _whole(view: View) -> Array:
+    return view.base if view.part is None else record(_part, view.base, part=view.part)
 
-    def _place(self) -> tuple[Offset, list[Offset], Array | None]:
-        return Offset(self.offset), [*map(Offset, self.strides)], self.shift
+
+def _laid_out(view: View) -> Array:
+    whole, order = _whole(view), view.base._order
+    return whole if order is None else permuted(whole, order)
+
+
+def _place(view: View) -> tuple[Offset, list[Offset], Array | None]:
+    return Offset(view.offset), [*map(Offset, view.strides)], view.shift
 
 
 def layout(x: Array) -> tuple[int, Dims]:
@@ -175,7 +162,7 @@ def assign(x: Array, value: Array) -> None:
     if view is not None and view.shift is not None:
         view.shift.compute()  # so that a bad index leaves the base whole
     with assigning:
-        node = (value if view is None else view.written(value)).node
+        node = (value if view is None else _written(view, value)).node
         node.device = common_device("assignment", base.device, node.device)
         if trace is not None and base._node.serial < trace.start:
             trace.changed.setdefault(id(base), (base, base._node))

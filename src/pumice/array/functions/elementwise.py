@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pumice import array as xp
 from pumice import ops
 from pumice.array.core import views
 from pumice.array.core.arguments import integer
@@ -27,6 +26,7 @@ from pumice.array.core.recording import record
 from pumice.array.functions.checking import unless
 from pumice.array.functions.comparing import MIRRORED, is_whole, with_number
 from pumice.array.functions.creation import full_like, zeros_like
+from pumice.array.functions.manipulation import broadcast_to
 from pumice.array.functions.ufuncs import Binary, Unary, binary, unary
 from pumice.array.lazy import tracing
 from pumice.core.dtypes import BOOL, FLOAT64, INT32
@@ -184,7 +184,7 @@ def imag(x: ArrayLike, /) -> Array:
     x = asarray(x)
     if x.dtype.kind == "c":
         return views.part_of(x, 1)
-    return scalar(zeros_like(x)) if x._is_scalar else xp.broadcast_to(zeros_like(x), x.shape)
+    return scalar(zeros_like(x)) if x._is_scalar else broadcast_to(zeros_like(x), x.shape)
 
 
 def angle(x: ArrayLike, /, deg: bool = False) -> Array:

@@ -4,38 +4,40 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pumice import array as xp
 from pumice.array.core.arguments import axis_of, integers, require_kind, shape_of
-from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.conversion import ArrayLike, astype
 from pumice.array.core.defaults import keeps_float64
+from pumice.array.core.dtypes import can_cast, result_type
 from pumice.array.core.ndarray import Array
+from pumice.array.functions import info, searching
 from pumice.array.functions.checking import unless
+from pumice.array.functions.creation import arange, asarray
+from pumice.array.functions.info import ndim
+from pumice.array.functions.manipulation import atleast_1d, atleast_2d, concat, flip, ravel, reshape
+from pumice.array.functions.sorting import argsort, sort
+from pumice.core.dtypes import INT64
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 
 
 def array(obj: Any, dtype: Any = None, *, copy: bool | None = True, device: Any = None) -> Array:
-    return xp.asarray(obj, dtype, device=device, copy=copy)
+    return asarray(obj, dtype, device=device, copy=copy)
 
 
 def ascontiguousarray(x: ArrayLike, /, dtype: Any = None) -> Array:
-    return xp.reshape(xp.ravel(x := xp.atleast_1d(xp.asarray(x, dtype))), x.shape)
+    return reshape(ravel(x := atleast_1d(asarray(x, dtype))), x.shape)
 
 
 def flipud(x: ArrayLike, /) -> Array:
-    return xp.flip(x, 0)
+    return flip(x, 0)
 
 
 def fliplr(x: ArrayLike, /) -> Array:
-    return xp.flip(x, 1)
+    return flip(x, 1)
 
 
 @keeps_float64
 def dstack(arrays: Any, /) -> Array:
-    return xp.concat([x if x.ndim > 2 else x[..., None] for x in map(xp.atleast_2d, arrays)], 2)
-
-
-def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
-    return xp.linalg.cross(x1, x2, axis=axis)
+    return concat([x if x.ndim > 2 else x[..., None] for x in map(atleast_2d, arrays)], 2)
 
 
 @keeps_float64
@@ -43,13 +45,13 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     if len(condlist) != len(choicelist) or not len(condlist):
         raise InputError("select: there is one choice for each condition, and at least one")
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
-        require_kind("select", xp.asarray(condition).dtype, "b")
-        default = xp.where(condition, choice, default)
-    return xp.asarray(default)
+        require_kind("select", asarray(condition).dtype, "b")
+        default = searching.where(condition, choice, default)
+    return asarray(default)
 
 
 def _require_within(x: ArrayLike, kth: Any, axis: int | None) -> None:
-    size = xp.size(x, None if axis is None else axis_of("partition", axis, xp.ndim(x)))
+    size = info.size(x, None if axis is None else axis_of("partition", axis, ndim(x)))
     if not all(-size <= k < size for k in integers("partition", kth)):
         raise InputError(f"partition: {kth} is out of bounds for a size of {size}")
 
@@ -57,19 +59,19 @@ def _require_within(x: ArrayLike, kth: Any, axis: int | None) -> None:
 def partition(x: ArrayLike, /, kth: Any, axis: int | None = -1) -> Array:
     """It sorts, which partitions at every place."""
     _require_within(x, kth, axis)
-    return xp.sort(x, axis)
+    return sort(x, axis)
 
 
 def argpartition(x: ArrayLike, /, kth: Any, axis: int | None = -1) -> Array:
     _require_within(x, kth, axis)
-    return xp.argsort(x, axis)
+    return argsort(x, axis)
 
 
 def unravel_index(indices: ArrayLike, /, shape: Any) -> tuple[Array, ...]:
-    flat, sizes = xp.asarray(indices), shape_of("unravel_index", shape)
+    flat, sizes = asarray(indices), shape_of("unravel_index", shape)
     require_kind("unravel_index", flat.dtype, "iu")
     error = InputError(f"unravel_index: an index is out of bounds for shape {sizes}")
-    flat = xp.astype(unless(lambda x: (x < 0) | (x >= math.prod(sizes)), flat, error), xp.int64)
+    flat = astype(unless(lambda x: (x < 0) | (x >= math.prod(sizes)), flat, error), INT64)
     return tuple(flat // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes))
 
 
@@ -81,14 +83,14 @@ def _target(name: str, x: Any) -> Array:
 
 @keeps_float64
 def copyto(dst: Array, src: ArrayLike, /, *, where: Any = True) -> None:
-    if not xp.can_cast(xp.result_type(dst, src), _target("copyto", dst).dtype, "same_kind"):
-        raise ArgumentError(f"copyto: {xp.result_type(dst, src)} does not fit into {dst.dtype}")
-    dst[...] = src if where is True else xp.where(where, src, dst)
+    if not can_cast(result_type(dst, src), _target("copyto", dst).dtype, "same_kind"):
+        raise ArgumentError(f"copyto: {result_type(dst, src)} does not fit into {dst.dtype}")
+    dst[...] = src if where is True else searching.where(where, src, dst)
 
 
 def fill_diagonal(x: Array, /, val: ArrayLike) -> None:
     if _target("fill_diagonal", x).ndim != 2:
         raise ShapeError(f"fill_diagonal: an array of shape {x.shape} is no matrix")
-    places = xp.arange(min(x.shape), device=x.device)
-    values = xp.ravel(xp.asarray(val, x.dtype))
+    places = arange(min(x.shape), device=x.device)
+    values = ravel(asarray(val, x.dtype))
     x[places, places] = values[places % values.size]

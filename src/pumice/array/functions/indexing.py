@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice import array as xp
 from pumice import ops
 from pumice.array.core import views
 from pumice.array.core.arguments import common_shape, integer
-from pumice.array.core.conversion import asarray, spread
+from pumice.array.core.conversion import asarray, astype, spread
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import array_of, record
+from pumice.array.functions.creation import arange, copy
+from pumice.array.functions.manipulation import permute_dims, reshape
+from pumice.array.functions.searching import nonzero, where
 from pumice.array.lazy import bounding, tracing
 from pumice.array.lazy.tape import Dims, Node, Op
 from pumice.core.dtypes import BOOL, INT32, INT64
@@ -56,7 +58,7 @@ def _as_view(x: Array, items: Sequence[Any], result: Array) -> Array:
     shifts, axis, strides = [], 0, views.layout(x)[1]
     for item in items:
         if type(item) is Array:  # picking it from all positions checks it
-            shifts.append(xp.arange(x.shape[axis])[item] * strides[axis])
+            shifts.append(arange(x.shape[axis])[item] * strides[axis])
         axis += x.ndim - sum(map(_axes_taken, items)) if item is Ellipsis else _axes_taken(item)
     first = _basic(x, [0 if type(item) is Array else item for item in items], is_view=True)
     return views.shifted(result, first, sum(shifts[1:], shifts[0]))
@@ -85,7 +87,7 @@ def add_at(x: Array, key: Any, value: Any) -> None:
 def _through_array(change: Callable[[Array, Any, Any], None], x: Array, *arguments: Any) -> None:
     """The standard lets a scalar be assigned to, but it has no views to do that through."""
     with views.assigning:
-        change(array := xp.copy(x), *arguments)
+        change(array := copy(x), *arguments)
         views.assign(x, array)
 
 
@@ -100,8 +102,8 @@ def _put(x: Array, key: Any, value: Any) -> None:
     elif len(items) == 1 and items[0].dtype == BOOL and value.size == 1:
         mask = items[0]
         _require_mask(mask, x.shape, 0)
-        mask = xp.reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
-        views.assign(x, xp.where(mask, xp.reshape(value, ()), x))
+        mask = reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
+        views.assign(x, where(mask, reshape(value, ()), x))
     else:
         view, axis, indices, is_distinct, is_checked = _picking(x, items)
         value = _fitted(value, record(_index, view, indices, axis=axis).shape)
@@ -155,7 +157,7 @@ def _as_index(item: Any) -> Array | int:
     except (ArgumentError, InputError):
         index = None
     if index is not None and not index.size and isinstance(item, list | tuple | range):
-        return xp.astype(index, INT64)
+        return astype(index, INT64)
     if index is None or index.dtype.kind not in "biu":
         found = f"an array of {item.dtype}" if hasattr(item, "dtype") else repr(item)
         raise OutOfRangeError(
@@ -279,7 +281,7 @@ def _picking(x: Array, items: Sequence[Any]) -> _Picking:
             picked[len(basic)], basic, axis = index, [*basic, _ALL], axis + 1
         else:
             _require_mask(index, x.shape, axis)
-            found = xp.nonzero(index if index.ndim else index[None])
+            found = nonzero(index if index.ndim else index[None])
             picked.update(enumerate(found, len(basic)))
             basic += [_ALL] * index.ndim if index.ndim else [None]
             axis += index.ndim
@@ -293,7 +295,7 @@ def _picking(x: Array, items: Sequence[Any]) -> _Picking:
     axis = min(picked)
     if places[-1] - places[0] >= len(places):  # apart, their axes come first
         others = [other for other in range(view.ndim) if other not in picked]
-        view, axis = xp.permute_dims(view, [*picked, *others]), 0
+        view, axis = permute_dims(view, [*picked, *others]), 0
     return _Picking(view, axis, list(picked.values()), is_distinct, is_checked)
 
 

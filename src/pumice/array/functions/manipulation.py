@@ -4,10 +4,8 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
-from pumice import array as xp
-from pumice import ops
 from pumice.array.core import orders
 from pumice.array.core.arguments import (
     axes_of,
@@ -15,57 +13,22 @@ from pumice.array.core.arguments import (
     common_shape,
     integer,
     integers,
-    require_kind,
     shape_of,
 )
 from pumice.array.core.conversion import ArrayLike, asarray, astype, promoted, spread
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.ndarray import Array
+from pumice.array.core.rearranging import concatenated, permuted, require_stackable, reshaped
 from pumice.array.core.recording import record
 from pumice.array.core.views import layout, view_of
+from pumice.array.functions import creation
 from pumice.array.functions.creation import positions
-from pumice.array.lazy import execution, tracing
+from pumice.array.functions.info import ndim
 from pumice.array.lazy.tape import Dims
-from pumice.core.dtypes import INT32, INT64
+from pumice.core.dtypes import INT32
 from pumice.core.errors import InputError, ShapeError
-from pumice.core.sizes import Shape
-from pumice.ops.complex.tensor import Tensor, by_parts
 
-Groups: TypeAlias = tuple[tuple[int, int, int], ...]
 _ALL = slice(None)
-_MOST_FUSED = 16  # more arrays are joined by copies, so that no count of them compiles anything
-
-
-def _reshape(x: Tensor, shape: Shape) -> Tensor:
-    return by_parts(lambda part: ops.reshape(part, shape), x)
-
-
-def _regroup(x: Tensor, known: Shape, *, groups: Groups) -> Tensor:
-    """Each run of old axes becomes a run of new ones, whose first takes what the others leave.
-
-    So a kernel knows that an axis which stays is the same.
-    """
-    shape, given = list[Any](), iter(known)
-    for start, stop, count in groups:
-        rest = [next(given) for _ in range(count - 1)]
-        shape += [math.prod(x.shape[start:stop]) // math.prod(rest), *rest]
-    return _reshape(x, tuple(shape))
-
-
-@lru_cache(maxsize=4096)
-def _grouped(old_shape: Dims, shape: Dims) -> tuple[Dims, Groups]:
-    groups, known, old, new = [], list[int](), 0, 0
-    while new < len(shape):
-        start, first, taken, made = old, new, 1, shape[new]
-        new += 1
-        while taken != made:
-            if taken < made:
-                taken, old = taken * old_shape[old], old + 1
-            else:
-                made, new = made * shape[new], new + 1
-        groups.append((start, old, new - first))
-        known += shape[first + 1 : new]
-    return tuple(known), tuple(groups)
 
 
 @lru_cache(maxsize=4096)
@@ -96,10 +59,9 @@ def _completed(old: Dims, given: Dims) -> Dims:
 def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Array:
     x = asarray(x)
     shape = _completed(x.shape, integers("reshape", shape))
+    result = reshaped(x, shape)
     if 0 in shape:
-        return record(_reshape, x, shape)
-    known, groups = _grouped(x.shape, shape)
-    result = record(_regroup, x, known, groups=groups, name="reshape")
+        return result
     if copy:
         return result._like(x)
     offset, strides = layout(x)
@@ -131,21 +93,17 @@ def squeeze(x: ArrayLike, /, axis: Any = None) -> Array:
     return reshape(x, [size for i, size in enumerate(x.shape) if i not in axes])
 
 
-def _at_least(rank: int, arrays: Sequence[Any]) -> list[Array]:
+def at_least(rank: int, arrays: Sequence[Any]) -> list[Array]:
     given = map(asarray, arrays)
     return [x if x.ndim >= rank else reshape(x, (1,) * (rank - x.ndim) + x.shape) for x in given]
 
 
 def atleast_1d(x: ArrayLike, /) -> Array:
-    return _at_least(1, [x])[0]
+    return at_least(1, [x])[0]
 
 
 def atleast_2d(x: ArrayLike, /) -> Array:
-    return _at_least(2, [x])[0]
-
-
-def _permute_dims(x: Tensor, *, axes: Dims) -> Tensor:
-    return by_parts(lambda part: ops.permute(part, axes), x)
+    return at_least(2, [x])[0]
 
 
 def permute_dims(x: ArrayLike, /, axes: Any = None) -> Array:
@@ -155,7 +113,7 @@ def permute_dims(x: ArrayLike, /, axes: Any = None) -> Array:
     if len(axes) != x.ndim:
         raise ShapeError(f"permute_dims: {axes} are not the axes of shape {x.shape}")
     offset, strides = layout(x)
-    result = record(_permute_dims, x, axes=axes)
+    result = permuted(x, axes)
     return view_of(x, result, offset, tuple([strides[i] for i in axes]), permutes=True)
 
 
@@ -195,7 +153,7 @@ def broadcast_shapes(*shapes: Any) -> Dims:
 
 
 def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
-    given = [xp.asarray(x) for x in arrays]
+    given = [creation.asarray(x) for x in arrays]
     shape = common_shape("broadcast_arrays", *(x.shape for x in given))
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in given)
 
@@ -209,18 +167,6 @@ def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -
     places, (start, strides) = positions(min(x.shape[-2:]), INT32, x.device), layout(x)
     strides = (*strides[:-2], sum(strides[-2:]))
     return view_of(x, x[..., places, places], start, strides, is_writable=False)
-
-
-def diag(x: ArrayLike, /, k: int = 0) -> Array:
-    """The diagonal of a matrix, or the matrix with that diagonal."""
-    x, k = asarray(x), integer("diag", k)
-    if x.ndim not in (1, 2):
-        raise ShapeError(f"diag: an array of shape {x.shape} is no vector and no matrix")
-    if x.ndim == 2:
-        return diagonal(x, k)
-    padding = xp.zeros_like(x, shape=abs(k))
-    row = concat([padding, x] if k > 0 else [x, padding])
-    return xp.where(xp.eye(row.size, k=k, dtype=bool), row, False)
 
 
 def along(axis: int, item: Any) -> tuple[Any, ...]:
@@ -244,7 +190,7 @@ def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> lis
     x = asarray(x)
     axis = axis_of("split", axis, x.ndim)
     cuts: Sequence[int] = integers("split", indices_or_sections)
-    if not xp.ndim(indices_or_sections):
+    if not ndim(indices_or_sections):
         if (count := cuts[0]) < 1:
             raise InputError(f"split: there cannot be {count} sections")
         size, longer = divmod(x.shape[axis], count)
@@ -254,13 +200,9 @@ def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> lis
 
 def split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     parts = array_split(x, indices_or_sections, axis)
-    if not xp.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
+    if not ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
         raise ShapeError(f"split: axis {axis} does not divide into {len(parts)} equal sections")
     return parts
-
-
-def _concat(parts: Sequence[Tensor], *, axis: int) -> Tensor:
-    return by_parts(lambda *same: ops.concat(same, axis), *parts)
 
 
 @keeps_float64
@@ -271,38 +213,27 @@ def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Array:
         raise ShapeError("concat: arrays with no axes cannot be joined; `stack` them")
     axis = axis_of("concat", axis or 0, parts[0].ndim)
     parts = promoted(*parts) if dtype is None else [astype(x, dtype, copy=False) for x in parts]
-    result = _joined(parts, axis)
+    result = concatenated(parts, axis)
     if any(x._order for x in parts):
         result._order = orders.of_joined(axis, *dict.fromkeys((x.shape, x._order) for x in parts))
     return result
 
 
-def _joined(parts: Sequence[Array], axis: int) -> Array:
-    if len(parts) <= _MOST_FUSED or tracing.active.get():
-        return record(_concat, parts, axis=axis)
-    shapes = {(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}
-    if len(shapes) > 1:
-        raise ShapeError(f"concat: the arrays differ in more than axis {axis}")
-    joined = execution.joined([moveaxis(x, axis, 0).node if axis else x.node for x in parts])
-    return moveaxis(Array(joined), 0, axis).copy() if axis else Array(joined)
-
-
 @keeps_float64
 def stack(arrays: Any, /, axis: int = 0, *, dtype: Any = None) -> Array:
     parts = [asarray(x) for x in arrays]
-    if len(shapes := dict.fromkeys(x.shape for x in parts)) != 1:
-        raise ShapeError(f"stack: the arrays must have one shape, and have {list(shapes)}")
+    require_stackable(parts)
     return concat([expand_dims(x, axis) for x in parts], axis, dtype=dtype)
 
 
 @keeps_float64
 def vstack(arrays: Any, /, *, dtype: Any = None) -> Array:
-    return concat(_at_least(2, arrays), dtype=dtype)
+    return concat(at_least(2, arrays), dtype=dtype)
 
 
 @keeps_float64
 def hstack(arrays: Any, /, *, dtype: Any = None) -> Array:
-    parts = _at_least(1, arrays)
+    parts = at_least(1, arrays)
     return concat(parts, int(any(x.ndim > 1 for x in parts)), dtype=dtype)
 
 
@@ -326,36 +257,4 @@ def roll(x: ArrayLike, /, shift: Any, axis: Any = None) -> Array:
         axis = axes[i % len(axes)]
         size = x.shape[axis]
         x = x[along(axis, positions(size, INT32, x.device) - shifts[i % len(shifts)] % size)]
-    return xp.copy(x)._in_order(order)
-
-
-def tile(x: ArrayLike, repetitions: Any, /) -> Array:
-    times = shape_of("tile", repetitions)
-    (x,) = _at_least(len(times), [x])
-    for axis, count in enumerate(times, x.ndim - len(times)):
-        x = x if count == 1 else _repeated(x, axis, axis, count)
-    return xp.copy(x)
-
-
-def _repeated(x: Array, axis: int, at: int, count: int) -> Array:
-    """`axis` joins a new one of `count`, which is put in `at`."""
-    wide = broadcast_to(expand_dims(x, at), (*x.shape[:at], count, *x.shape[at:]))
-    return reshape(wide, (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :]), copy=True)
-
-
-def repeat(x: ArrayLike, /, repeats: Any, axis: int | None = None) -> Array:
-    """An array of counts is read back, since it decides the shape."""
-    x = ravel(x) if axis is None else asarray(x)
-    axis = axis_of("repeat", axis or 0, x.ndim)
-    if type(repeats) is int:
-        return _repeated(x, axis, axis + 1, *shape_of("repeat", repeats))
-    counts = asarray(repeats)
-    require_kind("repeat", counts.dtype if counts.size else INT64, "biu")
-    counts = broadcast_to(astype(counts, INT64), x.shape[axis])
-    if not counts.size:
-        return xp.copy(x)
-    ends = xp.cumulative_sum(counts)
-    least, total = stack([xp.min(counts), ends[-1]]).tolist()
-    if least < 0:
-        raise InputError(f"repeat: a count cannot be {least}")
-    return x[along(axis, xp.searchsorted(ends, positions(total, INT64, x.device), side="right"))]
+    return creation.copy(x)._in_order(order)

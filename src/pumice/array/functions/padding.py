@@ -1,19 +1,22 @@
 """`pad`. Axes are padded in order, so a later one decides the corners."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pumice import array as xp
 from pumice import ops
 from pumice.array.core.arguments import axis_of
-from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.conversion import ArrayLike, astype
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
+from pumice.array.functions import elementwise, reductions
 from pumice.array.functions.checking import on_host
-from pumice.array.functions.manipulation import along
+from pumice.array.functions.creation import asarray
+from pumice.array.functions.grids import linspace
+from pumice.array.functions.manipulation import along, broadcast_to, concat, moveaxis
+from pumice.array.functions.statistics.quantiles import median
 from pumice.core.errors import ArgumentError, InputError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size
 from pumice.ops.borders import Border, extend
@@ -27,6 +30,12 @@ _OPTIONS = {
     **dict.fromkeys(("empty", "edge", "wrap")),
     **dict.fromkeys(("reflect", "symmetric"), "reflect_type"),
     **dict.fromkeys(_STATISTICS, "stat_length"),
+}
+_STATISTICS: dict[str, Callable[..., Array]] = {
+    "maximum": reductions.max,
+    "minimum": reductions.min,
+    "mean": reductions.mean,
+    "median": median,
 }
 
 
@@ -67,26 +76,26 @@ def _statistic(mode: str, x: Array, axis: int, length: int, is_after: bool) -> A
     ]
     if not length and mode in ("maximum", "minimum"):
         raise InputError(f"pad: a stat_length of 0 has no {mode}")
-    function = getattr(xp, {"maximum": "max", "minimum": "min"}.get(mode, mode))
-    value: Array = function(part, axis, keepdims=True)
-    return xp.astype(xp.round(value) if x.dtype.kind in "iu" else value, x.dtype, copy=False)
+    function = _STATISTICS[mode]
+    value = function(part, axis, keepdims=True)
+    return astype(elementwise.round(value) if x.dtype.kind in "iu" else value, x.dtype, copy=False)
 
 
 def _side(mode: str, x: Array, axis: int, width: int, is_after: bool, option: Any) -> Array:
     shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
     if mode == "constant":
-        return xp.broadcast_to(xp.astype(option, x.dtype, copy=False), shape)
+        return broadcast_to(astype(option, x.dtype, copy=False), shape)
     if mode in _STATISTICS:
-        return xp.broadcast_to(_statistic(mode, x, axis, option, is_after), shape)
+        return broadcast_to(_statistic(mode, x, axis, option, is_after), shape)
     edge = x[along(axis, -is_after)]
-    ramp = xp.linspace(option, edge, width, endpoint=False, dtype=x.dtype, device=x.device)
-    return xp.moveaxis(ramp[::-1] if is_after else ramp, 0, axis)
+    ramp = linspace(option, edge, width, endpoint=False, dtype=x.dtype, device=x.device)
+    return moveaxis(ramp[::-1] if is_after else ramp, 0, axis)
 
 
 @keeps_float64
 def pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", **options: Any) -> Array:
     """Each mode takes its option of NumPy's, except `reflect_type="odd"`."""
-    x = xp.asarray(x)
+    x = asarray(x)
     if callable(mode):
         raise UnsupportedError("pad: a mode cannot be a function")
     if mode not in _OPTIONS:
@@ -108,7 +117,7 @@ def pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", **options: Any)
         whole = [(size, size) for size in x.shape]
         pairs: Any = whole if option is None else _lengths("stat_length", option, x.ndim)
     else:
-        values = xp.asarray(
+        values = asarray(
             0 if option is None else option, None if mode == "linear_ramp" else x.dtype
         )
         if mode != "linear_ramp" and not values.ndim:
@@ -117,5 +126,5 @@ def pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", **options: Any)
     for axis, (before, after) in enumerate(widths):
         head = [_side(mode, x, axis, before, False, pairs[axis][0])] if before else []
         tail = [_side(mode, x, axis, after, True, pairs[axis][1])] if after else []
-        x = xp.concat([*head, x, *tail], axis)
+        x = concat([*head, x, *tail], axis)
     return x.copy()

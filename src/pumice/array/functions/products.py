@@ -7,15 +7,30 @@ from typing import Any
 
 from pumice import ops
 from pumice.array.core import views
-from pumice.array.core.arguments import axes_of, axis_of, common_shape, integer
-from pumice.array.core.conversion import ArrayLike, array_beside, asarray, astype, converted, scalar
+from pumice.array.core.arguments import axes_of, axis_of, common_shape, integer, require_kind
+from pumice.array.core.conversion import (
+    ArrayLike,
+    array_beside,
+    asarray,
+    astype,
+    converted,
+    promoted,
+    scalar,
+)
 from pumice.array.core.defaults import is_narrow, keeps_float64
 from pumice.array.core.dtypes import numpy_result_type, result_type
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
 from pumice.array.functions.elementwise import conj
 from pumice.array.functions.formulas import rounded
-from pumice.array.functions.manipulation import diagonal, moveaxis, permute_dims, reshape
+from pumice.array.functions.manipulation import (
+    diagonal,
+    moveaxis,
+    permute_dims,
+    reshape,
+    stack,
+    unstack,
+)
 from pumice.array.functions.reductions import sum
 from pumice.core.dtypes import BOOL, FLOAT32, INT32
 from pumice.core.errors import ArgumentError, InputError, ShapeError
@@ -154,3 +169,29 @@ def trace(
     x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
 ) -> Array:
     return sum(diagonal(x, offset, axis1, axis2), -1, dtype)
+
+
+@keeps_float64
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
+    pair = promoted(asarray(x1), asarray(x2))
+    left, right = (moveaxis(x, axis_of("cross", axis, x.ndim), -1) for x in pair)
+    require_kind("cross", left.dtype, "iufc")
+    if (lengths := (left.shape[-1], right.shape[-1])) != (3, 3):
+        raise ShapeError(
+            f"cross: it takes vectors of 3 elements, got {lengths[0]} and {lengths[1]}"
+        )
+    common_shape("cross", left.shape, right.shape)
+    a, b = unstack(left, axis=-1), unstack(right, axis=-1)
+    parts = [a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return stack(parts, axis)._in_order(None)
+
+
+@keeps_float64
+def kron(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    a, b = asarray(x1), asarray(x2)
+    rank = max(a.ndim, b.ndim)
+    outer, inner = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
+    blocks = reshape(a, [n for size in outer for n in (size, 1)])
+    within = reshape(b, [n for size in inner for n in (1, size)])
+    shape = [m * n for m, n in zip(outer, inner, strict=True)]
+    return reshape(blocks * within, shape, copy=True)

@@ -7,12 +7,17 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from pumice import array as xp
 from pumice import ops
 from pumice.array.core.arguments import integer, require_kind
-from pumice.array.core.conversion import ArrayLike, Coded
+from pumice.array.core.conversion import ArrayLike, Coded, astype
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
+from pumice.array.functions.creation import asarray
+from pumice.array.functions.elementwise import clip, maximum, minimum, rint
+from pumice.array.functions.manipulation import reshape
+from pumice.array.functions.padding import pad
+from pumice.array.functions.products import matmul
+from pumice.array.functions.searching import where
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError
@@ -83,6 +88,12 @@ class Quantized(Coded):
     def T(self) -> Array:
         return self.decoded().T
 
+    def __matmul__(self, other: Any) -> Array:
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Array:
+        return matmul(other, self)
+
     def decoded(self) -> Array:
         parts = self.codes, self.scales, self.zeros, self.shape[-1]
         return record(_dequantize, *parts, dtype=_FORMATS[self.format], block=self.block)
@@ -127,21 +138,21 @@ def quantize(x: ArrayLike, /, format: str, *, block: int | None = None) -> Quant
 
     Unsigned formats get zero points too, and span a block's range and 0. The others are symmetric.
     """
-    x, dtype, block = xp.asarray(x), _format(format), _block(block)
+    x, dtype, block = asarray(x), _format(format), _block(block)
     require_kind("quantize", x.dtype, "f")
     if not x.ndim or not x.size:
         raise ShapeError(f"quantize: an array of shape {x.shape} has no rows")
-    blocks, axis = xp.astype(x, FLOAT32), None if block is None else -1
+    blocks, axis = astype(x, FLOAT32), None if block is None else -1
     if block is not None:
-        padded = xp.pad(blocks, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % block)])
-        blocks = xp.reshape(padded, (*x.shape[:-1], -1, block))
-    low, high = xp.minimum(blocks.min(axis), 0), xp.maximum(blocks.max(axis), 0)
+        padded = pad(blocks, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % block)])
+        blocks = reshape(padded, (*x.shape[:-1], -1, block))
+    low, high = minimum(blocks.min(axis), 0), maximum(blocks.max(axis), 0)
     is_unsigned, is_whole = format.startswith("u"), narrow.is_integer(dtype)
     greatest = narrow.integer_limits(dtype)[1] if is_whole else _greatest(dtype)
-    step = high / greatest - low / greatest if is_unsigned else xp.maximum(high, -low) / greatest
-    scales = xp.astype(step, x.dtype)
-    scales = xp.where(scales == 0, 1, scales)
-    zeros = xp.astype(xp.clip(xp.rint(-low / scales), 0, greatest), UINT8) if is_unsigned else None
+    step = high / greatest - low / greatest if is_unsigned else maximum(high, -low) / greatest
+    scales = astype(step, x.dtype)
+    scales = where(scales == 0, 1, scales)
+    zeros = astype(clip(rint(-low / scales), 0, greatest), UINT8) if is_unsigned else None
     codes = record(_quantize, x, scales, zeros, dtype=dtype, block=block).compute()
     return Quantized(
         codes, scales.compute(), None if zeros is None else zeros.compute(), format, x.shape, block

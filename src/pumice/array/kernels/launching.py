@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from pumice import array as xp
 from pumice import lang as pl
 from pumice import ops
 from pumice.array.core import views
@@ -19,6 +18,7 @@ from pumice.array.core.conversion import WEAK, asarray, astype, number
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record_many
 from pumice.array.functions.creation import is_unset
+from pumice.array.functions.info import size
 from pumice.array.kernels import tuning
 from pumice.array.kernels.signatures import declarations, grid_of, group_of
 from pumice.array.lazy import offload, tracing
@@ -195,7 +195,7 @@ class Kernel:
         )
         # An index out of bounds must leave the outputs whole.
         if results and (is_shared or (version.is_checked and not all(unset))):
-            max(results, key=xp.size).compute()
+            max(results, key=size).compute()
         for name, result in zip(names, results, strict=True):
             if isinstance(given[name], np.ndarray):
                 given[name][...] = np.asarray(result)

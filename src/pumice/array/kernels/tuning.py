@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from pumice import array as xp
 from pumice.array.core.ndarray import Array
+from pumice.array.functions import reductions
+from pumice.array.functions.elementwise import isfinite
+from pumice.array.functions.reductions import allclose, array_equal
+from pumice.array.functions.searching import where
 from pumice.array.lazy import execution
 from pumice.core import dtypes
 from pumice.core.errors import InputError, KernelError, UnsupportedError
@@ -25,9 +28,9 @@ def _computed(run: Run, candidate: Mapping[str, Any]) -> list[Array]:
 
 def _agree(a: Array, b: Array) -> bool:
     if not dtypes.is_float(a.dtype) or not a.size:
-        return xp.array_equal(a, b)
-    scale = xp.max(xp.where(xp.isfinite(a), abs(a), 0))
-    return xp.allclose(a, b, 0, _TOLERANCES[a.itemsize] * scale, equal_nan=True)
+        return array_equal(a, b)
+    scale = reductions.max(where(isfinite(a), abs(a), 0))
+    return allclose(a, b, 0, _TOLERANCES[a.itemsize] * scale, equal_nan=True)
 
 
 def fastest(name: str, run: Run, candidates: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from typing import cast
 
 import numpy as np
 
-from pumice.array.core.dtypes import kind
 from pumice.array.lazy import offload, tracing
 from pumice.array.lazy.compiling import compiled, is_number, leaf_of, runner_of
 from pumice.array.lazy.materialization import to_store
 from pumice.array.lazy.programs import structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, common_device, from_stored
+from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import TracingError
 from pumice.execution.executor.segments import Shaped
@@ -69,7 +69,7 @@ def value_of(node: Node, *, is_read: bool = False, is_shown: bool = False) -> Da
 
 def _has_gradient(node: Node, sources: set[Node]) -> bool:
     def is_end(x: Node) -> bool:
-        has_slope = x.picks or kind(x.dtype) in "fc"
+        has_slope = x.picks or x.dtype.kind == "c" or dtypes.is_float(x.dtype)
         return x in sources or x.op is None or x.op.name == tracing.STOP or not has_slope
 
     return bool(sources) and not sources.isdisjoint(walk([node], is_end)[0])

@@ -7,7 +7,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,12 +18,11 @@ from pumice.ops.complex.tensor import part_dtype
 from pumice.runtime.arrays import Data, DeviceArray
 from pumice.runtime.device import Buffer
 
-if TYPE_CHECKING:
-    from pumice.array.core.ndarray import Array
-
 AUTO = "auto"
 MEBIBYTE = 1 << 20
 Dims: TypeAlias = tuple[int, ...]
+Holder: TypeAlias = Any
+"""The `Array` whose value a node is. That class is defined above this folder."""
 
 serials = itertools.count()
 
@@ -67,7 +66,7 @@ class Node:
         """Whether it fuses into whatever reads it."""
         self.data: Data | None = None
         """Complex numbers lie in it as pairs, along a last axis."""
-        self.owner: weakref.ref[Array] | None = None
+        self.owner: weakref.ref[Holder] | None = None
         self.picks: Sequence[weakref.ref[Node]] = ()
         """For an operation with several results, the nodes of those."""
         self.ran: Any = None
@@ -98,7 +97,7 @@ class Node:
         return self.count * self.dtype.itemsize
 
     @property
-    def holder(self) -> Array | None:
+    def holder(self) -> Holder | None:
         return self.owner() if self.owner else None
 
 

@@ -8,13 +8,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
-from pumice.array.lazy.tape import Node, serials
-
-if TYPE_CHECKING:
-    from pumice.array.core.ndarray import Array
-    from pumice.array.transforms.draws import Counter, Draws
+from pumice.array.lazy.tape import Holder, Node, serials
 
 STOP = "stop_gradient"
 """The name of the operation that no gradient passes."""
@@ -27,11 +23,12 @@ class Trace:
     outer: Trace | None
     start: int = field(default_factory=lambda: next(serials))
     """Nodes with a lower serial number come from around the function."""
-    changed: dict[int, tuple[Array, Node]] = field(default_factory=dict)
+    changed: dict[int, tuple[Holder, Node]] = field(default_factory=dict)
     """The arrays from around it that it has assigned to, each with the node that it had."""
-    written: list[tuple[Array, Node]] = field(default_factory=list)
+    written: list[tuple[Holder, Node]] = field(default_factory=list)
     """Once it has ended: those arrays, as they were again, each with the node that it got."""
-    draws: dict[Counter, Draws] = field(default_factory=dict)
+    draws: dict[Any, Any] = field(default_factory=dict)
+    """The `Draws` that it has made from each random generator's `Counter`."""
     late: dict[Node, int] = field(default_factory=dict)
     """The stand-ins whose values follow from a call's floats, each with its place among those."""
     guards: list[Callable[[], bool]] = field(default_factory=list)
@@ -43,7 +40,7 @@ class Trace:
     """The ids of the NumPy arrays whose contents a guard has already."""
     is_urgent: bool = False
     """Whether it must run at once, before a kernel in it can see other globals."""
-    made: list[tuple[weakref.ref[Array], bool]] = field(default_factory=list)
+    made: list[tuple[weakref.ref[Holder], bool]] = field(default_factory=list)
     """The arrays that it has recorded or, with True, assigned to."""
     sources: set[Node] = field(default_factory=set)
     """What `grad` differentiates by."""
@@ -61,11 +58,11 @@ class Trace:
                 self.guards.append(partial(_has, array, node))
                 self.inspected.add(id(array))
 
-    def is_from_around(self, array: Array) -> bool:
+    def is_from_around(self, array: Holder) -> bool:
         return array._node.serial < self.start or id(array) in self.changed
 
 
-def _has(array: Array, node: Node) -> bool:
+def _has(array: Holder, node: Node) -> bool:
     return array.node is node
 
 

@@ -1,10 +1,10 @@
 """Linear algebra: the array API standard's extension, with NumPy's further functions."""
 
 from pumice.array.functions.manipulation import matrix_transpose
-from pumice.array.functions.products import matmul, tensordot, vecdot
+from pumice.array.functions.products import cross, matmul, tensordot, vecdot
 from pumice.array.linalg.factors import cholesky, det, lu, qr, slogdet
 from pumice.array.linalg.norms import cond, matrix_norm, norm, vector_norm
-from pumice.array.linalg.products import cross, diagonal, matrix_power, multi_dot, outer, trace
+from pumice.array.linalg.products import diagonal, matrix_power, multi_dot, outer, trace
 from pumice.array.linalg.spectra import (
     eig,
     eigh,

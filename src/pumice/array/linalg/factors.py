@@ -6,7 +6,8 @@ from pumice import ops
 from pumice.array.core.conversion import ArrayLike, astype
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record, record_many
-from pumice.array.functions.creation import eye, ones_like, positions, tril, triu, zeros_like
+from pumice.array.functions.creation import ones_like, positions, zeros_like
+from pumice.array.functions.diagonals import eye, tril, triu
 from pumice.array.functions.elementwise import real
 from pumice.array.functions.manipulation import broadcast_to, matrix_transpose
 from pumice.array.functions.searching import take_along_axis

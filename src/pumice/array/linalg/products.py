@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pumice.array.core.arguments import axis_of, common_shape, integer, require_kind
-from pumice.array.core.conversion import ArrayLike, asarray, copy, promoted
+from pumice.array.core.arguments import integer
+from pumice.array.core.conversion import ArrayLike, asarray, copy
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.ndarray import Array
 from pumice.array.functions import manipulation, products
-from pumice.array.functions.creation import eye
-from pumice.array.functions.manipulation import broadcast_to, moveaxis, stack, unstack
+from pumice.array.functions.diagonals import eye
+from pumice.array.functions.manipulation import broadcast_to
 from pumice.array.linalg.checks import require_matrices
 from pumice.array.linalg.systems import inverse
 from pumice.core.errors import InputError, LinAlgError, ShapeError
@@ -32,21 +32,6 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     if a.ndim != 1 or b.ndim != 1:
         raise ShapeError(f"outer: it takes two vectors, got {a.shape} and {b.shape}")
     return products.outer(a, b)
-
-
-@keeps_float64
-def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
-    pair = promoted(asarray(x1), asarray(x2))
-    left, right = (moveaxis(x, axis_of("cross", axis, x.ndim), -1) for x in pair)
-    require_kind("cross", left.dtype, "iufc")
-    if (lengths := (left.shape[-1], right.shape[-1])) != (3, 3):
-        raise ShapeError(
-            f"cross: it takes vectors of 3 elements, got {lengths[0]} and {lengths[1]}"
-        )
-    common_shape("cross", left.shape, right.shape)
-    a, b = unstack(left, axis=-1), unstack(right, axis=-1)
-    parts = [a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return stack(parts, axis)._in_order(None)
 
 
 def matrix_power(a: ArrayLike, n: int) -> Array:

@@ -10,7 +10,8 @@ from pumice.array.core.conversion import ArrayLike, asarray, promoted
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record_many
-from pumice.array.functions.creation import eye, zeros_like
+from pumice.array.functions.creation import zeros_like
+from pumice.array.functions.diagonals import eye
 from pumice.array.functions.elementwise import conj
 from pumice.array.functions.manipulation import matrix_transpose, moveaxis, reshape
 from pumice.array.linalg.checks import flagged, floats, matrices, unless

@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from pumice import array as xp
 from pumice.array.core.arguments import integer
 from pumice.array.core.conversion import WEAK, ArrayLike, asarray, copy, scalar
+from pumice.array.core.dtypes import result_type
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import picks_of, stand_in
+from pumice.array.functions.info import shape
+from pumice.array.functions.manipulation import reshape
+from pumice.array.functions.searching import where
 from pumice.array.lazy import execution, tracing
 from pumice.array.lazy.inference import infer
 from pumice.array.lazy.programs import Structure, structure_of, walk
@@ -119,7 +122,7 @@ def _steps(
 
 
 def _next_state(old: Array, new: ArrayLike) -> Array:
-    new = asarray(new, xp.result_type(old, new) if type(new) in WEAK else None)
+    new = asarray(new, result_type(old, new) if type(new) in WEAK else None)
     if new.shape != old.shape:
         raise ShapeError(f"loop: a state of shape {old.shape} becomes one of shape {new.shape}")
     if new.dtype != old.dtype:
@@ -158,8 +161,8 @@ def cond(
         firsts, tree = trees.flatten(if_true(*operands))
         seconds = _leaves_like("cond", tree, if_false(*operands), "that of the other")
     _require_pure("cond", trace)
-    for a, b in zip(map(xp.shape, firsts), map(xp.shape, seconds), strict=True):
+    for a, b in zip(map(shape, firsts), map(shape, seconds), strict=True):
         if a != b:
             raise ShapeError(f"cond: the branches give shapes {a} and {b}")
-    chosen = map(xp.where, [xp.reshape(predicate, ())] * len(firsts), firsts, seconds)
+    chosen = map(where, [reshape(predicate, ())] * len(firsts), firsts, seconds)
     return trees.unflatten(tree, map(scalar, chosen))  # type: ignore[no-any-return]

@@ -13,14 +13,14 @@ from enum import StrEnum
 from importlib import metadata
 from pathlib import Path
 
-import pumice
 from pumice.cli.selftest.findings import Finding
 from pumice.cli.targets import replacing
 from pumice.core.features import Features
+from pumice.core.version import VERSION
 from pumice.runtime.device import DeviceInfo
 
 _PACKAGES = ("numpy", "ml_dtypes", "onnx", "cffi", "wgpu")
-_SOURCE = Path(pumice.__file__).parent
+_SOURCE = Path(__file__).parents[2]
 _PATH = re.compile(r"""(['"])(\w:|~)?[\\/].*?\1|(?<!\w)(\w:|~)?[\\/]+\w[^\s'"]*""")
 
 
@@ -48,7 +48,7 @@ class Outcome:
 
 
 def _versions() -> dict[str, str]:
-    found = {"pumice": pumice.__version__, "python": platform.python_version()}
+    found = {"pumice": VERSION, "python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)

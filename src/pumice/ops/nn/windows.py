@@ -4,10 +4,14 @@ import math
 from dataclasses import dataclass
 
 from pumice.core import sizes
+from pumice.core.dtypes import INT64
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
 from pumice.graph import primitives as p
 from pumice.graph.value import Operand, Value, apply, full, identity, permute, reshape
+from pumice.ops.arithmetic import convert, where
+from pumice.ops.extrema import is_extreme, last_position
+from pumice.ops.indexing import arange
 from pumice.ops.reduction import reduce, vector_norm
 from pumice.ops.shaping import pad
 
@@ -101,3 +105,15 @@ def pooling_windows(x: Value, sliding: Sliding, padding: Operand, beyond: Operan
             extra.append((0, last + span - size if starts_inside else 0))
         padded = pad(padded, extra, beyond)
     return apply(window, padded)
+
+
+def max_pool_indices(x: Value, sliding: Sliding) -> Value:
+    """Where each window's first greatest element is, in the flattened spatial axes."""
+    space = x.shape[2:]
+    end = last_position(sizes.product(space))
+    least = identity("maximum", x.dtype)
+    windows = pooling_windows(x, sliding, least, least)
+    places = pooling_windows(reshape(arange(end + 1), (1, 1, *space)), sliding, end, end)
+    within = range(x.ndim, windows.ndim)
+    found = where(is_extreme(windows, reduce("maximum", windows, within)), places, end)
+    return convert(reduce("minimum", found, within, keepdims=False), INT64)

@@ -2,14 +2,18 @@
 
 import math
 
-from pumice import array as xp
 from pumice import ops
 from pumice.array.core.conversion import ArrayLike, promoted
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.dtypes import kind
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
+from pumice.array.functions import reductions
+from pumice.array.functions.creation import arange, asarray, copy
+from pumice.array.functions.elementwise import conj, isnan
 from pumice.array.functions.formulas import rounded
+from pumice.array.functions.manipulation import atleast_1d
+from pumice.array.functions.searching import where
 from pumice.core.dtypes import BOOL, INT32
 from pumice.core.errors import InputError, ShapeError
 from pumice.graph.value import Value
@@ -46,14 +50,17 @@ def _correlated(name: str, signal: Array, taps: Array, mode: str) -> Array:
         raise InputError(f"{name}: the mode is 'full', 'same' or 'valid', not {mode!r}")
     before, after = paddings[mode]
     if not before or kind(taps.dtype) not in "fc":
-        return xp.copy(sliding_sums(name, signal[None], taps, before, after)[0])
+        return copy(sliding_sums(name, signal[None], taps, before, after)[0])
     # A tap that is NaN would spoil the sums in which it meets only the padding.
-    is_nan, places = xp.isnan(taps), xp.arange(taps.size, dtype=INT32)
-    sums = sliding_sums(name, signal[None], xp.where(is_nan, 0, taps), before, after)[0]
-    first, last = xp.min(xp.where(is_nan, places, reach + 1)), xp.max(xp.where(is_nan, places, -1))
-    starts = xp.arange(sums.size, dtype=INT32) - before
+    is_nan, places = isnan(taps), arange(taps.size, dtype=INT32)
+    sums = sliding_sums(name, signal[None], where(is_nan, 0, taps), before, after)[0]
+    first, last = (
+        reductions.min(where(is_nan, places, reach + 1)),
+        reductions.max(where(is_nan, places, -1)),
+    )
+    starts = arange(sums.size, dtype=INT32) - before
     is_spoilt = (last >= 0) & (starts + last >= 0) & (starts + first < signal.size)
-    return xp.where(
+    return where(
         is_spoilt, complex(math.nan, math.nan) if taps.dtype.kind == "c" else math.nan, sums
     )
 
@@ -66,7 +73,7 @@ def _vectors(name: str, a: Array, v: Array) -> list[Array]:
 
 @keeps_float64
 def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
-    a, v = _vectors("convolve", xp.atleast_1d(a), xp.atleast_1d(v))
+    a, v = _vectors("convolve", atleast_1d(a), atleast_1d(v))
     signal, taps = (v, a) if v.size > a.size else (a, v)
     return _correlated("convolve", signal, taps[::-1], mode)
 
@@ -74,8 +81,8 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
 @keeps_float64
 def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
     """`v` is conjugated."""
-    a, v = _vectors("correlate", xp.asarray(a), xp.asarray(v))
-    v = xp.conj(v) if v.dtype.kind == "c" else v
+    a, v = _vectors("correlate", asarray(a), asarray(v))
+    v = conj(v) if v.dtype.kind == "c" else v
     if v.size > a.size:
-        return xp.copy(_correlated("correlate", v, a, mode)[::-1])
+        return copy(_correlated("correlate", v, a, mode)[::-1])
     return _correlated("correlate", a, v, mode)

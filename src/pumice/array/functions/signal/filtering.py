@@ -9,15 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from pumice import array as xp
 from pumice import ops
 from pumice.array.core.arguments import axis_of
-from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.conversion import ArrayLike, astype
 from pumice.array.core.defaults import keeps_float64, narrowed
-from pumice.array.core.dtypes import checked, inexact
+from pumice.array.core.dtypes import checked, inexact, result_type
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
+from pumice.array.functions import reductions
 from pumice.array.functions.checking import on_host
+from pumice.array.functions.creation import arange, asarray, zeros_like
+from pumice.array.functions.elementwise import isfinite
+from pumice.array.functions.manipulation import broadcast_to, moveaxis, reshape, stack
+from pumice.array.functions.padding import pad
+from pumice.array.functions.searching import where
 from pumice.array.functions.signal.convolution import sliding_sums
 from pumice.array.functions.signal.state_space import blocks_of
 from pumice.array.lazy.tape import Dims
@@ -95,7 +100,7 @@ def _in_blocks(
 def _like(x: Array, matrix: NDArray) -> Array:
     """An unstable filter's numbers stay finite, so that silence gives zeros."""
     with np.errstate(over="ignore"):
-        return xp.asarray(np.nan_to_num(matrix.astype(x.dtype)))
+        return asarray(np.nan_to_num(matrix.astype(x.dtype)))
 
 
 def _recursive(name: str, b: NDArray, a: NDArray, x: Array, delays: Array | None) -> Array:
@@ -104,18 +109,18 @@ def _recursive(name: str, b: NDArray, a: NDArray, x: Array, delays: Array | None
         block = len(blocks.response)
         powers = blocks.powers(max((x.shape[1] // block).bit_length(), 2))
     if delays is None:
-        first = xp.zeros_like(x, shape=(len(x), len(a) - 1))
+        first = zeros_like(x, shape=(len(x), len(a) - 1))
     else:
         first = delays @ _like(x, blocks.from_delays)
     # A block's product would carry a NaN back in time, through the zeros of its matrix.
-    is_finite, times = xp.isfinite(x), xp.arange(x.shape[1], dtype=dtypes.INT32)
-    spoilt = xp.min(xp.where(is_finite, x.shape[1], times), 1, keepdims=True)
+    is_finite, times = isfinite(x), arange(x.shape[1], dtype=dtypes.INT32)
+    spoilt = reductions.min(where(is_finite, x.shape[1], times), 1, keepdims=True)
     matrices = (_like(x, m) for m in (blocks.response, blocks.release, blocks.intake, powers))
     y = record(
-        _in_blocks, xp.where(is_finite, x, 0), first[:, None], *matrices, block=block, name=name
+        _in_blocks, where(is_finite, x, 0), first[:, None], *matrices, block=block, name=name
     )
     lost = complex(math.nan, math.nan) if x.dtype.kind == "c" else math.nan
-    return xp.where(times < spoilt, y, xp.where(times == spoilt, x * _like(x, b[0]), lost))
+    return where(times < spoilt, y, where(times == spoilt, x * _like(x, b[0]), lost))
 
 
 def _overhang(name: str, taps: NDArray, x: Array) -> Array:
@@ -125,11 +130,11 @@ def _overhang(name: str, taps: NDArray, x: Array) -> Array:
 
 
 def _last(x: Array, count: int) -> Array:
-    return xp.pad(x[:, -count:], ((0, 0), (max(count - x.shape[1], 0), 0)))
+    return pad(x[:, -count:], ((0, 0), (max(count - x.shape[1], 0), 0)))
 
 
 def _widened(x: Array, length: int) -> Array:
-    return xp.pad(x, ((0, 0), (0, length - x.shape[1])))
+    return pad(x, ((0, 0), (0, length - x.shape[1])))
 
 
 def _filtered(
@@ -156,7 +161,7 @@ def _filtered(
 def _coefficients(name: str, given: Any) -> tuple[NDArray, DType]:
     """In double precision, and the dtype that they had."""
     numbers = on_host(name, given, "biufc")
-    wide = numbers.astype(xp.result_type(numbers, FLOAT64))
+    wide = numbers.astype(result_type(numbers, FLOAT64))
     if not np.isfinite(wide).all():
         raise InputError(f"{name}: the coefficients must be finite")
     return wide, narrowed(numbers.dtype, given)
@@ -167,7 +172,7 @@ class _Signals:
 
     def __init__(self, name: str, x: Array, axis: int, zi: Array | None, *others: DType) -> None:
         self.axis = axis_of(name, axis, x.ndim)
-        self._dtype = inexact(xp.result_type(x, *others, *([] if zi is None else [zi])))
+        self._dtype = inexact(result_type(x, *others, *([] if zi is None else [zi])))
         self._others = (*x.shape[: self.axis], *x.shape[self.axis + 1 :])
 
     def shape(self, length: int) -> Dims:
@@ -175,13 +180,11 @@ class _Signals:
 
     def to_rows(self, x: Array) -> Array:
         shape = math.prod(self._others), x.shape[self.axis]
-        return xp.astype(
-            xp.reshape(xp.moveaxis(x, self.axis, -1), shape), dtypes.working(self._dtype)
-        )
+        return astype(reshape(moveaxis(x, self.axis, -1), shape), dtypes.working(self._dtype))
 
     def from_rows(self, rows: Array) -> Array:
-        x = xp.reshape(rows, (*self._others, rows.shape[1]))
-        return xp.astype(xp.moveaxis(x, -1, self.axis), self._dtype)
+        x = reshape(rows, (*self._others, rows.shape[1]))
+        return astype(moveaxis(x, -1, self.axis), self._dtype)
 
 
 @keeps_float64
@@ -200,13 +203,13 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: Any = 
         raise UnsupportedError(
             f"lfilter: the order of a is at most {_MOST_ORDER}, not {len(a) - 1}"
         )
-    x, zi = xp.asarray(x), None if zi is None else xp.asarray(zi)
+    x, zi = asarray(x), None if zi is None else asarray(zi)
     signals = _Signals("lfilter", x, axis, zi, a_dtype, b_dtype)
     if zi is not None:
         shape = signals.shape(max(len(a), len(b)) - 1)
         if zi.ndim != x.ndim or any(n not in (1, m) for n, m in zip(zi.shape, shape, strict=True)):
             raise ShapeError(f"lfilter: zi must have shape {shape}, not {zi.shape}")
-        zi = signals.to_rows(xp.broadcast_to(zi, shape))
+        zi = signals.to_rows(broadcast_to(zi, shape))
     b, a = (taps.astype(np.result_type(a, b)) / a[0] for taps in (b, a))
     y, final = _filtered("lfilter", b, a, signals.to_rows(x), zi)
     return signals.from_rows(y) if zi is None else (signals.from_rows(y), signals.from_rows(final))
@@ -228,7 +231,7 @@ def sosfilt(
         raise ShapeError(f"sosfilt: sos must have shape (sections, 6), not {sections.shape}")
     if (sections[:, 3] != 1).any():
         raise InputError("sosfilt: sos[:, 3] must be all ones")
-    x, zi = xp.asarray(x), None if zi is None else xp.asarray(zi)
+    x, zi = asarray(x), None if zi is None else asarray(zi)
     signals = _Signals("sosfilt", x, axis, zi, dtype)
     if zi is not None and zi.shape != (shape := (len(sections), *signals.shape(2))):
         raise ShapeError(f"sosfilt: zi must have shape {shape}, not {zi.shape}")
@@ -238,4 +241,4 @@ def sosfilt(
         y, final = _filtered("sosfilt", section[:3], section[3:], y, delays)
         finals.append(final)
     y = signals.from_rows(y)
-    return y if zi is None else (y, xp.stack([signals.from_rows(final) for final in finals]))
+    return y if zi is None else (y, stack([signals.from_rows(final) for final in finals]))

@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pumice import array as xp
 from pumice import ops
 from pumice.array.core.arguments import require_kind
-from pumice.array.core.conversion import ArrayLike
+from pumice.array.core.conversion import ArrayLike, astype
 from pumice.array.core.defaults import default_float, keeps_float64
 from pumice.array.core.dtypes import checked, inexact
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
+from pumice.array.functions import elementwise
+from pumice.array.functions.creation import arange, asarray, ones
+from pumice.array.functions.elementwise import cos, divide, maximum
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, FLOAT64
 from pumice.core.errors import InputError
@@ -45,11 +47,11 @@ def _damped_i0(x: Value, damping: Value) -> Value:
 
 def i0(x: ArrayLike, /) -> Array:
     """The modified Bessel function of the first kind, of order 0."""
-    x = xp.asarray(x)
+    x = asarray(x)
     require_kind("i0", x.dtype, "biuf")
     work = dtypes.working(dtype := inexact(x.dtype))
-    result = record(_damped_i0, xp.astype(x, work), xp.asarray(0, work), name="i0")
-    return xp.astype(result, dtype)._as_array()
+    result = record(_damped_i0, astype(x, work), asarray(0, work), name="i0")
+    return astype(result, dtype)._as_array()
 
 
 def _window(name: str, length: Any, dtype: Any, device: Any, at: Callable[[Array], Array]) -> Array:
@@ -59,9 +61,9 @@ def _window(name: str, length: Any, dtype: Any, device: Any, at: Callable[[Array
     if not math.isfinite(length := float(length)):
         raise InputError(f"{name}: the length cannot be {length}")
     if length <= 1:
-        return xp.ones(int(length == 1), dtype, device=device)
-    steps = xp.arange(1 - length, length, 2, dtypes.working(dtype), device=device)
-    return xp.astype(at(xp.abs(steps) / (length - 1)), dtype, copy=False)
+        return ones(int(length == 1), dtype, device=device)
+    steps = arange(1 - length, length, 2, dtypes.working(dtype), device=device)
+    return astype(at(elementwise.abs(steps) / (length - 1)), dtype, copy=False)
 
 
 def bartlett(M: int, *, dtype: Any = None, device: Any = None) -> Array:
@@ -70,25 +72,25 @@ def bartlett(M: int, *, dtype: Any = None, device: Any = None) -> Array:
 
 def blackman(M: int, *, dtype: Any = None, device: Any = None) -> Array:
     def at(t: Array) -> Array:
-        return 0.42 + 0.5 * xp.cos(math.pi * t) + 0.08 * xp.cos(2 * math.pi * t)
+        return 0.42 + 0.5 * cos(math.pi * t) + 0.08 * cos(2 * math.pi * t)
 
     return _window("blackman", M, dtype, device, at)
 
 
 def hamming(M: int, *, dtype: Any = None, device: Any = None) -> Array:
-    return _window("hamming", M, dtype, device, lambda t: 0.54 + 0.46 * xp.cos(math.pi * t))
+    return _window("hamming", M, dtype, device, lambda t: 0.54 + 0.46 * cos(math.pi * t))
 
 
 def hanning(M: int, *, dtype: Any = None, device: Any = None) -> Array:
-    return _window("hanning", M, dtype, device, lambda t: 0.5 + 0.5 * xp.cos(math.pi * t))
+    return _window("hanning", M, dtype, device, lambda t: 0.5 + 0.5 * cos(math.pi * t))
 
 
 @keeps_float64
 def kaiser(M: int, beta: Any, *, dtype: Any = None, device: Any = None) -> Array:
     def at(t: Array) -> Array:
-        peak = record(_folded, xp.asarray(beta, t.dtype), name="kaiser")
+        peak = record(_folded, asarray(beta, t.dtype), name="kaiser")
         # A GPU's division may leave `t` just above 1.
-        heights = peak * xp.sqrt(xp.maximum((1 - t) * (1 + t), 0))
-        return xp.divide(*(record(_damped_i0, x, peak, name="kaiser") for x in (heights, peak)))
+        heights = peak * elementwise.sqrt(maximum((1 - t) * (1 + t), 0))
+        return divide(*(record(_damped_i0, x, peak, name="kaiser") for x in (heights, peak)))
 
     return _window("kaiser", M, dtype, device, at)

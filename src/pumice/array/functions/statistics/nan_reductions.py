@@ -3,14 +3,18 @@
 import math
 from typing import Any
 
-from pumice import array as xp
 from pumice.array.core.arguments import axes_of, axis_of, require_kind
-from pumice.array.core.conversion import ArrayLike, array_beside, gives_scalar
+from pumice.array.core.conversion import ArrayLike, array_beside, astype, gives_scalar
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.dtypes import checked, inexact, kind
 from pumice.array.core.ndarray import Array
+from pumice.array.functions import reductions
 from pumice.array.functions.checking import unless
-from pumice.array.functions.reductions import count_of
+from pumice.array.functions.creation import asarray
+from pumice.array.functions.elementwise import isnan, sqrt
+from pumice.array.functions.info import ndim
+from pumice.array.functions.reductions import count_of, cumprod, cumsum, prod
+from pumice.array.functions.searching import argmax, argmin, where
 from pumice.array.lazy.tape import Dims
 from pumice.core import dtypes
 from pumice.core.dtypes import INT32, INT64, DType
@@ -18,36 +22,36 @@ from pumice.core.errors import InputError, ShapeError
 
 
 def _filled(x: ArrayLike, fill: float) -> Array:
-    x = xp.asarray(x)
-    return xp.where(xp.isnan(x), fill, x) if kind(x.dtype) in "fc" else x
+    x = asarray(x)
+    return where(isnan(x), fill, x) if kind(x.dtype) in "fc" else x
 
 
 @keeps_float64
 def nansum(
     x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Array:
-    return xp.sum(_filled(x, 0), axes_of("nansum", axis, xp.ndim(x)), dtype, keepdims=keepdims)
+    return reductions.sum(_filled(x, 0), axes_of("nansum", axis, ndim(x)), dtype, keepdims=keepdims)
 
 
 @keeps_float64
 def nanprod(
     x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Array:
-    return xp.prod(_filled(x, 1), axes_of("nanprod", axis, xp.ndim(x)), dtype, keepdims=keepdims)
+    return prod(_filled(x, 1), axes_of("nanprod", axis, ndim(x)), dtype, keepdims=keepdims)
 
 
 def _running_axis(name: str, x: ArrayLike, axis: int | None) -> int | None:
-    return None if axis is None else axis_of(name, axis, max(xp.ndim(x), 1))
+    return None if axis is None else axis_of(name, axis, max(ndim(x), 1))
 
 
 @keeps_float64
 def nancumsum(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
-    return xp.cumsum(_filled(x, 0), _running_axis("nancumsum", x, axis), dtype)
+    return cumsum(_filled(x, 0), _running_axis("nancumsum", x, axis), dtype)
 
 
 @keeps_float64
 def nancumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
-    return xp.cumprod(_filled(x, 1), _running_axis("nancumprod", x, axis), dtype)
+    return cumprod(_filled(x, 1), _running_axis("nancumprod", x, axis), dtype)
 
 
 def _for_mean(name: str, x: ArrayLike, axis: Any, dtype: Any) -> tuple[Array, Dims, DType]:
@@ -55,12 +59,12 @@ def _for_mean(name: str, x: ArrayLike, axis: Any, dtype: Any) -> tuple[Array, Di
     x = array_beside(x, dtype)
     dtype = inexact(x.dtype) if dtype is None else checked(dtype, x)
     require_kind(name, dtype, "fc")
-    return xp.astype(x, dtypes.working(dtype), copy=False), axes_of(name, axis, x.ndim), dtype
+    return astype(x, dtypes.working(dtype), copy=False), axes_of(name, axis, x.ndim), dtype
 
 
 def _count(x: Array, axes: Dims, keepdims: bool) -> Array:
-    count = xp.sum(~xp.isnan(x), axes, INT32 if x.size < 2**31 else INT64, keepdims=keepdims)
-    return xp.astype(count, x.real.dtype)
+    count = reductions.sum(~isnan(x), axes, INT32 if x.size < 2**31 else INT64, keepdims=keepdims)
+    return astype(count, x.real.dtype)
 
 
 def _mean(x: Array, axes: Dims, keepdims: bool) -> Array:
@@ -71,7 +75,7 @@ def nanmean(
     x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Array:
     x, axes, dtype = _for_mean("nanmean", x, axis, dtype)
-    return xp.astype(_mean(x, axes, keepdims), dtype, copy=False)
+    return astype(_mean(x, axes, keepdims), dtype, copy=False)
 
 
 def _variance(
@@ -80,10 +84,12 @@ def _variance(
     if correction and ddof:
         raise InputError(f"{name}: `correction` and `ddof` are the same; give one")
     x, axes, dtype = _for_mean(name, x, axis, dtype)
-    d = xp.where(xp.isnan(x), 0, x - _mean(x, axes, True))
+    d = where(isnan(x), 0, x - _mean(x, axes, True))
     squares = d.real * d.real + d.imag * d.imag if d.dtype.kind == "c" else d * d
-    freedom = _count(x, axes, keepdims) - xp.asarray(correction or ddof, squares.dtype)
-    result = xp.where(freedom > 0, xp.sum(squares, axes, keepdims=keepdims) / freedom, math.nan)
+    freedom = _count(x, axes, keepdims) - asarray(correction or ddof, squares.dtype)
+    result = where(
+        freedom > 0, reductions.sum(squares, axes, keepdims=keepdims) / freedom, math.nan
+    )
     return result, result.dtype if dtype.kind == "c" else dtype
 
 
@@ -98,7 +104,7 @@ def nanvar(
     ddof: float = 0.0,
     keepdims: bool = False,
 ) -> Array:
-    return xp.astype(*_variance("nanvar", x, axis, dtype, correction, ddof, keepdims), copy=False)
+    return astype(*_variance("nanvar", x, axis, dtype, correction, ddof, keepdims), copy=False)
 
 
 def nanstd(
@@ -112,26 +118,22 @@ def nanstd(
     keepdims: bool = False,
 ) -> Array:
     variance, dtype = _variance("nanstd", x, axis, dtype, correction, ddof, keepdims)
-    return xp.astype(xp.sqrt(variance), dtype, copy=False)
+    return astype(sqrt(variance), dtype, copy=False)
 
 
 def _is_all_nan(name: str, x: Array, axis: Any, keepdims: bool) -> Array:
     require_kind(name, x.dtype, "biuf")
     if not count_of(x, axes_of(name, axis, x.ndim)):
         raise ShapeError(f"{name}: an array of shape {x.shape} has none over no elements")
-    return xp.all(xp.isnan(x), axis, keepdims=keepdims)
+    return reductions.all(isnan(x), axis, keepdims=keepdims)
 
 
 def _extreme(name: str, x: ArrayLike, axis: Any, keepdims: bool) -> Array:
-    x = xp.asarray(x)
+    x = asarray(x)
     is_empty = _is_all_nan(name, x, axis, keepdims)
-    fold, fill = (xp.max, -math.inf) if name == "nanmax" else (xp.min, math.inf)
+    fold, fill = (reductions.max, -math.inf) if name == "nanmax" else (reductions.min, math.inf)
     result = fold(_filled(x, fill), axis, keepdims=keepdims)
-    return (
-        xp.where(is_empty, xp.asarray(math.nan, x.dtype), result)
-        if kind(x.dtype) == "f"
-        else result
-    )
+    return where(is_empty, asarray(math.nan, x.dtype), result) if kind(x.dtype) == "f" else result
 
 
 @gives_scalar
@@ -146,12 +148,12 @@ def nanmin(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Arra
 
 @gives_scalar
 def _position(name: str, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
-    x = xp.asarray(x)
+    x = asarray(x)
     is_empty = _is_all_nan(name, x, axis, keepdims)
     if kind(x.dtype) == "f":
-        is_empty = unless(xp.asarray, is_empty, InputError(f"{name}: a slice is all NaN"))
-    find, fill = (xp.argmax, -math.inf) if name == "nanargmax" else (xp.argmin, math.inf)
-    return xp.where(is_empty, -1, find(_filled(x, fill), axis, keepdims=keepdims))
+        is_empty = unless(asarray, is_empty, InputError(f"{name}: a slice is all NaN"))
+    find, fill = (argmax, -math.inf) if name == "nanargmax" else (argmin, math.inf)
+    return where(is_empty, -1, find(_filled(x, fill), axis, keepdims=keepdims))
 
 
 def nanargmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:

@@ -6,14 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from pumice import array as xp
 from pumice.array.core.arguments import axes_of, require_kind
-from pumice.array.core.conversion import ArrayLike, gives_scalar
+from pumice.array.core.conversion import ArrayLike, astype, gives_scalar
 from pumice.array.core.defaults import is_narrow, keeps_float64, narrowed
-from pumice.array.core.dtypes import inexact, kind
+from pumice.array.core.dtypes import inexact, kind, result_type
 from pumice.array.core.ndarray import Array
+from pumice.array.functions import reductions
 from pumice.array.functions.checking import can_read, on_host
-from pumice.array.functions.reductions import as_rows
+from pumice.array.functions.creation import asarray
+from pumice.array.functions.elementwise import isnan
+from pumice.array.functions.manipulation import reshape
+from pumice.array.functions.reductions import as_rows, mean
+from pumice.array.functions.searching import take_along_axis, where
+from pumice.array.functions.sorting import sort
 from pumice.array.lazy.tape import Dims
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT64, INT32, NDArray
@@ -35,32 +40,32 @@ def _ordered(name: str, x: Array, axis: Any, keepdims: bool) -> tuple[Array, Dim
     """A sorted row for each result, with NaN last, and the results' shape."""
     rows, shape = as_rows(x, axes_of(name, axis, x.ndim), keepdims)
     if x.dtype.kind == "c":  # a NaN in the imaginary part alone would not sort last
-        rows = xp.where(xp.isnan(rows.imag), complex(math.nan, math.nan), rows)
-    return xp.sort(xp.reshape(rows, (math.prod(shape), rows.shape[-1]))), shape
+        rows = where(isnan(rows.imag), complex(math.nan, math.nan), rows)
+    return sort(reshape(rows, (math.prod(shape), rows.shape[-1]))), shape
 
 
 def _counted(rows: Array) -> Array:
-    return xp.sum(~xp.isnan(rows), 1, INT32, keepdims=True)
+    return reductions.sum(~isnan(rows), 1, INT32, keepdims=True)
 
 
 def _spoilt(result: Array, rows: Array) -> Array:
     """NaN for each row that has one."""
-    return xp.where(xp.isnan(rows[:, -1:]), rows[:, -1:], result)
+    return where(isnan(rows[:, -1:]), rows[:, -1:], result)
 
 
 def _median(name: str, x: ArrayLike, axis: Any, keepdims: bool, *, skips_nan: bool) -> Array:
-    x = xp.asarray(x)
+    x = asarray(x)
     rows, shape = _ordered(name, x, axis, keepdims)
     dtype = inexact(x.dtype)
     if not x.size:
-        return xp.mean(x, axis, keepdims=keepdims)
-    count = _counted(rows) if skips_nan else xp.asarray([[rows.shape[1]]], INT32)
+        return mean(x, axis, keepdims=keepdims)
+    count = _counted(rows) if skips_nan else asarray([[rows.shape[1]]], INT32)
     low, high = (
-        xp.astype(xp.take_along_axis(rows, place), dtypes.working(dtype))
+        astype(take_along_axis(rows, place), dtypes.working(dtype))
         for place in ((count - 1) // 2, count // 2)
     )
-    result = xp.astype(xp.where(count % 2 == 1, low, (low + high) / 2), dtype)
-    return xp.reshape(result if skips_nan else _spoilt(result, rows), shape, copy=True)
+    result = astype(where(count % 2 == 1, low, (low + high) / 2), dtype)
+    return reshape(result if skips_nan else _spoilt(result, rows), shape, copy=True)
 
 
 @gives_scalar
@@ -102,23 +107,23 @@ def _counts(rows: Array, is_ragged: bool) -> tuple[Any, Callable[[Any], Any]]:
         return np.array([[rows.shape[1]]], FLOAT64), lambda table: table
     counted = _counted(rows)
     if not is_narrow():
-        return xp.astype(counted, FLOAT64), lambda table: table
+        return astype(counted, FLOAT64), lambda table: table
     if can_read(counted):
         return np.asarray(counted, FLOAT64), lambda table: table
     every = np.arange(rows.shape[1] + 1, dtype=FLOAT64)[:, None]
-    return every, lambda table: xp.asarray(table)[counted[:, 0]]
+    return every, lambda table: asarray(table)[counted[:, 0]]
 
 
 def _blend(low: Array, high: Array, rise: Array, fall: Array) -> Array:
     """From the nearer end, so that a share of 0 or 1 is exact."""
-    low, high = (xp.asarray(x, rise.dtype) for x in (low, high))
+    low, high = (asarray(x, rise.dtype) for x in (low, high))
     gap = high - low
-    return xp.where(rise < 0.5, low + gap * rise, high - gap * fall)
+    return where(rise < 0.5, low + gap * rise, high - gap * fall)
 
 
 @keeps_float64
 def _quantile(name: str, x: ArrayLike, q: Any, axis: Any, method: str, keepdims: bool) -> Array:
-    x, whole = xp.asarray(x), 100 if name.endswith("percentile") else 1
+    x, whole = asarray(x), 100 if name.endswith("percentile") else 1
     skips_nan = name.startswith("nan")
     levels = on_host(name, q)
     is_weak = not levels.ndim and not isinstance(q, Array | np.generic | np.ndarray)
@@ -133,7 +138,7 @@ def _quantile(name: str, x: ArrayLike, q: Any, axis: Any, method: str, keepdims:
     require_kind(name, x.dtype, "biuf" if picks else "iuf")
     rows, shape = _ordered(name, x, axis, keepdims)
     if not x.size and skips_nan:
-        return xp.mean(x, axis, keepdims=keepdims)
+        return mean(x, axis, keepdims=keepdims)
     if not rows.shape[1]:
         raise OutOfRangeError(f"{name}: an array of shape {x.shape} has none over no elements")
 
@@ -144,15 +149,15 @@ def _quantile(name: str, x: ArrayLike, q: Any, axis: Any, method: str, keepdims:
     place = _place(count.astype(dtypes.working(levels.dtype)), levels.reshape(1, -1), method)
     place = np.maximum(np.minimum(place, count - 1), 0)
     below = np.floor(place)
-    result = xp.take_along_axis(rows, for_rows(below.astype(INT32)))
+    result = take_along_axis(rows, for_rows(below.astype(INT32)))
     if not picks:
-        dtype = inexact(x.dtype) if is_weak else xp.result_type(x, narrowed(levels.dtype))
-        above = xp.take_along_axis(rows, for_rows(np.minimum(below + 1, count - 1).astype(INT32)))
+        dtype = inexact(x.dtype) if is_weak else result_type(x, narrowed(levels.dtype))
+        above = take_along_axis(rows, for_rows(np.minimum(below + 1, count - 1).astype(INT32)))
         share = place - below
-        shares = (for_rows(xp.asarray(s, dtypes.working(dtype))) for s in (share, 1 - share))
-        result = xp.astype(_blend(result, above, *shares), dtype)
+        shares = (for_rows(asarray(s, dtypes.working(dtype))) for s in (share, 1 - share))
+        result = astype(_blend(result, above, *shares), dtype)
     result = result if skips_nan else _spoilt(result, rows)
-    return xp.reshape(result.T, (*levels.shape, *shape), copy=True)
+    return reshape(result.T, (*levels.shape, *shape), copy=True)
 
 
 @gives_scalar

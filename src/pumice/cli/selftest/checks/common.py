@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-import pumice
 import pumice.array as xp
 from pumice.cli.selftest.findings import Finding
 from pumice.compiler.options import Precision
 from pumice.core.dtypes import NDArray
+from pumice.onnx import InferenceSession
 
 Findings: TypeAlias = Iterator[Finding]
 
@@ -53,7 +53,7 @@ def put(device: str, array: Any, dtype: str = "float32") -> Any:
 def run_model(device: str, text: str, precision: Precision = "exact", **feeds: NDArray) -> NDArray:
     """`text` is a graph with one output, in ONNX's syntax."""
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 23]> check {text}')
-    session = pumice.InferenceSession(model.SerializeToString(), device=device, precision=precision)
+    session = InferenceSession(model.SerializeToString(), device=device, precision=precision)
     return np.asarray(session.run(None, feeds)[0])
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-import pumice
 import pumice.array as xp
 import pumice.lang as pl
 from pumice import nn
+from pumice.array.kernels.launching import kernel
 from pumice.cli.selftest.checks.common import (
     LIMITS,
     Check,
@@ -82,7 +82,7 @@ def masked_rows(device: str) -> Findings:
     yield close("attention gives zeros", result, np.nan_to_num(weights) @ x, _LIMIT)
 
 
-@pumice.kernel
+@kernel
 def _number_groups(out: pl.Output) -> None:
     out[pl.group_id(0)] = pl.group_id(0)
 

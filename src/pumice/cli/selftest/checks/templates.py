@@ -2,10 +2,11 @@
 
 import numpy as np
 
-import pumice
 import pumice.array as xp
 import pumice.lang as pl
 from pumice import nn
+from pumice.array.kernels.launching import kernel
+from pumice.array.transforms.control import loop
 from pumice.cli.selftest.checks.common import (
     LIMITS,
     Check,
@@ -109,7 +110,7 @@ def scatters(device: str) -> Findings:
 def recurrences(device: str) -> Findings:
     for count in (1024, 1021):
         start = put(device, expected := normal(count))
-        result = pumice.loop(20, lambda _, x: xp.tanh(x) * 0.5 + 0.25, start)
+        result = loop(20, lambda _, x: xp.tanh(x) * 0.5 + 0.25, start)
         for _ in range(20):
             expected = np.tanh(expected) * 0.5 + 0.25
         yield close(f"{count} elements", result, expected, _LIMIT)
@@ -135,7 +136,7 @@ def random_bits(device: str) -> Findings:
         yield exact(method, ours, numpys)
 
 
-@pumice.kernel
+@kernel
 def _histogram(data: pl.Tensor, counts: pl.Output) -> None:
     """For groups with a thread for each bin."""
     own, thread = pl.shared(_BINS, pl.int32), pl.local_id(0)

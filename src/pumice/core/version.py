@@ -1,0 +1,3 @@
+"""The version of Pumice."""
+
+VERSION = "0.1.0"
