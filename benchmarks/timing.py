@@ -52,8 +52,8 @@ class Stopwatch:
     def __getattr__(self, name):
         return getattr(self._device, name)
 
-    def pull(self, array):
-        """Never: a pulled input is freed when its call ends, and the replay would still read it."""
+    def pin(self, array):
+        """Never: a pinned input is freed when its call ends, and the replay would still read it."""
 
     def record(self, levels):
         recording = self._device.record(levels)

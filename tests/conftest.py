@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pumice.onnx.recording import Recorder
+from pumice.onnx.recording import ModelRecorder
 from pumice.runtime import discovery
 from tests.support import arrays, cuda, devices
 from tests.support.running import wait_for_dead_sessions
@@ -62,8 +62,8 @@ def validation_errors():
 @pytest.fixture(autouse=True)
 def recorded_sessions(monkeypatch):
     """Their end must not fall into a later test that counts traces or bytes."""
-    made, make = [], Recorder.__init__
-    monkeypatch.setattr(Recorder, "__init__", lambda *x, **y: made.append(1) or make(*x, **y))
+    made, make = [], ModelRecorder.__init__
+    monkeypatch.setattr(ModelRecorder, "__init__", lambda *x, **y: made.append(1) or make(*x, **y))
     yield
     if made:
         wait_for_dead_sessions()

@@ -16,7 +16,7 @@ KINDS = {  # our name for each of the grammar's enumerations
     "Capability": "Capability",
     "Decoration": "Decoration",
     "Encoding": "FPEncoding",
-    "ExecutionMode": "ExecutionMode",
+    "EntryPointMode": "ExecutionMode",
     "ExecutionModel": "ExecutionModel",
     "LoopControl": "LoopControl",
     "MatrixUse": "CooperativeMatrixUse",
@@ -24,7 +24,7 @@ KINDS = {  # our name for each of the grammar's enumerations
     "MemoryModel": "MemoryModel",
     "ScopeId": "Scope",
     "Semantics": "MemorySemantics",
-    "Storage": "StorageClass",
+    "StorageClass": "StorageClass",
 }
 
 

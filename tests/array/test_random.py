@@ -80,7 +80,7 @@ def test_a_draw_fuses_into_its_reader(gpu):
     rng = xp.random.default_rng(5, device=gpu)
     x, y = (rng.uniform(-1, 1, 200_000, dtype=xp.float32) for _ in range(2))
     share = xp.mean(x * x + y * y < 1, dtype=xp.float32)
-    assert pumice.explain(share).kernels == ("reduce", "join")
+    assert pumice.explain(share).kernels == ("reduce", "combine")
     assert abs(4 * float(share) - np.pi) < 0.02
 
 

@@ -9,7 +9,7 @@ import pumice
 import pumice.array as xp
 from pumice import ops
 from pumice.array.core.recording import record
-from pumice.autodiff.elementwise import PULLS
+from pumice.autodiff.elementwise import VJPS
 from pumice.graph import primitives as p
 from pumice.graph.functions import FUNCTIONS, REDUCTIONS
 from pumice.graph.loops import repeat
@@ -35,12 +35,12 @@ def on_values(build):
 
 
 def test_each_function_of_floats_has_a_gradient():
-    assert set(PULLS) == {n for n, x in FUNCTIONS.items() if "f" in x.kinds and not x.is_test}
+    assert set(VJPS) == {n for n, x in FUNCTIONS.items() if "f" in x.kinds and not x.is_test}
 
 
-@pytest.mark.parametrize("name", sorted(set(PULLS) - {"where"}))
+@pytest.mark.parametrize("name", sorted(set(VJPS) - {"where"}))
 def test_elementwise(name):
-    operands = np.random.default_rng(0).uniform(*DOMAINS.get(name, (-3, 3)), (len(PULLS[name]), 9))
+    operands = np.random.default_rng(0).uniform(*DOMAINS.get(name, (-3, 3)), (len(VJPS[name]), 9))
     slopes.check(on_values(lambda *x: ops.elementwise(name, *x)), *operands)
 
 
@@ -80,7 +80,7 @@ def nested(x, w):
 
 CASES = {
     "where": (lambda a, b: ops.where(a < b, a * a, b), 7, 7),
-    "keep": (lambda x: apply(p.Keep(), x) * keep(ops.constant(2.0)), 3),
+    "keep": (lambda x: apply(p.OptimizationBarrier(), x) * keep(ops.constant(2.0)), 3),
     "reshape": (lambda x: ops.reshape(x, (x.shape[1], x.shape[0])), (2, 3)),
     "permute": (lambda x: ops.permute(x, (2, 0, 1)), (2, 3, 4)),
     "broadcast": (lambda x: ops.broadcast_to(x, (2, x.shape[0], 4)), (3, 1)),

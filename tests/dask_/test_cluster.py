@@ -83,12 +83,12 @@ def test_each_worker_opens_the_model_once_on_its_own_device_and_the_scheduler_ne
     lazy = {name: da.from_array(x, (4, -1)) for name, x in feed.items()}
     client.run(start_spying)
     packing = mock.patch.object(
-        serialization.Parcel,
+        serialization.SerializedSession,
         "__reduce__",
         autospec=True,
-        side_effect=serialization.Parcel.__reduce__,
+        side_effect=serialization.SerializedSession.__reduce__,
     )
-    with spying() as opened_here, packing as packed:  # the scheduler is in this process
+    with spying() as opened_here, packing as serialize:  # the scheduler is in this process
         for batch_size, worker in enumerate(2 * workers(client), 2):
             outputs = run(session, None, lazy, batch_size=batch_size)
             results = client.compute(outputs, workers=[worker], sync=True)
@@ -96,7 +96,7 @@ def test_each_worker_opens_the_model_once_on_its_own_device_and_the_scheduler_ne
                 assert_close(result, expected)
     assert list(client.run(devices_of_new_sessions).values()) == [[gpu_id()]] * 2
     assert not opened_here.called
-    assert packed.call_count <= 2 * 4  # in each computation, to the scheduler and from there
+    assert serialize.call_count <= 2 * 4  # in each computation, to the scheduler and from there
 
 
 def test_an_error_in_a_worker_arrives_as_it_was(client):

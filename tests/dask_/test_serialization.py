@@ -21,12 +21,12 @@ def fresh_worker(own_gpu, monkeypatch):
 
 def sent(seed=0):
     return pickle.dumps(
-        serialization.packed(pumice.InferenceSession(dense(seed=seed), device="cpu"))
+        serialization.serialize(pumice.InferenceSession(dense(seed=seed), device="cpu"))
     )
 
 
-def use(parcel):
-    with parcel.opened() as session:
+def use(serialized):
+    with serialized.opened() as session:
         session.run(None, dense_feed(2))
         return weakref.ref(session)
 

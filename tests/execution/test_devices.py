@@ -14,8 +14,8 @@ import pytest
 
 import pumice
 import pumice.array as xp
-from pumice.execution.executor.gpu import GpuRunner
-from pumice.execution.executor.runners import CpuRunner
+from pumice.execution.executor.cpu import CpuExecutor
+from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.partition import placement
 from tests.support import devices
 from tests.support.running import (
@@ -100,7 +100,7 @@ def test_independent_parts_run_at_once():
     source = model(text, **first, **second)
     session = pumice.InferenceSession(source, device=ids()[:2], memory_limit=5 * LAYER)
     assert [x.wave for x in stages(session, 20)] == [0, 0, 1]
-    meeting, run, calls = threading.Barrier(2, timeout=60), GpuRunner.run, []
+    meeting, run, calls = threading.Barrier(2, timeout=60), GpuExecutor.run, []
 
     def waiting(*arguments):
         calls.append(arguments[0].info.id)
@@ -108,7 +108,7 @@ def test_independent_parts_run_at_once():
             meeting.wait()
         return run(*arguments)
 
-    with mock.patch.object(GpuRunner, "run", waiting):
+    with mock.patch.object(GpuExecutor, "run", waiting):
         agrees(session, source, 20)
     assert sorted(calls[:2]) == ids()[:2]
 
@@ -177,7 +177,7 @@ def test_threads_take_turns_where_memory_is_short():
 
 def test_copies_serve_calls_at_once():
     session = pumice.InferenceSession(chain(2), device=ids()[:2], replicate=True)
-    meeting, run, used = threading.Barrier(2, timeout=60), GpuRunner.run, []
+    meeting, run, used = threading.Barrier(2, timeout=60), GpuExecutor.run, []
 
     def waiting(*arguments):
         used.append(arguments[0].info.id)
@@ -187,7 +187,7 @@ def test_copies_serve_calls_at_once():
     for lane in session._lanes:  # so that both are traced
         with mock.patch.object(session, "_lanes", [lane]):
             kept = session.run_on_device(None, {"x": normal(3, WIDTH)})[0]
-    with mock.patch.object(GpuRunner, "run", waiting), ThreadPoolExecutor(2) as pool:
+    with mock.patch.object(GpuExecutor, "run", waiting), ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda rows: agrees(session, chain(2), rows), [3, 3]))
     assert sorted(used) == ids()[:2]
     assert session.run_on_device(None, {"x": kept})[0].device == kept.device == ids()[1]
@@ -255,12 +255,14 @@ def test_a_session_that_was_recorded_leaves_nothing_behind(closes, unchecked):
     assert held() <= before - 6 * LAYER and alive() is None
 
 
-@pytest.mark.parametrize("runner", [CpuRunner, GpuRunner])
-def test_a_signal_handler_may_close_the_session_that_it_interrupts(runner, monkeypatch):
-    before, name = held(), "_folded" if runner is CpuRunner else "_submit"
-    session = pumice.InferenceSession(chain(), device="cpu" if runner is CpuRunner else ids()[0])
-    usual, old = getattr(runner, name), signal.signal(signal.SIGUSR1, lambda *_: session.close())
-    monkeypatch.setattr(runner, name, lambda *x: signal.raise_signal(signal.SIGUSR1) or usual(*x))
+@pytest.mark.parametrize("executor", [CpuExecutor, GpuExecutor])
+def test_a_signal_handler_may_close_the_session_that_it_interrupts(executor, monkeypatch):
+    before, name = held(), "_folded" if executor is CpuExecutor else "_submit"
+    session = pumice.InferenceSession(
+        chain(), device="cpu" if executor is CpuExecutor else ids()[0]
+    )
+    usual, old = getattr(executor, name), signal.signal(signal.SIGUSR1, lambda *_: session.close())
+    monkeypatch.setattr(executor, name, lambda *x: signal.raise_signal(signal.SIGUSR1) or usual(*x))
     agrees(session, chain(), 3)
     signal.signal(signal.SIGUSR1, old)
     assert held() == before
@@ -269,7 +271,7 @@ def test_a_signal_handler_may_close_the_session_that_it_interrupts(runner, monke
 
 
 def test_closing_waits_for_a_call(monkeypatch):
-    session, usual, order = pumice.InferenceSession(chain(), device="cpu"), CpuRunner.run, []
+    session, usual, order = pumice.InferenceSession(chain(), device="cpu"), CpuExecutor.run, []
     closer = threading.Thread(target=lambda: session.close() or order.append("closed"))
 
     def run(*arguments):
@@ -278,7 +280,7 @@ def test_closing_waits_for_a_call(monkeypatch):
         order.append("ran")
         return usual(*arguments)
 
-    monkeypatch.setattr(CpuRunner, "run", run)
+    monkeypatch.setattr(CpuExecutor, "run", run)
     agrees(session, chain(), 3)
     closer.join()
     assert order == ["ran", "closed"]

@@ -8,8 +8,8 @@ import pytest
 import pumice
 from pumice import ops
 from pumice.compiler.plan.schedule import Schedule
-from pumice.kernels.rows import Rows
-from pumice.runtime.vulkan.queue import Queue
+from pumice.kernels.rows import RowsTemplate
+from pumice.runtime.vulkan.queue import VulkanQueue
 from tests.support import devices
 from tests.support.running import (
     Compiled,
@@ -36,7 +36,7 @@ def test_kernels_come_from_the_disk_cache_unless_it_is_damaged(tmp_path, monkeyp
     x = normal(5, 301)
 
     def builds():
-        with spying(Rows, "build") as build:
+        with spying(RowsTemplate, "build") as build:
             norm = Compiled(lambda x: ops.layer_norm(x, [1], 1e-5)[0], "gpu", symbolic=True)
             assert_close(norm(x), standard(x))
         return build.call_count
@@ -105,7 +105,7 @@ def test_a_new_shape_runs_while_it_is_recorded():
     nodes = " ".join(f"x{i + 1} = Softmax<axis = {i % 2}>(x{i})" for i in range(70))
     source = model(f"(float[m, n] x0) => (float[m, n] x70) {{ {nodes} }}")
     session = pumice.InferenceSession(source, device=devices.gpu_id())
-    with spying(Queue, "start") as started:
+    with spying(VulkanQueue, "start") as started:
         for rows in (3, 4, 9, 7, 9, 9):
             feed = {"x0": normal(rows, 5) * 9}
             assert_close(*session.run(None, feed), *reference(source, feed))

@@ -43,7 +43,7 @@ def test_a_bright_and_nearly_even_picture_is_read_twice_and_loses_nothing(gpu, s
     x[spoil] = 0
     result = image.normalize(on(gpu, x))
     report = pumice.explain(result)
-    assert report.kernels == ("reduce", "reduce", "join", "map")
+    assert report.kernels == ("reduce", "reduce", "combine", "map")
     assert "gather" in report.splitlines()[1]  # the first reads only a few pixels
     np.testing.assert_allclose(result, standardized(x, None), rtol=2e-6, atol=2e-6)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pumice import ops
-from pumice.kernels.rows import Rows, Teams
+from pumice.kernels.rows import RowsTemplate, Teams
 from pumice.kernels.template import Option
 from tests.support.devices import EVERYWHERE
 from tests.support.running import Compiled, assert_close, normal
@@ -58,7 +58,7 @@ def test_a_long_sum_with_few_results_is_split(profile):
     x = np.full(2_000_000, 0.1, np.float32)
     compiled = Compiled(lambda v: ops.reduce("add", v, [0]), profile)
     assert_close(compiled(x), [x.sum(dtype=np.float64)], 1e-5)
-    assert profile == "cpu" or compiled.kernels(x) == ["reduce", "join"]
+    assert profile == "cpu" or compiled.kernels(x) == ["reduce", "combine"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -122,5 +122,5 @@ def test_many_equal_parts_are_joined_as_well_as_numpy_sums(profile):
     x = np.full(1 << 23, 0.1, np.float32)
     compiled = Compiled(lambda x: ops.reduce("add", x, [0]), profile, precision="exact")
     split = Option(Teams(32, 32, split=True), 8192)
-    with mock.patch.object(Rows, "options", return_value=[split]):
+    with mock.patch.object(RowsTemplate, "options", return_value=[split]):
         assert abs(compiled(x)[0] / x.sum(dtype=float) - 1) < 6e-8

@@ -13,7 +13,7 @@ from tests.support import arrays, compilers
 EACH = [pytest.param(f, x, id=f"{name}-{x}") for name, (_, f, held) in CASES.items() for x in held]
 
 
-def runner(device):
+def executor(device):
     def run(kernel, *arguments, **launch):
         given = [xp.asarray(x, device=device) if type(x) is np.ndarray else x for x in arguments]
         kernel.launch(*given, **launch)
@@ -27,7 +27,7 @@ def runner(device):
 @pytest.mark.parametrize("profile", ["cpu", "gpu", "webgpu", "cuda"])
 def test_case(profile, case, dtype):
     with arrays.on(profile) as device:
-        case(runner(device), dtype)
+        case(executor(device), dtype)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -39,11 +39,11 @@ def test_a_small_device_runs_it_or_names_what_it_lacks(profile, name):
         dtype = [x for x in held if x != FLOAT64 and (name != "atomics" or x.itemsize == 8)][-1]
         if (profile, name) in lacks:
             with pytest.raises(pumice.UnsupportedError, match=lacks[profile, name]):
-                case(runner(device), dtype)
+                case(executor(device), dtype)
         else:
-            case(runner(device), dtype)
+            case(executor(device), dtype)
         if profile == "apple" and FLOAT64 in held and name != "atomics":
-            case(runner(device), FLOAT64)
+            case(executor(device), FLOAT64)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -51,7 +51,7 @@ def test_a_small_device_runs_it_or_names_what_it_lacks(profile, name):
 def test_the_source_compiles(target, name):
     """For all dtypes at once, each under a name of its own."""
     _, case, held = CASES[name]
-    sources, run = [], runner("cpu")
+    sources, run = [], executor("cpu")
 
     def collect(kernel, *arguments, threads=None, groups=None, group=None):
         given = [xp.asarray(x, device="cpu") if type(x) is np.ndarray else x for x in arguments]

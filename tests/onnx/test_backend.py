@@ -25,11 +25,11 @@ def on_cpu(monkeypatch):
     monkeypatch.setenv("PUMICE_DEVICE", "cpu")
 
 
-def test_onnx_s_own_runner(monkeypatch):
+def test_onnx_s_own_executor(monkeypatch):
     monkeypatch.setenv("PUMICE_DEVICE", devices.gpu_id())
     with warnings.catch_warnings(action="ignore"):
-        runner = onnx.backend.test.BackendTest(backend, __name__, {"test_relu": {"rtol": 1e-6}})
-    tests, result = runner.tests, unittest.TestResult()
+        executor = onnx.backend.test.BackendTest(backend, __name__, {"test_relu": {"rtol": 1e-6}})
+    tests, result = executor.tests, unittest.TestResult()
     names = ["test_relu_cpu", "test_add_bcast_cuda", "test_sign_model_cpu"]
     work = counted(lambda: unittest.TestSuite(map(tests, names)).run(result))
     assert (result.errors, result.failures, result.skipped) == ([], [], [])

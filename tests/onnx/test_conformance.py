@@ -44,7 +44,7 @@ def parts(case, convert=as_array):
 
 
 def compare(result, expected, case):
-    """As ONNX's own runner does, where bfloat16 may be one step off."""
+    """As ONNX's own executor does, where bfloat16 may be one step off."""
     if result.dtype.kind in "biu":
         np.testing.assert_array_equal(result, expected)
         return

@@ -103,7 +103,7 @@ def test_a_transformer_with_other_options(options):
 
 def test_a_transformer_layer_fuses():
     operations = session(encoder("float32"), "one-core")._report(sentences(2, 37)).operations
-    kernels = [operation.kernel for operation in operations if operation.kernel != "join"]
+    kernels = [operation.kernel for operation in operations if operation.kernel != "combine"]
     assert [kernels.count(name) for name in ("matmul", "attention", "rows")] == [4, 1, 3]
     assert len(kernels) <= 10
 

@@ -12,7 +12,7 @@ import pytest
 
 import pumice
 from pumice.runtime import submits as cutting
-from pumice.runtime.vulkan.queue import Queue
+from pumice.runtime.vulkan.queue import VulkanQueue
 from tests.support import devices
 from tests.support.nodes import ints, run
 from tests.support.running import assert_close, model, normal, reference, session
@@ -156,7 +156,9 @@ def test_a_large_picture_is_cut_into_short_submits(profile, monkeypatch):
     monkeypatch.setattr(cutting, "_SUBMIT_SECONDS", one_conv * 1.5)
     loaded = pumice.InferenceSession(source, device=devices.gpu_id())
     loaded.run(None, feeds)
-    with mock.patch.object(Queue, "run", autospec=True, side_effect=Queue.run) as submits:
+    with mock.patch.object(
+        VulkanQueue, "run", autospec=True, side_effect=VulkanQueue.run
+    ) as submits:
         assert_close(*loaded.run(None, feeds), *reference(source, feeds))
     assert submits.call_count >= 4
 

@@ -12,8 +12,8 @@ from pumice.compiler.plan.schedule import Task
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32
 from pumice.ir.builder import Builder
 from pumice.ir.kernel import Op, walk
-from pumice.ir.types import Vector
-from pumice.kernels.attention.template import Attention
+from pumice.ir.types import VectorType
+from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.template import Option
 from pumice.runtime import cuda, discovery, submits, vulkan, webgpu
 from pumice.runtime.architectures import AMD, FAMILIES, INTEL, NVIDIA, Chip, performance
@@ -82,9 +82,9 @@ def check_attention(compile_, depth, dtype):
     arrays = [normal(rows, depth, dtype=dtype, seed=i) for i, rows in enumerate((37, 530, 530))]
     q, k, v = (x.astype("f8") for x in arrays)
     weights = np.exp(q @ k.T * 0.125)
-    found = variants_of(Attention, compile_(attend), arrays)
+    found = variants_of(FlashAttentionTemplate, compile_(attend), arrays)
     for blocks in found:
-        with mock.patch.object(Attention, "options", return_value=[Option(blocks, 2)]):
+        with mock.patch.object(FlashAttentionTemplate, "options", return_value=[Option(blocks, 2)]):
             result = compile_(attend)(*arrays)
         expected = weights / weights.sum(1, keepdims=True) @ v
         assert_close(result, expected, 1e-5 if "bfloat16" in str(blocks) else None)
@@ -112,8 +112,8 @@ def without_dots(kernel):
     for block in (kernel.body, *(block for x in walk(kernel.body) for block in x.blocks)):
         for dot in [x for x in block if x.op is Op.DOT]:
             make, (*words, total) = Builder("", 1), dot.operands
-            both = make.emit(Op.PACK, Vector(UINT32, 2), *words)
-            halves = make.emit(Op.BITCAST, Vector(FLOAT16, 4), both)
+            both = make.emit(Op.PACK, VectorType(UINT32, 2), *words)
+            halves = make.emit(Op.BITCAST, VectorType(FLOAT16, 4), both)
             lanes = [make.emit(Op.EXTRACT, FLOAT16, halves, attribute=i) for i in range(4)]
             a, b, c, d = (make.emit(Op.CAST, FLOAT32, lane) for lane in lanes)
             dot.op, dot.operands = Op.FMA, (b, d, make.emit(Op.FMA, FLOAT32, a, c, total))
@@ -149,10 +149,10 @@ def submits_of(function, family, shape, dtype, **model):
     model = replace(FAMILIES[family], **model)
     compiled = Compiled(function, "registers", precision="exact", features={"performance": model})
     arrays = [np.broadcast_to(np.zeros((), dtype), shape)]
-    runner = compiled.function(arrays).runner
-    with mock.patch.object(runner, "report", wraps=runner.report) as spy:
+    executor = compiled.function(arrays).executor
+    with mock.patch.object(executor, "report", wraps=executor.report) as spy:
         compiled.report(*arrays)
-    levels = runner.schedule(*spy.call_args.args).levels
+    levels = executor.schedule(*spy.call_args.args).levels
     calls = (x.call for level in levels for x in level if isinstance(x, Task))
     call = max(calls, key=lambda call: call.seconds)
     return Dispatch(call.program, (), (), call.groups, call.seconds), model

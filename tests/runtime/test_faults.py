@@ -64,7 +64,7 @@ MODEL, FEEDS = model(TEXT, w=normal(96, 96), v=normal(96, 96, seed=1)), {"x": no
 def fresh(monkeypatch):
     """A Vulkan device of the test's own, which has allocated and compiled nothing."""
     monkeypatch.setattr(vulkan.survey(), "opened", {})
-    monkeypatch.setattr(compiling, "_runners", {})
+    monkeypatch.setattr(compiling, "_executors", {})
     return vulkan.survey().open(devices.id_of("vulkan"))
 
 

@@ -97,7 +97,7 @@ def test_a_large_input_of_any_kind_is_read_as_it_is_now(tmp_path):
     for array in (data, data[3:-2], data[::-1], frozen, np.asarray(mapped), raw, data):
         np.testing.assert_array_equal(double(array), array * 2)
         data += 1
-    assert devices.real().pull(np.asarray(mapped)) is None
+    assert devices.real().pin(np.asarray(mapped)) is None
 
 
 @devices.vulkan_only
@@ -110,7 +110,7 @@ def test_a_buffer_lies_over_several_allocations(monkeypatch):
     data = np.arange(333 << 17, dtype=np.uint32)
     with mock.patch.object(real._queue, "bind", wraps=real._queue.bind) as bind:
         real._heaps[Place.DEVICE].pool._trim(spare=1, linger=0)
-        buffer = real.pull(data)
+        buffer = real.pin(data)
     assert bind.call_count == 7
     with pytest.raises(pumice.OutOfMemoryError, match="to the host at once, only 24"):
         real.allocate(data.nbytes, Place.HOST)

@@ -22,7 +22,7 @@ def on(profile, **changes):
         return
     if _current[0] != (profile, changes):
         _current[0] = (profile, changes)
-        compiling._runners.clear()
+        compiling._executors.clear()
         compiling.compiled.cache_clear()
     checked = devices.real() if profile == "unchecked" else devices.device(profile, **changes)
     with mock.patch.object(discovery, "open_device", lambda x: None if x.id == "cpu" else checked):

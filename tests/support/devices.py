@@ -44,7 +44,7 @@ PROFILES["bare"] = PROFILES["small"] | {
     "argument_bytes": 128,
     "max_allocation": 1 << 30,
     "strict_floats": frozenset(),
-    **dict.fromkeys(["rounds_halves", "wide_atomics", "float_atomics"], False),
+    **dict.fromkeys(["rounds_float16", "wide_atomics", "float_atomics"], False),
 }
 # WebGPU as the adapter has it, and with its default limits and only what an Apple GPU has.
 WEBGPU = {
@@ -96,8 +96,8 @@ def device(profile, **changes):
     if profile == "cpu":
         return None
     features = real(profile).features
-    if profile == "subgroup" and not features.matrix_pieces:
-        features = replace(features, matrix_pieces=FLOAT16)  # lavapipe has no bfloat16 matrices
+    if profile == "subgroup" and not features.limb_dtype:
+        features = replace(features, limb_dtype=FLOAT16)  # lavapipe has no bfloat16 matrices
     if profile in ("apple", "no-doubles"):
         features = replace(features, emulated=features.emulated | {FLOAT64})
     features = changed(features, **(PROFILES | WEBGPU | CUDA)[profile] | changes)
@@ -139,8 +139,8 @@ class CheckedDevice:
             validate(spirv.emit(kernel, features))
         return self._inner.compile(kernel, features)
 
-    def pull(self, array):
-        return self._inner.pull(array)
+    def pin(self, array):
+        return self._inner.pin(array)
 
     def run(self, levels):
         self.record(list(levels)).run()

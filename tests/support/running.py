@@ -11,7 +11,7 @@ import onnxruntime
 
 import pumice
 from pumice.compiler.options import Options
-from pumice.execution import Function, Parameter, runner
+from pumice.execution import CompiledFunction, Parameter, executor
 from pumice.execution.trace.tracing import Trace
 from pumice.runtime import background, discovery
 from tests.support import devices
@@ -58,7 +58,9 @@ class Compiled:
         if self._function is None:
             shapes = [(None,) * x.ndim if self._symbolic else x.shape for x in arrays]
             parameters = [Parameter("x", x.dtype, s) for x, s in zip(arrays, shapes, strict=True)]
-            self._function = Function(self._build, parameters, runner(self.device, self._options))
+            self._function = CompiledFunction(
+                self._build, parameters, executor(self.device, self._options)
+            )
         return self._function
 
     def __call__(self, *arrays):

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pumice.array.core.conversion import asarray
+from pumice.array.core.conversion import to_array
 from pumice.array.lazy import execution
-from pumice.array.lazy.compiling import runner_of
+from pumice.array.lazy.compiling import executor_of
 from pumice.core.text import printable
 from pumice.execution.executor.report import Operation
 from pumice.runtime.arrays import DeviceArray
@@ -35,7 +35,7 @@ def _line(number: int, operation: Operation) -> str:
 
 def explain(x: Any, /) -> Explanation:
     """It computes `x` if that is still to do. What was computed with `x` shows too."""
-    node = asarray(x).node
+    node = to_array(x).node
     data, run = execution.data_of(node), node.ran
     operations: tuple[Operation, ...] = ()
     notes: tuple[str, ...] = ()
@@ -44,8 +44,8 @@ def explain(x: Any, /) -> Explanation:
         reason = "it was given there, and needed no work"
     else:
         device, reason, notes = run.choice.device.id, run.choice.reason, run.notes
-        if run.shaped is not None:
-            operations = runner_of(run.choice.device).report(run.shaped).operations
+        if run.bound is not None:
+            operations = executor_of(run.choice.device).report(run.bound).operations
     lines = [f"{node.dtype}{list(node.shape)} on {device}: {reason}"]
     lines += [f"  before that, on the host: {note}" for note in notes]
     lines += [_line(*pair) for pair in enumerate(operations, 1)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from pumice import ops
 from pumice.array.core.arguments import axes_of, axis_of, integer, integers, require_kind
-from pumice.array.core.conversion import ArrayLike, asarray, astype, copy
+from pumice.array.core.conversion import ArrayLike, astype, duplicate, to_array
 from pumice.array.core.defaults import default_float, keeps_float64
 from pumice.array.core.dtypes import COMPLEX64, checked, inexact, result_type
 from pumice.array.core.ndarray import Array
@@ -22,7 +22,7 @@ from pumice.core.dtypes import INT32, INT64
 from pumice.core.errors import ArgumentError, AxisError, InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.ops import fourier
-from pumice.ops.complex.tensor import Complex, Tensor, part_dtype
+from pumice.ops.complex.tensor import AnyValue, Complex, part_dtype
 from pumice.ops.shaping import move_axis
 
 __all__ = [
@@ -55,7 +55,7 @@ def _rows(x: Value, axis: int, last: int, length: int) -> Value:
     return ops.pad(x, [(0, length - n if i == last else 0) for i, n in enumerate(x.shape)])
 
 
-def _to_complex(x: Tensor, *, axis: int, length: int, inverse: bool, divisor: float) -> Complex:
+def _to_complex(x: AnyValue, *, axis: int, length: int, inverse: bool, divisor: float) -> Complex:
     last = x.ndim - 1
     pairs = x.pairs if isinstance(x, Complex) else fourier.as_pairs(x)
     result = fourier.fft(_rows(pairs, axis, last, length), inverse=inverse, divisor=divisor)
@@ -68,7 +68,7 @@ def _to_half(x: Value, *, axis: int, length: int, inverse: bool, divisor: float)
     return Complex.of(move_axis(result, last, axis))
 
 
-def _to_real(x: Tensor, *, axis: int, length: int, inverse: bool, divisor: float) -> Value:
+def _to_real(x: AnyValue, *, axis: int, length: int, inverse: bool, divisor: float) -> Value:
     last = x.ndim - 1
     pairs = x.pairs if isinstance(x, Complex) else fourier.as_pairs(x)
     half = _rows(pairs, axis, last, length // 2 + 1)
@@ -83,7 +83,7 @@ def _divisor(name: str, norm: str | None, length: int, inverse: bool) -> float:
 
 def _transform(name: str, build: Any, x: ArrayLike, n: Any, axis: Any, norm: str | None) -> Array:
     """Along one axis. It is an inverse one if `name` says so."""
-    x, inverse = asarray(x), name.startswith("i")
+    x, inverse = to_array(x), name.startswith("i")
     axis = axis_of(name, axis, x.ndim)
     require_kind(name, x.dtype, "biuf" if build is _to_half else "biufc")
     own = 2 * (x.shape[axis] - 1) if build is _to_real else x.shape[axis]
@@ -101,7 +101,7 @@ def _transform(name: str, build: Any, x: ArrayLike, n: Any, axis: Any, norm: str
 
 def _transforms(name: str, build: Any, x: ArrayLike, s: Any, axes: Any, norm: str | None) -> Array:
     """`build` is for the last of `axes`. The others are complex transforms."""
-    x = asarray(x)
+    x = to_array(x)
     if s is not None and not isinstance(s, Iterable):
         raise ArgumentError(f"{name}: `s` holds a length for each axis, got {s!r}")
     lengths = None if s is None else list(s)
@@ -115,7 +115,7 @@ def _transforms(name: str, build: Any, x: ArrayLike, s: Any, axes: Any, norm: st
         if build is not _to_complex:
             raise AxisError(f"{name}: it needs at least one axis")
         _divisor(name, norm, 1, inverse=False)
-        return copy(x)
+        return duplicate(x)
     steps = [
         (_to_complex, x.shape[axis] if n == -1 else n, axis)
         for n, axis in zip(lengths, axes, strict=True)
@@ -222,7 +222,7 @@ def rfftfreq(n: int, d: Any = 1.0, device: Any = None, *, dtype: Any = None) -> 
 
 
 def _shifted(name: str, x: ArrayLike, axes: Any, direction: int) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     axes = axes_of(name, axes, x.ndim)
     return roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes)
 

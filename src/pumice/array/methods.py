@@ -106,7 +106,7 @@ def _set_imag(self: Array, value: Any) -> None:
 def _to_device(self: Array, device: Any, /, *, stream: None = None) -> Array:
     if stream is not None:
         raise InputError("to_device: there are no streams")
-    return conversion.asarray(self, device="auto" if device is None else device)
+    return conversion.to_array(self, device="auto" if device is None else device)
 
 
 def _reshape(self: Array, *shape: Any, **kwargs: Any) -> Any:
@@ -119,7 +119,7 @@ def _transpose(self: Array, *axes: Any) -> Array:
 
 
 def _copy(self: Array, order: str = "C") -> Any:
-    return protocols.call("copy", conversion.copy, [self], {"order": order})
+    return protocols.call("copy", conversion.duplicate, [self], {"order": order})
 
 
 def _sort(self: Array, axis: int = -1) -> None:
@@ -145,8 +145,8 @@ _OTHERS: Mapping[str, Any] = {
     "transpose": _transpose,
     "_follow": views.follow,
     "__contains__": lambda self, value: bool(reductions.any(self == value)),
-    "__copy__": conversion.copy,
-    "__deepcopy__": lambda self, memo: conversion.copy(self),
+    "__copy__": conversion.duplicate,
+    "__deepcopy__": lambda self, memo: conversion.duplicate(self),
     "__dlpack__": interchange.to_dlpack,
     "__dlpack_device__": interchange.dlpack_device,
     "__getitem__": indexing.get,

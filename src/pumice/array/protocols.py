@@ -12,7 +12,7 @@ import numpy as np
 
 from pumice.array.core import views
 from pumice.array.core.arguments import require_kind, shape_of
-from pumice.array.core.conversion import OPERANDS, array_beside, asarray, astype
+from pumice.array.core.conversion import OPERANDS, array_beside, astype, to_array
 from pumice.array.core.defaults import as_numpy, holds_wide, is_narrow
 from pumice.array.core.dtypes import checked, result_type
 from pumice.array.core.ndarray import Array
@@ -85,15 +85,15 @@ def _array(obj: Any, dtype: Any = None, *, ndmin: int = 0, copy: bool | None = T
 
 def _asanyarray(a: Any, dtype: Any = None, order: Any = None) -> Array:
     """An order in memory changes no element, and Dask assigns through no reshape."""
-    return asarray(a, dtype=dtype)
+    return to_array(a, dtype=dtype)
 
 
 def _ravel_multi_index(multi_index: Any, dims: Any) -> Array:
-    name, flat = "ravel_multi_index", asarray(0)
+    name, flat = "ravel_multi_index", to_array(0)
     sizes = shape_of(name, dims)
     if len(multi_index) != len(sizes):
         raise ShapeError(f"{name}: shape {sizes} needs {len(sizes)} indices")
-    for index, size in zip(map(asarray, multi_index), sizes, strict=True):
+    for index, size in zip(map(to_array, multi_index), sizes, strict=True):
         require_kind(name, index.dtype, "iu")
         index = astype(index, INT64)
         if reductions.any((index < 0) | (index >= size)):
@@ -206,4 +206,4 @@ def _for_dtype(ufunc: np.ufunc, inputs: Sequence[Any], dtype: DType) -> list[Arr
         wanted = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)
     except TypeError as error:
         raise ArgumentError(str(error)) from None
-    return [asarray(x, own) for x, own in zip(inputs, wanted, strict=False)]
+    return [to_array(x, own) for x, own in zip(inputs, wanted, strict=False)]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pumice.array.core.arguments import axis_of, common_shape, integer, require_kind, shape_of
-from pumice.array.core.conversion import asarray, astype
+from pumice.array.core.conversion import astype, to_array
 from pumice.array.core.dtypes import NUMBERS, checked
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
@@ -17,7 +17,7 @@ from pumice.array.functions.elementwise import add, multiply
 from pumice.array.functions.searching import take
 from pumice.array.functions.sorting import argsort
 from pumice.array.lazy import offload, tracing
-from pumice.array.lazy.floats import Varying
+from pumice.array.lazy.floats import FloatTracer
 from pumice.array.lazy.tape import Dims
 from pumice.array.transforms.draws import Counter
 from pumice.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
@@ -44,7 +44,7 @@ def _high_product(a: Any, b: Any) -> Any:
 
 
 def _parameter(x: Any, dtype: DType) -> Any:
-    return x if type(x) in NUMBERS or type(x) is Varying else asarray(x, dtype)
+    return x if type(x) in NUMBERS or type(x) is FloatTracer else to_array(x, dtype)
 
 
 def _shape(name: str, size: Any, *parameters: Any) -> Dims:
@@ -96,13 +96,13 @@ class Generator:
 
     def random(self, size: Any = None, dtype: Any = float) -> Array:
         """Uniform, from 0 to below 1."""
-        return asarray(self._floats("random", "uniform", size, dtype))
+        return to_array(self._floats("random", "uniform", size, dtype))
 
     def standard_normal(self, size: Any = None, dtype: Any = float) -> Array:
-        return asarray(self._floats("standard_normal", "normal", size, dtype))
+        return to_array(self._floats("standard_normal", "normal", size, dtype))
 
     def standard_exponential(self, size: Any = None, dtype: Any = float) -> Array:
-        return asarray(self._floats("standard_exponential", "exponential", size, dtype))
+        return to_array(self._floats("standard_exponential", "exponential", size, dtype))
 
     def uniform(
         self, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = float
@@ -147,7 +147,7 @@ class Generator:
         """Of the slices of `x` along `axis`, or of `range(x)`."""
         if not hasattr(x, "__len__") or not getattr(x, "ndim", 1):
             return argsort(self._draw("bits", shape_of("permutation", x), UINT64))
-        x = asarray(x)
+        x = to_array(x)
         return take(x, self.permutation(x.shape[axis_of("permutation", axis, x.ndim)]), axis)
 
     def shuffle(self, x: Array, axis: int = 0) -> None:

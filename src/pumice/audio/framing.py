@@ -25,7 +25,7 @@ class Framing:
     n_fft: int
     hop: int
     win_length: int
-    window: windows.Named | bytes | Array
+    window: windows.NamedWindow | bytes | Array
     """An array from the host is its float64 bytes, by which its table is found again."""
     margin: int
     """The samples that centring adds at each end."""
@@ -48,15 +48,15 @@ class Framing:
         return table(_padded, self.window, self.win_length, widths, dtype=dtype, device=device)
 
 
-def host_weights(window: windows.Named | bytes, length: int) -> NDArray:
+def host_weights(window: windows.NamedWindow | bytes, length: int) -> NDArray:
     return np.frombuffer(window) if isinstance(window, bytes) else window.periodic(length)
 
 
-def _padded(window: windows.Named | bytes, length: int, widths: tuple[int, int]) -> NDArray:
+def _padded(window: windows.NamedWindow | bytes, length: int, widths: tuple[int, int]) -> NDArray:
     return np.pad(host_weights(window, length), widths)
 
 
-def _window(name: str, window: Any, length: int) -> windows.Named | bytes | Array:
+def _window(name: str, window: Any, length: int) -> windows.NamedWindow | bytes | Array:
     if windows.is_name(window):
         return windows.named(name, window)
     weights = window if isinstance(window, Array) else on_host(name, window, "biufcOSU")

@@ -74,7 +74,7 @@ class _Period:
         """Of each tile's inputs, from those of the first."""
         return np.asarray(self.first_input(np.arange(self.tiles)) - self.first_input(0))
 
-    def weights(self, window: windows.Named) -> NDArray:
+    def weights(self, window: windows.NamedWindow) -> NDArray:
         """[tiles, depth, width]."""
         lags = np.arange(-self.reach, self.reach + 1)
         taps = np.sinc(lags / max(self.up, self.down)) * window.symmetric(len(lags))

@@ -80,7 +80,9 @@ def _has_gaps(weights: Any, hop: int) -> Any:
 
 
 @lru_cache(maxsize=64)
-def _has_gaps_on_host(window: windows.Named | bytes, length: int, hop: int, dtype: DType) -> bool:
+def _has_gaps_on_host(
+    window: windows.NamedWindow | bytes, length: int, hop: int, dtype: DType
+) -> bool:
     with np.errstate(over="ignore"):
         return bool(_has_gaps(host_weights(window, length).astype(dtype), hop))
 

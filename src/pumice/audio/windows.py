@@ -44,7 +44,7 @@ _WITH_PARAMETER: dict[str, _Shape] = {
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedWindow:
     shape: _Shape
     parameters: tuple[float, ...] = ()
 
@@ -62,15 +62,15 @@ def is_name(window: Any) -> bool:
     return isinstance(first, str)
 
 
-def named(name: str, window: Any) -> Named:
+def named(name: str, window: Any) -> NamedWindow:
     match window:
         case str() if window in _PLAIN:
-            return Named(_PLAIN[window])
+            return NamedWindow(_PLAIN[window])
         case (str(kind), parameter) if kind in _WITH_PARAMETER:
             what = f"the parameter of a {kind} window"
             value = checks.real(name, what, parameter, least=0)
             if (kind == "gaussian" and value == 0) or (kind == "kaiser" and value > _MOST_BETA):
                 raise InputError(f"{name}: {what} cannot be {parameter}")
-            return Named(_WITH_PARAMETER[kind], (value,))
+            return NamedWindow(_WITH_PARAMETER[kind], (value,))
     known = [*map(repr, _PLAIN), *(f"({kind!r}, number)" for kind in _WITH_PARAMETER)]
     raise InputError(f"{name}: the named windows are {', '.join(known)}; got {window!r}")

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
-from pumice.graph.derived import Values, derived, with_gradient
+from pumice.graph.custom_vjp import Values, with_gradient, with_vjp
 from pumice.graph.value import Operand, Value, elementwise
 from pumice.ops.arithmetic import chain, equal, exp, log, sign, sqrt, where
 from pumice.ops.nn.activation import sigmoid, sigmoid_slope
 
-Pull = Callable[..., Value]
+Vjp = Callable[..., Value]
 """From the result's gradient, the result and the operands: the gradient of one operand."""
 
 _SHIFTS = 12  # from there on, the series below is right to float64
@@ -28,7 +28,7 @@ def _digamma(x: Value) -> Value:
     return where(x < 0.5, total - math.pi / elementwise("tan", turn), total)
 
 
-def _times(*slopes: Callable[..., Value]) -> tuple[Pull | None, ...]:
+def _times(*slopes: Callable[..., Value]) -> tuple[Vjp | None, ...]:
     """Each slope is a function of the result and the operands."""
     return tuple(lambda g, *values, slope=slope: chain(g, slope(*values)) for slope in slopes)
 
@@ -70,7 +70,7 @@ def _cosine(a: Value, b: Value, length: Value) -> Value:
         turn = chain(g[0], chain(sine, 1 / length))
         return [chain(turn, sine), -chain(turn, y[0])]
 
-    return derived([chain(a, 1 / length)], [a, b, length], rule)[0]
+    return with_vjp([chain(a, 1 / length)], [a, b, length], rule)[0]
 
 
 def _unless_infinite(x: Value, weight: Value) -> Value:
@@ -82,7 +82,7 @@ def share(x: Value, total: Value) -> Value:
     return _unless_infinite(x, exp(x - total))
 
 
-PULLS: dict[str, tuple[Pull | None, ...]] = {
+VJPS: dict[str, tuple[Vjp | None, ...]] = {
     "add": (_same, _same),
     "subtract": (_same, lambda g, *_: -g),
     "negative": (lambda g, *_: -g,),

@@ -7,14 +7,14 @@ from typing import cast
 from pumice import ops
 from pumice.core import dtypes
 from pumice.graph import primitives as p
-from pumice.graph.derived import Values
+from pumice.graph.custom_vjp import Values
 from pumice.graph.loops import Pick, Repeat, repeat
 from pumice.graph.rewrite import nodes, substitute
 from pumice.graph.value import Value, apply, full
 from pumice.ops.indexing import scatter
 from pumice.ops.shaping import move_axis
 
-PullBack = Callable[[Values, Values, Values], tuple[list[Value], list[Value]]]
+Backpropagate = Callable[[Values, Values, Values], tuple[list[Value], list[Value]]]
 
 
 def keeping_states(wanted: Collection[Value], value: Value, inputs: list[Value]) -> Value | None:
@@ -41,12 +41,12 @@ def _lookups(loop: Repeat, wanted: Collection[Value]) -> list[Value]:
     return found
 
 
-def pull(
+def vjp(
     node: Value,
     loop: Repeat,
     picked: Mapping[int, Value],
     is_active: Sequence[bool],
-    pull_back: PullBack,
+    backpropagate: Backpropagate,
 ) -> list[Value | None]:
     """The gradients of the inputs of a loop that keeps its states. `picked` has its results'."""
     states, fixed = loop.parameters[: loop.states], loop.parameters[loop.states :]
@@ -60,10 +60,10 @@ def pull(
     wanted = [x for x, flag in zip(fixed, is_active[loop.states :], strict=True) if flag]
     lookups = _lookups(loop, wanted)
 
-    # One step's gradients, from stand-ins for those of its results.
+    # One step's gradients, from placeholders for those of its results.
     results = [loop.results[i] for i in (*floats, *stacks)]
     seeds = [apply(p.Input(-1, x.shape, x.dtype)) for x in results]
-    found = pull_back(results, seeds, [*(states[i] for i in floats), *wanted, *lookups])[1]
+    found = backpropagate(results, seeds, [*(states[i] for i in floats), *wanted, *lookups])[1]
     shares = dict(zip(wanted, found[len(floats) :], strict=False))
     summed = [x for x in wanted if shares[x].footprint is None]
     looked_up = found[len(found) - len(lookups) :]
@@ -88,9 +88,9 @@ def pull(
     if lookups:
         remaining, tables = iter(stacked), [look.inputs[0] for look in lookups]
         scattered = [_scattered(look, [next(remaining) for _ in look.inputs]) for look in lookups]
-        stand_ins = [apply(p.Input(-1, x.shape, x.dtype)) for x in tables]
-        known = around | dict(zip(stand_ins, scattered, strict=True))
-        more = substitute(pull_back(tables, stand_ins, wanted)[1], known)
+        placeholders = [apply(p.Input(-1, x.shape, x.dtype)) for x in tables]
+        known = around | dict(zip(placeholders, scattered, strict=True))
+        more = substitute(backpropagate(tables, placeholders, wanted)[1], known)
         for x, g in zip(wanted, more, strict=True):
             totals[x] = totals[x] + g if x in totals else g
     return [totals.get(x) for x in loop.parameters]

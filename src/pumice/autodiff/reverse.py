@@ -11,12 +11,12 @@ from pumice.autodiff import loops, rules
 from pumice.core import dtypes
 from pumice.core.errors import UnsupportedError
 from pumice.graph import primitives as p
-from pumice.graph.derived import Derived, Values, derived, differentiating
+from pumice.graph.custom_vjp import CustomVJP, Values, differentiating, with_vjp
 from pumice.graph.loops import Pick, Repeat
 from pumice.graph.rewrite import nodes, rewrite
 from pumice.graph.value import Value, apply, full, in_order, originating
 
-_SEVERAL = Derived | Repeat | p.Launch  # whose results are reached through `Pick`
+_SEVERAL = CustomVJP | Repeat | p.Launch  # whose results are reached through `Pick`
 
 
 def gradients(
@@ -26,17 +26,19 @@ def gradients(
     token = differentiating.set(True)
     try:
         # Equal nodes are one object, and this sets each source apart from its like.
-        marked = [derived([x], [x], lambda g, *_: g)[0] for x in sources]
+        marked = [with_vjp([x], [x], lambda g, *_: g)[0] for x in sources]
         results = list(function(marked))
         one = full(results[0].shape, 1, results[0].dtype)
-        results, found = pull_back(results, [one], marked)
+        results, found = backpropagate(results, [one], marked)
     finally:
         differentiating.reset(token)
     both = [*results, *found] if differentiating.get() else _unmarked([*results, *found])
     return both[: len(results)], both[len(results) :]
 
 
-def pull_back(results: Values, seeds: Values, sources: Values) -> tuple[list[Value], list[Value]]:
+def backpropagate(
+    results: Values, seeds: Values, sources: Values
+) -> tuple[list[Value], list[Value]]:
     """`seeds` are the gradients of the first results. The results come back with equal elements."""
     leaves = set(sources)
     order, active = _active(results[: len(seeds)], leaves)
@@ -62,7 +64,7 @@ def pull_back(results: Values, seeds: Values, sources: Values) -> tuple[list[Val
                 g = _total(terms.pop(y), y)
                 for position, operand in enumerate(rules.operands(y)):
                     if operand is not None and operand in active:
-                        terms[operand].append(rules.pull(y, g, position))
+                        terms[operand].append(rules.vjp(y, g, position))
     return list(results), [_total(terms[x], x) for x in sources]
 
 
@@ -77,7 +79,7 @@ def _active(results: Values, sources: Collection[Value]) -> tuple[list[Value], s
     for y in order:
         operands: Sequence[Value | None] = ()
         if isinstance(y.primitive, _SEVERAL):
-            operands = y.inputs[y.primitive.count if isinstance(y.primitive, Derived) else 0 :]
+            operands = y.inputs[y.primitive.count if isinstance(y.primitive, CustomVJP) else 0 :]
         elif dtypes.is_float(y.dtype):
             operands = rules.operands(y)
         if y not in sources and not active.isdisjoint(operands):
@@ -89,12 +91,12 @@ def _of_several(
     y: Value, picked: Mapping[int, Value], active: Collection[Value]
 ) -> Iterator[tuple[Value, Value]]:
     match y.primitive:
-        case Derived(rule, count):
+        case CustomVJP(rule, count):
             results = [apply(Pick(i, x.shape, x.dtype), y) for i, x in enumerate(y.inputs[:count])]
             given = [picked.get(i) or _total([], x) for i, x in enumerate(results)]
             pairs = zip(y.inputs[count:], rule(given, results, y.inputs[count:]), strict=False)
         case Repeat() as loop:
-            found = loops.pull(y, loop, picked, [x in active for x in y.inputs], pull_back)
+            found = loops.vjp(y, loop, picked, [x in active for x in y.inputs], backpropagate)
             pairs = zip(y.inputs, found, strict=True)
         case kernel:
             raise UnsupportedError(
@@ -106,7 +108,7 @@ def _of_several(
 def _unmarked(outputs: Values) -> list[Value]:
     def rule(value: Value, inputs: list[Value]) -> Value | None:
         match value.primitive:
-            case Pick(position) if isinstance(inputs[0].primitive, Derived):
+            case Pick(position) if isinstance(inputs[0].primitive, CustomVJP):
                 return inputs[0].inputs[position]
             case Repeat() as loop if _is_marked(loop):
                 return apply(replace(loop, results=tuple(_unmarked(loop.results))), *inputs)
@@ -118,4 +120,4 @@ def _unmarked(outputs: Values) -> list[Value]:
 def _is_marked(primitive: p.Primitive) -> bool:
     if isinstance(primitive, Repeat):
         return any(_is_marked(x.primitive) for x in nodes(primitive.results))
-    return isinstance(primitive, Derived)
+    return isinstance(primitive, CustomVJP)

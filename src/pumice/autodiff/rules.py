@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pumice import ops
 from pumice.autodiff import totals
-from pumice.autodiff.elementwise import PULLS
+from pumice.autodiff.elementwise import VJPS
 from pumice.core import sizes
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import UnsupportedError
@@ -24,21 +24,21 @@ def operands(y: Value) -> Sequence[Value | None]:
     """What `y` passes its gradient to, with None for an input on which it has no slope."""
     match y.primitive:
         case p.Elementwise(function):
-            return [x if pull else None for x, pull in zip(y.inputs, PULLS[function], strict=True)]
-        case p.Conv():
+            return [x if vjp else None for x, vjp in zip(y.inputs, VJPS[function], strict=True)]
+        case p.Convolution():
             return [_unpadded(y.inputs[0])[0], y.inputs[1]]
     return y.inputs
 
 
-def pull(y: Value, g: Value, position: int) -> Value:
+def vjp(y: Value, g: Value, position: int) -> Value:
     """The gradient of that operand of `y`, or what broadcasts to it. `g` is that of `y`."""
     x = y.inputs[position]
     match y.primitive:
-        case p.Elementwise(function) if rule := PULLS[function][position]:
+        case p.Elementwise(function) if rule := VJPS[function][position]:
             return rule(g, y, *y.inputs)
         case p.Cast():
             return ops.convert(g, x.dtype)
-        case p.Keep() | p.Reshape():
+        case p.OptimizationBarrier() | p.Reshape():
             return reshape(g, x.shape)
         case p.Permute(axes):
             return permute(g, [*map(axes.index, range(x.ndim))])
@@ -78,7 +78,7 @@ def pull(y: Value, g: Value, position: int) -> Value:
             return apply(p.Matmul(), g, ops.transpose(y.inputs[1]))
         case p.Matmul():
             return _of_right_factor(g, *y.inputs)
-        case p.Conv() as conv:
+        case p.Convolution() as conv:
             return (_of_filters if position else _of_convolved)(conv, g, *y.inputs)
     raise UnsupportedError(f"{y.primitive.name} has no gradient")
 
@@ -93,7 +93,7 @@ def _of_windows(g: Value, window: p.Window, x: Value) -> Value:
 
 
 def _of_right_factor(g: Value, left: Value, right: Value) -> Value:
-    """In the order in which `right` is stored, so that what follows fuses into the product."""
+    """In the order in which `right` is stored, so that what follows fuses into the matmul."""
     match right.primitive:
         case p.Permute(axes) if axes[-2:] == (right.ndim - 1, right.ndim - 2):
             return ops.transpose(apply(p.Matmul(), ops.transpose(g), left))
@@ -109,7 +109,7 @@ def _unpadded(x: Value) -> tuple[Value, Sequence[tuple[Size, Size]]]:
     return x, [(0, 0)] * (x.ndim - 2)
 
 
-def _of_convolved(conv: p.Conv, g: Value, padded: Value, filters: Value) -> Value:
+def _of_convolved(conv: p.Convolution, g: Value, padded: Value, filters: Value) -> Value:
     (x, padding), window, rank = _unpadded(padded), conv.window, g.ndim - 2
     axes = zip(g.shape[1:], x.shape[1:], window.strides, window.spans, padding, strict=False)
     cut = tuple(
@@ -125,7 +125,7 @@ def _of_convolved(conv: p.Conv, g: Value, padded: Value, filters: Value) -> Valu
     return permute(result, (0, *range(2, rank + 2), 1))
 
 
-def _of_filters(conv: p.Conv, g: Value, padded: Value, filters: Value) -> Value:
+def _of_filters(conv: p.Convolution, g: Value, padded: Value, filters: Value) -> Value:
     taken = patches(padded, conv)
     groups, rows, _ = taken.shape
     g = permute(reshape(g, (rows, groups, filters.shape[-1] // groups)), (1, 0, 2))

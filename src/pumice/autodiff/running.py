@@ -25,7 +25,7 @@ def _carried(terms: Value, factors: Value, axis: int) -> Value:
     return terms
 
 
-def _pull_product(h: Value, _: Value, g: Value, x: Value, axis: int) -> list[Value]:
+def _product_vjp(h: Value, _: Value, g: Value, x: Value, axis: int) -> list[Value]:
     """Without the divisions of the first derivative, which are quicker but hide the zeros."""
     following = _delayed(flip(x, axis), axis)
 
@@ -38,7 +38,7 @@ def _pull_product(h: Value, _: Value, g: Value, x: Value, axis: int) -> list[Val
     return [of_g, _delayed(of_g, axis) * after + before * of_before]
 
 
-@closed_form(_pull_product)
+@closed_form(_product_vjp)
 def of_running_product(g: Value, x: Value, axis: int) -> Value:
     def from_here_on(factors: Value) -> Value:
         return scan("add", g * scan("multiply", factors, axis), axis, reverse=True)
@@ -48,12 +48,12 @@ def of_running_product(g: Value, x: Value, axis: int) -> Value:
     return where(is_first_zero, past_zero, chain(from_here_on(x), 1 / x))
 
 
-def _pull_log_sum(h: Value, found: Value, g: Value, x: Value, y: Value, axis: int) -> list[Value]:
+def _log_sum_vjp(h: Value, found: Value, g: Value, x: Value, y: Value, axis: int) -> list[Value]:
     of_g = flip(of_running_log_sum(flip(h, axis), flip(-y, axis), flip(-x, axis), axis), axis)
     return [of_g, chain(h, found), -chain(g, of_g)]
 
 
-@closed_form(_pull_log_sum)
+@closed_form(_log_sum_vjp)
 def of_running_log_sum(g: Value, x: Value, y: Value, axis: int) -> Value:
     """At `i`, the sum of `g[j] * exp(x[i] - y[j])` from `j = i` on."""
     logs = (where(part > 0, log(part) - y, -math.inf) for part in (g, -g))

@@ -27,10 +27,8 @@ def adapted(features: Features, target: str) -> Features:
     if target != "wgsl":
         features = replace(features, emulated=frozenset())
     if target == "cuda":
-        return replace(
-            features, subgroup_size=32, subgroup_matrix=cuda.MATRIX, matrix_pieces=BFLOAT16
-        )
-    plain = replace(features, subgroup_matrix=None, matrix_pieces=None)
+        return replace(features, subgroup_size=32, subgroup_matrix=cuda.MATRIX, limb_dtype=BFLOAT16)
+    plain = replace(features, subgroup_matrix=None, limb_dtype=None)
     return (
         replace(plain, subgroup_size=32) if target == "hip" else replace(plain, float_atomics=False)
     )

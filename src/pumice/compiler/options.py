@@ -16,7 +16,7 @@ class Options:
     tune: bool = False
     general: bool = False
     """Whether sizes are expected to vary from the first call on."""
-    frugal: bool = False
+    releases_workspace: bool = False
     """Whether a call gives its device memory back. Otherwise that waits for the next call."""
 
     def __post_init__(self) -> None:

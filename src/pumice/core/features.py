@@ -11,14 +11,14 @@ MOST_BYTES = 4 * 2**32 - 256
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """A product of `rows x depth` by `depth x columns` that a subgroup of `threads` computes.
+    """A matmul of `rows x k_size` by `k_size x columns` that a subgroup of `threads` computes.
 
     Operands are float16, and sums float32.
     """
 
     rows: int
     columns: int
-    depth: int
+    k_size: int
     threads: int
 
 
@@ -41,7 +41,7 @@ class Features:
     """The dtypes that the device lacks, and kernels make of 32-bit words."""
     strict_floats: frozenset[DType] = frozenset()
     """The float types for which the driver can be told to preserve NaN, infinities and -0."""
-    rounds_halves: bool = False
+    rounds_float16: bool = False
     """Whether the driver can be told to round float16 to nearest. Some truncate unless told."""
     rounds_unsigned: bool = True
     """Whether a uint32 of 2**31 or more becomes the nearest float32."""
@@ -50,7 +50,7 @@ class Features:
     max_subgroups: int = 1024
     """In one workgroup."""
     subgroup_matrix: MatrixShape | None = None
-    matrix_pieces: DType | None = None
+    limb_dtype: DType | None = None
     """bfloat16, if subgroup matrices take it. Two of those stand for one float32 operand."""
     warpgroup_bytes: int = 0
     """The shared memory of a kernel that multiplies on warpgroups, where there are those."""
@@ -74,5 +74,5 @@ class Features:
         if not 0 < self.subgroup_size * self.max_subgroups < min(threads, self.max_threads):
             return self
         size = 2 * self.subgroup_size
-        wider = replace(self, subgroup_size=size, subgroup_matrix=None, matrix_pieces=None)
+        wider = replace(self, subgroup_size=size, subgroup_matrix=None, limb_dtype=None)
         return wider.for_workgroup(threads)

@@ -15,10 +15,10 @@ class Performance:
     clock: float
     bandwidth: float
     """Of memory, in bytes a second."""
-    singles: float
+    fp32: float
     """The rate of float32."""
-    doubles: float
-    halves: float
+    fp64: float
+    fp16: float
     """The rate of float16 operands with float32 sums, without matrices."""
     matrices: float
     """The same on subgroup matrices. It is 0 where those are slower than registers."""
@@ -36,10 +36,10 @@ class Performance:
     """A kernel that keeps more of its registers in memory gives way to another."""
     unrolled: int = 1 << 16
     """The most multiply-adds that a hot loop is unrolled to."""
-    packs_halves: bool = False
+    packs_float16: bool = False
     """Whether arithmetic takes float16 as it is. Otherwise each use costs a conversion."""
 
     def rate(self, *, doubles: bool = False, emulated: bool = False) -> float:
         """Operations a second, on all cores."""
-        own = self.singles / _EMULATED_DOUBLE if emulated else self.doubles or self.singles
-        return (own if doubles else self.singles) * self.cores * self.clock
+        own = self.fp32 / _EMULATED_DOUBLE if emulated else self.fp64 or self.fp32
+        return (own if doubles else self.fp32) * self.cores * self.clock

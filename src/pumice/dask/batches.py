@@ -8,7 +8,7 @@ import numpy as np
 
 import pumice.array as xp
 from pumice.core.errors import Error, InputError
-from pumice.dask.serialization import Parcel
+from pumice.dask.serialization import SerializedSession
 from pumice.execution import Parameter
 from pumice.onnx import InferenceSession
 
@@ -29,12 +29,12 @@ class Job:
     first_call: int
 
     def arrays(
-        self, index: int, parcel: Parcel, constants: Mapping[str, Any], *blocks: Any
+        self, index: int, serialized: SerializedSession, constants: Mapping[str, Any], *blocks: Any
     ) -> list[Any]:
         """A block of each output. They are arrays of ours if any of `blocks` is."""
-        batches = self._batches(index, parcel, constants, blocks)
+        batches = self._batches(index, serialized, constants, blocks)
         if not batches:
-            batches = [self._no_rows(parcel, constants, blocks)]
+            batches = [self._no_rows(serialized, constants, blocks)]
         library = xp if any(isinstance(block, xp.Array) for block in blocks) else np
         joined = []
         for output, parts in zip(self.outputs, zip(*batches, strict=True), strict=True):
@@ -47,14 +47,22 @@ class Job:
         return joined
 
     def lists(
-        self, index: int, parcel: Parcel, constants: Mapping[str, Any], *partitions: Any
+        self,
+        index: int,
+        serialized: SerializedSession,
+        constants: Mapping[str, Any],
+        *partitions: Any,
     ) -> list[list[Any]]:
         """A partition of each output."""
-        batches = self._batches(index, parcel, constants, [list(x) for x in partitions])
+        batches = self._batches(index, serialized, constants, [list(x) for x in partitions])
         return [[row for batch in batches for row in batch[i]] for i in range(len(self.outputs))]
 
     def _batches(
-        self, index: int, parcel: Parcel, constants: Mapping[str, Any], blocks: Sequence[Any]
+        self,
+        index: int,
+        serialized: SerializedSession,
+        constants: Mapping[str, Any],
+        blocks: Sequence[Any],
     ) -> list[list[Any]]:
         rows, results = len(blocks[0]), list[list[Any]]()
         for name, block in zip(self.inputs, blocks, strict=True):
@@ -64,7 +72,7 @@ class Job:
                     f"but {len(block)} of {name!r}"
                 )
         size = self.batch_size or rows or 1
-        with parcel.opened() as session:
+        with serialized.opened() as session:
             for number, start in enumerate(range(0, rows, size)):
                 batch = [block if size >= rows else block[start : start + size] for block in blocks]
                 try:
@@ -79,14 +87,14 @@ class Job:
         return results
 
     def _no_rows(
-        self, parcel: Parcel, constants: Mapping[str, Any], blocks: Sequence[Any]
+        self, serialized: SerializedSession, constants: Mapping[str, Any], blocks: Sequence[Any]
     ) -> list[Any]:
         shapes: list[Any] = [(0, *(output.shape or ())[1:]) for output in self.outputs]
         if not any(None in shape for shape in shapes):
             return [np.empty(s, x.dtype) for s, x in zip(shapes, self.outputs, strict=True)]
         # Only the model knows the shapes, and few models take a batch of no rows.
         zeros = [np.zeros((1, *block.shape[1:]), block.dtype) for block in blocks]
-        with parcel.opened() as session:
+        with serialized.opened() as session:
             return [result[:0] for result in self._run(session, 0, constants, zeros)]
 
     def _run(

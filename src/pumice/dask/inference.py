@@ -17,7 +17,7 @@ import pumice.array as xp
 from pumice.core.errors import ArgumentError, InputError, UnsupportedError
 from pumice.dask.batches import Job
 from pumice.dask.chunks import holds_ours
-from pumice.dask.serialization import Parcel, packed
+from pumice.dask.serialization import SerializedSession, serialize
 from pumice.execution import Parameter
 from pumice.onnx import InferenceSession
 from pumice.onnx.ports import Port
@@ -63,7 +63,7 @@ def run(
         seed=session._seed,
         first_call=(next(session._calls) + 1) * _STRIDE if session._model.graph.is_random else 0,
     )
-    name, graph = _graph(job, packed(session), constants, list(inputs.values()))
+    name, graph = _graph(job, serialize(session), constants, list(inputs.values()))
     make = _bag if are_bags else partial(_array, inputs=list(inputs.values()))
     return [make(job, position, name, graph) for position in range(len(outputs))]
 
@@ -197,17 +197,20 @@ def _promised(output: Port, inputs: Mapping[Port, da.Array]) -> Parameter:
 
 
 def _graph(
-    job: Job, parcel: Parcel, constants: Mapping[str, Any], inputs: Sequence[Any]
+    job: Job, serialized: SerializedSession, constants: Mapping[str, Any], inputs: Sequence[Any]
 ) -> tuple[str, HighLevelGraph]:
     """The model and the constants have keys of their own, so each travels once."""
-    name, given = f"run-{tokenize(job, parcel, constants, inputs)}", f"feed-{tokenize(constants)}"
+    name, given = (
+        f"run-{tokenize(job, serialized, constants, inputs)}",
+        f"feed-{tokenize(constants)}",
+    )
     tasks: dict[Any, Any] = {
-        parcel.name: Task(parcel.name, Parcel.duplicate, parcel),
+        serialized.name: Task(serialized.name, SerializedSession.duplicate, serialized),
         given: DataNode(given, constants),
     }
     function = job.lists if isinstance(inputs[0], Bag) else job.arrays
     for index in range(job.block_count):
-        keys: list[Any] = [parcel.name, given]
+        keys: list[Any] = [serialized.name, given]
         keys += [_key(x.name, index, getattr(x, "ndim", 1)) for x in inputs]
         tasks[name, index] = Task((name, index), function, index, *map(TaskRef, keys))
     return name, HighLevelGraph.from_collections(name, tasks, inputs)

@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from pumice.onnx import InferenceSession
 
 LINGER = 30.0
-"""Seconds. Dask takes a parcel from a worker between computations, and when that one idles."""
+"""Seconds. Dask drops a worker's session between computations, and when the worker idles."""
 
 _names: WeakKeyDictionary[InferenceSession, str] = WeakKeyDictionary()
 
 
-class Parcel:
+class SerializedSession:
     """A session in a graph. Unpickling one opens nothing, so a scheduler may pass it on.
 
     It does not tell Dask its size. The scheduler would count that against every task, and move the
@@ -29,14 +29,17 @@ class Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         contents = self._contents
-        return Parcel, (self.name, contents if type(contents) is bytes else pickle.dumps(contents))
+        return SerializedSession, (
+            self.name,
+            contents if type(contents) is bytes else pickle.dumps(contents),
+        )
 
     def __dask_tokenize__(self) -> str:
         return self.name
 
-    def duplicate(self) -> "Parcel":
+    def duplicate(self) -> "SerializedSession":
         """What tasks open, since a worker may keep the graph's own for as long as any result."""
-        return Parcel(self.name, self._contents)
+        return SerializedSession(self.name, self._contents)
 
     @contextmanager
     def opened(self) -> Iterator[InferenceSession]:
@@ -50,12 +53,12 @@ class Parcel:
             _shelf.keep(self._session)
 
 
-def packed(session: InferenceSession) -> Parcel:
-    return Parcel(_names.setdefault(session, f"session-{uuid.uuid4().hex}"), session)
+def serialize(session: InferenceSession) -> SerializedSession:
+    return SerializedSession(_names.setdefault(session, f"session-{uuid.uuid4().hex}"), session)
 
 
 class _Shelf:
-    """The sessions of this process: those that a parcel holds and, for a while, the last used."""
+    """The sessions of this process: those that Dask holds and, for a while, the last used."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

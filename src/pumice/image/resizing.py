@@ -22,7 +22,7 @@ from pumice.image.pictures import (
     with_fixed_channels,
 )
 from pumice.ops.vision import resizing
-from pumice.ops.vision.filters import Cubic, Linear
+from pumice.ops.vision.filters import Cubic, Triangle
 from pumice.ops.vision.resizing import Alignment, Resampling, Scale
 
 Mode: TypeAlias = Literal["nearest", "bilinear", "bicubic", "area"]
@@ -125,5 +125,5 @@ def _resampled(x: Value, plan: dict[int, Resampling], mode: Mode, antialias: boo
         return resizing.resize_nearest(x, plan, "half_up")
     if mode == "area":
         return rounded(resizing.resize_area(x, {axis: how.length for axis, how in plan.items()}))
-    kernel = Linear() if mode == "bilinear" else Cubic(-0.5 if antialias else -0.75)
+    kernel = Triangle() if mode == "bilinear" else Cubic(-0.5 if antialias else -0.75)
     return rounded(resizing.resize(x, plan, kernel, antialias=antialias, exclude_outside=antialias))

@@ -28,12 +28,12 @@ from pumice.image.pictures import (
 )
 from pumice.ops import borders
 from pumice.ops.arithmetic import absolute
-from pumice.ops.vision.filters import Cubic, Filter, Linear
+from pumice.ops.vision.filters import Cubic, Filter, Triangle
 from pumice.ops.vision.warping import sample
 
 Mode: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
 
-_FILTERS: dict[str, Filter | None] = {"nearest": None, "bilinear": Linear(), "bicubic": Cubic()}
+_FILTERS: dict[str, Filter | None] = {"nearest": None, "bilinear": Triangle(), "bicubic": Cubic()}
 
 
 def remap(

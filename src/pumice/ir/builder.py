@@ -11,7 +11,7 @@ import numpy as np
 from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, UINT32, DType
 from pumice.core.pacing import give_way
-from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, Place
+from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, SourceLine
 from pumice.ir.types import Element, Memory, Type, dtype_of, same
 
 _UNSIGNED_FOLDS: dict[Op, Callable[[int, int], int]] = {
@@ -41,7 +41,7 @@ class Fragment:
 class Builder:
     def __init__(self, name: str, threads: int, *, is_strict: bool = True) -> None:
         self.name, self.threads, self.is_strict = name, threads, is_strict
-        self.place: Place | None = None
+        self.place: SourceLine | None = None
         self._head: Block = []
         self._block: Block = []
         self._known: dict[tuple[Any, ...], Instruction] = {}

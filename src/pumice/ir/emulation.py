@@ -55,7 +55,7 @@ _OF_DOUBLES: dict[Op, Callable[..., Wide | Word]] = {
 
 def emulate(kernel: Kernel, lacking: frozenset[DType]) -> Kernel:
     """`lacking` has both dtypes of 8 bits or neither, and so for 16 bits and the integers of 64."""
-    rewriter = _Rewriter(Builder(kernel.name, kernel.threads, is_strict=kernel.is_strict), lacking)
+    rewriter = _Emulator(Builder(kernel.name, kernel.threads, is_strict=kernel.is_strict), lacking)
     rewriter.block(kernel.body)
     return rewriter.builder.finish()
 
@@ -80,7 +80,7 @@ def _wrapped(x: Word, dtype: DType) -> Word:
     return x.bits_as(_held(dtype)) << spare >> spare
 
 
-class _Rewriter:
+class _Emulator:
     def __init__(self, builder: Builder, lacking: frozenset[DType]) -> None:
         self.builder, self._lacking = builder, lacking
         self._parts: dict[Instruction, Parts] = {}

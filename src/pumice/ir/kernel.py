@@ -75,8 +75,8 @@ class Op(Enum):
     # These go on in the background, and only where there are warpgroups.
     COPY = auto()  # shared, index, and the operands of a load of 16 bytes
     AWAIT_COPIES = auto()  # ; how many batches may go on. It ends one.
-    WARPGROUP_PRODUCT = auto()  # local sums, shared, where left and right begin; a `Product`
-    AWAIT_PRODUCTS = auto()  # local sums; how many products may go on
+    WARPGROUP_PRODUCT = auto()  # local sums, shared, where left and right begin; a `WarpgroupMma`
+    AWAIT_MMA = auto()  # local sums; how many products may go on
 
 
 ATOMICS = ("add", "minimum", "maximum", "and", "or", "xor", "exchange", "compare")
@@ -95,21 +95,21 @@ class Routine:
         return self.name
 
 
-class Product(NamedTuple):
+class WarpgroupMma(NamedTuple):
     """How four subgroups find 64 rows on the left, and all the columns of their sums on the right.
 
     An operand's lines are cut into blocks of 8 vectors, which lie one block after the other.
     Within one, vector v of line l is at 8l + (v xor l mod 8). An operand whose lines run along the
-    depth has a single block.
+    K has a single block.
     """
 
     dtype: DType
-    depth: int
-    left_along_depth: bool
-    right_along_depth: bool
+    k_size: int
+    left_k_major: bool
+    right_k_major: bool
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     """A line of a user's source."""
 
     file: str
@@ -126,7 +126,7 @@ class Instruction:
     operands: tuple[Instruction, ...] = ()
     attribute: Any = None
     blocks: tuple[Block, ...] = ()
-    place: Place | None = None
+    place: SourceLine | None = None
 
     @property
     def result(self) -> Type:

@@ -12,12 +12,12 @@ VECTOR_BYTES = 16
 """The widest single access to memory."""
 
 
-class Scope(Enum):
+class MatrixScope(Enum):
     SUBGROUP = "subgroup"
     WORKGROUP = "workgroup"
 
 
-class Role(Enum):
+class MatrixRole(Enum):
     """A matrix's place in `left @ right + sum`."""
 
     LEFT = "left"
@@ -26,7 +26,7 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Vector:
+class VectorType:
     """Neighbouring elements that move to or from memory at once. Arithmetic is on scalars."""
 
     dtype: DType
@@ -43,13 +43,13 @@ class Matrix:
     dtype: DType
     rows: int
     columns: int
-    role: Role
+    role: MatrixRole
 
     def __str__(self) -> str:
         return f"{self.role.value} {self.dtype}[{self.rows}, {self.columns}]"
 
 
-Element: TypeAlias = DType | Vector | Matrix
+Element: TypeAlias = DType | VectorType | Matrix
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def dtype_of(type_: Type) -> DType:
 
 
 def width_of(type_: Type) -> int:
-    return type_.width if isinstance(type_, Vector) else 1
+    return type_.width if isinstance(type_, VectorType) else 1
 
 
 def bytes_of(type_: Type) -> int:
@@ -82,8 +82,8 @@ def bytes_of(type_: Type) -> int:
     return dtype_of(type_).itemsize * width_of(type_)
 
 
-def vector(dtype: DType, width: int) -> DType | Vector:
-    return dtype if width == 1 else Vector(dtype, width)
+def vector(dtype: DType, width: int) -> DType | VectorType:
+    return dtype if width == 1 else VectorType(dtype, width)
 
 
 def same(a: Type | None, b: Type | None) -> bool:

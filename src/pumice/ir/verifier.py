@@ -11,10 +11,10 @@ from pumice.ir.printer import format_kernel
 from pumice.ir.types import (
     VECTOR_BYTES,
     Matrix,
+    MatrixRole,
     Memory,
-    Role,
     Type,
-    Vector,
+    VectorType,
     bytes_of,
     dtype_of,
     same,
@@ -88,7 +88,7 @@ def _can_access(memory: Instruction, index: Type | None, value: Type | None) -> 
         return False
     if not isinstance(memory.type, Memory) or value is None:
         return False
-    if memory.op is Op.BUFFER and isinstance(value, Vector):
+    if memory.op is Op.BUFFER and isinstance(value, VectorType):
         return same(memory.type.element, value.dtype) and bytes_of(value) <= VECTOR_BYTES
     return same(memory.type.element, value)
 
@@ -115,12 +115,12 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return _is_scalar(source, "iuf") and _is_scalar(result, "iuf") and source != result
         case Op.BITCAST, [np.dtype() as source]:
             return _is_scalar(result, "iuf") and source.itemsize == bytes_of(instruction.result)
-        case Op.BITCAST, [Vector() as source]:
-            return isinstance(result, Vector) and bytes_of(source) == bytes_of(result)
+        case Op.BITCAST, [VectorType() as source]:
+            return isinstance(result, VectorType) and bytes_of(source) == bytes_of(result)
         case Op.PACK, _:
-            fits = isinstance(result, Vector) and result.width == len(types)
+            fits = isinstance(result, VectorType) and result.width == len(types)
             return fits and _all(dtype_of(instruction.result), *types)
-        case Op.EXTRACT, [Vector(dtype, width)]:
+        case Op.EXTRACT, [VectorType(dtype, width)]:
             return same(result, dtype) and 0 <= instruction.attribute < width
         case Op.LOAD, [_, index, *mask]:
             return _can_access(operands[0], index, result) and _all(BOOL, *mask)
@@ -151,13 +151,13 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return isinstance(result, Memory) and bool(result.length)
         case Op.ARGUMENT, []:
             return _is_scalar(result, "iuf") and bytes_of(instruction.result) == 4
-        case Op.COPY, [Memory(Vector() as run), index, Memory(), source, *mask]:
+        case Op.COPY, [Memory(VectorType() as run), index, Memory(), source, *mask]:
             fits = _can_access(operands[0], index, run) and bytes_of(run) == VECTOR_BYTES
             is_index = _is_scalar(source, "u") and operands[2].op is Op.BUFFER
             return fits and is_index and _all(BOOL, *mask)
         case Op.WARPGROUP_PRODUCT, [Memory(Matrix()), Memory(), left, right]:
             return operands[1].op is Op.SHARED and _all(UINT32, left, right)
-        case Op.AWAIT_PRODUCTS, [Memory(Matrix())]:
+        case Op.AWAIT_MMA, [Memory(Matrix())]:
             return True
         case Op.CONSTANT | Op.THREAD | Op.GROUP | Op.BARRIER | Op.AWAIT_COPIES, []:
             return True
@@ -171,7 +171,7 @@ def _is_well_typed_matrix(instruction: Instruction, types: list[Type | None]) ->
             return operands[0].op is Op.SHARED and _all(UINT32, index, stride)
         case Op.MATRIX_PRODUCT, [Matrix() as a, Matrix() as b, Matrix() as c, _]:
             return (
-                (a.role, b.role, c.role) == (Role.LEFT, Role.RIGHT, Role.SUM)
+                (a.role, b.role, c.role) == (MatrixRole.LEFT, MatrixRole.RIGHT, MatrixRole.SUM)
                 and (a.rows, a.columns, b.columns) == (c.rows, b.rows, c.columns)
                 and a.dtype == b.dtype
                 and same(result, c)

@@ -4,8 +4,8 @@ from pumice.core import algebra
 from pumice.core.algebra import Term
 from pumice.core.dtypes import FLOAT64
 from pumice.core.features import Features
-from pumice.kernels.formula import Call, Draw, Formula, Read
-from pumice.kernels.template import Launch
+from pumice.kernels.formula import Apply, Draw, Formula, Load
+from pumice.kernels.template import KernelPass
 
 FEMTOSECOND = 1e-15
 _PLAIN = {"add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum", "where"}
@@ -14,18 +14,18 @@ _FUNCTION = 30  # the operations of any other, and of a random number
 _WIDE_PRODUCT = 8  # those of a multiply-add of 64-bit integers
 
 
-def femtoseconds(launch: Launch, formula: Formula, device: Features) -> Term:
+def femtoseconds(launch: KernelPass, formula: Formula, device: Features) -> Term:
     """At the device's peak rates. Each read counts, though a cache may serve it."""
     performance, sizes = device.performance, [dtype.itemsize for dtype in formula.dtypes]
     rate = performance.rate(doubles=launch.traced.has_doubles, emulated=FLOAT64 in device.emulated)
     operations, moved = 1, max(sizes, default=0)
     for step in formula.steps:
-        if isinstance(step, Call | Draw):
-            operations += 1 if isinstance(step, Call) and step.function in _PLAIN else _FUNCTION
-        elif isinstance(step, Read) and step.varies:
+        if isinstance(step, Apply | Draw):
+            operations += 1 if isinstance(step, Apply) and step.function in _PLAIN else _FUNCTION
+        elif isinstance(step, Load) and step.varies:
             moved += sizes[step.slot]
     point = operations / rate + moved / performance.bandwidth
     is_wide = all(dtype.kind in "iu" for dtype in formula.dtypes) and 8 in sizes
     product = (_WIDE_PRODUCT if is_wide else 1) / rate
     points = algebra.product(formula.extents) if launch.points is None else launch.points
-    return points * round(point / FEMTOSECOND) + launch.products * round(product / FEMTOSECOND)
+    return points * round(point / FEMTOSECOND) + launch.multiply_adds * round(product / FEMTOSECOND)

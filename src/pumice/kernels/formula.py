@@ -17,7 +17,7 @@ from pumice.core.features import Features
 
 
 @dataclass(frozen=True)
-class Read:
+class Load:
     """An element of a buffer; 0 where `mask` is false."""
 
     slot: int
@@ -38,7 +38,7 @@ class Literal:
 
 
 @dataclass(frozen=True)
-class Scalar:
+class ScalarArgument:
     """A float32 that each launch supplies, so that kernels which differ only in it are one."""
 
     position: int
@@ -79,7 +79,7 @@ class Checked:
 
 
 @dataclass(frozen=True)
-class Call:
+class Apply:
     function: str
     operands: tuple[int, ...]
 
@@ -101,22 +101,22 @@ class Convert:
 
 
 @dataclass(frozen=True)
-class Bitcast:
+class Reinterpret:
     operand: int
     source: DType
     dtype: DType
 
 
 @dataclass(frozen=True)
-class Result:
-    """What the template itself computed: a product, or its n-th reduction."""
+class Accumulator:
+    """What the template itself computed: a matmul, or its n-th reduction."""
 
     position: int
 
 
-Step: TypeAlias = (Read | Literal | Scalar | Coordinate | Within | Checked | Result) | (
-    Size | Call | Draw | Convert | Bitcast
-)
+Step: TypeAlias = (
+    Load | Literal | ScalarArgument | Coordinate | Within | Checked | Accumulator
+) | (Size | Apply | Draw | Convert | Reinterpret)
 
 
 @dataclass(frozen=True)
@@ -132,17 +132,17 @@ def needs(step: Step | Write) -> list[int]:
     term: Term = 0
     direct: tuple[int | None, ...] = ()
     match step:
-        case Read(_, offset, mask) | Within(offset, _, mask):
+        case Load(_, offset, mask) | Within(offset, _, mask):
             term, direct = offset, (mask,)
         case Coordinate(offset):
             term = offset
         case Checked(index, _, mask):
             direct = (index, mask)
-        case Call(_, operands) | Draw(_, _, operands):
+        case Apply(_, operands) | Draw(_, _, operands):
             direct = operands
         case Write(_, offset, value, mask):
             term, direct = offset, (value, mask)
-        case Convert(operand) | Bitcast(operand):
+        case Convert(operand) | Reinterpret(operand):
             direct = (operand,)
     names = (*direct, *(index.name for index in algebra.indices(term)))
     return [name for name in names if isinstance(name, int)]
@@ -173,7 +173,7 @@ class Formula:
         exact |= {step.extent for step in self.steps if isinstance(step, Within | Checked)}
         # These are signed, and so have half the range.
         exact |= {step.term * 2 for step in self.steps if isinstance(step, Coordinate)}
-        pending = [*exact, *(step.offset for step in self.steps if isinstance(step, Read))]
+        pending = [*exact, *(step.offset for step in self.steps if isinstance(step, Load))]
         while pending:
             atoms = algebra.atoms(pending.pop())
             dividends = {atom.dividend for atom in atoms if isinstance(atom, Quotient | Remainder)}
@@ -184,7 +184,7 @@ class Formula:
 
     @cached_property
     def _has_doubles(self) -> bool:
-        made = (step.dtype for step in self.steps if isinstance(step, Convert | Draw | Bitcast))
+        made = (step.dtype for step in self.steps if isinstance(step, Convert | Draw | Reinterpret))
         return any(dtype == FLOAT64 for dtype in (*self.dtypes, *made))
 
     def is_emulated(self, device: Features) -> bool:
@@ -199,9 +199,9 @@ class Formula:
                 needed.update(needs(self.steps[position]))
         return sorted(needed)
 
-    def _main_read(self, root: int) -> Read | None:
+    def _main_read(self, root: int) -> Load | None:
         steps = (self.steps[position] for position in self.behind(root))
-        reads = [step for step in steps if isinstance(step, Read)]
+        reads = [step for step in steps if isinstance(step, Load)]
         return max(reads, key=lambda read: len(algebra.indices(read.offset)), default=None)
 
     def runs_along(self, root: int, axis: int) -> bool:

@@ -15,14 +15,14 @@ from pumice.core.algebra import Term, ceil_divide
 from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.ir.types import Vector
+from pumice.ir.types import VectorType
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.template import Launch, Option, launch, scratch_in, scratch_out
+from pumice.kernels.template import KernelPass, Option, launch, scratch_in, scratch_out
 from pumice.lang import bare as pl
 from pumice.lang.math import arithmetic
 from pumice.lang.memory import pack, unpack
-from pumice.lang.value import Number, Value
+from pumice.lang.value import IrValue, Number
 
 _THREADS = 64
 _MOST_POINTS, _EMULATED_POINTS = 16, 4
@@ -42,8 +42,8 @@ def radices(length: int, usual: int = _MOST_POINTS) -> list[int] | None:
 
 
 class _Complex(NamedTuple):
-    real: Value
-    imaginary: Value
+    real: IrValue
+    imaginary: IrValue
 
     def plus(self, other: "_Complex") -> "_Complex":
         return _Complex(self.real + other.real, self.imaginary + other.imaginary)
@@ -84,7 +84,7 @@ class Team:
 
 
 @dataclass(frozen=True)
-class Fourier:
+class FftTemplate:
     formula: Formula
     value: int
     roots: int
@@ -127,7 +127,7 @@ class Fourier:
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         return [Option(variant) for variant in self.variants(device)]
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         if isinstance(variant, Team):
             groups = ceil_divide(self.formula.extents[0], variant.rows)
             return [launch(self.name, variant.threads, groups, device, partial(self._all, variant))]
@@ -142,8 +142,8 @@ class Fourier:
         return self.formula.extents[0] * (self.length // radix)
 
     def _butterfly(
-        self, radix: int, done: int, index: Value, load: Callable[[Value, Value], _Complex]
-    ) -> list[tuple[Value, Value, _Complex]]:
+        self, radix: int, done: int, index: IrValue, load: Callable[[IrValue, IrValue], _Complex]
+    ) -> list[tuple[IrValue, IrValue, _Complex]]:
         """Join `radix` transforms of `done` points each. Each result follows its row and place."""
         stride = self.length // radix
         row, j = index // stride, index % stride
@@ -161,7 +161,7 @@ class Fourier:
         return [(row, start + q * done, x) for q, x in enumerate(_transform(points))]
 
     @pl.function
-    def _pass(self, radix: int, done: int, group: Value) -> None:
+    def _pass(self, radix: int, done: int, group: IrValue) -> None:
         index = group * _THREADS + pl.thread_index()
         store = self._write if done * radix == self.length else self._to_scratch
         if index < pl.size(self._butterflies(radix)):
@@ -170,10 +170,10 @@ class Fourier:
                 store(*result)
 
     @pl.function
-    def _all(self, team: Team, group: Value) -> None:
+    def _all(self, team: Team, group: IrValue) -> None:
         """A pass loads all its points before it stores any, so that one board serves."""
         points = team.rows * self.length
-        memory = pl.shared(Vector(self._dtype, 2), _rounded_up(points, _BANKS))
+        memory = pl.shared(VectorType(self._dtype, 2), _rounded_up(points, _BANKS))
         board = _Board(memory, self.length, is_skewed=self._passes(pl.features())[0][0] % 4 == 0)
         first = group * team.rows
         for radix, done in self._passes(pl.features()):
@@ -197,21 +197,25 @@ class Fourier:
                     for result in results:
                         store(*result)
 
-    def _lanes(self, row: Value, element: Value, first: Value | None, *results: _Complex) -> Lanes:
+    def _lanes(
+        self, row: IrValue, element: IrValue, first: IrValue | None, *results: _Complex
+    ) -> Lanes:
         """With `first`, the row counts from there, and may lie past the end."""
         position = (row if first is None else first + row, element, 0)
         return Lanes(self.formula, Span(position, 2, 2, (first is not None, False, False)), results)
 
-    def _read(self, row: Value, element: Value, first: Value | None = None) -> _Complex:
+    def _read(self, row: IrValue, element: IrValue, first: IrValue | None = None) -> _Complex:
         return _Complex(*self._lanes(row, element, first).values(self.value))
 
-    def _write(self, row: Value, element: Value, x: _Complex, first: Value | None = None) -> None:
+    def _write(
+        self, row: IrValue, element: IrValue, x: _Complex, first: IrValue | None = None
+    ) -> None:
         self._lanes(row, element, first, x).write(self.writes)
 
-    def _from_scratch(self, row: Value, element: Value) -> _Complex:
+    def _from_scratch(self, row: IrValue, element: IrValue) -> _Complex:
         return _Complex(*scratch_in(self._dtype).load(row * self.length + element, 2))
 
-    def _to_scratch(self, row: Value, element: Value, x: _Complex) -> None:
+    def _to_scratch(self, row: IrValue, element: IrValue, x: _Complex) -> None:
         count = self.formula.extents[0] * self.length * 2
         scratch_out(self._dtype, count).store(row * self.length + element, x)
 
@@ -224,16 +228,16 @@ def _rounded_up(count: int, unit: int) -> int:
 class _Board:
     """A team's rows. The first pass stores a radix apart, which unskewed would hit few banks."""
 
-    memory: pl.Array
+    memory: pl.ScratchArray
     length: int
     is_skewed: bool
 
-    def _slot(self, row: Value, element: Value) -> Value:
+    def _slot(self, row: IrValue, element: IrValue) -> IrValue:
         slot = row * self.length + element
         return slot ^ slot // _BANKS % _BANKS if self.is_skewed else slot
 
-    def load(self, row: Value, element: Value) -> _Complex:
+    def load(self, row: IrValue, element: IrValue) -> _Complex:
         return _Complex(*unpack(self.memory[self._slot(row, element)]))
 
-    def store(self, row: Value, element: Value, x: _Complex) -> None:
+    def store(self, row: IrValue, element: IrValue, x: _Complex) -> None:
         self.memory[self._slot(row, element)] = pack(x)

@@ -13,9 +13,9 @@ from pumice.lang.math import (
     special,
     trigonometry,
 )
-from pumice.lang.value import Value
+from pumice.lang.value import IrValue
 
-FUNCTIONS: dict[str, Callable[..., Value]] = {
+FUNCTIONS: dict[str, Callable[..., IrValue]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,

@@ -16,7 +16,7 @@ from pumice.kernels.functions import FUNCTIONS
 from pumice.lang import bare as pl
 from pumice.lang.math.random import KERNEL
 from pumice.lang.memory import reinterpreted, rounded
-from pumice.lang.value import Condition, Position, Value
+from pumice.lang.value import Condition, IrValue, Position
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Lanes:
         self,
         formula: f.Formula,
         span: Span,
-        results: Sequence[Sequence[Value]] = (),
-        known: Mapping[int, list[Value]] | None = None,
+        results: Sequence[Sequence[IrValue]] = (),
+        known: Mapping[int, list[IrValue]] | None = None,
     ) -> None:
         self._formula, self._results, self._width = formula, results, span.width
         self._along = formula.domain[span.axis]
@@ -63,16 +63,16 @@ class Lanes:
         if not span.is_whole and not algebra.is_multiple(self._along.extent, span.width):
             self.masks = self._within(algebra.of(self._along), self._along.extent, self.masks)
 
-    def values(self, root: int) -> list[Value]:
+    def values(self, root: int) -> list[IrValue]:
         for position in self._formula.behind(root):
             if position not in self._values:
                 self._values[position] = self._evaluate(self._formula.steps[position])
         return self._values[root]
 
-    def values_or(self, root: int, fill: float) -> list[Value]:
+    def values_or(self, root: int, fill: float) -> list[IrValue]:
         """As `values`, with `fill` in the lanes that lie outside the domain."""
         values = self.values(root)
-        if fill == 0 and isinstance(step := self._formula.steps[root], f.Read) and step.varies:
+        if fill == 0 and isinstance(step := self._formula.steps[root], f.Load) and step.varies:
             return values
         return [pl.select(mask, v, fill) for mask, v in zip(self.masks, values, strict=True)]
 
@@ -91,14 +91,14 @@ class Lanes:
                 if masks[lanes[0]]:
                     tensor.store(index, [values[lane] for lane in lanes])
 
-    def _evaluate(self, step: f.Step) -> list[Value]:
+    def _evaluate(self, step: f.Step) -> list[IrValue]:
         match step:
-            case f.Read():
+            case f.Load():
                 return self._read(step)
             case f.Literal(data, dtype):
                 dtype = dtypes.carrier(dtype)
                 return [pl.constant(np.frombuffer(data, dtype).item(), dtype)] * self._width
-            case f.Scalar():
+            case f.ScalarArgument():
                 return [pl.argument(step, FLOAT32)] * self._width
             case f.Coordinate(term):
                 lanes = enumerate(self._spread(term))
@@ -114,7 +114,7 @@ class Lanes:
                 safe = {key: self._check(step, *pair) for key, pair in distinct.items()}
                 pairs = zip(self._values[index], self._masks(mask), strict=True)
                 return [safe[v.instruction, m.instruction] for v, m in pairs]
-            case f.Call(function, operands):
+            case f.Apply(function, operands):
                 return list(map(FUNCTIONS[function], *(self._values[i] for i in operands)))
             case f.Draw(kind, dtype, operands):
                 draw = partial(variates.draw, KERNEL, kind, dtype)
@@ -124,12 +124,12 @@ class Lanes:
                 if rounds and dtypes.working(dtype) != dtype:
                     return [rounded(value, dtype) for value in values]
                 return values
-            case f.Bitcast(operand, source, dtype):
+            case f.Reinterpret(operand, source, dtype):
                 return [reinterpreted(value, source, dtype) for value in self._values[operand]]
-            case f.Result(position):
+            case f.Accumulator(position):
                 return list(self._results[position])
 
-    def _read(self, step: f.Read) -> list[Value]:
+    def _read(self, step: f.Load) -> list[IrValue]:
         """Lanes that share an element, as packed weights do, count as one in a vector."""
         if not step.varies:  # with no mask, drivers take it and what follows from it out of loops
             return self._tensor(step.slot).load(pl.size(step.offset)) * self._width
@@ -150,15 +150,15 @@ class Lanes:
             parts, *([x.instruction for x in run] for run in (masks, *looked_up)), strict=True
         )
         sources = [firsts.setdefault(key, lane) for lane, key in enumerate(keys)]
-        loaded: dict[int, Value] = {}
+        loaded: dict[int, IrValue] = {}
         for lanes, index in self._accesses(tensor, parts, masks, list(firsts.values())):
             loaded.update(zip(lanes, tensor.load(index, len(lanes), masks[lanes[0]]), strict=True))
         return [loaded[lane] for lane in sources]
 
-    def _tensor(self, slot: int) -> pl.Tensor:
+    def _tensor(self, slot: int) -> pl.GlobalTensor:
         return pl.tensor(slot, self._formula.dtypes[slot])
 
-    def _masks(self, mask: int | None) -> list[Value]:
+    def _masks(self, mask: int | None) -> list[IrValue]:
         if mask is None:
             return self.masks
         if isinstance(self._formula.steps[mask], f.Within):
@@ -166,7 +166,7 @@ class Lanes:
         return [a & b for a, b in zip(self.masks, self._values[mask], strict=True)]
 
     @pl.function
-    def _check(self, step: f.Checked, index: Value, mask: Value) -> Value:
+    def _check(self, step: f.Checked, index: IrValue, mask: IrValue) -> IrValue:
         size = pl.index(pl.size(step.extent))
         if step.slot is None:
             return index.cast(UINT32)
@@ -198,7 +198,7 @@ class Lanes:
             and all(_is_uniform(self._values[name], lanes) for name in _looked_up(first))
         )
 
-    def _within(self, term: Term, extent: Term, masks: list[Value]) -> list[Value]:
+    def _within(self, term: Term, extent: Term, masks: list[IrValue]) -> list[IrValue]:
         parts, lanes = self._spread(term), range(self._width)
         together = self._is_run(parts, lanes) and algebra.is_multiple(extent, self._width)
         leaders = [0] * self._width if together else lanes
@@ -206,8 +206,8 @@ class Lanes:
         return [mask & test for mask, test in zip(masks, tests, strict=True)]
 
     def _accesses(
-        self, tensor: pl.Tensor, parts: list[Term], masks: list[Value], lanes: Sequence[int]
-    ) -> Iterator[tuple[Sequence[int], Value]]:
+        self, tensor: pl.GlobalTensor, parts: list[Term], masks: list[IrValue], lanes: Sequence[int]
+    ) -> Iterator[tuple[Sequence[int], IrValue]]:
         """The lanes and the index of each access that the offsets in `parts` need."""
         while lanes:
             count = min(len(lanes), VECTOR_BYTES // tensor.dtype.itemsize)
@@ -217,14 +217,14 @@ class Lanes:
             yield run, self._emit(algebra.divide(parts[run[0]], len(run))[0], run[0])
             lanes = lanes[len(run) :]
 
-    def _emit(self, term: Term, lane: int) -> Value:
+    def _emit(self, term: Term, lane: int) -> IrValue:
         # Terms are summed axis by axis, the innermost loop's last, so that drivers hoist the rest.
         sums: dict[int, Position] = {}
         for varying, size in algebra.by_position(term):
             factors = (self._atom(atom, lane) for atom in varying)
-            depth = self._depth(varying)
-            sums[depth] = sums.get(depth, 0) + reduce(operator.mul, factors, pl.size(size))
-        return pl.index(sum(sums[depth] for depth in sorted(sums)))
+            k_size = self._depth(varying)
+            sums[k_size] = sums.get(k_size, 0) + reduce(operator.mul, factors, pl.size(size))
+        return pl.index(sum(sums[k_size] for k_size in sorted(sums)))
 
     def _depth(self, varying: Monomial) -> int:
         domain = self._formula.domain
@@ -247,5 +247,5 @@ def _looked_up(term: Term) -> list[int]:
     return [index.name for index in algebra.indices(term) if isinstance(index.name, int)]
 
 
-def _is_uniform(values: Sequence[Value], lanes: Sequence[int]) -> bool:
+def _is_uniform(values: Sequence[IrValue], lanes: Sequence[int]) -> bool:
     return len({values[lane].instruction for lane in lanes}) == 1

@@ -8,11 +8,11 @@ from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.formula import Formula, Read, Write
+from pumice.kernels.formula import Formula, Load, Write
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.template import Launch, Option, is_ragged, launch
+from pumice.kernels.template import KernelPass, Option, is_ragged, launch
 from pumice.lang import bare as pl
-from pumice.lang.value import Value
+from pumice.lang.value import IrValue
 
 _LINE, _ELEMENT = 1, 2
 _LEAST_TAILED = 1 << 16  # elements that repay the code for vectors and then for a rest
@@ -20,7 +20,7 @@ _ACROSS = 16  # the squares in a row of a workgroup
 
 
 @dataclass(frozen=True)
-class Map:
+class MapTemplate:
     """The domain is (element), or (outer, line, element) where reads run across the lines."""
 
     formula: Formula
@@ -33,7 +33,7 @@ class Map:
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         return [Option("")]
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         return [self._plain(device) if len(self.formula.domain) == 1 else self._transposing(device)]
 
     @cached_property
@@ -45,7 +45,7 @@ class Map:
     @property
     def _is_dense(self) -> bool:
         """Whether all that it reads and writes lies in order, or is one number."""
-        reads = [step for step in self.formula.steps if isinstance(step, Read)]
+        reads = [step for step in self.formula.steps if isinstance(step, Load)]
         element = algebra.of(self.formula.domain[0])
         offsets = [*(read.offset for read in reads), *(write.offset for write in self.writes)]
         return all(offset == element or not algebra.indices(offset) for offset in offsets)
@@ -53,7 +53,7 @@ class Map:
     def _compute(self, span: Span) -> None:
         Lanes(self.formula, span).write(self.writes)
 
-    def _plain(self, device: Features) -> Launch:
+    def _plain(self, device: Features) -> KernelPass:
         count, width = self.formula.extents[0], self.formula.widest(0)
         if width == 1 and not algebra.is_below(count, _LEAST_TAILED) and self._is_dense:
             width = self.formula.full_width
@@ -64,7 +64,7 @@ class Map:
             threads = min(threads, vectors)
 
         @pl.function
-        def body(group: Value) -> None:
+        def body(group: IrValue) -> None:
             index = group * threads + pl.thread_index()
             if rest == 0:
                 self._compute(Span([index], 0, width, [is_ragged(vectors, threads)]))
@@ -75,7 +75,7 @@ class Map:
 
         return launch(self.name, threads, ceil_divide(vectors + rest, threads), device, body)
 
-    def _transposing(self, device: Features) -> Launch:
+    def _transposing(self, device: Features) -> KernelPass:
         formula, (outer, lines, length) = self.formula, self.formula.extents
         squares = min(16, device.max_threads // _ACROSS)  # in a column
         height, width = formula.widest(_LINE), formula.widest(_ELEMENT)
@@ -86,10 +86,10 @@ class Map:
         crossing = [
             position
             for position, step in enumerate(formula.steps)
-            if isinstance(step, Read) and formula.runs_along(position, _LINE)
+            if isinstance(step, Load) and formula.runs_along(position, _LINE)
         ]
 
-        def body(group: Value) -> None:
+        def body(group: IrValue) -> None:
             thread, strip = pl.thread_index(), group // pl.size(across)
             batch = strip // pl.size(down)
             y = strip % pl.size(down) * squares + thread % squares

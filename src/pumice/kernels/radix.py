@@ -14,12 +14,12 @@ from pumice.core.algebra import Term, ceil_divide
 from pumice.core.dtypes import UINT32, DType
 from pumice.core.features import Features
 from pumice.ir.kernel import Op
-from pumice.kernels.template import PARTS, PASS, Launch, launch, scratch_in, scratch_out
+from pumice.kernels.template import PARTS, PASS, KernelPass, launch, scratch_in, scratch_out
 from pumice.lang import bare as pl
 from pumice.lang.tracing import builder
-from pumice.lang.value import Position, Value
+from pumice.lang.value import IrValue, Position
 
-Slot = TypeVar("Slot", int, Value)
+Slot = TypeVar("Slot", int, IrValue)
 
 VALUES, ORDER = "values", "order"
 _DIGITS, _EACH, _THREADS = 256, 16, 128
@@ -34,7 +34,7 @@ class Radix:
     length: Term
     carried: dict[str, DType]
     """The scratch buffers that are put in order."""
-    key: Callable[[Value], Value]
+    key: Callable[[IrValue], IrValue]
     """Of one of `VALUES`."""
 
     @property
@@ -45,7 +45,7 @@ class Radix:
     def _tiles_of_a_part(self) -> Term:
         return ceil_divide(self._tiles, PARTS)
 
-    def launches(self, device: Features, passes: int) -> list[Launch]:
+    def launches(self, device: Features, passes: int) -> list[KernelPass]:
         kernels = [
             launch("count", _THREADS, self.rows * PARTS, device, self._count),
             launch("offsets", _THREADS, self.rows, device, self._total),
@@ -53,11 +53,11 @@ class Radix:
         ]
         return [replace(kernel, times=passes) for kernel in kernels]
 
-    def _digits(self, row: Value, tile: Position) -> list[Value]:
+    def _digits(self, row: IrValue, tile: Position) -> list[IrValue]:
         """Those of this thread's `_slots`. Past the end they are the greatest."""
         values, length = scratch_in(self.carried[VALUES], VALUES), pl.size(self.length)
 
-        def digit(element: Value) -> Value:
+        def digit(element: IrValue) -> IrValue:
             key = self.key(values.load(row * length + element, 1, element < length)[0])
             shifted = (key >> pl.index(pl.size(PASS * 8)).cast(key.dtype)).cast(UINT32)
             return pl.select(element < length, shifted % _DIGITS, _DIGITS - 1)
@@ -65,7 +65,7 @@ class Radix:
         return [digit(tile * TILE + slot) for slot in _slots()]
 
     @pl.function
-    def _count(self, group: Value) -> None:
+    def _count(self, group: IrValue) -> None:
         """For each tile, how often a digit occurs before it in its part. Then the part's totals."""
         tiles, each = pl.size(self._tiles), pl.size(self._tiles_of_a_part)
         row, first = group // pl.size(PARTS), group % pl.size(PARTS) * each
@@ -85,7 +85,7 @@ class Radix:
         totals.store(_line(group), [counts[digit] for digit in _own()])
 
     @pl.function
-    def _total(self, row: Value) -> None:
+    def _total(self, row: IrValue) -> None:
         """For each part, how often a digit occurs before it. Then where each digit starts."""
         counts, parts = scratch_in(UINT32, "counts"), pl.size(PARTS)
         before = scratch_out(UINT32, self.rows * (PARTS + 1) * _DIGITS, "before")
@@ -99,7 +99,7 @@ class Radix:
                 totals = [a + b for a, b in zip(totals, own, strict=True)]
         before.store(_line(row * (parts + 1) + parts), _exclusive(totals)[0])
 
-    def _targets(self, row: Value, tile: Value) -> pl.Array:
+    def _targets(self, row: IrValue, tile: IrValue) -> pl.ScratchArray:
         """Where in its row the tile's first element with each digit goes."""
         parts, part = pl.size(PARTS), tile // pl.size(self._tiles_of_a_part)
         lines = [("before", row * (parts + 1) + x) for x in (part, parts)]
@@ -111,7 +111,7 @@ class Radix:
         return targets
 
     @pl.function
-    def _place(self, group: Value) -> None:
+    def _place(self, group: IrValue) -> None:
         row, tile = group // pl.size(self._tiles), group % pl.size(self._tiles)
         tags, targets = pl.shared(UINT32, _padded(TILE)), self._targets(row, tile)
         counters = pl.shared(UINT32, _padded(_PAIRS * _THREADS))
@@ -130,7 +130,7 @@ class Radix:
         self._move(row * pl.size(self.length), moves, pl.size(self.length))
 
     @pl.function
-    def _move(self, base: Value, moves: list[tuple[Value, Value]], stop: Position) -> None:
+    def _move(self, base: IrValue, moves: list[tuple[IrValue, IrValue]], stop: Position) -> None:
         for name, dtype in self.carried.items():
             old, new = scratch_in(dtype, name), scratch_out(dtype, self.rows * self.length, name)
             items = [old.load(base + source, 1, source < stop) for source, _ in moves]
@@ -139,16 +139,16 @@ class Radix:
                     new.store(base + target, item)
 
 
-def _slots() -> list[Value]:
+def _slots() -> list[IrValue]:
     return [pl.thread_index() + i for i in range(0, TILE, _THREADS)]
 
 
-def _own() -> list[Value]:
+def _own() -> list[IrValue]:
     """The digits that this thread keeps count of."""
     return [pl.thread_index() * _OWN + i for i in range(_OWN)]
 
 
-def _line(number: Position) -> Value:
+def _line(number: Position) -> IrValue:
     """Where this thread's counts lie, in vectors, in a line that has one for each digit."""
     return number * _THREADS + pl.thread_index()
 
@@ -158,7 +158,7 @@ def _padded(slot: Slot) -> Slot:
     return slot + slot // 32
 
 
-def _exclusive(counts: list[Value]) -> tuple[list[Value], Value]:
+def _exclusive(counts: list[IrValue]) -> tuple[list[IrValue], IrValue]:
     """The sum of all that come before each, in this and earlier threads, and the sum of all."""
     *inner, own = accumulate(counts)
     (before,), (total,) = pl.scan_lanes(
@@ -167,7 +167,7 @@ def _exclusive(counts: list[Value]) -> tuple[list[Value], Value]:
     return [before, *(before + x for x in inner)], total
 
 
-def _sort_tags(tags: pl.Array, counters: pl.Array, shift: Position) -> None:
+def _sort_tags(tags: pl.ScratchArray, counters: pl.ScratchArray, shift: Position) -> None:
     """Stably, by four bits. Each thread counts those of its own run, in counters of its own."""
     thread, ranked = pl.thread_index(), []
     for pair in range(_PAIRS):

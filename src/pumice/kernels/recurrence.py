@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pumice.core.features import Features
-from pumice.kernels.formula import Result, needs
+from pumice.kernels.formula import Accumulator, needs
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.map import Map
-from pumice.kernels.template import Launch
+from pumice.kernels.map import MapTemplate
+from pumice.kernels.template import KernelPass
 from pumice.lang import bare as pl
 from pumice.lang.frontend.decorators import rolled
-from pumice.lang.value import Value
+from pumice.lang.value import IrValue
 
 
 @dataclass(frozen=True)
@@ -26,31 +26,33 @@ class State:
 
 class _Variable(NamedTuple):
     state: State
-    memory: pl.Array
+    memory: pl.ScratchArray
 
-    def read(self, width: int) -> list[Value]:
+    def read(self, width: int) -> list[IrValue]:
         return self.memory.lanes(0, self.memory.length) * (width // self.memory.length)
 
-    def write(self, values: Sequence[Value]) -> None:
+    def write(self, values: Sequence[IrValue]) -> None:
         for lane in range(self.memory.length):
             self.memory[lane] = values[lane]
 
 
 @dataclass(frozen=True)
-class Recurrence(Map):
+class LoopTemplate(MapTemplate):
     """The domain is (element, step), and its results are its states."""
 
     name: str = "loop"
     states: tuple[State, ...] = ()
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         return [self._plain(device)]
 
     def _invariants(self) -> list[int]:
         steps, varying = self.formula.steps, set[int]()
         needed = self.formula.behind(*(state.following for state in self.states))
         for position in needed:
-            if isinstance(steps[position], Result) or varying.intersection(needs(steps[position])):
+            if isinstance(steps[position], Accumulator) or varying.intersection(
+                needs(steps[position])
+            ):
                 varying.add(position)
         return [position for position in needed if position not in varying]
 
@@ -67,7 +69,7 @@ class Recurrence(Map):
 
     @pl.function
     def _run(
-        self, span: Span, variables: Sequence[_Variable], known: dict[int, list[Value]]
+        self, span: Span, variables: Sequence[_Variable], known: dict[int, list[IrValue]]
     ) -> None:
         for _ in rolled(0, pl.size(self.formula.extents[1])):
             lanes = Lanes(self.formula, span, [x.read(span.width) for x in variables], known)

@@ -13,12 +13,12 @@ from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.formula import Formula, Result, Write
+from pumice.kernels.formula import Accumulator, Formula, Write
 from pumice.kernels.functions import FUNCTIONS
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import (
     PARTS,
-    Launch,
+    KernelPass,
     Option,
     is_ragged,
     launch,
@@ -28,11 +28,11 @@ from pumice.kernels.template import (
 from pumice.kernels.totals import CompensatedSum, Fold, Total
 from pumice.lang import bare as pl
 from pumice.lang.frontend.decorators import inner, rolled
-from pumice.lang.value import Position, Value
+from pumice.lang.value import IrValue, Position
 
 ROW, ELEMENT = 0, 1
 Visit = Callable[[int, Span], None]
-Sweep = Callable[[Visit], None]
+Traversal = Callable[[Visit], None]
 
 _MOST_UNROLLED = 9
 _WIDEST = 32  # weights of 4 bits, in 16 bytes
@@ -73,7 +73,7 @@ def _other_teams(teams: Teams, count: int) -> list[Option]:
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowsTemplate:
     formula: Formula
     folds: tuple[Fold, ...]
     row_writes: tuple[Write, ...]
@@ -110,7 +110,7 @@ class Rows:
         depths: list[int] = []
         for fold in self.folds:
             steps = (self.formula.steps[i] for i in self.formula.behind(fold.value))
-            needed = (depths[step.position] for step in steps if isinstance(step, Result))
+            needed = (depths[step.position] for step in steps if isinstance(step, Accumulator))
             depths.append(max(needed, default=-1) + 1)
         return [[i for i, x in enumerate(depths) if x == depth] for depth in range(max(depths) + 1)]
 
@@ -165,21 +165,23 @@ class Rows:
             options.insert(0, Option(replace(teams, split=True), parts))
         return [*options, *_other_teams(teams, min(length, device.max_threads).bit_length())]
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         assert isinstance(variant, Teams)
         groups = ceil_divide(self.steps[ROW], variant.count * variant.rows)
         if not variant.split:
             body = partial(self._whole, variant)
             return [launch(self.name, variant.threads, groups, device, body)]
-        rows, joiners = self.formula.extents[ROW], Teams(32, 128)
-        first, second = partial(self._part, variant), partial(self._join, joiners)
-        join = launch("join", joiners.threads, ceil_divide(rows, joiners.count), device, second)
+        rows, combiners = self.formula.extents[ROW], Teams(32, 128)
+        first, second = partial(self._part, variant), partial(self._combine_parts, combiners)
+        combine = launch(
+            "combine", combiners.threads, ceil_divide(rows, combiners.count), device, second
+        )
         return (
             launch(self.name, variant.threads, groups * PARTS, device, first),
-            replace(join, points=rows * PARTS),
+            replace(combine, points=rows * PARTS),
         )
 
-    def _place(self, teams: Teams, group: Position) -> tuple[Value, Value]:
+    def _place(self, teams: Teams, group: Position) -> tuple[IrValue, IrValue]:
         """This thread's row, and its lane in that row's team."""
         thread = pl.thread_index()
         if self.axis == ELEMENT:
@@ -187,7 +189,9 @@ class Rows:
         return group * teams.count + thread % teams.count, thread // teams.count
 
     @pl.function
-    def _sweep(self, teams: Teams, team: Value, first: Value, stride: Term, visit: Visit) -> None:
+    def _traverse(
+        self, teams: Teams, team: IrValue, first: IrValue, stride: Term, visit: Visit
+    ) -> None:
         """Visit every `stride`-th vector of the rows of `team`, from `first` on."""
         rows, length = self.steps
         turns, width = ceil_divide(length, stride), self.widths[self.axis]
@@ -203,8 +207,12 @@ class Rows:
                     visit(number, Span(position, self.axis, width, edges))
 
     def _fold(
-        self, teams: Teams, folds: Sequence[Fold], sweep: Sweep, results: Sequence[Sequence[Value]]
-    ) -> list[list[Value]]:
+        self,
+        teams: Teams,
+        folds: Sequence[Fold],
+        traverse: Traversal,
+        results: Sequence[Sequence[IrValue]],
+    ) -> list[list[IrValue]]:
         """For each of `folds`, the total of each lane's row, or of each of a team's rows."""
         width = self.widths[self.axis]
         chains = width if teams.rows == 1 else 1
@@ -221,7 +229,7 @@ class Rows:
             for total in running:
                 total.add(lanes, row, chains)
 
-        def across(fold: Fold, totals: list[Value]) -> list[Value]:
+        def across(fold: Fold, totals: list[IrValue]) -> list[IrValue]:
             combine = FUNCTIONS[fold.function]
             if self.axis == ROW:
                 return [pl.reduce_lanes(x, combine, teams.lanes, teams.count) for x in totals]
@@ -229,16 +237,16 @@ class Rows:
                 return [pl.reduce_lanes(x, combine, teams.lanes, 1) for x in totals]
             return [pl.reduce_lanes(reduce(combine, totals), combine, teams.lanes, 1)] * width
 
-        sweep(visit)
+        traverse(visit)
         return [across(fold, total.values()) for fold, total in zip(folds, running, strict=True)]
 
     @pl.function
-    def _whole(self, teams: Teams, group: Value) -> None:
+    def _whole(self, teams: Teams, group: IrValue) -> None:
         team, lane = self._place(teams, group)
-        sweep = partial(self._sweep, teams, team, lane, teams.lanes)
-        results: list[list[Value]] = [[] for _ in self.folds]
+        traverse = partial(self._traverse, teams, team, lane, teams.lanes)
+        results: list[list[IrValue]] = [[] for _ in self.folds]
         for numbers in self._passes:
-            found = self._fold(teams, [self.folds[i] for i in numbers], sweep, results)
+            found = self._fold(teams, [self.folds[i] for i in numbers], traverse, results)
             for number, totals in zip(numbers, found, strict=True):
                 results[number] = totals
         width = self.widths[ROW] * teams.rows
@@ -247,14 +255,19 @@ class Rows:
             span = Span((team, 0), ROW, width, edges)
             Lanes(self.formula, span, [totals[:width] for totals in results]).write(self.row_writes)
         if self.element_writes:
-            sweep(lambda _, span: Lanes(self.formula, span, results).write(self.element_writes))
+            traverse(lambda _, span: Lanes(self.formula, span, results).write(self.element_writes))
 
     @pl.function
-    def _part(self, teams: Teams, group: Value) -> None:
+    def _part(self, teams: Teams, group: IrValue) -> None:
         parts, width = pl.size(PARTS), self.widths[ROW]
         part, (row, lane) = group % parts, self._place(teams, group // parts)
-        sweep = partial(self._sweep, teams, row, part * teams.lanes + lane, PARTS * teams.lanes)
-        found, count = self._fold(teams, self.folds, sweep, []), self.formula.extents[ROW] * PARTS
+        traverse = partial(
+            self._traverse, teams, row, part * teams.lanes + lane, PARTS * teams.lanes
+        )
+        found, count = (
+            self._fold(teams, self.folds, traverse, []),
+            self.formula.extents[ROW] * PARTS,
+        )
         if lane == 0 and row < pl.size(self.steps[ROW]):
             for number, totals in enumerate(found):
                 scratch = scratch_out(self.folds[number].dtype, count, f"parts {number}")
@@ -262,7 +275,7 @@ class Rows:
                     scratch.store((row * width + i) * parts + part, [total])
 
     @pl.function
-    def _joined(self, teams: Teams, number: int, row: Value, lane: Value) -> Value:
+    def _combined(self, teams: Teams, number: int, row: IrValue, lane: IrValue) -> IrValue:
         fold, parts = self.folds[number], pl.size(PARTS)
         combine, total = FUNCTIONS[fold.function], pl.constant(fold.identity, fold.dtype)
         exact = CompensatedSum(fold, 1) if fold.is_compensated else None
@@ -276,10 +289,10 @@ class Rows:
         return pl.reduce_lanes(exact.values()[0] if exact else total, combine, teams.lanes, 1)
 
     @pl.function
-    def _join(self, teams: Teams, group: Value) -> None:
+    def _combine_parts(self, teams: Teams, group: IrValue) -> None:
         thread = pl.thread_index()
         row, lane = group * teams.count + thread // teams.lanes, thread % teams.lanes
-        totals = [[self._joined(teams, i, row, lane)] for i, _ in enumerate(self.folds)]
+        totals = [[self._combined(teams, i, row, lane)] for i, _ in enumerate(self.folds)]
         if row < pl.size(self.formula.extents[ROW]) and lane == 0:
             span = Span((row, 0), ROW, 1, (False, False))
             Lanes(self.formula, span, totals).write(self.row_writes)

@@ -1,6 +1,6 @@
 """The scan template: running totals along rows. The domain is (row, element).
 
-A team of threads walks its row a stretch at a time, and carries the total along. Where there are
+A team of threads walks its row a chunk at a time, and carries the total along. Where there are
 too few rows to fill the device, each is cut into parts: one kernel totals the parts, and a second
 starts each part from the total of those before it. Either way the work is linear.
 """
@@ -19,11 +19,11 @@ from pumice.kernels.formula import Formula, Write
 from pumice.kernels.functions import FUNCTIONS
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.rows import ELEMENT, ROW, Teams
-from pumice.kernels.template import PARTS, Launch, Option, launch, scratch_in, scratch_out
+from pumice.kernels.template import PARTS, KernelPass, Option, launch, scratch_in, scratch_out
 from pumice.kernels.totals import Fold
 from pumice.lang import bare as pl
 from pumice.lang.threads import Item
-from pumice.lang.value import Position, Value
+from pumice.lang.value import IrValue, Position
 
 _THREADS = 128
 _WIDTH = 4
@@ -33,7 +33,7 @@ _SCRATCH = ("totals", "starts")
 
 
 @dataclass(frozen=True)
-class Scan:
+class ScanTemplate:
     formula: Formula
     fold: Fold
     starts: int | None
@@ -62,7 +62,7 @@ class Scan:
             return [Option(Teams(_THREADS, _THREADS, split=True), parts)]
         return [Option(self._teams(length))]
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         assert isinstance(variant, Teams)
         rows = self.formula.extents[ROW]
         groups = rows * PARTS if variant.split else ceil_divide(rows, variant.count)
@@ -72,8 +72,8 @@ class Scan:
         totals = launch("totals", _THREADS, groups, device, partial(self._total, variant))
         return [totals, scan]
 
-    def _stretches(self, teams: Teams, part: Position) -> tuple[Position, Position]:
-        """The first stretch of a part, and the end. The last parts may be empty."""
+    def _chunks(self, teams: Teams, part: Position) -> tuple[Position, Position]:
+        """The first chunk of a part, and the end. The last parts may be empty."""
         count = ceil_divide(self.formula.extents[ELEMENT], teams.lanes * _WIDTH)
         each = pl.size(ceil_divide(count, PARTS) if teams.split else count)
         return part * each, (part + 1) * each
@@ -105,11 +105,11 @@ class Scan:
         return pl.scan_lanes(item, self._combine, self._nothing(), lanes, stride)
 
     @pl.function
-    def _total(self, teams: Teams, group: Value) -> None:
+    def _total(self, teams: Teams, group: IrValue) -> None:
         total, lane = self._nothing(), pl.thread_index()
-        row, (first, stop) = group // pl.size(PARTS), self._stretches(teams, group % pl.size(PARTS))
-        for stretch in range(first, stop):
-            item = reduce(self._combine, self._items(self._span(row, stretch * _THREADS + lane)))
+        row, (first, stop) = group // pl.size(PARTS), self._chunks(teams, group % pl.size(PARTS))
+        for chunk in range(first, stop):
+            item = reduce(self._combine, self._items(self._span(row, chunk * _THREADS + lane)))
             in_order = item if self.starts is None else self._across(item, _THREADS)[1]
             total = self._combine(total, in_order)
         if self.starts is None:
@@ -120,7 +120,7 @@ class Scan:
                 scratch_out(value.dtype, count, name).store(group, [value])
 
     @pl.function
-    def _before(self, group: Value, part: Value) -> Item:
+    def _before(self, group: IrValue, part: IrValue) -> Item:
         """The total of the parts of a row before this workgroup's."""
         total = self._nothing()
         for first in range(group - part, group, _THREADS):
@@ -132,7 +132,7 @@ class Scan:
         return total
 
     @pl.function
-    def _scan(self, teams: Teams, group: Value) -> None:
+    def _scan(self, teams: Teams, group: IrValue) -> None:
         thread, stride = pl.thread_index(), 1 if self._is_contiguous else teams.count
         lane = thread // stride % teams.lanes
         team = thread // teams.lanes if self._is_contiguous else thread % teams.count
@@ -140,9 +140,9 @@ class Scan:
         if teams.split:
             row, part = group // pl.size(PARTS), group % pl.size(PARTS)
             carried = self._before(group, part)
-        first, stop = self._stretches(teams, part)
-        for stretch in range(first, stop):
-            span = self._span(row, stretch * teams.lanes + lane)
+        first, stop = self._chunks(teams, part)
+        for chunk in range(first, stop):
+            span = self._span(row, chunk * teams.lanes + lane)
             running = list(accumulate(self._items(span), self._combine))
             before, total = self._across(running[-1], teams.lanes, stride)
             start = self._combine(carried, before)

@@ -17,10 +17,10 @@ from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.radix import ORDER, TILE, VALUES, Radix
 from pumice.kernels.rows import ELEMENT
-from pumice.kernels.template import Launch, Option, launch, scratch_in, scratch_out
+from pumice.kernels.template import KernelPass, Option, launch, scratch_in, scratch_out
 from pumice.lang import bare as pl
 from pumice.lang.math import arithmetic
-from pumice.lang.value import Position, Value
+from pumice.lang.value import IrValue, Position
 
 _THREADS = 128
 _BLOCK = 1024
@@ -38,7 +38,7 @@ class Runs:
 
 
 @dataclass(frozen=True)
-class Sort:
+class SortTemplate:
     formula: Formula
     value: int
     dtype: DType
@@ -64,7 +64,7 @@ class Sort:
         parts = min(-(-_GROUPS * device.performance.cores // rows), -(-length // TILE))
         return [Option(self._runs(length), parts)]
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         rows, length = self.formula.extents
         if isinstance(variant, Runs):
             groups = ceil_divide(rows, _BLOCK // variant.length)
@@ -81,7 +81,7 @@ class Sort:
     def _key_dtype(self) -> DType:
         return UINT64 if self.dtype.itemsize == 8 else UINT32
 
-    def _key(self, x: Value) -> Value:
+    def _key(self, x: IrValue) -> IrValue:
         """An unsigned number that sorts as `x` does."""
         wide = self._key_dtype
         top = 1 << 8 * wide.itemsize - 1
@@ -93,17 +93,17 @@ class Sort:
             key = x.cast(wide) ^ top if x.dtype.kind == "i" else x.cast(wide)
         return ~key if self.descending else key
 
-    def _lanes(self, row: Position, element: Position, *result: Value) -> Lanes:
+    def _lanes(self, row: Position, element: Position, *result: IrValue) -> Lanes:
         return Lanes(self.formula, Span((row, element), ELEMENT, 1, (True, True)), [result])
 
-    def _read(self, row: Position, element: Position) -> Value:
+    def _read(self, row: Position, element: Position) -> IrValue:
         return self._lanes(row, element).values(self.value)[0]
 
-    def _locate(self, runs: Runs, group: Value, slot: Position) -> tuple[Value, Position]:
+    def _locate(self, runs: Runs, group: IrValue, slot: Position) -> tuple[IrValue, Position]:
         return group * (_BLOCK // runs.length) + slot // runs.length, slot % runs.length
 
     @pl.function
-    def _sort(self, runs: Runs, group: Value) -> None:
+    def _sort(self, runs: Runs, group: IrValue) -> None:
         length = pl.size(self.formula.extents[ELEMENT])
         keys, order = pl.shared(self._key_dtype, _BLOCK), pl.shared(UINT32, _BLOCK)
         for slot in range(pl.thread_index(), _BLOCK, _THREADS):
@@ -126,14 +126,14 @@ class Sort:
             result = self._read(row, order[slot]) if self.gives_values else order[slot].cast(INT32)
             self._lanes(row, element, result).write(self.writes)
 
-    def _offsets(self, group: Value) -> list[tuple[Value, Value, Value]]:
+    def _offsets(self, group: IrValue) -> list[tuple[IrValue, IrValue, IrValue]]:
         """Each with its row and its element."""
         length = pl.size(self.formula.extents[ELEMENT])
         offsets = (group * _BLOCK + pl.thread_index() + i for i in range(0, _BLOCK, _THREADS))
         return [(offset, offset // length, offset % length) for offset in offsets]
 
     @pl.function
-    def _begin(self, group: Value) -> None:
+    def _begin(self, group: IrValue) -> None:
         count = algebra.product(self.formula.extents)
         for offset, element, x in [(i, at[1], self._read(*at)) for i, *at in self._offsets(group)]:
             if offset < pl.size(count):
@@ -142,7 +142,7 @@ class Sort:
                     scratch_out(UINT32, count, ORDER).store(offset, [element])
 
     @pl.function
-    def _finish(self, group: Value) -> None:
+    def _finish(self, group: IrValue) -> None:
         source = scratch_in(self.dtype, VALUES) if self.gives_values else scratch_in(UINT32, ORDER)
         count, places = pl.size(algebra.product(self.formula.extents)), self._offsets(group)
         for (x,), row, element in [(source.load(i, 1, i < count), y, z) for i, y, z in places]:
@@ -150,7 +150,7 @@ class Sort:
 
 
 @pl.function
-def _exchange(keys: pl.Array, order: pl.Array, low: Value, high: Value) -> None:
+def _exchange(keys: pl.ScratchArray, order: pl.ScratchArray, low: IrValue, high: IrValue) -> None:
     a, b, i, j = keys[low], keys[high], order[low], order[high]
     if a > b or (a == b and i > j):
         keys[low], keys[high], order[low], order[high] = b, a, j, i

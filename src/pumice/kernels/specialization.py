@@ -12,9 +12,9 @@ from typing import Any, cast
 from pumice.core import algebra
 from pumice.core.algebra import Expr, Symbol, Term
 from pumice.core.sizes import Bindings
-from pumice.kernels.formula import Read
-from pumice.kernels.map import Map
-from pumice.kernels.rows import Rows
+from pumice.kernels.formula import Load
+from pumice.kernels.map import MapTemplate
+from pumice.kernels.rows import RowsTemplate
 from pumice.kernels.template import Template
 
 _WIDTH = 4
@@ -37,19 +37,21 @@ def _names(item: Any, seen: set[int]) -> Iterator[str]:
             yield from _names(part, seen)
 
 
-def baked(template: Template, sizes: Mapping[str | int, Term]) -> Template:
+def specialized(template: Template, sizes: Mapping[str | int, Term]) -> Template:
     bind = algebra.binder(sizes)
 
-    def bake(item: Any) -> Any:
+    def specialize(item: Any) -> Any:
         if isinstance(item, Expr):
             return bind(item)
         if isinstance(item, tuple):
-            return tuple(map(bake, item))
+            return tuple(map(specialize, item))
         if is_dataclass(item) and not isinstance(item, type):
-            return replace(item, **{f.name: bake(getattr(item, f.name)) for f in fields(item)})
+            return replace(
+                item, **{f.name: specialize(getattr(item, f.name)) for f in fields(item)}
+            )
         return item
 
-    return cast(Template, bake(template))
+    return cast(Template, specialize(template))
 
 
 def aligned(template: Template, sizes: Bindings) -> tuple[Template, Bindings]:
@@ -57,7 +59,7 @@ def aligned(template: Template, sizes: Bindings) -> tuple[Template, Bindings]:
 
     Those that matter are then counted in vectors, under new names.
     """
-    if not isinstance(template, Map | Rows) or not template.is_scalar:
+    if not isinstance(template, MapTemplate | RowsTemplate) or not template.is_scalar:
         return template, sizes
     if math.prod(algebra.evaluate(x, sizes) for x in template.formula.extents) < _LEAST_ALIGNED:
         return template, sizes
@@ -72,7 +74,7 @@ def _count(name: str) -> str:
 @lru_cache(maxsize=256)
 def _in_vectors(template: Template, names: tuple[str, ...]) -> Template:
     for name in reversed(names):
-        other = baked(template, {name: _WIDTH * algebra.of(Symbol(_count(name), least=1))})
+        other = specialized(template, {name: _WIDTH * algebra.of(Symbol(_count(name), least=1))})
         template = max(template, other, key=_vectors)
     return template
 
@@ -80,7 +82,7 @@ def _in_vectors(template: Template, names: tuple[str, ...]) -> Template:
 def _vectors(template: Template) -> int:
     """How many of its reads take one access for a run along an axis."""
     formula, axes = template.formula, range(len(template.formula.domain))
-    reads = [step for step in formula.steps if isinstance(step, Read)]
+    reads = [step for step in formula.steps if isinstance(step, Load)]
     return sum(
         formula.is_aligned(read.offset, axis, _WIDTH)
         or formula.is_shared(read.offset, axis, _WIDTH)

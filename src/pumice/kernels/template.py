@@ -11,7 +11,7 @@ from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula
 from pumice.lang import bare as pl
-from pumice.lang.value import Value
+from pumice.lang.value import IrValue
 
 PARTS_NAME = "parts"
 PARTS = algebra.of(algebra.Symbol(PARTS_NAME, least=1))
@@ -37,23 +37,23 @@ class Scratch:
         return self.bytes is not None
 
 
-def scratch_in(dtype: DType, name: str = "parts") -> pl.Tensor:
+def scratch_in(dtype: DType, name: str = "parts") -> pl.GlobalTensor:
     return pl.tensor(Scratch(name), dtype)
 
 
-def scratch_out(dtype: DType, count: Term, name: str = "parts") -> pl.Tensor:
+def scratch_out(dtype: DType, count: Term, name: str = "parts") -> pl.GlobalTensor:
     return pl.tensor(Scratch(name, count * dtype.itemsize), dtype)
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelPass:
     traced: pl.Traced
     groups: Term
     times: int = 1
     """Neighbours that repeat equally often take turns."""
     points: Term | None = None
     """How often it computes its template's formula, if not once for each point of the domain."""
-    products: Term = 0
+    multiply_adds: Term = 0
     """The multiply-adds of its tiles, padding included."""
 
 
@@ -83,7 +83,7 @@ class Template(Protocol):
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         """The ways to run at these sizes, the likeliest to be fastest first."""
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]: ...
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]: ...
 
 
 def launch(
@@ -91,17 +91,17 @@ def launch(
     threads: int,
     groups: Term,
     device: Features,
-    body: Callable[[Value], None],
+    body: Callable[[IrValue], None],
     **how: Any,
-) -> Launch:
+) -> KernelPass:
     """Trace `body`, which is given the number of its workgroup. `how` goes to `trace`."""
     most = groups if isinstance(groups, int) else 2**31 - 1
     spare = groups if most > device.max_groups else None
-    return Launch(pl.trace(name, threads, device, lambda: _enter(body, spare), **how), groups)
+    return KernelPass(pl.trace(name, threads, device, lambda: _enter(body, spare), **how), groups)
 
 
 @pl.function
-def _enter(body: Callable[[Value], None], groups: Term | None) -> None:
+def _enter(body: Callable[[IrValue], None], groups: Term | None) -> None:
     # A grid that is folded into two axes ends with some spare workgroups.
     if groups is None or pl.group_index() < pl.size(groups):
         body(pl.group_index())

@@ -6,12 +6,12 @@ from functools import partial, reduce
 from operator import mul
 
 from pumice.core.dtypes import DType
-from pumice.kernels.formula import Call, Formula
+from pumice.kernels.formula import Apply, Formula
 from pumice.kernels.functions import FUNCTIONS
 from pumice.kernels.lanes import Lanes
 from pumice.lang import bare as pl
 from pumice.lang.math.arithmetic import isnan
-from pumice.lang.value import Value
+from pumice.lang.value import IrValue
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Fold:
     """Whether a thread that adds many floats also adds up their rounding errors."""
 
 
-def _registers(fold: Fold, count: int) -> pl.Array:
+def _registers(fold: Fold, count: int) -> pl.ScratchArray:
     registers = pl.local(fold.dtype, count)
     for i in range(count):
         registers[i] = fold.identity
@@ -40,19 +40,19 @@ class Total:
 
     def add(self, lanes: Lanes, first: int, chains: int) -> None:
         """The lanes take turns among `chains` totals, from `first` on."""
-        for lane, join in enumerate(self._joins(lanes)):
-            self._running[first + lane % chains] = join(self._running[first + lane % chains])
+        for lane, add in enumerate(self._adders(lanes)):
+            self._running[first + lane % chains] = add(self._running[first + lane % chains])
 
-    def values(self) -> list[Value]:
+    def values(self) -> list[IrValue]:
         return self._running.lanes(0, self._running.length)
 
     def _factors(self, step: int) -> list[int]:
         call = self._formula.steps[step]
-        if isinstance(call, Call) and call.function == "multiply":
+        if isinstance(call, Apply) and call.function == "multiply":
             return list(call.operands)
         return [step]
 
-    def _joins(self, lanes: Lanes) -> list[Callable[[Value], Value]]:
+    def _adders(self, lanes: Lanes) -> list[Callable[[IrValue], IrValue]]:
         """What takes a running total past each of `lanes`, or past all of them at once."""
         fold = self._fold
         if fold.function != "add" or len(pair := self._factors(fold.value)) == 1:
@@ -79,12 +79,12 @@ class CompensatedSum:
         for lane, x in enumerate(lanes.values_or(self._fold.value, 0)):
             self.take(x, first + lane % chains)
 
-    def take(self, x: Value, chain: int = 0) -> None:
+    def take(self, x: IrValue, chain: int = 0) -> None:
         old = self._running[chain]
         self._running[chain] = new = old + x
         self._lost[chain] += (old - (new - (new - old))) + (x - (new - old))
 
-    def values(self) -> list[Value]:
+    def values(self) -> list[IrValue]:
         """An infinite total has an error of NaN, which is left out."""
         pairs = zip(*(x.lanes(0, x.length) for x in (self._running, self._lost)), strict=True)
         return [pl.select(isnan(error), total, total + error) for total, error in pairs]

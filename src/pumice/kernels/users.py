@@ -18,15 +18,15 @@ from pumice.core.errors import KernelError, OutOfRangeError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.ir.interpreter import interpret
-from pumice.kernels.formula import Formula, Read
+from pumice.kernels.formula import Formula, Load
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.template import Launch, Option, launch
+from pumice.kernels.template import KernelPass, Option, launch
 from pumice.lang import bare as pl
 from pumice.lang.frontend.snapshots import copied
-from pumice.lang.user.context import AXES, Context, Site, running
+from pumice.lang.user.context import AXES, LaunchContext, Site, running
 from pumice.lang.user.scalars import floats, wrap
-from pumice.lang.user.tensors import Output, Reader, Tensor
-from pumice.lang.value import Position, Value
+from pumice.lang.user.tensors import InputReader, Output, Tensor
+from pumice.lang.value import IrValue, Position
 from pumice.runtime import architectures
 
 INTERPRETER = Features(
@@ -45,21 +45,21 @@ INTERPRETER = Features(
 )
 
 
-class Role(Enum):
+class ParameterRole(Enum):
     NUMBER = auto()
     INPUT = auto()
     OUTPUT = auto()
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     name: str
-    role: Role
+    role: ParameterRole
     dtype: DType
     rank: int
 
 
 @dataclass(frozen=True)
-class Operand:
+class KernelOperand:
     shape: tuple[Term, ...]
     roots: tuple[int, ...]
     """For an input, its steps over `domains`. For an output, its slot."""
@@ -77,7 +77,7 @@ class UserKernel:
     def __init__(
         self,
         function: Callable[..., None],
-        parameters: tuple[Parameter, ...],
+        parameters: tuple[KernelParameter, ...],
         constants: Mapping[str, Any],
         group: tuple[int, ...],
         *,
@@ -101,24 +101,24 @@ class UserKernel:
 
     def plain(self, *, is_checked: bool) -> UserTemplate:
         """With each parameter in the buffer of its position, then the flag, and all sizes named."""
-        steps, operands = list[Read](), []
+        steps, operands = list[Load](), []
         for slot, parameter in enumerate(self.parameters):
             shape = tuple(_named(f"size {slot}.{axis}") for axis in range(parameter.rank))
-            if parameter.role is Role.OUTPUT:
-                operands.append(Operand(shape, (slot,)))
+            if parameter.role is ParameterRole.OUTPUT:
+                operands.append(KernelOperand(shape, (slot,)))
                 continue
-            operands.append(Operand(shape, (len(steps), len(steps) + 1)))
+            operands.append(KernelOperand(shape, (len(steps), len(steps) + 1)))
             axes, flat = (
                 [0 if i.extent == 1 else algebra.of(i) for i in x] for x in domains(shape)
             )
-            steps += Read(slot, algebra.ravel(axes, shape), None), Read(slot, flat[0], None)
+            steps += Load(slot, algebra.ravel(axes, shape), None), Load(slot, flat[0], None)
         groups = tuple(_named(f"groups {axis}") for axis in range(AXES))
         formula = Formula((), (*(x.dtype for x in self.parameters), UINT32), tuple(steps))
         flag = len(self.parameters) if is_checked else None
         return UserTemplate(formula, self, tuple(operands), groups, flag)
 
     @cached_property
-    def _interpreted(self) -> Launch:
+    def _interpreted(self) -> KernelPass:
         return self.plain(is_checked=True).build(INTERPRETER, "")[0]
 
     def interpret(
@@ -126,7 +126,9 @@ class UserKernel:
     ) -> None:
         given, written = iter(inputs), iter(outputs)
         arrays = [
-            next(written) if x.role is Role.OUTPUT else np.asarray(next(given), x.dtype, order="C")
+            next(written)
+            if x.role is ParameterRole.OUTPUT
+            else np.asarray(next(given), x.dtype, order="C")
             for x in self.parameters
         ]
         sizes: dict[str | int, int] = {f"groups {axis}": n for axis, n in enumerate(groups)}
@@ -158,7 +160,7 @@ class UserTemplate:
 
     formula: Formula
     kernel: UserKernel
-    operands: tuple[Operand, ...]
+    operands: tuple[KernelOperand, ...]
     groups: tuple[Term, ...]
     flag: int | None
 
@@ -172,12 +174,12 @@ class UserTemplate:
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         return [Option("")]
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         kernel, groups = self.kernel, algebra.product(self.groups)
         options: Any = {"is_strict": kernel.is_strict, "scopes": kernel.scopes}
         return [launch(self.name, math.prod(kernel.group), groups, device, self._body, **options)]
 
-    def _body(self, _: Value) -> None:
+    def _body(self, _: IrValue) -> None:
         kernel, fault = self.kernel, None if self.flag is None else pl.local(UINT32)
         if fault:
             fault[0] = 0
@@ -189,8 +191,10 @@ class UserTemplate:
         # The interpreter may stop at what follows from a fault, and must know of it by then.
         at_once = report if pl.features() is INTERPRETER else lambda: None
         groups = [*map(pl.size, self.groups)]
-        token = running.set(Context(kernel.group, groups, fault, kernel.sites, at_once))
-        is_wide = any(x.dtype == FLOAT64 and x.role is not Role.NUMBER for x in kernel.parameters)
+        token = running.set(LaunchContext(kernel.group, groups, fault, kernel.sites, at_once))
+        is_wide = any(
+            x.dtype == FLOAT64 and x.role is not ParameterRole.NUMBER for x in kernel.parameters
+        )
         width = floats.set(FLOAT64 if is_wide else FLOAT32)
         try:
             pairs = zip(kernel.parameters, self.operands, strict=True)
@@ -203,27 +207,27 @@ class UserTemplate:
         report()
 
     @pl.function
-    def _report(self, site: Value) -> None:
+    def _report(self, site: IrValue) -> None:
         if site != 0:
             pl.tensor(self.flag, UINT32).store(0, [site])
 
-    def _argument(self, parameter: Parameter, operand: Operand) -> Any:
+    def _argument(self, parameter: KernelParameter, operand: KernelOperand) -> Any:
         extents = [*map(pl.size, operand.shape)]
-        if parameter.role is Role.OUTPUT:
+        if parameter.role is ParameterRole.OUTPUT:
             buffer = replace(pl.tensor(operand.roots[0], parameter.dtype), changes=True)
             return Output(parameter.name, extents, buffer)
         by_axes, flat = (replace(self.formula, domain=domain) for domain in domains(operand.shape))
 
-        def run(number: Position, width: int) -> list[Value]:
+        def run(number: Position, width: int) -> list[IrValue]:
             span = Span([number], 0, width, [False], is_whole=True)
             return Lanes(flat, span).values(operand.roots[1])
 
-        def at(position: Sequence[Position]) -> Value:
+        def at(position: Sequence[Position]) -> IrValue:
             if not position:
                 return run(0, 1)[0]
             span = Span(position, len(position) - 1, 1, [False] * len(position))
             return Lanes(by_axes, span).values(operand.roots[0])[0]
 
-        if parameter.role is Role.NUMBER:
+        if parameter.role is ParameterRole.NUMBER:
             return wrap(at(()))
-        return Tensor(parameter.name, parameter.dtype, extents, Reader(at, run))
+        return Tensor(parameter.name, parameter.dtype, extents, InputReader(at, run))

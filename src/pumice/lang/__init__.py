@@ -84,7 +84,7 @@ from pumice.lang.user.library import (
     trailing_zeros,
     trunc,
 )
-from pumice.lang.user.products import tile_product
+from pumice.lang.user.matmul import tile_product
 from pumice.lang.user.scalars import Scalar, Vector, bitcast, cast
 from pumice.lang.user.tensors import Output, Tensor, local, shared
 

@@ -16,14 +16,14 @@ from pumice.core.dtypes import (
     DType,
 )
 from pumice.ir.kernel import Instruction, Op
-from pumice.ir.types import Element, Memory, Vector, dtype_of, vector, width_of
+from pumice.ir.types import Element, Memory, VectorType, dtype_of, vector, width_of
 from pumice.lang.tracing import active, builder, features
-from pumice.lang.value import Condition, Number, Position, Value, constant, select
+from pumice.lang.value import Condition, IrValue, Number, Position, constant, select
 
 _STORED_AS = {BOOL: UINT8, BFLOAT16: UINT16, **dict.fromkeys(dtypes.NARROW, UINT8)}
 
 
-def rounded(value: Value, dtype: DType) -> Value:
+def rounded(value: IrValue, dtype: DType) -> IrValue:
     """A float32 rounded to the nearest 16-bit float, ties to even.
 
     It works on the bits because drivers drop a conversion that is converted back.
@@ -39,37 +39,37 @@ def rounded(value: Value, dtype: DType) -> Value:
     return select(magnitude > 0x7F800000, 0x7FC00000, result | bits & 0x80000000).bitcast(FLOAT32)
 
 
-def _to_storage(value: Value, dtype: DType) -> Value:
+def _to_storage(value: IrValue, dtype: DType) -> IrValue:
     if dtype == BFLOAT16:
         return (rounded(value, dtype).bitcast(UINT32) >> 16).cast(UINT16)
     return value.cast(_STORED_AS.get(dtype, dtype))
 
 
-def _from_storage(value: Value, dtype: DType) -> Value:
+def _from_storage(value: IrValue, dtype: DType) -> IrValue:
     if dtype == BFLOAT16:
         return (value.cast(UINT32) << 16).bitcast(FLOAT32)
     return value.cast(dtypes.carrier(dtype))
 
 
-def reinterpreted(value: Value, source: DType, dtype: DType) -> Value:
+def reinterpreted(value: IrValue, source: DType, dtype: DType) -> IrValue:
     """The `dtype` whose bits are those that `value` has when stored as `source`."""
     bits, stored = _to_storage(value, source), _STORED_AS.get(dtype, dtype)
     return _from_storage(bits if bits.dtype == stored else bits.bitcast(stored), dtype)
 
 
-def pack(lanes: Sequence[Value]) -> Value:
+def pack(lanes: Sequence[IrValue]) -> IrValue:
     if len(lanes) == 1:
         return lanes[0]
-    type_ = Vector(lanes[0].dtype, len(lanes))
-    return Value(builder().pure(Op.PACK, type_, *(lane.instruction for lane in lanes)))
+    type_ = VectorType(lanes[0].dtype, len(lanes))
+    return IrValue(builder().pure(Op.PACK, type_, *(lane.instruction for lane in lanes)))
 
 
-def unpack(value: Value) -> list[Value]:
+def unpack(value: IrValue) -> list[IrValue]:
     whole = value.instruction
-    if not isinstance(whole.type, Vector):
+    if not isinstance(whole.type, VectorType):
         return [value]
     lanes = range(whole.type.width)
-    return [Value(builder().pure(Op.EXTRACT, value.dtype, whole, attribute=i)) for i in lanes]
+    return [IrValue(builder().pure(Op.EXTRACT, value.dtype, whole, attribute=i)) for i in lanes]
 
 
 def word(position: Position) -> Instruction:
@@ -82,7 +82,7 @@ def address(position: Position) -> Instruction:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class GlobalTensor:
     """A flat buffer. Values have its working dtype."""
 
     buffer: Instruction
@@ -90,7 +90,7 @@ class Tensor:
     changes: bool = False
     """Whether the kernel reads it between writes. Otherwise it either reads or writes."""
 
-    def load(self, index: Position, width: int = 1, mask: Condition = True) -> list[Value]:
+    def load(self, index: Position, width: int = 1, mask: Condition = True) -> list[IrValue]:
         """The `index`-th run of `width` elements. Where `mask` is false: zeros, and any index."""
         test = constant(mask, BOOL).instruction
         masks = [] if test.op is Op.CONSTANT and test.attribute else [test]
@@ -98,49 +98,49 @@ class Tensor:
             return [select(mask, self.load(select(mask, index, 0))[0], 0)]
         type_ = vector(dtype_of(self.buffer.result), width)
         make = builder().emit if self.changes else builder().pure
-        loaded = Value(make(Op.LOAD, type_, self.buffer, address(index), *masks))
+        loaded = IrValue(make(Op.LOAD, type_, self.buffer, address(index), *masks))
         return [_from_storage(lane, self.dtype) for lane in unpack(loaded)]
 
-    def store(self, index: Position, lanes: Sequence[Value]) -> None:
+    def store(self, index: Position, lanes: Sequence[IrValue]) -> None:
         value = pack([_to_storage(lane, self.dtype) for lane in lanes])
         builder().emit(Op.STORE, None, self.buffer, address(index), value.instruction)
 
 
-def tensor(key: Hashable, dtype: DType) -> Tensor:
+def tensor(key: Hashable, dtype: DType) -> GlobalTensor:
     """A buffer that each launch supplies, under `key`."""
     trace = active.get()
     if key not in trace.buffers:
         trace.buffers[key] = trace.builder.buffer(_STORED_AS.get(dtype, dtype))
-    return Tensor(trace.buffers[key], dtype)
+    return GlobalTensor(trace.buffers[key], dtype)
 
 
 @dataclass(frozen=True)
-class Array:
+class ScratchArray:
     memory: Instruction
     element: Element
     length: int
 
-    def __getitem__(self, index: Position) -> Value:
-        return Value(builder().emit(Op.LOAD, self.element, self.memory, word(index)))
+    def __getitem__(self, index: Position) -> IrValue:
+        return IrValue(builder().emit(Op.LOAD, self.element, self.memory, word(index)))
 
     def __setitem__(self, index: Position, value: Number) -> None:
         stored = constant(value, dtype_of(self.element)).instruction
         builder().emit(Op.STORE, None, self.memory, word(index), stored)
 
-    def assign(self, values: Sequence[Value]) -> None:
+    def assign(self, values: Sequence[IrValue]) -> None:
         for index, value in enumerate(values):
             self[index] = value
 
-    def lanes(self, start: Position, count: int) -> list[Value]:
+    def lanes(self, start: Position, count: int) -> list[IrValue]:
         """Scalars from the `start`-th run of `count`, whatever the array's own vector width."""
         steps = count // width_of(self.element)
         return [lane for i in range(steps) for lane in unpack(self[start * steps + i])]
 
 
-def shared(element: Element, length: int) -> Array:
-    return Array(builder().emit(Op.SHARED, Memory(element, length)), element, length)
+def shared(element: Element, length: int) -> ScratchArray:
+    return ScratchArray(builder().emit(Op.SHARED, Memory(element, length)), element, length)
 
 
-def local(element: Element, length: int = 1) -> Array:
+def local(element: Element, length: int = 1) -> ScratchArray:
     """It stays in registers as long as every index is known while compiling."""
-    return Array(builder().emit(Op.LOCAL, Memory(element, length)), element, length)
+    return ScratchArray(builder().emit(Op.LOCAL, Memory(element, length)), element, length)

@@ -4,30 +4,30 @@ from collections.abc import Callable
 
 from pumice.core.dtypes import UINT32
 from pumice.ir.kernel import Op
-from pumice.ir.types import Scope
+from pumice.ir.types import MatrixScope
 from pumice.lang.frontend.decorators import function, static
 from pumice.lang.memory import shared, word
 from pumice.lang.tracing import builder, features
-from pumice.lang.value import Value, select
+from pumice.lang.value import IrValue, select
 
 
-def thread_index() -> Value:
-    return Value(builder().pure(Op.THREAD, UINT32))
+def thread_index() -> IrValue:
+    return IrValue(builder().pure(Op.THREAD, UINT32))
 
 
-def group_index() -> Value:
-    return Value(builder().pure(Op.GROUP, UINT32))
+def group_index() -> IrValue:
+    return IrValue(builder().pure(Op.GROUP, UINT32))
 
 
-def barrier(scope: Scope = Scope.WORKGROUP) -> None:
+def barrier(scope: MatrixScope = MatrixScope.WORKGROUP) -> None:
     builder().emit(Op.BARRIER, None, attribute=scope)
 
 
-def shuffle_xor(value: Value, bits: int) -> Value:
-    return Value(builder().emit(Op.SHUFFLE_XOR, value.dtype, value.instruction, word(bits)))
+def shuffle_xor(value: IrValue, bits: int) -> IrValue:
+    return IrValue(builder().emit(Op.SHUFFLE_XOR, value.dtype, value.instruction, word(bits)))
 
 
-def _distances(lanes: int, stride: int, *values: Value) -> tuple[list[int], list[int]]:
+def _distances(lanes: int, stride: int, *values: IrValue) -> tuple[list[int], list[int]]:
     """Those between the lanes of a team that shuffles cross, and the others."""
     threads, subgroup = builder().threads, features().subgroup_size
     # Shuffles of other widths are a device feature of their own.
@@ -39,8 +39,8 @@ def _distances(lanes: int, stride: int, *values: Value) -> tuple[list[int], list
 
 @function
 def reduce_lanes(
-    value: Value, combine: Callable[[Value, Value], Value], lanes: int, stride: int
-) -> Value:
+    value: IrValue, combine: Callable[[IrValue, IrValue], IrValue], lanes: int, stride: int
+) -> IrValue:
     """Combine `value` over each team of `lanes` threads that lie `stride` apart.
 
     Both are powers of two. Every thread of the workgroup must call this, and gets its team's total.
@@ -62,13 +62,13 @@ def reduce_lanes(
     return value
 
 
-def _pairwise(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
+def _pairwise(combine: Callable[[IrValue, IrValue], IrValue], values: list[IrValue]) -> IrValue:
     while len(values) > 1:
         values = list(map(combine, values[::2], values[1::2]))
     return values[0]
 
 
-Item = list[Value]
+Item = list[IrValue]
 
 
 @function
@@ -102,5 +102,5 @@ def scan_lanes(
     return before, item
 
 
-def _either(condition: Value, yes: Item, no: Item) -> Item:
+def _either(condition: IrValue, yes: Item, no: Item) -> Item:
     return [select(condition, *pair) for pair in zip(yes, no, strict=True)]

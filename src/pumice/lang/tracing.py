@@ -29,7 +29,7 @@ class WiderError(Exception):
 
 
 @dataclass
-class Trace:
+class KernelTrace:
     builder: Builder
     features: Features
     scopes: dict[Callable[..., Any], dict[str, Any]]
@@ -41,7 +41,7 @@ class Trace:
     scalars: dict[Hashable, Instruction] = field(default_factory=dict)
 
 
-active: ContextVar[Trace] = ContextVar("trace")
+active: ContextVar[KernelTrace] = ContextVar("trace")
 
 
 def trace(
@@ -56,7 +56,7 @@ def trace(
     device = device.for_workgroup(threads)
     scopes, widened = {} if scopes is None else scopes, dict[int, DType]()
     while True:
-        state = Trace(Builder(name, threads, is_strict=is_strict), device, scopes, widened)
+        state = KernelTrace(Builder(name, threads, is_strict=is_strict), device, scopes, widened)
         token = active.set(state)
         try:
             body()

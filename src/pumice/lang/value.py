@@ -9,18 +9,18 @@ from pumice.core.algebra import Term
 from pumice.core.dtypes import BOOL, FLOAT32, UINT32, DType
 from pumice.core.errors import CompileError
 from pumice.ir.kernel import Instruction, Op
-from pumice.ir.types import Vector, dtype_of
+from pumice.ir.types import VectorType, dtype_of
 from pumice.lang.tracing import active, builder
 
 
-def _operator(op: Op, *, swap: bool = False) -> Callable[[Value, Number], Value]:
-    def method(self: Value, other: Number) -> Value:
+def _operator(op: Op, *, swap: bool = False) -> Callable[[IrValue, Number], IrValue]:
+    def method(self: IrValue, other: Number) -> IrValue:
         return apply(op, other, self) if swap else apply(op, self, other)
 
     return method
 
 
-class Value:
+class IrValue:
     """A scalar in a register. A Python number beside it takes its dtype."""
 
     __slots__ = ("instruction",)
@@ -32,17 +32,17 @@ class Value:
     def dtype(self) -> DType:
         return dtype_of(self.instruction.result)
 
-    def cast(self, dtype: DType) -> Value:
+    def cast(self, dtype: DType) -> IrValue:
         if dtype == self.dtype:
             return self
         if dtype == BOOL:
             return self != 0
         if self.dtype == BOOL:
             return select(self, constant(1, dtype), 0)
-        return Value(builder().pure(Op.CAST, dtype, self.instruction))
+        return IrValue(builder().pure(Op.CAST, dtype, self.instruction))
 
-    def bitcast(self, dtype: DType | Vector) -> Value:
-        return Value(builder().pure(Op.BITCAST, dtype, self.instruction))
+    def bitcast(self, dtype: DType | VectorType) -> IrValue:
+        return IrValue(builder().pure(Op.BITCAST, dtype, self.instruction))
 
     __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, swap=True)
     __sub__, __rsub__ = _operator(Op.SUBTRACT), _operator(Op.SUBTRACT, swap=True)
@@ -55,35 +55,35 @@ class Value:
     __lt__, __gt__ = _operator(Op.LESS), _operator(Op.LESS, swap=True)
     __le__, __ge__ = _operator(Op.LESS_EQUAL), _operator(Op.LESS_EQUAL, swap=True)
 
-    def __eq__(self, other: Number) -> Value:  # type: ignore[override]
+    def __eq__(self, other: Number) -> IrValue:  # type: ignore[override]
         return apply(Op.EQUAL, self, other)
 
-    def __ne__(self, other: Number) -> Value:  # type: ignore[override]
+    def __ne__(self, other: Number) -> IrValue:  # type: ignore[override]
         return ~(self == other)
 
     __hash__ = None  # type: ignore[assignment]
 
-    def __truediv__(self, other: Number) -> Value:
+    def __truediv__(self, other: Number) -> IrValue:
         return self._divide("/", "f", self, other)
 
-    def __rtruediv__(self, other: Number) -> Value:
+    def __rtruediv__(self, other: Number) -> IrValue:
         return self._divide("/", "f", other, self)
 
-    def __floordiv__(self, other: Number) -> Value:
+    def __floordiv__(self, other: Number) -> IrValue:
         return self._divide("//", "u", self, other)
 
-    def __rfloordiv__(self, other: Number) -> Value:
+    def __rfloordiv__(self, other: Number) -> IrValue:
         return self._divide("//", "u", other, self)
 
-    def _divide(self, sign: str, kind: str, dividend: Number, divisor: Number) -> Value:
+    def _divide(self, sign: str, kind: str, dividend: Number, divisor: Number) -> IrValue:
         if self.dtype.kind != kind:
             raise CompileError(f"{sign} is not defined for {self.dtype}")
         return apply(Op.DIVIDE, dividend, divisor)
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> IrValue:
         return apply(Op.NEGATE, self)
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> IrValue:
         return apply(Op.NOT, self)
 
     def __bool__(self) -> bool:
@@ -93,65 +93,65 @@ class Value:
         raise CompileError("this value is not known until the kernel runs")
 
 
-Number: TypeAlias = Value | int | float
-Position: TypeAlias = Value | int
-Condition: TypeAlias = Value | bool
+Number: TypeAlias = IrValue | int | float
+Position: TypeAlias = IrValue | int
+Condition: TypeAlias = IrValue | bool
 
 _COMPARISONS = {Op.EQUAL, Op.LESS, Op.LESS_EQUAL}
 
 
-def constant(value: Number, dtype: DType) -> Value:
+def constant(value: Number, dtype: DType) -> IrValue:
     """`value` as a `dtype`. A kernel value must have that type already."""
-    if isinstance(value, Value):
+    if isinstance(value, IrValue):
         if value.dtype != dtype:
             raise CompileError(f"expected {dtype}, got {value.dtype}: cast one of them")
         return value
     if isinstance(value, float) and dtype.kind != "f":
         raise CompileError(f"{value} is not a value of {dtype}")
-    return Value(builder().constant(value, dtype))
+    return IrValue(builder().constant(value, dtype))
 
 
 def common_dtype(*numbers: Number) -> DType:
     """The dtype of the first kernel value. Alone, Python's ints are uint32, as positions are."""
     for number in numbers:
-        if isinstance(number, Value):
+        if isinstance(number, IrValue):
             return number.dtype
     if any(isinstance(number, float) for number in numbers):
         return FLOAT32
     return BOOL if all(isinstance(number, bool) for number in numbers) else UINT32
 
 
-def apply(op: Op, *operands: Number) -> Value:
+def apply(op: Op, *operands: Number) -> IrValue:
     dtype = common_dtype(*operands)
     instructions = [constant(operand, dtype).instruction for operand in operands]
-    return Value(builder().pure(op, BOOL if op in _COMPARISONS else dtype, *instructions))
+    return IrValue(builder().pure(op, BOOL if op in _COMPARISONS else dtype, *instructions))
 
 
-def select(condition: Condition, yes: Number, no: Number) -> Value:
+def select(condition: Condition, yes: Number, no: Number) -> IrValue:
     dtype = common_dtype(yes, no)
     operands = (constant(condition, BOOL), constant(yes, dtype), constant(no, dtype))
-    return Value(builder().pure(Op.SELECT, dtype, *(value.instruction for value in operands)))
+    return IrValue(builder().pure(Op.SELECT, dtype, *(value.instruction for value in operands)))
 
 
-def fma(a: Number, b: Number, c: Number) -> Value:
+def fma(a: Number, b: Number, c: Number) -> IrValue:
     if common_dtype(a, b, c).kind != "f":
         return apply(Op.MULTIPLY, a, b) + c
     return apply(Op.FMA, a, b, c)
 
 
-def argument(key: Hashable, dtype: DType) -> Value:
+def argument(key: Hashable, dtype: DType) -> IrValue:
     """A 32-bit scalar that each launch supplies, under `key`."""
     trace = active.get()
     if key not in trace.scalars:
         trace.scalars[key] = trace.builder.argument(dtype)
-    return Value(trace.scalars[key])
+    return IrValue(trace.scalars[key])
 
 
-def index(position: Position) -> Value:
+def index(position: Position) -> IrValue:
     """`position` as a kernel value."""
     return constant(position, UINT32)
 
 
 def size(term: Term) -> Position:
-    """A fixed size is baked in, and a symbolic one becomes an argument."""
+    """A fixed size is compiled in, and a symbolic one becomes an argument."""
     return term if isinstance(term, int) else argument(term, UINT32)

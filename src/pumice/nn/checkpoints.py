@@ -20,7 +20,7 @@ from pumice.array.core import views
 from pumice.array.core.ndarray import Array
 from pumice.array.lazy import tracing
 from pumice.array.random import Generator
-from pumice.array.transforms.parameters import Place, everything, named
+from pumice.array.transforms.parameters import Member, everything, named
 from pumice.core import drafts, dtypes, interrupts
 from pumice.core.dtypes import UINT64, NDArray
 from pumice.core.errors import (
@@ -54,7 +54,7 @@ def _safetensors() -> Any:
     return safetensors
 
 
-def _is_foreign(place: Place) -> bool:
+def _is_foreign(place: Member) -> bool:
     """A number within an object is a setting, which the program gives again."""
     is_number = isinstance(place.item, numbers.Number) and not place.is_attribute
     return is_number or isinstance(place.item, np.ndarray | np.random.Generator)
@@ -150,7 +150,7 @@ def load(path: str | os.PathLike[str], state: Any, *, strict: bool = True) -> Lo
     return Loaded(metadata, missing, unused)
 
 
-def _prefix(place: Place) -> str:
+def _prefix(place: Member) -> str:
     return place.name and f"{place.name}."
 
 

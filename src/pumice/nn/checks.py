@@ -5,7 +5,7 @@ import numbers
 from typing import Any
 
 from pumice.array.core.arguments import integer, integers
-from pumice.array.core.conversion import asarray
+from pumice.array.core.conversion import to_array
 from pumice.array.core.dtypes import kind
 from pumice.array.core.ndarray import Array
 from pumice.array.lazy.tape import Dims
@@ -50,7 +50,7 @@ def choice(owner: object, what: str, given: Any, options: Any) -> Any:
 
 def floats(owner: object, given: Any, like: Array | None = None) -> Array:
     """It must have the dtype of `like`: float64 data would make all that follows float64."""
-    x = asarray(given)
+    x = to_array(given)
     if like is not None and x.dtype != like.dtype:
         raise ArgumentError(
             f"{name_of(owner)}: it got {x.dtype}, and works in {like.dtype}; use `astype`"

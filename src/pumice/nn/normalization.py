@@ -10,7 +10,7 @@ from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record, record_many
 from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import product
-from pumice.graph.derived import Values, derived, stop_gradient
+from pumice.graph.custom_vjp import Values, stop_gradient, with_vjp
 from pumice.graph.value import Value
 from pumice.nn import checks
 from pumice.nn.checks import fixed
@@ -113,7 +113,7 @@ def _by_batch(x: Value, *operands: Any, momentum: float, epsilon: float) -> tupl
     if weight is None or bias is None:
         return _scaled(standard, weight, bias, x.ndim - 2), *moved
 
-    def pull(seeds: Values, _: Values, now: Values) -> Values:
+    def vjp(seeds: Values, _: Values, now: Values) -> Values:
         """The sums that are the parameters' gradients serve that of `x` too, which saves a pass."""
         g, weight, standard, factor = seeds[0], now[1], now[3], now[4]
         slope, total = (ops.reduce("add", y, axes) for y in (g * standard, g))
@@ -123,7 +123,7 @@ def _by_batch(x: Value, *operands: Any, momentum: float, epsilon: float) -> tupl
         return [scale * rest, ops.squeeze(slope, axes), ops.squeeze(total, axes)]
 
     result = _scaled(standard, weight, bias, x.ndim - 2)
-    return *derived([result], [x, weight, bias, standard, factor], pull), *moved
+    return *with_vjp([result], [x, weight, bias, standard, factor], vjp), *moved
 
 
 def _by_statistics(x: Value, *operands: Any, epsilon: float) -> Value:

@@ -15,7 +15,7 @@ from pumice.array.core.conversion import converted
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record, record_many
 from pumice.array.lazy import execution
-from pumice.array.lazy.floats import Varying
+from pumice.array.lazy.floats import FloatTracer
 from pumice.array.transforms import trees
 from pumice.array.transforms.parameters import Holder, is_array, is_parameter, named, parameters
 from pumice.core import dtypes
@@ -78,7 +78,7 @@ def clip_by_norm(gradients: Any, limit: float) -> tuple[Any, Array]:
     return trees.unflatten(tree, (scaled.get(id(x), x) for x in parts)), norm
 
 
-class Step(NamedTuple):
+class ParameterStep(NamedTuple):
     """One parameter's."""
 
     number: int
@@ -133,7 +133,7 @@ class Optimizer(Holder):
         super().__setattr__(name, value)
 
     def _number(self, rate: Any) -> Array:
-        is_traced = isinstance(rate, Array | Varying)
+        is_traced = isinstance(rate, Array | FloatTracer)
         return xp.asarray(rate if is_traced else checks.real(self, "rate", rate), self._dtype)
 
     @property
@@ -154,7 +154,7 @@ class Optimizer(Holder):
     def _start(self, name: str, x: Array) -> State:
         raise NotImplementedError
 
-    def _moved(self, x: Array, g: Array, step: Step) -> Array:
+    def _moved(self, x: Array, g: Array, step: ParameterStep) -> Array:
         raise NotImplementedError
 
     def update(self, model: Any, gradients: Any, *, scaler: LossScaler | None = None) -> None:
@@ -186,7 +186,9 @@ class Optimizer(Holder):
             if (g := summed.get(name)) is not None:
                 x, step = (
                     targets[name],
-                    Step(number, converted(rate, g.dtype), self._decays[name], dict(state)),
+                    ParameterStep(
+                        number, converted(rate, g.dtype), self._decays[name], dict(state)
+                    ),
                 )
                 if (master := self.masters.get(name)) is None:
                     moved = self._moved(_wide(record(checks.fixed, x)), g, step)
@@ -257,7 +259,7 @@ class SGD(Optimizer):
     def _start(self, name: str, x: Array) -> State:
         return {"velocity": xp.zeros_like(x)} if self._momentum else {}
 
-    def _moved(self, x: Array, g: Array, step: Step) -> Array:
+    def _moved(self, x: Array, g: Array, step: ParameterStep) -> Array:
         g = g + step.decay * x if step.decay else g
         if self._momentum:
             g = _with_momentum(g, step.state, self._momentum, self._nesterov)
@@ -292,10 +294,10 @@ class Adam(Optimizer):
     def _start(self, name: str, x: Array) -> State:
         return {"mean": xp.zeros_like(x), "square": xp.zeros_like(x)}
 
-    def _moved(self, x: Array, g: Array, step: Step) -> Array:
+    def _moved(self, x: Array, g: Array, step: ParameterStep) -> Array:
         return x - step.rate * self._direction(g + step.decay * x if step.decay else g, step)
 
-    def _direction(self, g: Array, step: Step) -> Array:
+    def _direction(self, g: Array, step: ParameterStep) -> Array:
         state, settings = step.state, (*self._betas, self._epsilon)
         direction, state["mean"], state["square"] = record_many(
             _adam,
@@ -350,7 +352,7 @@ class AdamW(Adam):
             master_weights=master_weights,
         )
 
-    def _moved(self, x: Array, g: Array, step: Step) -> Array:
+    def _moved(self, x: Array, g: Array, step: ParameterStep) -> Array:
         direction = self._direction(g, step)
         return x - step.rate * (direction + step.decay * x if step.decay else direction)
 
@@ -385,7 +387,7 @@ class Muon(AdamW):
             return {"velocity": xp.zeros_like(x)}
         return super()._start(name, x)
 
-    def _direction(self, g: Array, step: Step) -> Array:
+    def _direction(self, g: Array, step: ParameterStep) -> Array:
         if "velocity" not in step.state:
             return super()._direction(g, step)
         rows = xp.reshape(

@@ -20,7 +20,7 @@ from pumice.nn.modules import Module
 from pumice.ops.shaping import move_axis
 from pumice.ops.vision import filters, resizing
 
-_FILTERS = {"nearest": None, "linear": filters.Linear(), "cubic": filters.Cubic()}
+_FILTERS = {"nearest": None, "linear": filters.Triangle(), "cubic": filters.Cubic()}
 
 
 def _spatial(layer: Module, given: Any) -> Array:

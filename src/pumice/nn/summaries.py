@@ -13,7 +13,7 @@ from pumice.core.text import format_bytes, printable
 from pumice.nn.modules import Module, modules, observer
 
 
-class Layer(NamedTuple):
+class LayerSummary(NamedTuple):
     """Its counts take in the layers within it."""
 
     name: str
@@ -28,7 +28,7 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerSummary, ...]
     """The whole model comes first."""
 
     def __repr__(self) -> str:
@@ -68,8 +68,8 @@ def summary(model: Module, /, *args: Any, **kwargs: Any) -> Summary:
     finally:
         observer.reset(token)
 
-    def described(name: str, module: Module) -> Layer:
-        return Layer(
+    def described(name: str, module: Module) -> LayerSummary:
+        return LayerSummary(
             name,
             type(module).__name__,
             tuple(x.shape for x in results[id(module)]),

@@ -21,7 +21,7 @@ from pumice.core.sizes import Sym
 from pumice.graph.host import host_array
 from pumice.graph.value import Value, constant, full
 from pumice.onnx import registry, translate
-from pumice.onnx.loading.graphs import Reader
+from pumice.onnx.loading.graphs import GraphReader
 from pumice.onnx.tensors import WeightFiles, dtype_of
 from pumice.ops.launching import GraphTensor
 from pumice.ops.random import Stream
@@ -32,13 +32,13 @@ _OPSET = 23  # never raise it: programs that name no opset would change their me
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Expansion:
     name: str
     stream: Stream
     nodes: Iterator[int]
 
 
-_call: ContextVar[_Call] = ContextVar("call")
+_call: ContextVar[_Expansion] = ContextVar("call")
 
 
 def _binary(op_type: str, *, swap: bool = False) -> Callable[[Tensor, Any], Any]:
@@ -140,7 +140,7 @@ def operator(name: str, *, since: int = 1, until: int | None = None) -> Callable
             raise InputError(f"a parameter of {name} cannot be called {registry.STREAM!r}")
 
         def handler(*inputs: Any, stream: Stream, **attributes: Any) -> list[Value | None]:
-            token = _call.set(_Call(name, stream, itertools.count()))
+            token = _call.set(_Expansion(name, stream, itertools.count()))
             try:
                 given = {key: _for_user(value) for key, value in attributes.items()}
                 results = function(*map(_tensor, inputs), **given)
@@ -186,7 +186,7 @@ def node(
         if label
     }
     declared = ([onnx.ValueInfoProto(name=n) for n in group] for group in (given, results))
-    reader = Reader({"": _OPSET, domain: opset}, WeightFiles(None))
+    reader = GraphReader({"": _OPSET, domain: opset}, WeightFiles(None))
     graph = reader.read(helper.make_graph([proto], name, next(declared), next(declared)))
     stream = call.stream.branch(next(call.nodes)) if graph.is_random else None
     tensors = tuple(map(_tensor, translate.run(graph, results, given, stream)))

@@ -9,10 +9,10 @@ import numpy as np
 
 from pumice.compiler.options import Options
 from pumice.core.errors import InputError
-from pumice.execution import Function, runner
-from pumice.execution.executor.runners import Runner
+from pumice.execution import CompiledFunction, executor
+from pumice.execution.executor.cpu import Executor
 from pumice.execution.partition.placement import rate
-from pumice.execution.partition.stages import SplitRunner
+from pumice.execution.partition.stages import SplitExecutor
 from pumice.runtime import discovery
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.device import DeviceInfo
@@ -20,9 +20,9 @@ from pumice.runtime.device import DeviceInfo
 
 @dataclass(eq=False)
 class Lane:
-    runner: Runner
+    executor: Executor
     speed: float = 1
-    functions: dict[Hashable, Function] = field(default_factory=dict)
+    functions: dict[Hashable, CompiledFunction] = field(default_factory=dict)
     calls: set[int] = field(default_factory=set)
     """The threads that are in it."""
 
@@ -57,10 +57,10 @@ def open_lanes(
     if len(set(devices)) < len(devices):
         raise InputError(f"a device is named twice among {', '.join(x.id for x in devices)}")
     pairs = zip(devices, _limits(memory_limit, devices), strict=True)
-    runners = [runner(discovery.open_device(info), options, limit) for info, limit in pairs]
-    if len(runners) > 1 and not replicate:
-        return [Lane(SplitRunner(runners))]
-    return [Lane(x, rate(x.device.features if x.device else None)) for x in runners]
+    executors = [executor(discovery.open_device(info), options, limit) for info, limit in pairs]
+    if len(executors) > 1 and not replicate:
+        return [Lane(SplitExecutor(executors))]
+    return [Lane(x, rate(x.device.features if x.device else None)) for x in executors]
 
 
 _choosing = threading.Lock()
@@ -74,7 +74,7 @@ def enter(lanes: Sequence[Lane], inputs: Sequence[Any]) -> Lane:
     homes = {x.device for x in inputs if isinstance(x, DeviceArray)} - {"cpu"}
 
     def rank(lane: Lane) -> tuple[bool, bool, float]:
-        is_home = lane.runner.device is not None and lane.runner.device.info.id in homes
+        is_home = lane.executor.device is not None and lane.executor.device.info.id in homes
         return not is_home, bool(lane.calls), (1 + len(lane.calls)) / lane.speed
 
     with _choosing:

@@ -33,7 +33,7 @@ _NOT_LEARNT = {
 """The inputs that are statistics or settings."""
 
 
-class Recorder:
+class ModelRecorder:
     def __init__(self, model: Model, device: str, seed: int, owner: object) -> None:
         self._model, self._device, self._draws = model, device, Counter(seed, outlives=True)
         self._build = self._translate  # one object, which `record` asks for
@@ -110,7 +110,7 @@ class Recorder:
 
 
 def _forget_soon() -> None:
-    """The collector may have interrupted a thread that holds the runners' locks."""
+    """The collector may have interrupted a thread that holds the executors' locks."""
     with suppress(RuntimeError):  # no thread starts once Python is shutting down
         threading.Thread(target=forget_programs, name="pumice-forget", daemon=True).start()
 

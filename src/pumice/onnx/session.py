@@ -14,8 +14,8 @@ import numpy as np
 from pumice.compiler.options import Options, Precision
 from pumice.core.errors import InputError, UnsupportedError
 from pumice.core.gates import Gate
-from pumice.execution import Function, Parameter, Report
-from pumice.execution.executor.profiling import Ceilings, Timing, TimingRunner, measure_ceilings
+from pumice.execution import CompiledFunction, Parameter, Report
+from pumice.execution.executor.profiling import Ceilings, Timing, TimingExecutor, measure_ceilings
 from pumice.onnx import lanes
 from pumice.onnx.lanes import Lane
 from pumice.onnx.loading.loader import Metadata, Model, load
@@ -28,7 +28,7 @@ from pumice.runtime.device import DeviceInfo
 
 if TYPE_CHECKING:
     from pumice.array.core.ndarray import Array
-    from pumice.onnx.recording import Recorder
+    from pumice.onnx.recording import ModelRecorder
 
 _Kind = tuple[tuple[Port, ...], tuple[Count, ...]]
 """Of a feed: the initialisers that it overrides, and the lengths of its sequences."""
@@ -115,7 +115,7 @@ class InferenceSession:
             recorder.close()
         for lane in self._lanes:
             lane.functions = {}
-            lane.runner.close()
+            lane.executor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -149,10 +149,10 @@ class InferenceSession:
         return self._recorder.weights()
 
     @cached_property
-    def _recorder(self) -> "Recorder":
-        from pumice.onnx.recording import Recorder
+    def _recorder(self) -> "ModelRecorder":
+        from pumice.onnx.recording import ModelRecorder
 
-        return Recorder(self._model, self.device.id, self._seed, owner=self)
+        return ModelRecorder(self._model, self.device.id, self._seed, owner=self)
 
     def run(
         self,
@@ -181,8 +181,10 @@ class InferenceSession:
             feed = {port: input_feed.get(port.name) for port in ports}
             return self._recorder.run(selection, feed, {} if weights is None else weights)
         gives_tensors = self._model.gives_tensors
-        resident = frozenset(range(len(selection) if lazy is not None and gives_tensors else 0))
-        results = self._run(selection, input_feed, ports, resident)
+        device_outputs = frozenset(
+            range(len(selection) if lazy is not None and gives_tensors else 0)
+        )
+        results = self._run(selection, input_feed, ports, device_outputs)
         counts = None if gives_tensors else np.asarray(results.pop()).tolist()
         if lazy is not None:
             from pumice.array import asarray
@@ -197,18 +199,18 @@ class InferenceSession:
         selection: tuple[str, ...],
         feed: Mapping[str, Any],
         ports: tuple[Port, ...],
-        resident: frozenset[int],
+        device_outputs: frozenset[int],
     ) -> list[Any]:
         def call() -> list[Any]:
             arrays, kind = self._take(feed, ports)
             lane = self._lanes[0]
             try:
                 lane = lanes.enter(self._lanes, arrays) if len(self._lanes) > 1 else lane
-                results = self._function(lane, *kind)(selection, arrays, resident)
+                results = self._function(lane, *kind)(selection, arrays, device_outputs)
             finally:
                 lane.calls.discard(threading.get_ident())
-            for position in resident:
-                results[position] = held(results[position], lane.runner.device)
+            for position in device_outputs:
+                results[position] = held(results[position], lane.executor.device)
             return results
 
         try:
@@ -229,34 +231,34 @@ class InferenceSession:
             raise UnsupportedError("sequences and optionals cannot stay on the device")
         is_none = download is None or (isinstance(download, Sized) and not len(download))
         selection, wanted = self._select(output_names), () if is_none else self._select(download)
-        resident = frozenset(i for i, name in enumerate(selection) if name not in wanted)
-        return self._run(selection, input_feed, self._ports(input_feed), resident)
+        device_outputs = frozenset(i for i, name in enumerate(selection) if name not in wanted)
+        return self._run(selection, input_feed, self._ports(input_feed), device_outputs)
 
     def _report(self, input_feed: Mapping[str, Any]) -> Report:
         arrays, kind = self._take(input_feed, self._ports(input_feed))
         return self._function(self._lanes[0], *kind).report(self._names, arrays)
 
     def _profile(self, input_feed: Mapping[str, Any]) -> tuple[list[Timing], Ceilings]:
-        if (device := self._lanes[0].runner.device) is None:
+        if (device := self._lanes[0].executor.device) is None:
             what = "cpu" if len(self._devices) == 1 else "a split model"
             raise UnsupportedError(f"{what} has no kernels to profile: choose a GPU with --device")
-        timer = TimingRunner(device, self._options)
-        twin = self._twin(_lanes=[Lane(timer)])
-        twin.run(None, input_feed)
+        timer = TimingExecutor(device, self._options)
+        clone = self._clone(_lanes=[Lane(timer)])
+        clone.run(None, input_feed)
         reach = measure_ceilings(device)  # after compiling, so that it also warms the device up
         timer.timings = []
-        twin.run(None, input_feed)
+        clone.run(None, input_feed)
         return timer.timings, reach
 
     def _drawing(self, seed: int, call: int) -> "InferenceSession":
         """The same session, whose next call draws what that call of a session with `seed` does."""
-        return self._twin(_seed=seed, _calls=itertools.count(call))
+        return self._clone(_seed=seed, _calls=itertools.count(call))
 
-    def _twin(self, **fields: Any) -> "InferenceSession":
+    def _clone(self, **fields: Any) -> "InferenceSession":
         """It shares all other fields. `copy.copy` would open the model again."""
-        twin = object.__new__(InferenceSession)
-        vars(twin).update(vars(self), **fields)
-        return twin
+        clone = object.__new__(InferenceSession)
+        vars(clone).update(vars(self), **fields)
+        return clone
 
     def _select(self, names: Sequence[str] | None) -> tuple[str, ...]:
         if names is None:
@@ -290,14 +292,14 @@ class InferenceSession:
 
     def _function(
         self, lane: Lane, overridden: tuple[Port, ...], counts: tuple[Count, ...]
-    ) -> Function:
+    ) -> CompiledFunction:
         if function := lane.functions.get((overridden, counts)):
             return function
         model = self._model
         given = dict(zip((*model.inputs, *overridden), counts, strict=True))
         parameters: list[Parameter] = [x for x, n in given.items() for _ in range(tensor_count(n))]
         parameters += [ENTROPY] * model.graph.is_random
-        function = Function(partial(translate, model, given), parameters, lane.runner)
+        function = CompiledFunction(partial(translate, model, given), parameters, lane.executor)
         # A new dict, since other threads read this one.
         recent = list(lane.functions.items())[1 - _MOST_FUNCTIONS :]
         lane.functions = {**dict(recent), (overridden, counts): function}

@@ -17,7 +17,7 @@ from pumice.graph.value import Value, originating
 from pumice.onnx import registry
 from pumice.onnx.containers import Nothing, Object, Tensors, tensors_in
 from pumice.onnx.loading import limits
-from pumice.onnx.loading.graphs import Graph, Node
+from pumice.onnx.loading.graphs import OnnxGraph, OnnxNode
 from pumice.onnx.loading.loader import Model
 from pumice.onnx.ports import NOTHING, TENSOR, Count, Port, gathered
 from pumice.ops.indexing import unstack
@@ -88,7 +88,7 @@ def _count(port: Port, result: Object) -> Count:
 
 
 def run(
-    graph: Graph,
+    graph: OnnxGraph,
     selection: Sequence[str],
     given: Mapping[str, Object],
     stream: Stream | None,
@@ -123,14 +123,14 @@ def run(
 
 
 def _call(
-    node: Node, values: dict[str, Object], stream: Stream | None, origin: str
+    node: OnnxNode, values: dict[str, Object], stream: Stream | None, origin: str
 ) -> list[Object | None]:
     operands = [values[name] if name else None for name in node.inputs]
     if node.operator in _DECIDING or (node.operator == "MaxPool" and len(node.outputs) > 1):
         operands = [as_stored(x) if isinstance(x, Value) else x for x in operands]
     attributes = dict(node.attributes)
     for name, graph in node.attributes.items():
-        if isinstance(graph, Graph):
+        if isinstance(graph, OnnxGraph):
             captured = {name: values[name] for name in graph.captures}
             attributes[name] = _Subgraph(graph, captured, stream if graph.is_random else None)
     if registry.STREAM in attributes:
@@ -140,7 +140,7 @@ def _call(
             results = node.handler(*operands, **attributes)
         if isinstance(results, Value):
             limits.check_constant(results)
-        elif isinstance(results, Graph):
+        elif isinstance(results, OnnxGraph):
             given = dict(zip(results.inputs, filter(None, operands), strict=True))
             inner = iter(run(results, results.outputs, given, stream, within=origin))
             return [next(inner) if name else None for name in node.outputs]
@@ -157,7 +157,7 @@ def _call(
 class _Subgraph:
     """See `containers.Subgraph`."""
 
-    graph: Graph
+    graph: OnnxGraph
     captured: dict[str, Object]
     stream: Stream | None
 

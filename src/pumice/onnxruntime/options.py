@@ -116,8 +116,8 @@ class RunOptions:
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
         if name == "terminate" and value:
-            for twin in list(getattr(self, "_real", ())):  # a copy may get `terminate` first
-                twin.terminate = True
+            for clone in list(getattr(self, "_real", ())):  # a copy may get `terminate` first
+                clone.terminate = True
 
     def _require_running(self) -> None:
         if self.terminate:
@@ -125,12 +125,12 @@ class RunOptions:
 
     @contextmanager
     def _for_real(self, real: ModuleType) -> Iterator[Any]:
-        self._real.append(twin := real.RunOptions())
+        self._real.append(clone := real.RunOptions())
         try:
             self._require_running()
-            yield twin
+            yield clone
         finally:
-            self._real.remove(twin)
+            self._real.remove(clone)
 
     def add_run_config_entry(self, key: str, value: str, /) -> None:
         self._entries[key] = value

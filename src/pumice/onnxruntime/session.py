@@ -195,8 +195,8 @@ class InferenceSession:
             if checked is None:
                 return self.__run(names, feed, on_device)
             if not is_ours:
-                with checked._for_real(routing.real()) as twin:
-                    return list(self._sess.run(names, feed, twin))
+                with checked._for_real(routing.real()) as clone:
+                    return list(self._sess.run(names, feed, clone))
             checked._require_running()
             with stopping.checking(checked._require_running):
                 return self.__run(names, feed, on_device)

@@ -42,7 +42,7 @@ def bitcast(x: Value, dtype: DType) -> Value:
 
 def keep(x: Value) -> Value:
     """Store a constant as it is: nothing is computed from it ahead of a call."""
-    return x if x.footprint is None else apply(p.Keep(), x)
+    return x if x.footprint is None else apply(p.OptimizationBarrier(), x)
 
 
 def maximum(a: Operand, b: Operand) -> Value:

@@ -31,7 +31,7 @@ def launch(
         return tuple(outputs)
     keeps = [not (is_unset or 0 in x.shape) for x, is_unset in zip(outputs, unset, strict=True)]
     results = tuple(
-        p.Result(x.shape, x.dtype, kept) for x, kept in zip(outputs, keeps, strict=True)
+        p.LaunchOutput(x.shape, x.dtype, kept) for x, kept in zip(outputs, keeps, strict=True)
     )
     olds = [x for x, kept in zip(outputs, keeps, strict=True) if kept]
     run = apply(p.Launch(kernel, tuple(groups), results), *inputs, *olds)

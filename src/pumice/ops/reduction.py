@@ -7,7 +7,7 @@ from pumice.core import dtypes, sizes
 from pumice.core.dtypes import INT64
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.graph import primitives as p
-from pumice.graph.derived import stop_gradient
+from pumice.graph.custom_vjp import stop_gradient
 from pumice.graph.value import Value, apply, constant, elementwise, full, identity
 from pumice.ops.arithmetic import convert, exp, power, where
 from pumice.ops.shaping import normalize_axes, squeeze

@@ -34,10 +34,10 @@ class Chip(NamedTuple):
 
 
 _GCN: dict[str, Any] = {"spills": 0}  # scratch of any size limits the waves on a core
-_RDNA: dict[str, Any] = _GCN | {"packs_halves": True}
+_RDNA: dict[str, Any] = _GCN | {"packs_float16": True}
 _WMMA: dict[str, Any] = _RDNA | {"matrix_registers": 1.75}  # each half of a wave has all operands
 _MOBILE: dict[str, Any] = {"unrolled": 128}  # they hoist an unrolled loop's loads until they spill
-_PACKING: dict[str, Any] = _MOBILE | {"packs_halves": True}
+_PACKING: dict[str, Any] = _MOBILE | {"packs_float16": True}
 # Mesa copies the sums of Intel's matrices at each turn of a loop. It loads operands a word at a
 # time, which feeds the units at a quarter of their rate.
 _XMX: dict[str, Any] = _MOBILE | {"matrix_registers": 2.25}

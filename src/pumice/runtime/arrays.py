@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from pumice.core.dtypes import DType, NDArray
-from pumice.runtime.device import LEAST_PULLED, Buffer, Copy, Device, Place, Region
+from pumice.runtime.device import LEAST_PINNED, Buffer, Copy, Device, Place, Region
 
 
 class DeviceArray:
@@ -107,14 +107,14 @@ def on_device(data: Data, device: Device | None) -> Data:
         return data
     if device is None:
         return memory
-    pulled = device.pull(memory) if memory.nbytes >= LEAST_PULLED else None
-    return DeviceArray(pulled or device.upload(memory), data.shape, data.dtype, device)
+    pinned = device.pin(memory) if memory.nbytes >= LEAST_PINNED else None
+    return DeviceArray(pinned or device.upload(memory), data.shape, data.dtype, device)
 
 
 def copied(buffer: Buffer, device: Device) -> Buffer:
-    twin = device.allocate(buffer.size, Place.DEVICE)
-    device.run([[Copy(Region(buffer, 0, buffer.size, -1), Region(twin, 0, buffer.size, 0))]])
-    return twin
+    clone = device.allocate(buffer.size, Place.DEVICE)
+    device.run([[Copy(Region(buffer, 0, buffer.size, -1), Region(clone, 0, buffer.size, 0))]])
+    return clone
 
 
 def unshared(data: Data) -> Data:

@@ -45,9 +45,9 @@ class Budget:
         return self._counted(array.nbytes, lambda: self._device.upload(array))
 
     def share(self, size: int) -> None:
-        """None: like `pull`, it spends memory for speed."""
+        """None: like `pin`, it spends memory for speed."""
 
-    def pull(self, array: NDArray) -> None:
+    def pin(self, array: NDArray) -> None:
         return None
 
     def _counted(self, size: int, make: Callable[[], Buffer]) -> Buffer:

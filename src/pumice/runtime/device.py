@@ -24,8 +24,8 @@ FORKED = (
 LOST = "the GPU was reset or removed, and all on it is gone; a new session opens it again"
 MATRICES = "subgroup matrices"
 _ONE_ROW = range(1)
-LEAST_PULLED = 4 << 20
-"""The bytes from which `pull` repays its calls to the driver."""
+LEAST_PINNED = 4 << 20
+"""The bytes from which `pin` repays its calls to the driver."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Buffer:
     """How many nodes of lazy arrays have had it as their data."""
 
     def borrowed(self) -> Buffer:
-        """A twin that owns nothing. A recording keeps its buffers alive, and may be given this."""
+        """A handle that owns nothing. A recording keeps its buffers alive, and may be given this."""
         return Buffer(self.size, self.place, self.handle, None)
 
 
@@ -172,7 +172,7 @@ class Device(Protocol):
     def upload(self, array: NDArray) -> Buffer:
         """A new buffer on the device, holding `array` in row-major order."""
 
-    def pull(self, array: NDArray) -> Buffer | None:
+    def pin(self, array: NDArray) -> Buffer | None:
         """As `upload`, if the device can fetch it from where it lies sooner than it is copied."""
 
     def download(self, buffer: Buffer) -> NDArray:
@@ -210,4 +210,4 @@ def labels(features: Features) -> frozenset[str]:
     if dtypes.FLOAT64 in features.emulated:
         found.add("emulated float64")
     found |= {MATRICES} if features.subgroup_matrix else set()
-    return frozenset(found | ({"bfloat16 matrices"} if features.matrix_pieces else set()))
+    return frozenset(found | ({"bfloat16 matrices"} if features.limb_dtype else set()))

@@ -5,7 +5,7 @@ import pytest
 
 from pumice import ops
 from pumice.core.dtypes import BFLOAT16
-from pumice.kernels.attention.template import Attention
+from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.template import Option
 from pumice.ops.nn.attention import attention, join_heads, split_heads
 from tests.support.running import Compiled, assert_close, normal, variants_of
@@ -58,8 +58,8 @@ def operands(rows, keys, depth, dtype="float32", batch=(2, 3)):
 )
 def test_every_variant_with_ragged_edges(profile, dtype, form):
     arrays = operands(70, 531, 20, dtype, (1, 2))
-    for blocks in variants_of(Attention, Compiled(form, profile), arrays):
-        with mock.patch.object(Attention, "options", return_value=[Option(blocks, 3)]):
+    for blocks in variants_of(FlashAttentionTemplate, Compiled(form, profile), arrays):
+        with mock.patch.object(FlashAttentionTemplate, "options", return_value=[Option(blocks, 3)]):
             result = Compiled(form, profile)(*arrays)
         assert_close(result, exact(*arrays), 1e-5 if "bfloat16" in str(blocks) else None)
 
@@ -88,7 +88,7 @@ def test_masked_and_undefined_rows_are_as_they_are_unfused(form, dtype, cores):
     }
     compiled = Compiled(form, "gpu", precision="exact", features={"cores": cores})
     assert_close(compiled(*arrays), exact(*arrays, after[form]))
-    assert compiled.kernels(*arrays)[:-1] == ["attention", "join"][: 1 + (cores > 1)]
+    assert compiled.kernels(*arrays)[:-1] == ["attention", "combine"][: 1 + (cores > 1)]
 
 
 @pytest.mark.parametrize("cores", [1, 99])
@@ -149,7 +149,7 @@ def test_a_split_with_a_crowded_store_keeps_to_the_bindings():
 
     arrays, compiled = [normal(1, 300, 8, seed=i) for i in range(6)], Compiled(crowded, "small")
     assert_close(compiled(*arrays), Compiled(crowded, "cpu")(*arrays))
-    assert "join" in compiled.kernels(*arrays)
+    assert "combine" in compiled.kernels(*arrays)
 
 
 def test_a_prompt_and_a_step_share_their_weights():

@@ -6,7 +6,7 @@ import pytest
 
 from pumice import ops
 from pumice.compiler.plan import tuning
-from pumice.kernels.rows import Rows
+from pumice.kernels.rows import RowsTemplate
 from tests.support.running import Compiled, assert_close, counted, normal
 
 
@@ -55,13 +55,13 @@ def test_a_winner_serves_later_sessions_at_its_own_sizes_and_near_them():
 
 
 def test_a_wrong_option_cannot_win():
-    x, label, build = normal(300, 64), "2 threads a row", Rows.build
+    x, label, build = normal(300, 64), "2 threads a row", RowsTemplate.build
 
     def lazy(self, device, teams):
         launches = build(self, device, teams)
         return [replace(launches[0], groups=1)] if str(teams) == label else launches
 
-    with favouring(label), mock.patch.object(Rows, "build", lazy):
+    with favouring(label), mock.patch.object(RowsTemplate, "build", lazy):
         assert variant(x, tune=True) != label
 
 

@@ -12,8 +12,8 @@ import pumice
 from pumice import ops
 from pumice.compiler.plan import variants
 from pumice.core.pacing import in_background
-from pumice.kernels.attention.template import Attention
-from pumice.kernels.matmul.template import Product
+from pumice.kernels.attention.template import FlashAttentionTemplate
+from pumice.kernels.matmul.template import MatmulTemplate
 from pumice.kernels.template import Option
 from pumice.runtime import background
 from pumice.runtime.device import Dispatch, Program, Statistics
@@ -147,11 +147,13 @@ def attend(q, k, v):
     ("profile", "dtype"),
     [("subgroup", "float32"), ("gpu", "float16"), ("registers", "float16"), ("cuda", "float16")],
 )
-@pytest.mark.parametrize("template", [Product, Attention])
+@pytest.mark.parametrize("template", [MatmulTemplate, FlashAttentionTemplate])
 def test_options_that_claim_the_same_bits_give_them(template, profile, dtype):
-    shapes = [(70, 1100), (1100, 40)] if template is Product else [(70, 12), (90, 12), (90, 12)]
+    shapes = (
+        [(70, 1100), (1100, 40)] if template is MatmulTemplate else [(70, 12), (90, 12), (90, 12)]
+    )
     arrays = [normal(*shape, dtype=dtype, seed=i) for i, shape in enumerate(shapes)]
-    function, found = ops.matmul if template is Product else attend, {}
+    function, found = ops.matmul if template is MatmulTemplate else attend, {}
     labels = variants_of(template, Compiled(function, profile), arrays)
     for option in (Option(label) for label in labels if not label.split):
         with mock.patch.object(template, "options", autospec=True, return_value=[option]) as spy:

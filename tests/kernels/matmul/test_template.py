@@ -7,7 +7,7 @@ import pytest
 from pumice import ops
 from pumice.codegen import spirv
 from pumice.core.dtypes import BFLOAT16
-from pumice.kernels.matmul.template import Product
+from pumice.kernels.matmul.template import MatmulTemplate
 from pumice.kernels.template import Option
 from pumice.lang.mma.tiles import Method
 from pumice.runtime.device import Program
@@ -98,13 +98,13 @@ def test_every_tiling_with_ragged_edges_and_a_fused_store(profile, dtype, sizes)
     m, n, k = sizes
     arrays = [normal(*shape, dtype=dtype) for shape in ((m, k), (k, n), (n,), (m, n))]
     before = exact(*arrays[:2]) + arrays[2]
-    choices = variants_of(Product, Compiled(layer, profile), arrays)
+    choices = variants_of(MatmulTemplate, Compiled(layer, profile), arrays)
     assert len({choice.candidate for choice in choices}) > 1 and any(c.split for c in choices)
     for choice in choices:
         option = Option(choice, 3 if choice.split else 1)
-        with mock.patch.object(Product, "options", return_value=[option]):
+        with mock.patch.object(MatmulTemplate, "options", return_value=[option]):
             results = Compiled(layer, profile)(*arrays)
-        tolerance = 1e-5 if choice.candidate.tiling.method is Method.PIECES else None
+        tolerance = 1e-5 if choice.candidate.tiling.method is Method.BF16X3 else None
         assert_close(results[0], before, tolerance)
         assert_close(results[1], np.maximum(before + arrays[3], 0), tolerance)
 
@@ -120,9 +120,11 @@ def test_ragged_operands_are_packed(dtype, tolerance, flip):
     def product(*operands):
         return ops.matmul(*(ops.transpose(x) if flip else x for x in operands))
 
-    (choice,) = (x for x in variants_of(Product, Compiled(product, "subgroup"), arrays) if x.packed)
+    (choice,) = (
+        x for x in variants_of(MatmulTemplate, Compiled(product, "subgroup"), arrays) if x.packed
+    )
     compiled = Compiled(product, "subgroup")
-    with mock.patch.object(Product, "options", return_value=[Option(choice)]):
+    with mock.patch.object(MatmulTemplate, "options", return_value=[Option(choice)]):
         assert_close(compiled(*arrays), exact(a, b), tolerance)
         assert compiled.kernels(*arrays) == ["pack", "pack", "matmul"]
 
@@ -190,7 +192,7 @@ def test_pieces_keep_infinities_nan_and_the_largest_floats():
     with np.errstate(invalid="ignore"):
         assert_close(compiled(a, b), (a.astype(np.float64)[:, :, None] * b).sum(1), 1e-5)
     assert "bfloat16" in compiled.report(a, b).operations[0].variant
-    largest = ml_dtypes.finfo(compiled.device.features.matrix_pieces).max.astype(np.float32)
+    largest = ml_dtypes.finfo(compiled.device.features.limb_dtype).max.astype(np.float32)
     a, b = np.eye(256, dtype=np.float32) * -(largest * np.float32(1.0039)), np.tanh(b / 100)
     assert_close(compiled(a, b), exact(a, b), 1e-5)
 
@@ -211,7 +213,7 @@ def test_other_dtypes(dtype):
 
 @devices.vulkan_only
 def test_bfloat16_code_is_valid_even_where_it_cannot_run():
-    features = {"matrix_pieces": BFLOAT16, "cores": 1}
+    features = {"limb_dtype": BFLOAT16, "cores": 1}
     compiled, codes = Compiled(ops.matmul, "gpu", features=features), []
 
     def emit_only(kernel, features):

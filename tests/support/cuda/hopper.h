@@ -17,8 +17,8 @@ INLINE void copy(Words* target, const void* source, bool is_read = true) {
   later(copies[thread_now], {[](const Task& x) { *(Words*)x.target = x.b ? *(Words*)x.a : Words{}; }, target, u64(source), is_read});
 }
 template <int pending> INLINE void await_copies() { ++copies[thread_now].batch, await(copies[thread_now], pending); }
-INLINE void begin_products() {}
-INLINE void end_products() { ++products[thread_now].batch; }
+INLINE void begin_mma() {}
+INLINE void end_mma() { ++products[thread_now].batch; }
 template <int pending> INLINE void await_batches() { await(products[thread_now], pending); }
 INLINE void pin(f32&) {}
 

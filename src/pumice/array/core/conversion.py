@@ -23,12 +23,12 @@ from pumice.array.core.ndarray import Array
 from pumice.array.core.rearranging import concatenated, require_stackable, reshaped
 from pumice.array.core.recording import array_of, record
 from pumice.array.lazy import execution, offload, tracing
-from pumice.array.lazy.floats import Varying
+from pumice.array.lazy.floats import FloatTracer
 from pumice.array.lazy.tape import AUTO, Node, as_stored, leaf
 from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import ArgumentError, InputError, NumberError
 from pumice.core.sizes import Shape
-from pumice.ops.complex.tensor import Tensor, as_dtype, by_parts
+from pumice.ops.complex.tensor import AnyValue, as_dtype, by_parts
 from pumice.runtime import discovery
 from pumice.runtime.arrays import DeviceArray, unshared
 
@@ -45,13 +45,13 @@ class Coded:
 
 
 ArrayLike: TypeAlias = Coded | Array | DeviceArray | NDArray | np.generic | complex | Sequence[Any]
-WEAK: dict[type, Any] = {**{kind: kind() for kind in NUMBERS}, Varying: 0.0}
+WEAK: dict[type, Any] = {**{kind: kind() for kind in NUMBERS}, FloatTracer: 0.0}
 """The types that have no dtype of their own, each with its zero."""
 OPERANDS = (
     Array,
     Coded,
     *NUMBERS,
-    Varying,
+    FloatTracer,
     np.ndarray,
     np.generic,
     list,
@@ -61,7 +61,7 @@ OPERANDS = (
 )
 
 
-def asarray(
+def to_array(
     obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
 ) -> Array:
     """Unlike `pumice.array.asarray`, it leaves a scalar a scalar, and makes one of a number."""
@@ -73,16 +73,16 @@ def asarray(
             raise InputError("asarray: another dtype or device needs a copy, but copy=False")
         return result
     if isinstance(obj, Coded):
-        return asarray(obj.decoded(), dtype, device=device)
+        return to_array(obj.decoded(), dtype, device=device)
     if isinstance(obj, DeviceArray):
         adopted = Array(Node(obj.shape, checked(obj.dtype), obj.device).settle(obj))._as_array()
-        return asarray(adopted, dtype, device=device, copy=copy)
+        return to_array(adopted, dtype, device=device, copy=copy)
     if copy is False:
         raise InputError("asarray: data from the host is always copied, but copy=False")
     dtype, device = None if dtype is None else checked(dtype, obj), offload.label(device)
-    if isinstance(obj, Varying):
+    if isinstance(obj, FloatTracer):
         own = dtype if is_narrow() and dtype is not None else default_float()
-        return asarray(Array(obj.node(own)), dtype, device=device)
+        return to_array(Array(obj.node(own)), dtype, device=device)
     if isinstance(obj, list | tuple) and _holds_arrays(obj):
         return _stacked(obj, dtype, device)
     array = _on_host(obj, dtype)
@@ -102,7 +102,7 @@ def asarray(
 
 @keeps_float64
 def _stacked(parts: Sequence[Any], dtype: DType | None, device: str) -> Array:
-    require_stackable(arrays := [asarray(part, dtype, device=device) for part in parts])
+    require_stackable(arrays := [to_array(part, dtype, device=device) for part in parts])
     return concatenated(promoted(*(reshaped(x, (1, *x.shape)) for x in arrays)), 0)
 
 
@@ -110,7 +110,7 @@ def array_beside(x: Any, other: Any) -> Array:
     """Numbers and lists are not rounded to the default float if `other` is float64."""
     if type(x) is Array:
         return x
-    return as_numpy(asarray, x) if is_narrow() and holds_wide(other) else asarray(x)
+    return as_numpy(to_array, x) if is_narrow() and holds_wide(other) else to_array(x)
 
 
 def _unchanged(array: NDArray) -> Callable[[], bool]:
@@ -121,7 +121,7 @@ def _unchanged(array: NDArray) -> Callable[[], bool]:
 
 def _holds_arrays(items: Sequence[Any]) -> bool:
     kinds = set(map(type, items))
-    if Array in kinds or Varying in kinds:
+    if Array in kinds or FloatTracer in kinds:
         return True
     is_nested = list in kinds or tuple in kinds
     return is_nested and any(isinstance(x, list | tuple) and _holds_arrays(x) for x in items)
@@ -144,15 +144,15 @@ def _on_host(obj: Any, dtype: DType | None) -> NDArray:
 
 def from_host_work(array: NDArray, device: str, reason: str) -> Array:
     """The result of a library on the host. `explain` gives `reason` for it."""
-    result = asarray(array, device=device)
+    result = to_array(array, device=device)
     result._is_scalar = not result.shape
-    result.node.ran = execution.Run(offload.Choice(discovery.CPU, reason))
+    result.node.ran = execution.Run(offload.DeviceChoice(discovery.CPU, reason))
     return result
 
 
 def number(value: Any, dtype: DType) -> Node:
     """A Python number as `dtype`. It is data, so another one compiles nothing."""
-    if type(value) is Varying:
+    if type(value) is FloatTracer:
         return value.node(dtype)
     try:
         return leaf(np.array(value, dtype))
@@ -198,22 +198,22 @@ def common_dtype(*given: DType | str) -> DType:
     return numpy_result_type(*(zeros[x] if isinstance(x, str) else x for x in given))
 
 
-def _astype(x: Tensor, *, dtype: DType) -> Tensor:
+def _astype(x: AnyValue, *, dtype: DType) -> AnyValue:
     return as_dtype(x, dtype)
 
 
-def spread(x: Tensor, shape: Shape) -> Tensor:
+def spread(x: AnyValue, shape: Shape) -> AnyValue:
     """For `record`: `x` broadcast."""
     return by_parts(lambda part: ops.broadcast_to(part, shape), x)
 
 
-def _copy(x: Tensor) -> Tensor:
+def _copy(x: AnyValue) -> AnyValue:
     return x
 
 
-def copy(x: Any, /) -> Array:
+def duplicate(x: Any, /) -> Array:
     """Unlike `pumice.array.copy`, it leaves a scalar a scalar."""
-    node = (x := asarray(x)).node
+    node = (x := to_array(x)).node
     if node.data is not None and tracing.active.get() is None:
         result = Array(Node(node.shape, node.dtype, node.device).settle(unshared(node.data)))
     else:
@@ -236,7 +236,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> A
     result = converted(x, checked(dtype, x))
     if device is not None and (device := offload.label(device)) != x.device:
         result = _moved(result, device)._in_order(x._order)
-    return x.__copy__() if copy and result is x else result._like(x)
+    return duplicate(x) if copy and result is x else result._like(x)
 
 
 def _moved(x: Array, device: str) -> Array:

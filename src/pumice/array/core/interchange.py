@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from pumice.array.core import orders, views
-from pumice.array.core.conversion import asarray
+from pumice.array.core.conversion import to_array
 from pumice.array.core.ndarray import Array
 from pumice.array.lazy import execution, offload
 from pumice.array.lazy.tape import Node
@@ -63,14 +63,14 @@ def to_dlpack(
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
     if isinstance(x, Array):
-        return asarray(x, device=device, copy=copy)
+        return to_array(x, device=device, copy=copy)
     kind, number = x.__dlpack_device__()
     own = f"cuda:{number}"
     if kind == _CUDA and own in cuda.survey().identities and offload.label(device or own) == own:
         return _borrowed(x, cuda.survey().open(own), copy)
     if copy is False:
         raise BufferError("from_dlpack: only a CUDA device shares its memory, but copy=False")
-    return asarray(np.from_dlpack(x, device="cpu"), device=device)
+    return to_array(np.from_dlpack(x, device="cpu"), device=device)
 
 
 def _borrowed(x: Any, device: "CudaDevice", copy: bool | None) -> Array:
@@ -78,7 +78,7 @@ def _borrowed(x: Any, device: "CudaDevice", copy: bool | None) -> Array:
 
     buffer, dtype, shape, offset, strides = dlpack.borrow(device, x)
     if not math.prod(shape):
-        return asarray(np.empty(shape, dtype), device=device.info.id)
+        return to_array(np.empty(shape, dtype), device=device.info.id)
     usual = orders.strides_of(shape, None)
     steps = zip(shape, strides or usual, usual, strict=True)
     is_in_order = all(size == 1 or own == other for size, own, other in steps)

@@ -26,7 +26,7 @@ _Method: TypeAlias = Callable[..., "Array"]
 
 
 @dataclass(slots=True)
-class View:
+class ArrayView:
     """Where an array's elements lie in another."""
 
     base: Array
@@ -55,7 +55,7 @@ class Array(Lazy):
 
     def __init__(self, node: Node) -> None:
         self._node, node.owner = node, weakref.ref(self)
-        self._view: View | None = None
+        self._view: ArrayView | None = None
         self._is_scalar = not node.shape
         """Whether NumPy would have a scalar here. Then `+=` rebinds, and it has no views."""
         self._order: Order = None
@@ -219,7 +219,7 @@ class Array(Lazy):
         @imag.setter
         def imag(self, value: Any) -> None: ...
 
-        def _follow(self, view: View) -> Node: ...
+        def _follow(self, view: ArrayView) -> Node: ...
         def __setitem__(self, key: Any, value: Any, /) -> None: ...
 
         __getitem__ = __lt__ = __le__ = __gt__ = __ge__ = cast(_Binary, ...)

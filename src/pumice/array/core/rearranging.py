@@ -12,17 +12,17 @@ from pumice.array.lazy import execution, tracing
 from pumice.array.lazy.tape import Dims
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Shape
-from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, by_parts
 
 Groups: TypeAlias = tuple[tuple[int, int, int], ...]
 _MOST_FUSED = 16  # more arrays are joined by copies, so that no count of them compiles anything
 
 
-def _reshape(x: Tensor, shape: Shape) -> Tensor:
+def _reshape(x: AnyValue, shape: Shape) -> AnyValue:
     return by_parts(lambda part: ops.reshape(part, shape), x)
 
 
-def _regroup(x: Tensor, known: Shape, *, groups: Groups) -> Tensor:
+def _regroup(x: AnyValue, known: Shape, *, groups: Groups) -> AnyValue:
     """Each run of old axes becomes a run of new ones, whose first takes what the others leave.
 
     So a kernel knows that an axis which stays is the same.
@@ -57,7 +57,7 @@ def reshaped(x: Array, shape: Dims) -> Array:
     return record(_regroup, x, known, groups=groups, name="reshape")
 
 
-def _permute_dims(x: Tensor, *, axes: Dims) -> Tensor:
+def _permute_dims(x: AnyValue, *, axes: Dims) -> AnyValue:
     return by_parts(lambda part: ops.permute(part, axes), x)
 
 
@@ -70,7 +70,7 @@ def unpermuted(x: Array, axes: Dims) -> Array:
     return permuted(x, tuple(map(axes.index, range(len(axes)))))
 
 
-def _concat(parts: Sequence[Tensor], *, axis: int) -> Tensor:
+def _concat(parts: Sequence[AnyValue], *, axis: int) -> AnyValue:
     return by_parts(lambda *same: ops.concat(same, axis), *parts)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from pumice.array.core.ndarray import Array
 from pumice.array.lazy import bounding, compiling, tracing
 from pumice.array.lazy.inference import infer
-from pumice.array.lazy.tape import AUTO, Dims, Node, Op, leaf
+from pumice.array.lazy.tape import AUTO, Dims, Node, TapeOp, leaf
 from pumice.core.dtypes import BOOL, DType
 from pumice.core.sizes import LEAST_SYMBOLIC, Size
 
@@ -47,7 +47,7 @@ def record_many(
     return picks_of(Node((), BOOL, AUTO, op, inputs, sizes, work, is_light=False), results)
 
 
-def stand_in(like: Array) -> Array:
+def tracer(like: Array) -> Array:
     """For an argument of a function that is being traced."""
     return Array(Node(like.shape, like.dtype, like.device))._like(like)
 
@@ -81,13 +81,13 @@ def picks_of(node: Node, results: Sequence[tuple[Dims, DType]]) -> tuple[Array, 
 
 
 @cache
-def _pick(position: int) -> Op:
-    return Op("pick", lambda inputs, _: inputs[0][position])
+def _pick(position: int) -> TapeOp:
+    return TapeOp("pick", lambda inputs, _: inputs[0][position])
 
 
 def flatten(
     build: Callable[..., Any], operands: Sequence[Any], static: dict[str, Any], name: str = ""
-) -> tuple[Op, tuple[Node, ...], Dims]:
+) -> tuple[TapeOp, tuple[Node, ...], Dims]:
     inputs: list[Node] = []
     sizes: list[int] = []
     layout = _layout(operands, inputs, sizes)
@@ -112,11 +112,11 @@ def _layout(operands: Sequence[Any], inputs: list[Node], sizes: list[int]) -> tu
 @lru_cache(maxsize=4096)
 def _op(
     build: Callable[..., Any], name: str, layout: tuple[Hashable, ...], *static: tuple[str, Any]
-) -> Op:
+) -> TapeOp:
     def call(inputs: Sequence[Any], sizes: Sequence[Size]) -> Any:
         return build(*_operand(layout, iter(inputs), iter(sizes)), **dict(static))
 
-    return Op(name or build.__name__.lstrip("_"), call)
+    return TapeOp(name or build.__name__.lstrip("_"), call)
 
 
 def forget_programs() -> None:

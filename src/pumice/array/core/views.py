@@ -19,7 +19,7 @@ from numpy.lib.stride_tricks import as_strided
 from pumice import ops
 from pumice.array.core import orders
 from pumice.array.core.conversion import astype
-from pumice.array.core.ndarray import Array, Box, View
+from pumice.array.core.ndarray import Array, ArrayView, Box
 from pumice.array.core.rearranging import permuted, reshaped, unpermuted
 from pumice.array.core.recording import Offset, record
 from pumice.array.lazy import execution, tracing
@@ -31,7 +31,7 @@ from pumice.core.interrupts import deferred
 from pumice.core.sizes import Shape, Size
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
-from pumice.ops.complex.tensor import Complex, Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, Complex, by_parts
 from pumice.ops.indexing import flatten, scatter
 
 assigning = threading.RLock()
@@ -39,7 +39,7 @@ assigning = threading.RLock()
 _NOTHING = np.zeros(1, np.uint8)  # only addresses are taken from it
 
 
-def follow(array: Array, view: View) -> Node:
+def follow(array: Array, view: ArrayView) -> Node:
     """Read the base again, since it has changed."""
     seen = view.base._node
     node = record(_strided, _laid_out(view), array.shape, *_place(view)).node
@@ -49,7 +49,7 @@ def follow(array: Array, view: View) -> Node:
     return node
 
 
-def _written(view: View, value: Array) -> Array:
+def _written(view: ArrayView, value: Array) -> Array:
     """The base, with `value` in this place."""
     if view.box is None:
         whole = record(_assign, _laid_out(view), value, *_place(view))
@@ -63,16 +63,16 @@ def _written(view: View, value: Array) -> Array:
     return whole if view.part is None else record(_with_part, view.base, whole, part=view.part)
 
 
-def _whole(view: View) -> Array:
+def _whole(view: ArrayView) -> Array:
     return view.base if view.part is None else record(_part, view.base, part=view.part)
 
 
-def _laid_out(view: View) -> Array:
+def _laid_out(view: ArrayView) -> Array:
     whole, order = _whole(view), view.base._order
     return whole if order is None else permuted(whole, order)
 
 
-def _place(view: View) -> tuple[Offset, list[Offset], Array | None]:
+def _place(view: ArrayView) -> tuple[Offset, list[Offset], Array | None]:
     return Offset(view.offset), [*map(Offset, view.strides)], view.shift
 
 
@@ -100,7 +100,7 @@ def view_of(
     if (outer := x._view) is not None:
         base, box, part, shift = outer.base, None, outer.part, outer.shift
         is_writable &= outer.is_writable
-    result._view = View(base, base._node, offset, strides, box, is_writable, part, shift)
+    result._view = ArrayView(base, base._node, offset, strides, box, is_writable, part, shift)
     result._is_scalar = False
     if permutes or x._order:
         result._order = orders.of_strides(result.shape, strides)
@@ -120,14 +120,14 @@ def shifted(result: Array, first: Array, shift: Array) -> Array:
 def part_of(x: Array, part: int) -> Array:
     """The real or the imaginary parts of `x`, as a view."""
     result = record(_part, x, part=part)
-    view = x._view or View(x, x._node, *layout(x), ((0,) * x.ndim, x.shape))
+    view = x._view or ArrayView(x, x._node, *layout(x), ((0,) * x.ndim, x.shape))
     result._view = replace(view, seen=view.base._node, part=part)
     return result._like(x)._in_order(x._order)
 
 
 def is_same_place(a: Array, b: Array) -> bool:
     def place(x: Array) -> tuple[object, ...]:
-        view = x._view or View(x, x._node, *layout(x))
+        view = x._view or ArrayView(x, x._node, *layout(x))
         return id(view.base), x.shape, view.offset, view.strides, view.part, id(view.shift)
 
     return place(a) == place(b)
@@ -217,12 +217,12 @@ def _positions(
     return total
 
 
-def _strided(base: Tensor, shape: Shape, *place: Any) -> Tensor:
+def _strided(base: AnyValue, shape: Shape, *place: Any) -> AnyValue:
     places = _positions(sizes.product(base.shape), shape, *place)
     return by_parts(lambda part: ops.gather(flatten(part), [places]), base)
 
 
-def _assign(base: Tensor, value: Tensor, *place: Any) -> Tensor:
+def _assign(base: AnyValue, value: AnyValue, *place: Any) -> AnyValue:
     places = _positions(sizes.product(base.shape), value.shape, *place)
 
     def put(old: Value, new: Value) -> Value:
@@ -231,7 +231,7 @@ def _assign(base: Tensor, value: Tensor, *place: Any) -> Tensor:
     return by_parts(put, base, value)
 
 
-def _assign_block(base: Tensor, value: Tensor, starts: Shape, lengths: Shape) -> Tensor:
+def _assign_block(base: AnyValue, value: AnyValue, starts: Shape, lengths: Shape) -> AnyValue:
     """As a choice between the old and the new, which fuses."""
     axes = zip(base.shape, starts, lengths, strict=True)
     around = p.Pad(tuple((start, size - start - length) for size, start, length in axes))

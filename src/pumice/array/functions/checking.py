@@ -13,7 +13,7 @@ from pumice.array.lazy import tracing
 from pumice.core.dtypes import INT32, NDArray
 from pumice.core.errors import Error, InputError, TracingError
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, by_parts
 
 
 def can_read(*arrays: Array) -> bool:
@@ -21,7 +21,7 @@ def can_read(*arrays: Array) -> bool:
     return tracing.active.get() is None or all(x.node.data is not None for x in arrays)
 
 
-def _unless(x: Tensor, is_bad: Value) -> Tensor:
+def _unless(x: AnyValue, is_bad: Value) -> AnyValue:
     """The check of an index is the one way in which a kernel can raise."""
     is_bad = ops.gather(ops.constant(np.array([False, False])), [2 * ops.cast(is_bad, INT32)])
     return by_parts(lambda part: ops.where(is_bad, ops.constant(0, part.dtype), part), x)

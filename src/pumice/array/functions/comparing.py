@@ -8,10 +8,10 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from pumice.array.core.conversion import asarray, converted, number, promoted
+from pumice.array.core.conversion import converted, number, promoted, to_array
 from pumice.array.core.defaults import is_narrow
 from pumice.array.core.ndarray import Array
-from pumice.array.lazy.floats import Varying
+from pumice.array.lazy.floats import FloatTracer
 from pumice.core.dtypes import FLOAT32
 
 MIRRORED = {
@@ -43,7 +43,7 @@ def with_number(name: str, x: Array, bound: Any) -> Array:
     given = (name, int(limits.min), int(limits.max))
     ends = (
         bound.sums.add(_end, [bound, *given, end])
-        if type(bound) is Varying
+        if type(bound) is FloatTracer
         else _end(float(bound), *given, end)
         for end in (0, 1)
     )
@@ -57,5 +57,5 @@ def comparable(x1: Any, x2: Any) -> list[Array]:
     pair = promoted(x1, x2)
     if not is_narrow() or pair[0].dtype != FLOAT32:
         return pair
-    given = [asarray(x1), asarray(x2)]
+    given = [to_array(x1), to_array(x2)]
     return [x if x.dtype.kind in "iu" else converted(x, FLOAT32) for x in given]

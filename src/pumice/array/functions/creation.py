@@ -25,19 +25,19 @@ def asarray(
     obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
 ) -> Array:
     """Data from the host is copied at once, so a later change to it does not show."""
-    result = conversion.asarray(obj, dtype, device=device, copy=copy)
+    result = conversion.to_array(obj, dtype, device=device, copy=copy)
     if not result._is_scalar or copy is False:
         return result
-    return (conversion.copy(result) if result is obj else result)._as_array()
+    return (conversion.duplicate(result) if result is obj else result)._as_array()
 
 
 def copy(x: Any, /) -> Array:
     """It costs nothing: the two share their memory until one is assigned to."""
-    return conversion.copy(x)._as_array()
+    return conversion.duplicate(x)._as_array()
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
-    fill = conversion.asarray(fill_value, dtype, device=device)
+    fill = conversion.to_array(fill_value, dtype, device=device)
     return record(spread, fill, shape_of("full", shape))._as_array()
 
 

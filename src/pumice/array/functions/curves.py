@@ -5,7 +5,7 @@ from typing import Any
 
 from pumice import ops
 from pumice.array.core.arguments import require_kind
-from pumice.array.core.conversion import ArrayLike, asarray, astype, gives_scalar
+from pumice.array.core.conversion import ArrayLike, astype, gives_scalar, to_array
 from pumice.array.core.defaults import keeps_float64, narrowed
 from pumice.array.core.dtypes import COMPLEX128
 from pumice.array.core.ndarray import Array
@@ -26,7 +26,7 @@ from pumice.ops.complex.vjps import with_gradient_of
 @keeps_float64
 def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     """`p` begins with the coefficient of the highest power."""
-    p, x = asarray(p), asarray(x)
+    p, x = to_array(p), to_array(x)
     if not p.ndim:
         raise ArgumentError("polyval: the coefficients are a sequence, not one number")
     result = zeros_like(x)
@@ -59,7 +59,7 @@ def interp(
     period: Any = None,
 ) -> Array:
     """In the default float, or its complex dtype. Without `period`, `xp` must ascend."""
-    x, knots, values = asarray(x), asarray(xp), asarray(fp)
+    x, knots, values = to_array(x), to_array(xp), to_array(fp)
     for real in (x, knots):
         require_kind("interp", real.dtype, "biuf")
     if knots.ndim != 1 or knots.shape != values.shape or not knots.size:
@@ -86,6 +86,6 @@ def interp(
     if dtype.kind == "c":
         result = astype(result, dtype)
         result.imag = _between(x, x0, x1, y0.imag, y1.imag)
-    result = where(x < knots[0], values[0] if left is None else asarray(left, dtype), result)
-    result = where(x > knots[-1], values[-1] if right is None else asarray(right, dtype), result)
+    result = where(x < knots[0], values[0] if left is None else to_array(left, dtype), result)
+    result = where(x > knots[-1], values[-1] if right is None else to_array(right, dtype), result)
     return where(isnan(x), x, result) if last else result

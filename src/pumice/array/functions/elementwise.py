@@ -11,13 +11,13 @@ from pumice.array.core import views
 from pumice.array.core.arguments import integer
 from pumice.array.core.conversion import (
     ArrayLike,
-    asarray,
     astype,
     converted,
-    copy,
+    duplicate,
     ordered_by,
     promoted,
     scalar,
+    to_array,
 )
 from pumice.array.core.defaults import is_narrow, keeps_float64
 from pumice.array.core.dtypes import finfo, inexact, kind
@@ -32,7 +32,7 @@ from pumice.array.lazy import tracing
 from pumice.core.dtypes import BOOL, FLOAT64, INT32
 from pumice.core.errors import InputError, NumberError
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, by_parts
 from pumice.ops.complex.vjps import with_gradient_of
 from pumice.ops.linalg.matrices import choose
 from pumice.ops.linalg.scaling import squared_length
@@ -113,7 +113,7 @@ def _special(name: str) -> Unary:
     of_floats = unary(name, np.cbrt)
 
     def function(x: ArrayLike, /) -> Array:
-        x = asarray(x)
+        x = to_array(x)
         return of_floats(astype(x, inexact(x.dtype), copy=False))
 
     function.__name__, function.__doc__ = name, f"As `math.{name}`, of each element."
@@ -135,7 +135,7 @@ def _comparison(name: str, like: np.ufunc) -> Binary:
         try:
             return compare(x1, x2)
         except NumberError:  # an integer beyond the dtype compares alike with all its values
-            array = asarray(x2 if type(x1) is int else x1)
+            array = to_array(x2 if type(x1) is int else x1)
             if array.dtype.kind not in "biu":
                 raise
             answer = like(x1, 0) if type(x1) is int else like(0, x2)
@@ -166,7 +166,7 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         if (known if isinstance(known, int) else known.min()) < 0:
             raise error
         return result
-    if (exponents := asarray(x2)).dtype.kind != "i":
+    if (exponents := to_array(x2)).dtype.kind != "i":
         return result
     return _power(x1, unless(lambda n: n < 0, exponents, error))
 
@@ -176,12 +176,12 @@ def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
 
 
 def real(x: ArrayLike, /) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     return views.part_of(x, 0) if x.dtype.kind == "c" else x
 
 
 def imag(x: ArrayLike, /) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     if x.dtype.kind == "c":
         return views.part_of(x, 1)
     return scalar(zeros_like(x)) if x._is_scalar else broadcast_to(zeros_like(x), x.shape)
@@ -203,10 +203,10 @@ def _nearest_multiple(x: Array, step: int) -> Array:
 
 def round(x: ArrayLike, /, decimals: int = 0) -> Array:
     """Halves go to the even neighbour."""
-    x, decimals = asarray(x), integer("round", decimals)
+    x, decimals = to_array(x), integer("round", decimals)
     if kind(x.dtype) not in "fc":
         if decimals >= 0:
-            return scalar(copy(x))
+            return scalar(duplicate(x))
         if is_narrow():
             return _nearest_multiple(x, 10 ** builtins.min(-decimals, _MOST_DIGITS))
         return astype(round(astype(x, FLOAT64), decimals), x.dtype)
@@ -216,34 +216,34 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Array:
     return rint(x * scale) / scale if decimals > 0 else rint(x / scale) * scale
 
 
-def _where(condition: Value, yes: Tensor, no: Tensor) -> Tensor:
+def _where(condition: Value, yes: AnyValue, no: AnyValue) -> AnyValue:
     return by_parts(lambda a, b: ops.where(condition, a, b), yes, no)
 
 
 def choose_between(condition: Any, x1: ArrayLike, x2: ArrayLike) -> Array:
-    condition, (yes, no) = converted(asarray(condition), BOOL), promoted(x1, x2)
+    condition, (yes, no) = converted(to_array(condition), BOOL), promoted(x1, x2)
     return ordered_by(record(_where, condition, yes, no), condition, yes, no)
 
 
 @keeps_float64
 def clip(x: ArrayLike, /, min: Any = None, max: Any = None) -> Array:
-    result = x = asarray(x)
+    result = x = to_array(x)
     if x.dtype.kind in "iu":  # a bound beyond the dtype bounds nothing
         limits = np.iinfo(x.dtype)
         min = None if type(min) is int and min <= limits.min else min
         max = None if type(max) is int and max >= limits.max else max
     result = result if min is None else maximum(result, min)
     result = result if max is None else minimum(result, max)
-    return scalar(copy(x)) if result is x else result
+    return scalar(duplicate(x)) if result is x else result
 
 
 def nan_to_num(
     x: ArrayLike, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     if kind(x.dtype) not in "fc":
-        return scalar(copy(x))
-    result, most = copy(x), finfo(x.dtype).max
+        return scalar(duplicate(x))
+    result, most = duplicate(x), finfo(x.dtype).max
     for part in (real(result), imag(result)) if x.dtype.kind == "c" else (result,):
         above, below, missing = part == math.inf, part == -math.inf, isnan(part)
         part[above] = most if posinf is None else posinf

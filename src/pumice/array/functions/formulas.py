@@ -10,13 +10,13 @@ from pumice import ops
 from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT16, UINT64
 from pumice.graph import primitives as p
-from pumice.graph.derived import stop_gradient
+from pumice.graph.custom_vjp import stop_gradient
 from pumice.graph.value import Value, apply, elementwise
 from pumice.ops import where
 from pumice.ops.arithmetic import absolute, bitcast, equal, fmod, remainder, sign
 from pumice.ops.complex.elementary import COMPLEX_FUNCTIONS
 from pumice.ops.complex.holomorphic import HOLOMORPHIC
-from pumice.ops.complex.tensor import Complex, T, Tensor, as_dtype
+from pumice.ops.complex.tensor import AnyValue, Complex, T, as_dtype
 from pumice.ops.complex.vjps import with_gradient_of
 
 Formula = Callable[..., Any]
@@ -29,7 +29,7 @@ def rounded(x: T) -> T:
     return x
 
 
-def _truth(x: Tensor) -> Any:
+def _truth(x: AnyValue) -> Any:
     return as_dtype(x, BOOL)
 
 
@@ -90,13 +90,13 @@ def _comparison(name: str) -> Formula:
     return compare
 
 
-def isnan(x: Tensor) -> Value:
+def isnan(x: AnyValue) -> Value:
     if isinstance(x, Complex):
         return isnan(x.real) | isnan(x.imag)
     return elementwise("isnan", x) if dtypes.is_float(x.dtype) else ops.full(x.shape, False, BOOL)
 
 
-def _isinf(x: Tensor) -> Value:
+def _isinf(x: AnyValue) -> Value:
     if isinstance(x, Complex):
         return _isinf(x.real) | _isinf(x.imag)
     return equal(absolute(x), math.inf) if dtypes.is_float(x.dtype) else isnan(x)

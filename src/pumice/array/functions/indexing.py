@@ -11,20 +11,20 @@ import numpy as np
 from pumice import ops
 from pumice.array.core import views
 from pumice.array.core.arguments import common_shape, integer
-from pumice.array.core.conversion import asarray, astype, spread
+from pumice.array.core.conversion import astype, spread, to_array
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import array_of, record
 from pumice.array.functions.creation import arange, copy
 from pumice.array.functions.manipulation import permute_dims, reshape
 from pumice.array.functions.searching import nonzero, where
 from pumice.array.lazy import bounding, tracing
-from pumice.array.lazy.tape import Dims, Node, Op
+from pumice.array.lazy.tape import Dims, Node, TapeOp
 from pumice.core.dtypes import BOOL, INT32, INT64
 from pumice.core.errors import ArgumentError, InputError, OutOfRangeError, ShapeError
 from pumice.core.sizes import LEAST_SYMBOLIC, Size
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, broadcast_shapes
-from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, by_parts
 from pumice.ops.indexing import flat_positions, scatter
 
 _ALL = slice(None)
@@ -80,7 +80,7 @@ def add_at(x: Array, key: Any, value: Any) -> None:
         if not has_arrays:
             return _put(x, key, get(x, key) + value)
         view, axis, indices, *_ = _picking(x, items)
-        value = _fitted(asarray(value, x.dtype), record(_index, view, indices, axis=axis).shape)
+        value = _fitted(to_array(value, x.dtype), record(_index, view, indices, axis=axis).shape)
         views.assign(view, record(_index_add, view, indices, value, axis=axis).compute())
 
 
@@ -93,7 +93,7 @@ def _through_array(change: Callable[[Array, Any, Any], None], x: Array, *argumen
 
 def _put(x: Array, key: Any, value: Any) -> None:
     items, has_arrays = _items(x, key)
-    value = asarray(value, x.dtype, device=None if isinstance(value, Array) else x.device)
+    value = to_array(value, x.dtype, device=None if isinstance(value, Array) else x.device)
     if not has_arrays:
         whole = all(item is Ellipsis or item == _ALL for item in items)
         target = x if whole else _basic(x, items, is_view=True)
@@ -153,7 +153,7 @@ def _as_index(item: Any) -> Array | int:
     if not isinstance(item, Array | np.ndarray | bool) and hasattr(item, "__index__"):
         return operator.index(item)
     try:
-        index = asarray(item)
+        index = to_array(item)
     except (ArgumentError, InputError):
         index = None
     if index is not None and not index.size and isinstance(item, list | tuple | range):
@@ -239,7 +239,7 @@ def _range(item: slice, size: int) -> tuple[int, int, int]:
 
 
 @lru_cache(maxsize=4096)
-def _slicing(plan: tuple[int | str, ...]) -> Op:
+def _slicing(plan: tuple[int | str, ...]) -> TapeOp:
     """Its sizes are the starts, raised so that none is compiled in, and the slices' lengths."""
 
     def cut(part: Value, numbers: Sequence[Size]) -> Value:
@@ -253,7 +253,9 @@ def _slicing(plan: tuple[int | str, ...]) -> Op:
             axis += step != "new"
         return ops.reshape(part, (*shape, *part.shape[axis:]))
 
-    return Op("index", lambda inputs, numbers: by_parts(partial(cut, numbers=numbers), inputs[0]))
+    return TapeOp(
+        "index", lambda inputs, numbers: by_parts(partial(cut, numbers=numbers), inputs[0])
+    )
 
 
 def _require_mask(mask: Array, shape: Dims, axis: int) -> None:
@@ -275,7 +277,7 @@ def _picking(x: Array, items: Sequence[Any]) -> _Picking:
             axis += 0 if item is None else count
             continue
         places.append(place)
-        index = asarray(item)
+        index = to_array(item)
         if index.dtype != BOOL:
             is_checked &= _check(index, axis, x.shape[axis])
             picked[len(basic)], basic, axis = index, [*basic, _ALL], axis + 1
@@ -310,17 +312,17 @@ def _check(index: Array, axis: int, size: int) -> bool:
     return True
 
 
-def _index(x: Tensor, indices: Sequence[Value], *, axis: int) -> Tensor:
+def _index(x: AnyValue, indices: Sequence[Value], *, axis: int) -> AnyValue:
     return by_parts(lambda part: ops.gather(part, indices, axis), x)
 
 
-def _index_add(x: Tensor, indices: Sequence[Value], value: Tensor, *, axis: int) -> Tensor:
+def _index_add(x: AnyValue, indices: Sequence[Value], value: AnyValue, *, axis: int) -> AnyValue:
     return by_parts(lambda old, new: scatter(old, indices, new, axis, function="add"), x, value)
 
 
 def _index_assign(
-    x: Tensor, indices: Sequence[Value], value: Tensor, *, axis: int, in_order: bool
-) -> Tensor:
+    x: AnyValue, indices: Sequence[Value], value: AnyValue, *, axis: int, in_order: bool
+) -> AnyValue:
     mask = None
     if in_order:  # of the values for one element, the last is stored
         turns = flat_positions(broadcast_shapes(*(index.shape for index in indices)))

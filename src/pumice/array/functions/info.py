@@ -3,7 +3,7 @@
 from typing import Any
 
 from pumice.array.core.arguments import MOST_AXES, axis_of
-from pumice.array.core.conversion import ArrayLike, asarray
+from pumice.array.core.conversion import ArrayLike, to_array
 from pumice.array.core.defaults import narrowed
 from pumice.array.core.dtypes import ALL, COMPLEX128, isdtype
 from pumice.array.lazy import offload
@@ -45,20 +45,20 @@ class Info:
 
 
 def shape(x: ArrayLike, /) -> Dims:
-    return asarray(x).shape
+    return to_array(x).shape
 
 
 def ndim(x: ArrayLike, /) -> int:
-    return asarray(x).ndim
+    return to_array(x).ndim
 
 
 def size(x: ArrayLike, /, axis: int | None = None) -> int:
-    x = asarray(x)
+    x = to_array(x)
     return x.size if axis is None else x.shape[axis_of("size", axis, x.ndim)]
 
 
 def iscomplexobj(x: ArrayLike, /) -> bool:
-    return asarray(x).dtype.kind == "c"
+    return to_array(x).dtype.kind == "c"
 
 
 def isrealobj(x: ArrayLike, /) -> bool:

@@ -15,7 +15,7 @@ from pumice.array.core.arguments import (
     integers,
     shape_of,
 )
-from pumice.array.core.conversion import ArrayLike, asarray, astype, promoted, spread
+from pumice.array.core.conversion import ArrayLike, astype, promoted, spread, to_array
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.ndarray import Array
 from pumice.array.core.rearranging import concatenated, permuted, require_stackable, reshaped
@@ -57,7 +57,7 @@ def _completed(old: Dims, given: Dims) -> Dims:
 
 
 def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     shape = _completed(x.shape, integers("reshape", shape))
     result = reshaped(x, shape)
     if 0 in shape:
@@ -73,19 +73,19 @@ def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Array:
 
 
 def ravel(x: ArrayLike, /) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     is_contiguous = not x.size or _restrided(x.shape, layout(x)[1], (x.size,)) == (1,)
     return reshape(x, -1, copy=None if is_contiguous else True)
 
 
 def expand_dims(x: ArrayLike, /, axis: Any = 0) -> Array:
-    x, added = asarray(x), integers("expand_dims", axis)
+    x, added = to_array(x), integers("expand_dims", axis)
     axes = axes_of("expand_dims", added, x.ndim + len(added))
     return x[(*(None if i in axes else _ALL for i in range(x.ndim + len(axes))), ...)]
 
 
 def squeeze(x: ArrayLike, /, axis: Any = None) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     ones = [i for i, size in enumerate(x.shape) if size == 1]
     axes = ones if axis is None else axes_of("squeeze", axis, x.ndim)
     if not set(axes) <= set(ones):
@@ -94,7 +94,7 @@ def squeeze(x: ArrayLike, /, axis: Any = None) -> Array:
 
 
 def at_least(rank: int, arrays: Sequence[Any]) -> list[Array]:
-    given = map(asarray, arrays)
+    given = map(to_array, arrays)
     return [x if x.ndim >= rank else reshape(x, (1,) * (rank - x.ndim) + x.shape) for x in given]
 
 
@@ -108,7 +108,7 @@ def atleast_2d(x: ArrayLike, /) -> Array:
 
 def permute_dims(x: ArrayLike, /, axes: Any = None) -> Array:
     """None reverses them."""
-    x = asarray(x)
+    x = to_array(x)
     axes = axes_of("permute_dims", range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     if len(axes) != x.ndim:
         raise ShapeError(f"permute_dims: {axes} are not the axes of shape {x.shape}")
@@ -118,7 +118,7 @@ def permute_dims(x: ArrayLike, /, axes: Any = None) -> Array:
 
 
 def moveaxis(x: ArrayLike, /, source: Any, destination: Any) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     source, destination = (axes_of("moveaxis", axes, x.ndim) for axes in (source, destination))
     if len(source) != len(destination):
         raise ShapeError(f"moveaxis: axes {source} cannot move to {destination}")
@@ -128,19 +128,19 @@ def moveaxis(x: ArrayLike, /, source: Any, destination: Any) -> Array:
 
 
 def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     a, b = (axis_of("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
     return permute_dims(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
 
 
 def matrix_transpose(x: ArrayLike, /) -> Array:
-    if (x := asarray(x)).ndim < 2:
+    if (x := to_array(x)).ndim < 2:
         raise ShapeError(f"matrix_transpose: an array of shape {x.shape} is no matrix")
     return swapaxes(x, -1, -2)
 
 
 def broadcast_to(x: ArrayLike, /, shape: Any) -> Array:
-    x, shape = asarray(x), shape_of("broadcast_to", shape)
+    x, shape = to_array(x), shape_of("broadcast_to", shape)
     if common_shape("broadcast_to", x.shape, shape) != shape:
         raise ShapeError(f"broadcast_to: shape {x.shape} cannot be broadcast to {shape}")
     offset, own = layout(x)
@@ -160,7 +160,7 @@ def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
 
 def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     """The diagonals lie along the last axis."""
-    if (x := asarray(x)).ndim < 2:
+    if (x := to_array(x)).ndim < 2:
         raise ShapeError(f"diagonal: an array of shape {x.shape} is no matrix")
     k = integer("diagonal", offset)
     x = moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-k, 0) :, max(k, 0) :]
@@ -175,19 +175,19 @@ def along(axis: int, item: Any) -> tuple[Any, ...]:
 
 
 def flip(x: ArrayLike, /, axis: Any = None) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     axes = axes_of("flip", axis, x.ndim)
     return x[tuple(slice(None, None, -1) if i in axes else _ALL for i in range(x.ndim))]
 
 
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
-    x = asarray(x)
+    x = to_array(x)
     axis = axis_of("unstack", axis, x.ndim)
     return tuple(x[(*[_ALL] * axis, i)] for i in range(x.shape[axis]))
 
 
 def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Array]:
-    x = asarray(x)
+    x = to_array(x)
     axis = axis_of("split", axis, x.ndim)
     cuts: Sequence[int] = integers("split", indices_or_sections)
     if not ndim(indices_or_sections):
@@ -207,7 +207,7 @@ def split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Arra
 
 @keeps_float64
 def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Array:
-    if not (parts := [ravel(x) if axis is None else asarray(x) for x in arrays]):
+    if not (parts := [ravel(x) if axis is None else to_array(x) for x in arrays]):
         raise InputError("concat: there are no arrays to join")
     if not parts[0].ndim:
         raise ShapeError("concat: arrays with no axes cannot be joined; `stack` them")
@@ -221,7 +221,7 @@ def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Array:
 
 @keeps_float64
 def stack(arrays: Any, /, axis: int = 0, *, dtype: Any = None) -> Array:
-    parts = [asarray(x) for x in arrays]
+    parts = [to_array(x) for x in arrays]
     require_stackable(parts)
     return concat([expand_dims(x, axis) for x in parts], axis, dtype=dtype)
 
@@ -239,7 +239,7 @@ def hstack(arrays: Any, /, *, dtype: Any = None) -> Array:
 
 @keeps_float64
 def column_stack(arrays: Any, /) -> Array:
-    return concat([x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in map(asarray, arrays)], 1)
+    return concat([x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in map(to_array, arrays)], 1)
 
 
 def append(x: ArrayLike, /, values: Any, axis: int | None = None) -> Array:
@@ -247,7 +247,7 @@ def append(x: ArrayLike, /, values: Any, axis: int | None = None) -> Array:
 
 
 def roll(x: ArrayLike, /, shift: Any, axis: Any = None) -> Array:
-    x, shifts = asarray(x), integers("roll", shift)
+    x, shifts = to_array(x), integers("roll", shift)
     if axis is None:
         return reshape(roll(reshape(x, -1), sum(shifts), 0), x.shape, copy=True)
     axes = [axis_of("roll", one, x.ndim) for one in integers("roll", axis)]

@@ -20,10 +20,15 @@ from pumice.array.functions.statistics.quantiles import median
 from pumice.core.errors import ArgumentError, InputError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size
 from pumice.ops.borders import Border, extend
-from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, by_parts
 
 _Widths = Sequence[tuple[Size, Size]]
-_STATISTICS = ("maximum", "minimum", "mean", "median")
+_STATISTICS: dict[str, Callable[..., Array]] = {
+    "maximum": reductions.max,
+    "minimum": reductions.min,
+    "mean": reductions.mean,
+    "median": median,
+}
 _OPTIONS = {
     "constant": "constant_values",
     "linear_ramp": "end_values",
@@ -31,19 +36,13 @@ _OPTIONS = {
     **dict.fromkeys(("reflect", "symmetric"), "reflect_type"),
     **dict.fromkeys(_STATISTICS, "stat_length"),
 }
-_STATISTICS: dict[str, Callable[..., Array]] = {
-    "maximum": reductions.max,
-    "minimum": reductions.min,
-    "mean": reductions.mean,
-    "median": median,
-}
 
 
-def _filled(x: Tensor, fill: Tensor, widths: _Widths) -> Tensor:
+def _filled(x: AnyValue, fill: AnyValue, widths: _Widths) -> AnyValue:
     return by_parts(lambda part, value: ops.pad(part, widths, value), x, fill)
 
 
-def _extended(x: Tensor, widths: _Widths, *, border: Border) -> Tensor:
+def _extended(x: AnyValue, widths: _Widths, *, border: Border) -> AnyValue:
     return by_parts(lambda part: extend(part, widths, border), x)
 
 

@@ -11,11 +11,11 @@ from pumice.array.core.arguments import axes_of, axis_of, common_shape, integer,
 from pumice.array.core.conversion import (
     ArrayLike,
     array_beside,
-    asarray,
     astype,
     converted,
     promoted,
     scalar,
+    to_array,
 )
 from pumice.array.core.defaults import is_narrow, keeps_float64
 from pumice.array.core.dtypes import numpy_result_type, result_type
@@ -35,13 +35,13 @@ from pumice.array.functions.reductions import sum
 from pumice.core.dtypes import BOOL, FLOAT32, INT32
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Complex, Tensor, as_dtype, part_dtype
+from pumice.ops.complex.tensor import AnyValue, Complex, as_dtype, part_dtype
 from pumice.ops.linalg.einsum import parse
 
 _MOST_COMPLEX = 8  # operands of one product: each doubles its work
 
 
-def _expanded(product: Callable[..., Value], operands: Sequence[Tensor]) -> Tensor:
+def _expanded(product: Callable[..., Value], operands: Sequence[AnyValue]) -> AnyValue:
     """A product that is linear in each operand, of operands that may be complex."""
     for i, z in enumerate(operands):
         if isinstance(z, Complex):
@@ -54,7 +54,7 @@ def _expanded(product: Callable[..., Value], operands: Sequence[Tensor]) -> Tens
     return product(*operands)
 
 
-def _product(product: Callable[..., Value], operands: Sequence[Tensor]) -> Tensor:
+def _product(product: Callable[..., Value], operands: Sequence[AnyValue]) -> AnyValue:
     dtype = numpy_result_type(*operands)
     work = INT32 if dtype == BOOL else dtype
     taken = [as_dtype(x, work if isinstance(x, Complex) else part_dtype(work)) for x in operands]
@@ -68,7 +68,7 @@ def _factors(arrays: list[Array]) -> list[Array]:
     return [converted(x, FLOAT32) if x.dtype.kind in "iu" else x for x in arrays]
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
+def _matmul(a: AnyValue, b: AnyValue) -> AnyValue:
     return _product(ops.matmul, [a, b])
 
 
@@ -76,7 +76,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return record(_matmul, *_factors([array_beside(x1, x2), array_beside(x2, x1)]))
 
 
-def _einsum(operands: Sequence[Tensor], *, equation: str) -> Tensor:
+def _einsum(operands: Sequence[AnyValue], *, equation: str) -> AnyValue:
     return _product(partial(ops.einsum, equation), operands)
 
 
@@ -85,7 +85,7 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None, optimize: Any 
     """It always contracts the cheapest pair first, whatever `optimize` says."""
     if not isinstance(subscripts, str):
         raise ArgumentError("einsum: the subscripts are a string, such as 'ij,jk->ik'")
-    arrays = [asarray(x, dtype) for x in operands]
+    arrays = [to_array(x, dtype) for x in operands]
     if [x.dtype.kind for x in arrays].count("c") > _MOST_COMPLEX:
         raise InputError(f"einsum takes at most {_MOST_COMPLEX} complex operands")
     result = record(_einsum, _factors(arrays), equation=subscripts)
@@ -109,7 +109,7 @@ def _view_unless_summed(subscripts: str, x: Array, result: Array) -> Array:
 
 @keeps_float64
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Array:
-    a, b = asarray(x1), asarray(x2)
+    a, b = to_array(x1), to_array(x2)
     if not isinstance(axes, Sequence):
         axes = range(-integer("tensordot", axes), 0), range(axes)
     left, right = (axes_of("tensordot", own, x.ndim) for own, x in zip(axes, (a, b), strict=True))
@@ -130,7 +130,7 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Array:
 @keeps_float64
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """`x1` is conjugated."""
-    a, b = (moveaxis(x, axis_of("vecdot", axis, x.ndim), -1) for x in map(asarray, (x1, x2)))
+    a, b = (moveaxis(x, axis_of("vecdot", axis, x.ndim), -1) for x in map(to_array, (x1, x2)))
     if a.shape[-1] != b.shape[-1]:
         raise ShapeError(f"vecdot: vectors of {a.shape[-1]} and {b.shape[-1]} elements")
     common_shape("vecdot", a.shape, b.shape)
@@ -147,7 +147,7 @@ def vdot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 @keeps_float64
 def dot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    a, b = asarray(x1), asarray(x2)
+    a, b = to_array(x1), to_array(x2)
     if not a.ndim or not b.ndim:
         return a * b
     return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
@@ -155,7 +155,7 @@ def dot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 @keeps_float64
 def inner(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    a, b = asarray(x1), asarray(x2)
+    a, b = to_array(x1), to_array(x2)
     return scalar(tensordot(a, b, (-1, -1))) if a.ndim and b.ndim else a * b
 
 
@@ -173,7 +173,7 @@ def trace(
 
 @keeps_float64
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
-    pair = promoted(asarray(x1), asarray(x2))
+    pair = promoted(to_array(x1), to_array(x2))
     left, right = (moveaxis(x, axis_of("cross", axis, x.ndim), -1) for x in pair)
     require_kind("cross", left.dtype, "iufc")
     if (lengths := (left.shape[-1], right.shape[-1])) != (3, 3):
@@ -188,7 +188,7 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
 
 @keeps_float64
 def kron(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    a, b = asarray(x1), asarray(x2)
+    a, b = to_array(x1), to_array(x2)
     rank = max(a.ndim, b.ndim)
     outer, inner = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
     blocks = reshape(a, [n for size in outer for n in (size, 1)])

@@ -114,7 +114,7 @@ def _dequantize(
     dtype: DType,
     block: int | None,
 ) -> Value:
-    coded = partial(apply, p.Keep(is_coded=True))
+    coded = partial(apply, p.OptimizationBarrier(is_coded=True))
     codes, scales, zeros = coded(codes), coded(scales), zeros and coded(zeros)
     words = bitcast(codes, INT32 if narrow.is_signed(dtype) else UINT32)
     numbers = quantization.decode_words(words, dtype, length)

@@ -11,11 +11,11 @@ from pumice.array.core.arguments import axes_of, axis_of, integer, require_kind
 from pumice.array.core.conversion import (
     ArrayLike,
     array_beside,
-    asarray,
     astype,
     converted,
     gives_scalar,
     number,
+    to_array,
 )
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.dtypes import checked, inexact, kind
@@ -39,7 +39,7 @@ from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Complex, Tensor, by_parts, part_dtype
+from pumice.ops.complex.tensor import AnyValue, Complex, by_parts, part_dtype
 from pumice.ops.complex.vjps import with_gradient_of
 from pumice.ops.scan import scan
 
@@ -47,7 +47,7 @@ _WIDEST = {"b": INT64, "i": INT64, "u": UINT64}
 _ON_BOOLS = {"add": "maximum", "multiply": "minimum"}
 
 
-def _reduce(x: Tensor, *, function: str, axes: Dims, keepdims: bool) -> Tensor:
+def _reduce(x: AnyValue, *, function: str, axes: Dims, keepdims: bool) -> AnyValue:
     function = _ON_BOOLS.get(function, function) if x.dtype == BOOL else function
     return rounded(by_parts(lambda part: ops.reduce(function, part, axes, keepdims=keepdims), x))
 
@@ -98,7 +98,7 @@ def count_of(x: Array, axes: Sequence[int]) -> int:
 
 
 def _extreme(name: str, function: str, x: ArrayLike, axis: Any, keepdims: bool) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     require_kind(name, x.dtype, "biuf")
     if not count_of(x, axes_of(name, axis, x.ndim)):
         raise ShapeError(f"{name}: an array of shape {x.shape} has no {function} over no elements")
@@ -137,7 +137,7 @@ def allclose(
 
 @keeps_float64
 def array_equal(x1: ArrayLike, x2: ArrayLike, /, equal_nan: bool = False) -> bool:
-    a, b = asarray(x1), asarray(x2)
+    a, b = to_array(x1), to_array(x2)
     if a.shape != b.shape:
         return False
     return bool(all((a == b) | (a != a) & (b != b) if equal_nan else a == b))
@@ -150,7 +150,7 @@ def _for_mean(x: ArrayLike, dtype: Any) -> tuple[Array, DType]:
     return converted(x, dtypes.working(dtype)), dtype
 
 
-def _mean(x: Tensor, count: Value, *, axes: Dims, keepdims: bool) -> Tensor:
+def _mean(x: AnyValue, count: Value, *, axes: Dims, keepdims: bool) -> AnyValue:
     return by_parts(lambda part: ops.reduce("add", part, axes, keepdims=keepdims) / count, x)
 
 
@@ -166,7 +166,7 @@ def mean(x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool
     return converted(_ordered(result, x, axes, keepdims), dtype)
 
 
-def _variance(x: Tensor, count: Value, freedom: Value, *, axes: Dims, keepdims: bool) -> Value:
+def _variance(x: AnyValue, count: Value, freedom: Value, *, axes: Dims, keepdims: bool) -> Value:
     """Around the mean, in a second pass, less what the rounding of that mean has added."""
 
     def squares(part: Value) -> Value:
@@ -226,7 +226,7 @@ def std(
 # Running totals
 
 
-def _scan(x: Tensor, *, function: str, axis: int) -> Tensor:
+def _scan(x: AnyValue, *, function: str, axis: int) -> AnyValue:
     function = _ON_BOOLS.get(function, function) if x.dtype == BOOL else function
     return rounded(by_parts(lambda part: scan(function, part, axis), x))
 
@@ -288,12 +288,12 @@ def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Arra
 def diff(
     x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
 ) -> Array:
-    x, n = asarray(x), integer("diff", n)
+    x, n = to_array(x), integer("diff", n)
     if n < 0:
         raise InputError(f"diff: the order cannot be {n}")
     axis = axis_of("diff", axis, x.ndim)
     if prepend is not None or append is not None:
-        parts = [asarray(part) for part in (prepend, x, append) if part is not None]
+        parts = [to_array(part) for part in (prepend, x, append) if part is not None]
         edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
         x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     for _ in range(builtins.min(n, x.shape[axis])):

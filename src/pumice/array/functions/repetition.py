@@ -7,7 +7,7 @@ from pumice.array.core.arguments import (
     require_kind,
     shape_of,
 )
-from pumice.array.core.conversion import ArrayLike, asarray, astype
+from pumice.array.core.conversion import ArrayLike, astype, to_array
 from pumice.array.core.ndarray import Array
 from pumice.array.functions import reductions
 from pumice.array.functions.creation import copy, positions
@@ -42,11 +42,11 @@ def _repeated(x: Array, axis: int, at: int, count: int) -> Array:
 
 def repeat(x: ArrayLike, /, repeats: Any, axis: int | None = None) -> Array:
     """An array of counts is read back, since it decides the shape."""
-    x = ravel(x) if axis is None else asarray(x)
+    x = ravel(x) if axis is None else to_array(x)
     axis = axis_of("repeat", axis or 0, x.ndim)
     if type(repeats) is int:
         return _repeated(x, axis, axis + 1, *shape_of("repeat", repeats))
-    counts = asarray(repeats)
+    counts = to_array(repeats)
     require_kind("repeat", counts.dtype if counts.size else INT64, "biu")
     counts = broadcast_to(astype(counts, INT64), x.shape[axis])
     if not counts.size:

@@ -4,7 +4,7 @@ from typing import Any, overload
 
 from pumice import ops
 from pumice.array.core.arguments import axis_of, require_kind
-from pumice.array.core.conversion import ArrayLike, array_beside, asarray, astype, gives_scalar
+from pumice.array.core.conversion import ArrayLike, array_beside, astype, gives_scalar, to_array
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import Offset, record
 from pumice.array.functions.comparing import comparable
@@ -18,7 +18,7 @@ from pumice.core.errors import InputError, OutOfRangeError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Complex, Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, Complex, by_parts
 from pumice.ops.indexing import scatter
 
 
@@ -27,7 +27,7 @@ def _locate(x: Value, *, greatest: bool, axis: int, keepdims: bool) -> Value:
 
 
 def _position(name: str, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     require_kind(name, x.dtype, "biuf")
     if axis is None:
         return reshape(_position(name, reshape(x, -1), 0, False), (1,) * x.ndim * bool(keepdims))
@@ -63,7 +63,7 @@ def flatnonzero(x: ArrayLike, /) -> Array:
 
 
 def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
-    if not (x := asarray(x)).ndim:
+    if not (x := to_array(x)).ndim:
         raise ShapeError("nonzero: an array with no axes has no positions")
     flat, indices = true_places(x), []
     for size in x.shape[:0:-1]:
@@ -96,7 +96,7 @@ def _sorts_before(a: Any, b: Any) -> Value:
     return ~a & b if a.dtype == BOOL else (a < b) | isnan(b) & ~isnan(a)  # type: ignore[no-any-return]
 
 
-def _searchsorted(table: Tensor, wanted: Tensor, bits: Size, *, right: bool) -> Value:
+def _searchsorted(table: AnyValue, wanted: AnyValue, bits: Size, *, right: bool) -> Value:
     """The answer is found bit by bit, from the top."""
     (length,) = table.shape
 
@@ -125,7 +125,7 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: An
 
 @gives_scalar
 def take(x: ArrayLike, indices: Any, /, axis: int | None = None) -> Array:
-    x, indices = ravel(x) if axis is None else asarray(x), asarray(indices)
+    x, indices = ravel(x) if axis is None else to_array(x), to_array(indices)
     if indices.dtype == BOOL or not indices.size:
         indices = astype(indices, INT32)
     require_kind("take", indices.dtype, "iu")
@@ -133,7 +133,7 @@ def take(x: ArrayLike, indices: Any, /, axis: int | None = None) -> Array:
 
 
 def take_along_axis(x: ArrayLike, indices: Any, /, axis: int | None = -1) -> Array:
-    x, indices = ravel(x) if axis is None else asarray(x), asarray(indices)
+    x, indices = ravel(x) if axis is None else to_array(x), to_array(indices)
     axis = axis_of("take_along_axis", axis or 0, x.ndim)
     if indices.ndim != x.ndim:
         raise ShapeError(f"take_along_axis: indices {indices.shape} need the rank of {x.shape}")

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from pumice import ops
 from pumice.array.core.arguments import axis_of
-from pumice.array.core.conversion import ArrayLike, asarray, astype, copy
+from pumice.array.core.conversion import ArrayLike, astype, duplicate, to_array
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
 from pumice.array.functions.comparing import comparable
@@ -16,11 +16,11 @@ from pumice.array.functions.searching import searchsorted, true_places
 from pumice.core.dtypes import BOOL, INT32, INT64
 from pumice.graph.value import Value
 from pumice.ops import sorting
-from pumice.ops.complex.tensor import Complex, Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, Complex, by_parts
 from pumice.ops.indexing import scatter
 
 
-def _argsort(x: Tensor, *, axis: int, descending: bool) -> Value:
+def _argsort(x: AnyValue, *, axis: int, descending: bool) -> Value:
     """Complex numbers go by their real parts, and then by their imaginary ones."""
     if not isinstance(x, Complex):
         return sorting.argsort(x, axis, descending=descending)
@@ -30,7 +30,7 @@ def _argsort(x: Tensor, *, axis: int, descending: bool) -> Value:
     return ops.take_along_axis(first, second, axis)
 
 
-def _sort(x: Tensor, *, axis: int, descending: bool) -> Tensor:
+def _sort(x: AnyValue, *, axis: int, descending: bool) -> AnyValue:
     if not isinstance(x, Complex):
         return sorting.sort(x, axis, descending=descending)
     order = _argsort(x, axis=axis, descending=descending)
@@ -38,7 +38,7 @@ def _sort(x: Tensor, *, axis: int, descending: bool) -> Tensor:
 
 
 def _sorted(build: Any, x: ArrayLike, axis: int | None, descending: bool) -> Array:
-    x = reshape(x, -1) if axis is None else asarray(x)
+    x = reshape(x, -1) if axis is None else to_array(x)
     axis = axis_of("sort", axis or 0, x.ndim)
     return record(build, x, axis=axis, descending=bool(descending))
 
@@ -52,7 +52,7 @@ def sort(
     descending: bool = False,
     stable: bool | None = True,
 ) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     return _sorted(_sort, x, axis, descending)._in_order(None if axis is None else x._order)
 
 
@@ -91,11 +91,11 @@ def _unsort(x: Value, order: Value) -> Value:
 
 def _unique(x: ArrayLike, *, equal_nan: bool = False) -> UniqueAllResult:
     """What is not asked for is never computed."""
-    x = asarray(x)
+    x = to_array(x)
     flat = reshape(x, -1)
     if not x.size:
         none = zeros_like(flat, INT64)
-        return UniqueAllResult(copy(flat), none, zeros_like(x, INT64), copy(none))
+        return UniqueAllResult(duplicate(flat), none, zeros_like(x, INT64), duplicate(none))
     order = _sorted(_argsort, flat, 0, False)
     ordered = flat[order]
     differs = ordered[1:] != ordered[:-1]
@@ -104,7 +104,7 @@ def _unique(x: ArrayLike, *, equal_nan: bool = False) -> UniqueAllResult:
     is_new = concat([full_like(differs, True, shape=1), differs])
     starts = true_places(is_new)
     inverse = record(_unsort, cumulative_sum(is_new, dtype=INT32) - 1, order, name="unique")
-    counts = diff(starts, append=asarray(x.size, INT32))
+    counts = diff(starts, append=to_array(x.size, INT32))
     positions = (order[starts], reshape(inverse, x.shape), counts)
     return UniqueAllResult(ordered[starts], *(astype(part, INT64) for part in positions))
 
@@ -142,7 +142,7 @@ def unique(
 
 
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
-    wanted, table = comparable(*(asarray(x) if type(x) is int else x for x in (x1, x2)))
+    wanted, table = comparable(*(to_array(x) if type(x) is int else x for x in (x1, x2)))
     if not table.size:
         return full_like(wanted, invert, BOOL)
     table = sort(table, None)

@@ -7,14 +7,14 @@ import numpy as np
 
 from pumice.array.core import orders
 from pumice.array.core.arguments import common_shape
-from pumice.array.core.conversion import WEAK, array_beside, asarray, common_dtype, number
+from pumice.array.core.conversion import WEAK, array_beside, common_dtype, number, to_array
 from pumice.array.core.defaults import NARROWER, is_narrow
 from pumice.array.core.dtypes import checked
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import array_of
 from pumice.array.functions import formulas
 from pumice.array.lazy.inference import infer
-from pumice.array.lazy.tape import AUTO, Node, Op
+from pumice.array.lazy.tape import AUTO, Node, TapeOp
 from pumice.core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from pumice.core.errors import ArgumentError
 from pumice.ops.complex.tensor import as_dtype
@@ -33,7 +33,7 @@ class Binary(Protocol):
 class _Loop(NamedTuple):
     """A function for operands of certain dtypes."""
 
-    op: Op
+    op: TapeOp
     operands: Sequence[DType]
     dtype: DType
     work: float
@@ -71,7 +71,7 @@ def _under_float32(like: np.ufunc, given: Sequence[Any], wanted: list[DType]) ->
 def _built(
     name: str, formula: formulas.Formula, given: Sequence[Any], wanted: list[DType]
 ) -> _Loop:
-    op = Op(name, lambda inputs, _: formulas.rounded(formula(*map(as_dtype, inputs, wanted))))
+    op = TapeOp(name, lambda inputs, _: formulas.rounded(formula(*map(as_dtype, inputs, wanted))))
     taken = [new if isinstance(old, str) else old for old, new in zip(given, wanted, strict=True)]
     outcome = infer(op, tuple(((2,), dtype) for dtype in taken), ())
     return _Loop(op, wanted, outcome.results[0][1], outcome.work / 2)
@@ -89,7 +89,7 @@ def unary(name: str, like: np.ufunc) -> Unary:
     loops: dict[DType, _Loop] = {}
 
     def function(x: Any, /) -> Array:
-        node = (x := x if type(x) is Array else asarray(x)).node
+        node = (x := x if type(x) is Array else to_array(x)).node
         if (loop := loops.get(node.dtype)) is None:
             loop = loops[node.dtype] = _loop(name, like, [node.dtype])
         op, _, dtype, work, _ = loop.narrow if loop.narrow and is_narrow() else loop

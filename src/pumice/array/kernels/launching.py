@@ -1,4 +1,4 @@
-"""The `Kernel` class."""
+"""The `KernelFunction` class."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 from pumice import lang as pl
 from pumice import ops
 from pumice.array.core import views
-from pumice.array.core.conversion import WEAK, asarray, astype, number
+from pumice.array.core.conversion import WEAK, astype, number, to_array
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record_many
 from pumice.array.functions.creation import is_unset
@@ -22,10 +22,10 @@ from pumice.array.functions.info import size
 from pumice.array.kernels import tuning
 from pumice.array.kernels.signatures import declarations, grid_of, group_of
 from pumice.array.lazy import offload, tracing
-from pumice.array.lazy.compiling import runner_of
-from pumice.array.lazy.floats import Varying
+from pumice.array.lazy.compiling import executor_of
+from pumice.array.lazy.floats import FloatTracer
 from pumice.array.lazy.tape import AUTO, common_device
-from pumice.array.transforms.guards import Guard
+from pumice.array.transforms.guards import PythonGuard
 from pumice.array.transforms.reads import reachable
 from pumice.codegen.listing import adapted, listing
 from pumice.core import dtypes
@@ -34,7 +34,7 @@ from pumice.core.errors import ArgumentError, InputError, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Shape
 from pumice.ir.kernel import Kernel as Traced
-from pumice.kernels.users import INTERPRETER, Parameter, Role, UserKernel
+from pumice.kernels.users import INTERPRETER, KernelParameter, ParameterRole, UserKernel
 from pumice.ops.launching import GraphTensor, launch
 from pumice.runtime import discovery
 from pumice.runtime.device import DeviceInfo
@@ -46,13 +46,13 @@ _MOST_ELEMENTS = 2**31 - 1
 
 class _Version(NamedTuple):
     kernel: UserKernel
-    guard: Guard
+    guard: PythonGuard
     """On the globals and closure variables that are compiled in."""
     is_shared: bool
     """Whether the kernel has no copy of some of those, and so must compile before they change."""
 
 
-class Kernel:
+class KernelFunction:
     """What `pumice.kernel` makes of a function."""
 
     def __init__(self, python: Callable[..., None], *, checked: bool, relaxed: bool) -> None:
@@ -103,14 +103,14 @@ class Kernel:
             grid = grid_of(*(keywords.pop(key, None) for key in ("threads", "groups", "group")))
             given = self._bind(args, keywords)
             for name, x in self._arrays(given).items():
-                is_output = self._declared[name].role is Role.OUTPUT
+                is_output = self._declared[name].role is ParameterRole.OUTPUT
                 given[name] = x.compute().copy() if is_output else x.compute()
             self._on_arrays(given, *grid)
-            return [given[name] for name in self._with(Role.OUTPUT)]
+            return [given[name] for name in self._with(ParameterRole.OUTPUT)]
 
         return tuning.fastest(self._name, run, candidates)
 
-    def _with(self, *roles: Role | None) -> list[str]:
+    def _with(self, *roles: ParameterRole | None) -> list[str]:
         return [name for name, declared in self._declared.items() if declared.role in roles]
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,18 +126,21 @@ class Kernel:
         return self._declared[name].dtype or (FLOAT64 if is_wide else FLOAT32)
 
     def _require_number(self, name: str, x: Any, dtype: DType) -> None:
-        is_float = isinstance(x, float | Varying) or dtypes.is_float(getattr(x, "dtype", dtype))
+        is_float = isinstance(x, float | FloatTracer) or dtypes.is_float(getattr(x, "dtype", dtype))
         if getattr(x, "shape", ()) or (is_float and not dtypes.is_float(dtype)):
             raise ArgumentError(f"{self._name}: `{name}` takes one {dtype}")
 
     def _arrays(self, given: Mapping[str, Any]) -> dict[str, Array]:
-        arrays = {name: asarray(given[name]) for name in self._with(Role.INPUT, Role.OUTPUT)}
+        arrays = {
+            name: to_array(given[name])
+            for name in self._with(ParameterRole.INPUT, ParameterRole.OUTPUT)
+        }
         tensors = list(arrays.values())
-        for name in self._with(Role.NUMBER):
+        for name in self._with(ParameterRole.NUMBER):
             x, dtype = given[name], self._number_dtype(name, tensors)
             x = x.item() if isinstance(x, np.integer) else x  # which is then checked to fit
-            x = x if type(x) in WEAK and type(x) is not complex else asarray(x)
-            self._require_number(name, 0.0 if type(x) is Varying else x, dtype)
+            x = x if type(x) in WEAK and type(x) is not complex else to_array(x)
+            self._require_number(name, 0.0 if type(x) is FloatTracer else x, dtype)
             arrays[name] = (
                 astype(x, dtype, copy=False) if type(x) is Array else Array(number(x, dtype))
             )
@@ -149,7 +152,7 @@ class Kernel:
         parameters, constants = [], []
         for name, (role, _) in self._declared.items():
             if role is None:
-                value = given[name].pinned() if type(given[name]) is Varying else given[name]
+                value = given[name].concrete() if type(given[name]) is FloatTracer else given[name]
                 if not isinstance(value, Hashable):
                     raise ArgumentError(f"{self._name}: `{name}` is a constant, and needs a hash")
                 constants.append((name, repr(value), value))  # 1, 1.0 and True are equal
@@ -158,7 +161,7 @@ class Kernel:
                 raise ArgumentError(f"{self._name}: `{name}` is {x.dtype}, which no kernel takes")
             if math.prod(x.shape) > _MOST_ELEMENTS:
                 raise UnsupportedError(f"{self._name}: `{name}` has 2^31 elements or more")
-            parameters.append(Parameter(name, role, x.dtype, len(x.shape)))
+            parameters.append(KernelParameter(name, role, x.dtype, len(x.shape)))
         key = tuple(parameters), tuple(constants), group
         alike = self._alike(*key)
         if (version := next((x for x in alike if x.guard.holds()), None)) is None:
@@ -170,7 +173,7 @@ class Kernel:
 
     def _new_version(
         self,
-        parameters: tuple[Parameter, ...],
+        parameters: tuple[KernelParameter, ...],
         constants: tuple[tuple[str, str, Any], ...],
         group: tuple[int, ...],
     ) -> _Version:
@@ -179,7 +182,7 @@ class Kernel:
         return _Version(kernel, *reachable(self._function, *values.values()))
 
     def _on_arrays(self, given: Mapping[str, Any], group: tuple[int, ...], groups: Shape) -> None:
-        arrays, names = self._arrays(given), self._with(Role.OUTPUT)
+        arrays, names = self._arrays(given), self._with(ParameterRole.OUTPUT)
         outputs = [arrays[name] for name in names]
         for i, (name, x) in enumerate(zip(names, outputs, strict=True)):
             if not isinstance(given[name], Array | np.ndarray):
@@ -188,7 +191,7 @@ class Kernel:
                 raise InputError(f"{self._name}: `{name}` overlaps another output")
         version, _, is_shared = self._version_for(given, arrays, group)
         _check(version, _device_of(arrays.values()))
-        inputs = [arrays[name] for name in self._with(Role.INPUT, Role.NUMBER)]
+        inputs = [arrays[name] for name in self._with(ParameterRole.INPUT, ParameterRole.NUMBER)]
         unset = tuple(map(is_unset, outputs))
         results = record_many(
             launch, inputs, outputs, groups, kernel=version, unset=unset, name=self._name
@@ -203,17 +206,17 @@ class Kernel:
                 views.assign(given[name], result)
 
     def _in_graph(self, given: Mapping[str, Any], group: tuple[int, ...], groups: Shape) -> None:
-        targets = [given[name] for name in self._with(Role.OUTPUT)]
+        targets = [given[name] for name in self._with(ParameterRole.OUTPUT)]
         if not all(isinstance(x, GraphTensor) for x in targets):
             raise ArgumentError(f"{self._name}: in an operator, make outputs with `onnx.empty`")
         values = {
             name: x._value
             if isinstance(x := given[name], GraphTensor)
             else ops.constant(np.array(x))
-            for name in self._with(Role.INPUT, Role.OUTPUT)
+            for name in self._with(ParameterRole.INPUT, ParameterRole.OUTPUT)
         }
         tensors = list(values.values())
-        for name in self._with(Role.NUMBER):
+        for name in self._with(ParameterRole.NUMBER):
             x, dtype = given[name], self._number_dtype(name, tensors)
             self._require_number(name, x, dtype)
             values[name] = (
@@ -221,7 +224,7 @@ class Kernel:
             )
         version = self._version_for(given, values, group).kernel
         _check(version, discovery.CPU)
-        inputs = [values[name] for name in self._with(Role.INPUT, Role.NUMBER)]
+        inputs = [values[name] for name in self._with(ParameterRole.INPUT, ParameterRole.NUMBER)]
         olds, unset = zip(*((x._value, x._is_unset) for x in targets), strict=True)
         results = launch(inputs, olds, groups, kernel=version, unset=unset)
         for target, result in zip(targets, results, strict=True):
@@ -236,15 +239,17 @@ def _device_of(arrays: Iterable[Array]) -> DeviceInfo:
 
 
 def _features(device: DeviceInfo) -> Features:
-    opened = runner_of(device).device
+    opened = executor_of(device).device
     return INTERPRETER if opened is None else opened.features
 
 
 def _traced(version: UserKernel, features: Features) -> Traced:
     """In a real launch, the numbers of one dtype share a buffer."""
-    numbers = [x.dtype for x in version.parameters if x.role is Role.NUMBER]
-    roomy = replace(features, max_bindings=features.max_bindings + len(numbers) - len(set(numbers)))
-    return version.plain(is_checked=version.is_checked).build(roomy, "")[0].traced.kernel
+    numbers = [x.dtype for x in version.parameters if x.role is ParameterRole.NUMBER]
+    widened = replace(
+        features, max_bindings=features.max_bindings + len(numbers) - len(set(numbers))
+    )
+    return version.plain(is_checked=version.is_checked).build(widened, "")[0].traced.kernel
 
 
 def _check(version: UserKernel, device: DeviceInfo) -> None:
@@ -258,16 +263,16 @@ def _check(version: UserKernel, device: DeviceInfo) -> None:
 
 
 @overload
-def kernel(function: Callable[..., None], /) -> Kernel: ...
+def kernel(function: Callable[..., None], /) -> KernelFunction: ...
 @overload
 def kernel(
     *, checked: bool = True, relaxed: bool = False
-) -> Callable[[Callable[..., None]], Kernel]: ...
+) -> Callable[[Callable[..., None]], KernelFunction]: ...
 def kernel(function: Any = None, /, *, checked: bool = True, relaxed: bool = False) -> Any:
     """Makes a GPU kernel of a function in the language of `pumice.lang`.
 
     Without `checked`, an index out of bounds is undefined on a GPU. With `relaxed`, the driver may
     reorder float arithmetic, and float32 takes the hardware's division, roots, `exp` and `log`.
     """
-    make = functools.partial(Kernel, checked=checked, relaxed=relaxed)
+    make = functools.partial(KernelFunction, checked=checked, relaxed=relaxed)
     return make if function is None else make(function)

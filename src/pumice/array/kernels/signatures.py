@@ -13,7 +13,7 @@ from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, INT32, DType
 from pumice.core.errors import ArgumentError, CompileError, InputError
 from pumice.core.sizes import Shape, Size, Sym, ceil_divide
-from pumice.kernels.users import Role
+from pumice.kernels.users import ParameterRole
 from pumice.lang.user.context import AXES
 
 _RESERVED = ("threads", "groups", "group", "candidates")
@@ -22,7 +22,7 @@ _MOST = 2**31 - 1
 
 
 class Declared(NamedTuple):
-    role: Role | None
+    role: ParameterRole | None
     """None for a constant."""
     dtype: DType | None = None
     """Of a number. None is a float that follows the tensors."""
@@ -47,25 +47,25 @@ def declarations(python: Callable[..., Any]) -> dict[str, Declared]:
                 "or a dtype"
             )
         found[parameter.name] = declared
-    if all(declared.role is not Role.OUTPUT for declared in found.values()):
+    if all(declared.role is not ParameterRole.OUTPUT for declared in found.values()):
         raise CompileError(f"kernel {name} has no `pl.Output`, and so no effect")
     return found
 
 
 def _declared(annotation: Any) -> Declared | None:
     known = (
-        (pl.Tensor, Declared(Role.INPUT)),
-        (pl.Output, Declared(Role.OUTPUT)),
+        (pl.Tensor, Declared(ParameterRole.INPUT)),
+        (pl.Output, Declared(ParameterRole.OUTPUT)),
         (pl.Const, Declared(None)),
-        (float, Declared(Role.NUMBER)),
-        (int, Declared(Role.NUMBER, INT32)),
-        (bool, Declared(Role.NUMBER, BOOL)),
+        (float, Declared(ParameterRole.NUMBER)),
+        (int, Declared(ParameterRole.NUMBER, INT32)),
+        (bool, Declared(ParameterRole.NUMBER, BOOL)),
     )
     if found := next((declared for marker, declared in known if annotation is marker), None):
         return found
     is_type = isinstance(annotation, type) and issubclass(annotation, np.generic)
     if (is_type or isinstance(annotation, np.dtype)) and np.dtype(annotation) in dtypes.ALL:
-        return Declared(Role.NUMBER, np.dtype(annotation))
+        return Declared(ParameterRole.NUMBER, np.dtype(annotation))
     return None
 
 

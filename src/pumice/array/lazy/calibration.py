@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pumice.array.lazy.compiling import runner_of
+from pumice.array.lazy.compiling import executor_of
 from pumice.core.dtypes import FLOAT32
-from pumice.execution import Function, Parameter
+from pumice.execution import CompiledFunction, Parameter
 from pumice.runtime import cache as disk
 from pumice.runtime import discovery
 from pumice.runtime.arrays import on_device
@@ -55,14 +55,14 @@ def calibration(gpu: DeviceInfo) -> Calibration:
 
 def _time(device: DeviceInfo) -> tuple[float, float]:
     """The seconds of a call, and of each element, from the host to the host."""
-    runner, parameters = runner_of(device), [Parameter("x", FLOAT32, (None,))]
-    function = Function(lambda _, x: [x[0] * x[0] + x[0]], parameters, runner)
+    executor, parameters = executor_of(device), [Parameter("x", FLOAT32, (None,))]
+    function = CompiledFunction(lambda _, x: [x[0] * x[0] + x[0]], parameters, executor)
 
     def seconds(length: int) -> float:
         x = np.ones(length, FLOAT32)
 
         def call() -> None:
-            np.asarray(function((), [on_device(x, runner.device)], frozenset({0}))[0])
+            np.asarray(function((), [on_device(x, executor.device)], frozenset({0}))[0])
 
         return min(timeit.repeat(call, number=1, repeat=_REPEATS))
 

@@ -17,11 +17,11 @@ from pumice.compiler.options import Options
 from pumice.core import algebra
 from pumice.core.dtypes import BOOL, INT32, DType
 from pumice.core.sizes import LEAST_SYMBOLIC, Scope, Shape
-from pumice.execution import Function, Parameter, runner
-from pumice.execution.executor.runners import Runner
+from pumice.execution import CompiledFunction, Parameter, executor
+from pumice.execution.executor.cpu import Executor
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
-from pumice.ops.complex.tensor import Complex, Tensor, part_dtype
+from pumice.ops.complex.tensor import AnyValue, Complex, part_dtype
 from pumice.runtime import discovery
 from pumice.runtime.arrays import Data
 from pumice.runtime.device import DeviceInfo
@@ -36,14 +36,14 @@ class Leaf(NamedTuple):
 
 
 leaf_of = cache(Leaf)  # quicker than making one
-_runners: dict[DeviceInfo, Runner] = {}
+_executors: dict[DeviceInfo, Executor] = {}
 
 
-def runner_of(device: DeviceInfo) -> Runner:
-    known = _runners.get(device)
+def executor_of(device: DeviceInfo) -> Executor:
+    known = _executors.get(device)
     if known is None or (known.device is not None and known.device.is_lost):
-        options = Options("exact", general=True, frugal=True)
-        known = _runners[device] = runner(discovery.open_device(device), options)
+        options = Options("exact", general=True, releases_workspace=True)
+        known = _executors[device] = executor(discovery.open_device(device), options)
     return known
 
 
@@ -61,16 +61,16 @@ class Compiled:
         for position, leaf in enumerate(leaves):
             if leaf.rank is None:
                 self._numbers.setdefault(leaf.dtype, []).append(position)
-        self._function: Function | None = None
+        self._function: CompiledFunction | None = None
 
-    def bind(self, data: Sequence[Data], sizes: Dims) -> tuple[Function, list[Data]]:
+    def bind(self, data: Sequence[Data], sizes: Dims) -> tuple[CompiledFunction, list[Data]]:
         inputs = [data[position] for position in self._arrays]
         inputs += [np.array([data[i] for i in positions]) for positions in self._numbers.values()]
         inputs += [np.empty((0, size), BOOL) for size in sizes]
-        function, runner = self._function, runner_of(self._device)
-        if function is None or function.runner is not runner:
-            function = self._function = Function(
-                lambda _, values: self._build(values), self._parameters(inputs), runner
+        function, executor = self._function, executor_of(self._device)
+        if function is None or function.executor is not executor:
+            function = self._function = CompiledFunction(
+                lambda _, values: self._build(values), self._parameters(inputs), executor
             )
         return function, inputs
 
@@ -80,7 +80,7 @@ class Compiled:
         for positions, numbers in zip(self._numbers.values(), remaining, strict=False):
             for index, position in enumerate(positions):
                 values[position] = ops.take(numbers, ops.constant(index, INT32), 0)
-        leaves: list[Tensor] = [
+        leaves: list[AnyValue] = [
             Complex.of(values[position]) if leaf.dtype.kind == "c" else values[position]
             for position, leaf in enumerate(self._leaves)
         ]
@@ -138,5 +138,5 @@ compiled = lru_cache(maxsize=_MOST_FUNCTIONS)(Compiled)
 
 def forget() -> None:
     compiled.cache_clear()
-    for known in list(_runners.values()):
+    for known in list(_executors.values()):
         known.close()

@@ -9,14 +9,14 @@ from typing import cast
 import numpy as np
 
 from pumice.array.lazy import offload, tracing
-from pumice.array.lazy.compiling import compiled, is_number, leaf_of, runner_of
+from pumice.array.lazy.compiling import compiled, executor_of, is_number, leaf_of
 from pumice.array.lazy.materialization import to_store
 from pumice.array.lazy.programs import structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, common_device, from_stored
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import TracingError
-from pumice.execution.executor.segments import Shaped
+from pumice.execution.executor.segments import BoundSegment
 from pumice.execution.trace.progress import Progress
 from pumice.runtime import discovery
 from pumice.runtime.arrays import Data, DeviceArray, concatenate, on_device
@@ -32,8 +32,8 @@ _lock = threading.RLock()  # over the nodes' fields, never over a run
 class Run:
     """How a node got its data."""
 
-    choice: offload.Choice
-    shaped: Shaped | None = None
+    choice: offload.DeviceChoice
+    bound: BoundSegment | None = None
     """None for the work of a library on the host."""
     notes: tuple[str, ...] = ()
     """The reasons for such work, where it gave an input."""
@@ -85,7 +85,7 @@ def move(data: Data, device: DeviceInfo) -> Data:
     """`data` as `device` keeps it."""
     if isinstance(data, np.ndarray) and data.nbytes <= MOST_ON_HOST:
         return data
-    return on_device(data, runner_of(device).device)
+    return on_device(data, executor_of(device).device)
 
 
 def joined(nodes: Sequence[Node]) -> Node:
@@ -95,7 +95,7 @@ def joined(nodes: Sequence[Node]) -> Node:
     parts = [data_of(node) for node in nodes]
     homes = (x.device for x in parts if isinstance(x, DeviceArray))
     home = discovery.resolve(next(homes, "cpu") if label == AUTO else label)
-    return Node(shape, nodes[0].dtype, label).settle(concatenate(parts, runner_of(home).device))
+    return Node(shape, nodes[0].dtype, label).settle(concatenate(parts, executor_of(home).device))
 
 
 def _run(wanted: Sequence[Node], *, is_read: bool) -> dict[Node, Data]:
@@ -123,13 +123,13 @@ def _run(wanted: Sequence[Node], *, is_read: bool) -> dict[Node, Data]:
             if leaf.shape:
                 leaf.data = data[position] = move(data[position], device)
     function, inputs = compiled(device, structure, kinds).bind(data, sizes)
-    progress = Progress(function.runner, inputs)
-    shaped = function.last_segment((), progress)
+    progress = Progress(function.executor, inputs)
+    bound = function.last_segment((), progress)
     is_small = is_read and outputs[0].nbytes <= MOST_ON_HOST
-    results = function.runner.run(shaped, progress.data, frozenset(range(is_small, len(outputs))))
+    results = function.executor.run(bound, progress.data, frozenset(range(is_small, len(outputs))))
 
-    notes = (x.ran.choice.reason for x in leaves if x.ran and x.ran.shaped is None)
-    run, trace = Run(choice, shaped, tuple(dict.fromkeys(notes))), tracing.outermost()
+    notes = (x.ran.choice.reason for x in leaves if x.ran and x.ran.bound is None)
+    run, trace = Run(choice, bound, tuple(dict.fromkeys(notes))), tracing.outermost()
     with _lock:
         for node, result in zip(outputs, results, strict=True):
             if not trace or node.serial < trace.start:  # a trace must see how its nodes were made

@@ -14,30 +14,30 @@ from pumice.array.lazy.tape import AUTO, Node, leaf
 from pumice.core.dtypes import DType
 
 
-class Sums:
+class FloatTape:
     """The arithmetic that a trace has done on its floats, to be done again at each call."""
 
     def __init__(self, floats: Sequence[float]) -> None:
         self.values: list[Any] = list(floats)
         """The floats, and then the result of each step."""
         self._steps: list[tuple[Callable[..., Any] | None, Sequence[Any]]] = []
-        self.trace: tracing.Trace | None = None
-        """Outside it, as in another thread or once it has ended, a `Varying` is a plain float."""
+        self.trace: tracing.TapeTrace | None = None
+        """In another thread, or once it has ended, a `FloatTracer` is a plain float."""
 
     @property
     def is_recording(self) -> bool:
         return self.trace is not None and self.trace is tracing.outermost()
 
-    def given(self, value: float) -> Varying:
+    def given(self, value: float) -> FloatTracer:
         """For a float that the function reads from outside."""
         self.values.append(value)
         self._steps.append((None, ()))
-        return Varying(self, len(self.values) - 1)
+        return FloatTracer(self, len(self.values) - 1)
 
-    def add(self, function: Callable[..., Any], operands: Sequence[Any]) -> Varying:
+    def add(self, function: Callable[..., Any], operands: Sequence[Any]) -> FloatTracer:
         self.values.append(function(*_known(operands, self.values)))
         self._steps.append((function, operands))
-        return Varying(self, len(self.values) - 1)
+        return FloatTracer(self, len(self.values) - 1)
 
     def again(self, floats: Sequence[float], given: Sequence[float]) -> list[Any] | None:
         """The values for other floats, or None if the trace does not hold for them."""
@@ -58,19 +58,21 @@ class Sums:
 
 
 def _known(operands: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-    return [values[x.position] if type(x) is Varying else x for x in operands]
+    return [values[x.position] if type(x) is FloatTracer else x for x in operands]
 
 
 def _arithmetic(function: Callable[..., Any], *, swap: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        if not all(type(x) in (Varying, bool, int, float, complex) for x in operands):
+        if not all(type(x) in (FloatTracer, bool, int, float, complex) for x in operands):
             return NotImplemented
         sums, operands = operands[0].sums, operands[::-1] if swap else operands
-        if not sums.is_recording or any(x.sums is not sums for x in operands if type(x) is Varying):
-            own = next(x for x in operands if type(x) is Varying and not x.sums.is_recording)
-            return function(*(own.pinned() if x is own else x for x in operands))
+        if not sums.is_recording or any(
+            x.sums is not sums for x in operands if type(x) is FloatTracer
+        ):
+            own = next(x for x in operands if type(x) is FloatTracer and not x.sums.is_recording)
+            return function(*(own.concrete() if x is own else x for x in operands))
         result = sums.add(function, operands)
-        return result if type(result.sums.values[-1]) is float else result.pinned()
+        return result if type(result.sums.values[-1]) is float else result.concrete()
 
     return method
 
@@ -79,10 +81,10 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callab
     return _arithmetic(function), _arithmetic(function, swap=True)
 
 
-class Varying:
+class FloatTracer:
     """Any use but arithmetic takes this call's value, and so holds only while that is the same."""
 
-    def __init__(self, sums: Sums, position: int) -> None:
+    def __init__(self, sums: FloatTape, position: int) -> None:
         self.sums, self.position = sums, position
 
     @property  # type: ignore[misc]
@@ -90,45 +92,45 @@ class Varying:
         """For `isinstance`. A real subclass would show its value to C code, unnoticed."""
         return float
 
-    def pinned(self) -> Any:
+    def concrete(self) -> Any:
         if self.sums.is_recording:
             self.sums.add(repr, [self])
         return self.sums.values[self.position]
 
     def node(self, dtype: DType) -> Node:
         if (trace := self.sums.trace) is None or not self.sums.is_recording:
-            return leaf(np.array(self.pinned(), dtype))
+            return leaf(np.array(self.concrete(), dtype))
         trace.late[node := Node((), dtype, AUTO)] = self.position
         return node
 
     def __float__(self) -> float:
-        return float(self.pinned())
+        return float(self.concrete())
 
     def __repr__(self) -> str:
-        return repr(self.pinned())
+        return repr(self.concrete())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return float, (self.pinned(),)
+        return float, (self.concrete(),)
 
     def __format__(self, spec: str) -> str:
-        return format(self.pinned(), spec)
+        return format(self.concrete(), spec)
 
     def __hash__(self) -> int:
-        return hash(self.pinned())
+        return hash(self.concrete())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(self.pinned(), dtype)
+        return np.array(self.concrete(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if not all(isinstance(x, np.ndarray | np.generic | int | float | complex) for x in inputs):
             return NotImplemented
-        plain = (x.pinned() if type(x) is Varying else x for x in inputs)
+        plain = (x.concrete() if type(x) is FloatTracer else x for x in inputs)
         return getattr(ufunc, method)(*plain, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(float, name):
             raise AttributeError(f"a float has no attribute {name!r}")
-        return getattr(self.pinned(), name)
+        return getattr(self.concrete(), name)
 
     __add__, __radd__ = _both_ways(operator.add)
     __sub__, __rsub__ = _both_ways(operator.sub)

@@ -1,11 +1,11 @@
-"""What an operation gives and costs, found by building its graph over stand-ins."""
+"""What an operation gives and costs, found by building its graph over tracers."""
 
 import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, cast
 
-from pumice.array.lazy.tape import Dims, Op
+from pumice.array.lazy.tape import Dims, TapeOp
 from pumice.core import sizes
 from pumice.core.dtypes import DType
 from pumice.core.errors import Error
@@ -13,7 +13,7 @@ from pumice.graph import primitives as p
 from pumice.graph.loops import Repeat
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value, apply, is_plain_view
-from pumice.ops.complex.tensor import Complex, Tensor, part_dtype
+from pumice.ops.complex.tensor import AnyValue, Complex, part_dtype
 
 _QUICK = {
     *("add", "subtract", "multiply", "divide", "negative", "absolute", "maximum", "minimum"),
@@ -26,29 +26,29 @@ _INTERPRETED = 10_000  # for a group of a user's kernel
 _LIGHT = p.View | p.Elementwise | p.Cast | p.Bitcast | p.Iota | p.Sizes | p.Input | p.Random
 
 
-class Outcome(NamedTuple):
+class Inference(NamedTuple):
     results: tuple[tuple[Dims, DType], ...]
     work: float
     is_light: bool
 
 
 @lru_cache(maxsize=8192)
-def infer(op: Op, inputs: tuple[tuple[Dims, DType], ...], numbers: Dims) -> Outcome:
+def infer(op: TapeOp, inputs: tuple[tuple[Dims, DType], ...], numbers: Dims) -> Inference:
     try:
         built = op.build([_stand_in(i, *typed) for i, typed in enumerate(inputs)], numbers)
     except Error as error:
         message = str(error).removeprefix(op.name).removeprefix(":").lstrip()
         raise type(error)(f"{op.name}: {message}") from None
-    tensors: Sequence[Tensor] = built if isinstance(built, tuple) else [built]
+    tensors: Sequence[AnyValue] = built if isinstance(built, tuple) else [built]
     graph = nodes([v for x in tensors for v in (x.parts if isinstance(x, Complex) else [x])])
-    return Outcome(
+    return Inference(
         tuple((cast(Dims, x.shape), x.dtype) for x in tensors),
         sum(map(_work, graph)),
         all(value.folds or isinstance(value.primitive, _LIGHT) for value in graph),
     )
 
 
-def _stand_in(position: int, shape: Dims, dtype: DType) -> Tensor:
+def _stand_in(position: int, shape: Dims, dtype: DType) -> AnyValue:
     if dtype.kind == "c":
         return Complex.of(apply(p.Input(position, (*shape, 2), part_dtype(dtype))))
     return apply(p.Input(position, shape, dtype))

@@ -16,7 +16,7 @@ _LEAST_WEIGHED = 50_000  # NumPy does less sooner than any GPU answers, so no dr
 _LEAST_UPLOADED = 16 * MEBIBYTE  # from here on, a copy costs as much on the host as to a GPU
 
 
-class Choice(NamedTuple):
+class DeviceChoice(NamedTuple):
     device: DeviceInfo
     reason: str
 
@@ -40,21 +40,23 @@ def first_home(device: str, nbytes: int) -> DeviceInfo:
     return gpu or discovery.CPU
 
 
-def choose(roots: Sequence[Node], leaves: Sequence[Node], steps: Sequence[Node]) -> Choice:
+def choose(roots: Sequence[Node], leaves: Sequence[Node], steps: Sequence[Node]) -> DeviceChoice:
     if (named := next((x.device for x in roots if x.device != AUTO), None)) is not None:
-        return Choice(discovery.resolve(named), "its arrays name that device")
+        return DeviceChoice(discovery.resolve(named), "its arrays name that device")
     homes = (x.data.device for x in leaves if isinstance(x.data, DeviceArray))
     home, work = next((home for home in homes if home != "cpu"), None), sum(x.work for x in steps)
     if home is None and work < _LEAST_WEIGHED:
-        return Choice(discovery.CPU, "its data is on the host, and it is too small for any GPU")
+        return DeviceChoice(
+            discovery.CPU, "its data is on the host, and it is too small for any GPU"
+        )
     gpu = discovery.resolve(home or AUTO, warn=True)
     if gpu.kind == "cpu":
-        return Choice(gpu, "there is no GPU")
+        return DeviceChoice(gpu, "there is no GPU")
     if home is not None:
-        return Choice(gpu, "its data is there")
+        return DeviceChoice(gpu, "its data is there")
     moved = sum(node.nbytes for node in (*leaves, *roots))
     on_cpu, on_gpu = calibration(gpu).seconds(len(steps), work, moved)
-    return Choice(
+    return DeviceChoice(
         gpu if on_gpu < on_cpu else discovery.CPU,
         f"its data is on the host, and it should take {on_cpu * 1e3:.3g} ms on cpu, or "
         f"{on_gpu * 1e3:.3g} ms on {gpu.id} with {format_bytes(moved)} to move",

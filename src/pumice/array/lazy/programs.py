@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pumice.array.lazy.tape import Node, Op
+from pumice.array.lazy.tape import Node, TapeOp
 from pumice.core.sizes import Size
 from pumice.graph.value import originating
 
@@ -12,7 +12,7 @@ from pumice.graph.value import originating
 class Structure(NamedTuple):
     """Operands are numbered over the leaves, and then the steps."""
 
-    steps: tuple[tuple[Op, tuple[int, ...], int], ...]
+    steps: tuple[tuple[TapeOp, tuple[int, ...], int], ...]
     """Each with its operands, and how many of the sizes it takes."""
     outputs: tuple[int, ...]
 
@@ -56,5 +56,5 @@ def structure_of(
 
 
 @lru_cache(maxsize=1024)
-def as_op(name: str, structure: Structure) -> Op:
-    return Op(name, structure.build)
+def as_op(name: str, structure: Structure) -> TapeOp:
+    return TapeOp(name, structure.build)

@@ -23,14 +23,14 @@ class Stepper:
         structure: Structure,
         sizes: Dims,
         outputs: Sequence[Node],
-        choice: offload.Choice,
+        choice: offload.DeviceChoice,
         changing: Sequence[bool],
     ) -> None:
         """`changing` tells for each input whether a run gives it its next contents."""
         self._structure, self._sizes, self._choice = structure, sizes, choice
         self._typed = [(node.shape, node.dtype, node.device) for node in outputs]
         self._steady = [position for position, changes in enumerate(changing) if not changes]
-        self._resident = frozenset(range(len(outputs)))
+        self._device_outputs = frozenset(range(len(outputs)))
         self._compiled: dict[tuple[int, ...], Compiled] = {}
 
     def _program(self, inputs: Sequence[Node]) -> Compiled:
@@ -55,15 +55,15 @@ class Stepper:
                 if type(node.data) is np.ndarray and node.shape:
                     node.data = move(node.data, device)
         data: list[Data] = [node.data for node in inputs]  # type: ignore[misc]
-        function, bound = self._program(inputs).bind(data, self._sizes)
-        runner, progress = function.runner, Progress(function.runner, bound)
-        shaped = function.last_segment((), progress)
+        function, arrays = self._program(inputs).bind(data, self._sizes)
+        executor, progress = function.executor, Progress(function.executor, arrays)
+        bound = function.last_segment((), progress)
 
-        recycles, run = runner.gives_own_memory(shaped), Run(self._choice, shaped)
+        recycles, run = executor.gives_own_memory(bound), Run(self._choice, bound)
         found = enumerate([old.spare for old in olds] if recycles else (), first)
-        spares = {i: x for i, x in found if x and x.is_private and lies_on(x.data, runner.device)}
+        spares = {i: x for i, x in found if x and x.is_private and lies_on(x.data, executor.device)}
         targets = {i: node.data for i, node in spares.items()}
-        results = runner.run(shaped, progress.data, self._resident, targets)  # type: ignore[arg-type]
+        results = executor.run(bound, progress.data, self._device_outputs, targets)  # type: ignore[arg-type]
 
         nodes = [spares.get(i) or Node(*self._typed[i]).settle(x) for i, x in enumerate(results)]
         for node in nodes:

@@ -21,14 +21,14 @@ from pumice.runtime.device import Buffer
 AUTO = "auto"
 MEBIBYTE = 1 << 20
 Dims: TypeAlias = tuple[int, ...]
-Holder: TypeAlias = Any
+Owner: TypeAlias = Any
 """The `Array` whose value a node is. That class is defined above this folder."""
 
 serials = itertools.count()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Op:
+class TapeOp:
     """There is one object for each operation with its static arguments, so it can be a key."""
 
     name: str
@@ -53,7 +53,7 @@ class Node:
         shape: Dims,
         dtype: DType,
         device: str,
-        op: Op | None = None,
+        op: TapeOp | None = None,
         inputs: tuple[Node, ...] = (),
         sizes: Dims = (),
         work: float = 0,
@@ -66,7 +66,7 @@ class Node:
         """Whether it fuses into whatever reads it."""
         self.data: Data | None = None
         """Complex numbers lie in it as pairs, along a last axis."""
-        self.owner: weakref.ref[Holder] | None = None
+        self.owner: weakref.ref[Owner] | None = None
         self.picks: Sequence[weakref.ref[Node]] = ()
         """For an operation with several results, the nodes of those."""
         self.ran: Any = None
@@ -97,7 +97,7 @@ class Node:
         return self.count * self.dtype.itemsize
 
     @property
-    def holder(self) -> Holder | None:
+    def holder(self) -> Owner | None:
         return self.owner() if self.owner else None
 
 

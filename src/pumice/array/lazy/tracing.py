@@ -10,27 +10,27 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from pumice.array.lazy.tape import Holder, Node, serials
+from pumice.array.lazy.tape import Node, Owner, serials
 
 STOP = "stop_gradient"
 """The name of the operation that no gradient passes."""
 
-active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+active: ContextVar[TapeTrace | None] = ContextVar("trace", default=None)
 
 
 @dataclass(eq=False)
-class Trace:
-    outer: Trace | None
+class TapeTrace:
+    outer: TapeTrace | None
     start: int = field(default_factory=lambda: next(serials))
     """Nodes with a lower serial number come from around the function."""
-    changed: dict[int, tuple[Holder, Node]] = field(default_factory=dict)
+    changed: dict[int, tuple[Owner, Node]] = field(default_factory=dict)
     """The arrays from around it that it has assigned to, each with the node that it had."""
-    written: list[tuple[Holder, Node]] = field(default_factory=list)
+    written: list[tuple[Owner, Node]] = field(default_factory=list)
     """Once it has ended: those arrays, as they were again, each with the node that it got."""
     draws: dict[Any, Any] = field(default_factory=dict)
     """The `Draws` that it has made from each random generator's `Counter`."""
     late: dict[Node, int] = field(default_factory=dict)
-    """The stand-ins whose values follow from a call's floats, each with its place among those."""
+    """The tracers whose values follow from a call's floats, each with its place among those."""
     guards: list[Callable[[], bool]] = field(default_factory=list)
     """Whether what its Python code has read from around it is still the same."""
     watched: set[int] = field(default_factory=set)
@@ -40,7 +40,7 @@ class Trace:
     """The ids of the NumPy arrays whose contents a guard has already."""
     is_urgent: bool = False
     """Whether it must run at once, before a kernel in it can see other globals."""
-    made: list[tuple[weakref.ref[Holder], bool]] = field(default_factory=list)
+    made: list[tuple[weakref.ref[Owner], bool]] = field(default_factory=list)
     """The arrays that it has recorded or, with True, assigned to."""
     sources: set[Node] = field(default_factory=set)
     """What `grad` differentiates by."""
@@ -58,17 +58,17 @@ class Trace:
                 self.guards.append(partial(_has, array, node))
                 self.inspected.add(id(array))
 
-    def is_from_around(self, array: Holder) -> bool:
+    def is_from_around(self, array: Owner) -> bool:
         return array._node.serial < self.start or id(array) in self.changed
 
 
-def _has(array: Holder, node: Node) -> bool:
+def _has(array: Owner, node: Node) -> bool:
     return array.node is node
 
 
 @contextmanager
-def traced(*, repeats: bool = True) -> Iterator[Trace]:
-    token = active.set(trace := Trace(active.get(), repeats=repeats))
+def traced(*, repeats: bool = True) -> Iterator[TapeTrace]:
+    token = active.set(trace := TapeTrace(active.get(), repeats=repeats))
     try:
         yield trace
     finally:
@@ -80,14 +80,14 @@ def traced(*, repeats: bool = True) -> Iterator[Trace]:
             trace.outer.made += trace.made
 
 
-def outermost() -> Trace | None:
+def outermost() -> TapeTrace | None:
     trace = active.get()
     while trace and trace.outer:
         trace = trace.outer
     return trace
 
 
-def repeating() -> Trace | None:
+def repeating() -> TapeTrace | None:
     """The innermost that stands for many calls."""
     trace = active.get()
     while trace and not trace.repeats:

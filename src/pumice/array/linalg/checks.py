@@ -3,19 +3,19 @@
 import math
 
 from pumice import ops
-from pumice.array.core.conversion import ArrayLike, asarray, astype
+from pumice.array.core.conversion import ArrayLike, astype, to_array
 from pumice.array.core.dtypes import inexact
 from pumice.array.core.ndarray import Array
 from pumice.array.lazy import tracing
 from pumice.core.errors import ArgumentError, LinAlgError
 from pumice.core.sizes import Shape
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, by_parts
 from pumice.ops.linalg.matrices import COLUMNS, ROWS, reshaped
 
 
 def floats(name: str, x: ArrayLike) -> Array:
-    x = asarray(x)
+    x = to_array(x)
     if (dtype := inexact(x.dtype)).itemsize < 4:
         raise ArgumentError(f"{name} is not defined for {dtype}; convert it to float32")
     return astype(x, dtype, copy=False)
@@ -33,7 +33,7 @@ def matrices(name: str, x: ArrayLike, *, square: bool = False) -> Array:
     return require_matrices(name, floats(name, x), square=square)
 
 
-def flagged(result: Tensor, is_bad: Value, shape: Shape) -> tuple[Tensor, Value]:
+def flagged(result: AnyValue, is_bad: Value, shape: Shape) -> tuple[AnyValue, Value]:
     """`result` as `shape`, NaN for each matrix with a bad element; and whether there is one."""
     failed = ops.reduce("maximum", is_bad, [ROWS, COLUMNS])
     result = by_parts(lambda part: ops.where(failed, math.nan, part), result)

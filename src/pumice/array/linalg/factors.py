@@ -15,7 +15,7 @@ from pumice.array.linalg.checks import flagged, matrices, unless
 from pumice.core.dtypes import INT32
 from pumice.core.errors import InputError
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Tensor
+from pumice.ops.complex.tensor import AnyValue
 from pumice.ops.indexing import scatter
 from pumice.ops.linalg import lu as lu_ops
 from pumice.ops.linalg import qr as qr_ops
@@ -33,7 +33,7 @@ class SlogdetResult(NamedTuple):
     logabsdet: Array
 
 
-def _cholesky(x: Tensor) -> tuple[Tensor, Value]:
+def _cholesky(x: AnyValue) -> tuple[AnyValue, Value]:
     factor = lower_factor(stacked(x))
     return flagged(factor, ~(real_part(diagonal(factor)) > 0), x.shape)
 
@@ -49,7 +49,7 @@ def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Array:
     return matrix_transpose(factor) if upper else factor
 
 
-def _qr(x: Tensor, *, complete: bool) -> tuple[Tensor, Tensor]:
+def _qr(x: AnyValue, *, complete: bool) -> tuple[AnyValue, AnyValue]:
     batch, steps = x.shape[:-2], min(x.shape[-2:])
     q, r = qr_ops.qr(stacked(x), steps, x.shape[-2] if complete else steps)
     return reshaped(q, batch + q.shape[1:]), reshaped(r, batch + r.shape[1:])
@@ -71,7 +71,7 @@ def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | Array:
     return r if mode == "r" else QRResult(q, r)
 
 
-def _lu(x: Tensor) -> tuple[Tensor, Value]:
+def _lu(x: AnyValue) -> tuple[AnyValue, Value]:
     """The packed factors, and the row of `L @ U` that each row of `x` is."""
     packed, order, _ = lu_ops.lu(stacked(x), min(x.shape[-2:]))
     batch, height, _ = order.shape

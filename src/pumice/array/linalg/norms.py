@@ -8,7 +8,7 @@ import numpy as np
 
 from pumice import ops
 from pumice.array.core.arguments import axes_of
-from pumice.array.core.conversion import ArrayLike, asarray, astype, gives_scalar
+from pumice.array.core.conversion import ArrayLike, astype, gives_scalar, to_array
 from pumice.array.core.dtypes import inexact
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
@@ -22,11 +22,11 @@ from pumice.array.linalg.systems import inverse_or_nan
 from pumice.core import dtypes
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Tensor, part_dtype
+from pumice.ops.complex.tensor import AnyValue, part_dtype
 from pumice.ops.linalg.scaling import euclidean_norm
 
 
-def _euclidean(x: Tensor, *, axes: Dims) -> Value:
+def _euclidean(x: AnyValue, *, axes: Dims) -> Value:
     return ops.squeeze(euclidean_norm(x, axes), axes)
 
 
@@ -89,21 +89,21 @@ def vector_norm(
     x: ArrayLike, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2
 ) -> Array:
     """It overflows only if the result does."""
-    x = asarray(x)
+    x = to_array(x)
     axes = axes_of("vector_norm", axis, x.ndim)
     return _norm("vector_norm", x, axes, 2 if ord is None else ord, keepdims, of_matrices=False)
 
 
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Any = "fro") -> Array:
     """The orders 2, -2 and "nuc" take singular values, which are found on the host."""
-    x = asarray(x)
+    x = to_array(x)
     axes = axes_of("matrix_norm", (-2, -1), x.ndim)
     return _norm("matrix_norm", x, axes, "fro" if ord is None else ord, keepdims, of_matrices=True)
 
 
 def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
     """NumPy's: of vectors along one axis, and of matrices along two."""
-    x = asarray(x)
+    x = to_array(x)
     axes = axes_of("norm", axis, x.ndim)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ShapeError(f"norm: it takes one axis or two, got {len(axes)}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pumice.array.core.arguments import integer
-from pumice.array.core.conversion import ArrayLike, asarray, copy
+from pumice.array.core.conversion import ArrayLike, duplicate, to_array
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.ndarray import Array
 from pumice.array.functions import manipulation, products
@@ -21,14 +21,14 @@ def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
 
 @keeps_float64
 def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
-    if (x := asarray(x)).ndim < 2:
+    if (x := to_array(x)).ndim < 2:
         raise ShapeError(f"trace: an array of shape {x.shape} is no matrix")
     return products.trace(x, offset, -2, -1, dtype)
 
 
 @keeps_float64
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    a, b = asarray(x1), asarray(x2)
+    a, b = to_array(x1), to_array(x2)
     if a.ndim != 1 or b.ndim != 1:
         raise ShapeError(f"outer: it takes two vectors, got {a.shape} and {b.shape}")
     return products.outer(a, b)
@@ -36,10 +36,10 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def matrix_power(a: ArrayLike, n: int) -> Array:
     """By repeated squaring. Integers stay integers, unless `n` is negative."""
-    a, n = require_matrices("matrix_power", asarray(a), square=True), integer("matrix_power", n)
+    a, n = require_matrices("matrix_power", to_array(a), square=True), integer("matrix_power", n)
     if n == 0:
-        return copy(broadcast_to(eye(a.shape[-1], dtype=a.dtype, device=a.device), a.shape))
-    result = base = inverse("matrix_power", a) if n < 0 else copy(a)
+        return duplicate(broadcast_to(eye(a.shape[-1], dtype=a.dtype, device=a.device), a.shape))
+    result = base = inverse("matrix_power", a) if n < 0 else duplicate(a)
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result
     return result
@@ -48,7 +48,7 @@ def matrix_power(a: ArrayLike, n: int) -> Array:
 @keeps_float64
 def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     """The product of matrices, in the cheapest order. The first and the last may be vectors."""
-    chain = [asarray(x) for x in arrays]
+    chain = [to_array(x) for x in arrays]
     if len(chain) < 2:
         raise InputError(f"multi_dot: it takes at least two arrays, got {len(chain)}")
     if len(chain) == 2:

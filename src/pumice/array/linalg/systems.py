@@ -6,7 +6,7 @@ from typing import Any
 
 from pumice import ops
 from pumice.array.core.arguments import axes_of, common_shape, integer
-from pumice.array.core.conversion import ArrayLike, asarray, promoted
+from pumice.array.core.conversion import ArrayLike, promoted, to_array
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record_many
@@ -18,28 +18,30 @@ from pumice.array.linalg.checks import flagged, floats, matrices, unless
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.graph.value import Value, broadcast_shapes
-from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, by_parts
 from pumice.ops.linalg import lu
 from pumice.ops.linalg.matrices import diagonal, is_zero, stacked
 from pumice.ops.linalg.triangular import solve_lower, solve_upper
 
 
-def _batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _batches(a: AnyValue, b: AnyValue) -> tuple[AnyValue, AnyValue]:
     batch, size = broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-1]
 
-    def spread(x: Tensor, width: Any) -> Tensor:
+    def spread(x: AnyValue, width: Any) -> AnyValue:
         return by_parts(lambda part: ops.broadcast_to(part, (*batch, size, width)), x)
 
     return spread(a, size), spread(b, b.shape[-1])
 
 
-def _solve(a: Tensor, b: Tensor) -> tuple[Tensor, Value]:
+def _solve(a: AnyValue, b: AnyValue) -> tuple[AnyValue, Value]:
     a, b = _batches(a, b)
     x, pivots = lu.solve(stacked(a), stacked(b))
     return flagged(x, is_zero(pivots), b.shape)
 
 
-def _solve_triangular(a: Tensor, b: Tensor, *, lower: bool, unit: bool) -> tuple[Tensor, Value]:
+def _solve_triangular(
+    a: AnyValue, b: AnyValue, *, lower: bool, unit: bool
+) -> tuple[AnyValue, Value]:
     a, b = _batches(a, b)
     x = (solve_lower if lower else solve_upper)(stacked(a), stacked(b), unit=unit)
     is_bad = ops.full((1, 1, 1), False, BOOL) if unit else is_zero(diagonal(stacked(a)))
@@ -109,7 +111,7 @@ def inv(a: ArrayLike) -> Array:
 
 def tensorinv(a: ArrayLike, ind: int = 2) -> Array:
     """The inverse under `tensordot` over `ind` axes."""
-    a, ind = asarray(a), integer("tensorinv", ind)
+    a, ind = to_array(a), integer("tensorinv", ind)
     if ind < 1:
         raise InputError(f"tensorinv: ind must be positive, got {ind}")
     before, after = a.shape[:ind], a.shape[ind:]

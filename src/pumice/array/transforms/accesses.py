@@ -27,7 +27,7 @@ class Name(NamedTuple):
     name: str
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     is_attribute: bool
     key: Any
     """An attribute's name, a constant index, or the `Name` of the variable that holds the index."""
@@ -49,7 +49,7 @@ class Access:
     """None for an attribute of a computed object, as in `f().rate`."""
     offset: int
     line: int
-    steps: list[Step] = field(default_factory=list)
+    steps: list[PathStep] = field(default_factory=list)
     last: int = 0
     """The offset of the instruction that loads its value."""
     use: Use = Use.ANY
@@ -102,7 +102,7 @@ def _name(x: _Instruction, verb: str) -> Name | None:
     return Name(_SCOPES[scope], x.value) if action == verb and scope in _SCOPES else None
 
 
-def _next_step(ahead: list[_Instruction]) -> tuple[Step, int, Use] | None:
+def _next_step(ahead: list[_Instruction]) -> tuple[PathStep, int, Use] | None:
     """With the number of instructions that it takes."""
     first, second = ahead[:2]
     ops = [x.op for x in ahead]
@@ -111,13 +111,13 @@ def _next_step(ahead: list[_Instruction]) -> tuple[Step, int, Use] | None:
     if (first.op, first.value, second.op) == ("LOAD_ATTR", "get", "LOAD_CONST"):
         count = 1 if ops[2] == "CALL" else 2 if ops[2:] == ["LOAD_CONST", "CALL"] else 0
         if count and ahead[count + 1].value == count:
-            return Step(False, second.value), count + 2, Use.ANY
+            return PathStep(False, second.value), count + 2, Use.ANY
     if first.op in ("LOAD_ATTR", "STORE_ATTR"):
-        return Step(True, first.value), 1, Use.ANY if first.op == "LOAD_ATTR" else Use.STORE
+        return PathStep(True, first.value), 1, Use.ANY if first.op == "LOAD_ATTR" else Use.STORE
     if ops[:2] == ["COPY", "LOAD_ATTR"]:
-        return Step(True, second.value), 2, Use.UPDATE
+        return PathStep(True, second.value), 2, Use.UPDATE
     if not second.is_target and (first.op == "LOAD_CONST" or _name(first, "LOAD")):
-        step = Step(False, _name(first, "LOAD") or first.value)
+        step = PathStep(False, _name(first, "LOAD") or first.value)
         if second.op in ("BINARY_SUBSCR", "STORE_SUBSCR"):
             return step, 2, Use.ANY if second.op == "BINARY_SUBSCR" else Use.STORE
         if ops[1:] == ["COPY", "COPY", "BINARY_SUBSCR"]:
@@ -161,10 +161,10 @@ def accesses(code: CodeType) -> dict[int, list[Access]]:
             found.append(Access(root, x.offset, x.line, use=Use.STORE, is_idle=not is_expression))
         elif x.op == "IMPORT_FROM":
             module = next(y.value for y in instructions[at::-1] if y.op == "IMPORT_NAME")
-            steps = [Step(True, x.value)]
+            steps = [PathStep(True, x.value)]
             found.append(Access(Name("module", module), x.offset, x.line, steps, x.offset))
         elif x.op == "LOAD_ATTR":
-            found.append(Access(None, x.offset, x.line, [Step(True, x.value)]))
+            found.append(Access(None, x.offset, x.line, [PathStep(True, x.value)]))
         if x.op == "CALL" and 0 < x.value < len(operands):
             for argument in filter(None, operands[-x.value :]):
                 argument.callee = operands[-x.value - 1]

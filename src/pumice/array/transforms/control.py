@@ -5,19 +5,19 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from pumice.array.core.arguments import integer
-from pumice.array.core.conversion import WEAK, ArrayLike, asarray, copy, scalar
+from pumice.array.core.conversion import WEAK, ArrayLike, duplicate, scalar, to_array
 from pumice.array.core.dtypes import result_type
 from pumice.array.core.ndarray import Array
-from pumice.array.core.recording import picks_of, stand_in
+from pumice.array.core.recording import picks_of, tracer
 from pumice.array.functions.info import shape
 from pumice.array.functions.manipulation import reshape
 from pumice.array.functions.searching import where
 from pumice.array.lazy import execution, tracing
 from pumice.array.lazy.inference import infer
 from pumice.array.lazy.programs import Structure, structure_of, walk
-from pumice.array.lazy.tape import AUTO, Node, Op, common_device
+from pumice.array.lazy.tape import AUTO, Node, TapeOp, common_device
 from pumice.array.transforms import trees
-from pumice.array.transforms.guards import MISSING, Read, outline
+from pumice.array.transforms.guards import MISSING, PythonRead, outline
 from pumice.array.transforms.watching import Watcher, watching
 from pumice.compiler.lower.recurrences import MOST_STEPS
 from pumice.core.dtypes import BOOL, INT32
@@ -25,14 +25,14 @@ from pumice.core.errors import ArgumentError, InputError, ShapeError, TracingErr
 from pumice.core.sizes import Size
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Tensor, from_parts, to_parts
+from pumice.ops.complex.tensor import AnyValue, from_parts, to_parts
 
 State = TypeVar("State")
 
 _MOST_COUNT = 2**31 - 1
 
 
-def _require_pure(name: str, trace: tracing.Trace) -> None:
+def _require_pure(name: str, trace: tracing.TapeTrace) -> None:
     if trace.changed:
         raise TracingError(
             f"{name}: the function assigns to an array from outside; return a new one"
@@ -51,7 +51,7 @@ def _is_steady(watcher: Watcher, may_fill: bool) -> bool:
     return not changed
 
 
-def _is_filling(read: Read) -> bool:
+def _is_filling(read: PythonRead) -> bool:
     if read.get is outline:
         return isinstance(read.owner, dict)
     return read.value is None or read.value is MISSING
@@ -72,9 +72,9 @@ def loop(count: int, body: Callable[[Array, State], State], state: State) -> Sta
     if (count := integer("loop", count)) > _MOST_COUNT:
         raise InputError(f"loop: {count:,} steps are more than int32 can number")
     leaves, tree = trees.flatten(state)
-    current = [asarray(0, INT32), *map(asarray, leaves)]
+    current = [to_array(0, INT32), *map(to_array, leaves)]
     if count < 1:
-        return trees.unflatten(tree, map(copy, current[1:]))  # type: ignore[no-any-return]
+        return trees.unflatten(tree, map(duplicate, current[1:]))  # type: ignore[no-any-return]
     current, left = _steps(count, body, tree, current, may_fill=True)
     if left:
         current, _ = _steps(left, body, tree, current, may_fill=False)
@@ -91,7 +91,7 @@ def _steps(
 ) -> tuple[list[Array], int]:
     """The counter and the states afterwards, and how many steps are left for another trace."""
     with tracing.traced() as trace, watching("loop", [body]) as watcher:
-        turn, *states = map(stand_in, current)
+        turn, *states = map(tracer, current)
         before, following = [x.node for x in (turn, *states)], turn + 1
         results = _leaves_like("loop", tree, body(turn, trees.unflatten(tree, states)), "the state")
         after = [following, *map(_next_state, current[1:], results)]
@@ -122,7 +122,7 @@ def _steps(
 
 
 def _next_state(old: Array, new: ArrayLike) -> Array:
-    new = asarray(new, result_type(old, new) if type(new) in WEAK else None)
+    new = to_array(new, result_type(old, new) if type(new) in WEAK else None)
     if new.shape != old.shape:
         raise ShapeError(f"loop: a state of shape {old.shape} becomes one of shape {new.shape}")
     if new.dtype != old.dtype:
@@ -131,10 +131,10 @@ def _next_state(old: Array, new: ArrayLike) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def _repeated(body: Structure) -> Op:
+def _repeated(body: Structure) -> TapeOp:
     """Its first inputs are the states, and its last size is the count."""
 
-    def build(inputs: Sequence[Tensor], sizes: Sequence[Size]) -> tuple[Tensor, ...]:
+    def build(inputs: Sequence[AnyValue], sizes: Sequence[Size]) -> tuple[AnyValue, ...]:
         states, around = inputs[: len(body.outputs)], inputs[len(body.outputs) :]
 
         def step(_: Value, parts: list[Value]) -> tuple[list[Value], list[Value]]:
@@ -142,7 +142,7 @@ def _repeated(body: Structure) -> Op:
 
         return from_parts(repeat(sizes[-1], to_parts(states), step)[0], states)
 
-    return Op("loop", build)
+    return TapeOp("loop", build)
 
 
 def cond(

@@ -4,21 +4,21 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pumice.array.core.conversion import asarray
+from pumice.array.core.conversion import to_array
 from pumice.array.core.ndarray import Array
-from pumice.array.core.recording import picks_of, stand_in
+from pumice.array.core.recording import picks_of, tracer
 from pumice.array.functions.creation import zeros_like
 from pumice.array.lazy import tracing
 from pumice.array.lazy.programs import Structure, structure_of, walk
-from pumice.array.lazy.tape import AUTO, Node, Op, serials
+from pumice.array.lazy.tape import AUTO, Node, TapeOp, serials
 from pumice.array.transforms import trees
 from pumice.array.transforms.parameters import is_parameter, leaves
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import ArgumentError, ShapeError, TracingError
 from pumice.core.sizes import Size
-from pumice.graph.derived import Values, derived, without_gradient
+from pumice.graph.custom_vjp import Values, with_vjp, without_gradient
 from pumice.graph.value import full
-from pumice.ops.complex.tensor import Tensor, from_parts, to_parts
+from pumice.ops.complex.tensor import AnyValue, from_parts, to_parts
 
 
 def _floats(item: Any, *, opens: bool) -> dict[str, Array]:
@@ -54,7 +54,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
 
         results = [x.node for x in outputs.values()]
         with tracing.traced(repeats=False) as trace:
-            seeds = [*map(stand_in, outputs.values())]
+            seeds = [*map(tracer, outputs.values())]
             known = [*(x.node for x in seeds), *results]
             found = _gradients(name, backward(replaced(seeds)), len(args), operands)
         if trace.changed:
@@ -65,7 +65,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         used = walk(results, lambda node: node.op is None or node.serial < start)[0]
         others = [x for x in used if x.serial < start and x not in operands.values()]
         inputs = (*results, *operands.values(), *others, *kept)
-        op = _derived(name, structure, len(results), len(others))
+        op = _custom_op(name, structure, len(results), len(others))
         node = Node((), BOOL, AUTO, op, inputs, sizes, sum(x.work for x in steps), is_light=False)
         return replaced(picks_of(node, [(x.shape, x.dtype) for x in results]))
 
@@ -81,7 +81,7 @@ def _gradients(name: str, given: Any, count: int, operands: dict[str, Node]) -> 
         if key not in by_name and given[int(key.partition(".")[0])] is not None:
             raise ArgumentError(f"{name}: no gradient is nested as argument {key} is")
         like = Array(Node(node.shape, node.dtype, node.device))
-        gradient = asarray(by_name[key], node.dtype) if key in by_name else zeros_like(like)
+        gradient = to_array(by_name[key], node.dtype) if key in by_name else zeros_like(like)
         if gradient.shape != node.shape:
             raise ShapeError(
                 f"{name}: argument {key} has shape {node.shape}, and its gradient {gradient.shape}"
@@ -91,11 +91,11 @@ def _gradients(name: str, given: Any, count: int, operands: dict[str, Node]) -> 
 
 
 @functools.lru_cache(maxsize=1024)
-def _derived(name: str, backward: Structure, results: int, others: int) -> Op:
+def _custom_op(name: str, backward: Structure, results: int, others: int) -> TapeOp:
     """Its inputs are the results, the operands, what else those came from, and what is kept."""
     reason = f"{name} uses an array that needs a gradient, and is no positional argument of it"
 
-    def build(inputs: Sequence[Tensor], sizes: Sequence[Size]) -> tuple[Tensor, ...]:
+    def build(inputs: Sequence[AnyValue], sizes: Sequence[Size]) -> tuple[AnyValue, ...]:
         end = results + len(backward.outputs)
         outputs, operands, kept = inputs[:results], inputs[results:end], inputs[end + others :]
         refused = [without_gradient(x, reason) for x in to_parts(inputs[end : end + others])]
@@ -106,7 +106,7 @@ def _derived(name: str, backward: Structure, results: int, others: int) -> Op:
             found = backward.build([*known, *from_parts(now[first_kept:], kept)], sizes)
             return [*to_parts(found), *(full(x.shape, 0, x.dtype) for x in refused)]
 
-        marked = derived(to_parts(outputs), [*parts, *refused, *to_parts(kept)], rule)
+        marked = with_vjp(to_parts(outputs), [*parts, *refused, *to_parts(kept)], rule)
         return from_parts(marked, outputs)
 
-    return Op(name, build)
+    return TapeOp(name, build)

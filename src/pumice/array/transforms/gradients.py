@@ -10,21 +10,21 @@ import numpy as np
 from pumice import autodiff
 from pumice.array.core import views
 from pumice.array.core.arguments import integers
-from pumice.array.core.conversion import OPERANDS, asarray, copy
+from pumice.array.core.conversion import OPERANDS, duplicate, to_array
 from pumice.array.core.dtypes import kind
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import picks_of, record
 from pumice.array.lazy import execution, tracing
 from pumice.array.lazy.programs import Structure, structure_of, walk
-from pumice.array.lazy.tape import AUTO, Node, Op, common_device
+from pumice.array.lazy.tape import AUTO, Node, TapeOp, common_device
 from pumice.array.transforms import trees
-from pumice.array.transforms.parameters import Holder, Place, leaves, parameters
+from pumice.array.transforms.parameters import Holder, Member, leaves, parameters
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import ArgumentError, ShapeError, TracingError
 from pumice.core.sizes import Size
-from pumice.graph import derived
+from pumice.graph import custom_vjp
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Tensor, by_parts, from_parts, to_parts
+from pumice.ops.complex.tensor import AnyValue, by_parts, from_parts, to_parts
 
 _BACKWARD_WORK = 3  # with the forward pass, as a multiple of that
 
@@ -70,8 +70,8 @@ def grad(
     return gradient
 
 
-def _stop_gradient(x: Tensor) -> Tensor:
-    return by_parts(derived.stop_gradient, x)
+def _stop_gradient(x: AnyValue) -> AnyValue:
+    return by_parts(custom_vjp.stop_gradient, x)
 
 
 def stop_gradient(x: Any, /) -> Any:
@@ -83,7 +83,7 @@ def stop_gradient(x: Any, /) -> Any:
     return trees.unflatten(tree, (stop(x) if isinstance(x, Array) else x for x in parts))
 
 
-def _is_source(place: Place) -> bool:
+def _is_source(place: Member) -> bool:
     if isinstance(place.item, Array | np.ndarray):
         return kind(place.item.dtype) in "fc"
     return isinstance(place.item, float | complex | np.inexact) and not place.is_attribute
@@ -111,7 +111,7 @@ def _differentiate(
     function: Callable[..., Any], arguments: tuple[Any, ...], has_aux: bool
 ) -> tuple[Any, Any]:
     places, tree = leaves(arguments, opens=False), trees.flatten(arguments)[1]
-    plain = {i: asarray(x.item) for i, x in enumerate(places) if _is_source(x)}
+    plain = {i: to_array(x.item) for i, x in enumerate(places) if _is_source(x)}
     models = {i: parameters(x.item) for i, x in enumerate(places) if isinstance(x.item, Holder)}
     lent = list({id(x): x for own in models.values() for x in own.values()}.values())
     if not (originals := [*lent, *plain.values()]):
@@ -119,7 +119,7 @@ def _differentiate(
     inputs = [x.node for x in originals]
 
     with tracing.traced(repeats=False) as trace:
-        copies = [*map(copy, originals)]
+        copies = [*map(duplicate, originals)]
         sources = [x.node for x in copies]
         trace.sources.update(sources)
         twins = dict(zip(plain, copies[len(lent) :], strict=True))
@@ -154,7 +154,7 @@ def _results(result: Any, has_aux: bool) -> tuple[list[Any], trees.Tree | None]:
             f"grad: the function must return one number, not a {type(number).__name__}; "
             "for more, pass has_aux=True"
         )
-    if (number := asarray(number)).size != 1:
+    if (number := to_array(number)).size != 1:
         raise ShapeError(f"grad: the function must return one number, not shape {number.shape}")
     if kind(number.dtype) != "f":
         raise ArgumentError(f"grad: the function must return a real float, not {number.dtype}")
@@ -162,7 +162,10 @@ def _results(result: Any, has_aux: bool) -> tuple[list[Any], trees.Tree | None]:
 
 
 def _record(
-    trace: tracing.Trace, sources: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]
+    trace: tracing.TapeTrace,
+    sources: Sequence[Node],
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
 ) -> Sequence[Array]:
     """`outputs`, and the first one's gradients, with `inputs` in the place of `sources`."""
     ends, steps = walk(outputs, lambda node: trace.is_leaf(node) or node in trace.sources)
@@ -179,11 +182,11 @@ def _record(
 
 
 @functools.lru_cache(maxsize=1024)
-def _with_gradients(body: Structure, count: int) -> Op:
+def _with_gradients(body: Structure, count: int) -> TapeOp:
     """Its first `count` inputs are the sources."""
 
-    def build(inputs: Sequence[Tensor], sizes: Sequence[Size]) -> tuple[Tensor, ...]:
-        sources, outputs = inputs[:count], list[Tensor]()
+    def build(inputs: Sequence[AnyValue], sizes: Sequence[Size]) -> tuple[AnyValue, ...]:
+        sources, outputs = inputs[:count], list[AnyValue]()
 
         def forward(parts: list[Value]) -> list[Value]:
             outputs.extend(body.build([*from_parts(parts, sources), *inputs[count:]], sizes))
@@ -192,4 +195,4 @@ def _with_gradients(body: Structure, count: int) -> Op:
         results, found = autodiff.gradients(forward, to_parts(sources))
         return (*from_parts(results, outputs), *from_parts(found, sources))
 
-    return Op("grad", build)
+    return TapeOp("grad", build)

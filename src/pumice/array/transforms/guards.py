@@ -42,7 +42,7 @@ def content(cell: Any, _key: None, default: Any) -> Any:
 
 
 @dataclass(eq=False, slots=True)
-class Read:
+class PythonRead:
     get: Getter
     owner: Any
     key: Any
@@ -80,9 +80,12 @@ def _signature(x: Array) -> tuple[Any, ...]:
     return x.shape, x.dtype, x.device, x._is_scalar
 
 
-class Guard:
+class PythonGuard:
     def __init__(
-        self, reads: Sequence[Read], floats: Sequence[Read] = (), arrays: Iterable[int] = ()
+        self,
+        reads: Sequence[PythonRead],
+        floats: Sequence[PythonRead] = (),
+        arrays: Iterable[int] = (),
     ) -> None:
         """The `floats` may change, and others may replace the arrays with the ids `arrays`."""
         self._reads, self._floats, self._arrays = reads, floats, frozenset(arrays)
@@ -101,7 +104,7 @@ class Guard:
                 if new is not value and (type(new) is not MethodType or new != value):
                     break
             else:
-                if not self._outlines or not any(map(Read.is_changed, self._outlines)):
+                if not self._outlines or not any(map(PythonRead.is_changed, self._outlines)):
                     return self.unchanged
         return self._follow(dict(replaced or {}))
 

@@ -16,17 +16,17 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from pumice.array.core import views
-from pumice.array.core.conversion import asarray, number
+from pumice.array.core.conversion import number, to_array
 from pumice.array.core.defaults import is_narrow
 from pumice.array.core.ndarray import Array
-from pumice.array.core.recording import picks_of, stand_in
+from pumice.array.core.recording import picks_of, tracer
 from pumice.array.lazy import execution, offload, tracing
-from pumice.array.lazy.floats import Sums, Varying
+from pumice.array.lazy.floats import FloatTape, FloatTracer
 from pumice.array.lazy.programs import as_op, structure_of, walk
 from pumice.array.lazy.stepping import Stepper
 from pumice.array.lazy.tape import AUTO, Node, as_stored, common_device
 from pumice.array.transforms import trees
-from pumice.array.transforms.guards import ATOMS, Guard
+from pumice.array.transforms.guards import ATOMS, PythonGuard
 from pumice.array.transforms.watching import Watcher, watching
 from pumice.core import interrupts
 from pumice.core.dtypes import BOOL
@@ -43,7 +43,7 @@ _LONGEST_COLLECTION = 5.0  # seconds
 _DATA = (Array, np.ndarray, np.inexact, DeviceArray)
 
 
-class _Call(NamedTuple):
+class _JitCall(NamedTuple):
     leaves: list[Any]
     tree: trees.Tree | None
     arrays: list[Array]
@@ -58,13 +58,13 @@ class _Found(NamedTuple):
     position: int
 
 
-def _take_apart(arguments: Any) -> _Call:
+def _take_apart(arguments: Any) -> _JitCall:
     (leaves, tree), arrays, floats, key = trees.flatten(arguments), [], [], list[Hashable]()
     if narrow := is_narrow():  # as arrays they would be rounded, even on their way to float64
         leaves = [x.item() if type(x) in (np.float64, np.complex128) else x for x in leaves]
     for leaf in leaves:
         if isinstance(leaf, _DATA):
-            arrays.append(x := asarray(leaf))
+            arrays.append(x := to_array(leaf))
             key.append((x.shape, x.dtype, x.device, x is leaf, x._is_scalar))
         elif type(leaf) is float:
             floats.append(leaf)
@@ -73,7 +73,7 @@ def _take_apart(arguments: Any) -> _Call:
             key.append((type(leaf), leaf))
         else:
             raise ArgumentError(f"jit: a {type(leaf).__name__} is no array, and has no hash")
-    return _Call(leaves, tree, arrays, floats, (tree, narrow, *key))
+    return _JitCall(leaves, tree, arrays, floats, (tree, narrow, *key))
 
 
 class _NeedsRealFloats(Exception):
@@ -81,9 +81,9 @@ class _NeedsRealFloats(Exception):
 
 
 class _Replay:
-    def __init__(self, function: Callable[..., Any], call: _Call, *, varies: bool) -> None:
+    def __init__(self, function: Callable[..., Any], call: _JitCall, *, varies: bool) -> None:
         """Unless it `varies`, the floats that it reads from outside are constants."""
-        self.sums = Sums(call.floats)
+        self.sums = FloatTape(call.floats)
         leaves = enumerate(call.leaves)
         self._objects = [(i, x) for i, x in leaves if not isinstance(x, (*ATOMS, *_DATA))]
         given = [function, *(x for _, x in self._objects)]
@@ -126,7 +126,7 @@ class _Replay:
             self._device = common_device("jit", self._device, node.device)
         self._structure, self._written_ids = structure, set(map(id, self._written))
 
-    def _new_guard(self, watcher: Watcher, trace: tracing.Trace) -> Guard:
+    def _new_guard(self, watcher: Watcher, trace: tracing.TapeTrace) -> PythonGuard:
         reads = watcher.reads
         for read in reads.advanced():
             read.is_pinned = True  # so the next call runs the function, and that advances it again
@@ -139,15 +139,15 @@ class _Replay:
         fixed |= {id(x) for x, view in shown if self._written or view.seen is not view.base._node}
         own = {id(x) for x in arrays if not trace.is_from_around(x)}
         lasting = [x for x in reads.lasting() if id(x.value) not in own]
-        return Guard(lasting, list(watcher.floats), set(map(id, arrays)) - fixed)
+        return PythonGuard(lasting, list(watcher.floats), set(map(id, arrays)) - fixed)
 
     def _run(
-        self, function: Callable[..., Any], call: _Call, trace: tracing.Trace
+        self, function: Callable[..., Any], call: _JitCall, trace: tracing.TapeTrace
     ) -> tuple[list[Node], list[Node]]:
         """The nodes of its parameters; and of its results and the parameters that it changed."""
-        parameters = [stand_in(x) for x in call.arrays]
+        parameters = [tracer(x) for x in call.arrays]
         inputs, arrays = [x.node for x in parameters], iter(parameters)
-        floats = (Varying(self.sums, position) for position in range(len(call.floats)))
+        floats = (FloatTracer(self.sums, position) for position in range(len(call.floats)))
         leaves = [
             next(arrays) if isinstance(x, _DATA) else next(floats) if type(x) is float else x
             for x in call.leaves
@@ -174,7 +174,7 @@ class _Replay:
         self._first_assigned = len(outputs)
         return inputs, outputs + [parameters[i].node for i in self._assigned]
 
-    def fitted(self, call: _Call) -> "tuple[_Replay, list[Any]] | None":
+    def fitted(self, call: _JitCall) -> "tuple[_Replay, list[Any]] | None":
         """The replay for `call` and its floats, or None if the trace does not hold for that."""
         replaced = None
         if self._objects:  # an equal argument may be another object
@@ -205,7 +205,7 @@ class _Replay:
                 return None
         return twin
 
-    def __call__(self, call: _Call, floats: Sequence[Any]) -> Any:
+    def __call__(self, call: _JitCall, floats: Sequence[Any]) -> Any:
         arrays = (
             self._step(call, floats)
             if self._written or self._assigned
@@ -217,7 +217,9 @@ class _Replay:
         found = (lists[x.among][x.position] if type(x) is _Found else x for x in self._results)
         return trees.unflatten(self._tree, found)
 
-    def _operands(self, call: _Call, floats: Sequence[Any], own: Container[int] = ()) -> list[Node]:
+    def _operands(
+        self, call: _JitCall, floats: Sequence[Any], own: Container[int] = ()
+    ) -> list[Node]:
         """The arrays whose ids are in `own` keep their nodes private."""
         inputs, around = (
             [x if isinstance(x, Node) else x._node if id(x) in own else x.node for x in arrays]
@@ -235,13 +237,13 @@ class _Replay:
     def _node(self, operands: Sequence[Node]) -> Node:
         return Node((), BOOL, self._device, self._op, (*operands,), self._sizes, self._work, False)
 
-    def _record(self, call: _Call, floats: Sequence[Any]) -> Sequence[Array]:
+    def _record(self, call: _JitCall, floats: Sequence[Any]) -> Sequence[Array]:
         arrays = picks_of(self._node(self._operands(call, floats)), self._typed)
         if self._is_urgent:
             execution.compute([x.node for x in arrays])
         return arrays
 
-    def _step(self, call: _Call, floats: Sequence[Any]) -> Sequence[Array]:
+    def _step(self, call: _JitCall, floats: Sequence[Any]) -> Sequence[Array]:
         """A call that assigns runs at once."""
         assigned = [call.arrays[i] for i in self._assigned]
         self._require_apart(call.arrays)
@@ -283,11 +285,11 @@ class _Replay:
 
 
 def _found(
-    result: Any, parameters: Sequence[Array], outputs: list[Node], trace: tracing.Trace
+    result: Any, parameters: Sequence[Array], outputs: list[Node], trace: tracing.TapeTrace
 ) -> Any:
     """What has to be computed for `result` joins `outputs`."""
-    if type(result) is Varying:
-        return _Found("floats", result.position) if result.sums.is_recording else result.pinned()
+    if type(result) is FloatTracer:
+        return _Found("floats", result.position) if result.sums.is_recording else result.concrete()
     if not isinstance(result, Array) or trace.is_from_around(result):
         return result
     if (given := next((i for i, x in enumerate(parameters) if x is result), None)) is not None:
@@ -312,7 +314,7 @@ def _collect() -> None:
         time.sleep(0.001)
 
 
-def _require_nothing_kept(trace: tracing.Trace) -> None:
+def _require_nothing_kept(trace: tracing.TapeTrace) -> None:
     """An array that outlives the trace would have to be a constant."""
 
     def is_any_kept() -> bool:
@@ -333,7 +335,7 @@ def _require_nothing_kept(trace: tracing.Trace) -> None:
         )
 
 
-def _trace(function: Callable[..., Any], call: _Call) -> _Replay:
+def _trace(function: Callable[..., Any], call: _JitCall) -> _Replay:
     with suppress(_NeedsRealFloats):
         return _Replay(function, call, varies=True)
     return _Replay(function, call, varies=False)

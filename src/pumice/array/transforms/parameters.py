@@ -24,7 +24,7 @@ class Holder:
         return ()
 
 
-class Place(NamedTuple):
+class Member(NamedTuple):
     name: str
     """The keys that lead to it, with dots between them."""
     item: Any
@@ -44,9 +44,9 @@ def _parts(item: Any, opens: bool) -> Iterator[tuple[Any, Any]] | None:
     return None if parts is None else zip(labels, parts, strict=False)
 
 
-def everything(item: Any, *, opens: bool = True) -> Iterator[Place]:
+def everything(item: Any, *, opens: bool = True) -> Iterator[Member]:
     """`item` and all within it, each before its parts. Unless it `opens`, a holder has none."""
-    pending = [Place("", item)]
+    pending = [Member("", item)]
     while pending:
         yield (place := pending.pop())
         if (parts := _parts(place.item, opens)) is None:
@@ -57,7 +57,7 @@ def everything(item: Any, *, opens: bool = True) -> Iterator[Place]:
         is_object = not isinstance(place.item, dict | list | tuple | deque)
         frozen, prefix = place.item.frozen if is_holder else (), place.name and f"{place.name}."
         pending += [
-            Place(
+            Member(
                 f"{prefix}{key}",
                 part,
                 place.is_attribute or is_object,
@@ -68,12 +68,12 @@ def everything(item: Any, *, opens: bool = True) -> Iterator[Place]:
         ][::-1]
 
 
-def leaves(item: Any, *, opens: bool = True) -> list[Place]:
+def leaves(item: Any, *, opens: bool = True) -> list[Member]:
     """Unless it `opens`, those of `trees.flatten`."""
     return [x for x in everything(item, opens=opens) if _parts(x.item, opens) is None]
 
 
-def named(item: Any, wanted: Callable[[Place], bool]) -> dict[str, Any]:
+def named(item: Any, wanted: Callable[[Member], bool]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for place in filter(wanted, everything(item)):
         if place.name in found:
@@ -82,11 +82,11 @@ def named(item: Any, wanted: Callable[[Place], bool]) -> dict[str, Any]:
     return found
 
 
-def is_array(place: Place) -> bool:
+def is_array(place: Member) -> bool:
     return isinstance(place.item, Array)
 
 
-def is_parameter(place: Place) -> bool:
+def is_parameter(place: Member) -> bool:
     return is_array(place) and kind(place.item.dtype) in "fc" and not place.is_frozen
 
 

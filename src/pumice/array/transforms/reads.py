@@ -26,8 +26,15 @@ from typing import Any
 import numpy as np
 
 from pumice.array.core.ndarray import Array
-from pumice.array.transforms.accesses import Access, Name, Step, Use, accesses
-from pumice.array.transforms.guards import ATOMS, CONTAINERS, MISSING, Getter, Guard, Read
+from pumice.array.transforms.accesses import Access, Name, PathStep, Use, accesses
+from pumice.array.transforms.guards import (
+    ATOMS,
+    CONTAINERS,
+    MISSING,
+    Getter,
+    PythonGuard,
+    PythonRead,
+)
 from pumice.array.transforms.guards import content as cell_content
 from pumice.array.transforms.guards import item as sequence_item
 from pumice.array.transforms.guards import outline as container_outline
@@ -80,7 +87,7 @@ def _state(generator: Any) -> bytes:
     return pickle.dumps(generator.getstate() if isinstance(generator, random.Random) else generator)
 
 
-def place_of(owner: Any, step: Step) -> Place | None:
+def place_of(owner: Any, step: PathStep) -> Place | None:
     """None unless it can be read without running anyone's code."""
     kind, key = type(owner), step.key
     if not step.is_attribute:
@@ -116,7 +123,7 @@ class Reads:
     """An object is outside if a path from a global, a closure or an argument has led to it."""
 
     def __init__(self) -> None:
-        self.found: dict[tuple[Any, ...], Read] = {}
+        self.found: dict[tuple[Any, ...], PythonRead] = {}
         self.outside: dict[int, Any] = {}
         self.fixed: set[int] = set()
         """The ids of the arrays that code could reach unseen."""
@@ -177,14 +184,16 @@ class Reads:
 
     def note(
         self, place: Place, label: str, *, is_used: bool = True, is_pinned: bool = True
-    ) -> Read | None:
+    ) -> PythonRead | None:
         """None where the code reads what it has stored itself."""
         if (key := _identity(place)) in self._written:
             if (earlier := self.found.get(key)) is not None:
                 earlier.is_used |= is_used
             return None
         if (read := self.found.get(key)) is None:
-            read = self.found[key] = Read(*place, place[0](place[1], place[2], MISSING), label)
+            read = self.found[key] = PythonRead(
+                *place, place[0](place[1], place[2], MISSING), label
+            )
             if place[0] is not container_outline:
                 self.admit(read.value)
         read.is_used |= is_used
@@ -202,7 +211,7 @@ class Reads:
         value = root[0](root[1], root[2], MISSING)
         for step in access.steps:
             key = index(step.key) if type(step.key) is Name else step.key
-            place = None if value is MISSING else place_of(value, Step(step.is_attribute, key))
+            place = None if value is MISSING else place_of(value, PathStep(step.is_attribute, key))
             if place is None:
                 break
             if is_outside:
@@ -261,15 +270,15 @@ class Reads:
     def has_drawn(self) -> bool:
         return any(_state(x) != state for x, state in self._generators.values())
 
-    def advanced(self) -> list[Read]:
+    def advanced(self) -> list[PythonRead]:
         """What the code has both used and changed."""
         return [x for x in self.found.values() if x.is_used and x.is_changed()]
 
-    def lasting(self) -> list[Read]:
+    def lasting(self) -> list[PythonRead]:
         """All but the counters and logs that the code keeps."""
         return [x for x in self.found.values() if x.is_used or not self._is_tally(x)]
 
-    def _is_tally(self, read: Read) -> bool:
+    def _is_tally(self, read: PythonRead) -> bool:
         is_written = _identity((read.get, read.owner, read.key)) in self._written
         is_written = is_written and isinstance(read.value, ATOMS)
         return is_written or read.get is container_outline or read.is_changed()
@@ -294,12 +303,12 @@ def _parts(x: Any, objects: bool) -> list[Place]:
         for kind in x.__mro__ if isinstance(x, type) else type(x).__mro__:
             if not _is_of_library(kind):
                 names |= {name: y for name, y in vars(kind).items() if not inspect.isroutine(y)}
-        steps = (Step(True, name) for name in names if not name.startswith("__"))
+        steps = (PathStep(True, name) for name in names if not name.startswith("__"))
         return [place for step in steps if (place := place_of(x, step))]
     return []
 
 
-def reachable(*roots: Any) -> tuple[Guard, bool]:
+def reachable(*roots: Any) -> tuple[PythonGuard, bool]:
     """A guard on all that `roots` and the functions they name could read, without running them.
 
     With whether some of that lies in a module, a class or the globals of a plain function, which a
@@ -325,7 +334,7 @@ def reachable(*roots: Any) -> tuple[Guard, bool]:
                             reads.admit(method)
     values = (x for x in reads.found.values() if x.get is getattr and not callable(x.value))
     is_shared |= any(x.key not in ("__code__", *_attributes(x.owner)) for x in values)
-    return Guard(reads.lasting()), is_shared
+    return PythonGuard(reads.lasting()), is_shared
 
 
 def _scan(reads: Reads, code: CodeType, names: dict[str, Any], cells: dict[str, CellType]) -> bool:

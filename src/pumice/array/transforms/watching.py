@@ -1,6 +1,6 @@
 """Sees what a user's function and those it calls read, through Python's trace function.
 
-A float from outside is replaced by a `Varying` for the few instructions that load it.
+A float from outside is replaced by a `FloatTracer` for the few instructions that load it.
 """
 
 import gc
@@ -15,16 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from pumice.array.lazy.floats import Sums, Varying
+from pumice.array.lazy.floats import FloatTape, FloatTracer
 from pumice.array.transforms import trees
-from pumice.array.transforms.accesses import Access, Name, Step, Use, accesses
-from pumice.array.transforms.guards import ATOMS, MISSING, Read, content, item, outline
+from pumice.array.transforms.accesses import Access, Name, PathStep, Use, accesses
+from pumice.array.transforms.guards import ATOMS, MISSING, PythonRead, content, item, outline
 from pumice.array.transforms.reads import Place, Reads, is_library, is_users, nested, place_of
 from pumice.core.errors import TracingError
 
 _UNWATCHED = ("importlib", "logging", "pumice.lang", "pumice.array.kernels")
 """What these call is not the function's own work. A kernel brings its own guard."""
-_OUTWARD = [Step(True, name) for name in ("shape", "ndim", "size", "dtype")]
+_OUTWARD = [PathStep(True, name) for name in ("shape", "ndim", "size", "dtype")]
 _ENTROPY = random.SystemRandom.getrandbits.__code__  # which seeds NumPy's generators
 _MOST_VARYING = 64
 
@@ -36,10 +36,10 @@ def _local(frame: FrameType, name: str, default: Any) -> Any:
 
 
 class Watcher:
-    def __init__(self, sums: Sums | None) -> None:
+    def __init__(self, sums: FloatTape | None) -> None:
         """Without `sums`, floats stay as they are."""
         self.reads, self._sums = Reads(), sums
-        self.floats: dict[Read, Varying] = {}
+        self.floats: dict[PythonRead, FloatTracer] = {}
         self.is_complete = True
         """False if a debugger took over."""
         self.has_entropy = False
@@ -123,7 +123,7 @@ class Watcher:
                 reads.open(whole, label, is_used=is_used, objects=access.is_reflected)
         return MISSING if rest else value, undo
 
-    def _twin(self, value: Any, read: Read | None, access: Access, label: str) -> Any:
+    def _twin(self, value: Any, read: PythonRead | None, access: Access, label: str) -> Any:
         """`value` with stand-ins for its floats, or None."""
         if type(value) is float:
             return None if read is None or value is not read.value else self._varying(read)
@@ -138,7 +138,7 @@ class Watcher:
         pairs = zip(parts, value, strict=True)
         return [self._varying(part) if part and part.value is x else x for part, x in pairs]
 
-    def _varying(self, read: Read) -> Varying:
+    def _varying(self, read: PythonRead) -> FloatTracer:
         assert self._sums is not None
         if read not in self.floats:
             self.floats[read] = self._sums.given(read.value)
@@ -156,9 +156,11 @@ class Watcher:
                     reads.note(place, str(name))
                     reads.open(value, str(name))
         logs = [x for x in self.reads.outside.values() if type(x) is list and self.floats]
-        self._stores += [(item, x, i) for x in logs for i, y in enumerate(x) if type(y) is Varying]
+        self._stores += [
+            (item, x, i) for x in logs for i, y in enumerate(x) if type(y) is FloatTracer
+        ]
         for get, owner, key in self._stores:
-            if type(value := get(owner, key, None)) is Varying and value.sums is self._sums:
+            if type(value := get(owner, key, None)) is FloatTracer and value.sums is self._sums:
                 _put((get, owner, key), value.sums.values[value.position])
 
 
@@ -269,7 +271,7 @@ class _Hook:
 
 
 @contextmanager
-def watching(name: str, given: Iterable[Any], sums: Sums | None = None) -> Iterator[Watcher]:
+def watching(name: str, given: Iterable[Any], sums: FloatTape | None = None) -> Iterator[Watcher]:
     """`given` are the function and its arguments. Raises if it draws from a host's generator."""
     watcher, outer = Watcher(sums), _watchers.get()
     for x in given:

@@ -56,7 +56,7 @@ def _versions() -> dict[str, str]:
 
 
 @dataclass(kw_only=True)
-class Report:
+class SelfTestReport:
     versions: dict[str, str] = field(default_factory=_versions)
     system: str = f"{platform.system()} {platform.release()} {platform.machine()}"
     device: DeviceInfo

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pumice.cli.selftest import checks
 from pumice.cli.selftest.checks.common import Check
-from pumice.cli.selftest.report import FAILURES, Outcome, Report, Status
+from pumice.cli.selftest.report import FAILURES, Outcome, SelfTestReport, Status
 from pumice.cli.selftest.worker import Fault, Worker
 from pumice.cli.terminal import progress, say
 from pumice.core.errors import InputError
@@ -19,12 +19,14 @@ _LEAST_PATIENCE = 20  # seconds; a software driver can take half of that over on
 _START = "starting the device"
 
 
-def self_test(device: DeviceInfo, patterns: list[str], seconds: float, target: Path) -> Report:
+def self_test(
+    device: DeviceInfo, patterns: list[str], seconds: float, target: Path
+) -> SelfTestReport:
     """No check starts after `seconds`."""
     deadline, patience = time.monotonic() + seconds, max(_LEAST_PATIENCE, seconds / 3)
     chosen = [(check, _expectation(check, device)) for check in _matching(patterns, device)]
     say(f"Checking {device.id} ({device.name}; {device.driver}).")
-    report = Report(device=device, checks=[outcome for _, outcome in chosen])
+    report = SelfTestReport(device=device, checks=[outcome for _, outcome in chosen])
     pending = deque(pair for pair in chosen if pair[1].status is not Status.skipped)
     report.save(target)
     for outcome in report.checks:
@@ -70,7 +72,7 @@ def _expectation(check: Check, device: DeviceInfo) -> Outcome:
 
 
 @contextmanager
-def _recorded(outcome: Outcome, report: Report, target: Path) -> Iterator[None]:
+def _recorded(outcome: Outcome, report: SelfTestReport, target: Path) -> Iterator[None]:
     outcome.status, start = Status.running, time.monotonic()
     report.save(target)
     try:

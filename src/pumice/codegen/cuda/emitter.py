@@ -15,10 +15,19 @@ from pumice.codegen.writer import SIGNS, Writer
 from pumice.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT32, UINT64, DType
 from pumice.core.features import Features, MatrixShape
 from pumice.ir.kernel import Instruction, Kernel, Op
-from pumice.ir.types import Matrix, Memory, Role, Scope, Type, Vector, bytes_of, dtype_of
+from pumice.ir.types import (
+    Matrix,
+    MatrixRole,
+    MatrixScope,
+    Memory,
+    Type,
+    VectorType,
+    bytes_of,
+    dtype_of,
+)
 
 ENTRY = "run"
-MATRIX = MatrixShape(rows=16, columns=16, depth=16, threads=32)
+MATRIX = MatrixShape(rows=16, columns=16, k_size=16, threads=32)
 _SWIZZLE_BYTES = 1024  # a warpgroup's operands are swizzled by their addresses
 _CALLS = {
     Op.FMA: "fused",
@@ -36,11 +45,11 @@ _WRAPPING = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.SHIFT_LEFT)
 def emit(kernel: Kernel, features: Features) -> bytes:
     matrices = _prelude("matrices.h") if kernel.signature.uses_matrices else ""
     matrices += _prelude("warpgroups.h") if kernel.uses_warpgroups else ""
-    return (_prelude("cuda.h") + matrices + _Emitter(kernel).function()).encode()
+    return (_prelude("cuda.h") + matrices + _CudaEmitter(kernel).function()).encode()
 
 
 def emit_hip(kernel: Kernel, features: Features) -> bytes:
-    return (_prelude("hip.h") + _Emitter(kernel).function()).encode()
+    return (_prelude("hip.h") + _CudaEmitter(kernel).function()).encode()
 
 
 @functools.cache
@@ -52,8 +61,8 @@ def _prelude(name: str) -> str:
 
 def _type(type_: Type) -> str:
     if isinstance(type_, Matrix):
-        return "Sums" if type_.role is Role.SUM else "Words"
-    if isinstance(type_, Vector):
+        return "Sums" if type_.role is MatrixRole.SUM else "Words"
+    if isinstance(type_, VectorType):
         return f"Lanes<{_type(type_.dtype)}, {type_.width}>"
     dtype = dtype_of(type_)
     return "bool" if dtype == BOOL else f"{dtype.kind}{8 * dtype.itemsize}"
@@ -75,7 +84,7 @@ def _alignment(array: Instruction) -> int:
     return bytes_of(array.type.element)
 
 
-class _Emitter(Writer):
+class _CudaEmitter(Writer):
     FOREVER = "for (;;)"
 
     def function(self) -> str:
@@ -100,7 +109,7 @@ class _Emitter(Writer):
             self.block(loop.blocks[0])
 
     def _whole(self, value: Instruction) -> str:
-        if isinstance(value.result, Vector):
+        if isinstance(value.result, VectorType):
             return f"{_type(value.result)}{{{{{', '.join(self.lanes[value])}}}}}"
         return self.name(value)
 
@@ -129,7 +138,9 @@ class _Emitter(Writer):
                 self.line(f"{place} = {self._whole(operands[2])};")
                 return []
             case Op.BARRIER:
-                self.line(f"{'subgroup_' * (instruction.attribute is Scope.SUBGROUP)}barrier();")
+                self.line(
+                    f"{'subgroup_' * (instruction.attribute is MatrixScope.SUBGROUP)}barrier();"
+                )
                 return []
             case Op.MATRIX_STORE:
                 self.line("store_matrix({} + {}, {}, {});".format(*map(self.name, operands)))
@@ -139,7 +150,7 @@ class _Emitter(Writer):
                 return []
         type_ = instruction.result
         self.line(f"const {_type(type_)} {name} = {self._expression(instruction)};")
-        if isinstance(type_, Vector):
+        if isinstance(type_, VectorType):
             return [f"{name}.at[{i}]" for i in range(type_.width)]
         return [name]
 
@@ -191,7 +202,7 @@ class _Emitter(Writer):
             case Op.CONSTANT:
                 return f"filled({_constant(instruction.attribute, type_.dtype)})"
             case Op.MATRIX_LOAD:
-                how = f"{type_.role is Role.LEFT}, {bool(instruction.attribute)}".lower()
+                how = f"{type_.role is MatrixRole.LEFT}, {bool(instruction.attribute)}".lower()
                 return "load_matrix<{}>({} + {}, {})".format(how, *operands)
             case Op.MATRIX_PRODUCT:
                 return f"product_{dtype_of(instruction.operands[0].result)}({', '.join(operands)})"

@@ -7,8 +7,8 @@ template <int pending> INLINE void await_copies() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0; fence.proxy.async.shared::cta;"
     :: "n"(pending) : "memory");
 }
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void begin_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void end_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int pending> INLINE void await_batches() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory"); }
 INLINE void pin(f32& x) { asm volatile("" : "+f"(x) :: "memory"); }
 #define NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \

@@ -7,13 +7,13 @@ INLINE u64 descriptor(const Words* first, u32 depth) {
   template <int depth, bool left_along, bool right_along, int count> \
   INLINE void warpgroup_product_##dtype(Sums (&sums)[count], const Words* left, const Words* right) { \
     const u64 a = descriptor(left, depth), b = descriptor(right, depth); \
-    begin_products(); \
+    begin_mma(); \
     _Pragma("unroll") for (int k = 0; k < depth / 16; ++k) \
       start_##dtype<!left_along, !right_along>(sums, a + k * (left_along ? 2 : 128), b + k * (right_along ? 2 : 128)); \
-    end_products(); \
+    end_mma(); \
   }
 WARPGROUP_PRODUCT(float16) WARPGROUP_PRODUCT(bfloat16)
-template <int pending, int count> INLINE void await_products(Sums (&sums)[count]) {
+template <int pending, int count> INLINE void await_mma(Sums (&sums)[count]) {
   await_batches<pending>();
 #pragma unroll
   for (int i = 0; i < 8 * count; ++i) pin(sums[i / 8].at[i % 8]);  // or they could be read too early

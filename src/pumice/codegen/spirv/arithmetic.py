@@ -3,10 +3,10 @@
 import numpy as np
 
 from pumice.codegen.spirv.grammar import Capability, Decoration, Glsl, Opcode
-from pumice.codegen.spirv.module import Function, is_packed
+from pumice.codegen.spirv.module import SpirvFunction, is_packed
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32, DType
 from pumice.ir.kernel import Instruction, Op
-from pumice.ir.types import Vector, dtype_of
+from pumice.ir.types import VectorType, dtype_of
 
 _OPCODES: dict[Op, dict[str, Opcode]] = {  # by the kinds of dtype that each one takes
     Op.ADD: {"iu": Opcode.IAdd, "f": Opcode.FAdd},
@@ -54,7 +54,11 @@ def opcode_for(op: Op, dtype: DType) -> Opcode:
 
 
 def compute(
-    function: Function, instruction: Instruction, operands: list[int], glsl: int, is_strict: bool
+    function: SpirvFunction,
+    instruction: Instruction,
+    operands: list[int],
+    glsl: int,
+    is_strict: bool,
 ) -> int:
     module = function.module
     result = module.type(instruction.result)
@@ -76,7 +80,7 @@ def compute(
         case Op.DOT:
             capability = Capability.DotProductFloat16AccFloat32VALVE
             module.require(capability, "SPV_VALVE_mixed_float_dot_product")
-            pair = module.type(Vector(FLOAT16, 2))
+            pair = module.type(VectorType(FLOAT16, 2))
             pairs = [function.make(Opcode.Bitcast, pair, word) for word in operands[:2]]
             return function.make(Opcode.FDot2MixAcc32VALVE, result, *pairs, operands[2])
         case op if op in _LIBRARY:
@@ -100,7 +104,7 @@ def is_unsigned_to_float(cast: Instruction) -> bool:
     return (dtype_of(cast.operands[0].result), dtype_of(cast.result)) == (UINT32, FLOAT32)
 
 
-def float_by_halves(function: Function, word: int) -> int:
+def float_by_halves(function: SpirvFunction, word: int) -> int:
     """Each half of a uint32 converts exactly, so only their sum is rounded."""
     module, make = function.module, function.make
     unsigned, single = module.type(UINT32), module.type(FLOAT32)
@@ -112,7 +116,7 @@ def float_by_halves(function: Function, word: int) -> int:
     )
 
 
-def _resize(function: Function, value: int, source: DType, target: DType) -> int:
+def _resize(function: SpirvFunction, value: int, source: DType, target: DType) -> int:
     """Convert between integers. The source's signedness decides how it is extended."""
     module = function.module
     if source.itemsize != target.itemsize:
@@ -122,11 +126,11 @@ def _resize(function: Function, value: int, source: DType, target: DType) -> int
     return value if source == target else function.make(Opcode.Bitcast, module.type(target), value)
 
 
-def _pack(function: Function, instruction: Instruction, lanes: list[int]) -> int:
+def _pack(function: SpirvFunction, instruction: Instruction, lanes: list[int]) -> int:
     module, dtype = function.module, dtype_of(instruction.result)
     if is_packed(instruction.result):
         count = 4 // dtype.itemsize
-        part, word = module.type(Vector(dtype, count)), module.type(UINT32)
+        part, word = module.type(VectorType(dtype, count)), module.type(UINT32)
         parts = [
             function.make(Opcode.CompositeConstruct, part, *lanes[start : start + count])
             for start in range(0, len(lanes), count)
@@ -135,11 +139,11 @@ def _pack(function: Function, instruction: Instruction, lanes: list[int]) -> int
     return function.make(Opcode.CompositeConstruct, module.type(instruction.result), *lanes)
 
 
-def _extract(function: Function, instruction: Instruction, vector: int) -> int:
+def _extract(function: SpirvFunction, instruction: Instruction, vector: int) -> int:
     module, dtype, lane = function.module, dtype_of(instruction.result), instruction.attribute
     if is_packed(instruction.operands[0].result):
         count = 4 // dtype.itemsize
         word = function.make(Opcode.CompositeExtract, module.type(UINT32), vector, lane // count)
-        vector = function.make(Opcode.Bitcast, module.type(Vector(dtype, count)), word)
+        vector = function.make(Opcode.Bitcast, module.type(VectorType(dtype, count)), word)
         lane %= count
     return function.make(Opcode.CompositeExtract, module.type(dtype), vector, lane)

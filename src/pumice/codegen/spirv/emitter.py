@@ -6,7 +6,7 @@ from pumice.codegen.spirv import arithmetic
 from pumice.codegen.spirv.grammar import (
     Addressing,
     Capability,
-    ExecutionMode,
+    EntryPointMode,
     ExecutionModel,
     LoopControl,
     MemoryAccess,
@@ -14,15 +14,15 @@ from pumice.codegen.spirv.grammar import (
     Opcode,
     ScopeId,
     Semantics,
-    Storage,
+    StorageClass,
 )
 from pumice.codegen.spirv.interface import Interface
-from pumice.codegen.spirv.module import SCOPES, Function, Module, Section, text
+from pumice.codegen.spirv.module import SCOPES, Section, SpirvFunction, SpirvModule, text
 from pumice.core.dtypes import BOOL, FLOAT16, FLOAT64, UINT64
 from pumice.core.features import Features
 from pumice.core.pacing import give_way
 from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, Routine
-from pumice.ir.types import Element, Matrix, Memory, Scope, bytes_of, dtype_of
+from pumice.ir.types import Element, Matrix, MatrixScope, Memory, bytes_of, dtype_of
 
 _SHUFFLES = {
     Op.SHUFFLE: Opcode.GroupNonUniformShuffle,
@@ -42,14 +42,16 @@ _ATOMICS = {  # by the kinds of dtype that each one takes
 
 def emit(kernel: Kernel, features: Features) -> bytes:
     """The SPIR-V module of a verified kernel. Its entry point is `main`."""
-    module = Module()
+    module = SpirvModule()
     module.require(Capability.Shader)
     module.require(Capability.PhysicalStorageBufferAddresses)
     glsl = module.new_id()
     module.state(Section.IMPORTS, Opcode.ExtInstImport, glsl, *text("GLSL.std.450"))
 
-    main = Function(module)
-    _Emitter(kernel, features, Interface(module, kernel, features), main, glsl).block(kernel.body)
+    main = SpirvFunction(module)
+    _SpirvEmitter(kernel, features, Interface(module, kernel, features), main, glsl).block(
+        kernel.body
+    )
     main.do(Opcode.Return)
     main.finish()
 
@@ -61,25 +63,25 @@ def emit(kernel: Kernel, features: Features) -> bytes:
     model = MemoryModel.Vulkan if kernel.signature.uses_matrices else MemoryModel.GLSL450
     state(Opcode.MemoryModel, Addressing.PhysicalStorageBuffer64, model)
     state(Opcode.EntryPoint, ExecutionModel.GLCompute, main.id, *text("main"), *module.variables)
-    state(Opcode.ExecutionMode, main.id, ExecutionMode.LocalSize, kernel.threads, 1, 1)
+    state(Opcode.ExecutionMode, main.id, EntryPointMode.LocalSize, kernel.threads, 1, 1)
     strict = kernel.dtypes & features.strict_floats if kernel.is_strict else ()
     for size in sorted(dtype.itemsize for dtype in strict):
         module.require(Capability.SignedZeroInfNanPreserve)
-        state(Opcode.ExecutionMode, main.id, ExecutionMode.SignedZeroInfNanPreserve, 8 * size)
-    if FLOAT16 in kernel.dtypes and features.rounds_halves:
+        state(Opcode.ExecutionMode, main.id, EntryPointMode.SignedZeroInfNanPreserve, 8 * size)
+    if FLOAT16 in kernel.dtypes and features.rounds_float16:
         module.require(Capability.RoundingModeRTE)
         for bits in (16, 64) if FLOAT64 in kernel.dtypes else (16,):  # some devices tie the two
-            state(Opcode.ExecutionMode, main.id, ExecutionMode.RoundingModeRTE, bits)
+            state(Opcode.ExecutionMode, main.id, EntryPointMode.RoundingModeRTE, bits)
     return module.assemble()
 
 
-class _Emitter:
+class _SpirvEmitter:
     def __init__(
         self,
         kernel: Kernel,
         features: Features,
         interface: Interface,
-        function: Function,
+        function: SpirvFunction,
         glsl: int,
     ) -> None:
         self.features = features
@@ -131,7 +133,7 @@ class _Emitter:
                 function.do(Opcode.ControlBarrier, scope, scope, semantics)
             case Op.SHUFFLE | Op.SHUFFLE_XOR as op:
                 module.require(Capability.GroupNonUniformShuffle)
-                scope = module.number(SCOPES[Scope.SUBGROUP])
+                scope = module.number(SCOPES[MatrixScope.SUBGROUP])
                 return self._make(_SHUFFLES[op], instruction, scope, *operands)
             case Op.MATRIX_LOAD | Op.MATRIX_STORE:
                 return self._shared_matrix(instruction, *operands[2:])
@@ -155,9 +157,9 @@ class _Emitter:
 
     def _routine(self, routine: Routine, words: int) -> int:
         if routine not in self.routines:
-            function = Function(self.module, routine.result.result, words)
+            function = SpirvFunction(self.module, routine.result.result, words)
             loose = replace(self.kernel, is_strict=False)
-            inner = _Emitter(loose, self.features, self.interface, function, self.glsl)
+            inner = _SpirvEmitter(loose, self.features, self.interface, function, self.glsl)
             inner.block(routine.body)
             function.do(Opcode.ReturnValue, inner.ids[routine.result])
             function.finish()
@@ -174,9 +176,9 @@ class _Emitter:
             case Op.BUFFER:
                 return self.interface.address(self.function, instruction.attribute)
             case Op.SHARED:
-                return module.variable(module.type(type_), Storage.Workgroup)
+                return module.variable(module.type(type_), StorageClass.Workgroup)
             case Op.LOCAL:
-                return self.function.variable(module.type(type_), Storage.Function)
+                return self.function.variable(module.type(type_), StorageClass.Function)
         number = module.number(instruction.attribute, dtype_of(type_))
         if isinstance(type_, Matrix):
             return module.declare(Opcode.ConstantComposite, module.type(type_), number, typed=True)
@@ -191,13 +193,13 @@ class _Emitter:
         assert isinstance(memory.type, Memory)
         element: Element = memory.type.element
         path = [index]
-        storage = Storage.Workgroup if memory.op is Op.SHARED else Storage.Function
+        storage = StorageClass.Workgroup if memory.op is Op.SHARED else StorageClass.Function
         if memory.op is Op.BUFFER:
             if value is not None and not isinstance(value.result, Memory):
                 element = value.result
             if dtype_of(position.result) == UINT64:
                 base, index = self._advanced(base, index, bytes_of(element)), module.number(0)
-            storage, path = Storage.PhysicalStorageBuffer, [module.number(0), index]
+            storage, path = StorageClass.PhysicalStorageBuffer, [module.number(0), index]
             is_written = memory.attribute in self.kernel.signature.writes
             array = module.pointer(module.buffer(element, read_only=not is_written), storage)
             base = function.make(Opcode.Bitcast, array, base)

@@ -168,7 +168,7 @@ class Encoding(IntEnum):
     BFloat16KHR = 0
 
 
-class ExecutionMode(IntEnum):
+class EntryPointMode(IntEnum):
     LocalSize = 17
     SignedZeroInfNanPreserve = 4461
     RoundingModeRTE = 4462
@@ -212,7 +212,7 @@ class Semantics(IntEnum):
     WorkgroupMemory = 256
 
 
-class Storage(IntEnum):
+class StorageClass(IntEnum):
     Input = 1
     Workgroup = 4
     Function = 7

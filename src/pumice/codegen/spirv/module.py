@@ -16,7 +16,16 @@ from pumice.codegen.spirv.grammar import (
 )
 from pumice.core import dtypes
 from pumice.core.dtypes import BFLOAT16, BOOL, UINT32, DType
-from pumice.ir.types import Element, Matrix, Memory, Role, Scope, Type, Vector, bytes_of
+from pumice.ir.types import (
+    Element,
+    Matrix,
+    MatrixRole,
+    MatrixScope,
+    Memory,
+    Type,
+    VectorType,
+    bytes_of,
+)
 
 _MAGIC, _VERSION_1_5 = 0x07230203, 0x00010500
 _CAPABILITIES = {
@@ -27,11 +36,11 @@ _CAPABILITIES = {
     ("f", 8): (Capability.Float64,),
 }
 _USES = {
-    Role.LEFT: MatrixUse.MatrixAKHR,
-    Role.RIGHT: MatrixUse.MatrixBKHR,
-    Role.SUM: MatrixUse.MatrixAccumulatorKHR,
+    MatrixRole.LEFT: MatrixUse.MatrixAKHR,
+    MatrixRole.RIGHT: MatrixUse.MatrixBKHR,
+    MatrixRole.SUM: MatrixUse.MatrixAccumulatorKHR,
 }
-SCOPES = {Scope.SUBGROUP: ScopeId.Subgroup, Scope.WORKGROUP: ScopeId.Workgroup}
+SCOPES = {MatrixScope.SUBGROUP: ScopeId.Subgroup, MatrixScope.WORKGROUP: ScopeId.Workgroup}
 
 
 class Section(IntEnum):
@@ -58,10 +67,10 @@ def text(string: str) -> tuple[int, ...]:
 
 def is_packed(type_: Type) -> bool:
     """SPIR-V's vectors have four lanes at most, so longer ones travel as 32-bit words."""
-    return isinstance(type_, Vector) and type_.width > 4
+    return isinstance(type_, VectorType) and type_.width > 4
 
 
-class Module:
+class SpirvModule:
     def __init__(self) -> None:
         self.sections: list[list[int]] = [[] for _ in Section]
         self.variables: list[int] = []
@@ -143,9 +152,9 @@ class Module:
 
     def _declare_type(self, type_: Type) -> int:
         match type_:
-            case Vector() if is_packed(type_):
-                return self.type(Vector(UINT32, bytes_of(type_) // 4))
-            case Vector(dtype, width):
+            case VectorType() if is_packed(type_):
+                return self.type(VectorType(UINT32, bytes_of(type_) // 4))
+            case VectorType(dtype, width):
                 return self.declare(Opcode.TypeVector, self.type(dtype), width)
             case Matrix(dtype, rows, columns, role):
                 self.require(Capability.CooperativeMatrixKHR, "SPV_KHR_cooperative_matrix")
@@ -182,10 +191,10 @@ class Module:
         return self.declare(Opcode.ConstantNull, self.type(type_), typed=True)
 
 
-class Function:
+class SpirvFunction:
     """The body of a function, as it is written."""
 
-    def __init__(self, module: Module, result: Type | None = None, words: int = 0) -> None:
+    def __init__(self, module: SpirvModule, result: Type | None = None, words: int = 0) -> None:
         """It takes that many `words`."""
         self.module = module
         self.id, self.label = module.new_id(), module.new_id()

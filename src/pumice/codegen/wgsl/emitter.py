@@ -15,7 +15,7 @@ from pumice.codegen.writer import Writer
 from pumice.core.dtypes import BOOL, INT32, UINT32, DType
 from pumice.core.features import Features
 from pumice.ir.kernel import Instruction, Kernel, Op, Routine, Signature, walk
-from pumice.ir.types import Memory, Type, Vector, bytes_of, dtype_of, width_of
+from pumice.ir.types import Memory, Type, VectorType, bytes_of, dtype_of, width_of
 
 _ROUNDED = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE)
 _ATOMICS = {
@@ -88,10 +88,10 @@ def _unsafe_operands(instruction: Instruction) -> list[int]:
 
 def emit(kernel: Kernel, features: Features) -> bytes:
     """The WGSL of a verified kernel. Its entry point is `main`."""
-    return _Emitter(kernel, features).module().encode()
+    return _WgslEmitter(kernel, features).module().encode()
 
 
-class _Emitter(Writer):
+class _WgslEmitter(Writer):
     FOREVER = "loop"
 
     def __init__(self, kernel: Kernel, features: Features) -> None:
@@ -190,7 +190,7 @@ class _Emitter(Writer):
             case Op.BARRIER:
                 self.line("workgroupBarrier();")
                 return []
-            case Op.BITCAST if isinstance(instruction.result, Vector):
+            case Op.BITCAST if isinstance(instruction.result, VectorType):
                 return self._from_words(self._to_words(*instruction.operands), instruction.result)
         return [self._let(self._expression(instruction, [*map(self.name, instruction.operands)]))]
 
@@ -346,7 +346,7 @@ class _Emitter(Writer):
 
 @functools.cache
 def _routine(routine: Routine, features: Features) -> str:
-    emitter = _Emitter(Kernel(routine.name, 1, (), (), routine.body, is_strict=False), features)
+    emitter = _WgslEmitter(Kernel(routine.name, 1, (), (), routine.body, is_strict=False), features)
     given = [x for x in routine.body if x.op is Op.ARGUMENT]
     emitter.lanes = {x: [f"a{x.attribute}"] for x in given}
     emitter.block([x for x in routine.body if x.op is not Op.ARGUMENT])

@@ -22,7 +22,7 @@ _LONGEST_TABLE = 16
 
 
 @dataclass(frozen=True)
-class Tensor:
+class StoredTensor:
     """A node as it lies in memory."""
 
     value: Value
@@ -43,7 +43,7 @@ class FormulaWriter:
         self._group, self._home, self._storage = group, home, storage
         self._steps: dict[f.Step, int] = {}
         self._known: dict[tuple[Value, Position, int | None, bool], int] = {}
-        self.slots: dict[Tensor | Flag, int] = {}
+        self.slots: dict[StoredTensor | Flag, int] = {}
         self.scalars: list[float] = []
         self.inlined: dict[Value, None] = {}
         self.states: Mapping[Value, int] = {}
@@ -55,19 +55,19 @@ class FormulaWriter:
     def add(self, step: f.Step) -> int:
         return self._steps.setdefault(step, len(self._steps))
 
-    def slot(self, key: Tensor | Flag) -> int:
+    def slot(self, key: StoredTensor | Flag) -> int:
         return self.slots.setdefault(key, len(self.slots))
 
     def write(self, value: Value, offset: Term, step: int) -> f.Write:
-        return f.Write(self.slot(Tensor(value, self._storage.dtype(value))), offset, step)
+        return f.Write(self.slot(StoredTensor(value, self._storage.dtype(value))), offset, step)
 
     def operation(self, primitive: p.Primitive, operands: Sequence[int]) -> int:
         match primitive:
             case p.Cast(dtype, rounds):
                 return self.add(f.Convert(operands[0], dtype, rounds))
             case p.Bitcast(source, dtype):
-                return self.add(f.Bitcast(operands[0], source, dtype))
-        return self.add(f.Call(primitive.name, tuple(operands)))
+                return self.add(f.Reinterpret(operands[0], source, dtype))
+        return self.add(f.Apply(primitive.name, tuple(operands)))
 
     def load(
         self, value: Value, position: Position, mask: int | None = None, *, operand: bool = False
@@ -89,9 +89,9 @@ class FormulaWriter:
             return self._scalar(evaluate([value], {})[0], value.dtype)
         home = self._home.get(value)
         if is_stored(value) or (home is not None and home.number < self._group.number):
-            tensor = Tensor(value, self._storage.dtype(value, as_operand=operand))
+            tensor = StoredTensor(value, self._storage.dtype(value, as_operand=operand))
             offset = ravel(position, terms(view.shape))
-            return self.add(f.Read(self.slot(tensor), offset, mask, _table(value)))
+            return self.add(f.Load(self.slot(tensor), offset, mask, _table(value)))
         if value is not view:
             position = unravel(ravel(position, terms(view.shape)), terms(value.shape))
         step = self._compute(value, position, mask, operand)
@@ -125,13 +125,13 @@ class FormulaWriter:
         if array.dtype != FLOAT32 or array.item() in (0, 1):
             return self.add(f.Literal(array.tobytes(), array.dtype))
         self.scalars.append(array.item())
-        return self.add(f.Scalar(len(self.scalars) - 1))
+        return self.add(f.ScalarArgument(len(self.scalars) - 1))
 
     def _coordinate(self, position: Term, dtype: DType) -> int:
         return self.add(f.Convert(self.add(f.Coordinate(position)), dtype, rounds=False))
 
     def _where(self, condition: int, yes: int, no: int) -> int:
-        return self.add(f.Call("where", (condition, yes, no)))
+        return self.add(f.Apply("where", (condition, yes, no)))
 
     def _pick(self, elements: Sequence[Size], offset: Term, dtype: DType) -> int:
         result, *others = (
@@ -163,7 +163,7 @@ class FormulaWriter:
             return result
         padding, steps = self.load(fill, (), mask), list(self._steps)
         is_zero = isinstance(zero := steps[padding], f.Literal) and not any(zero.data)
-        if is_zero and isinstance(steps[result], f.Read):
+        if is_zero and isinstance(steps[result], f.Load):
             return result
         return self._where(inside, result, padding)
 

@@ -1,12 +1,12 @@
 """Groups the nodes of a graph into kernels.
 
-A node that combines many elements anchors a group. An elementwise node joins the latest group that
-it depends on, if it needs that group's values only at its own position. Any other node floats:
-each kernel that uses it computes it while loading. A floating node that would be too costly to
-repeat is pinned, which makes it the anchor of a group of its own. Groups are numbered as they
-are made, and depend only on earlier ones, so there are no cycles to look for.
+A node that combines many elements anchors a group. An elementwise node joins the epilogue of the
+latest group that it depends on, if it needs that group's values only at its own position. Any other
+node is inlined: each kernel that uses it computes it while loading. An inlined node that would be
+too costly to repeat is materialised, as the anchor of a group of its own. Groups are numbered as
+they are made, and depend only on earlier ones, so there are no cycles to look for.
 
-Weights that are decoded from a smaller form always float, or they would take their full size.
+Weights that are decoded from a smaller form are always inlined, so that they stay small.
 """
 
 from collections import Counter, defaultdict
@@ -24,7 +24,7 @@ from pumice.graph.value import Value, is_plain_view, keeps_order
 
 _THIN = 4
 _CLOSED = p.Sort | p.Fourier | p.Scatter | p.Launch | Repeat  # anchors that nothing joins
-_MOST_FLOATING = 40  # nodes in one load
+_MOST_INLINED = 40  # nodes in one load
 _MOST_IN_GROUP = 160
 _MOST_IN_PASSES = 240  # each reduction of a kernel computes again all that comes before it
 _MOST_REPEATED = 4  # operations that several consumers may each compute
@@ -56,24 +56,24 @@ def is_scalar(value: Value) -> bool:
     return value.folds and sizes.fixed_count(value.shape) == 1
 
 
-def is_product(value: Value) -> bool:
-    return isinstance(value.primitive, p.Matmul | p.Conv | p.Attention) and not value.folds
+def is_matmul(value: Value) -> bool:
+    return isinstance(value.primitive, p.Matmul | p.Convolution | p.Attention) and not value.folds
 
 
-def factors(product: Value) -> Sequence[Value]:
+def factors(matmul: Value) -> Sequence[Value]:
     """The inputs that are multiplied. Those of attention's scores follow them."""
-    return product.inputs[:3]
+    return matmul.inputs[:3]
 
 
 def is_thin(side: algebra.Term) -> bool:
-    """Whether a product with so few rows or columns would leave a tile nearly empty."""
+    """Whether a matmul with so few rows or columns would leave a tile nearly empty."""
     return isinstance(side, int) and side <= _THIN
 
 
 def _scales(value: Value) -> dict[Value, Value]:
-    """A thin product's operands that are a constant multiple, each with what it is one of.
+    """A thin matmul's operands that are a constant multiple, each with what it is one of.
 
-    Such a product waits for memory, and multiplies meanwhile.
+    Such a matmul waits for memory, and multiplies meanwhile.
     """
     sides = sizes.terms(value.shape[-2:]) if isinstance(value.primitive, p.Matmul) else ()
     found = {}
@@ -182,13 +182,15 @@ class _Fuser:
         elif isinstance(value.primitive, p.Launch):
             self._add_launch(value, value.primitive)
             return
-        elif is_product(value):
+        elif is_matmul(value):
             for operand in factors(value):  # each tile reads them again
-                self._pin_source(operand, unless_below=0)
-            if isinstance(value.primitive, p.Conv) and self._is_scattered(base(value.inputs[1])):
-                self._pin(base(value.inputs[1]))
+                self._materialize_source(operand, unless_below=0)
+            if isinstance(value.primitive, p.Convolution) and self._is_scattered(
+                base(value.inputs[1])
+            ):
+                self._materialize(base(value.inputs[1]))
         elif isinstance(value.primitive, p.Broadcast | p.Window | p.Gather):
-            self._pin_source(value.inputs[0], unless_below=2)
+            self._materialize_source(value.inputs[0], unless_below=2)
         if self.optimize and self._join(value):
             return
         groups, load = len(self.groups), self._fit(value)
@@ -199,63 +201,65 @@ class _Fuser:
         is_shared = self.uses[value] > 1 and self.ends[value] is value
         is_costly = is_shared and load.operations >= _MOST_REPEATED
         if (
-            is_product(value)
+            is_matmul(value)
             or isinstance(value.primitive, p.Reduce | p.Scan | _CLOSED)
             or value in self.outputs
             or (is_costly and value not in self.decoded)
             or not (self.optimize or is_plain_view(value))
         ):
-            self._pin(value)
+            self._materialize(value)
 
     def _add_loop(self, value: Value, loop: Repeat) -> None:
-        def pin(operands: Iterable[Value]) -> None:
+        def materialize(operands: Iterable[Value]) -> None:
             for operand in map(base, operands):
-                if self._floats(operand):
-                    self._pin(operand)
+                if self._is_inlined(operand):
+                    self._materialize(operand)
 
-        pin(x for i, x in enumerate(value.inputs) if i >= loop.states or self._load([x]).operations)
+        materialize(
+            x for i, x in enumerate(value.inputs) if i >= loop.states or self._load([x]).operations
+        )
         own = recurrences.own_buffers(loop) if self.optimize else None
         is_one_kernel = own is not None and own + len(self._load(value.inputs).reads) < self.budget
-        pin(() if is_one_kernel else value.inputs)
-        self._pin(value)
+        materialize(() if is_one_kernel else value.inputs)
+        self._materialize(value)
         self.home[value].is_one_kernel = is_one_kernel
 
     def _add_launch(self, value: Value, launch: p.Launch) -> None:
-        """A user's kernel may read an element many times, and so takes what a product does."""
+        """A user's kernel may read an element many times, and so takes what a matmul does."""
         inputs = launch.split(value.inputs)[0]
         for operand in inputs:
-            self._pin_source(operand, unless_below=0)
+            self._materialize_source(operand, unless_below=0)
         for operand in map(base, inputs):
             is_crowded = len(self._load(inputs).reads) + len(launch.results) > self.budget
-            if is_crowded and self._floats(operand) and len(self._load([operand]).reads) > 1:
-                self._pin(operand)
-        self._pin(value)
+            if is_crowded and self._is_inlined(operand) and len(self._load([operand]).reads) > 1:
+                self._materialize(operand)
+        self._materialize(value)
 
     def _decodes(self, value: Value) -> bool:
-        if isinstance(value.primitive, p.Keep):
+        if isinstance(value.primitive, p.OptimizationBarrier):
             if value.primitive.is_coded:
-                self._pin_source(value.inputs[0], unless_below=0)
+                self._materialize_source(value.inputs[0], unless_below=0)
             return value.primitive.is_coded or value.inputs[0].footprint is not None
         others = [operand for operand in value.inputs if base(operand) not in self.decoded]
         is_cheap = _is_elementwise(value) or isinstance(value.primitive, p.View)
         are_fixed = all(source(operand).footprint is not None for operand in others)
         return is_cheap and len(others) < len(value.inputs) and are_fixed
 
-    # Floating nodes
+    # Inlined nodes
 
-    def _floats(self, value: Value) -> bool:
+    def _is_inlined(self, value: Value) -> bool:
         return value not in self.home and not is_stored(value) and not is_scalar(value)
 
     def _is_scattered(self, filters: Value) -> bool:
         """Filters that change between calls lie as the user has them, with their taps innermost."""
-        return self._floats(filters) and filters not in self.decoded and is_plain_view(filters)
+        return self._is_inlined(filters) and filters not in self.decoded and is_plain_view(filters)
 
     def _is_stored_number(self, value: Value) -> bool:
         """Whether `value` is, or repeats, one element of memory. That costs a kernel nothing."""
         if isinstance(value.primitive, p.Broadcast):
             value = base(value.inputs[0])
         source = base(value.inputs[0]) if isinstance(value.primitive, p.Slice) else value
-        return sizes.fixed_count(value.shape) == 1 and not self._floats(source)
+        return sizes.fixed_count(value.shape) == 1 and not self._is_inlined(source)
 
     def _load(self, values: Iterable[Value]) -> _Load:
         """A node counts once for each way through views that leads to it."""
@@ -267,7 +271,7 @@ class _Fuser:
             if (view, way) in seen:
                 continue
             seen.add((view, way))
-            if not self._floats(value):
+            if not self._is_inlined(value):
                 load.reads.update(() if is_scalar(value) else (value,))
                 if value in self.home:
                     load.latest = max(load.latest, self.home[value].number)
@@ -284,28 +288,30 @@ class _Fuser:
         return load
 
     def _fit(self, value: Value) -> _Load:
-        """Pin inputs of `value`, the largest first, until it can be computed in one load."""
+        """Materialise inputs of `value`, the largest first, until it fits into one load."""
         while True:
             load = self._load(value.inputs)
-            floating = [v for v in map(base, value.inputs) if self._floats(v)]
-            if not floating or (
+            inlined = [v for v in map(base, value.inputs) if self._is_inlined(v)]
+            if not inlined or (
                 len(load.reads) + 2 <= self.budget
-                and load.size < _MOST_FLOATING
+                and load.size < _MOST_INLINED
                 and load.reshapes < _MOST_RESHAPES
             ):
                 return load
-            self._pin(max(floating, key=lambda operand: self._load([operand]).size))
+            self._materialize(max(inlined, key=lambda operand: self._load([operand]).size))
 
-    def _pin_source(self, value: Value, unless_below: int) -> None:
-        while self._floats(value := base(value)) and (is_plain_view(value) or value in self.scales):
+    def _materialize_source(self, value: Value, unless_below: int) -> None:
+        while self._is_inlined(value := base(value)) and (
+            is_plain_view(value) or value in self.scales
+        ):
             value = self.scales.get(value, value.inputs[0])
-        if not self._floats(value) or value in self.decoded:
+        if not self._is_inlined(value) or value in self.decoded:
             return
         if self._load([value]).operations >= unless_below:
-            self._pin(value)
+            self._materialize(value)
 
-    def _pin(self, value: Value) -> None:
-        self._fit(value)  # what it is made of may have been pinned since, each a buffer more
+    def _materialize(self, value: Value) -> None:
+        self._fit(value)  # what it is made of may have been materialised since, as a buffer
         load = self._load([value])
         group = Group(
             len(self.groups), value, [value], load.reads, load.size, {value: self.uses[value]}
@@ -393,7 +399,7 @@ class _Fuser:
         operand = base(operand)
         if self.home.get(operand) is group:
             return operand
-        if isinstance(operand.primitive, p.Broadcast) and self._floats(operand):
+        if isinstance(operand.primitive, p.Broadcast) and self._is_inlined(operand):
             row = operand.inputs[0]
             if (
                 isinstance(group.anchor.primitive, p.Reduce)

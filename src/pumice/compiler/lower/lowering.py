@@ -9,7 +9,7 @@ import numpy as np
 
 from pumice import ops
 from pumice.compiler.lower import recurrences
-from pumice.compiler.lower.formulas import Flag, FormulaWriter, Position, Tensor
+from pumice.compiler.lower.formulas import Flag, FormulaWriter, Position, StoredTensor
 from pumice.compiler.lower.fusion import Group, base, is_thin
 from pumice.compiler.lower.storage import Storage
 from pumice.compiler.lower.transposes import transposed
@@ -21,17 +21,17 @@ from pumice.graph.loops import Pick, Repeat
 from pumice.graph.rewrite import substitute
 from pumice.graph.value import Value, apply, identity, in_order
 from pumice.kernels import formula as f
-from pumice.kernels.attention.template import Attention
-from pumice.kernels.fourier import Fourier
-from pumice.kernels.map import Map
-from pumice.kernels.matmul.template import Product
-from pumice.kernels.recurrence import Recurrence, State
-from pumice.kernels.rows import Rows
-from pumice.kernels.scan import Scan
-from pumice.kernels.sort import Sort
+from pumice.kernels.attention.template import FlashAttentionTemplate
+from pumice.kernels.fourier import FftTemplate
+from pumice.kernels.map import MapTemplate
+from pumice.kernels.matmul.template import MatmulTemplate
+from pumice.kernels.recurrence import LoopTemplate, State
+from pumice.kernels.rows import RowsTemplate
+from pumice.kernels.scan import ScanTemplate
+from pumice.kernels.sort import SortTemplate
 from pumice.kernels.template import Template
 from pumice.kernels.totals import Fold
-from pumice.kernels.users import Operand, Role, UserKernel, UserTemplate, domains
+from pumice.kernels.users import KernelOperand, ParameterRole, UserKernel, UserTemplate, domains
 from pumice.lang.mma.tiles import Method
 from pumice.ops.nn.windows import patches
 
@@ -41,7 +41,7 @@ class Step:
     """One fused group, ready to build."""
 
     template: Template
-    buffers: tuple[Tensor | Flag, ...]
+    buffers: tuple[StoredTensor | Flag, ...]
     scalars: tuple[float, ...]
     nodes: tuple[Value, ...]
     """All that it computes, for reports."""
@@ -52,7 +52,7 @@ class Loop:
     """A `Repeat`. Its buffers are its inputs, then the results at the positions in `picks`."""
 
     repeat: Repeat
-    buffers: tuple[Tensor, ...]
+    buffers: tuple[StoredTensor, ...]
     picks: tuple[int, ...]
     origin: str
 
@@ -78,7 +78,7 @@ def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -
         for make in makers:
             lowering = _Lowering(group, home, storage, needed)
             template, writer = make(lowering), lowering.writer
-            needed.update(key.value for key in writer.slots if isinstance(key, Tensor))
+            needed.update(key.value for key in writer.slots if isinstance(key, StoredTensor))
             computed = tuple({**writer.inlined, **dict.fromkeys(group.members)})
             template = templates.setdefault(template, template)
             steps.append(Step(template, tuple(writer.slots), tuple(writer.scalars), computed))
@@ -101,7 +101,7 @@ def _overwritten(anchor: Value) -> list[tuple[Value, Value]]:
 
 def _loop(repeat: Repeat, group: Group) -> Loop:
     anchor, *picks = group.members
-    tensors = (Tensor(base(value), value.dtype) for value in (*anchor.inputs, *picks))
+    tensors = (StoredTensor(base(value), value.dtype) for value in (*anchor.inputs, *picks))
     positions = (cast(Pick, pick.primitive).position for pick in picks)
     return Loop(repeat, tuple(tensors), tuple(positions), anchor.origin)
 
@@ -136,8 +136,8 @@ class _Lowering:
         match anchor.primitive:
             case p.Attention() as attention:
                 return self._attention(anchor, attention)
-            case p.Matmul() | p.Conv():
-                return self._product(anchor)
+            case p.Matmul() | p.Convolution():
+                return self._matmul(anchor)
             case p.Reduce() as reduce:
                 return self._rows(anchor, reduce)
             case p.Scan() as scan:
@@ -158,30 +158,30 @@ class _Lowering:
         domain, (element,) = _axes(element=algebra.product(terms(source.shape)))
         step = self.writer.load(source, unravel(element, terms(source.shape)))
         write = self.writer.write(target, element, step)
-        return Map(self.writer.finish(domain), (write,))
+        return MapTemplate(self.writer.finish(domain), (write,))
 
     def _launch(self, anchor: Value, launch: p.Launch) -> UserTemplate:
         writer, kernel, operands = self.writer, cast(UserKernel, launch.kernel), []
         inputs, outputs = iter(anchor.inputs), zip(launch.results, _results(anchor), strict=True)
         for parameter in kernel.parameters:
-            if parameter.role is Role.OUTPUT:
+            if parameter.role is ParameterRole.OUTPUT:
                 result, value = next(outputs)
-                slot = writer.slot(Tensor(value, value.dtype))
-                operands.append(Operand(terms(result.shape), (slot,)))
+                slot = writer.slot(StoredTensor(value, value.dtype))
+                operands.append(KernelOperand(terms(result.shape), (slot,)))
                 continue
             shape = terms((x := next(inputs)).shape)
             axes, (flat,) = (
                 [0 if i.extent in (0, 1) else algebra.of(i) for i in x] for x in domains(shape)
             )
             positions = tuple(axes), tuple(axes) if x.is_empty else unravel(flat, shape)
-            operands.append(Operand(shape, tuple(writer.load(x, at) for at in positions)))
+            operands.append(KernelOperand(shape, tuple(writer.load(x, at) for at in positions)))
         flag = writer.slot(Flag(anchor, self.group.number)) if kernel.is_checked else None
         threads = Index("thread", sizes.term(sizes.product((*launch.groups, *kernel.group))))
         return UserTemplate(
             writer.finish([threads]), kernel, tuple(operands), terms(launch.groups), flag
         )
 
-    def _map(self, source: Value) -> Map:
+    def _map(self, source: Value) -> MapTemplate:
         shape = terms(source.shape)
         domain, (element,) = _axes(element=algebra.product(shape))
         if extents := transposed(source, self.group, self.home):
@@ -189,9 +189,9 @@ class _Lowering:
             element = ravel(position, extents)
         self.steps[self.group.anchor] = self.writer.load(source, unravel(element, shape))
         writes = self._members(lambda _: element)
-        return Map(self.writer.finish(domain), tuple(writes.values()))
+        return MapTemplate(self.writer.finish(domain), tuple(writes.values()))
 
-    def _recurrence(self, anchor: Value, loop: Repeat) -> Recurrence:
+    def _recurrence(self, anchor: Value, loop: Repeat) -> LoopTemplate:
         writer, count = self.writer, sizes.term(recurrences.elements(loop))
         domain, (element, _) = _axes(element=count, step=sizes.term(loop.count))
 
@@ -202,7 +202,7 @@ class _Lowering:
         given = list(zip(loop.parameters, anchor.inputs, strict=True))
         firsts = [load(first) for _, first in given[: loop.states]]
         carried = [state for state, _ in given[: loop.states]]
-        writer.states = {state: writer.add(f.Result(i)) for i, state in enumerate(carried)}
+        writer.states = {state: writer.add(f.Accumulator(i)) for i, state in enumerate(carried)}
         results = substitute(loop.results, dict(given[loop.states :]))
         for value in in_order(results, lambda x: x.folds or x in self.home):
             if recurrences.is_pointwise(value, loop):  # in order, so that no load recurses far
@@ -218,9 +218,9 @@ class _Lowering:
             if states[position].is_uniform:
                 write = replace(write, offset=0, mask=writer.add(f.Within(element, 1, None)))
             writes.append(write)
-        return Recurrence(writer.finish(domain), tuple(writes), states=tuple(states))
+        return LoopTemplate(writer.finish(domain), tuple(writes), states=tuple(states))
 
-    def _scatter(self, anchor: Value, axis: int) -> Map:
+    def _scatter(self, anchor: Value, axis: int) -> MapTemplate:
         _, updates, chosen, *indices = anchor.inputs
         writer, shape = self.writer, terms(updates.shape)
         domain, (element,) = _axes(element=algebra.product(shape))
@@ -228,28 +228,30 @@ class _Lowering:
         mask = writer.load(chosen, position[axis : axis + chosen.ndim])
         target = ravel(writer.looked_up(anchor, axis, indices, position, mask), terms(anchor.shape))
         write = writer.write(anchor, target, writer.load(updates, position))
-        return Map(writer.finish(domain), (replace(write, mask=mask),), "scatter")
+        return MapTemplate(writer.finish(domain), (replace(write, mask=mask),), "scatter")
 
-    def _sort(self, anchor: Value, sort: p.Sort) -> Sort:
+    def _sort(self, anchor: Value, sort: p.Sort) -> SortTemplate:
         (x,) = anchor.inputs
         domain, _, position = _rows_of(x, [sort.axis])
         value = self.writer.load(x, position)
         write = self.writer.write(
-            anchor, ravel(position, terms(x.shape)), self.writer.add(f.Result(0))
+            anchor, ravel(position, terms(x.shape)), self.writer.add(f.Accumulator(0))
         )
-        return Sort(
+        return SortTemplate(
             self.writer.finish(domain), value, x.dtype, sort.descending, sort.gives_values, (write,)
         )
 
-    def _fourier(self, anchor: Value) -> Fourier:
+    def _fourier(self, anchor: Value) -> FftTemplate:
         writer, length, dtype = self.writer, int(anchor.shape[-2]), dtypes.working(anchor.dtype)
         shape = (sizes.product(anchor.shape[:-2]), length, 2)
         domain, position = _axes(row=sizes.term(shape[0]), element=length, part=2)
         value = writer.load(ops.reshape(anchor.inputs[0], shape), tuple(position))
         circle = np.exp(-2j * np.pi * np.arange(length) / length)
-        roots = writer.slot(Tensor(ops.constant(circle.view(np.float64).astype(dtype)), dtype))
-        write = writer.write(anchor, ravel(position, terms(shape)), writer.add(f.Result(0)))
-        return Fourier(writer.finish(domain), value, roots, length, (write,))
+        roots = writer.slot(
+            StoredTensor(ops.constant(circle.view(np.float64).astype(dtype)), dtype)
+        )
+        write = writer.write(anchor, ravel(position, terms(shape)), writer.add(f.Accumulator(0)))
+        return FftTemplate(writer.finish(domain), value, roots, length, (write,))
 
     def _members(self, offset_of: Callable[[Value], Term]) -> dict[Value, f.Write]:
         """Compute every member at its row-major offset, and write those that are needed."""
@@ -278,16 +280,18 @@ class _Lowering:
         is_sum = value.primitive.name == "sum" and dtypes.is_float(dtype)
         is_compensated = is_sum and self.storage.is_exact
         self.folds.append(Fold(function, step, identity(function, dtype), dtype, is_compensated))
-        return self.writer.add(f.Result(len(self.folds) - 1))
+        return self.writer.add(f.Accumulator(len(self.folds) - 1))
 
-    def _scan(self, anchor: Value, scan: p.Scan) -> Scan:
+    def _scan(self, anchor: Value, scan: p.Scan) -> ScanTemplate:
         domain, _, position = _rows_of(anchor, [scan.axis])
         value, *starts = (self.writer.load(x, position) for x in anchor.inputs)
         self.steps[anchor] = self._fold(anchor, scan.function, value)
         writes = tuple(self._members(lambda _: ravel(position, terms(anchor.shape))).values())
-        return Scan(self.writer.finish(domain), self.folds[0], next(iter(starts), None), writes)
+        return ScanTemplate(
+            self.writer.finish(domain), self.folds[0], next(iter(starts), None), writes
+        )
 
-    def _rows(self, anchor: Value, reduce: p.Reduce) -> Rows:
+    def _rows(self, anchor: Value, reduce: p.Reduce) -> RowsTemplate:
         group, (x,) = self.group, anchor.inputs
         domain, row, position = _rows_of(x, reduce.axes)
         for value in (anchor, *group.beside):
@@ -301,7 +305,7 @@ class _Lowering:
             return row if is_row else offset
 
         writes = self._members(offset_of)
-        return Rows(
+        return RowsTemplate(
             self.writer.finish(domain),
             tuple(self.folds),
             tuple(write for member, write in writes.items() if member not in group.per_element),
@@ -309,44 +313,44 @@ class _Lowering:
             name="rows" if group.per_element else "reduce",
         )
 
-    def _attention(self, anchor: Value, attention: p.Attention) -> Attention:
+    def _attention(self, anchor: Value, attention: p.Attention) -> FlashAttentionTemplate:
         writer, (queries, keys, values, *further) = self.writer, anchor.inputs
-        *leading, rows, depth = terms(queries.shape)
+        *leading, rows, k_size = terms(queries.shape)
         count = sizes.term(keys.shape[-1])
         domain, (b, m, n, k) = _axes(
-            batch=algebra.product(leading), row=rows, column=count, depth=depth
+            batch=algebra.product(leading), row=rows, column=count, k_size=k_size
         )
         *outer, head = batch = unravel(b, tuple(leading))
         places = ((queries, m, k), (keys, k, n), (values, n, k))
         q, key, value = (writer.load(x, (*batch, i, j), operand=True) for x, i, j in places)
-        score = self.steps[anchor] = writer.add(f.Result(0))
+        score = self.steps[anchor] = writer.add(f.Accumulator(0))
         known = [score, *(writer.load(x, (*batch, m, n)) for x in further)]
         for primitive, operands in attention.score:
             known.append(score := writer.operation(primitive, [known[i] for i in operands]))
         offset = ravel((*outer, m, head, k), terms(anchor.shape))
         writes = tuple(self._members(lambda _: offset).values())
         method = self.storage.method(queries.dtype, values.dtype)
-        rounds = method is Method.HALVES and self.storage.is_half(anchor.dtype)
-        weighing = Method.HALVES if rounds else Method.PIECES
-        return Attention(
+        rounds = method is Method.FP16 and self.storage.is_half(anchor.dtype)
+        weighing = Method.FP16 if rounds else Method.BF16X3
+        return FlashAttentionTemplate(
             writer.finish(domain), (q, key, value), score, writes, method, weighing, attention.zeros
         )
 
-    def _product(self, anchor: Value) -> Product | Rows:
+    def _matmul(self, anchor: Value) -> MatmulTemplate | RowsTemplate:
         left, right = _as_matrices(anchor)
-        (batch, rows, depth), columns = terms(left.shape), sizes.term(right.shape[-1])
-        is_conv = isinstance(anchor.primitive, p.Conv)
+        (batch, rows, k_size), columns = terms(left.shape), sizes.term(right.shape[-1])
+        is_conv = isinstance(anchor.primitive, p.Convolution)
         order = (1, 0, 2) if is_conv else (0, 1, 2)  # a convolution's groups lie inside its rows
         shape = tuple((batch, rows, columns)[axis] for axis in order)
         few_rows, few_columns = is_thin(rows), is_thin(columns)
         method, dtype = self.storage.method(anchor.dtype), dtypes.working(anchor.dtype)
 
-        def operands(b: Term, m: Term, n: Term, k: Term, by_depth: bool) -> tuple[int, int]:
+        def operands(b: Term, m: Term, n: Term, k: Term, k_major: bool) -> tuple[int, int]:
             def load_left() -> int:
                 return self.writer.load(left, (b, m, k), operand=True)
 
             def load_right() -> int:
-                if by_depth and right.folds:  # weights are packed as the kernel walks them
+                if k_major and right.folds:  # weights are packed as the kernel walks them
                     return self.writer.load(ops.transpose(right), (b, n, k), operand=True)
                 if is_conv and right.folds:  # the filters of neighbouring groups, side by side
                     return self.writer.load(ops.permute(right, (1, 0, 2)), (k, b, n), operand=True)
@@ -356,34 +360,34 @@ class _Lowering:
             return (load_right(), load_left()) if few_rows else (load_left(), load_right())
 
         if few_rows or few_columns or dtype.itemsize < 4 or dtype.kind == "u":
-            domain, (row, k) = _axes(row=algebra.product(shape), element=depth)
+            domain, (row, k) = _axes(row=algebra.product(shape), element=k_size)
             b, m, n = (unravel(row, shape)[axis] for axis in order)
-            pair = operands(b, m, n, k, by_depth=batch == 1)
+            pair = operands(b, m, n, k, k_major=batch == 1)
             self.steps[anchor] = self._fold(
-                anchor, "add", self.writer.add(f.Call("multiply", pair))
+                anchor, "add", self.writer.add(f.Apply("multiply", pair))
             )
             writes = tuple(self._members(lambda _: row).values())
             name = "depthwise" if is_conv and batch != 1 else "matvec"
-            return Rows(self.writer.finish(domain), tuple(self.folds), writes, (), name)
+            return RowsTemplate(self.writer.finish(domain), tuple(self.folds), writes, (), name)
 
-        domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, depth=depth)
-        pair = operands(b, m, n, k, by_depth=method is not Method.REGISTERS)
-        self.steps[anchor] = self.writer.add(f.Result(0))
+        domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, k_size=k_size)
+        pair = operands(b, m, n, k, k_major=method is not Method.REGISTERS)
+        self.steps[anchor] = self.writer.add(f.Accumulator(0))
         offset = ravel([(b, m, n)[axis] for axis in order], shape)
         writes = tuple(self._members(lambda _: offset).values())
-        return Product(
+        return MatmulTemplate(
             self.writer.finish(domain), *pair, writes, dtype, method, anchor.primitive.name
         )
 
 
-def _as_matrices(product: Value) -> tuple[Value, Value]:
-    """Views of the operands as [batch, rows, depth] and [batch, depth, columns]."""
-    left, right = product.inputs
-    if not isinstance(product.primitive, p.Conv):
+def _as_matrices(matmul: Value) -> tuple[Value, Value]:
+    """Views of the operands as [batch, rows, K] and [batch, K, columns]."""
+    left, right = matmul.inputs
+    if not isinstance(matmul.primitive, p.Convolution):
         batch = (sizes.product(left.shape[:-2]),)
         return ops.reshape(left, batch + left.shape[-2:]), ops.reshape(
             right, batch + right.shape[-2:]
         )
-    groups, depth = product.primitive.groups, sizes.product(right.shape[:-1])
-    filters = ops.reshape(right, (depth, groups, right.shape[-1] // groups))
-    return patches(left, product.primitive), ops.permute(filters, (1, 0, 2))
+    groups, k_size = matmul.primitive.groups, sizes.product(right.shape[:-1])
+    filters = ops.reshape(right, (k_size, groups, right.shape[-1] // groups))
+    return patches(left, matmul.primitive), ops.permute(filters, (1, 0, 2))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pumice.compiler.lower.fusion import Group, base, factors, is_product, source
+from pumice.compiler.lower.fusion import Group, base, factors, is_matmul, source
 from pumice.compiler.options import Options
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT16, FLOAT32, DType
@@ -13,37 +13,37 @@ from pumice.lang.mma.tiles import Method
 
 
 class Storage:
-    """16-bit floats are kept so only around products, where the traffic is.
+    """16-bit floats are kept so only around matmuls, where the traffic is.
 
     Elsewhere they are kept in float32, so that a variance does not overflow because a kernel
     happened to end there.
     """
 
     def __init__(self, groups: Sequence[Group], outputs: Sequence[Value], options: Options) -> None:
-        self._halves = options.precision == "half"
+        self._narrows_float32 = options.precision == "half"
         self.is_exact = options.precision == "exact"
         loops = [x.anchor for x in groups if isinstance(x.anchor.primitive, Repeat | p.Launch)]
         crossing = (value for loop in loops for value in loop.inputs)
         self._outputs = {base(value) for value in (*outputs, *crossing)}
-        products = [group for group in groups if is_product(group.anchor)]
-        self._operands = {source(x) for group in products for x in factors(group.anchor)}
+        matmuls = [group for group in groups if is_matmul(group.anchor)]
+        self._operands = {source(x) for group in matmuls for x in factors(group.anchor)}
         self._results = {
-            member for group in products for member in set(group.members) - group.only_reduced
+            member for group in matmuls for member in set(group.members) - group.only_reduced
         }
 
     def is_half(self, dtype: DType) -> bool:
-        """Whether a product of `dtype` may round its operands to float16."""
-        return dtype == FLOAT16 or (dtype == FLOAT32 and self._halves)
+        """Whether a matmul of `dtype` may round its operands to float16."""
+        return dtype == FLOAT16 or (dtype == FLOAT32 and self._narrows_float32)
 
     def method(self, *operands: DType) -> Method:
         """The fastest way to multiply these that keeps to the precision."""
         if all(map(self.is_half, operands)):
-            return Method.HALVES
+            return Method.FP16
         is_single = all(dtypes.working(dtype) == FLOAT32 for dtype in operands)
-        return Method.PIECES if is_single and not self.is_exact else Method.REGISTERS
+        return Method.BF16X3 if is_single and not self.is_exact else Method.REGISTERS
 
     def dtype(self, value: Value, *, as_operand: bool = False) -> DType:
-        """A constant is kept once for products, `as_operand`, and once for other uses."""
+        """A constant is kept once for matmuls, `as_operand`, and once for other uses."""
         if isinstance(value.primitive, p.Input | Pick) or (
             value in self._outputs and not value.folds
         ):

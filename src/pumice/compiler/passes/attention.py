@@ -21,12 +21,12 @@ _MOST_TERMS = 3
 
 @dataclass
 class _Match:
-    """`softmax(scores) @ values`, where steps lead element by element from `product` to scores."""
+    """`softmax(scores) @ values`, where steps lead element by element from `matmul` to scores."""
 
     inner: set[Value] = field(default_factory=set)
     """The nodes that it replaces."""
     zeros: p.Zeros = ""
-    product: Value | None = None
+    matmul: Value | None = None
     steps: list[Value] = field(default_factory=list)
 
     def through(self, value: Value, *casts: DType) -> Value:
@@ -83,14 +83,14 @@ class _Match:
         return pair[0].primitive == top and pair[0].inputs[0] is scores
 
     def trace(self, scores: Value) -> bool:
-        """Follow `scores` back to a product."""
+        """Follow `scores` back to a matmul."""
         while len(self.steps) <= _MOST_STEPS:
             scores = self.through(scores)
             self.inner.add(scores)
             if isinstance(scores.primitive, p.Matmul):
-                self.product = scores
+                self.matmul = scores
                 return True
-            leads = {base(x): x for x in scores.inputs if _leads_to_product(x)}
+            leads = {base(x): x for x in scores.inputs if _leads_to_matmul(x)}
             if len(leads) != 1 or not isinstance(scores.primitive, p.Elementwise | p.Cast):
                 return False
             self.steps.insert(0, scores)
@@ -111,7 +111,7 @@ def _is_number(value: Value, number: float) -> bool:
     return array is not None and array.size == 1 and bool(array.item() == number)
 
 
-def _leads_to_product(value: Value) -> bool:
+def _leads_to_matmul(value: Value) -> bool:
     found = {base(value)}
     for _ in range(_MOST_STEPS + 1):
         if any(isinstance(x.primitive, p.Matmul) and not x.folds for x in found):
@@ -144,15 +144,15 @@ def fuse_attention(outputs: Sequence[Value], device: Features) -> list[Value]:
 def _match(weighted: Value, device: Features) -> _Match | None:
     match, (weights, values) = _Match(), weighted.inputs
     scores = match.softmax(match.through(weights, weights.dtype, FLOAT32))
-    if scores is None or not match.trace(scores) or match.product is None:
+    if scores is None or not match.trace(scores) or match.matmul is None:
         return None
-    product, rows = match.product, sizes.term(weights.shape[-2])
+    matmul, rows = match.matmul, sizes.term(weights.shape[-2])
     depth = sizes.term(values.shape[-1])
-    floats = (product, scores, weighted)
+    floats = (matmul, scores, weighted)
     fits = (
-        terms(product.shape[-2:]) == (rows, sizes.term(scores.shape[-1]))
+        terms(matmul.shape[-2:]) == (rows, sizes.term(scores.shape[-1]))
         and scores.shape[-1] == weights.shape[-1]  # keys and values may name their length apart
-        and sizes.term(product.inputs[0].shape[-1]) == depth
+        and sizes.term(matmul.inputs[0].shape[-1]) == depth
         and all(dtypes.working(value.dtype) == FLOAT32 for value in floats)
         and not is_thin(rows)
         and sum(not is_scalar(_unrepeated(x)) for x in _terms(match)) <= _MOST_TERMS
@@ -168,24 +168,24 @@ def _narrowest(x: Value) -> Value:
 
 
 def _terms(match: _Match) -> list[Value]:
-    """What its steps take besides the product: scales, masks and biases."""
+    """What its steps take besides the matmul: scales, masks and biases."""
     operands = (operand for step in match.steps for operand in step.inputs)
     return list(dict.fromkeys(x for x in operands if x not in match.inner))
 
 
 def _attention(match: _Match, weighted: Value, replaced: dict[Value, Value]) -> Value:
-    assert match.product is not None
-    queries, keys = (replaced[x] for x in match.product.inputs)
+    assert match.matmul is not None
+    queries, keys = (replaced[x] for x in match.matmul.inputs)
     values, extra = _narrowest(replaced[weighted.inputs[1]]), _terms(match)
-    known = [match.product, *extra, *match.steps]
+    known = [match.matmul, *extra, *match.steps]
     steps = tuple(
         (step.primitive, tuple(known.index(x if x in extra else base(x)) for x in step.inputs))
         for step in match.steps
     )
-    *batch, rows, count = match.product.shape
+    *batch, rows, count = match.matmul.shape
     batch = batch or [1]
     depth = values.shape[-1]
-    with originating(match.product.origin):
+    with originating(match.matmul.origin):
         result = apply(
             p.Attention(steps, match.zeros, weighted.dtype),
             reshape(queries, (*batch, rows, depth)),

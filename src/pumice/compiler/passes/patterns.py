@@ -33,7 +33,11 @@ def fold_channel_scales(outputs: Sequence[Value]) -> list[Value]:
     affines: dict[Value, _Affine] = {}
 
     def fold(value: Value, inputs: list[Value]) -> Value | None:
-        if isinstance(value.primitive, p.Conv) and inputs[1].folds and dtypes.is_float(value.dtype):
+        if (
+            isinstance(value.primitive, p.Convolution)
+            and inputs[1].folds
+            and dtypes.is_float(value.dtype)
+        ):
             affines[value] = _Affine(apply(value.primitive, *inputs), constant(0, value.dtype))
             return None
         if not isinstance(value.primitive, p.Elementwise) or len(inputs) != 2:

@@ -1,7 +1,7 @@
-"""Merges the products of one tensor with several weights, such as a query's, a key's and a value's.
+"""Merges the matmuls of one tensor with several weights, such as a query's, a key's and a value's.
 
-One wide product fills the device better. Each sibling brings along the shift and the scale of its
-columns. One that more would fuse into stays apart, since a slice ends what a store can take in.
+One wide matmul fills the device better. Each sibling brings along the shift and the scale of its
+columns. One that more would fuse into stays apart, since a slice ends an epilogue.
 """
 
 from collections import defaultdict
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pumice import ops
-from pumice.compiler.lower.fusion import base, is_product
+from pumice.compiler.lower.fusion import base, is_matmul
 from pumice.core import dtypes, sizes
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes, rewrite
@@ -17,21 +17,21 @@ from pumice.graph.value import Value, apply, constant, keeps_order, originating,
 
 _ALIGNMENT = 8
 _MOST_SIBLINGS = 8
-_NEUTRAL = {"add": -0.0, "multiply": 1.0}  # in the order in which they may follow a product
+_NEUTRAL = {"add": -0.0, "multiply": 1.0}  # in the order in which they may follow a matmul
 
 Users = Mapping[Value, Sequence[Value | None]]
 
 
 @dataclass(frozen=True)
 class _Sibling:
-    product: Value
+    matmul: Value
     terms: Mapping[str, Value]
     """For each of its functions, a constant for each column."""
     end: Value
 
     @property
     def columns(self) -> int:
-        return int(self.product.shape[1])
+        return int(self.matmul.shape[1])
 
 
 def merge_siblings(outputs: Sequence[Value], *, narrows: bool) -> Sequence[Value]:
@@ -61,7 +61,7 @@ def merge_siblings(outputs: Sequence[Value], *, narrows: bool) -> Sequence[Value
         if value not in ends:
             return None
         family, number = ends[value]
-        whole = _merged(sources[family[number].product], family)
+        whole = _merged(sources[family[number].matmul], family)
         start = sum(sibling.columns for sibling in family[:number])
         return reshape(ops.slice_axis(whole, 1, start, start + family[number].columns), value.shape)
 
@@ -75,16 +75,16 @@ def _has_weights(value: Value) -> bool:
     return weights.folds and dtypes.is_float(value.dtype) and weights.shape[1] % _ALIGNMENT == 0
 
 
-def _sibling(product: Value, users: Users) -> _Sibling | None:
-    terms, end = {}, product
+def _sibling(matmul: Value, users: Users) -> _Sibling | None:
+    terms, end = {}, matmul
     for function in _NEUTRAL:
         match users[end]:
             case [Value(primitive=p.Elementwise(name)) as user] if name == function:
                 other = user.inputs[base(user.inputs[0]) is end]
-                if (term := _by_column(other, int(product.shape[1]))) is not None:
+                if (term := _by_column(other, int(matmul.shape[1]))) is not None:
                     terms[function], end = term, user
-    is_last = all(x and (isinstance(x.primitive, p.View) or is_product(x)) for x in users[end])
-    return _Sibling(product, terms, end) if is_last else None
+    is_last = all(x and (isinstance(x.primitive, p.View) or is_matmul(x)) for x in users[end])
+    return _Sibling(matmul, terms, end) if is_last else None
 
 
 def _by_column(operand: Value, columns: int) -> Value | None:
@@ -98,8 +98,8 @@ def _by_column(operand: Value, columns: int) -> Value | None:
 
 
 def _merged(x: Value, family: Sequence[_Sibling]) -> Value:
-    with originating(family[0].product.origin):
-        weights = apply(p.Concat(1), *(sibling.product.inputs[1] for sibling in family))
+    with originating(family[0].matmul.origin):
+        weights = apply(p.Concat(1), *(sibling.matmul.inputs[1] for sibling in family))
         whole = apply(p.Matmul(), x, weights)
         for function, neutral in _NEUTRAL.items():
             if any(function in sibling.terms for sibling in family):

@@ -7,16 +7,16 @@ from functools import partial
 from itertools import groupby, product
 from typing import Any, TypeVar
 
-from pumice.compiler.lower.formulas import Flag, Tensor
+from pumice.compiler.lower.formulas import Flag, StoredTensor
 from pumice.compiler.lower.lowering import Step
-from pumice.compiler.plan.variants import Pick, Variant
+from pumice.compiler.plan.variants import Selection, Variant
 from pumice.core import algebra, sizes
 from pumice.core.algebra import Expr, Term
 from pumice.core.errors import UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.costs import FEMTOSECOND
-from pumice.kernels.formula import Scalar
+from pumice.kernels.formula import ScalarArgument
 from pumice.kernels.template import PARTS_NAME, PASS_NAME, Scratch
 from pumice.runtime.device import Dispatch, Program, Region
 
@@ -30,7 +30,7 @@ class Call:
     program: Program
     groups: int
     buffers: tuple[int | Scratch, ...]
-    scalars: tuple[int | Scalar, ...]
+    scalars: tuple[int | ScalarArgument, ...]
     scratch: dict[str, int]
     """The bytes of each scratch buffer that it writes."""
     seconds: float
@@ -55,13 +55,13 @@ class Chosen:
     """The variant that should take its place, once that is compiled."""
 
 
-def bytes_of(key: Tensor | Flag) -> Term:
+def bytes_of(key: StoredTensor | Flag) -> Term:
     if isinstance(key, Flag):
         return 4
     return algebra.product(sizes.terms(key.value.shape)) * key.dtype.itemsize
 
 
-def sized(step: Step, pick: Pick, bindings: Bindings, device: Features) -> Chosen:
+def sized(step: Step, pick: Selection, bindings: Bindings, device: Features) -> Chosen:
     option, kernels, awaited = pick
     values, calls = {**bindings, PARTS_NAME: option.parts}, []
     size = partial(algebra.evaluate, values=values)
@@ -85,5 +85,7 @@ def sized(step: Step, pick: Pick, bindings: Bindings, device: Features) -> Chose
 def dispatch(step: Step, call: Call, regions: Sequence[Region]) -> Dispatch:
     scalars: Sequence[Any] = call.scalars
     if step.scalars:
-        scalars = [step.scalars[x.position] if isinstance(x, Scalar) else x for x in scalars]
+        scalars = [
+            step.scalars[x.position] if isinstance(x, ScalarArgument) else x for x in scalars
+        ]
     return Dispatch(call.program, regions, scalars, call.groups, call.seconds)

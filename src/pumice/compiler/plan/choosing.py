@@ -13,14 +13,14 @@ from pumice.compiler.lower.lowering import Step
 from pumice.compiler.options import Options
 from pumice.compiler.plan.calls import Chosen, bytes_of, sized
 from pumice.compiler.plan.tuning import SHORT_LIST, Winners, fastest
-from pumice.compiler.plan.variants import Pick, Variants
+from pumice.compiler.plan.variants import Selection, Variants
 from pumice.core import algebra
 from pumice.core.algebra import Expr
 from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import CompileError, EmulationWarning, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.specialization import aligned, baked, symbols
+from pumice.kernels.specialization import aligned, specialized, symbols
 from pumice.kernels.template import Option, Template
 from pumice.kernels.users import UserTemplate
 from pumice.runtime.device import Device
@@ -31,7 +31,7 @@ _COUNT_LIMIT = 2**32 - 2**20
 
 NVIDIA's driver miscompiles positions of 64 bits.
 """
-_LONGEST_STAND_IN = 0.02  # seconds. Longer work is done sooner by waiting for the right kernel.
+_LONGEST_SUBSTITUTE = 0.02  # seconds. Longer work is done sooner by waiting for the right kernel.
 _MUCH_EMULATED = 1 << 20  # points of one kernel's domain
 
 
@@ -46,7 +46,9 @@ class Chooser:
         self._last: tuple[Bindings | None, dict[int, Chosen]] = None, {}
         self.sizes_vary, self._has_speculated = options.general, False
 
-    def choose(self, bindings: Bindings, largest: int, *, in_haste: bool) -> dict[int, Chosen]:
+    def choose(
+        self, bindings: Bindings, largest: int, *, may_substitute: bool
+    ) -> dict[int, Chosen]:
         """All start to compile before any is waited for."""
         if self._last[0] == bindings:  # a schedule that could not be resized asks again
             return self._last[1]
@@ -54,7 +56,7 @@ class Chooser:
         fixed = {} if is_large else self._fixed
         while True:
             chosen = {
-                key: fixed.get(key) or self._choose(step, bindings, is_large, in_haste)
+                key: fixed.get(key) or self._choose(step, bindings, is_large, may_substitute)
                 for key, step in self._steps.items()
             }
             if self._variants.all_pass():
@@ -77,7 +79,9 @@ class Chooser:
                 labels = step.template.variants(self._device.features)
                 self._variants.speculate(step.template, labels)
 
-    def _choose(self, step: Step, bindings: Bindings, is_large: bool, in_haste: bool) -> Chosen:
+    def _choose(
+        self, step: Step, bindings: Bindings, is_large: bool, may_substitute: bool
+    ) -> Chosen:
         features = self._device.features
         reach = max(algebra.evaluate(term, bindings) for term in step.template.formula.reach)
         if reach > _COUNT_LIMIT:
@@ -87,14 +91,16 @@ class Chooser:
             )
         lengths = (algebra.evaluate(bytes_of(key), bindings) for key in step.buffers if is_large)
         if max(reach, 0, *lengths) < _FAR:
-            chosen = self._calls(step, bindings, features, in_haste)
-            if chosen.awaited and chosen.calls[0].seconds > _LONGEST_STAND_IN:
+            chosen = self._calls(step, bindings, features, may_substitute)
+            if chosen.awaited and chosen.calls[0].seconds > _LONGEST_SUBSTITUTE:
                 chosen = self._calls(step, bindings, features, False)
             if all(n < _FAR for call in chosen.calls for n in call.scratch.values()):
                 return chosen
         return self._calls(step, bindings, replace(features, far=True), False)
 
-    def _calls(self, step: Step, bindings: Bindings, features: Features, in_haste: bool) -> Chosen:
+    def _calls(
+        self, step: Step, bindings: Bindings, features: Features, may_substitute: bool
+    ) -> Chosen:
         template, winners = step.template, self._winners
         can_tune = not (features.far or isinstance(template, UserTemplate))
         label = winners.find(template, bindings) if can_tune else None
@@ -105,12 +111,12 @@ class Chooser:
             label = winners.nearest(template, bindings)
         template, sizes = aligned(template, bindings)
         options = _headed_by(label, template.options(features, sizes))
-        return self._sized(step, template, options, sizes, features, in_haste=in_haste)
+        return self._sized(step, template, options, sizes, features, may_substitute=may_substitute)
 
     def _tuned(self, step: Step, bindings: Bindings, label: str | None) -> Chosen | None:
         """The winner, compiled for these very sizes."""
         template, features = step.template, self._device.features
-        exact = baked(template, bindings)
+        exact = specialized(template, bindings)
         ways = {str(option): option for option in exact.options(features, {})}
 
         def prepare(template: Template, *options: Option) -> Chosen:
@@ -136,10 +142,12 @@ class Chooser:
         sizes: Bindings,
         features: Features,
         *,
-        in_haste: bool = False,
+        may_substitute: bool = False,
     ) -> Chosen:
         try:
-            pick = self._variants.pick(template, options, sizes, features, in_haste=in_haste)
+            pick = self._variants.pick(
+                template, options, sizes, features, may_substitute=may_substitute
+            )
         except UnsupportedError as error:
             origin = step.nodes[-1].origin
             raise UnsupportedError(f"{origin}: on {self._device.info.id}, {error}") from None
@@ -164,7 +172,7 @@ def _compiles(chosen: Chosen) -> bool:
     return False
 
 
-def _has_doubles(pick: Pick) -> bool:
+def _has_doubles(pick: Selection) -> bool:
     return any(recipe.has_doubles for recipe, _ in pick.kernels)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
-from pumice.compiler.lower.formulas import Flag, Tensor
+from pumice.compiler.lower.formulas import Flag, StoredTensor
 from pumice.compiler.lower.fusion import base, fuse, is_stored
 from pumice.compiler.lower.lowering import Loop, Step, lower
 from pumice.compiler.lower.storage import Storage
@@ -52,13 +52,15 @@ class Plan:
             outputs = merge_siblings(outputs, narrows=options.precision == "half")
         outputs = expand(outputs)
         if all_on_device:
-            outputs = [apply(p.Keep(), x) if stays_on_host(x) else x for x in outputs]
+            outputs = [
+                apply(p.OptimizationBarrier(), x) if stays_on_host(x) else x for x in outputs
+            ]
         self.outputs = outputs
         computed = [output for output in outputs if not stays_on_host(output)]
         groups = fuse(computed, device.features, options)
         self.steps = lower(groups, computed, Storage(groups, computed, options))
 
-        numbers: dict[Tensor | Flag, int] = {}
+        numbers: dict[StoredTensor | Flag, int] = {}
         self.slots = [[numbers.setdefault(k, len(numbers)) for k in s.buffers] for s in self.steps]
         self.tensors = list(numbers)
         self.lengths = [bytes_of(key) for key in numbers]
@@ -66,7 +68,9 @@ class Plan:
         self._length_numbers = [
             self._distinct.setdefault(n, len(self._distinct)) for n in self.lengths
         ]
-        stored = {key.value: number for key, number in numbers.items() if isinstance(key, Tensor)}
+        stored = {
+            key.value: number for key, number in numbers.items() if isinstance(key, StoredTensor)
+        }
         self.results = [None if stays_on_host(v) else stored[base(v)] for v in outputs]
         self.has_distinct_results = len(set(self.results) - {None}) == len(outputs)
         self.inputs = {
@@ -82,13 +86,15 @@ class Plan:
             if isinstance(step, Loop)
         }
         self.constants = {
-            n: key for key, n in numbers.items() if isinstance(key, Tensor) and key.value.folds
+            n: key
+            for key, n in numbers.items()
+            if isinstance(key, StoredTensor) and key.value.folds
         }
         self.weight_bytes = {key: cast(int, self.lengths[n]) for n, key in self.constants.items()}
         """Those of its loops' bodies too."""
         for body in self.bodies.values():
             self.weight_bytes |= body.weight_bytes
-        self.buffers: dict[Tensor, Buffer] = {}
+        self.buffers: dict[StoredTensor, Buffer] = {}
         self._chooser = Chooser(self.templates, device, options)
 
     @property
@@ -99,12 +105,14 @@ class Plan:
     def is_loaded(self) -> bool:
         return len(self.buffers) == len(self.weight_bytes)
 
-    def choose(self, bindings: Bindings, largest: int, *, in_haste: bool) -> dict[int, Chosen]:
+    def choose(
+        self, bindings: Bindings, largest: int, *, may_substitute: bool
+    ) -> dict[int, Chosen]:
         """The kernels for these sizes, by the id of each template.
 
         `largest` is the size of the largest tensor, in bytes.
         """
-        return self._chooser.choose(bindings, largest, in_haste=in_haste)
+        return self._chooser.choose(bindings, largest, may_substitute=may_substitute)
 
     def measure(self, bindings: Bindings) -> list[int]:
         """The bytes of each tensor."""
@@ -114,7 +122,9 @@ class Plan:
         if max(known, default=0) <= min(most, _MOST_ELEMENTS):
             return lengths
         for key, length in zip(self.tensors, lengths, strict=True):
-            if isinstance(key, Tensor) and length > min(most, _MOST_ELEMENTS * key.dtype.itemsize):
+            if isinstance(key, StoredTensor) and length > min(
+                most, _MOST_ELEMENTS * key.dtype.itemsize
+            ):
                 limit = f"{name}'s largest allocation, {format_bytes(most)}"
                 raise TooLargeError(
                     f"{key.value.origin}: a tensor of {format_bytes(length)} is over "

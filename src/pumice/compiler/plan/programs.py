@@ -15,7 +15,7 @@ from pumice.core.algebra import Expr, Term
 from pumice.core.features import Features
 from pumice.ir.kernel import Signature
 from pumice.kernels import costs
-from pumice.kernels.formula import Scalar
+from pumice.kernels.formula import ScalarArgument
 from pumice.kernels.template import Scratch, Template
 from pumice.kernels.users import UserTemplate
 from pumice.runtime import cache
@@ -32,7 +32,7 @@ class Recipe:
     groups: Term
     times: int
     buffers: tuple[int | Scratch, ...]
-    scalars: tuple[Expr | Scalar, ...]
+    scalars: tuple[Expr | ScalarArgument, ...]
     has_doubles: bool
     femtoseconds: Term
 
@@ -40,7 +40,7 @@ class Recipe:
 Kernels = Sequence[tuple[Recipe, Program]]
 
 _ATOMS = (algebra.Symbol, algebra.Quotient, algebra.Remainder)
-_STORED = (Recipe, Signature, Scratch, Scalar, Expr, *_ATOMS)
+_STORED = (Recipe, Signature, Scratch, ScalarArgument, Expr, *_ATOMS)
 
 
 def _source() -> str | None:

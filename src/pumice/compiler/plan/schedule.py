@@ -8,7 +8,7 @@ from functools import cache
 from itertools import chain
 from typing import NamedTuple, cast
 
-from pumice.compiler.lower.formulas import Tensor
+from pumice.compiler.lower.formulas import StoredTensor
 from pumice.compiler.lower.lowering import Loop, Step
 from pumice.compiler.plan.arena import RESULTS, Arena, Block
 from pumice.compiler.plan.calls import Call, Chosen, dispatch
@@ -23,7 +23,7 @@ from pumice.kernels.specialization import symbols
 from pumice.kernels.template import Scratch
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Region
 
-_MOST_ROOMY_BYTES = 8 << 20
+_MOST_PADDED_BYTES = 8 << 20
 _MOST_STEPS = 1_000_000
 
 
@@ -71,34 +71,34 @@ def _awaited(choices: Mapping[int, Chosen]) -> list[Variant]:
 
 
 class Schedule:
-    """`lent` names the inputs that are on the device already, and `resident` the outputs that stay.
+    """`device_inputs` and `device_outputs` give the positions of those that lie on the device.
 
-    Its tensors are the plan's, then more: copies on the host, scratch, and each step of a loop.
-    A `roomy` one leaves those that vary some room, so that it can be `resized` as they grow.
-    One made `in_haste` may run other variants in the place of those that are `awaited`.
+    Its tensors are the plan's, then more: staging buffers, scratch, and each step of a loop.
+    A `padded` one gives spare capacity to those that vary, so that it can be `resized`.
+    One that `may_substitute` runs other variants in the place of those that are `awaited`.
     """
 
     def __init__(
         self,
         plan: Plan,
         bindings: Bindings,
-        lent: Collection[int],
-        resident: Collection[int],
+        device_inputs: Collection[int],
+        device_outputs: Collection[int],
         *,
-        roomy: bool = False,
-        in_haste: bool = False,
+        padded: bool = False,
+        may_substitute: bool = False,
     ) -> None:
-        self.plan, self._bindings, self._in_haste = plan, bindings, in_haste
+        self.plan, self._bindings, self._may_substitute = plan, bindings, may_substitute
         self.awaited: list[Variant] = []
         self.lengths: list[int] = []
         self._room: list[int] = []
-        self.is_roomy = roomy and not plan.bodies
-        self._twins: dict[int, int] = {}
-        """For each copy on the host, its tensor."""
+        self.is_padded = padded and not plan.bodies
+        self._staging: dict[int, int] = {}
+        """For each staging buffer, its tensor."""
         self._steady: dict[Task | Transfer, Dispatch | Copy | None] = {}
         """The work that is the same at every size and placement, with its command once made."""
         self.levels: list[list[Task | Transfer]] = []
-        self.constants: dict[int, Tensor] = {}
+        self.constants: dict[int, StoredTensor] = {}
         self.flags: dict[int, Value] = {}
         self.arena = Arena(self._room, plan.device.features.max_allocation)
         self._sized: dict[Plan, _Sized] = {}
@@ -109,29 +109,31 @@ class Schedule:
         sized = self._size(plan)
 
         results = [(i, n) for i, n in enumerate(plan.results) if n is not None]
-        self.lent = {i: n for i, n in plan.inputs.items() if i in lent}
-        self.resident = dict.fromkeys(n for i, n in results if i in resident)
-        self.inputs = {i: self._on_host(n) for i, n in plan.inputs.items() if i not in lent}
-        wanted = dict.fromkeys(n for i, n in results if i not in resident)
+        self.device_inputs = {i: n for i, n in plan.inputs.items() if i in device_inputs}
+        self.device_outputs = dict.fromkeys(n for i, n in results if i in device_outputs)
+        self.inputs = {
+            i: self._on_host(n) for i, n in plan.inputs.items() if i not in device_inputs
+        }
+        wanted = dict.fromkeys(n for i, n in results if i not in device_outputs)
         self.results = {n: self._on_host(n) for n in wanted}
-        for twin in self.results.values():
-            self.arena.place_result(twin)
-        for position, twin in self.inputs.items():
-            self.arena.place(twin, Place.HOST)
-            if twin != (tensor := plan.inputs[position]):
-                self._add(Transfer(twin, tensor), [], [tensor])
+        for staging in self.results.values():
+            self.arena.place_result(staging)
+        for position, staging in self.inputs.items():
+            self.arena.place(staging, Place.HOST)
+            if staging != (tensor := plan.inputs[position]):
+                self._add(Transfer(staging, tensor), [], [tensor])
         self._add_steps(plan, sized, sized.tensors, floor=0)
         last = len(self.levels)
-        for tensor, twin in self.results.items():
-            if twin != tensor:
-                self._add(Transfer(tensor, twin), [tensor], [], last)
+        for tensor, staging in self.results.items():
+            if staging != tensor:
+                self._add(Transfer(tensor, staging), [tensor], [], last)
         self._lay_out()
-        if self.is_roomy:
+        if self.is_padded:
             self._steady = dict.fromkeys(filter(self._is_steady, chain(*self.levels)))
 
     @property
-    def resident_bytes(self) -> int:
-        return sum(self.lengths[tensor] for tensor in self.resident)
+    def device_output_bytes(self) -> int:
+        return sum(self.lengths[tensor] for tensor in self.device_outputs)
 
     @property
     def is_outdated(self) -> bool:
@@ -141,10 +143,10 @@ class Schedule:
 
     def resized(self, bindings: Bindings) -> "Schedule | None":
         """The same levels and layout for another shape, if that fits and runs the same kernels."""
-        if not self.is_roomy:
+        if not self.is_padded:
             return None
         lengths, old = self.plan.measure(bindings), self._sized[self.plan].choices
-        choices = self.plan.choose(bindings, max(lengths, default=0), in_haste=True)
+        choices = self.plan.choose(bindings, max(lengths, default=0), may_substitute=True)
         calls: dict[int, tuple[Chosen, Call]] = {}
         for key, chosen in choices.items():
             if [x.program for x in chosen.calls] != [x.program for x in old[key].calls]:
@@ -153,8 +155,8 @@ class Schedule:
                 (id(a), (chosen, b)) for a, b in zip(old[key].calls, chosen.calls, strict=True)
             )
         lengths += self.lengths[len(lengths) :]
-        for twin, tensor in self._twins.items():
-            lengths[twin] = lengths[tensor]
+        for staging, tensor in self._staging.items():
+            lengths[staging] = lengths[tensor]
 
         def resize(work: Task | Transfer) -> Task | Transfer:
             if isinstance(work, Transfer) or work in self._steady:
@@ -172,7 +174,7 @@ class Schedule:
         return other if all(lengths[n] <= self._room[n] for n in self.arena.spots) else None
 
     def _new_tensor(self, length: int, *, varies: bool = False) -> int:
-        grows = varies and self.is_roomy and length <= _MOST_ROOMY_BYTES
+        grows = varies and self.is_padded and length <= _MOST_PADDED_BYTES
         self.lengths.append(length)
         self._room.append(2 * length if grows else length)
         return len(self.lengths) - 1
@@ -184,7 +186,9 @@ class Schedule:
                 self._new_tensor(length, varies=not isinstance(term_, int))
                 for length, term_ in zip(lengths, plan.lengths, strict=True)
             ]
-            choices = plan.choose(self._bindings, max(lengths, default=0), in_haste=self._in_haste)
+            choices = plan.choose(
+                self._bindings, max(lengths, default=0), may_substitute=self._may_substitute
+            )
             self.awaited += _awaited(choices)
             self._sized[plan] = _Sized(choices, tensors)
             self.constants.update((tensors[n], key) for n, key in plan.constants.items())
@@ -195,10 +199,10 @@ class Schedule:
 
     def _on_host(self, tensor: int) -> int:
         """What the host writes or reads lies in its own memory for the whole call."""
-        if not self.plan.device.features.unified_memory or tensor in self.resident:
+        if not self.plan.device.features.unified_memory or tensor in self.device_outputs:
             varies = not isinstance(self.plan.lengths[tensor], int)
-            self._twins[twin := self._new_tensor(self.lengths[tensor], varies=varies)] = tensor
-            return twin
+            self._staging[staging := self._new_tensor(self.lengths[tensor], varies=varies)] = tensor
+            return staging
         return tensor
 
     def _add_steps(self, plan: Plan, sized: _Sized, numbers: Sequence[int], floor: int) -> int:
@@ -216,7 +220,7 @@ class Schedule:
 
     def _add_calls(self, step: Step, chosen: Chosen, slots: list[int], floor: int) -> int:
         scratch: dict[str, int] = {}
-        varies = self.is_roomy and bool(symbols(step.template))
+        varies = self.is_padded and bool(symbols(step.template))
         for call in chosen.calls:
             fresh = {
                 name: self._new_tensor(length, varies=varies)
@@ -272,7 +276,7 @@ class Schedule:
     def _lay_out(self) -> None:
         born, dying = defaultdict(list), defaultdict(list)
         for tensor, level in self._born.items():
-            if tensor not in self.arena.spots and tensor not in self.resident:
+            if tensor not in self.arena.spots and tensor not in self.device_outputs:
                 born[level].append(tensor)
                 dying[self._last_used[tensor]].append(tensor)
         for level in range(len(self.levels)):
@@ -294,20 +298,20 @@ class Schedule:
 
     def results_in(self, memory: NDArray) -> dict[int, NDArray]:
         """The bytes of each tensor that lies in the block of results, if that is `memory`."""
-        spots = ((n, *self.arena.spots[twin]) for n, twin in self.results.items())
+        spots = ((n, *self.arena.spots[staging]) for n, staging in self.results.items())
         return {n: memory[at : at + self.lengths[n]] for n, block, at in spots if block == RESULTS}
 
     def commands(
-        self, blocks: Mapping[Block, Buffer], loans: Mapping[int, Buffer]
+        self, blocks: Mapping[Block, Buffer], external: Mapping[int, Buffer]
     ) -> Iterator[Level]:
-        """`loans` has the buffer of each lent or resident tensor."""
+        """`external` has the buffer of each input and output that lies on the device."""
         spots, lengths, steady = self.arena.spots, self.lengths, self._steady
 
         @cache
         def region(n: int) -> Region:
             if (spot := spots.get(n)) is not None:
                 return Region(blocks[spot[0]], spot[1], lengths[n], n)
-            return Region(loans.get(n) or self.plan.buffers[self.constants[n]], 0, lengths[n], n)
+            return Region(external.get(n) or self.plan.buffers[self.constants[n]], 0, lengths[n], n)
 
         def command(work: Task | Transfer) -> Dispatch | Copy:
             if isinstance(work, Transfer):

@@ -17,8 +17,8 @@ from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import CompileError, Error
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.attention.template import Attention
-from pumice.kernels.matmul.template import Product
+from pumice.kernels.attention.template import FlashAttentionTemplate
+from pumice.kernels.matmul.template import MatmulTemplate
 from pumice.kernels.template import Option, Template
 from pumice.runtime import background
 from pumice.runtime.device import Device
@@ -38,7 +38,7 @@ class Variant:
     """Whether it is at the head of the background's queue, while another stands in for it."""
 
 
-class Pick(NamedTuple):
+class Selection(NamedTuple):
     option: Option
     kernels: Kernels
     awaited: Variant | None = None
@@ -65,12 +65,12 @@ class Variants:
         sizes: Bindings,
         features: Features,
         *,
-        in_haste: bool = False,
-    ) -> Pick:
+        may_substitute: bool = False,
+    ) -> Selection:
         """It starts what needs compiling. The pick holds only if `all_pass` then says so."""
         option, best = options[0], self._find(template, options[0].variant, features)
         if best.spills == 0 and best.kernels is not None:
-            return Pick(option, best.kernels)
+            return Selection(option, best.kernels)
         own = _rounding(template, option, sizes)
         alike = [x for x in options if _rounding(template, x, sizes) == own]
         ranked = dict[Variant, Option]()
@@ -79,14 +79,14 @@ class Variants:
         verdicts = {variant: variant.spills for variant in ranked}
         tried = [variant for variant in ranked if verdicts[variant] != math.inf][:_MOST_TRIED]
         best = min(tried, key=lambda variant: verdicts[variant] or 0, default=best)
-        for other in alike if in_haste and verdicts[best] is None else ():
+        for other in alike if may_substitute and verdicts[best] is None else ():
             ready = self._find(template, other.variant, features)
             if ready.spills == 0 and ready.kernels is not None:
                 self._queue(best, urgent=True)
-                return Pick(other, ready.kernels, best)
+                return Selection(other, ready.kernels, best)
         if verdicts[best] in (None, math.inf):
             self._started[best] = verdicts[best] is not None
-        return Pick(ranked[best], _kernels(self._device, best))
+        return Selection(ranked[best], _kernels(self._device, best))
 
     def has_failed(self, template: Template, option: Option, features: Features) -> bool:
         return self._find(template, option.variant, features).spills == math.inf
@@ -111,7 +111,11 @@ class Variants:
 
 def _rounding(template: Template, option: Option, sizes: Bindings) -> Hashable:
     """Equal for options that give the same bits."""
-    return template.rounding(option, sizes) if isinstance(template, Product | Attention) else option
+    return (
+        template.rounding(option, sizes)
+        if isinstance(template, MatmulTemplate | FlashAttentionTemplate)
+        else option
+    )
 
 
 def _kernels(device: Device, variant: Variant) -> Kernels:

@@ -1,4 +1,4 @@
-"""A graph as a row of nodes, with what any stretch of that row takes in work and in memory.
+"""A graph as a row of nodes, with what any partition of that row takes in work and in memory.
 
 Views and all that needs no input are no part of the row: each node that uses them has its own.
 Sizes are those of the call being traced, unless `size_of` gives others.
@@ -21,7 +21,7 @@ from pumice.graph.value import Value, in_order, is_plain_view
 _BYTE = 20  # moving one takes a device about as long as this many multiply-adds
 
 
-class Row:
+class LinearOrder:
     def __init__(
         self, outputs: Sequence[Value], size_of: Callable[[Size], int] = sizes.current
     ) -> None:
@@ -82,10 +82,10 @@ class Row:
         match value.primitive:
             case p.Matmul():
                 depth = self._size_of(value.inputs[0].shape[-1])
-            case p.Conv():
+            case p.Convolution():
                 depth = self._count(value.inputs[1]) // self._size_of(value.shape[-1])
             case Repeat(count, _, results):
-                return self._size_of(count) * float(Row(results, self._size_of).work.sum())
+                return self._size_of(count) * float(LinearOrder(results, self._size_of).work.sum())
             case p.Gather():
                 return _BYTE * self.nbytes(value)
             case _:  # most of these fuse, and so cost a fraction of what they would move

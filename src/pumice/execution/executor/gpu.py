@@ -18,9 +18,9 @@ from pumice.core.counters import count
 from pumice.core.dtypes import UINT32, DType, NDArray
 from pumice.core.errors import OutOfMemoryError, OutOfRangeError, TooLargeError
 from pumice.core.gates import Gate
+from pumice.execution.executor.cpu import NO_TARGETS, Targets
 from pumice.execution.executor.report import Report, report_gpu
-from pumice.execution.executor.runners import NO_TARGETS, Targets
-from pumice.execution.executor.segments import Segment, Shaped
+from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.execution.executor.weights import Weights
 from pumice.execution.executor.workspaces import Replay, Workspace
 from pumice.graph import primitives as p
@@ -28,12 +28,12 @@ from pumice.graph.value import Value
 from pumice.runtime import workers
 from pumice.runtime.arrays import Data, DeviceArray, memory_of, unshared
 from pumice.runtime.budgets import Budget, Need
-from pumice.runtime.device import LEAST_PULLED, Buffer, Device, Level, Place
+from pumice.runtime.device import LEAST_PINNED, Buffer, Device, Level, Place
 
 _MOST_PLACEMENTS = 8
 
 
-class GpuRunner:
+class GpuExecutor:
     def __init__(self, device: Device, options: Options) -> None:
         self.device, self.info, self._options = device, device.info, options
         self._weights = Weights(device)
@@ -46,15 +46,15 @@ class GpuRunner:
         with self._lock:
             self._plans[segment] = plan
 
-    def schedule(self, shaped: Shaped, resident: Collection[int] = ()) -> Schedule:
+    def schedule(self, bound: BoundSegment, device_outputs: Collection[int] = ()) -> Schedule:
         with self._lock:
-            return Schedule(self._plans[shaped.segment], shaped.bindings, (), resident)
+            return Schedule(self._plans[bound.segment], bound.bindings, (), device_outputs)
 
-    def report(self, shaped: Shaped) -> Report:
-        return report_gpu(self.schedule(shaped, range(shaped.segment.kept)), shaped.shape)
+    def report(self, bound: BoundSegment) -> Report:
+        return report_gpu(self.schedule(bound, range(bound.segment.kept)), bound.shape)
 
-    def gives_own_memory(self, shaped: Shaped) -> bool:
-        return self._plans[shaped.segment].has_distinct_results
+    def gives_own_memory(self, bound: BoundSegment) -> bool:
+        return self._plans[bound.segment].has_distinct_results
 
     def capacity(self) -> float:
         with self._lock:
@@ -62,8 +62,8 @@ class GpuRunner:
         limit = self.device.limit if isinstance(self.device, Budget) else math.inf
         return min(limit, self.device.room() + sum(x.size for x in buffers))
 
-    def need(self, shaped: Shaped, resident: frozenset[int]) -> Need:
-        return _need(self.schedule(shaped, resident))
+    def need(self, bound: BoundSegment, device_outputs: frozenset[int]) -> Need:
+        return _need(self.schedule(bound, device_outputs))
 
     def close(self) -> None:
         if not self._gate.has_this_thread:
@@ -81,67 +81,72 @@ class GpuRunner:
 
     def run(
         self,
-        shaped: Shaped,
+        bound: BoundSegment,
         data: Sequence[Data],
-        resident: frozenset[int],
+        device_outputs: frozenset[int],
         targets: Targets = NO_TARGETS,
     ) -> list[Data]:
         """Where memory is short, it waits for the other calls, and tries again with all of it."""
         try:
-            return self._gate.beside_others(lambda: self._run(shaped, data, resident, targets))
+            return self._gate.beside_others(lambda: self._run(bound, data, device_outputs, targets))
         except TooLargeError:
             raise
         except OutOfMemoryError:
             pass
 
         def sparingly() -> list[Data]:
-            self._give_back(self._plans[shaped.segment])
-            return self._run(shaped, data, resident, targets, may_waste=False)
+            self._give_back(self._plans[bound.segment])
+            return self._run(bound, data, device_outputs, targets, may_waste=False)
 
         return self._gate.alone(sparingly)
 
     def _run(
         self,
-        shaped: Shaped,
+        bound: BoundSegment,
         data: Sequence[Data],
-        resident: frozenset[int],
+        device_outputs: frozenset[int],
         targets: Targets,
         may_waste: bool = True,
     ) -> list[Data]:
         device = self.device
         device.require()  # a forked process shares its parent's mapped memory
-        memories = {i: memory_of(data[i], device) for i in shaped.segment.inputs}
+        memories = {i: memory_of(data[i], device) for i in bound.segment.inputs}
         for position, memory in memories.items():
-            if isinstance(memory, np.ndarray) and memory.nbytes >= LEAST_PULLED:
-                memories[position] = device.pull(memory) or memory
-        lent = tuple([i for i, memory in memories.items() if isinstance(memory, Buffer)])
+            if isinstance(memory, np.ndarray) and memory.nbytes >= LEAST_PINNED:
+                memories[position] = device.pin(memory) or memory
+        device_inputs = tuple([i for i, memory in memories.items() if isinstance(memory, Buffer)])
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(device)
         try:
-            key, is_fleeting = (shaped, lent, resident), False
+            key, is_one_shot = (bound, device_inputs, device_outputs), False
             if (replay := workspace.find(key)) is None:
-                replay = self._replay(shaped, lent, resident, workspace, may_waste)
+                replay = self._replay(bound, device_inputs, device_outputs, workspace, may_waste)
                 # Where sizes vary, most shapes never return, and a recording would be wasted.
-                is_fleeting = workspace.add(key, replay) and replay.schedule.is_roomy
+                is_one_shot = workspace.add(key, replay) and replay.schedule.is_padded
             blocks, given = workspace.blocks, {}
-            if self._options.frugal:
+            if self._options.releases_workspace:
                 needs = replay.schedule.arena.blocks.items()
                 own = {x: device.allocate(size, x[0]) for x, size in needs if x[0] is Place.DEVICE}
                 blocks = blocks | {block: buffer.borrowed() for block, buffer in own.items()}
-            if gift := workspace.gift(replay):
-                blocks, given = {**blocks, RESULTS: gift[0]}, replay.schedule.results_in(gift[1])
+            if shared := workspace.zero_copy_output(replay):
+                blocks, given = (
+                    {**blocks, RESULTS: shared[0]},
+                    replay.schedule.results_in(shared[1]),
+                )
             buffers = self._buffers(replay.schedule, memories, targets)
-            self._submit(replay, shaped, memories, blocks, buffers, is_fleeting)
-            return self._results(replay, shaped, data, buffers, given, resident, targets)
+            self._submit(replay, bound, memories, blocks, buffers, is_one_shot)
+            return self._results(replay, bound, data, buffers, given, device_outputs, targets)
         finally:
             self._idle.append(workspace)
 
     def _admit(self, schedule: Schedule, workspace: Workspace) -> None:
         """Raise, before anything is allocated, unless all that is still missing has room."""
         more = dict.fromkeys(Place, 0)
-        more[Place.DEVICE] = self._weights.missing_bytes(schedule.plan) + schedule.resident_bytes
+        more[Place.DEVICE] = (
+            self._weights.missing_bytes(schedule.plan) + schedule.device_output_bytes
+        )
         for block, size in schedule.arena.blocks.items():
             held = workspace.blocks[block].size if block in workspace.blocks else 0
             more[block[0]] += max(size - held, 0)
@@ -156,34 +161,39 @@ class GpuRunner:
     def _allowance(self) -> float:
         return self.device.limit - self.device.used if isinstance(self.device, Budget) else math.inf
 
-    def _is_ample(self, plan: Plan, shaped: Shaped) -> bool:
+    def _is_ample(self, plan: Plan, bound: BoundSegment) -> bool:
         """Whether its weights can go up while its kernels are built, since all will surely fit."""
         if plan.is_loaded or self._options.tune:
             return False
-        weights, tensors = sum(plan.weight_bytes.values()), sum(plan.measure(shaped.bindings))
+        weights, tensors = sum(plan.weight_bytes.values()), sum(plan.measure(bound.bindings))
         return weights + 4 * max(tensors - weights, 0) <= min(self.device.room(), self._allowance())
 
     def _replay(
         self,
-        shaped: Shaped,
-        lent: tuple[int, ...],
-        resident: frozenset[int],
+        bound: BoundSegment,
+        device_inputs: tuple[int, ...],
+        device_outputs: frozenset[int],
         workspace: Workspace,
         may_waste: bool,
     ) -> Replay:
-        plan = self._plans[shaped.segment]
-        last = workspace.latest((shaped, lent, resident))
+        plan = self._plans[bound.segment]
+        last = workspace.latest((bound, device_inputs, device_outputs))
         with self._lock:
-            schedule = last and last.resized(shaped.bindings)
+            schedule = last and last.resized(bound.bindings)
             if schedule is None:
-                roomy = plan.sizes_vary and may_waste and not self._options.frugal
-                with self._weights.loading(plan) if self._is_ample(plan, shaped) else nullcontext():
+                padded = plan.sizes_vary and may_waste and not self._options.releases_workspace
+                with self._weights.loading(plan) if self._is_ample(plan, bound) else nullcontext():
                     schedule = Schedule(
-                        plan, shaped.bindings, lent, resident, roomy=roomy, in_haste=True
+                        plan,
+                        bound.bindings,
+                        device_inputs,
+                        device_outputs,
+                        padded=padded,
+                        may_substitute=True,
                     )
                 self._admit(schedule, workspace)
                 self._weights.load(plan)
-        kept = (Place.HOST,) if self._options.frugal else Place
+        kept = (Place.HOST,) if self._options.releases_workspace else Place
         workspace.reserve({x: size for x, size in schedule.arena.blocks.items() if x[0] in kept})
 
         def view(tensor: int, dtype: DType, shape: tuple[int, ...] = (-1,)) -> NDArray:
@@ -193,8 +203,8 @@ class GpuRunner:
             return memory[offset : offset + schedule.lengths[tensor]].view(dtype).reshape(shape)
 
         inputs = {
-            position: view(tensor, value.dtype, shaped.shape(value))
-            for position, value in shaped.segment.inputs.items()
+            position: view(tensor, value.dtype, bound.shape(value))
+            for position, value in bound.segment.inputs.items()
             if (tensor := schedule.inputs.get(position)) is not None
         }
         outputs = {n: view(copy, plan.tensors[n].dtype) for n, copy in schedule.results.items()}
@@ -203,7 +213,7 @@ class GpuRunner:
             inputs,
             outputs,
             [(indexing, view(tensor, UINT32)) for tensor, indexing in schedule.flags.items()],
-            [shaped.shape(output) for output in plan.outputs],
+            [bound.shape(output) for output in plan.outputs],
             uploaded=sum(array.nbytes for array in inputs.values()),
             downloaded=sum(array.nbytes for array in outputs.values()),
         )
@@ -212,21 +222,21 @@ class GpuRunner:
         self, schedule: Schedule, memories: Mapping[int, Any], targets: Targets
     ) -> dict[int, Buffer]:
         """Those of the tensors that outlive the call."""
-        buffers = {n: memories[position] for position, n in schedule.lent.items()}
+        buffers = {n: memories[position] for position, n in schedule.device_inputs.items()}
         results, allocate = schedule.plan.results, self.device.allocate
         old: dict[int | None, Any] = {results[i]: x._memory for i, x in targets.items()}
-        for n in schedule.resident:
+        for n in schedule.device_outputs:
             buffers[n] = old.get(n) or allocate(schedule.lengths[n], Place.DEVICE)
         return buffers
 
     def _submit(
         self,
         replay: Replay,
-        shaped: Shaped,
+        bound: BoundSegment,
         memories: dict[int, Buffer | NDArray],
         blocks: Mapping[Block, Buffer],
         buffers: Mapping[int, Buffer],
-        is_fleeting: bool,
+        is_one_shot: bool,
     ) -> None:
         schedule, recordings = replay.schedule, replay.recordings
 
@@ -237,7 +247,7 @@ class GpuRunner:
             workers.copy(target, cast(NDArray, memories[position]))
         for _, flag in replay.flags:
             flag[0] = 0
-        if is_fleeting:
+        if is_one_shot:
             self.device.run(levels())
         else:
             places = tuple([buffer.handle for buffer in (*buffers.values(), *blocks.values())])
@@ -252,23 +262,23 @@ class GpuRunner:
                 if isinstance(launch := indexing.primitive, p.Launch):
                     error = launch.kernel.fault(int(flag[0]))
                 else:
-                    error = p.out_of_range(shaped.shape(indexing.inputs[0]))
+                    error = p.out_of_range(bound.shape(indexing.inputs[0]))
                 raise OutOfRangeError(f"{indexing.origin}: {error}")
-        self.ran(shaped, schedule, levels)
+        self.ran(bound, schedule, levels)
 
     def ran(
-        self, shaped: Shaped, schedule: Schedule, levels: Callable[[], Iterator[Level]]
+        self, bound: BoundSegment, schedule: Schedule, levels: Callable[[], Iterator[Level]]
     ) -> None:
         """For a profiler: called after each run, while its memory is still as it left it."""
 
     def _results(
         self,
         replay: Replay,
-        shaped: Shaped,
+        bound: BoundSegment,
         data: Sequence[Data],
         buffers: dict[int, Buffer],
         given: dict[int, NDArray],
-        resident: frozenset[int],
+        device_outputs: frozenset[int],
         targets: Targets,
     ) -> list[Data]:
         """`given` has the bytes of the tensors that need no copy."""
@@ -278,8 +288,8 @@ class GpuRunner:
             if position in targets:
                 results.append(targets[position])
             elif tensor is None:
-                results.append(self._without_kernel(value, shaped, data, position in resident))
-            elif position in resident:
+                results.append(self._without_kernel(value, bound, data, position in device_outputs))
+            elif position in device_outputs:
                 results.append(DeviceArray(buffers[tensor], shape, value.dtype, self.device))
             elif tensor in given:
                 result = given[tensor].view(value.dtype).reshape(shape)
@@ -290,13 +300,13 @@ class GpuRunner:
         return results
 
     def _without_kernel(
-        self, output: Value, shaped: Shaped, data: Sequence[Data], resident: bool
+        self, output: Value, bound: BoundSegment, data: Sequence[Data], device_outputs: bool
     ) -> Data:
         source = base(output).primitive
         if not isinstance(source, p.Input):
-            return shaped.on_host([output], {})[0]
-        given, shape = data[source.position], shaped.shape(output)
-        if resident and isinstance(given, DeviceArray):
+            return bound.on_host([output], {})[0]
+        given, shape = data[source.position], bound.shape(output)
+        if device_outputs and isinstance(given, DeviceArray):
             memory = memory_of(given, self.device)
             memory = memory if isinstance(memory, Buffer) else memory.reshape(shape)
             return unshared(DeviceArray(memory, shape, output.dtype, self.device))
@@ -304,5 +314,5 @@ class GpuRunner:
 
 
 def _need(schedule: Schedule) -> Need:
-    working = sum(schedule.arena.blocks.values()) + schedule.resident_bytes
+    working = sum(schedule.arena.blocks.values()) + schedule.device_output_bytes
     return Need(sum(schedule.plan.weight_bytes.values()), working)

@@ -8,14 +8,14 @@ import numpy as np
 
 from pumice.compiler.options import Options
 from pumice.compiler.plan.schedule import Schedule, Task
-from pumice.execution.executor.gpu import GpuRunner
+from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.report import Operation, operation_of
-from pumice.execution.executor.segments import Shaped
+from pumice.execution.executor.segments import BoundSegment
 from pumice.kernels import ceilings
 from pumice.kernels import formula as f
-from pumice.kernels.attention.template import Attention
-from pumice.kernels.matmul.template import Product
-from pumice.kernels.rows import Rows
+from pumice.kernels.attention.template import FlashAttentionTemplate
+from pumice.kernels.matmul.template import MatmulTemplate
+from pumice.kernels.rows import RowsTemplate
 from pumice.runtime.device import Copy, Device, Dispatch, Level, Place, Region
 
 _REPEATS = 9
@@ -68,7 +68,7 @@ def measure_ceilings(device: Device) -> Ceilings:
     return Ceilings(bandwidth, arithmetic, rate(matrices) if matrices else None)
 
 
-class TimingRunner(GpuRunner):
+class TimingExecutor(GpuExecutor):
     """While `timings` is a list, all that runs is timed command by command, and added to it."""
 
     def __init__(self, device: Device, options: Options) -> None:
@@ -76,7 +76,7 @@ class TimingRunner(GpuRunner):
         self.timings: list[Timing] | None = None
 
     def ran(
-        self, shaped: Shaped, schedule: Schedule, levels: Callable[[], Iterator[Level]]
+        self, bound: BoundSegment, schedule: Schedule, levels: Callable[[], Iterator[Level]]
     ) -> None:
         if self.timings is None:
             return
@@ -88,7 +88,7 @@ class TimingRunner(GpuRunner):
             if isinstance(command, Copy):
                 self.timings.append(_copy(level, command, seconds))
             elif isinstance(work, Task):
-                timing = _kernel(operation_of(level, work, shaped.shape), work, command, seconds)
+                timing = _kernel(operation_of(level, work, bound.shape), work, command, seconds)
                 self.timings.append(timing)
 
 
@@ -112,13 +112,13 @@ def _kernel(operation: Operation, task: Task, dispatch: Dispatch, seconds: float
 def _operations(task: Task) -> int:
     """For each point of the domain. A function such as exp counts as one."""
     template = task.step.template
-    if isinstance(template, Product):
+    if isinstance(template, MatmulTemplate):
         return 2
-    if isinstance(template, Attention):
+    if isinstance(template, FlashAttentionTemplate):
         return 4
     formula = template.formula
-    if not isinstance(template, Rows):
-        return sum(isinstance(step, f.Call) for step in formula.steps)
+    if not isinstance(template, RowsTemplate):
+        return sum(isinstance(step, f.Apply) for step in formula.steps)
     roots = [fold.value for fold in template.folds] + [x.value for x in template.element_writes]
-    calls = (isinstance(formula.steps[position], f.Call) for position in formula.behind(*roots))
+    calls = (isinstance(formula.steps[position], f.Apply) for position in formula.behind(*roots))
     return sum(calls) + len(template.folds)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pumice.compiler.lower.formulas import Tensor
+from pumice.compiler.lower.formulas import StoredTensor
 from pumice.compiler.plan.schedule import Schedule, Task
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes
@@ -31,7 +31,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class Stage:
-    """The part of a call that one device runs at a stretch."""
+    """The part of a call that one device runs without a pause."""
 
     device: str
     wave: int
@@ -114,7 +114,7 @@ def operation_of(level: int, task: Task, shape_of: ShapeOf) -> Operation:
         str(task.chosen.variant) if work else "",
         tuple(value.primitive.name for value in work),
         tuple(dict.fromkeys(value.origin for value in work)),
-        tuple(f"{k.dtype}{list(shape_of(k.value))}" for k in keys if isinstance(k, Tensor)),
+        tuple(f"{k.dtype}{list(shape_of(k.value))}" for k in keys if isinstance(k, StoredTensor)),
         statistics=task.call.program.statistics(),
     )
 

@@ -16,7 +16,7 @@ from pumice.graph.value import Value
 from pumice.runtime.arrays import Data
 
 
-class Named(NamedTuple):
+class NamedSize(NamedTuple):
     """A number that a plan leaves open."""
 
     symbol: str
@@ -26,11 +26,11 @@ class Named(NamedTuple):
 
 Numbers: TypeAlias = tuple[tuple[int, ...], ...]
 """The shapes of some tensors, or their elements."""
-Pattern: TypeAlias = tuple[tuple[int | Named, ...], ...]
+Pattern: TypeAlias = tuple[tuple[int | NamedSize, ...], ...]
 
 
 @dataclass(frozen=True)
-class Read:
+class Readback:
     """Ends a segment by reading its last outputs back."""
 
     as_sizes: bool
@@ -40,7 +40,7 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Drive:
+class HostCall:
     """Ends a segment by handing its last outputs to a function, which returns more tensors."""
 
     function: Callable[[list[Data]], list[Data]]
@@ -55,7 +55,7 @@ class Segment:
     outputs: list[Value]
     bindings: Bindings
     """The sizes that it was traced with."""
-    ending: Read | Drive | None = None
+    ending: Readback | HostCall | None = None
     kept: int = 0
     """How many outputs, from the first, are left for later segments."""
     guards: Sequence[Guard] = ()
@@ -64,11 +64,11 @@ class Segment:
 
     @property
     def is_on_host(self) -> bool:
-        return isinstance(self.ending, Read) and self.ending.on_host
+        return isinstance(self.ending, Readback) and self.ending.on_host
 
 
 @dataclass(frozen=True, eq=False)
-class Shaped:
+class BoundSegment:
     """A segment, with the sizes of one call."""
 
     segment: Segment

@@ -1,4 +1,4 @@
-"""The constants that the plans of one runner have on its device. Each is there once."""
+"""The constants that the plans of one executor have on its device. Each is there once."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from pumice.compiler.lower.formulas import Tensor
+from pumice.compiler.lower.formulas import StoredTensor
 from pumice.compiler.plan.plan import Plan
 from pumice.core.interrupts import deferred
 from pumice.graph.evaluation import evaluate_each, related
@@ -22,7 +22,7 @@ _UPLOADERS = 3
 class Weights:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._buffers: WeakValueDictionary[Tensor, Buffer] = WeakValueDictionary()
+        self._buffers: WeakValueDictionary[StoredTensor, Buffer] = WeakValueDictionary()
 
     def missing_bytes(self, plan: Plan) -> int:
         if plan.is_loaded:
@@ -45,18 +45,18 @@ class Weights:
             yield
             return
         self.adopt(plan)
-        missing: dict[Value, list[Tensor]] = {}
+        missing: dict[Value, list[StoredTensor]] = {}
         for key in (x for x in plan.weight_bytes if x not in plan.buffers):
             missing.setdefault(key.value, []).append(key)
         pool, pending = (
             ThreadPoolExecutor(_UPLOADERS, "pumice-upload"),
-            list[Future[dict[Tensor, Buffer]]](),
+            list[Future[dict[StoredTensor, Buffer]]](),
         )
         try:
             for group in related(list(missing)):
                 pending.append(workers.start(pool, partial(self._upload, group, missing)))
             yield
-            buffers = dict[Tensor, Buffer]()
+            buffers = dict[StoredTensor, Buffer]()
             for upload in pending:
                 workers.finish(upload)
                 with deferred():
@@ -68,8 +68,8 @@ class Weights:
                 pending.clear()  # or an error's traceback would keep the others
 
     def _upload(
-        self, values: Sequence[Value], keys: Mapping[Value, Sequence[Tensor]]
-    ) -> dict[Tensor, Buffer]:
+        self, values: Sequence[Value], keys: Mapping[Value, Sequence[StoredTensor]]
+    ) -> dict[StoredTensor, Buffer]:
         """What they have in common is computed once."""
         buffers = {}
         for value, array in evaluate_each(values, {}):

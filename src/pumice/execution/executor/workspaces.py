@@ -8,22 +8,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pumice.compiler.plan.arena import LEAST_GIVEN, RESULTS, Block
+from pumice.compiler.plan.arena import LEAST_ZERO_COPY, RESULTS, Block
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.schedule import Schedule
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
-from pumice.execution.executor.segments import Shaped
+from pumice.execution.executor.segments import BoundSegment
 from pumice.graph.value import Value
 from pumice.runtime.device import Buffer, Device, Place, Recording
 
-Key = tuple[Shaped, Hashable, Hashable]
+Key = tuple[BoundSegment, Hashable, Hashable]
 """A shape, the inputs that are on the device, and the outputs that stay there."""
 
 _MOST_REPLAYS = 512
 _MOST_PLANS = 128  # a replay keeps its plan alive, with the constants of that
 _MOST_LEVELS = 100_000  # of all replays, at a few kilobytes each
-_MOST_GIFTS = 3
+_MOST_ZERO_COPY_BLOCKS = 3
 _MOST_SPARE = 4  # results keep no more than this many times their own size alive
 
 
@@ -45,7 +45,7 @@ class Replay:
 
 
 @dataclass(eq=False)
-class _Gift:
+class _ZeroCopyBlock:
     """Memory in which the caller gets results with no copy. It serves again once they are gone."""
 
     buffer: Buffer
@@ -56,21 +56,21 @@ class _Gift:
         return self.given is None or self.given() is None
 
 
-_gifts: weakref.WeakSet[_Gift] = weakref.WeakSet()
+_zero_copy_blocks: weakref.WeakSet[_ZeroCopyBlock] = weakref.WeakSet()
 """Those that may serve again. After a fork, a write can part a page from what the device sees."""
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=_gifts.clear)
+    os.register_at_fork(after_in_parent=_zero_copy_blocks.clear)
 
 
 class Workspace:
     def __init__(self, device: Device) -> None:
-        self._device, self._gifts = device, list[_Gift]()
-        self._can_give = True
+        self._device, self._zero_copy_blocks = device, list[_ZeroCopyBlock]()
+        self._can_share = True
         self.blocks: dict[Block, Buffer] = {}
         self._replays: OrderedDict[Key, Replay] = OrderedDict()
         self._plans, self._levels = Counter[Plan](), 0
         """Those of the replays."""
-        self._seen: weakref.WeakSet[Shaped] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[BoundSegment] = weakref.WeakSet()
 
     def find(self, key: Key) -> Replay | None:
         if (replay := self._replays.get(key)) is None:
@@ -122,30 +122,36 @@ class Workspace:
                 self.blocks.pop(block, None)
                 place = Place.HOST if block == RESULTS else block[0]
                 # Growing by half at least, sizes that creep up do not record everything each time.
-                roomy = max(size, min(held * 3 // 2, device.features.max_allocation))
+                padded = max(size, min(held * 3 // 2, device.features.max_allocation))
                 try:
-                    self.blocks[block] = device.allocate(roomy, place)
+                    self.blocks[block] = device.allocate(padded, place)
                 except OutOfMemoryError:
                     self.blocks[block] = device.allocate(size, place)
 
-    def gift(self, replay: Replay) -> tuple[Buffer, NDArray] | None:
-        """A stand-in for the block of results, and its bytes, which the caller may keep.
+    def zero_copy_output(self, replay: Replay) -> tuple[Buffer, NDArray] | None:
+        """A replacement for the block of results, and its bytes, which the caller may keep.
 
         There is none for a caller who keeps them all: copying is cheaper than new memory.
         """
         size = self.blocks[RESULTS].size if RESULTS in replay.schedule.arena.blocks else 0
-        if not size or replay.downloaded < max(LEAST_GIVEN, size // _MOST_SPARE):
+        if not size or replay.downloaded < max(LEAST_ZERO_COPY, size // _MOST_SPARE):
             return None
-        self._gifts = [x for x in self._gifts if x in _gifts and x.buffer.size >= size]
-        gift = next((gift for gift in self._gifts if gift.is_free), None)
-        if gift is None:
-            buffer = self._can_give and len(self._gifts) < _MOST_GIFTS and self._device.share(size)
-            self._can_give &= buffer is not None
+        self._zero_copy_blocks = [
+            x for x in self._zero_copy_blocks if x in _zero_copy_blocks and x.buffer.size >= size
+        ]
+        shared = next((shared for shared in self._zero_copy_blocks if shared.is_free), None)
+        if shared is None:
+            buffer = (
+                self._can_share
+                and len(self._zero_copy_blocks) < _MOST_ZERO_COPY_BLOCKS
+                and self._device.share(size)
+            )
+            self._can_share &= buffer is not None
             if not buffer:
                 return None
-            self._gifts.append(gift := _Gift(buffer))
-            _gifts.add(gift)
-        assert gift.buffer.host is not None
-        whole = np.frombuffer(gift.buffer.host.data, np.uint8)  # the base of every view of it
-        gift.given = weakref.ref(whole)
-        return gift.buffer.borrowed(), whole
+            self._zero_copy_blocks.append(shared := _ZeroCopyBlock(buffer))
+            _zero_copy_blocks.add(shared)
+        assert shared.buffer.host is not None
+        whole = np.frombuffer(shared.buffer.host.data, np.uint8)  # the base of every view of it
+        shared.given = weakref.ref(whole)
+        return shared.buffer.borrowed(), whole

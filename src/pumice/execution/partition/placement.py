@@ -1,4 +1,4 @@
-"""Chooses which stretch of a graph each device takes, for the least time within their memory."""
+"""Chooses which partition of a graph each device takes, for the least time within their memory."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pumice.core.features import Features
-from pumice.execution.executor.estimates import Row
+from pumice.execution.executor.estimates import LinearOrder
 from pumice.graph.loops import Pick
 from pumice.graph.value import Value
 
@@ -26,7 +26,7 @@ class Offer(NamedTuple):
     room: float
 
 
-class Stretch(NamedTuple):
+class Partition(NamedTuple):
     device: int
     start: int
     stop: int
@@ -39,7 +39,7 @@ def rate(features: Features | None) -> float:
 
 
 class Placer:
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: LinearOrder) -> None:
         self._row = row
         constants = [row.constants([member]) for member in row.members]
         self._cuts = cuts = _best_cuts(row, [sum(x.values()) for x in constants])
@@ -52,17 +52,17 @@ class Placer:
         ]
         """From each cut on, the running work that needs nothing from before it."""
 
-    def place(self, offers: Sequence[Offer], share: float) -> list[Stretch] | None:
+    def place(self, offers: Sequence[Offer], share: float) -> list[Partition] | None:
         """`share` is how much of the memory of unfused work to count. None if nothing fits."""
         last, fastest = (
             len(self._cuts) - 1,
             sorted(range(len(offers)), key=lambda i: -offers[i].rate),
         )
-        best: dict[tuple[int, frozenset[int]], tuple[float, list[Stretch]]] = {}
+        best: dict[tuple[int, frozenset[int]], tuple[float, list[Partition]]] = {}
         best[0, frozenset()] = 0, []
         for first in range(last):
             reached = [(used, *way) for (at, used), way in best.items() if at == first]
-            for end, nbytes in self._stretches(first, share) if reached else ():
+            for end, nbytes in self._partitions(first, share) if reached else ():
                 for (used, seconds, way), device in itertools.product(reached, fastest):
                     offer, rank = offers[device], fastest.index(device)
                     is_in_turn = len(offers) <= _MOST_SHUFFLED or used.isdisjoint(fastest[rank:])
@@ -74,12 +74,12 @@ class Placer:
                         used | {device} if len(offers) <= _MOST_SHUFFLED else frozenset([device]),
                     )
                     if total < best.get(key, (math.inf,))[0]:
-                        stretch = Stretch(device, self._cuts[first], self._cuts[end], nbytes)
-                        best[key] = total, [*way, stretch]
+                        partition = Partition(device, self._cuts[first], self._cuts[end], nbytes)
+                        best[key] = total, [*way, partition]
         ways = [way for (at, _), way in best.items() if at == last]
         return min(ways, key=lambda way: way[0])[1] if ways else None
 
-    def _stretches(self, first: int, share: float) -> Iterator[tuple[int, float]]:
+    def _partitions(self, first: int, share: float) -> Iterator[tuple[int, float]]:
         constants, weights, peak = set[Value](), 0, 0.0
         for span in range(first, len(self._peaks)):
             weights += sum(n for x, n in self._constants[span].items() if x not in constants)
@@ -88,15 +88,15 @@ class Placer:
             yield span + 1, weights + share * peak
 
     def _finish(self, first: int, end: int, offer: Offer, seconds: float) -> float:
-        """When a stretch is done, if those before it are after `seconds`."""
+        """When a partition is done, if those before it are after `seconds`."""
         start, stop = self._cuts[first], self._cuts[end]
         work, unbound = self._before[stop] - self._before[start], self._unbound[first][stop]
         moving = _HANDOVER + self._row.crossing[start] / _BUS
         return float(max(seconds, unbound / offer.rate) + moving + (work - unbound) / offer.rate)
 
 
-def _best_cuts(row: Row, weights: Sequence[int]) -> list[int]:
-    """Of cuts that are as good, the last: what fuses into a product then stays with it."""
+def _best_cuts(row: LinearOrder, weights: Sequence[int]) -> list[int]:
+    """Of cuts that are as good, the last: what fuses into a matmul then stays with it."""
     count = len(row.members)
     cuts = {0, count}
     allowed = [i for i in range(1, count) if not isinstance(row.members[i].primitive, Pick)]

@@ -12,7 +12,15 @@ from pumice.core import sizes
 from pumice.core.dtypes import INT64, DType, NDArray
 from pumice.core.sizes import LEAST_SYMBOLIC, Bindings, Scope, Shape, Size
 from pumice.core.text import printable
-from pumice.execution.executor.segments import Drive, Named, Numbers, Pattern, Read, Segment, Shaped
+from pumice.execution.executor.segments import (
+    BoundSegment,
+    HostCall,
+    NamedSize,
+    Numbers,
+    Pattern,
+    Readback,
+    Segment,
+)
 from pumice.execution.trace.host_loops import DrivenLoop
 from pumice.execution.trace.progress import Exactly, Progress, name_seen
 from pumice.graph import host
@@ -50,10 +58,10 @@ def name_sizes(parameters: Sequence[Parameter], shapes: Numbers) -> tuple[Patter
     """Sizes share a symbol where they have both the same declared name and the same value."""
     symbols: dict[tuple[object, int], str] = {}
 
-    def name(declared: int | str | None, size: int) -> int | Named:
+    def name(declared: int | str | None, size: int) -> int | NamedSize:
         if isinstance(declared, int) or size < LEAST_SYMBOLIC:
             return size
-        return Named(symbols.setdefault((declared or object(), size), f"size{len(symbols)}"))
+        return NamedSize(symbols.setdefault((declared or object(), size), f"size{len(symbols)}"))
 
     pattern = tuple(
         tuple(map(name, parameter.shape or [None] * len(shape), shape))
@@ -85,7 +93,7 @@ class Trace:
 
     def run(
         self, build: Callable[[list[Value]], list[Value]], parameters: Sequence[Parameter]
-    ) -> Shaped:
+    ) -> BoundSegment:
         """The last segment, which has not yet run."""
         arrays = self.progress.data[: len(parameters)]
         pattern, bindings = name_sizes(parameters, tuple(array.shape for array in arrays))
@@ -124,16 +132,16 @@ class Trace:
             *(Parameter("context", value.dtype, _declared(value.shape)) for value in context),
         ]
         body = self._nested(lambda _, inputs: turn(*inputs), parameters)
-        loop = DrivenLoop(partial(body, ()), len(states), self.progress.runner.device)
-        pattern = cast(Pattern, self._end(operands, Drive(loop, origin())))
+        loop = DrivenLoop(partial(body, ()), len(states), self.progress.executor.device)
+        pattern = cast(Pattern, self._end(operands, HostCall(loop, origin())))
         results = self.progress.data[len(self._slots) :]
         return [self._slot(self._sizes(s), x.dtype) for s, x in zip(pattern, results, strict=False)]
 
-    def _sizes(self, pattern: Sequence[int | Named]) -> Shape:
-        def size(named: Named) -> Size:
+    def _sizes(self, pattern: Sequence[int | NamedSize]) -> Shape:
+        def size(named: NamedSize) -> Size:
             return self._scope.named(named.symbol, named.least) * (-1 if named.is_negative else 1)
 
-        return tuple(size(item) if isinstance(item, Named) else item for item in pattern)
+        return tuple(size(item) if isinstance(item, NamedSize) else item for item in pattern)
 
     def _slot(self, shape: Shape, dtype: DType) -> Value:
         self._slots.append(apply(p.Input(len(self._slots), shape, dtype)))
@@ -150,7 +158,7 @@ class Trace:
             _is_small(x) and (x in self._on_host or x.primitive.foldable)
             for x in nodes(substitute(values, self._stored))
         )
-        return self._end(values, Read(as_sizes, on_host))
+        return self._end(values, Readback(as_sizes, on_host))
 
     def _begin(self, pattern: Hashable, bindings: Bindings) -> None:
         done = self.progress.done
@@ -158,8 +166,8 @@ class Trace:
         known = self._ended < len(done)
         self._scope.bindings = dict(done[self._ended][0].segment.bindings if known else bindings)
 
-    def _end(self, values: Sequence[Value], ending: Read | Drive) -> Pattern | Exactly:
-        on_host = isinstance(ending, Read) and ending.on_host
+    def _end(self, values: Sequence[Value], ending: Readback | HostCall) -> Pattern | Exactly:
+        on_host = isinstance(ending, Readback) and ending.on_host
         # The host's results are kept too: a kernel that computed them again could round otherwise.
         kept = self._worth_keeping(values)
         if self._ended == len(self.progress.done):
@@ -170,21 +178,23 @@ class Trace:
             with originating(value.origin):
                 self._stored[value] = self._slot(value.shape, value.dtype)
         self._on_host.update(self._stored[value] for value in kept if on_host)
-        shaped, seen = self.progress.done[self._ended]
+        bound, seen = self.progress.done[self._ended]
         self._ended += 1
-        pattern, bindings = name_seen(shaped, seen)
+        pattern, bindings = name_seen(bound, seen)
         self._begin(pattern, bindings)
         return pattern
 
-    def _close(self, outputs: list[Value], ending: Read | Drive | None, kept: int = 0) -> Shaped:
+    def _close(
+        self, outputs: list[Value], ending: Readback | HostCall | None, kept: int = 0
+    ) -> BoundSegment:
         sources = ((x.primitive, x) for x in nodes(outputs))
         inputs = {source.position: x for source, x in sources if isinstance(source, p.Input)}
         segment = Segment(inputs, outputs, self._bindings, ending, kept)
         if not segment.is_on_host:
-            self.progress.runner.prepare(segment)  # this may record guards too
+            self.progress.executor.prepare(segment)  # this may record guards too
         segment.guards = list(islice(self._scope.guards, self._guards, None))
         self.segments.append((self._pattern, segment))
-        return Shaped(segment, self._bindings)
+        return BoundSegment(segment, self._bindings)
 
     def _worth_keeping(self, outputs: Sequence[Value]) -> list[Value]:
         """Of what `outputs` take to compute, that from which the rest of the trace goes on."""

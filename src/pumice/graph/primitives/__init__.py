@@ -7,7 +7,7 @@ the working dtype, so 16-bit floats are rounded only where a `Cast` says so.
 from pumice.graph.primitives.base import Inferred, Primitive, Resolve, Typed
 from pumice.graph.primitives.combining import (
     Attention,
-    Conv,
+    Convolution,
     Fourier,
     Matmul,
     Reduce,
@@ -16,14 +16,14 @@ from pumice.graph.primitives.combining import (
     Zeros,
 )
 from pumice.graph.primitives.elementwise import Bitcast, Cast, Elementwise
-from pumice.graph.primitives.launch import Launch, Result
+from pumice.graph.primitives.launch import Launch, LaunchOutput
 from pumice.graph.primitives.random import Random
 from pumice.graph.primitives.sources import Constant, Input, Iota, Sizes
 from pumice.graph.primitives.views import (
     Broadcast,
     Concat,
     Gather,
-    Keep,
+    OptimizationBarrier,
     Pad,
     Permute,
     Reshape,
@@ -41,16 +41,17 @@ __all__ = [
     "Cast",
     "Concat",
     "Constant",
-    "Conv",
+    "Convolution",
     "Elementwise",
     "Fourier",
     "Gather",
     "Inferred",
     "Input",
     "Iota",
-    "Keep",
     "Launch",
+    "LaunchOutput",
     "Matmul",
+    "OptimizationBarrier",
     "Pad",
     "Permute",
     "Primitive",
@@ -58,7 +59,6 @@ __all__ = [
     "Reduce",
     "Reshape",
     "Resolve",
-    "Result",
     "Scan",
     "Scatter",
     "Sizes",

@@ -179,7 +179,7 @@ class Attention(Primitive):
 
 
 @dataclass(frozen=True)
-class Conv(Primitive):
+class Convolution(Primitive):
     """[batch, *space, channels], already padded, with [*window, channels of a group, features]."""
 
     window: Window

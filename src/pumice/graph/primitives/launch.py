@@ -26,7 +26,7 @@ class Launchable(Protocol):
     def fault(self, site: int) -> OutOfRangeError: ...
 
 
-class Result(NamedTuple):
+class LaunchOutput(NamedTuple):
     shape: Shape
     dtype: DType
     keeps: bool
@@ -40,7 +40,7 @@ class Launch(Primitive):
     foldable = False
     kernel: Launchable
     groups: Shape
-    results: tuple[Result, ...]
+    results: tuple[LaunchOutput, ...]
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         return (), BOOL

@@ -29,7 +29,7 @@ class View(Primitive):
 
 
 @dataclass(frozen=True)
-class Keep(View):
+class OptimizationBarrier(View):
     """Its input, but never a constant: what is made from it is computed at each call."""
 
     foldable = False

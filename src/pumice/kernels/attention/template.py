@@ -1,8 +1,8 @@
-"""The attention template: scores, their softmax and the weighted sum of values, in one kernel.
+"""Flash attention: the scores, their softmax and the weighted sum of values, in one kernel.
 
 A workgroup takes a tile of queries through the keys, a block at a time. It keeps each row's
 greatest score so far, and rescales its sums when that grows, so no score goes through memory. In
-the domain, rows are queries, columns are keys, and depth counts the features of both and of values.
+the domain, rows are queries, columns are keys, and K counts the features of both and of values.
 """
 
 import math
@@ -18,14 +18,14 @@ from pumice.core.algebra import ceil_divide
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.attention.block_shapes import Blocks, board_bytes, fitting
+from pumice.kernels.attention.block_shapes import BlockShape, board_bytes, fitting
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.matmul import tile_shapes
-from pumice.kernels.matmul.operands import BATCH, COLUMN, DEPTH, ROW, Operand
+from pumice.kernels.matmul.operands import BATCH, COLUMN, ROW, K, MatrixOperand
 from pumice.kernels.template import (
     PARTS,
-    Launch,
+    KernelPass,
     Option,
     is_ragged,
     launch,
@@ -37,78 +37,79 @@ from pumice.lang.frontend.decorators import rolled, switch
 from pumice.lang.math import arithmetic
 from pumice.lang.math.exponentials import fast_exp
 from pumice.lang.mma import registers, staging, subgroups
-from pumice.lang.mma.tiles import Method, Panel, Share, Slab, Sum, fill_with_zeros
-from pumice.lang.value import Position, Value
+from pumice.lang.mma.tiles import KTile, Method, Share, SharedTile, Sum, fill_with_zeros
+from pumice.lang.value import IrValue, Position
 
 Where = tuple[Position, Position, Position]
 """The batch, the tile of queries, and a block or a part of the keys."""
 
 _LEAST_PART = 4  # blocks of keys
-_JOIN_THREADS = 128
+_COMBINE_THREADS = 128
 
 
 class _Running(NamedTuple):
     """For a thread's rows: the top score, and its share of the sums of weights and of values."""
 
-    tops: pl.Array
-    weights: pl.Array
-    values: pl.Array
+    tops: pl.ScratchArray
+    weights: pl.ScratchArray
+    values: pl.ScratchArray
 
 
-class _Sweep(NamedTuple):
+class _MainLoop(NamedTuple):
     """A workgroup's way through the blocks of keys from `first` to before `stop`."""
 
     batch: Position
     tile: Position
     first: Position
     stop: Position
-    queries: Panel
-    keys: Panel
-    values: Panel
+    queries: SharedTile
+    keys: SharedTile
+    values: SharedTile
     scores: Sum
-    weigh: Callable[[Position], list[Value]]
+    weigh: Callable[[Position], list[IrValue]]
     """Turns a block's scores into weights. Returns a factor for each row's sums so far."""
-    add: Callable[[Position, Sequence[Value]], None]
+    add: Callable[[Position, Sequence[IrValue]], None]
     """Adds a slice of the weighted values to the running sums."""
 
 
 @dataclass(frozen=True)
-class Attention:
+class FlashAttentionTemplate:
     formula: Formula
     operands: tuple[int, int, int]
     """The queries, the keys and the values."""
     score: int
-    """It takes a query's product with a key as its result, as `writes` take the weighted sum."""
-    writes: tuple[Write, ...]
+    """It takes a query's product with a key as its result, as `epilogue` takes the weighted sum."""
+    epilogue: tuple[Write, ...]
     method: Method
     weighing: Method
-    """That of the weights, which may need pieces where the other operands are float16."""
+    """That of the weights, which may need limbs where the other operands are float16."""
     zeros: Literal["", "masked", "undefined"]
     """The rows whose weights are 0: those with no score above -inf, or all that would be NaN."""
     name: str = "attention"
 
     @cached_property
-    def _operands(self) -> list[Operand]:
-        axes = ((ROW, DEPTH), (COLUMN, DEPTH), (DEPTH, COLUMN))
+    def _operands(self) -> list[MatrixOperand]:
+        axes = ((ROW, K), (COLUMN, K), (K, COLUMN))
         return [
-            Operand(self.formula, x, *pair) for x, pair in zip(self.operands, axes, strict=True)
+            MatrixOperand(self.formula, x, *pair)
+            for x, pair in zip(self.operands, axes, strict=True)
         ]
 
     @property
-    def _along_depth(self) -> tuple[bool, ...]:
-        return tuple(operand.along_depth for operand in self._operands)
+    def _k_major(self) -> tuple[bool, ...]:
+        return tuple(operand.k_major for operand in self._operands)
 
-    def _fitting(self, device: Features) -> list[list[Blocks]]:
-        depth = self.formula.extents[DEPTH]
-        assert isinstance(depth, int)
-        return fitting(device, self.method, self.weighing, depth, self._along_depth)
+    def _fitting(self, device: Features) -> list[list[BlockShape]]:
+        head_size = self.formula.extents[K]
+        assert isinstance(head_size, int)
+        return fitting(device, self.method, self.weighing, head_size, self._k_major)
 
-    def variants(self, device: Features) -> Sequence[Blocks]:
+    def variants(self, device: Features) -> Sequence[BlockShape]:
         matrices, exact = self._fitting(device)
         found = list(matrices or exact)
         if not algebra.is_below(self.formula.extents[COLUMN], 2 * _LEAST_PART * found[-1].keys):
             found.append(replace(found[-1], split=True))
-        return [*found, exact[-1]] if found[0].method is Method.PIECES else found
+        return [*found, exact[-1]] if found[0].method is Method.BF16X3 else found
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         extents = [algebra.evaluate(extent, sizes) for extent in self.formula.extents]
@@ -116,7 +117,7 @@ class Attention:
         for blocks in self.variants(device):
             groups = batch * -(-rows // blocks.queries)
             parts = min(2 * cores // groups, keys // blocks.keys // _LEAST_PART)
-            work = (groups, blocks.queries, keys, blocks.depth)
+            work = (groups, blocks.queries, keys, blocks.head_size)
             if tile_shapes.is_worthwhile(blocks.method, work) and (parts > 1 or not blocks.split):
                 is_wasteful = 2 * rows <= blocks.queries or 2 * groups < cores
                 is_slow = blocks.method is Method.REGISTERS
@@ -129,50 +130,52 @@ class Attention:
     def rounding(self, option: Option, sizes: Bindings) -> Hashable:
         """Equal for options that give the same bits: rows do not depend on one another."""
         blocks = option.variant
-        assert isinstance(blocks, Blocks)
-        return blocks.method, blocks.keys, blocks.depth, blocks.team, option.parts
+        assert isinstance(blocks, BlockShape)
+        return blocks.method, blocks.keys, blocks.head_size, blocks.team, option.parts
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
-        assert isinstance(variant, Blocks)
-        batch, rows, keys, depth = self.formula.extents
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
+        assert isinstance(variant, BlockShape)
+        batch, rows, keys, head_size = self.formula.extents
         tiles, parts = batch * ceil_divide(rows, variant.queries), PARTS if variant.split else 1
         scores = tiles * ceil_divide(keys, variant.keys) * (variant.queries * variant.keys)
         body = partial(self._attend, variant)
         first = launch(self.name, variant.threads, tiles * parts, device, body)
-        first = replace(first, points=scores, products=scores * (2 * variant.depth))
+        first = replace(first, points=scores, multiply_adds=scores * (2 * variant.head_size))
         if not variant.split:
             return [first]
-        groups = ceil_divide(batch * rows * depth, _JOIN_THREADS)
-        second = launch("join", _JOIN_THREADS, groups, device, partial(self._join, variant))
-        return first, replace(second, points=batch * rows * depth * parts)
+        groups = ceil_divide(batch * rows * head_size, _COMBINE_THREADS)
+        second = launch(
+            "combine", _COMBINE_THREADS, groups, device, partial(self._combine_partials, variant)
+        )
+        return first, replace(second, points=batch * rows * head_size * parts)
 
-    def _stage(self, blocks: Blocks) -> tuple[list[Panel], list[Sum]]:
-        device, slabs, method = pl.features(), blocks.slabs(self._along_depth), blocks.method
+    def _stage(self, blocks: BlockShape) -> tuple[list[SharedTile], list[Sum]]:
+        device, k_tiles, method = pl.features(), blocks.k_tiles(self._k_major), blocks.method
         sizes = ((blocks.keys, blocks.step), (blocks.slice, blocks.keys))
         tiles = [blocks.tiling(*size, device) for size in sizes]
         if method is Method.REGISTERS:
-            held = FLOAT16 if self.method is Method.HALVES else FLOAT32
+            held = FLOAT16 if self.method is Method.FP16 else FLOAT32
             sums: list[Sum] = [registers.RegisterSum(tiling, FLOAT32) for tiling in tiles]
-            fetched = [registers.panel(slab, held) for slab in slabs[:3]]
-            return [*fetched, registers.RegisterPanel(slabs[3], held)], sums
+            fetched = [registers.shared_tile(k_tile, held) for k_tile in k_tiles[:3]]
+            return [*fetched, registers.RegisterSharedTile(k_tiles[3], held)], sums
 
-        def panel(slab: Slab, own: Method) -> Panel:
-            shelf = subgroups.shelf(staging.panel_bytes(slab, own))
-            kind = (staging.piece_dtype(method), staging.pieces(own))
-            return subgroups.MatrixPanel(slab, *kind, shelf)
+        def shared_tile(k_tile: KTile, own: Method) -> SharedTile:
+            shelf = subgroups.shelf(staging.shared_tile_bytes(k_tile, own))
+            kind = (staging.limb_dtype(method), staging.limbs(own))
+            return subgroups.MatrixSharedTile(k_tile, *kind, shelf)
 
         board = subgroups.shelf(board_bytes(blocks, device))
-        panels = list(map(panel, slabs, [method, method, method, blocks.weighing]))
-        return panels, [subgroups.SubgroupSum(tiling, board) for tiling in tiles]
+        shared_tiles = list(map(shared_tile, k_tiles, [method, method, method, blocks.weighing]))
+        return shared_tiles, [subgroups.SubgroupSum(tiling, board) for tiling in tiles]
 
-    def _attend(self, blocks: Blocks, group: Value) -> None:
+    def _attend(self, blocks: BlockShape, group: IrValue) -> None:
         (queries, keys, values, weights), (scores, weighted) = self._stage(blocks)
         _, rows, columns, _ = self.formula.extents
         tiles = pl.size(ceil_divide(rows, blocks.queries))
         parts = pl.size(PARTS) if blocks.split else 1
         part, tile, batch = group % parts, group // parts % tiles, group // parts // tiles
         own = blocks.queries * scores.team // blocks.threads
-        counts = (own, own, blocks.queries * blocks.depth // blocks.threads)
+        counts = (own, own, blocks.queries * blocks.head_size // blocks.threads)
         running = _Running(*(pl.local(FLOAT32, count) for count in counts))
         fill_with_zeros(running.weights)
         fill_with_zeros(running.values)
@@ -182,78 +185,80 @@ class Attention:
         count = pl.size(ceil_divide(columns, blocks.keys))
         first, stop = [(part + i) * count // parts for i in (0, 1)] if blocks.split else (0, count)
 
-        def weigh(block: Position) -> list[Value]:
+        def weigh(block: Position) -> list[IrValue]:
             where = (batch, tile, block)
             each = partial(self._weigh, blocks, where, scores.team, running, weights)
             return [each(*numbered) for numbered in enumerate(scores.shares())]
 
-        def take(number: Position, factors: Sequence[Value]) -> None:
+        def take(number: Position, factors: Sequence[IrValue]) -> None:
             weighted.clear()
             weighted.add(weights, values)
             switch(number, blocks.slices, partial(_accumulate, running, factors, weighted.shares()))
 
-        sweep = self._whole if blocks.slices == 1 else partial(self._in_slices, blocks)
-        sweep(_Sweep(batch, tile, first, stop, queries, keys, values, scores, weigh, take))
+        run = self._whole if blocks.slices == 1 else partial(self._in_slices, blocks)
+        run(_MainLoop(batch, tile, first, stop, queries, keys, values, scores, weigh, take))
         self._finish(blocks, (batch, tile, part), weighted, running)
 
     @pl.function
-    def _whole(self, sweep: _Sweep) -> None:
-        """The queries stay in their panel, and each block is fetched while the last is used."""
-        sweep.queries.fetch(self._operands[0].reader(sweep.queries, sweep.batch, sweep.tile, 0))
-        self._fetch(sweep.keys, sweep.values, sweep.batch, sweep.first)
-        sweep.queries.commit()
-        for block in rolled(sweep.first, sweep.stop):
-            sweep.keys.commit()
-            sweep.values.commit()
+    def _whole(self, loop: _MainLoop) -> None:
+        """The queries stay in shared memory, and each block is fetched while the last is used."""
+        loop.queries.fetch(self._operands[0].reader(loop.queries, loop.batch, loop.tile, 0))
+        self._fetch(loop.keys, loop.values, loop.batch, loop.first)
+        loop.queries.commit()
+        for block in rolled(loop.first, loop.stop):
+            loop.keys.commit()
+            loop.values.commit()
             pl.barrier()
-            if block + 1 < sweep.stop:
-                self._fetch(sweep.keys, sweep.values, sweep.batch, block + 1)
-            sweep.scores.clear()
-            sweep.scores.add(sweep.queries, sweep.keys)
-            factors = sweep.weigh(block)
+            if block + 1 < loop.stop:
+                self._fetch(loop.keys, loop.values, loop.batch, block + 1)
+            loop.scores.clear()
+            loop.scores.add(loop.queries, loop.keys)
+            factors = loop.weigh(block)
             pl.barrier()
-            sweep.add(0, factors)
+            loop.add(0, factors)
             pl.barrier()
 
     @pl.function
-    def _in_slices(self, blocks: Blocks, sweep: _Sweep) -> None:
+    def _in_slices(self, blocks: BlockShape, loop: _MainLoop) -> None:
         queries, keys, values = self._operands
-        for block in rolled(sweep.first, sweep.stop):
-            sweep.scores.clear()
-            for number in rolled(0, blocks.depth // blocks.step):
-                sweep.queries.fill(queries.reader(sweep.queries, sweep.batch, sweep.tile, number))
-                sweep.keys.fill(keys.reader(sweep.keys, sweep.batch, block, number))
+        for block in rolled(loop.first, loop.stop):
+            loop.scores.clear()
+            for number in rolled(0, blocks.head_size // blocks.step):
+                loop.queries.fill(queries.reader(loop.queries, loop.batch, loop.tile, number))
+                loop.keys.fill(keys.reader(loop.keys, loop.batch, block, number))
                 pl.barrier()
-                sweep.scores.add(sweep.queries, sweep.keys)
+                loop.scores.add(loop.queries, loop.keys)
                 pl.barrier()
-            factors = sweep.weigh(block)
+            factors = loop.weigh(block)
             for number in rolled(0, blocks.slices):
-                sweep.values.fill(values.reader(sweep.values, sweep.batch, number, block))
+                loop.values.fill(values.reader(loop.values, loop.batch, number, block))
                 pl.barrier()
-                sweep.add(number, factors)
+                loop.add(number, factors)
                 pl.barrier()
 
-    def _fetch(self, keys: Panel, values: Panel, batch: Position, block: Position) -> None:
+    def _fetch(
+        self, keys: SharedTile, values: SharedTile, batch: Position, block: Position
+    ) -> None:
         keys.fetch(self._operands[1].reader(keys, batch, block, 0))
         values.fetch(self._operands[2].reader(values, batch, 0, block))
 
     def _weigh(
         self,
-        blocks: Blocks,
+        blocks: BlockShape,
         where: Where,
         team: int,
         running: _Running,
-        panel: Panel,
+        shared_tile: SharedTile,
         number: int,
         share: Share,
-    ) -> Value:
-        """Put a row's weights in `panel`. Returns the factor for what was summed before them."""
+    ) -> IrValue:
+        """Put a row's weights in `shared_tile`. Returns the factor for the earlier sums."""
         (batch, tile, block), (_, rows, columns, _) = where, self.formula.extents
         edges = (False, is_ragged(rows, blocks.queries), is_ragged(columns, blocks.keys), False)
-        row, first = tile * blocks.queries + share.row, block * panel.per_line
+        row, first = tile * blocks.queries + share.row, block * shared_tile.per_line
         scores = []
         for vector, products in share.vectors:
-            span = Span((batch, row, first + vector, 0), COLUMN, panel.width, edges)
+            span = Span((batch, row, first + vector, 0), COLUMN, shared_tile.width, edges)
             scores.append(Lanes(self.formula, span, [products]).values_or(self.score, -math.inf))
 
         before = running.tops[number]
@@ -265,22 +270,22 @@ class Attention:
         for (vector, _), run in zip(share.vectors, scores, strict=True):
             weights = [self._scaled(blocks, fast_exp(score - shift)) for score in run]
             total += reduce(add, weights)
-            panel.put(share.row, vector, list(map(self._defined, weights)))
+            shared_tile.put(share.row, vector, list(map(self._defined, weights)))
         running.weights[number] = total
         return self._defined(factor)
 
-    def _scaled(self, blocks: Blocks, weight: Value) -> Value:
+    def _scaled(self, blocks: BlockShape, weight: IrValue) -> IrValue:
         """By a power of two, so that a row's weights sum to at most 1, and no sum overflows.
 
         Float16 values are too small for that, and float16 weights would lose their last bits.
         """
         on_matrices = blocks.method is not Method.REGISTERS
-        if self.method is Method.HALVES or (on_matrices and pl.features().matrix_pieces == FLOAT16):
+        if self.method is Method.FP16 or (on_matrices and pl.features().limb_dtype == FLOAT16):
             return weight
         count = pl.index(pl.size(self.formula.extents[COLUMN])).cast(FLOAT32).bitcast(UINT32)
         return weight * (0x7E800000 - (count & 0x7F800000)).bitcast(FLOAT32)
 
-    def _defined(self, weight: Value) -> Value:
+    def _defined(self, weight: IrValue) -> IrValue:
         """A row that will be 0 must not turn NaN on its way, unless a value is."""
         return (
             pl.select(arithmetic.isnan(weight), 0.0, weight)
@@ -288,44 +293,52 @@ class Attention:
             else weight
         )
 
-    def _normaliser(self, total: Value) -> Value:
+    def _normaliser(self, total: IrValue) -> IrValue:
         factor = arithmetic.divide(pl.constant(1.0, FLOAT32), total)
         return pl.select(total == 0.0, 0.0, self._defined(factor)) if self.zeros else factor
 
     @pl.function
-    def _finish(self, blocks: Blocks, where: Where, weighted: Sum, running: _Running) -> None:
-        (batch, tile, part), (_, rows, _, depth) = where, self.formula.extents
-        edges = (False, is_ragged(rows, blocks.queries), False, is_ragged(depth, blocks.depth))
+    def _finish(self, blocks: BlockShape, where: Where, weighted: Sum, running: _Running) -> None:
+        (batch, tile, part), (_, rows, _, head_size) = where, self.formula.extents
+        edges = (
+            False,
+            is_ragged(rows, blocks.queries),
+            False,
+            is_ragged(head_size, blocks.head_size),
+        )
         shares = weighted.shares()  # only for their places
         for number, share in enumerate(shares):
             row = tile * blocks.queries + share.row
             total = pl.reduce_lanes(running.weights[number], add, weighted.team, 1)
-            for piece, (i, (vector, lanes)) in product(
+            for limb, (i, (vector, lanes)) in product(
                 range(blocks.slices), enumerate(share.vectors)
             ):
-                taken = (piece * len(shares) + number) * len(share.vectors) + i
+                taken = (limb * len(shares) + number) * len(share.vectors) + i
                 sums = running.values.lanes(taken, len(lanes))
-                vector += piece * blocks.slice // len(lanes)
+                vector += limb * blocks.slice // len(lanes)
                 if not blocks.split:
-                    span = Span((batch, row, 0, vector), DEPTH, len(sums), edges)
+                    span = Span((batch, row, 0, vector), K, len(sums), edges)
                     results = [x * self._normaliser(total) for x in sums]
-                    Lanes(self.formula, span, [results]).write(self.writes)
+                    Lanes(self.formula, span, [results]).write(self.epilogue)
                 elif row < pl.size(rows):
                     line = (batch * pl.size(rows) + row) * pl.size(PARTS) + part
-                    self._park(blocks, line, vector, sums, [running.tops[number], total])
+                    self._store_partial(blocks, line, vector, sums, [running.tops[number], total])
 
     @pl.function
-    def _park(
+    def _store_partial(
         self,
-        blocks: Blocks,
+        blocks: BlockShape,
         line: Position,
         vector: Position,
-        sums: list[Value],
-        scale: list[Value],
+        sums: list[IrValue],
+        scale: list[IrValue],
     ) -> None:
         """A line for each row and part: its top score and weight in four places, then its sums."""
         lines = self.formula.extents[BATCH] * self.formula.extents[ROW] * PARTS
-        scratch, pitch = scratch_out(FLOAT32, lines * (4 + blocks.depth)), 1 + blocks.depth // 4
+        scratch, pitch = (
+            scratch_out(FLOAT32, lines * (4 + blocks.head_size)),
+            1 + blocks.head_size // 4,
+        )
         first = line * pitch + 1 + vector * (len(sums) // 4)
         for i in pl.static(range(len(sums) // 4)):
             scratch.store(first + i, sums[4 * i : 4 * i + 4])
@@ -333,11 +346,11 @@ class Attention:
             scratch.store(line * pitch * 2, scale)
 
     @pl.function
-    def _join(self, blocks: Blocks, group: Value) -> None:
-        batch, rows, _, depth = map(pl.size, self.formula.extents)
-        index, parts = group * _JOIN_THREADS + pl.thread_index(), pl.size(PARTS)
-        row, feature = index // depth, index % depth
-        scratch, pitch = scratch_in(FLOAT32), 4 + blocks.depth
+    def _combine_partials(self, blocks: BlockShape, group: IrValue) -> None:
+        batch, rows, _, head_size = map(pl.size, self.formula.extents)
+        index, parts = group * _COMBINE_THREADS + pl.thread_index(), pl.size(PARTS)
+        row, feature = index // head_size, index % head_size
+        scratch, pitch = scratch_in(FLOAT32), 4 + blocks.head_size
         if row < batch * rows:
             top, total, result = [pl.constant(x, FLOAT32) for x in (-math.inf, 0.0, 0.0)]
             for line in range(row * parts, (row + 1) * parts):
@@ -346,26 +359,26 @@ class Attention:
                 own, weight = scratch.load(line * (pitch // 2), 2)
                 factor = fast_exp(own - _shift(top))
                 total = pl.fma(weight, factor, total)
-                (parked,) = scratch.load(line * pitch + 4 + feature)
-                result = pl.fma(parked, self._defined(factor), result)
-            span = Span((row // rows, row % rows, 0, feature), DEPTH, 1, (False,) * 4)
-            Lanes(self.formula, span, [[result * self._normaliser(total)]]).write(self.writes)
+                (partial_sum,) = scratch.load(line * pitch + 4 + feature)
+                result = pl.fma(partial_sum, self._defined(factor), result)
+            span = Span((row // rows, row % rows, 0, feature), K, 1, (False,) * 4)
+            Lanes(self.formula, span, [[result * self._normaliser(total)]]).write(self.epilogue)
 
 
-def _shift(top: Value) -> Value:
+def _shift(top: IrValue) -> IrValue:
     """What is taken from scores. While all are masked, their weights are 0 and not NaN."""
     return pl.select(top == -math.inf, 0.0, top)
 
 
-def _greater(a: Value, b: Value) -> Value:
+def _greater(a: IrValue, b: IrValue) -> IrValue:
     """A NaN may get lost here: its weight is NaN all the same."""
     return pl.select(b > a, b, a)
 
 
 def _accumulate(
-    running: _Running, factors: Sequence[Value], shares: Sequence[Share], piece: int
+    running: _Running, factors: Sequence[IrValue], shares: Sequence[Share], limb: int
 ) -> None:
     pairs = zip(factors, shares, strict=True)
     news = [(factor, x) for factor, share in pairs for _, lanes in share.vectors for x in lanes]
-    for i, (factor, new) in enumerate(news, piece * len(news)):
+    for i, (factor, new) in enumerate(news, limb * len(news)):
         running.values[i] = pl.fma(running.values[i], factor, new)

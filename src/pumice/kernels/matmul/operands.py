@@ -1,4 +1,4 @@
-"""The operands of tiled templates, whose domain is (batch, row, column, depth)."""
+"""The operands of tiled templates, whose domain is (batch, row, column, K)."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,21 +7,21 @@ from pumice.core.algebra import Term, ceil_divide
 from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.ir.types import VECTOR_BYTES
-from pumice.kernels.formula import Formula, Read
+from pumice.kernels.formula import Formula, Load
 from pumice.kernels.lanes import Lanes, Span
-from pumice.kernels.template import Launch, is_ragged, launch, scratch_in, scratch_out
+from pumice.kernels.template import KernelPass, is_ragged, launch, scratch_in, scratch_out
 from pumice.lang import bare as pl
-from pumice.lang.mma.tiles import Fetch, Panel, Slab
-from pumice.lang.value import Position, Value
+from pumice.lang.mma.tiles import Fetch, KTile, SharedTile
+from pumice.lang.value import IrValue, Position
 
-BATCH, ROW, COLUMN, DEPTH = range(4)
+BATCH, ROW, COLUMN, K = range(4)
 _LINE = 64  # a packed line is a multiple of this many elements, so it starts a cache line
 _THREADS = 128
 
 
 @dataclass(frozen=True)
-class Operand:
-    """A matrix for each of the batch. Its product keeps the axis `kept`, and sums over `summed`."""
+class MatrixOperand:
+    """A matrix for each of the batch. Its matmul keeps the axis `kept`, and sums over `summed`."""
 
     formula: Formula
     root: int
@@ -29,43 +29,53 @@ class Operand:
     summed: int
 
     @cached_property
-    def along_depth(self) -> bool:
+    def k_major(self) -> bool:
         return not self.formula.runs_along(self.root, self.kept)
 
     @property
     def _axes(self) -> tuple[int, int]:
         """That which counts its lines, and that along them."""
-        return (self.kept, self.summed) if self.along_depth else (self.summed, self.kept)
+        return (self.kept, self.summed) if self.k_major else (self.summed, self.kept)
 
     @cached_property
     def is_plain(self) -> bool:
         """Whether it is read as it lies, in whole vectors."""
         step, formula = self.formula.steps[self.root], self.formula
-        return isinstance(step, Read) and formula.is_aligned(
+        return isinstance(step, Load) and formula.is_aligned(
             step.offset, self._axes[1], VECTOR_BYTES // formula.dtypes[step.slot].itemsize
         )
 
-    def slab(self, extent: int, depth: int) -> Slab:
-        return Slab(extent, depth, self.along_depth)
+    def k_tile(self, extent: int, k_size: int) -> KTile:
+        return KTile(extent, k_size, self.k_major)
 
     def reader(
-        self, panel: Panel, batch: Position, tile: Position, slab: Position, *, packed: bool = False
+        self,
+        shared_tile: SharedTile,
+        batch: Position,
+        tile: Position,
+        k_tile: Position,
+        *,
+        packed: bool = False,
     ) -> Fetch:
-        """Of the `slab`-th slab of the `tile`-th tile. What lies past an edge is 0."""
-        down, along = (tile, slab) if self.along_depth else (slab, tile)
+        """Of the `k_tile`-th K-tile of the `tile`-th tile. What lies past an edge is 0."""
+        down, along = (tile, k_tile) if self.k_major else (k_tile, tile)
 
-        def read(line: Position, vector: Position) -> list[Value]:
-            at = (batch, down * panel.slab.lines + line, along * panel.per_line + vector)
+        def read(line: Position, vector: Position) -> list[IrValue]:
+            at = (
+                batch,
+                down * shared_tile.k_tile.lines + line,
+                along * shared_tile.per_line + vector,
+            )
             if packed:
-                return self._read_packed(panel, *at)
-            tiles = (panel.slab.lines, panel.slab.length)
-            return self._read(*at, panel.width, tiles)
+                return self._read_packed(shared_tile, *at)
+            tiles = (shared_tile.k_tile.lines, shared_tile.k_tile.length)
+            return self._read(*at, shared_tile.width, tiles)
 
         return read
 
     def _read(
         self, batch: Position, line: Position, vector: Position, width: int, tiles: tuple[int, int]
-    ) -> list[Value]:
+    ) -> list[IrValue]:
         position, ragged = [batch, 0, 0, 0], [False] * 4
         for axis, at, tile in zip(self._axes, (line, vector), tiles, strict=True):
             position[axis], ragged[axis] = at, is_ragged(self.formula.extents[axis], tile)
@@ -85,12 +95,12 @@ class Operand:
     def packed_count(self) -> Term:
         return self.formula.extents[BATCH] * self._lines * self._pitch(1)
 
-    def pack(self, device: Features, dtype: DType) -> Launch:
+    def pack(self, device: Features, dtype: DType) -> KernelPass:
         width = VECTOR_BYTES // dtype.itemsize
         vectors = self.formula.extents[BATCH] * self._lines * self._pitch(width)
 
         @pl.function
-        def body(group: Value) -> None:
+        def body(group: IrValue) -> None:
             index, pitch = group * _THREADS + pl.thread_index(), pl.size(self._pitch(width))
             line, lines = index // pitch, pl.size(self._lines)
             if index < pl.size(vectors):
@@ -105,13 +115,13 @@ class Operand:
         return f"packed {self.kept}"
 
     def _read_packed(
-        self, panel: Panel, batch: Position, line: Position, vector: Position
-    ) -> list[Value]:
-        lines, pitch = pl.size(self._lines), pl.size(self._pitch(panel.width))
-        inside = line < lines if is_ragged(self._lines, panel.slab.lines) else True
-        if is_ragged(self._pitch(1), panel.slab.length):
+        self, shared_tile: SharedTile, batch: Position, line: Position, vector: Position
+    ) -> list[IrValue]:
+        lines, pitch = pl.size(self._lines), pl.size(self._pitch(shared_tile.width))
+        inside = line < lines if is_ragged(self._lines, shared_tile.k_tile.lines) else True
+        if is_ragged(self._pitch(1), shared_tile.k_tile.length):
             inside &= vector < pitch
-        width = min(panel.width, VECTOR_BYTES // panel.dtype.itemsize)
-        runs, scratch = panel.width // width, scratch_in(panel.dtype, self._name)
+        width = min(shared_tile.width, VECTOR_BYTES // shared_tile.dtype.itemsize)
+        runs, scratch = shared_tile.width // width, scratch_in(shared_tile.dtype, self._name)
         first = ((batch * lines + line) * pitch + vector) * runs
         return [lane for i in range(runs) for lane in scratch.load(first + i, width, inside)]

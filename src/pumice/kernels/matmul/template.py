@@ -1,4 +1,4 @@
-"""The product template: a tiled matrix product, which is also convolution as an implicit GEMM."""
+"""A tiled GEMM with a fused epilogue, and split-K where the tiles would not fill the device."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +13,11 @@ from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.matmul import tile_shapes
-from pumice.kernels.matmul.operands import BATCH, COLUMN, DEPTH, ROW, Operand
-from pumice.kernels.matmul.tile_shapes import Choice
+from pumice.kernels.matmul.operands import BATCH, COLUMN, ROW, K, MatrixOperand
+from pumice.kernels.matmul.tile_shapes import MatmulVariant
 from pumice.kernels.template import (
     PARTS,
-    Launch,
+    KernelPass,
     Option,
     is_ragged,
     launch,
@@ -26,15 +26,15 @@ from pumice.kernels.template import (
 )
 from pumice.lang import bare as pl
 from pumice.lang.mma import main_loop, staging
-from pumice.lang.mma.tiles import Method, Panel, Tiling
-from pumice.lang.value import Position, Value
+from pumice.lang.mma.tiles import Method, SharedTile, Tiling
+from pumice.lang.value import IrValue, Position
 
 _BAND = 8  # tiles are walked in bands of this many rows, so that neighbours share the cache
 _LEAST_SPLIT_DEPTH = 512
 _LEAST_PACKED_REUSE = 512
 _MOST_PACKED_BYTES = 256 << 20
-_LONGEST_DRIFT = 1024  # over this depth, tensor cores' rounding adds a third to the pieces' error
-_JOIN_THREADS = 128
+_LONGEST_DRIFT = 1024  # over this K, tensor cores' rounding adds a third to the limbs' error
+_COMBINE_THREADS = 128
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Product:
+class MatmulTemplate:
     formula: Formula
     left: int
     right: int
-    writes: tuple[Write, ...]
+    epilogue: tuple[Write, ...]
     dtype: DType
     """That of the sums: a float or a signed integer, of 32 or 64 bits."""
     method: Method
@@ -61,17 +61,19 @@ class Product:
     name: str
 
     @cached_property
-    def _operands(self) -> tuple[Operand, Operand]:
+    def _operands(self) -> tuple[MatrixOperand, MatrixOperand]:
         formula = self.formula
-        return Operand(formula, self.left, ROW, DEPTH), Operand(formula, self.right, COLUMN, DEPTH)
+        return MatrixOperand(formula, self.left, ROW, K), MatrixOperand(
+            formula, self.right, COLUMN, K
+        )
 
     @property
-    def _along_depth(self) -> tuple[bool, bool]:
-        return self._operands[0].along_depth, self._operands[1].along_depth
+    def _k_major(self) -> tuple[bool, bool]:
+        return self._operands[0].k_major, self._operands[1].k_major
 
     @property
     def _held(self) -> DType:
-        return FLOAT16 if self.method is Method.HALVES else self.dtype
+        return FLOAT16 if self.method is Method.FP16 else self.dtype
 
     @property
     def _words(self) -> int:
@@ -80,7 +82,7 @@ class Product:
     # Choosing
 
     @cached_property
-    def _worth_packing(self) -> list[Operand]:
+    def _worth_packing(self) -> list[MatrixOperand]:
         reuses = (self.formula.extents[COLUMN], self.formula.extents[ROW])
         return [
             operand
@@ -88,17 +90,19 @@ class Product:
             if not operand.is_plain and not algebra.is_below(reuse, _LEAST_PACKED_REUSE)
         ]
 
-    def variants(self, device: Features) -> Sequence[Choice]:
-        along_depth = self._along_depth
-        found = tile_shapes.candidates(device, self.method, along_depth, self._words)
-        choices = [Choice(candidate) for candidate in found]
-        if not algebra.is_below(self.formula.extents[DEPTH], _LEAST_SPLIT_DEPTH):
-            choices += [Choice(candidate, split=True) for candidate in found if candidate.splits]
-        if found[0].tiling.method is Method.PIECES:
-            exact = tile_shapes.candidates(device, Method.REGISTERS, along_depth)
-            choices.append(Choice(exact[-1]))
+    def variants(self, device: Features) -> Sequence[MatmulVariant]:
+        k_major = self._k_major
+        found = tile_shapes.candidates(device, self.method, k_major, self._words)
+        choices = [MatmulVariant(candidate) for candidate in found]
+        if not algebra.is_below(self.formula.extents[K], _LEAST_SPLIT_DEPTH):
+            choices += [
+                MatmulVariant(candidate, split=True) for candidate in found if candidate.splits
+            ]
+        if found[0].tiling.method is Method.BF16X3:
+            exact = tile_shapes.candidates(device, Method.REGISTERS, k_major)
+            choices.append(MatmulVariant(exact[-1]))
         if self._worth_packing:
-            choices.append(Choice(found[0], packed=True))
+            choices.append(MatmulVariant(found[0], packed=True))
         return choices
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
@@ -118,43 +122,44 @@ class Product:
             )
         ]
         ranked = [option for _, option in sorted(costs, key=itemgetter(0))]
-        if self.method is Method.HALVES and device.subgroup_matrix:  # should no matrices compile
-            exact = tile_shapes.candidates(device, Method.REGISTERS, self._along_depth)
-            ranked.append(Option(Choice(exact[-1])))
+        if self.method is Method.FP16 and device.subgroup_matrix:  # should no matrices compile
+            exact = tile_shapes.candidates(device, Method.REGISTERS, self._k_major)
+            ranked.append(Option(MatmulVariant(exact[-1])))
         return ranked
 
     def rounding(self, option: Option, sizes: Bindings) -> Hashable:
-        """Equal for options that give the same bits: every tile sums its depth in order."""
-        assert isinstance(option.variant, Choice)
+        """Equal for options that give the same bits: every tile sums its K in order."""
+        assert isinstance(option.variant, MatmulVariant)
         tiling = option.variant.candidate.tiling
         # Padding adds +0 to a sum, which may have been -0.
-        is_padded = algebra.evaluate(self.formula.extents[DEPTH], sizes) % tiling.depth > 0
-        slab = tiling.depth if option.variant.split else 0
-        return tiling.method, tiling.stages > 1, is_padded, slab, option.parts
+        is_padded = algebra.evaluate(self.formula.extents[K], sizes) % tiling.k_size > 0
+        k_tile = tiling.k_size if option.variant.split else 0
+        return tiling.method, tiling.stages > 1, is_padded, k_tile, option.parts
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[Launch]:
-        assert isinstance(variant, Choice)
-        tiling, (batch, rows, columns, depth) = variant.candidate.tiling, self.formula.extents
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
+        assert isinstance(variant, MatmulVariant)
+        tiling, (batch, rows, columns, k_size) = variant.candidate.tiling, self.formula.extents
         tiles = batch * ceil_divide(rows, tiling.rows) * ceil_divide(columns, tiling.columns)
         parts, body = PARTS if variant.split else 1, partial(self._multiply, variant)
-        slabs, points = tiles * ceil_divide(depth, tiling.depth), batch * rows * columns * parts
-        products = slabs * (tiling.rows * tiling.columns * tiling.depth)
+        k_tiles, points = tiles * ceil_divide(k_size, tiling.k_size), batch * rows * columns * parts
+        multiply_adds = k_tiles * (tiling.rows * tiling.columns * tiling.k_size)
         main = launch(self.name, tiling.threads, tiles * parts, device, body)
-        main = replace(main, points=points, products=products)
+        main = replace(main, points=points, multiply_adds=multiply_adds)
         if not variant.split:
             return [
                 *(x.pack(device, self._held) for x in self._worth_packing if variant.packed),
                 main,
             ]
-        groups = ceil_divide(batch * rows * self._scratch_pitch, _JOIN_THREADS)
+        groups = ceil_divide(batch * rows * self._scratch_pitch, _COMBINE_THREADS)
         return main, replace(
-            launch("join", _JOIN_THREADS, groups, device, self._join), points=points
+            launch("combine", _COMBINE_THREADS, groups, device, self._combine_partials),
+            points=points,
         )
 
     # The kernels
 
     @pl.function
-    def _locate(self, choice: Choice, group: Value) -> Tile:
+    def _locate(self, choice: MatmulVariant, group: IrValue) -> Tile:
         tiling, (batch, rows, columns, _) = choice.candidate.tiling, self.formula.extents
         down, across = ceil_divide(rows, tiling.rows), ceil_divide(columns, tiling.columns)
         tiles, batches = pl.size(down * across), pl.size(batch)
@@ -169,43 +174,57 @@ class Product:
         return Tile(tiling, outer, row, column, 0)
 
     @pl.function
-    def _multiply(self, choice: Choice, group: Value) -> None:
-        tile, depth = self._locate(choice, group), self.formula.extents[DEPTH]
+    def _multiply(self, choice: MatmulVariant, group: IrValue) -> None:
+        tile, k_size = self._locate(choice, group), self.formula.extents[K]
         tiling = tile.tiling
-        panels, total = staging.stage(tiling, self._along_depth, self._held)
+        shared_tiles, total = staging.stage(tiling, self._k_major, self._held)
         first: Position = 0
-        stop = pl.size(ceil_divide(depth, tiling.depth))
+        stop = pl.size(ceil_divide(k_size, tiling.k_size))
         if choice.split:
             first, stop = [(tile.part + i) * stop // pl.size(PARTS) for i in (0, 1)]
-        is_long = tiling.method is Method.PIECES and not algebra.is_below(depth - 1, _LONGEST_DRIFT)
-        fetch = partial(self._fetch, choice, tile, panels)
-        period = _LONGEST_DRIFT // tiling.depth if is_long else 0
-        main_loop.sweep(tiling, panels, total, fetch, (first, stop), period)
+        is_long = tiling.method is Method.BF16X3 and not algebra.is_below(
+            k_size - 1, _LONGEST_DRIFT
+        )
+        fetch = partial(self._fetch, choice, tile, shared_tiles)
+        period = _LONGEST_DRIFT // tiling.k_size if is_long else 0
+        main_loop.accumulate(tiling, shared_tiles, total, fetch, (first, stop), period)
         if choice.split:
-            total.drain(partial(self._park, tile), 4)
+            total.drain(partial(self._store_partial, tile), 4)
         else:
-            total.drain(partial(self._finish, tile), self.formula.store_width(self.writes, COLUMN))
+            total.drain(
+                partial(self._finish, tile), self.formula.store_width(self.epilogue, COLUMN)
+            )
 
-    def _fetch(self, choice: Choice, tile: Tile, panels: Sequence[Panel], slab: Position) -> None:
+    def _fetch(
+        self,
+        choice: MatmulVariant,
+        tile: Tile,
+        shared_tiles: Sequence[SharedTile],
+        k_tile: Position,
+    ) -> None:
         numbers = (tile.row, tile.column)
-        for operand, panel, number in zip(self._operands, panels, numbers, strict=True):
+        for operand, shared_tile, number in zip(self._operands, shared_tiles, numbers, strict=True):
             packed = choice.packed and operand in self._worth_packing
-            panel.fetch(operand.reader(panel, tile.batch, number, slab, packed=packed))
+            shared_tile.fetch(
+                operand.reader(shared_tile, tile.batch, number, k_tile, packed=packed)
+            )
 
-    def _finish(self, tile: Tile, row: Position, vector: Position, sums: list[Value]) -> None:
+    def _finish(self, tile: Tile, row: Position, vector: Position, sums: list[IrValue]) -> None:
         tiling, width, (_, rows, columns, _) = tile.tiling, len(sums), self.formula.extents
         row, vector = tile.row * tiling.rows + row, tile.column * (tiling.columns // width) + vector
         edges = (False, is_ragged(rows, tiling.rows), is_ragged(columns, tiling.columns), False)
         span = Span((tile.batch, row, vector, 0), COLUMN, width, edges)
-        Lanes(self.formula, span, [sums]).write(self.writes)
+        Lanes(self.formula, span, [sums]).write(self.epilogue)
 
     @property
     def _scratch_pitch(self) -> Term:
-        """A split product parks its parts as [part, batch, row, vector of four columns]."""
+        """Split-K stores its partial sums as [part, batch, row, vector of four columns]."""
         return ceil_divide(self.formula.extents[COLUMN], 4)
 
     @pl.function
-    def _park(self, tile: Tile, row: Position, vector: Position, sums: list[Value]) -> None:
+    def _store_partial(
+        self, tile: Tile, row: Position, vector: Position, sums: list[IrValue]
+    ) -> None:
         batch, rows, _, _ = map(pl.size, self.formula.extents)
         row, pitch = tile.row * tile.tiling.rows + row, pl.size(self._scratch_pitch)
         lines = self.formula.extents[BATCH] * self.formula.extents[ROW] * PARTS
@@ -217,20 +236,22 @@ class Product:
             for run in pl.static(range(runs)):
                 scratch.store((line * pitch + column) * runs + run, sums[2 * run :][: 4 // runs])
 
-    def _parked(self, vector: Value) -> list[Value]:
+    def _load_partial(self, vector: IrValue) -> list[IrValue]:
         scratch, runs = scratch_in(self.dtype), self._words
         return [x for run in range(runs) for x in scratch.load(vector * runs + run, 4 // runs)]
 
     @pl.function
-    def _join(self, group: Value) -> None:
+    def _combine_partials(self, group: IrValue) -> None:
         batch, rows, _, _ = self.formula.extents
-        index, pitch = group * _JOIN_THREADS + pl.thread_index(), pl.size(self._scratch_pitch)
+        index, pitch = group * _COMBINE_THREADS + pl.thread_index(), pl.size(self._scratch_pitch)
         count = pl.size(batch * rows * self._scratch_pitch)
         if index < count:
             sums = [pl.constant(0, self.dtype)] * 4
             for part in range(pl.size(PARTS)):
-                parked = self._parked(part * count + index)
-                sums = [a + b for a, b in zip(sums, parked, strict=True)]
+                partial_sum = self._load_partial(part * count + index)
+                sums = [a + b for a, b in zip(sums, partial_sum, strict=True)]
             line = index // pitch
             position = (line // pl.size(rows), line % pl.size(rows), index % pitch, 0)
-            Lanes(self.formula, Span(position, COLUMN, 4, (False,) * 4), [sums]).write(self.writes)
+            Lanes(self.formula, Span(position, COLUMN, 4, (False,) * 4), [sums]).write(
+                self.epilogue
+            )

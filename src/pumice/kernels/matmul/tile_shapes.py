@@ -1,4 +1,4 @@
-"""The tilings of a product, and the rule that picks one from its sizes and the device."""
+"""The tilings of a matmul, and the rule that picks one from its sizes and the device."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from pumice.core.dtypes import FLOAT64
 from pumice.core.features import Features, MatrixShape
 from pumice.core.performance import Performance
 from pumice.lang.mma import registers, subgroups
-from pumice.lang.mma.staging import pieces, shared_bytes
+from pumice.lang.mma.staging import limbs, shared_bytes
 from pumice.lang.mma.tiles import Method, Tiling
 
 
@@ -19,106 +19,109 @@ class Candidate:
     rate: float
     """Multiply-adds a clock, on a multiprocessor that is kept full."""
     latency: float
-    """Clocks for one slab, on a multiprocessor that has nothing else to do."""
+    """Clocks for one K-tile, on a multiprocessor that has nothing else to do."""
     fixed: float
-    """Starting and storing a tile cost as much as this much more depth."""
-    resident: int
+    """Starting and storing a tile cost as much as this much more K."""
+    occupancy: int
     """The workgroups that a multiprocessor runs at once."""
     splits: bool = False
-    """Whether it is worth a second kernel that splits the depth over workgroups."""
+    """Whether it is worth a second kernel that splits K over workgroups."""
 
 
-_REGISTERS, _HALVES, _PIECES = Method.REGISTERS, Method.HALVES, Method.PIECES
+_REGISTERS, _FP16, _BF16X3 = Method.REGISTERS, Method.FP16, Method.BF16X3
 
-# The figures are a fit of `estimates` to an H100's times for 27 products and convolutions, from
+# The figures are a fit of `estimates` to an H100's times for 27 matmuls and convolutions, from
 # ResNet-50, MobileNetV2 and transformers. `_adapted` scales them to other devices.
 _CANDIDATES = (
-    Candidate(Tiling(_HALVES, 128, 128, 64, 128, 64, 64), 760, 980, 160, 2, splits=True),
-    Candidate(Tiling(_HALVES, 192, 128, 64, 384, 32, 64), 640, 160, 150, 1),
-    Candidate(Tiling(_HALVES, 64, 64, 64, 128, 32, 32), 550, 1220, 110, 4, splits=True),
-    Candidate(Tiling(_HALVES, 32, 32, 256, 128, 16, 16), 275, 1680, 165, 3),
-    Candidate(Tiling(_PIECES, 128, 128, 32, 256, 64, 32), 205, 950, 70, 6, splits=True),
-    Candidate(Tiling(_PIECES, 64, 64, 32, 128, 32, 32), 190, 1560, 45, 3),
-    Candidate(Tiling(_PIECES, 64, 64, 64, 256, 16, 32), 180, 1890, 60, 2, splits=True),
-    Candidate(Tiling(_PIECES, 32, 32, 128, 128, 16, 16), 96, 2740, 24, 4),
+    Candidate(Tiling(_FP16, 128, 128, 64, 128, 64, 64), 760, 980, 160, 2, splits=True),
+    Candidate(Tiling(_FP16, 192, 128, 64, 384, 32, 64), 640, 160, 150, 1),
+    Candidate(Tiling(_FP16, 64, 64, 64, 128, 32, 32), 550, 1220, 110, 4, splits=True),
+    Candidate(Tiling(_FP16, 32, 32, 256, 128, 16, 16), 275, 1680, 165, 3),
+    Candidate(Tiling(_BF16X3, 128, 128, 32, 256, 64, 32), 205, 950, 70, 6, splits=True),
+    Candidate(Tiling(_BF16X3, 64, 64, 32, 128, 32, 32), 190, 1560, 45, 3),
+    Candidate(Tiling(_BF16X3, 64, 64, 64, 256, 16, 32), 180, 1890, 60, 2, splits=True),
+    Candidate(Tiling(_BF16X3, 32, 32, 128, 128, 16, 16), 96, 2740, 24, 4),
     Candidate(Tiling(_REGISTERS, 128, 64, 16, 128, 8, 8), 113, 1820, 22, 3, splits=True),
     Candidate(Tiling(_REGISTERS, 64, 64, 16, 128, 4, 8), 87, 1325, 11, 4),
     Candidate(Tiling(_REGISTERS, 32, 64, 32, 128, 4, 4), 55, 1310, 3, 4, splits=True),
 )
-_ON_WARPGROUPS = (  # fitted to seven products
-    Candidate(Tiling(_HALVES, 128, 256, 64, 256, 16, 256, 4), 1530, 400, 300, 1),
-    Candidate(Tiling(_HALVES, 128, 128, 64, 256, 16, 128, 3), 1300, 1070, 110, 2, splits=True),
-    Candidate(Tiling(_HALVES, 64, 64, 64, 128, 16, 64, 4), 850, 420, 110, 3, splits=True),
-    Candidate(Tiling(_PIECES, 128, 128, 32, 256, 16, 128, 3), 350, 1500, 30, 1, splits=True),
-    Candidate(Tiling(_PIECES, 64, 64, 32, 128, 16, 64, 3), 190, 1100, 60, 3, splits=True),
+_ON_WARPGROUPS = (  # fitted to seven matmuls
+    Candidate(Tiling(_FP16, 128, 256, 64, 256, 16, 256, 4), 1530, 400, 300, 1),
+    Candidate(Tiling(_FP16, 128, 128, 64, 256, 16, 128, 3), 1300, 1070, 110, 2, splits=True),
+    Candidate(Tiling(_FP16, 64, 64, 64, 128, 16, 64, 4), 850, 420, 110, 3, splits=True),
+    Candidate(Tiling(_BF16X3, 128, 128, 32, 256, 16, 128, 3), 350, 1500, 30, 1, splits=True),
+    Candidate(Tiling(_BF16X3, 64, 64, 32, 128, 16, 64, 3), 190, 1100, 60, 3, splits=True),
 )
-_FITTED_SINGLES = 128  # the H100's rate of float32
+_FITTED_FP32 = 128  # the H100's rate of float32
 _SPARE_REGISTERS = 24  # for addresses and counters
 _REGISTER_FILE = 1 << 16  # what a workgroup can count on, for all its threads
 _SMALLEST_ON_WARPGROUPS, _LEAST_DEPTH = 64, 8
-_PARKING, _PACKING = 0.5, 0.25  # clocks of one multiprocessor, for a partial sum and for a byte
-_JOINING = 200  # for each of many parts, which one thread reads in turn
-_SLOW_OPERAND = {_REGISTERS: 0.2, _HALVES: 0.7, _PIECES: 0.4}  # what each adds to a slab's time
+_STORING_PARTIAL, _PACKING = (
+    0.5,
+    0.25,
+)  # clocks of one multiprocessor, for a partial sum and for a byte
+_COMBINING_PARTIAL = 200  # for each of many parts, which one thread reads in turn
+_SLOW_OPERAND = {_REGISTERS: 0.2, _FP16: 0.7, _BF16X3: 0.4}  # what each adds to a K-tile's time
 _MOST_SUMS = 64  # the registers that a thread can spare for them
-_LEAST_IN_PIECES = 1 << 22
+_LEAST_IN_BF16X3 = 1 << 22
 _SPLIT_MARGIN = 1.05  # the last of many waves costs less than `estimates` says
 _PARTS = (2, 3, 4, 6, 8, 16, 26, 44, 64, 128, 256)
 
 
 @dataclass(frozen=True)
-class Choice:
+class MatmulVariant:
     candidate: Candidate
     split: bool = False
     packed: bool = False
 
     def __str__(self) -> str:
         tiling = self.candidate.tiling
-        shape = f"{tiling.rows}x{tiling.columns}x{tiling.depth} on {tiling.method.value}"
+        shape = f"{tiling.rows}x{tiling.columns}x{tiling.k_size} on {tiling.method.value}"
         shape += f", {tiling.stages} stages" * (tiling.stages > 1) + ", paired" * tiling.is_paired
         return shape + ", split" * self.split + ", packed" * self.packed
 
-    def parts(self, depth: int) -> list[int]:
-        slabs = -(-depth // self.candidate.tiling.depth)
-        return [parts for parts in _PARTS if 2 * parts <= slabs] if self.split else [1]
+    def parts(self, k_size: int) -> list[int]:
+        k_tiles = -(-k_size // self.candidate.tiling.k_size)
+        return [parts for parts in _PARTS if 2 * parts <= k_tiles] if self.split else [1]
 
 
 def offers(device: Features, method: Method) -> bool:
     if method is _REGISTERS or device.subgroup_matrix is None:
         return method is _REGISTERS
-    repays = device.performance.matrices >= 3 * device.performance.singles
-    return method is _HALVES or (bool(device.matrix_pieces) and repays)
+    repays = device.performance.matrices >= 3 * device.performance.fp32
+    return method is _FP16 or (bool(device.limb_dtype) and repays)
 
 
 def is_worthwhile(method: Method, extents: Sequence[int]) -> bool:
     """Pieces are less exact than registers, and so are used only where there is time to gain."""
-    return method is not _PIECES or math.prod(extents) >= _LEAST_IN_PIECES
+    return method is not _BF16X3 or math.prod(extents) >= _LEAST_IN_BF16X3
 
 
 @functools.cache
 def candidates(
-    device: Features, method: Method, along_depth: tuple[bool, bool], words: int = 1
+    device: Features, method: Method, k_major: tuple[bool, bool], words: int = 1
 ) -> list[Candidate]:
     """Those of `method`, or else on registers, that the device runs. The first is for bulk.
 
     Each number takes `words` registers.
     """
-    if not offers(device, method) or not (found := _on_matrices(device, method, along_depth)):
-        is_paired = method is _HALVES and registers.pairs_halves(device)
-        found = _on_registers(device, along_depth, words, is_paired)
-    return [_adapted(candidate, along_depth, device) for candidate in found]
+    if not offers(device, method) or not (found := _on_matrices(device, method, k_major)):
+        is_paired = method is _FP16 and registers.pairs_float16(device)
+        found = _on_registers(device, k_major, words, is_paired)
+    return [_adapted(candidate, k_major, device) for candidate in found]
 
 
 def _on_registers(
-    device: Features, along_depth: tuple[bool, bool], words: int, is_paired: bool
+    device: Features, k_major: tuple[bool, bool], words: int, is_paired: bool
 ) -> list[Candidate]:
     """The smallest is always among them. Emulated float64 takes too much code for any other."""
     has_room = functools.partial(_has_room, device=device, words=words)
     found = []
     for candidate in (x for x in _CANDIDATES if x.tiling.method is _REGISTERS):
-        depth = candidate.tiling.depth << is_paired
-        tiling = replace(candidate.tiling, depth=depth, is_paired=is_paired)
-        while shared_bytes(tiling, along_depth) * words > device.shared_bytes or (
-            tiling.depth > _LEAST_DEPTH << is_paired and not has_room(tiling)
+        k_size = candidate.tiling.k_size << is_paired
+        tiling = replace(candidate.tiling, k_size=k_size, is_paired=is_paired)
+        while shared_bytes(tiling, k_major) * words > device.shared_bytes or (
+            tiling.k_size > _LEAST_DEPTH << is_paired and not has_room(tiling)
         ):
             tiling = _shallower(tiling)
         found.append(replace(candidate, tiling=tiling))
@@ -127,9 +130,7 @@ def _on_registers(
     return [*(x for x in larger if has_room(x.tiling) and _sums(x.tiling, words) <= most), smallest]
 
 
-def _on_matrices(
-    device: Features, method: Method, along_depth: tuple[bool, bool]
-) -> list[Candidate]:
+def _on_matrices(device: Features, method: Method, k_major: tuple[bool, bool]) -> list[Candidate]:
     if method is _REGISTERS or (shape := device.subgroup_matrix) is None:
         return []
     rings = [x for x in _ON_WARPGROUPS if device.warpgroup_bytes and x.tiling.method is method]
@@ -139,7 +140,7 @@ def _on_matrices(
     for candidate in _CANDIDATES:
         if candidate.tiling.method is method and candidate.tiling.rows <= most_rows:
             tiling = _scaled(candidate.tiling, shape)
-            while shared_bytes(tiling, along_depth) > device.shared_bytes:
+            while shared_bytes(tiling, k_major) > device.shared_bytes:
                 tiling = _shallower(tiling)
             while not _has_room(tiling, device) and tiling.threads <= most_threads:
                 tiling = _leaner(tiling, device)
@@ -149,20 +150,20 @@ def _on_matrices(
 
 
 def _sums(tiling: Tiling, words: int = 1) -> int:
-    """The registers that hold a thread's sums. Those of pieces have a second set aside."""
-    return tiling.rows * tiling.columns // tiling.threads * words * pieces(tiling.method)
+    """The registers that hold a thread's sums. Those of limbs have a second set aside."""
+    return tiling.rows * tiling.columns // tiling.threads * words * limbs(tiling.method)
 
 
 def _registers(tiling: Tiling, device: Features, words: int = 1) -> float:
-    """About what a thread needs: for its sums, the operands of one step, and the next slab."""
-    is_narrow = tiling.is_paired or tiling.method is _HALVES
-    slab = (tiling.rows + tiling.columns) * tiling.depth * words // tiling.threads >> is_narrow
+    """About what a thread needs: for its sums, the operands of one step, and the next K-tile."""
+    is_narrow = tiling.is_paired or tiling.method is _FP16
+    k_tile = (tiling.rows + tiling.columns) * tiling.k_size * words // tiling.threads >> is_narrow
     if tiling.method is _REGISTERS or (shape := device.subgroup_matrix) is None:
         step = (tiling.part_rows + tiling.part_columns) * words
-        return _sums(tiling, words) + step + slab + _SPARE_REGISTERS
-    step = (tiling.part_rows + shape.columns) * shape.depth // 2 // shape.threads
+        return _sums(tiling, words) + step + k_tile + _SPARE_REGISTERS
+    step = (tiling.part_rows + shape.columns) * shape.k_size // 2 // shape.threads
     sums = _sums(tiling) * device.performance.matrix_registers
-    return sums + step * pieces(tiling.method) + slab + _SPARE_REGISTERS
+    return sums + step * limbs(tiling.method) + k_tile + _SPARE_REGISTERS
 
 
 def _has_room(tiling: Tiling, device: Features, words: int = 1) -> bool:
@@ -171,13 +172,13 @@ def _has_room(tiling: Tiling, device: Features, words: int = 1) -> bool:
 
 
 def _shallower(tiling: Tiling) -> Tiling:
-    return replace(tiling, depth=tiling.depth // 2)
+    return replace(tiling, k_size=tiling.k_size // 2)
 
 
 def _leaner(tiling: Tiling, device: Features) -> Tiling:
-    """The same tile on twice the subgroups, unless a deep slab is what crowds the registers."""
+    """The same tile on twice the subgroups, unless a deep K-tile is what crowds the registers."""
     own = device.performance
-    if _sums(tiling) * own.matrix_registers <= 0.6 * own.registers and tiling.depth > 32:
+    if _sums(tiling) * own.matrix_registers <= 0.6 * own.registers and tiling.k_size > 32:
         return _shallower(tiling)
     tiling = replace(tiling, threads=2 * tiling.threads)
     if tiling.part_rows > tiling.part_columns:
@@ -185,16 +186,16 @@ def _leaner(tiling: Tiling, device: Features) -> Tiling:
     return replace(tiling, part_columns=tiling.part_columns // 2)
 
 
-def _adapted(candidate: Candidate, along_depth: tuple[bool, bool], device: Features) -> Candidate:
+def _adapted(candidate: Candidate, k_major: tuple[bool, bool], device: Features) -> Candidate:
     """With the figures of this device. What bounds a tile on matrices is feeding them."""
     tiling, own = candidate.tiling, device.performance
-    rate = candidate.rate * own.singles / _FITTED_SINGLES
+    rate = candidate.rate * own.fp32 / _FITTED_FP32
     if tiling.method is not _REGISTERS:
-        rate = min(rate, own.matrices / (3 if tiling.method is _PIECES else 1))
+        rate = min(rate, own.matrices / (3 if tiling.method is _BF16X3 else 1))
     elif tiling.is_paired and device.half_dots:
-        rate *= own.halves / own.singles
-    room = max(own.shared_bytes // shared_bytes(tiling, along_depth), 1)
-    return replace(candidate, rate=rate, resident=min(candidate.resident, room))
+        rate *= own.fp16 / own.fp32
+    room = max(own.shared_bytes // shared_bytes(tiling, k_major), 1)
+    return replace(candidate, rate=rate, occupancy=min(candidate.occupancy, room))
 
 
 def _scaled(tiling: Tiling, shape: MatrixShape) -> Tiling:
@@ -203,7 +204,7 @@ def _scaled(tiling: Tiling, shape: MatrixShape) -> Tiling:
         tiling.method,
         tiling.rows // 16 * shape.columns,
         tiling.columns // 16 * shape.columns,
-        tiling.depth // 16 * shape.depth,
+        tiling.k_size // 16 * shape.k_size,
         tiling.threads // 32 * shape.threads,
         tiling.part_rows // 16 * shape.columns,
         tiling.part_columns // 16 * shape.columns,
@@ -215,44 +216,44 @@ def _is_whole(tiling: Tiling, shape: MatrixShape, device: Features) -> bool:
     fits = subgroups.board_bytes(tiling.threads, strip, shape) <= device.shared_bytes
     return (
         fits
-        and tiling.depth >= shape.depth
+        and tiling.k_size >= shape.k_size
         and tiling.part_columns >= strip
         and tiling.part_rows >= shape.rows
     )
 
 
 def _rereading(tiling: Tiling, rows: int, columns: int, device: Performance) -> float:
-    """The clocks in which memory gives a core a slab that others have read before.
+    """The clocks in which memory gives a core a K-tile that others have read before.
 
     The tiles that run at once lie in a square, and share what they read through the cache.
     """
     down, across = -(-rows // tiling.rows), -(-columns // tiling.columns)
     lines = tiling.rows * (1 - 1 / across) + tiling.columns * (1 - 1 / down)
-    size = lines * tiling.depth * (2 if tiling.is_paired or tiling.method is _HALVES else 4)
+    size = lines * tiling.k_size * (2 if tiling.is_paired or tiling.method is _FP16 else 4)
     return size * math.sqrt(device.cores) * device.clock / device.bandwidth
 
 
 def estimates(
-    choice: Choice, sizes: tuple[int, ...], slow: int, packed: int, device: Performance
+    choice: MatmulVariant, sizes: tuple[int, ...], slow: int, packed: int, device: Performance
 ) -> Iterator[tuple[float, int]]:
-    """The clocks that a product of (batch, rows, columns, depth) takes, in each number of parts.
+    """The clocks that a matmul of (batch, rows, columns, K) takes, in each number of parts.
 
     It reads `slow` operands that are not plain, after packing others into `packed` bytes.
     """
-    batch, rows, columns, depth = sizes
+    batch, rows, columns, k_size = sizes
     candidate, tiling, cores = choice.candidate, choice.candidate.tiling, device.cores
     tiles = batch * -(-rows // tiling.rows) * -(-columns // tiling.columns)
-    busy = tiling.rows * tiling.columns * tiling.depth / candidate.rate
+    busy = tiling.rows * tiling.columns * tiling.k_size / candidate.rate
     reading = _rereading(tiling, rows, columns, device)
-    slowness, fixed = 1 + slow * _SLOW_OPERAND[tiling.method], candidate.fixed / tiling.depth
-    for parts in choice.parts(depth):
+    slowness, fixed = 1 + slow * _SLOW_OPERAND[tiling.method], candidate.fixed / tiling.k_size
+    for parts in choice.parts(k_size):
         turns = -(-tiles * parts // cores)
-        slab = math.hypot(turns * busy, -(-turns // candidate.resident) * candidate.latency)
-        slabs = -(-depth // (tiling.depth * parts)) * slowness + fixed
-        clocks = slabs * max(slab, turns * reading)
+        k_tile = math.hypot(turns * busy, -(-turns // candidate.occupancy) * candidate.latency)
+        k_tiles = -(-k_size // (tiling.k_size * parts)) * slowness + fixed
+        clocks = k_tiles * max(k_tile, turns * reading)
         if choice.split:
-            parking = _PARKING * parts * batch * rows * columns / cores
-            joining = device.dispatch + parking + _JOINING * max(parts - 16, 0)
-            yield clocks * _SPLIT_MARGIN + joining, parts
+            storing = _STORING_PARTIAL * parts * batch * rows * columns / cores
+            combining = device.dispatch + storing + _COMBINING_PARTIAL * max(parts - 16, 0)
+            yield clocks * _SPLIT_MARGIN + combining, parts
         else:
             yield clocks + choice.packed * (device.dispatch + _PACKING * packed / cores), parts

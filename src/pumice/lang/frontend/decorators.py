@@ -16,13 +16,13 @@ from pumice.core.errors import CompileError
 from pumice.lang.frontend import snapshots, syntax
 from pumice.lang.frontend.frames import Frame, Range
 from pumice.lang.frontend.variables import Dialect, logic
-from pumice.lang.tracing import Trace, active, features
-from pumice.lang.value import Position, Value, common_dtype, constant
+from pumice.lang.tracing import KernelTrace, active, features
+from pumice.lang.value import IrValue, Position, common_dtype, constant
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_BARE = Dialect(Value, common_dtype, constant, common_dtype, lambda: None, {})
+_BARE = Dialect(IrValue, common_dtype, constant, common_dtype, lambda: None, {})
 
 
 def inner(count: int, work: int = 1, dtype: DType | None = None) -> Iterable[Position]:
@@ -57,7 +57,7 @@ def _scope(python: Callable[..., Any]) -> dict[str, Any]:
     return names
 
 
-def _first_scope(python: Callable[..., Any], trace: Trace) -> dict[str, Any]:
+def _first_scope(python: Callable[..., Any], trace: KernelTrace) -> dict[str, Any]:
     """A copy of the names around `python` as they were at first, so that all traces agree."""
     if python not in trace.scopes:
         scope, used = _scope(python), snapshots.used_by(python.__code__)

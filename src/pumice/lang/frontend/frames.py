@@ -1,7 +1,7 @@
 """Runs one call of a function from its syntax tree, so that its control flow can emit IR.
 
 Simple statements are executed by Python itself. A test on a Python value is decided now, and one
-on a `Value` branches in the kernel. The IR has no jumps: `return`, `break` and `continue` set a
+on a `IrValue` branches in the kernel. The IR has no jumps: `return`, `break` and `continue` set a
 variable, under whose test the statements after them run.
 """
 
@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from pumice.core.dtypes import BOOL, UINT32
 from pumice.core.errors import CompileError, Error, UnsupportedError
 from pumice.ir.builder import Fragment
-from pumice.ir.kernel import Op, Place, walk
+from pumice.ir.kernel import Op, SourceLine, walk
 from pumice.lang.frontend import syntax
 from pumice.lang.frontend.snapshots import Watch
 from pumice.lang.frontend.variables import (
@@ -34,7 +34,7 @@ from pumice.lang.frontend.variables import (
 )
 from pumice.lang.memory import local
 from pumice.lang.tracing import WiderError, builder
-from pumice.lang.value import Position, Value, constant, select
+from pumice.lang.value import IrValue, Position, constant, select
 
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Pass, ast.Raise)
 _TOGETHER = (Op.BARRIER, Op.SHUFFLE, Op.SHUFFLE_XOR)
@@ -125,7 +125,7 @@ class Frame:
                     self._unless_jumped(() if is_tail else statements[position:], rest)
                     return
                 if self._is_users:
-                    builder().place = Place(self._file, statement.lineno)
+                    builder().place = SourceLine(self._file, statement.lineno)
                 self._statement(statement)
             except (SourceError, WiderError):
                 raise
@@ -236,7 +236,7 @@ class Frame:
             self._branch(test, [statement], *arms)
 
     def _branch(
-        self, test: Value, statements: Sequence[ast.stmt], *arms: Callable[[], None]
+        self, test: IrValue, statements: Sequence[ast.stmt], *arms: Callable[[], None]
     ) -> None:
         carried, pending = self._spill(statements), set[_Jump]()
         variables = carried.variables
@@ -302,7 +302,7 @@ class Frame:
         dialect, given = self._dialect, (loop.start, loop.stop, loop.step)
         if (dtype := dialect.counter(*given)).kind not in "iu":
             raise CompileError(f"`range` takes integers, not {dtype}")
-        start, stop, step = (Value(dialect.convert(x, dtype).instruction) for x in given)
+        start, stop, step = (IrValue(dialect.convert(x, dtype).instruction) for x in given)
         if isinstance(loop.step, int) and loop.step < 1:
             if not loop.step or dtype.kind == "u":
                 raise CompileError(f"a loop over {dtype} cannot take steps of {loop.step}")
@@ -312,7 +312,7 @@ class Frame:
         counter = builder().emit(Op.FOR, dtype, *bounds, attribute=loop.unroll)
         with builder().inside(counter), self._repeating(carried):
             is_backwards = isinstance(loop.step, int) and loop.step < 0
-            item = (-Value(counter)).instruction if is_backwards else counter
+            item = (-IrValue(counter)).instruction if is_backwards else counter
             self._step(statement, dialect.wrap(item))
         self._end_loop(carried)
 

@@ -14,22 +14,22 @@ from pumice.ir.builder import Fragment
 from pumice.ir.kernel import Instruction, Op
 from pumice.lang.memory import local
 from pumice.lang.tracing import WiderError, active, builder
-from pumice.lang.value import Value, select
+from pumice.lang.value import IrValue, select
 
-NUMBERS = (Value, int, float, np.number, np.bool_)
+NUMBERS = (IrValue, int, float, np.number, np.bool_)
 
 
 @dataclass(frozen=True)
 class Dialect:
     """What differs between the templates' code and users'."""
 
-    wrap: Callable[[Instruction], Value]
+    wrap: Callable[[Instruction], IrValue]
     common: Callable[..., DType]
     """The dtype that holds some numbers."""
-    convert: Callable[[Any, DType], Value]
+    convert: Callable[[Any, DType], IrValue]
     counter: Callable[..., DType]
     """That of a `range` with some bounds."""
-    is_lost: Callable[[], Value | None]
+    is_lost: Callable[[], IrValue | None]
     """Whether a thread has met an error, after which a `while` might never end."""
     names: Mapping[str, Any]
     """What its rewritten code calls."""
@@ -40,9 +40,9 @@ class _Cell:
         trace = active.get()
         trace.variables += 1
         self._number, self._dialect = trace.variables, dialect
-        self._is_open = not any(isinstance(value, Value) for value in values)
+        self._is_open = not any(isinstance(value, IrValue) for value in values)
         self._dtype = trace.widened.get(self._number) or dialect.common(*values)
-        whole = next((x.instruction.result for x in values if isinstance(x, Value)), None)
+        whole = next((x.instruction.result for x in values if isinstance(x, IrValue)), None)
         self._memory = local(self._dtype if isinstance(whole, np.dtype | None) else whole)  # type: ignore[arg-type]
 
     def store(self, value: Any, name: str) -> None:
@@ -58,7 +58,7 @@ class _Cell:
             raise WiderError
         self._memory[0] = self._dialect.convert(value, dtype)
 
-    def load(self) -> Value:
+    def load(self) -> IrValue:
         return self._dialect.wrap(self._memory[0].instruction)
 
 
@@ -94,19 +94,19 @@ def variable_for(values: Sequence[Any], dialect: Dialect) -> Variable | None:
 
 
 def holds_values(item: Any) -> bool:
-    return isinstance(item, Value) or (
+    return isinstance(item, IrValue) or (
         isinstance(item, list | tuple) and any(map(holds_values, item))
     )
 
 
-def truth(test: Any) -> Value | bool:
+def truth(test: Any) -> IrValue | bool:
     """A bool, where it is known while compiling."""
-    if isinstance(test, Value) and test.instruction.op is not Op.CONSTANT:
-        return Value(test.instruction).cast(BOOL)
-    return bool(test.instruction.attribute if isinstance(test, Value) else test)
+    if isinstance(test, IrValue) and test.instruction.op is not Op.CONSTANT:
+        return IrValue(test.instruction).cast(BOOL)
+    return bool(test.instruction.attribute if isinstance(test, IrValue) else test)
 
 
-def branch(condition: Value, arms: Sequence[Fragment]) -> None:
+def branch(condition: IrValue, arms: Sequence[Fragment]) -> None:
     builder().emit(Op.IF, None, condition.instruction).blocks = tuple(arm.block for arm in arms)
 
 
@@ -137,25 +137,25 @@ def logic(dialect: Dialect) -> dict[str, Callable[..., Any]]:
     """What `and`, `or`, `not` and conditional expressions are rewritten to."""
 
     def both(left: Any, right: Callable[[], Any]) -> Any:
-        if not isinstance(left, Value):
+        if not isinstance(left, IrValue):
             return left and right()
         return choose(dialect, left, right, lambda: False if left.dtype == BOOL else left)
 
     def either(left: Any, right: Callable[[], Any]) -> Any:
-        if not isinstance(left, Value):
+        if not isinstance(left, IrValue):
             return left or right()
         return choose(dialect, left, lambda: True if left.dtype == BOOL else left, right)
 
     def walrus(*_: Any) -> None:
         raise CompileError("`:=` cannot stand in a part that may be skipped")
 
-    def as_bool(test: Any) -> Value:
+    def as_bool(test: Any) -> IrValue:
         return dialect.wrap(dialect.convert(truth(test), BOOL).instruction)
 
     return {
         "_pumice_and": both,
         "_pumice_or": either,
         "_pumice_walrus": walrus,
-        "_pumice_not": lambda x: ~as_bool(x) if isinstance(x, Value) else not x,
+        "_pumice_not": lambda x: ~as_bool(x) if isinstance(x, IrValue) else not x,
         "_pumice_choose": lambda *operands: choose(dialect, *operands),
     }

@@ -13,11 +13,11 @@ from pumice.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64
 from pumice.ir.kernel import Op
 from pumice.lang.frontend.decorators import function, rolled
 from pumice.lang.tracing import features
-from pumice.lang.value import Value, apply, constant, fma, select
+from pumice.lang.value import IrValue, apply, constant, fma, select
 
 
 @function
-def _in_a_loop(x: Value, coefficients: Sequence[float]) -> Value:
+def _in_a_loop(x: IrValue, coefficients: Sequence[float]) -> IrValue:
     """Emulated, each step is hundreds of instructions."""
     total = constant(coefficients[-1], x.dtype)
     for step in rolled(1, len(coefficients)):
@@ -28,7 +28,7 @@ def _in_a_loop(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def polynomial(x: Value, table: Mapping[int, Sequence[float]]) -> Value:
+def polynomial(x: IrValue, table: Mapping[int, Sequence[float]]) -> IrValue:
     """One of `core.polynomials`."""
     if _is_emulated(x):
         return _in_a_loop(x, table[x.dtype.itemsize])
@@ -39,58 +39,58 @@ def polynomial(x: Value, table: Mapping[int, Sequence[float]]) -> Value:
     return total
 
 
-def odd_polynomial(x: Value, table: Mapping[int, Sequence[float]]) -> Value:
+def odd_polynomial(x: IrValue, table: Mapping[int, Sequence[float]]) -> IrValue:
     """x + x³ P(x²). It turns -0 into 0."""
     square = x * x
     return fma(x * square, polynomial(square, table), x)
 
 
-def fraction_bits(x: Value) -> int:
+def fraction_bits(x: IrValue) -> int:
     return 23 if x.dtype == FLOAT32 else 52
 
 
-def exponent_bias(x: Value) -> int:
+def exponent_bias(x: IrValue) -> int:
     return 127 if x.dtype == FLOAT32 else 1023
 
 
-def least_normal(x: Value) -> float:
+def least_normal(x: IrValue) -> float:
     return float(np.finfo(x.dtype).smallest_normal)
 
 
-def signed_bits(x: Value) -> Value:
+def signed_bits(x: IrValue) -> IrValue:
     return x.bitcast(INT32 if x.dtype == FLOAT32 else INT64)
 
 
-def power_of_two(exponent: Value, like: Value) -> Value:
+def power_of_two(exponent: IrValue, like: IrValue) -> IrValue:
     """For an int32 that is the exponent of a normal number."""
     biased = (exponent + exponent_bias(like)).cast(signed_bits(like).dtype)
     return (biased << fraction_bits(like)).bitcast(like.dtype)
 
 
-def bits_of(x: Value) -> tuple[Value, int]:
+def bits_of(x: IrValue) -> tuple[IrValue, int]:
     """A float as an unsigned integer, and the mask of its sign."""
     return x.bitcast(UINT32 if x.dtype == FLOAT32 else UINT64), 1 << 8 * x.dtype.itemsize - 1
 
 
-def isnan(x: Value) -> Value:
+def isnan(x: IrValue) -> IrValue:
     """By its bits: a driver may assume that `x != x` is false."""
     bits, sign = bits_of(x)
     return (bits & sign - 1) > (0x7F800000 if x.dtype == FLOAT32 else 0x7FF << 52)
 
 
-def absolute(x: Value) -> Value:
+def absolute(x: IrValue) -> IrValue:
     if x.dtype.kind != "f":
         return select(x < 0, -x, x)
     bits, sign = bits_of(x)
     return (bits & sign - 1).bitcast(x.dtype)
 
 
-def copysign(magnitude: Value, x: Value) -> Value:
+def copysign(magnitude: IrValue, x: IrValue) -> IrValue:
     bits, sign = bits_of(x)
     return (bits_of(absolute(magnitude))[0] | bits & sign).bitcast(x.dtype)
 
 
-def _second_if(test: Value, a: Value, b: Value) -> Value:
+def _second_if(test: IrValue, a: IrValue, b: IrValue) -> IrValue:
     """NaN wins. `b` is mostly a constant, and on a strict driver a NaN in `a` fails `test`."""
     if a.dtype.kind != "f":
         return select(test, b, a)
@@ -99,19 +99,19 @@ def _second_if(test: Value, a: Value, b: Value) -> Value:
     )
 
 
-def maximum(a: Value, b: Value) -> Value:
+def maximum(a: IrValue, b: IrValue) -> IrValue:
     if a.dtype == BOOL:
         return a | b
     return _second_if(a <= b, a, b)
 
 
-def minimum(a: Value, b: Value) -> Value:
+def minimum(a: IrValue, b: IrValue) -> IrValue:
     if a.dtype == BOOL:
         return a & b
     return _second_if(a >= b, a, b)
 
 
-def _refined(estimate: Value, other: Value, product: Value, slope: Value) -> Value:
+def _refined(estimate: IrValue, other: IrValue, product: IrValue, slope: IrValue) -> IrValue:
     """One Newton step towards `estimate * other == product`.
 
     A GPU's 21 / 7 may be just under 3, which `floor` then turns into 2. The step is left out
@@ -122,17 +122,17 @@ def _refined(estimate: Value, other: Value, product: Value, slope: Value) -> Val
     return select(usable, better, estimate)
 
 
-def _is_emulated(x: Value) -> bool:
+def _is_emulated(x: IrValue) -> bool:
     """Its arithmetic is then our own, and rounds correctly."""
     return x.dtype.kind == "f" and x.dtype in features().emulated
 
 
-def moderate_divide(a: Value, b: Value) -> Value:
+def moderate_divide(a: IrValue, b: IrValue) -> IrValue:
     """Of floats, where 1 / b is not subnormal. A GPU multiplies by that."""
     return a / b if _is_emulated(b) else _refined(a / b, b, a, 1.0 / b)
 
 
-def divide(a: Value, b: Value) -> Value:
+def divide(a: IrValue, b: IrValue) -> IrValue:
     """Integers round towards zero, and a zero divisor gives 0."""
     if _is_emulated(b):
         return a / b
@@ -146,30 +146,30 @@ def divide(a: Value, b: Value) -> Value:
     return select(b == 0, 0, select(minus_one, -a, quotient))
 
 
-def sqrt(x: Value) -> Value:
+def sqrt(x: IrValue) -> IrValue:
     root = apply(Op.SQRT, x)
     return root if _is_emulated(x) else _refined(root, root, x, 0.5 / root)
 
 
-def floor(x: Value) -> Value:
+def floor(x: IrValue) -> IrValue:
     return apply(Op.FLOOR, x)
 
 
-def ceil(x: Value) -> Value:
+def ceil(x: IrValue) -> IrValue:
     return -floor(-x)
 
 
-def trunc(x: Value) -> Value:
+def trunc(x: IrValue) -> IrValue:
     return copysign(floor(absolute(x)), x)
 
 
-def round_even(x: Value) -> Value:
+def round_even(x: IrValue) -> IrValue:
     """By adding a number that has no fraction. Lavapipe's own is wrong for large float64."""
     magnitude, whole = absolute(x), 2.0 ** fraction_bits(x)
     return select(magnitude < whole, copysign((magnitude + whole) - whole, x), x)
 
 
-def nextafter(x: Value, target: Value) -> Value:
+def nextafter(x: IrValue, target: IrValue) -> IrValue:
     """On the bits, since a driver may compare subnormal numbers as zeros."""
     bits, (aim, sign) = bits_of(x)[0], bits_of(target)
     outwards = ((bits ^ aim) < sign) & (bits < aim)
@@ -179,7 +179,7 @@ def nextafter(x: Value, target: Value) -> Value:
 
 
 @function
-def fmod(a: Value, b: Value) -> Value:
+def fmod(a: IrValue, b: IrValue) -> IrValue:
     """Exact, by long division: `a - trunc(a / b) * b` is not."""
     rest, unit, fraction = absolute(a), absolute(b), fraction_bits(a)
     high, low = ((bits_of(x)[0] >> fraction).cast(UINT32) for x in (rest, unit))
@@ -193,18 +193,18 @@ def fmod(a: Value, b: Value) -> Value:
     return select(absolute(a) < math.inf and unit > 0.0, copysign(rest, a), math.nan)
 
 
-def _shift_count(count: Value) -> tuple[Value, Value]:
+def _shift_count(count: IrValue) -> tuple[IrValue, IrValue]:
     """Whether `count` is within the width, and a count that is. Others are undefined on a GPU."""
     most = 8 * count.dtype.itemsize - 1
     valid = (count >= 0) & (count <= most)
     return valid, select(valid, count, most)
 
 
-def shift_left(x: Value, count: Value) -> Value:
+def shift_left(x: IrValue, count: IrValue) -> IrValue:
     valid, count = _shift_count(count)
     return select(valid, x << count, 0)
 
 
-def shift_right(x: Value, count: Value) -> Value:
+def shift_right(x: IrValue, count: IrValue) -> IrValue:
     valid, count = _shift_count(count)
     return select(valid, x >> count, x >> count >> 1)

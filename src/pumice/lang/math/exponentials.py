@@ -21,62 +21,62 @@ from pumice.lang.math.arithmetic import (
     signed_bits,
 )
 from pumice.lang.math.pairs import Pair, ordered_sum, split
-from pumice.lang.value import Number, Value, apply, constant, fma, select
+from pumice.lang.value import IrValue, Number, apply, constant, fma, select
 
 _LOG2_E = math.log2(math.e)
 # The first and last float32 whose exponentials are normal numbers.
 _LEAST_SINGLE, _GREATEST_SINGLE = -87.33654, 88.72283
 
 
-def ln2_parts(like: Value) -> tuple[float, float]:
+def ln2_parts(like: IrValue) -> tuple[float, float]:
     """The first is so short that its product with any exponent is exact."""
     return split(Context(prec=40).ln(2), 16 if like.dtype == FLOAT32 else 42)
 
 
-def nearest(x: Value, factor: Number) -> tuple[Value, Value]:
+def nearest(x: IrValue, factor: Number) -> tuple[IrValue, IrValue]:
     """The whole number nearest to a product, and a float whose last bits hold it."""
     shift = 1.5 * 2.0 ** fraction_bits(x)
     shifted = fma(x, factor, shift)
     return shifted - shift, shifted
 
 
-def _reduce(x: Value) -> tuple[Value, Value]:
+def _reduce(x: IrValue) -> tuple[IrValue, IrValue]:
     """The nearest number of octaves, as `nearest` holds it, and the rest of `x`."""
     (octaves, shifted), (high, low) = nearest(x, _LOG2_E), ln2_parts(x)
     return shifted, fma(octaves, -low, fma(octaves, -high, x))
 
 
-def _exponent(shifted: Value) -> Value:
+def _exponent(shifted: IrValue) -> IrValue:
     return signed_bits(shifted).cast(INT32) << 16 >> 16
 
 
-def _near_zero(x: Value) -> Value:
+def _near_zero(x: IrValue) -> IrValue:
     return fma(fma(polynomial(x, polynomials.EXP), x, 1.0), x, 1.0)
 
 
-def _scaled(x: Value, exponent: Value, octaves: Value) -> Value:
+def _scaled(x: IrValue, exponent: IrValue, octaves: IrValue) -> IrValue:
     """x 2^exponent, in two steps that can each be taken. `octaves` is the exponent, unbounded."""
     half, most = exponent >> 1, 1.5 * exponent_bias(x)
     result = x * power_of_two(half, x) * power_of_two(exponent - half, x)
     return select(octaves < -most, 0.0, select(octaves < most, result, octaves + math.inf))
 
 
-def _raised(x: Value, shifted: Value) -> Value:
+def _raised(x: IrValue, shifted: IrValue) -> IrValue:
     """By the octaves that `nearest` gave, to a normal float32."""
     return (signed_bits(x) + (signed_bits(shifted) << 23)).bitcast(FLOAT32)
 
 
-def quick_exp2(rest: Value, shifted: Value) -> Value:
+def quick_exp2(rest: IrValue, shifted: IrValue) -> IrValue:
     """Of the whole number that `nearest` gave, and up to a half more. The result must be normal."""
     return _raised(_near_zero(rest * math.log(2)), shifted)
 
 
-def fast_exp(x: Value) -> Value:
+def fast_exp(x: IrValue) -> IrValue:
     """Of a float32, in two instructions. The error grows with |x|, to some hundreds of ulp."""
     return apply(Op.EXP2, x * _LOG2_E)
 
 
-def exp(x: Value) -> Value:
+def exp(x: IrValue) -> IrValue:
     """To keep float32 short, it gives 0 for what would be subnormal."""
     shifted, rest = _reduce(x)
     if x.dtype != FLOAT32:
@@ -85,12 +85,12 @@ def exp(x: Value) -> Value:
     return select(x < _LEAST_SINGLE, 0.0, select(x <= _GREATEST_SINGLE, result, x + math.inf))
 
 
-def exp2(x: Value) -> Value:
+def exp2(x: IrValue) -> IrValue:
     octaves, shifted = nearest(x, 1.0)
     return _scaled(_near_zero((x - octaves) * math.log(2)), _exponent(shifted), x)
 
 
-def exp_of_pair(x: Pair, rough: Value) -> Value:
+def exp_of_pair(x: Pair, rough: IrValue) -> IrValue:
     """Little more than the last rounding is lost. `rough` is near `x`, also where that is huge."""
     (octaves, shifted), (high, low) = nearest(x.rounded(), _LOG2_E), ln2_parts(rough)
     rest = ordered_sum(fma(octaves, -high, x.high), fma(octaves, -low, x.low))
@@ -100,7 +100,7 @@ def exp_of_pair(x: Pair, rough: Value) -> Value:
     return _scaled(linear.high + small, _exponent(shifted), rough * _LOG2_E)
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: IrValue) -> IrValue:
     most = (exponent_bias(x) + 1.25) * math.log(2)
     shifted, rest = _reduce(select(x < -40.0, -40.0, select(x > most, most, x)))
     near, exponent = fma(rest * rest, polynomial(rest, polynomials.EXP), rest), _exponent(shifted)
@@ -108,25 +108,25 @@ def expm1(x: Value) -> Value:
     return copysign(select(exponent == 0, near, 2.0 * fma(half, near, half - 0.5)), x)
 
 
-def _half_exponentials(x: Value) -> tuple[Value, Value]:
+def _half_exponentials(x: IrValue) -> tuple[IrValue, IrValue]:
     """exp(|x|) / 2, which is finite for longer than exp(|x|), and exp(-|x|) / 2 as an addend."""
     shifted, rest = _reduce(absolute(x))
     grown = _scaled(_near_zero(rest), _exponent(shifted) - 1, absolute(x) * _LOG2_E)
     return grown, moderate_divide(constant(0.25, x.dtype), grown)
 
 
-def sinh(x: Value) -> Value:
+def sinh(x: IrValue) -> IrValue:
     grown, shrunk = _half_exponentials(x)
     near = odd_polynomial(x, polynomials.SINH)
     return copysign(select(absolute(x) < 1.0, near, grown - shrunk), x)
 
 
-def cosh(x: Value) -> Value:
+def cosh(x: IrValue) -> IrValue:
     grown, shrunk = _half_exponentials(x)
     return grown + shrunk
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: IrValue) -> IrValue:
     magnitude = absolute(x)
     if x.dtype == FLOAT32:
         grown = apply(Op.EXP2, magnitude * (2 * _LOG2_E))

@@ -24,45 +24,45 @@ from pumice.lang.math.arithmetic import (
 )
 from pumice.lang.math.exponentials import exp_of_pair, ln2_parts
 from pumice.lang.math.pairs import Pair, exact_sum, half_width, halves, leading, split
-from pumice.lang.value import Value, constant, fma, select
+from pumice.lang.value import IrValue, constant, fma, select
 
 _HUGE = 2.0**30  # from here on, x² + 1 is x² even in float64
 _BOOST = 60  # octaves
 _TWICE_ATANH = {size: [2 * c for c in row] for size, row in polynomials.ATANH.items()}
 
 
-def decompose_normal(x: Value) -> tuple[Value, Value]:
+def decompose_normal(x: IrValue) -> tuple[IrValue, IrValue]:
     bits, fraction = signed_bits(x), fraction_bits(x)
     exponent = (bits - signed_bits(constant(math.sqrt(0.5), x.dtype))) >> fraction
     return exponent.cast(INT32).cast(x.dtype), (bits - (exponent << fraction)).bitcast(x.dtype)
 
 
-def decompose(x: Value) -> tuple[Value, Value]:
+def decompose(x: IrValue) -> tuple[IrValue, IrValue]:
     """A positive number as a count of octaves, and a factor between the roots of 1/2 and of 2."""
     tiny, fraction = x < least_normal(x), fraction_bits(x)
     octaves, mantissa = decompose_normal(select(tiny, x * 2.0**fraction, x))
     return select(tiny, octaves - fraction, octaves), mantissa
 
 
-def _at_the_edges(x: Value, logarithm: Value) -> Value:
+def _at_the_edges(x: IrValue, logarithm: IrValue) -> IrValue:
     undefined = select(x == 0.0, -math.inf, constant(math.nan, x.dtype))
     return select(x <= 0.0, undefined, select(x < math.inf, logarithm, x))
 
 
-def _shortfall(x: Value) -> Value:
+def _shortfall(x: IrValue) -> IrValue:
     """x - log(1 + x). It is under a fifth of the logarithm, which damps the quotient's error."""
     ratio = x / (x + 2.0)
     square = ratio * ratio
     return ratio * fma(-square, polynomial(square, _TWICE_ATANH), x)
 
 
-def log(x: Value) -> Value:
+def log(x: IrValue) -> IrValue:
     octaves, mantissa = decompose(x)
     above = mantissa - 1.0
     return _at_the_edges(x, fma(octaves, math.log(2), above - _shortfall(above)))
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: IrValue) -> IrValue:
     rounded = x + 1.0
     octaves, mantissa = decompose_normal(rounded)
     above = select(octaves == 0.0, x, mantissa - 1.0)
@@ -71,7 +71,7 @@ def log1p(x: Value) -> Value:
     return _at_the_edges(rounded, copysign(result, x))
 
 
-def log_as_pair(x: Value) -> Pair:
+def log_as_pair(x: IrValue) -> Pair:
     """With 6 bits more than a float32 has, or 11 more than a float64. `high` is of half width."""
     octaves, mantissa = decompose(x)
     above, single = mantissa - 1.0, x.dtype == FLOAT32
@@ -96,7 +96,7 @@ def log_as_pair(x: Value) -> Pair:
     return Pair(_at_the_edges(x, top), whole - top + large + small)
 
 
-def _log_to_base(x: Value, base: int) -> Value:
+def _log_to_base(x: IrValue, base: int) -> IrValue:
     """Exact at the powers of `base`."""
     high, low = split(1 / Fraction(Context(prec=40).ln(base)), half_width(x))
     natural = log_as_pair(x)
@@ -104,15 +104,15 @@ def _log_to_base(x: Value, base: int) -> Value:
     return _at_the_edges(x, fma(natural.high, high, small))
 
 
-def log2(x: Value) -> Value:
+def log2(x: IrValue) -> IrValue:
     return _log_to_base(x, 2)
 
 
-def log10(x: Value) -> Value:
+def log10(x: IrValue) -> IrValue:
     return _log_to_base(x, 10)
 
 
-def logaddexp(a: Value, b: Value) -> Value:
+def logaddexp(a: IrValue, b: IrValue) -> IrValue:
     # Lavapipe loses the sign of -|a - b| where `a` is the constant -inf. And inf - inf is NaN.
     top = maximum(a, b)
     gap = exact_sum(minimum(a, b), -top)
@@ -123,25 +123,25 @@ def logaddexp(a: Value, b: Value) -> Value:
     return select(faint, fma(top, 2.0**_BOOST, ratio) * 2.0**-_BOOST, top + log1p(ratio))
 
 
-def _log1p_or_doubled(moderate: Value, x: Value) -> Value:
+def _log1p_or_doubled(moderate: IrValue, x: IrValue) -> IrValue:
     """log(1 + moderate), or log(2x) where `x` is huge."""
     result = log1p(select(x > _HUGE, x - 1.0, moderate))
     return select(x > _HUGE, result + math.log(2), result)
 
 
-def asinh(x: Value) -> Value:
+def asinh(x: IrValue) -> IrValue:
     a = absolute(x)
     moderate = a + moderate_divide(a * a, 1.0 + sqrt(fma(a, a, 1.0)))
     return copysign(_log1p_or_doubled(moderate, a), x)
 
 
-def acosh(x: Value) -> Value:
+def acosh(x: IrValue) -> IrValue:
     above = x - 1.0
     moderate = above + sqrt(fma(above, above, above + above))
     return select(x < 1.0, math.nan, _log1p_or_doubled(moderate, x))
 
 
-def atanh(x: Value) -> Value:
+def atanh(x: IrValue) -> IrValue:
     a = absolute(x)
     twice = a + a
     result = 0.5 * log1p(twice + moderate_divide(twice * a, 1.0 - a))

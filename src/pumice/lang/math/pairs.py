@@ -11,7 +11,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from pumice.lang.math.arithmetic import bits_of, fraction_bits
-from pumice.lang.value import Number, Value, constant, fma, select
+from pumice.lang.value import IrValue, Number, constant, fma, select
 
 
 def split(number: Fraction | Decimal, bits: int) -> tuple[float, float]:
@@ -21,18 +21,18 @@ def split(number: Fraction | Decimal, bits: int) -> tuple[float, float]:
     return float(high), float(Fraction(number) - high)
 
 
-def leading(x: Value, count: int) -> Value:
+def leading(x: IrValue, count: int) -> IrValue:
     """`x` cut down to so many significant bits."""
     bits, sign = bits_of(x)
     return (bits & 2 * sign - (1 << fraction_bits(x) + 1 - count)).bitcast(x.dtype)
 
 
-def half_width(x: Value) -> int:
+def half_width(x: IrValue) -> int:
     """The product of two floats of this many bits is exact."""
     return (fraction_bits(x) + 1) // 2
 
 
-def halves(x: Value) -> tuple[Value, Value]:
+def halves(x: IrValue) -> tuple[IrValue, IrValue]:
     high = leading(x, half_width(x))
     return high, x - high
 
@@ -41,11 +41,11 @@ def halves(x: Value) -> tuple[Value, Value]:
 class Pair:
     """`low` is much the smaller, but may be over an ulp of `high`. Beside infinity it is junk."""
 
-    high: Value
-    low: Value
+    high: IrValue
+    low: IrValue
 
     @staticmethod
-    def of(number: Fraction | Decimal | int, like: Value) -> Pair:
+    def of(number: Fraction | Decimal | int, like: IrValue) -> Pair:
         high, low = split(Fraction(number), fraction_bits(like) + 1)
         return Pair(constant(high, like.dtype), constant(low, like.dtype))
 
@@ -55,7 +55,7 @@ class Pair:
         total = exact_sum(self.high, other)
         return Pair(total.high, total.low + self.low)
 
-    def __mul__(self, other: Pair | Value) -> Pair:
+    def __mul__(self, other: Pair | IrValue) -> Pair:
         if isinstance(other, Pair):
             product = self * other.high
             return Pair(product.high, fma(self.rounded(), other.low, product.low))
@@ -65,26 +65,26 @@ class Pair:
     def __neg__(self) -> Pair:
         return Pair(-self.high, -self.low)
 
-    def negated_if(self, test: Value) -> Pair:
+    def negated_if(self, test: IrValue) -> Pair:
         return Pair(select(test, -self.high, self.high), select(test, -self.low, self.low))
 
-    def rounded(self) -> Value:
+    def rounded(self) -> IrValue:
         return self.high + self.low
 
 
-def ordered_sum(large: Number, small: Value) -> Pair:
+def ordered_sum(large: Number, small: IrValue) -> Pair:
     """Exact if `large` is no smaller than `small`, or is 0."""
     total = large + small
     return Pair(total, (large - total) + small)
 
 
-def exact_sum(a: Value, b: Number) -> Pair:
+def exact_sum(a: IrValue, b: Number) -> Pair:
     total = a + b
     from_b = total - a
     return Pair(total, (a - (total - from_b)) + (b - from_b))
 
 
-def exact_product(a: Value, b: Value) -> Pair:
+def exact_product(a: IrValue, b: IrValue) -> Pair:
     product, (a_high, a_low), (b_high, b_low) = a * b, halves(a), halves(b)
     error = a_high * b_high - product
     return Pair(product, fma(a_low, b_low, fma(a_low, b_high, fma(a_high, b_low, error))))

@@ -19,11 +19,11 @@ from pumice.lang.math.arithmetic import (
 from pumice.lang.math.exponentials import exp_of_pair, nearest, quick_exp2
 from pumice.lang.math.logarithms import decompose, decompose_normal, log_as_pair
 from pumice.lang.math.pairs import Pair, halves, leading
-from pumice.lang.value import Value, apply, constant, fma, select
+from pumice.lang.value import IrValue, apply, constant, fma, select
 
 
 @function
-def _integer_power(x: Value, y: Value) -> Value:
+def _integer_power(x: IrValue, y: IrValue) -> IrValue:
     result, square, count = constant(1, x.dtype), x, y
     for _ in range(8 * x.dtype.itemsize):
         result = result * square if (count & 1) == 1 else result
@@ -31,14 +31,14 @@ def _integer_power(x: Value, y: Value) -> Value:
     return select(y < 0 and absolute(x) != 1, 0, result)
 
 
-def power(x: Value, y: Value) -> Value:
+def power(x: IrValue, y: IrValue) -> IrValue:
     if x.dtype.kind != "f":
         return _integer_power(x, y)
     return _single_power(x, y) if x.dtype == FLOAT32 else _any_power(x, y)
 
 
 @function
-def _single_power(x: Value, y: Value) -> Value:
+def _single_power(x: IrValue, y: IrValue) -> IrValue:
     """A small exponent, as of a gamma curve, hardly magnifies the error of a plain logarithm.
 
     Unless it is a multiple of 1/8, only the powers of 2 have powers that should be exact.
@@ -56,7 +56,7 @@ def _single_power(x: Value, y: Value) -> Value:
     return result
 
 
-def _any_power(x: Value, y: Value) -> Value:
+def _any_power(x: IrValue, y: IrValue) -> IrValue:
     """The error before the last rounding is so small that 10³ is 1000, and 81^0.25 is 3."""
     magnitude, is_whole = absolute(x), floor(y) == y
     logarithm, (high, low) = log_as_pair(magnitude), halves(y)
@@ -69,7 +69,7 @@ def _any_power(x: Value, y: Value) -> Value:
     return select((x < 0.0) & (x > -math.inf) & ~is_whole, math.nan, result)
 
 
-def cbrt(x: Value) -> Value:
+def cbrt(x: IrValue) -> IrValue:
     """The hardware's estimate, cut so short that its cube is exact, and then corrected."""
     magnitude = absolute(x)
     octaves, mantissa = decompose(magnitude)
@@ -84,7 +84,7 @@ def cbrt(x: Value) -> Value:
     return select((magnitude > 0.0) & (magnitude < math.inf), copysign(result, x), x)
 
 
-def hypot(a: Value, b: Value) -> Value:
+def hypot(a: IrValue, b: IrValue) -> IrValue:
     a, b = absolute(a), absolute(b)
     # Past `edge`, or below its inverse, squares come near the end of the range.
     edge, step = (2.0 ** ((exponent_bias(a) + 1) * sixteenths // 16) for sixteenths in (5, 11))

@@ -18,10 +18,10 @@ from pumice.lang.math.exponentials import exp_of_pair
 from pumice.lang.math.logarithms import log_as_pair
 from pumice.lang.math.pairs import Pair, exact_product, exact_sum, ordered_sum
 from pumice.lang.math.trigonometry import half_pi
-from pumice.lang.value import Value, apply, constant, fma, select
+from pumice.lang.value import IrValue, apply, constant, fma, select
 
 
-def _erfc_of_positive(x: Value) -> Value:
+def _erfc_of_positive(x: IrValue) -> IrValue:
     x = select(x > 28.0, 28.0, x)
     ratio, divisor = moderate_divide(x, x + 3.0), exact_sum(x + x, 1.0)
     # The last term makes up for the rounding of the divisor.
@@ -31,12 +31,12 @@ def _erfc_of_positive(x: Value) -> Value:
     return bell * moderate_divide(excess + 1.0, divisor.high)
 
 
-def erfc(x: Value) -> Value:
+def erfc(x: IrValue) -> IrValue:
     tail = _erfc_of_positive(absolute(x))
     return select(x < 0.0, 2.0 - tail, tail)
 
 
-def erf(x: Value) -> Value:
+def erf(x: IrValue) -> IrValue:
     magnitude = absolute(x)
     if x.dtype == FLOAT32:
         past_one = select(magnitude > 4.0, 4.0, magnitude) - 1.0
@@ -61,7 +61,7 @@ def _stirling(x: Pair) -> Pair:
     return (x + -0.5) * (_log(x) + -1.0) + (Pair.of(offset, inverse) + -0.5 + series)
 
 
-def _sine_over_pi(x: Value) -> Pair:
+def _sine_over_pi(x: IrValue) -> Pair:
     """sin(πx) / π, for `x` up to 1/2."""
     square = exact_product(x, x)
     small = square.high * square.high * polynomial(square.high, polynomials.SINC)
@@ -69,7 +69,7 @@ def _sine_over_pi(x: Value) -> Pair:
     return ordered_sum(result.high, result.low)
 
 
-def _log_gamma(x: Value) -> Pair:
+def _log_gamma(x: IrValue) -> Pair:
     """Below 1, Γ(x) is Γ(1 + x) / x. Below 0, |Γ(x)| is π / (|sin(πx)| Γ(1 - x))."""
     magnitude = absolute(x)
     main = _stirling(exact_sum(magnitude, (x < 1.0).cast(x.dtype)))
@@ -79,7 +79,7 @@ def _log_gamma(x: Value) -> Pair:
     return main.negated_if(x < 0.0) + -_log(Pair(divisor, select(reflected, sine.low, 0.0)))
 
 
-def gamma(x: Value) -> Value:
+def gamma(x: IrValue) -> IrValue:
     logarithm = _log_gamma(x)
     result = exp_of_pair(ordered_sum(logarithm.high, logarithm.low), logarithm.high)
     result = select((x < 0.0) & (floor(x * 0.5) * 2.0 != floor(x)), -result, result)
@@ -88,7 +88,7 @@ def gamma(x: Value) -> Value:
     return select((x < 0.0) & (floor(x) == x), math.nan, result)
 
 
-def lgamma(x: Value) -> Value:
+def lgamma(x: IrValue) -> IrValue:
     """Around the zeros at 1 and 2 the error is relative. For negative `x` it is absolute there."""
     far = _log_gamma(x)
     result = select(absolute(far.high) < math.inf, far.rounded(), far.high)

@@ -23,7 +23,7 @@ from pumice.lang.math.arithmetic import (
 )
 from pumice.lang.math.pairs import Pair, ordered_sum, split
 from pumice.lang.memory import local
-from pumice.lang.value import Value, constant, fma, select
+from pumice.lang.value import IrValue, constant, fma, select
 
 _NEAR_BITS = 13  # below 2^13, quarter turns are subtracted in floats
 _LIMB, _LIMB_MASK = 16, 0xFFFF
@@ -41,7 +41,7 @@ def half_pi() -> Fraction:
     return Fraction(8 * arccot(5) - 2 * arccot(239), one)
 
 
-def _reduce_near(x: Value) -> tuple[Value, Value, Value]:
+def _reduce_near(x: IrValue) -> tuple[IrValue, IrValue, IrValue]:
     """The nearest number of quarter turns, the angle that is left, and its rounding error."""
     whole = 2.0 ** fraction_bits(x)
     shifted = fma(x, 2 / math.pi, whole)
@@ -57,7 +57,7 @@ def _reduce_near(x: Value) -> tuple[Value, Value, Value]:
     return bits_of(shifted)[0].cast(UINT32), last.high, last.low
 
 
-def _reduce_far(x: Value) -> tuple[Value, Value, Value]:
+def _reduce_far(x: IrValue) -> tuple[IrValue, IrValue, IrValue]:
     """The same, by multiplying the mantissa with just those digits of 2/π that matter to it."""
     bits, fraction = bits_of(x)[0], fraction_bits(x)
     bias, limbs, columns = (127, 3, 6) if x.dtype == FLOAT32 else (1023, 5, 10)
@@ -92,7 +92,7 @@ def _reduce_far(x: Value) -> tuple[Value, Value, Value]:
 
 
 @function
-def _reduce(x: Value) -> tuple[Value, Value, Value]:
+def _reduce(x: IrValue) -> tuple[IrValue, IrValue, IrValue]:
     """For an `x` that is not negative. Only the last two bits of the turns are right."""
     turns, rest, error = _reduce_near(x)
     if x >= 2.0**_NEAR_BITS:
@@ -101,7 +101,7 @@ def _reduce(x: Value) -> tuple[Value, Value, Value]:
     return turns, rest, error
 
 
-def _sine(x: Value, quarters: int) -> Value:
+def _sine(x: IrValue, quarters: int) -> IrValue:
     """The sine of `x`, which is not negative, plus so many quarter turns."""
     turns, rest, _ = _reduce(x)
     square, turns = rest * rest, turns + quarters
@@ -110,20 +110,20 @@ def _sine(x: Value, quarters: int) -> Value:
     return select((turns & 2) == 0, result, -result)
 
 
-def _odd(of_magnitude: Value, x: Value) -> Value:
+def _odd(of_magnitude: IrValue, x: IrValue) -> IrValue:
     bits, sign = bits_of(x)
     return (bits_of(of_magnitude)[0] ^ bits & sign).bitcast(x.dtype)
 
 
-def sin(x: Value) -> Value:
+def sin(x: IrValue) -> IrValue:
     return _odd(_sine(absolute(x), 0), x)
 
 
-def cos(x: Value) -> Value:
+def cos(x: IrValue) -> IrValue:
     return _sine(absolute(x), 1)
 
 
-def tan(x: Value) -> Value:
+def tan(x: IrValue) -> IrValue:
     turns, rest, error = _reduce(absolute(x))
     square = rest * rest
     small = fma(rest * square, polynomial(square, polynomials.TAN), fma(error, square, error))
@@ -132,13 +132,13 @@ def tan(x: Value) -> Value:
     return _odd(select((turns & 1) == 0, near, far), x)
 
 
-def _eighths_plus(eighths: Value, large: Value, small: Value) -> Value:
+def _eighths_plus(eighths: IrValue, large: IrValue, small: IrValue) -> IrValue:
     """So many eighths of a turn, up to 4, plus an angle in two parts."""
     high, low = split(half_pi() / 2, fraction_bits(large) - 1)
     return fma(eighths, high, large) + fma(eighths, low, small)
 
 
-def _arcsine(magnitude: Value) -> tuple[Value, Value, Value]:
+def _arcsine(magnitude: IrValue) -> tuple[IrValue, IrValue, IrValue]:
     """Whether `magnitude` is over 1/2, and in two parts its arccosine if so, else its arcsine."""
     steep = magnitude > 0.5
     square = select(steep, fma(magnitude, -0.5, 0.5), magnitude * magnitude)
@@ -147,20 +147,20 @@ def _arcsine(magnitude: Value) -> tuple[Value, Value, Value]:
     return steep, large, large * square * polynomial(square, polynomials.ASIN)
 
 
-def asin(x: Value) -> Value:
+def asin(x: IrValue) -> IrValue:
     steep, large, small = _arcsine(absolute(x))
     complement = _eighths_plus(constant(2.0, x.dtype), -large, -small)
     return copysign(select(steep, complement, large + small), x)
 
 
-def acos(x: Value) -> Value:
+def acos(x: IrValue) -> IrValue:
     steep, large, small = _arcsine(absolute(x))
     eighths = select(steep, select(x < 0.0, 4.0, constant(0.0, x.dtype)), 2.0)
     angle = Pair(large, small).negated_if(steep == (x < 0.0))
     return _eighths_plus(eighths, angle.high, angle.low)
 
 
-def _angle(y: Value, x: Value, leftwards: Value | bool) -> Value:
+def _angle(y: IrValue, x: IrValue, leftwards: IrValue | bool) -> IrValue:
     """Of a point whose coordinates are not negative, from the nearest eighth of a turn."""
     steep = y > x
     short, long = select(steep, x, y), select(steep, y, x)
@@ -175,11 +175,11 @@ def _angle(y: Value, x: Value, leftwards: Value | bool) -> Value:
     return _eighths_plus(select(leftwards, 4.0 - eighths, eighths), ratio, small)
 
 
-def atan(x: Value) -> Value:
+def atan(x: IrValue) -> IrValue:
     return copysign(_angle(absolute(x), constant(1.0, x.dtype), False), x)
 
 
-def atan2(y: Value, x: Value) -> Value:
+def atan2(y: IrValue, x: IrValue) -> IrValue:
     a, b = absolute(y), absolute(x)
     # Their sum must not overflow, nor their difference or its inverse be flushed.
     scale = select(a + b > 8.0, 0.125, constant(2.0**60, x.dtype))

@@ -1,96 +1,96 @@
-"""The tile product on registers, which every device can run."""
+"""The tile matmul on registers, which every device can run."""
 
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32, DType
 from pumice.core.features import Features
 from pumice.ir.kernel import Op
-from pumice.ir.types import VECTOR_BYTES, Vector
+from pumice.ir.types import VECTOR_BYTES, VectorType
 from pumice.lang.frontend.decorators import function, inner, static, switch
 from pumice.lang.memory import local, pack, shared, unpack
-from pumice.lang.mma.tiles import Drain, Panel, Share, Slab, Tiling, fill_with_zeros
+from pumice.lang.mma.tiles import Drain, KTile, Share, SharedTile, Tiling, fill_with_zeros
 from pumice.lang.threads import thread_index
 from pumice.lang.tracing import builder, features
-from pumice.lang.value import Position, Value, fma
+from pumice.lang.value import IrValue, Position, fma
 
 WIDTH = 4
 
 
-def pairs_halves(device: Features) -> bool:
-    """Whether float16 operands stay as they are, and are not widened on their way to a panel."""
-    return FLOAT16 not in device.emulated and (device.half_dots or device.performance.packs_halves)
+def pairs_float16(device: Features) -> bool:
+    """Whether float16 operands stay packed in shared memory, and are not widened first."""
+    return FLOAT16 not in device.emulated and (device.half_dots or device.performance.packs_float16)
 
 
-def panel_bytes(slab: Slab) -> int:
+def shared_tile_bytes(k_tile: KTile) -> int:
     """Each line is padded by one vector, against bank conflicts."""
-    return slab.depth // slab.step * (slab.extent // WIDTH + 1) * VECTOR_BYTES
+    return k_tile.k_size // k_tile.step * (k_tile.extent // WIDTH + 1) * VECTOR_BYTES
 
 
-class RegisterPanel(Panel):
-    """It holds each depth's cells side by side, so a slab along the depth turns on its way in.
+class RegisterSharedTile(SharedTile):
+    """It has a row of cells for each position along K, so a K-major operand is transposed.
 
-    A cell is one number or, in a paired slab, the float16 of two depths in one word.
+    A cell is one number or, in a paired K-tile, the float16 of two positions along K in one word.
     """
 
     def __init__(
-        self, slab: Slab, dtype: DType, width: int = WIDTH, *, turns: bool = False
+        self, k_tile: KTile, dtype: DType, width: int = WIDTH, *, turns: bool = False
     ) -> None:
         """One that `turns` does so in registers, a square at a time, and so stores vectors.
 
         They are read as vectors too. Where a driver merges single loads, that is a tenth slower.
         """
-        self.together = (WIDTH if turns else 1) if slab.along_depth else slab.step
-        super().__init__(slab, dtype, width)
-        self._cell = UINT32 if slab.is_paired else dtypes.working(dtype)
-        self._pitch = slab.extent // WIDTH + 1
-        count = slab.depth // slab.step * self._pitch
-        if slab.along_depth and not turns:
+        self.together = (WIDTH if turns else 1) if k_tile.k_major else k_tile.step
+        super().__init__(k_tile, dtype, width)
+        self._cell = UINT32 if k_tile.is_paired else dtypes.working(dtype)
+        self._pitch = k_tile.extent // WIDTH + 1
+        count = k_tile.k_size // k_tile.step * self._pitch
+        if k_tile.k_major and not turns:
             self._memory = shared(self._cell, count * WIDTH)
         else:
-            self._memory = shared(Vector(self._cell, WIDTH), count)
+            self._memory = shared(VectorType(self._cell, WIDTH), count)
 
-    def _cells(self, lanes: list[Value]) -> list[Value]:
-        if not self.slab.is_paired:
+    def _cells(self, lanes: list[IrValue]) -> list[IrValue]:
+        if not self.k_tile.is_paired:
             return [lane.cast(self._cell) for lane in lanes]
         halves = pack([lane.cast(FLOAT16) for lane in lanes])
-        return unpack(halves.bitcast(Vector(UINT32, len(lanes) // 2)))
+        return unpack(halves.bitcast(VectorType(UINT32, len(lanes) // 2)))
 
-    def put(self, line: Position, vector: Position, lanes: list[Value]) -> None:
-        """Only along the depth."""
+    def put(self, line: Position, vector: Position, lanes: list[IrValue]) -> None:
+        """Only along K."""
         cells = self._cells(lanes)
         for i, cell in enumerate(cells):
             self._memory[(vector * len(cells) + i) * self._pitch * WIDTH + line] = cell
 
-    def store(self, line: Value, vector: Value, lines: list[list[Value]]) -> None:
-        if not self.slab.along_depth:
+    def store(self, line: IrValue, vector: IrValue, lines: list[list[IrValue]]) -> None:
+        if not self.k_tile.k_major:
             cells = self._cells([x for column in zip(*lines, strict=True) for x in column])
-            self._memory[line // self.slab.step * self._pitch + vector] = pack(cells)
+            self._memory[line // self.k_tile.step * self._pitch + vector] = pack(cells)
         elif self.together == 1:
             self.put(line, vector, *lines)
         else:
             for i, column in enumerate(zip(*map(self._cells, lines), strict=True)):
                 self._memory[(vector * WIDTH + i) * self._pitch + line // WIDTH] = pack(column)
 
-    def cells(self, line: Position, vectors: list[Value]) -> list[Value]:
+    def cells(self, line: Position, vectors: list[IrValue]) -> list[IrValue]:
         runs = (self._memory.lanes(line * self._pitch + vector, WIDTH) for vector in vectors)
         return [cell for run in runs for cell in run]
 
-    def numbers(self, turn: Position, step: int, vectors: list[Value]) -> list[list[Value]]:
+    def numbers(self, turn: Position, step: int, vectors: list[IrValue]) -> list[list[IrValue]]:
         """Those of each of the `turn`-th `step` depths."""
-        if not self.slab.is_paired:
+        if not self.k_tile.is_paired:
             return [self.cells(turn * step + i, vectors) for i in range(step)]
         words = (pack(self.cells(turn, [vector])) for vector in vectors)
-        lanes = [x for run in words for x in unpack(run.bitcast(Vector(FLOAT16, 2 * WIDTH)))]
+        lanes = [x for run in words for x in unpack(run.bitcast(VectorType(FLOAT16, 2 * WIDTH)))]
         return [[lane.cast(FLOAT32) for lane in lanes[i::2]] for i in (0, 1)]
 
 
-def panel(slab: Slab, dtype: DType) -> RegisterPanel:
+def shared_tile(k_tile: KTile, dtype: DType) -> RegisterSharedTile:
     """One that is filled only with what its threads read."""
-    width = WIDTH * (slab.step if slab.along_depth else 1)
-    return RegisterPanel(slab, dtype, width, turns=features().checks_indices)
+    width = WIDTH * (k_tile.step if k_tile.k_major else 1)
+    return RegisterSharedTile(k_tile, dtype, width, turns=features().checks_indices)
 
 
-def _dot(a: Value, b: Value, total: Value) -> Value:
-    return Value(builder().pure(Op.DOT, FLOAT32, a.instruction, b.instruction, total.instruction))
+def _dot(a: IrValue, b: IrValue, total: IrValue) -> IrValue:
+    return IrValue(builder().pure(Op.DOT, FLOAT32, a.instruction, b.instruction, total.instruction))
 
 
 class RegisterSum:
@@ -107,15 +107,15 @@ class RegisterSum:
         fill_with_zeros(self._totals)
 
     @function
-    def add(self, left: Panel, right: Panel) -> None:
-        assert isinstance(left, RegisterPanel) and isinstance(right, RegisterPanel)
+    def add(self, left: SharedTile, right: SharedTile) -> None:
+        assert isinstance(left, RegisterSharedTile) and isinstance(right, RegisterSharedTile)
         rows, columns = self._tiling.part_rows, self._tiling.part_columns
         ys = [self._y + block * self._down for block in range(rows // WIDTH)]
         xs = [self._x + block * self.team for block in range(columns // WIDTH)]
-        step = max(left.slab.step, right.slab.step)
-        has_dots = left.slab.is_paired and right.slab.is_paired and features().half_dots
+        step = max(left.k_tile.step, right.k_tile.step)
+        has_dots = left.k_tile.is_paired and right.k_tile.is_paired and features().half_dots
         multiply = _dot if has_dots else fma
-        for turn in inner(self._tiling.depth // step, step * rows * columns, self._dtype):
+        for turn in inner(self._tiling.k_size // step, step * rows * columns, self._dtype):
             if has_dots:
                 operands = [(left.cells(turn, ys), right.cells(turn, xs))]
             else:
@@ -140,7 +140,7 @@ class RegisterSum:
     def shares(self) -> list[Share]:
         count = self._tiling.part_columns // WIDTH
 
-        def vector(row: int, block: int) -> tuple[Position, list[Value]]:
+        def vector(row: int, block: int) -> tuple[Position, list[IrValue]]:
             return block * self.team + self._x, self._totals.lanes(row * count + block, WIDTH)
 
         return [

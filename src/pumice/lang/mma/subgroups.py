@@ -1,4 +1,4 @@
-"""The tile product on subgroup matrices: of float16, or of float32 in two 16-bit pieces."""
+"""The tile matmul on subgroup matrices: of float16, or of float32 in two 16-bit limbs."""
 
 from dataclasses import dataclass
 
@@ -7,25 +7,25 @@ import ml_dtypes
 from pumice.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT32, DType
 from pumice.core.features import MatrixShape
 from pumice.ir.kernel import Op
-from pumice.ir.types import VECTOR_BYTES, Matrix, Role, Scope, Vector
+from pumice.ir.types import VECTOR_BYTES, Matrix, MatrixRole, MatrixScope, VectorType
 from pumice.lang.frontend.decorators import function, inner, rolled, static, switch
-from pumice.lang.memory import Array, local, pack, rounded, shared, unpack, word
-from pumice.lang.mma.tiles import Drain, Panel, Share, Slab, Tiling, fill_with_zeros
+from pumice.lang.memory import ScratchArray, local, pack, rounded, shared, unpack, word
+from pumice.lang.mma.tiles import Drain, KTile, Share, SharedTile, Tiling, fill_with_zeros
 from pumice.lang.threads import barrier, thread_index
 from pumice.lang.tracing import builder, features
-from pumice.lang.value import Position, Value, apply, select
+from pumice.lang.value import IrValue, Position, apply, select
 
 WIDTH = 8
-_WORDS = Vector(UINT32, 4)
+_WORDS = VectorType(UINT32, 4)
 _PRODUCT_WORK = 16  # the multiply-adds on registers that take as much code as one on matrices
 _NUDGE = 1 + 2**-8.5  # a third to two thirds of a bfloat16's step: that rounds, and keeps NaN
 
 
 @dataclass(frozen=True)
 class Shelf:
-    """Shared memory from `start` on, counted in vectors. Panels and a board take turns in it."""
+    """Shared memory from `start` on, in vectors. Shared tiles and a board take turns in it."""
 
-    array: Array
+    array: ScratchArray
     start: int = 0
 
     def after(self, size: int) -> "Shelf":
@@ -36,12 +36,12 @@ def shelf(size: int) -> Shelf:
     return Shelf(shared(_WORDS, size // VECTOR_BYTES))
 
 
-def panel_bytes(slab: Slab, pieces: int) -> int:
-    """A line holds its pieces end to end, and one more vector against bank conflicts."""
-    return slab.lines * (pieces * slab.length // WIDTH + 1) * VECTOR_BYTES
+def shared_tile_bytes(k_tile: KTile, limbs: int) -> int:
+    """A line holds its limbs end to end, and one more vector against bank conflicts."""
+    return k_tile.lines * (limbs * k_tile.length // WIDTH + 1) * VECTOR_BYTES
 
 
-def _words(lanes: list[Value], dtype: DType) -> Value:
+def _words(lanes: list[IrValue], dtype: DType) -> IrValue:
     """Eight 16-bit floats. A bfloat16 is the upper half of its float32."""
     if dtype == FLOAT16:
         return pack([lane.cast(FLOAT16) for lane in lanes]).bitcast(_WORDS)
@@ -49,10 +49,10 @@ def _words(lanes: list[Value], dtype: DType) -> Value:
     return pack([a >> 16 | b & 0xFFFF0000 for a, b in zip(bits[::2], bits[1::2], strict=True)])
 
 
-def _split(x: Value, dtype: DType) -> tuple[Value, Value]:
+def _split(x: IrValue, dtype: DType) -> tuple[IrValue, IrValue]:
     """Two 16-bit floats whose sum is nearly `x`.
 
-    The first is finite. So an infinity is only in the second, which meets only the first piece of
+    The first is finite. So an infinity is only in the second, which meets only the first limb of
     the other operand, and that has the right sign.
     """
     most = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
@@ -63,38 +63,40 @@ def _split(x: Value, dtype: DType) -> tuple[Value, Value]:
     return high, (x - high) * _NUDGE
 
 
-class MatrixPanel(Panel):
-    """It holds each element as one or two `pieces` of `dtype`."""
+class MatrixSharedTile(SharedTile):
+    """It holds each element as one or two `limbs` of `dtype`."""
 
-    def __init__(self, slab: Slab, dtype: DType, pieces: int, place: Shelf) -> None:
-        super().__init__(slab, FLOAT16 if pieces == 1 else FLOAT32, WIDTH)
-        self.piece, self.pieces, self.place = dtype, pieces, place
-        self._pitch = pieces * self.per_line + 1
+    def __init__(self, k_tile: KTile, dtype: DType, limbs: int, place: Shelf) -> None:
+        super().__init__(k_tile, FLOAT16 if limbs == 1 else FLOAT32, WIDTH)
+        self.limb, self.limbs, self.place = dtype, limbs, place
+        self._pitch = limbs * self.per_line + 1
 
-    def _index(self, line: Position, vector: Position, piece: int) -> Position:
-        return line * self._pitch + vector + (self.place.start + piece * self.per_line)
+    def _index(self, line: Position, vector: Position, limb: int) -> Position:
+        return line * self._pitch + vector + (self.place.start + limb * self.per_line)
 
-    def put(self, line: Position, vector: Position, lanes: list[Value]) -> None:
-        pieces = [(x,) if self.pieces == 1 else _split(x, self.piece) for x in lanes]
-        for piece, part in enumerate(zip(*pieces, strict=True)):
-            self._store(self._index(line, vector, piece), _words(list(part), self.piece))
+    def put(self, line: Position, vector: Position, lanes: list[IrValue]) -> None:
+        limbs = [(x,) if self.limbs == 1 else _split(x, self.limb) for x in lanes]
+        for limb, part in enumerate(zip(*limbs, strict=True)):
+            self._store(self._index(line, vector, limb), _words(list(part), self.limb))
 
-    def _store(self, position: Position, words: Value) -> None:
+    def _store(self, position: Position, words: IrValue) -> None:
         self.place.array[position] = words
 
-    def matrices(self, role: Role, extent: int, offset: Position, depth: Position) -> list[Value]:
-        """One for each piece, of `extent` rows or columns from `offset`."""
-        sizes = (extent, _shape().depth) if role is Role.LEFT else (_shape().depth, extent)
-        type_ = Matrix(self.piece, *sizes, role)
-        line, within = (offset, depth) if self.slab.along_depth else (depth, offset)
-        by_columns = self.slab.along_depth == (role is Role.RIGHT)
+    def matrices(
+        self, role: MatrixRole, extent: int, offset: Position, k_size: Position
+    ) -> list[IrValue]:
+        """One for each limb, of `extent` rows or columns from `offset`."""
+        sizes = (extent, _shape().k_size) if role is MatrixRole.LEFT else (_shape().k_size, extent)
+        type_ = Matrix(self.limb, *sizes, role)
+        line, within = (offset, k_size) if self.k_tile.k_major else (k_size, offset)
+        by_columns = self.k_tile.k_major == (role is MatrixRole.RIGHT)
 
-        def load(piece: int) -> Value:
-            index = self._index(line, within // WIDTH, piece)
+        def load(limb: int) -> IrValue:
+            index = self._index(line, within // WIDTH, limb)
             operands = (self.place.array.memory, word(index), word(self._pitch))
-            return Value(builder().emit(Op.MATRIX_LOAD, type_, *operands, attribute=by_columns))
+            return IrValue(builder().emit(Op.MATRIX_LOAD, type_, *operands, attribute=by_columns))
 
-        return [load(piece) for piece in range(self.pieces)]
+        return [load(limb) for limb in range(self.limbs)]
 
 
 def _shape() -> MatrixShape:
@@ -103,9 +105,9 @@ def _shape() -> MatrixShape:
     return shape
 
 
-def _on_matrices(op: Op, *operands: Value) -> Value:
+def _on_matrices(op: Op, *operands: IrValue) -> IrValue:
     instructions = [operand.instruction for operand in operands]
-    return Value(builder().emit(op, instructions[-1].type, *instructions))
+    return IrValue(builder().emit(op, instructions[-1].type, *instructions))
 
 
 def least_strip(shape: MatrixShape) -> int:
@@ -138,46 +140,48 @@ class SubgroupSum:
         self._column = subgroup % parts * tiling.part_columns
         self._pitch = self._strip // 4 + 1
         self._start = subgroup * (shape.rows * self._pitch) + board.start
-        self._type = Matrix(FLOAT32, shape.rows, shape.columns, Role.SUM)
+        self._type = Matrix(FLOAT32, shape.rows, shape.columns, MatrixRole.SUM)
         self._totals = local(self._type, self._down * self._across)
 
     def clear(self) -> None:
         fill_with_zeros(self._totals)
 
     @staticmethod
-    def pairs(left: MatrixPanel, right: MatrixPanel) -> list[tuple[int, int]]:
-        """The pieces that meet. The product of two second pieces is too small to matter."""
-        return [(m, n) for m in range(left.pieces) for n in range(right.pieces) if m + n < 2]
+    def pairs(left: MatrixSharedTile, right: MatrixSharedTile) -> list[tuple[int, int]]:
+        """The limbs that meet. The product of two second limbs is too small to matter."""
+        return [(m, n) for m in range(left.limbs) for n in range(right.limbs) if m + n < 2]
 
     @function
-    def add(self, left: Panel, right: Panel) -> None:
-        assert isinstance(left, MatrixPanel) and isinstance(right, MatrixPanel)
+    def add(self, left: SharedTile, right: SharedTile) -> None:
+        assert isinstance(left, MatrixSharedTile) and isinstance(right, MatrixSharedTile)
         shape, totals = self._shape, self._totals
         rows = [self._row + i * shape.rows for i in range(self._down)]
         work = self._totals.length * len(self.pairs(left, right)) * _PRODUCT_WORK
-        for step in inner(self._tiling.depth // shape.depth, work):
-            a = [left.matrices(Role.LEFT, shape.rows, row, step * shape.depth) for row in rows]
+        for step in inner(self._tiling.k_size // shape.k_size, work):
+            a = [
+                left.matrices(MatrixRole.LEFT, shape.rows, row, step * shape.k_size) for row in rows
+            ]
             for j in static(range(self._across)):
                 column = self._column + j * shape.columns
-                b = right.matrices(Role.RIGHT, shape.columns, column, step * shape.depth)
+                b = right.matrices(MatrixRole.RIGHT, shape.columns, column, step * shape.k_size)
                 for m, n, i in [
                     (*x, i) for x in self.pairs(left, right) for i in range(self._down)
                 ]:
                     at = i * self._across + j
                     totals[at] = _on_matrices(Op.MATRIX_PRODUCT, a[i][m], b[n], totals[at])
 
-    def reserve(self) -> Array:
+    def reserve(self) -> ScratchArray:
         """Room for `set_aside`."""
         fill_with_zeros(aside := local(self._type, self._totals.length))
         return aside
 
-    def set_aside(self, aside: Array) -> None:
+    def set_aside(self, aside: ScratchArray) -> None:
         """Tensor cores round their sums towards zero, so a long sum drifts. This rounds well."""
         for i in range(aside.length):
             aside[i] = _on_matrices(Op.ADD, aside[i], self._totals[i])
         self.clear()
 
-    def take_back(self, aside: Array) -> None:
+    def take_back(self, aside: ScratchArray) -> None:
         for i in range(aside.length):
             self._totals[i] = _on_matrices(Op.ADD, aside[i], self._totals[i])
 
@@ -192,13 +196,13 @@ class SubgroupSum:
                 total = self._totals[number * count + j].instruction
                 builder().emit(Op.MATRIX_STORE, None, *place, total)
 
-        barrier(Scope.SUBGROUP)
+        barrier(MatrixScope.SUBGROUP)
         switch(strip, self._totals.length // count, store)
-        barrier(Scope.SUBGROUP)
+        barrier(MatrixScope.SUBGROUP)
 
     def _take(
         self, down: Position, strip: Position, turn: Position, width: int
-    ) -> tuple[Position, Position, list[Value]]:
+    ) -> tuple[Position, Position, list[IrValue]]:
         """This thread's `turn`-th vector of the strip that is posted."""
         shape, per_row = self._shape, self._strip // width
         index = turn * shape.threads + thread_index() % shape.threads

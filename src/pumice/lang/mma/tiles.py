@@ -1,6 +1,6 @@
-"""What the tile-level matrix products share. `registers` and `subgroups` each have one.
+"""What the tile-level matmuls share. `registers` and `subgroups` each have one.
 
-A workgroup stages slabs of its two operands in shared memory, in `Panel`s, and multiplies them
+A workgroup stages K-tiles of its two operands in `SharedTile`s, and multiplies them
 into a `Sum`.
 """
 
@@ -10,16 +10,16 @@ from enum import Enum
 from typing import NamedTuple, Protocol
 
 from pumice.core.dtypes import UINT32, DType
-from pumice.ir.types import VECTOR_BYTES, Vector
+from pumice.ir.types import VECTOR_BYTES, VectorType
 from pumice.lang.frontend.decorators import function, inner
-from pumice.lang.memory import Array, local, pack, unpack
+from pumice.lang.memory import ScratchArray, local, pack, unpack
 from pumice.lang.threads import thread_index
 from pumice.lang.tracing import builder
-from pumice.lang.value import Position, Value
+from pumice.lang.value import IrValue, Position
 
-Fetch = Callable[[Position, Position], list[Value]]
-"""Reads a vector at (line of the slab, vector along that line)."""
-Drain = Callable[[Position, Position, list[Value]], None]
+Fetch = Callable[[Position, Position], list[IrValue]]
+"""Reads a vector at (line of the K-tile, vector along that line)."""
+Drain = Callable[[Position, Position, list[IrValue]], None]
 """Takes a vector of sums at (row of the tile, vector along that row)."""
 
 _FILLING_WORK = 128  # the multiply-adds whose registers a vector takes, with its address
@@ -27,9 +27,9 @@ _FILLING_WORK = 128  # the multiply-adds whose registers a vector takes, with it
 
 class Method(Enum):
     REGISTERS = "registers"
-    HALVES = "float16 matrices"
-    PIECES = "bfloat16 matrices"
-    """Each float32 is the sum of two pieces, and three products of pieces stand for one."""
+    FP16 = "float16 matrices"
+    BF16X3 = "bfloat16 matrices"
+    """Each float32 is the sum of two limbs, and three products of limbs stand for one."""
 
 
 @dataclass(frozen=True)
@@ -39,25 +39,25 @@ class Tiling:
     method: Method
     rows: int
     columns: int
-    depth: int
+    k_size: int
     threads: int
     part_rows: int
     part_columns: int
     stages: int = 1
-    """The slabs that a panel holds at once. There are several only on warpgroups."""
+    """The K-tiles that a shared tile holds at once. There are several only on warpgroups."""
     is_paired: bool = False
 
 
 @dataclass(frozen=True)
-class Slab:
-    """`extent` rows or columns of an operand, by `depth`."""
+class KTile:
+    """`extent` rows or columns of an operand, by `k_size`."""
 
     extent: int
-    depth: int
-    along_depth: bool
-    """Whether its lines run along the depth."""
+    k_size: int
+    k_major: bool
+    """Whether its lines run along K."""
     is_paired: bool = False
-    """Whether its panel holds the float16 of two depths in each word. Only on registers."""
+    """Whether each shared word holds two float16, neighbours along K. Only on registers."""
 
     @property
     def step(self) -> int:
@@ -65,37 +65,40 @@ class Slab:
 
     @property
     def lines(self) -> int:
-        return self.extent if self.along_depth else self.depth
+        return self.extent if self.k_major else self.k_size
 
     @property
     def length(self) -> int:
-        return self.depth if self.along_depth else self.extent
+        return self.k_size if self.k_major else self.extent
 
 
-class Panel:
-    """Slabs of one operand on their way through shared memory.
+class SharedTile:
+    """K-tiles of one operand on their way through shared memory.
 
-    `fetch` reads a slab into registers while the last is still being multiplied, and `commit`
+    `fetch` reads a K-tile into registers while the last is still being multiplied, and `commit`
     stores it. Nothing looks at the bits before that, so nothing waits for the reads.
     """
 
     together = 1
     """The neighbouring lines of which one thread takes a vector each."""
 
-    def __init__(self, slab: Slab, dtype: DType, width: int) -> None:
-        self.slab, self.dtype, self.width = slab, dtype, width
-        self.per_line, self._vectors = slab.length // width, slab.extent * slab.depth // width
-        self._run = Vector(dtype, min(width, VECTOR_BYTES // dtype.itemsize))
-        self._words = Vector(UINT32, self._run.width * dtype.itemsize // 4)
+    def __init__(self, k_tile: KTile, dtype: DType, width: int) -> None:
+        self.k_tile, self.dtype, self.width = k_tile, dtype, width
+        self.per_line, self._vectors = (
+            k_tile.length // width,
+            k_tile.extent * k_tile.k_size // width,
+        )
+        self._run = VectorType(dtype, min(width, VECTOR_BYTES // dtype.itemsize))
+        self._words = VectorType(UINT32, self._run.width * dtype.itemsize // 4)
         self._runs = width // self._run.width
         turns = -(-self._vectors // (builder().threads * self.together))
         self._held = local(self._words, turns * self.together * self._runs)
 
-    def put(self, line: Position, vector: Position, lanes: list[Value]) -> None:
+    def put(self, line: Position, vector: Position, lanes: list[IrValue]) -> None:
         raise NotImplementedError
 
     @function
-    def _each(self, action: Callable[[int, Value, Value], None]) -> None:
+    def _each(self, action: Callable[[int, IrValue, IrValue], None]) -> None:
         threads, count = builder().threads, self._vectors // self.together
         for turn, first in enumerate(range(0, count, threads)):
             # Where lines divide the threads, drivers see a constant step from turn to turn.
@@ -106,7 +109,7 @@ class Panel:
                 action(turn * self.together, down * self.together, vector)
 
     def fetch(self, read: Fetch) -> None:
-        def hold(first: int, line: Value, vector: Value) -> None:
+        def hold(first: int, line: IrValue, vector: IrValue) -> None:
             for k in range(self.together):
                 lanes = [lane.cast(self.dtype) for lane in read(line + k, vector)]
                 for i in range(self._runs):
@@ -115,23 +118,23 @@ class Panel:
 
         self._each(hold)
 
-    def _lanes(self, number: int) -> list[Value]:
+    def _lanes(self, number: int) -> list[IrValue]:
         runs = (self._held[number * self._runs + i].bitcast(self._run) for i in range(self._runs))
         return [lane for run in runs for lane in unpack(run)]
 
-    def store(self, line: Value, vector: Value, lines: list[list[Value]]) -> None:
+    def store(self, line: IrValue, vector: IrValue, lines: list[list[IrValue]]) -> None:
         """A vector of each of the lines that go together."""
         self.put(line, vector, *lines)
 
     def commit(self) -> None:
-        def store(first: int, line: Value, vector: Value) -> None:
+        def store(first: int, line: IrValue, vector: IrValue) -> None:
             self.store(line, vector, [self._lanes(first + k) for k in range(self.together)])
 
         self._each(store)
 
     @function
     def fill(self, read: Fetch) -> None:
-        """As `fetch` and then `commit`, without registers for a whole slab."""
+        """As `fetch` and then `commit`, without registers for a whole K-tile."""
         threads, count = builder().threads, self._vectors // self.together
         for turn in inner(-(-count // threads), _FILLING_WORK):
             index = turn * threads + thread_index()
@@ -145,7 +148,7 @@ class Share(NamedTuple):
     """What one thread holds of a row of a tile."""
 
     row: Position
-    vectors: list[tuple[Position, list[Value]]]
+    vectors: list[tuple[Position, list[IrValue]]]
 
 
 class Sum(Protocol):
@@ -155,7 +158,7 @@ class Sum(Protocol):
 
     def clear(self) -> None: ...
 
-    def add(self, left: Panel, right: Panel) -> None: ...
+    def add(self, left: SharedTile, right: SharedTile) -> None: ...
 
     def drain(self, write: Drain, width: int) -> None:
         """Its vectors are `width` wide if it can choose. `write` is traced only once."""
@@ -164,5 +167,5 @@ class Sum(Protocol):
         """Sums that differ only in their columns give a thread the same rows."""
 
 
-def fill_with_zeros(array: Array) -> None:
-    array.assign([Value(builder().constant(0, array.element))] * array.length)
+def fill_with_zeros(array: ScratchArray) -> None:
+    array.assign([IrValue(builder().constant(0, array.element))] * array.length)

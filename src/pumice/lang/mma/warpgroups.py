@@ -1,43 +1,43 @@
-"""The tile product on warpgroups: four subgroups multiply slabs that stay in shared memory.
+"""The tile matmul on warpgroups: four subgroups multiply K-tiles that stay in shared memory.
 
-The threads go on meanwhile, and fill later stages of the panels, which form a ring.
+The threads go on meanwhile, and fill later stages of the shared tiles, which form a ring.
 """
 
 from pumice.core.dtypes import FLOAT16, DType
-from pumice.ir.kernel import Op, Product
+from pumice.ir.kernel import Op, WarpgroupMma
 from pumice.ir.types import VECTOR_BYTES
-from pumice.lang.memory import Array, word
-from pumice.lang.mma.subgroups import WIDTH, MatrixPanel, Shelf, SubgroupSum
-from pumice.lang.mma.tiles import Fetch, Method, Panel, Slab
+from pumice.lang.memory import ScratchArray, word
+from pumice.lang.mma.subgroups import WIDTH, MatrixSharedTile, Shelf, SubgroupSum
+from pumice.lang.mma.tiles import Fetch, KTile, Method, SharedTile
 from pumice.lang.threads import thread_index
 from pumice.lang.tracing import builder
-from pumice.lang.value import Position, Value, index
+from pumice.lang.value import IrValue, Position, index
 
 _ROWS, _THREADS = 64, 128
 _BLOCK = 8  # vectors of a line
 
 
-def stage_bytes(slab: Slab, pieces: int) -> int:
-    return slab.lines * pieces * slab.length // WIDTH * VECTOR_BYTES
+def stage_bytes(k_tile: KTile, limbs: int) -> int:
+    return k_tile.lines * limbs * k_tile.length // WIDTH * VECTOR_BYTES
 
 
-class RingPanel(MatrixPanel):
-    """Each of its stages is laid out as `Product` says. `stage` is the one that is in use."""
+class RingSharedTile(MatrixSharedTile):
+    """Each of its stages is laid out as `WarpgroupMma` says. `stage` is the one that is in use."""
 
-    def __init__(self, slab: Slab, dtype: DType, pieces: int, place: Shelf) -> None:
-        super().__init__(slab, dtype, pieces, place)
+    def __init__(self, k_tile: KTile, dtype: DType, limbs: int, place: Shelf) -> None:
+        super().__init__(k_tile, dtype, limbs, place)
         self.stage: Position = 0
-        self._fetched: list[tuple[Value, Value, list[Value]]] = []
+        self._fetched: list[tuple[IrValue, IrValue, list[IrValue]]] = []
 
-    def _start(self, piece: int) -> Position:
-        blocks, rest = divmod(piece * self.per_line, _BLOCK)
-        size = stage_bytes(self.slab, self.pieces) // VECTOR_BYTES
-        return self.stage * size + (self.place.start + blocks * self.slab.lines * _BLOCK + rest)
+    def _start(self, limb: int) -> Position:
+        blocks, rest = divmod(limb * self.per_line, _BLOCK)
+        size = stage_bytes(self.k_tile, self.limbs) // VECTOR_BYTES
+        return self.stage * size + (self.place.start + blocks * self.k_tile.lines * _BLOCK + rest)
 
-    def _index(self, line: Position, vector: Position, piece: int) -> Position:
-        vector = index(vector + piece * self.per_line)
+    def _index(self, line: Position, vector: Position, limb: int) -> Position:
+        vector = index(vector + limb * self.per_line)
         within = vector % _BLOCK ^ line % _BLOCK
-        return self._start(0) + (vector // _BLOCK * self.slab.lines + line) * _BLOCK + within
+        return self._start(0) + (vector // _BLOCK * self.k_tile.lines + line) * _BLOCK + within
 
     def fetch(self, read: Fetch) -> None:
         self._fetched = []
@@ -47,18 +47,18 @@ class RingPanel(MatrixPanel):
         for line, vector, lanes in self._fetched:
             self.put(line, vector, lanes)
 
-    def _store(self, position: Position, words: Value) -> None:
+    def _store(self, position: Position, words: IrValue) -> None:
         """What is stored as it was loaded need not pass through registers."""
         memory, source = self.place.array.memory, words.instruction.operands[0]
-        if self.piece == FLOAT16 and words.instruction.op is Op.BITCAST and source.op is Op.LOAD:
+        if self.limb == FLOAT16 and words.instruction.op is Op.BITCAST and source.op is Op.LOAD:
             builder().emit(Op.COPY, None, memory, word(position), *source.operands)
         else:
             self.place.array[position] = words
 
-    def corner(self, offset: Position, piece: int) -> Position:
+    def corner(self, offset: Position, limb: int) -> Position:
         """The vector at which the rows or columns from `offset` begin."""
-        along = offset * _BLOCK if self.slab.along_depth else offset // WIDTH * self.slab.lines
-        return self._start(piece) + along
+        along = offset * _BLOCK if self.k_tile.k_major else offset // WIDTH * self.k_tile.lines
+        return self._start(limb) + along
 
 
 def await_commits(pending: int) -> None:
@@ -69,10 +69,10 @@ def await_commits(pending: int) -> None:
 class WarpgroupSum(SubgroupSum):
     """Each subgroup holds one row of matrices, across the whole tile."""
 
-    def add(self, left: Panel, right: Panel) -> None:
-        """It only starts the product."""
-        assert isinstance(left, RingPanel) and isinstance(right, RingPanel)
-        how = Product(left.piece, left.slab.depth, left.slab.along_depth, right.slab.along_depth)
+    def add(self, left: SharedTile, right: SharedTile) -> None:
+        """It only starts the matmul."""
+        assert isinstance(left, RingSharedTile) and isinstance(right, RingSharedTile)
+        how = WarpgroupMma(left.limb, left.k_tile.k_size, left.k_tile.k_major, right.k_tile.k_major)
         row = thread_index() // _THREADS * _ROWS
         for m, n in self.pairs(left, right):
             corners = (word(left.corner(row, m)), word(right.corner(0, n)))
@@ -81,9 +81,9 @@ class WarpgroupSum(SubgroupSum):
 
     def settle(self, pending: int = 0) -> None:
         """Wait for all but the last `pending` calls of `add`."""
-        products = pending * (3 if self._tiling.method is Method.PIECES else 1)
-        builder().emit(Op.AWAIT_PRODUCTS, None, self._totals.memory, attribute=products)
+        products = pending * (3 if self._tiling.method is Method.BF16X3 else 1)
+        builder().emit(Op.AWAIT_MMA, None, self._totals.memory, attribute=products)
 
-    def set_aside(self, aside: Array) -> None:
+    def set_aside(self, aside: ScratchArray) -> None:
         self.settle()
         super().set_aside(aside)

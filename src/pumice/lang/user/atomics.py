@@ -12,18 +12,20 @@ from pumice.lang.math import arithmetic
 from pumice.lang.tracing import builder, features
 from pumice.lang.user.scalars import Scalar, bare, wrap
 from pumice.lang.user.tensors import Output, Spot, Writable
-from pumice.lang.value import Value
+from pumice.lang.value import IrValue
 
 _OF_FLOATS = {"add": operator.add, "minimum": arithmetic.minimum, "maximum": arithmetic.maximum}
 
 
-def _step(name: str, target: Writable, spot: Spot, *values: Value) -> Value:
+def _step(name: str, target: Writable, spot: Spot, *values: IrValue) -> IrValue:
     operands = (*target.for_atomics(spot), *(value.instruction for value in values))
-    return Value(builder().emit(Op.ATOMIC, values[0].dtype, *operands, attribute=name))
+    return IrValue(builder().emit(Op.ATOMIC, values[0].dtype, *operands, attribute=name))
 
 
 @function
-def _by_retrying(name: str, target: Writable, spot: Spot, value: Value, nothing: Value) -> Value:
+def _by_retrying(
+    name: str, target: Writable, spot: Spot, value: IrValue, nothing: IrValue
+) -> IrValue:
     old = _step("or", target, spot, nothing)
     while True:
         new = _OF_FLOATS[name](old.bitcast(value.dtype), value).bitcast(old.dtype)
@@ -36,7 +38,7 @@ def _by_retrying(name: str, target: Writable, spot: Spot, value: Value, nothing:
     return old.bitcast(value.dtype)
 
 
-def _applied(name: str, target: Writable, spot: Spot, *values: Value) -> Value:
+def _applied(name: str, target: Writable, spot: Spot, *values: IrValue) -> IrValue:
     dtype = values[0].dtype
     is_native = name == "add" and dtype == FLOAT32 and isinstance(target, Output)
     if dtype.kind != "f" or (is_native and features().float_atomics):
@@ -48,7 +50,7 @@ def _applied(name: str, target: Writable, spot: Spot, *values: Value) -> Value:
 
 
 @function
-def _if_inside(name: str, target: Writable, spot: Spot, values: list[Value]) -> Value:
+def _if_inside(name: str, target: Writable, spot: Spot, values: list[IrValue]) -> IrValue:
     old = bare(0, values[0].dtype)
     if spot.inside:
         old = _applied(name, target, spot, *values)

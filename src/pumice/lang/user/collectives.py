@@ -14,9 +14,9 @@ from pumice.lang.memory import shared
 from pumice.lang.tracing import builder
 from pumice.lang.user.context import context, group_size, subgroup_size
 from pumice.lang.user.scalars import Scalar, bare, by_lanes, common, wrap
-from pumice.lang.value import Position, Value, index, select
+from pumice.lang.value import IrValue, Position, index, select
 
-Combine = Callable[[Value, Value], Value]
+Combine = Callable[[IrValue, IrValue], IrValue]
 _COMBINE: dict[str, Combine] = {
     "sum": operator.add,
     "product": operator.mul,
@@ -34,7 +34,7 @@ def barrier() -> None:
     threads.barrier()
 
 
-def _moved(op: Op, x: Value, lane: Position) -> Value:
+def _moved(op: Op, x: IrValue, lane: Position) -> IrValue:
     """Devices shuffle 32 bits."""
     if x.dtype == FLOAT64:
         return _moved(op, x.bitcast(UINT64), lane).bitcast(FLOAT64)
@@ -43,7 +43,7 @@ def _moved(op: Op, x: Value, lane: Position) -> Value:
         return high << 32 | low
     word = x if x.dtype.itemsize == 4 else x.cast(INT32)
     operands = word.instruction, index(lane).instruction
-    return Value(builder().emit(op, word.dtype, *operands)).cast(x.dtype)
+    return IrValue(builder().emit(op, word.dtype, *operands)).cast(x.dtype)
 
 
 def _shuffle(op: Op, x: Any, lane: Any) -> Any:
@@ -63,7 +63,7 @@ def shuffle_xor(x: Any, bits: Any) -> Any:
     return _shuffle(Op.SHUFFLE_XOR, x, bits)
 
 
-def _prepared(x: Any, how: str) -> tuple[Value, Combine]:
+def _prepared(x: Any, how: str) -> tuple[IrValue, Combine]:
     if how not in _COMBINE:
         raise CompileError(f"{how!r} is not one of {', '.join(map(repr, _COMBINE))}")
     if (dtype := common(x)).kind == "f" and how in ("and", "or", "xor"):
@@ -97,7 +97,7 @@ def ballot(condition: Any) -> Scalar:
 
 
 @function
-def _scanned(total: Value, combine: Combine, count: int, *, last: bool) -> Value:
+def _scanned(total: IrValue, combine: Combine, count: int, *, last: bool) -> IrValue:
     thread, dtype = threads.thread_index(), total.dtype
     board = shared(INT32 if dtype == BOOL else dtype, count)
     for reach in static(1 << bit for bit in range((count - 1).bit_length() + last)):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from pumice.core.dtypes import INT32
 from pumice.core.errors import CompileError, UnsupportedError
-from pumice.ir.kernel import Place
+from pumice.ir.kernel import SourceLine
 from pumice.lang import threads
-from pumice.lang.memory import Array
+from pumice.lang.memory import ScratchArray
 from pumice.lang.tracing import builder, features
 from pumice.lang.user.scalars import Scalar, wrap
-from pumice.lang.value import Condition, Position, Value, index, select
+from pumice.lang.value import Condition, IrValue, Position, index, select
 
 AXES = 3
 
@@ -21,21 +21,21 @@ AXES = 3
 class Site(NamedTuple):
     """An access whose index is checked."""
 
-    place: Place | None
+    place: SourceLine | None
     name: str
 
 
 @dataclass(frozen=True)
-class Context:
+class LaunchContext:
     group: tuple[int, ...]
     groups: Sequence[Position]
-    fault: Array | None
+    fault: ScratchArray | None
     """A thread's first site, from 1, where an index was out of bounds. None if unchecked."""
     sites: dict[Site, int]
     report: Callable[[], None]
     """Called after each check."""
 
-    def is_lost(self) -> Value | None:
+    def is_lost(self) -> IrValue | None:
         return None if self.fault is None else self.fault[0] != 0
 
     def check(self, inside: Condition, name: str) -> None:
@@ -46,10 +46,10 @@ class Context:
             self.report()
 
 
-running: ContextVar[Context] = ContextVar("context")
+running: ContextVar[LaunchContext] = ContextVar("context")
 
 
-def context() -> Context:
+def context() -> LaunchContext:
     if (found := running.get(None)) is None:
         raise CompileError("this works only inside a function under `@pumice.kernel`")
     return found
@@ -65,7 +65,7 @@ def _axis(axis: Any) -> int:
     return axis
 
 
-def _along(linear: Value, extents: Sequence[Position], axis: int) -> Value:
+def _along(linear: IrValue, extents: Sequence[Position], axis: int) -> IrValue:
     """Axis 0 changes fastest."""
     for extent in extents[: _axis(axis)]:
         linear //= extent

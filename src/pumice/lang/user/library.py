@@ -13,13 +13,13 @@ from pumice.lang import value
 from pumice.lang.math import arithmetic, exponentials, logarithms, powers, special, trigonometry
 from pumice.lang.tracing import builder
 from pumice.lang.user.scalars import Scalar, bare, by_lanes, cast, common, ordered, wrap
-from pumice.lang.value import Position, Value, apply
+from pumice.lang.value import IrValue, Position, apply
 
 Function = Callable[..., Any]
 _LN2 = math.log(2)
 
 
-def _lifted(rule: Callable[..., Value], least: Any = False) -> Function:
+def _lifted(rule: Callable[..., IrValue], least: Any = False) -> Function:
     """The operands promote with one another, and with `least`."""
 
     def function(*operands: Any) -> Scalar:
@@ -30,18 +30,18 @@ def _lifted(rule: Callable[..., Value], least: Any = False) -> Function:
 
 
 def _of_floats(
-    rule: Callable[..., Value], hardware: Callable[..., Value] | None = None
+    rule: Callable[..., IrValue], hardware: Callable[..., IrValue] | None = None
 ) -> Function:
     """`hardware` serves float32 in a relaxed kernel."""
 
-    def chosen(*operands: Value) -> Value:
+    def chosen(*operands: IrValue) -> IrValue:
         is_relaxed = operands[0].dtype == FLOAT32 and not builder().is_strict
         return (hardware if hardware and is_relaxed else rule)(*operands)
 
     return _lifted(chosen, 0.0)
 
 
-def _rounding(rule: Callable[[Value], Value]) -> Function:
+def _rounding(rule: Callable[[IrValue], IrValue]) -> Function:
     return _lifted(lambda x: rule(x) if x.dtype.kind == "f" else x)
 
 
@@ -96,7 +96,7 @@ def select(condition: Any, yes: Any, no: Any) -> Any:
 # Bits
 
 
-def _of_bits(rule: Callable[..., Value], *, counts: bool = False) -> Function:
+def _of_bits(rule: Callable[..., IrValue], *, counts: bool = False) -> Function:
     """`rule` takes an unsigned integer of 32 or 64 bits, how many of those are used, and more."""
 
     def function(x: Any, *more: Any) -> Scalar:
@@ -115,26 +115,26 @@ def _every(run: int, dtype: DType) -> int:
     return ((1 << 8 * dtype.itemsize) - 1) // ((1 << run) + 1)
 
 
-def _count(x: Value, _: int) -> Value:
+def _count(x: IrValue, _: int) -> IrValue:
     x -= x >> 1 & _every(1, x.dtype)
     x = (x & _every(2, x.dtype)) + (x >> 2 & _every(2, x.dtype))
     ones = ((1 << 8 * x.dtype.itemsize) - 1) // 255
     return (x + (x >> 4) & _every(4, x.dtype)) * ones >> 8 * x.dtype.itemsize - 8
 
 
-def _leading(x: Value, bits: int) -> Value:
+def _leading(x: IrValue, bits: int) -> IrValue:
     for step in range(bits.bit_length() - 1):
         x |= x >> (1 << step)
     return bits - _count(x, bits)
 
 
-def _reversed(x: Value, bits: int) -> Value:
+def _reversed(x: IrValue, bits: int) -> IrValue:
     for run in (1 << step for step in range(bits.bit_length() - 1)):
         x = (x & _every(run, x.dtype)) << run | x >> run & _every(run, x.dtype)
     return x
 
 
-def _rotated(x: Value, bits: int, count: Position) -> Value:
+def _rotated(x: IrValue, bits: int, count: Position) -> IrValue:
     if common(count).kind == "f":
         raise CompileError("bits are rotated by an integer")
     count = count % bits if isinstance(count, int) else bare(count, x.dtype) & bits - 1

@@ -1,4 +1,4 @@
-"""Numbers with Python's operators. Unlike a bare `Value` they promote, and are never undefined."""
+"""Numbers with Python's operators. Unlike an `IrValue`, they promote and are never undefined."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from pumice.lang import memory
 from pumice.lang.frontend.variables import NUMBERS
 from pumice.lang.math import arithmetic, powers
 from pumice.lang.tracing import builder
-from pumice.lang.value import Value, apply, constant, select
+from pumice.lang.value import IrValue, apply, constant, select
 
-Rule = Callable[[Value, Value], Value]
+Rule = Callable[[IrValue, IrValue], IrValue]
 
 floats: ContextVar[DType] = ContextVar("floats", default=FLOAT32)
 """What a float is where nothing else says: float64 in a kernel that has an array of that."""
@@ -74,10 +74,10 @@ def ordered(*numbers: Any) -> DType:
     return INT32 if dtype.kind == "u" and "i" in kinds else dtype
 
 
-def bare(number: Any, dtype: DType) -> Value:
+def bare(number: Any, dtype: DType) -> IrValue:
     """As `dtype`, which is no 16-bit float."""
-    if isinstance(number, Value):
-        return Value(number.instruction).cast(dtype)
+    if isinstance(number, IrValue):
+        return IrValue(number.instruction).cast(dtype)
     if not isinstance(number, NUMBERS):
         raise CompileError(f"expected a number, got a {type(number).__name__}")
     plain = {"f": float, "b": bool}.get(dtype.kind, int)(number)
@@ -86,7 +86,7 @@ def bare(number: Any, dtype: DType) -> Value:
     return constant(plain, dtype)
 
 
-def wrap(value: Value) -> Scalar:
+def wrap(value: IrValue) -> Scalar:
     return Scalar(value.instruction)
 
 
@@ -106,7 +106,7 @@ def bitcast(x: Any, dtype: Any, source: Any = None) -> Scalar:
     return wrap(memory.reinterpreted(bare(x, dtypes.working(source)), source, dtype))
 
 
-def divide(a: Value, b: Value) -> Value:
+def divide(a: IrValue, b: IrValue) -> IrValue:
     """Of floats. A driver may fold a quotient wrongly if it can see that the divisor is 0."""
     if not builder().is_strict:
         return a / b
@@ -114,7 +114,7 @@ def divide(a: Value, b: Value) -> Value:
     return select(b == 0, by_zero, arithmetic.divide(a, b))
 
 
-def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+def _divmod(a: IrValue, b: IrValue) -> tuple[IrValue, IrValue]:
     """Python's. An integer divided by zero gives two zeros."""
     if a.dtype.kind == "f":
         rest = arithmetic.fmod(a, b)
@@ -144,14 +144,14 @@ def _comparison(compare: Rule) -> Callable[[Any, Any], Any]:
         dtype = common(_as_wide(a), _as_wide(b))
         result = compare(bare(a, dtype), bare(b, dtype))
         for signed, order in ((a, (0, 1)), (b, (1, 0))) if dtype.kind == "u" else ():
-            if isinstance(signed, Value) and signed.dtype.kind == "i":  # a negative one is less
-                result = select(Value(signed.instruction) < 0, compare(*order), result)  # type: ignore[arg-type]
+            if isinstance(signed, IrValue) and signed.dtype.kind == "i":  # a negative one is less
+                result = select(IrValue(signed.instruction) < 0, compare(*order), result)  # type: ignore[arg-type]
         return wrap(result)
 
     return method
 
 
-def _both_ways(function: Callable[[Any, Any], Value]) -> tuple[Any, Any]:
+def _both_ways(function: Callable[[Any, Any], IrValue]) -> tuple[Any, Any]:
     def method(a: Any, b: Any) -> Any:
         return wrap(function(a, b)) if isinstance(b, NUMBERS) else NotImplemented
 
@@ -159,7 +159,7 @@ def _both_ways(function: Callable[[Any, Any], Value]) -> tuple[Any, Any]:
 
 
 def _arithmetic(sign: str, rule: Rule) -> tuple[Any, Any]:
-    def function(a: Any, b: Any) -> Value:
+    def function(a: Any, b: Any) -> IrValue:
         dtype = (ordered if sign in ("//", "%") else common)(_as_wide(a), _as_wide(b))
         dtype = floats.get() if sign == "/" and dtype.kind != "f" else dtype
         return rule(bare(a, dtype), bare(b, dtype))
@@ -168,7 +168,7 @@ def _arithmetic(sign: str, rule: Rule) -> tuple[Any, Any]:
 
 
 def _bitwise(sign: str, rule: Rule) -> tuple[Any, Any]:
-    def function(a: Any, b: Any) -> Value:
+    def function(a: Any, b: Any) -> IrValue:
         if (dtype := common(a, b)).kind == "f":
             raise CompileError(f"`{sign}` is not defined for {dtype}")
         return rule(*(bare(_as_mask(x, dtype), dtype) for x in (a, b)))
@@ -185,9 +185,9 @@ def _as_mask(x: Any, dtype: DType) -> Any:
 
 
 def _shift(plain: Rule, guarded: Rule) -> tuple[Any, Any]:
-    def function(x: Any, count: Any) -> Value:
+    def function(x: Any, count: Any) -> IrValue:
         x, count = _as_wide(x), _as_wide(count)
-        dtype = common(x) if isinstance(x, Value) else _promoted(common(x), common(count))
+        dtype = common(x) if isinstance(x, IrValue) else _promoted(common(x), common(count))
         if "f" in (dtype.kind, common(count).kind):
             raise CompileError("only integers can be shifted")
         bits = 8 * dtype.itemsize
@@ -199,7 +199,7 @@ def _shift(plain: Rule, guarded: Rule) -> tuple[Any, Any]:
     return _both_ways(function)
 
 
-def _power(x: Any, exponent: Any) -> Value:
+def _power(x: Any, exponent: Any) -> IrValue:
     is_fraction = isinstance(exponent, int) and exponent < 0
     dtype = common(_as_wide(x), _as_wide(exponent), *[0.0] * is_fraction)
     base = bare(x, dtype)
@@ -208,7 +208,7 @@ def _power(x: Any, exponent: Any) -> Value:
     return powers.power(base, bare(exponent, dtype))
 
 
-class Scalar(Value):
+class Scalar(IrValue):
     """A number that exists when the kernel runs."""
 
     __slots__ = ()
@@ -248,7 +248,7 @@ class Scalar(Value):
     def __invert__(self) -> Scalar:
         if self.dtype.kind == "f":
             raise CompileError(f"`~` is not defined for {self.dtype}")
-        return wrap(~Value(self.instruction))
+        return wrap(~IrValue(self.instruction))
 
     def __bool__(self) -> bool:
         raise CompileError(

@@ -16,18 +16,18 @@ from pumice.lang import memory
 from pumice.lang.frontend.decorators import function, rolled, static
 from pumice.lang.user.context import context, signed
 from pumice.lang.user.scalars import Scalar, Vector, bare, cast, common, dtype_named, wrap
-from pumice.lang.value import Condition, Position, Value, index, select
+from pumice.lang.value import Condition, IrValue, Position, index, select
 
 _MOST_LOCAL = 16384  # elements
 _MOST_IN_REGISTERS = 256
 _WIDTHS = (2, 4, 8)
 
 
-class Reader(NamedTuple):
+class InputReader(NamedTuple):
     """Gives an input's elements, whatever views and decoding lie between it and memory."""
 
-    at: Callable[[Sequence[Position]], Value]
-    run: Callable[[Position, int], list[Value]]
+    at: Callable[[Sequence[Position]], IrValue]
+    run: Callable[[Position, int], list[IrValue]]
     """The so-manyth run of some width, in row-major order."""
 
 
@@ -112,7 +112,7 @@ class Indexed:
         part._spot = spot
         return part
 
-    def read(self, spot: Spot) -> Value:
+    def read(self, spot: Spot) -> IrValue:
         raise NotImplementedError
 
     def _count(self) -> Position:
@@ -139,17 +139,17 @@ class Tensor(Indexed):
     """An input of a kernel. `x[i, j]` reads it."""
 
     def __init__(
-        self, name: str, dtype: DType, extents: Sequence[Position], reader: Reader
+        self, name: str, dtype: DType, extents: Sequence[Position], reader: InputReader
     ) -> None:
         super().__init__(name, dtype, extents)
         self._reader = reader
 
-    def read(self, spot: Spot) -> Value:
+    def read(self, spot: Spot) -> IrValue:
         if len(spot.position) == 1:
             return self._reader.run(spot.position[0], 1)[0]
         return self._reader.at(spot.position)
 
-    def or_zero(self, *indices: Value) -> Value:
+    def or_zero(self, *indices: IrValue) -> IrValue:
         """What lies beyond its edges is 0, and no fault."""
         context().check(inside := self._spot.inside, self.name)
         for at, extent in zip(indices, self._open, strict=True):
@@ -162,7 +162,7 @@ class Tensor(Indexed):
         return Vector(map(wrap, self._vector(self._run(number, width), width)))
 
     @function
-    def _vector(self, spot: Spot, width: int) -> list[Value]:
+    def _vector(self, spot: Spot, width: int) -> list[IrValue]:
         lanes = [bare(0, dtypes.working(self.dtype))] * width
         if spot.inside:
             lanes = self._reader.run(spot.position[0], width)
@@ -178,11 +178,11 @@ class Writable(Indexed):
         self._write_if(self.locate(key), number)
 
     @function
-    def _write_if(self, spot: Spot, value: Value) -> None:
+    def _write_if(self, spot: Spot, value: IrValue) -> None:
         if spot.inside:
             self.write(spot, value)
 
-    def write(self, spot: Spot, value: Value) -> None:
+    def write(self, spot: Spot, value: IrValue) -> None:
         raise NotImplementedError
 
     def for_atomics(self, spot: Spot) -> tuple[Instruction, Instruction]:
@@ -193,14 +193,14 @@ class Writable(Indexed):
 class Output(Writable):
     """An array that a kernel writes, and may read. What it does not write stays as it was."""
 
-    def __init__(self, name: str, extents: Sequence[Position], buffer: memory.Tensor) -> None:
+    def __init__(self, name: str, extents: Sequence[Position], buffer: memory.GlobalTensor) -> None:
         super().__init__(name, buffer.dtype, extents)
         self._buffer = buffer
 
-    def read(self, spot: Spot) -> Value:
+    def read(self, spot: Spot) -> IrValue:
         return self._buffer.load(self.offset(spot))[0]
 
-    def write(self, spot: Spot, value: Value) -> None:
+    def write(self, spot: Spot, value: IrValue) -> None:
         self._buffer.store(self.offset(spot), [value])
 
     def for_atomics(self, spot: Spot) -> tuple[Instruction, Instruction]:
@@ -224,13 +224,13 @@ class Output(Writable):
         self._store_if(self._run(number, len(values)), values)
 
     @function
-    def _store_if(self, spot: Spot, lanes: list[Value]) -> None:
+    def _store_if(self, spot: Spot, lanes: list[IrValue]) -> None:
         if spot.inside:
             for at, first, count in self._parts(spot, len(lanes)):
                 self._buffer.store(at, lanes[first : first + count])
 
 
-class Array(Writable):
+class KernelArray(Writable):
     """Memory of a group or of a thread. Its shape is known while compiling."""
 
     def __init__(self, shape: Any, dtype: Any, *, is_shared: bool) -> None:
@@ -255,12 +255,12 @@ class Array(Writable):
     def shape(self) -> tuple[Any, ...]:
         return self._open
 
-    def read(self, spot: Spot) -> Value:
+    def read(self, spot: Spot) -> IrValue:
         value, dtype = self._memory[self.offset(spot)], dtypes.working(self.dtype)
         return value.bitcast(dtype) if dtype.kind != value.dtype.kind == "u" else value.cast(dtype)
 
-    def write(self, spot: Spot, value: Value) -> None:
-        value = Value(cast(value, self.dtype).instruction)
+    def write(self, spot: Spot, value: IrValue) -> None:
+        value = IrValue(cast(value, self.dtype).instruction)
         as_bits = value.dtype.kind == "f" and self._held.kind == "u"
         self._memory[self.offset(spot)] = (value.bitcast if as_bits else value.cast)(self._held)
 
@@ -277,13 +277,13 @@ class Array(Writable):
             self.flat.write(Spot((i,), True), number)
 
 
-def shared(shape: Any, dtype: Any) -> Array:
+def shared(shape: Any, dtype: Any) -> KernelArray:
     """An array that the threads of a group have in common. It starts with no defined values."""
-    return Array(shape, dtype, is_shared=True)
+    return KernelArray(shape, dtype, is_shared=True)
 
 
-def local(shape: Any, dtype: Any, fill: Scalar | float = 0) -> Array:
+def local(shape: Any, dtype: Any, fill: Scalar | float = 0) -> KernelArray:
     """An array of one thread. It stays in registers if all indices are known while compiling."""
-    array = Array(shape, dtype, is_shared=False)
+    array = KernelArray(shape, dtype, is_shared=False)
     array._fill(fill)
     return array

@@ -27,7 +27,7 @@ from pumice.onnx.tensors import WeightFiles, read_sparse, read_tensor
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     operator: str
     label: str
     handler: Callable[..., Any]
@@ -39,21 +39,23 @@ class Node:
     @property
     def needs(self) -> list[str]:
         """Its inputs, and what its subgraphs use from around them."""
-        inner = (value.captures for value in self.attributes.values() if isinstance(value, Graph))
+        inner = (
+            value.captures for value in self.attributes.values() if isinstance(value, OnnxGraph)
+        )
         return [name for names in (self.inputs, *inner) for name in names if name]
 
     @cached_property
     def is_random(self) -> bool:
-        inner = (value for value in self.attributes.values() if isinstance(value, Graph))
+        inner = (value for value in self.attributes.values() if isinstance(value, OnnxGraph))
         return registry.STREAM in self.attributes or any(graph.is_random for graph in inner)
 
 
 @dataclass(frozen=True)
-class Graph:
+class OnnxGraph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     initializers: dict[str, Value]
-    nodes: tuple[Node, ...]
+    nodes: tuple[OnnxNode, ...]
     """Each after those that it needs."""
     captures: tuple[str, ...]
     types: dict[str, onnx.TypeProto]
@@ -84,7 +86,7 @@ def _changed_since(operator: str, opset: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Reader:
+class GraphReader:
     opsets: Mapping[str, int]
     files: WeightFiles
 
@@ -96,7 +98,7 @@ class Reader:
         name = registry.qualified(node.domain, node.op_type)
         return registry.find(name, self.opsets.get(node.domain, 1))
 
-    def read(self, graph: onnx.GraphProto) -> Graph:
+    def read(self, graph: onnx.GraphProto) -> OnnxGraph:
         self._require_operators(functions.all_nodes(graph.node))
         return self._graph(graph, outer=())
 
@@ -124,7 +126,7 @@ class Reader:
             listed = ", ".join(f"{kind} ({label})" for kind, label in missing.items())
             raise UnsupportedError(f"it needs {count} that Pumice lacks: {listed}")
 
-    def _graph(self, graph: onnx.GraphProto, outer: Sequence[Container[str]]) -> Graph:
+    def _graph(self, graph: onnx.GraphProto, outer: Sequence[Container[str]]) -> OnnxGraph:
         for declared in (graph.initializer, graph.input):
             for name, times in Counter(item.name for item in declared).items():
                 if times > 1:
@@ -151,19 +153,19 @@ class Reader:
                     raise ModelError(f"{readers[name]} reads {name!r}, which nothing defines")
                 raise ModelError(f"nothing computes the output {name!r}")
         types = {x.name: copy.deepcopy(x.type) for x in (*graph.output, *graph.input)}
-        return Graph(inputs, outputs, initializers, _sorted(nodes, makers), captures, types)
+        return OnnxGraph(inputs, outputs, initializers, _sorted(nodes, makers), captures, types)
 
     def _constant(self, tensor: onnx.TensorProto) -> Value:
         return constant(read_tensor(tensor, self.files), verify=self.files.verifier(tensor))
 
-    def _node(self, node: onnx.NodeProto, scopes: Sequence[Container[str]]) -> Node:
+    def _node(self, node: onnx.NodeProto, scopes: Sequence[Container[str]]) -> OnnxNode:
         label = f"{node.op_type} {_label(node)}"
         inputs, outputs = _trimmed(node.input), _trimmed(node.output)
         handler = self._handler(node)
         if handler is None:
             # A copy, since a part of a message keeps all of it in memory.
             body = partial(self._body, node.SerializeToString())
-            return Node(node.op_type, label, body, inputs, outputs, {})
+            return OnnxNode(node.op_type, label, body, inputs, outputs, {})
         attributes = {text(a.name): self._attribute(a, label, scopes) for a in node.attribute}
         if problem := misfit(node.attribute, handler.signature):
             raise ModelError(f"{label}: {problem}")
@@ -175,11 +177,11 @@ class Reader:
             handler.signature.bind(*inputs, **attributes)
         except TypeError as error:
             raise ModelError(f"{label} has the wrong inputs or attributes: {error}") from None
-        return Node(node.op_type, label, handler.function, inputs, outputs, attributes)
+        return OnnxNode(node.op_type, label, handler.function, inputs, outputs, attributes)
 
-    def _body(self, node: bytes, *operands: Value | None) -> Graph:
+    def _body(self, node: bytes, *operands: Value | None) -> OnnxGraph:
         graph, opsets = functions.body(onnx.NodeProto.FromString(node), self.opset, operands)
-        return Reader(opsets, self.files).read(graph)
+        return GraphReader(opsets, self.files).read(graph)
 
     def _attribute(
         self, attribute: AttributeProto, label: str, scopes: Sequence[Container[str]]
@@ -216,7 +218,7 @@ def _trimmed(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(kept)
 
 
-def _sorted(nodes: list[Node], makers: dict[str, int | None]) -> tuple[Node, ...]:
+def _sorted(nodes: list[OnnxNode], makers: dict[str, int | None]) -> tuple[OnnxNode, ...]:
     needs = {
         number: [maker for name in node.needs if (maker := makers.get(name)) is not None]
         for number, node in enumerate(nodes)

@@ -21,7 +21,7 @@ from pumice.core.errors import (
 from pumice.core.text import printable
 from pumice.onnx.contents import Checksums, checksums
 from pumice.onnx.loading import functions, limits
-from pumice.onnx.loading.graphs import Graph, Reader
+from pumice.onnx.loading.graphs import GraphReader, OnnxGraph
 from pumice.onnx.loading.phases import with_exact_phases
 from pumice.onnx.names import prose
 from pumice.onnx.ports import Port, read_port
@@ -57,7 +57,7 @@ class Model:
     overridable: tuple[Port, ...]
     """The inputs that have an initialiser, and need no feed."""
     outputs: tuple[Port, ...]
-    graph: Graph
+    graph: OnnxGraph
     metadata: Metadata
     files: WeightFiles
     checksums: Checksums
@@ -98,7 +98,7 @@ def _model(proto: onnx.ModelProto, files: WeightFiles, sums: Checksums) -> Model
     own = functions.by_key(proto.functions)
     limits.check_graph(proto.graph, own)
     functions.inline(proto.graph, own)
-    graph = Reader(functions.opsets(proto.opset_import), files).read(proto.graph)
+    graph = GraphReader(functions.opsets(proto.opset_import), files).read(proto.graph)
     files.verify()
     inputs = [info for info in proto.graph.input if info.name not in graph.initializers]
     # Before version 4 of the format, every initialiser had to be listed as an input.

@@ -14,7 +14,7 @@ import numpy as np
 from pumice import ops
 from pumice.core import dtypes
 from pumice.graph.value import Value, at_hand
-from pumice.onnx.loading.graphs import Graph, Node
+from pumice.onnx.loading.graphs import OnnxGraph, OnnxNode
 from pumice.onnx.tensors import dtype_of
 from pumice.ops.arithmetic import absolute, equal
 
@@ -34,15 +34,15 @@ _MOVES = frozenset(
 )
 
 
-def with_exact_phases(graph: Graph) -> Graph:
+def with_exact_phases(graph: OnnxGraph) -> OnnxGraph:
     return _Scope().rewritten(graph) if _has_transform(graph) else graph
 
 
-def _subgraphs(node: Node) -> dict[str, Graph]:
-    return {name: value for name, value in node.attributes.items() if isinstance(value, Graph)}
+def _subgraphs(node: OnnxNode) -> dict[str, OnnxGraph]:
+    return {name: value for name, value in node.attributes.items() if isinstance(value, OnnxGraph)}
 
 
-def _has_transform(graph: Graph) -> bool:
+def _has_transform(graph: OnnxGraph) -> bool:
     return any(
         node.operator in _TRANSFORMS or any(map(_has_transform, _subgraphs(node).values()))
         for node in graph.nodes
@@ -53,14 +53,14 @@ def _has_transform(graph: Graph) -> bool:
 class _Scope:
     """What is known of the names that a graph sees."""
 
-    makers: dict[str, Node] = field(default_factory=dict)
+    makers: dict[str, OnnxNode] = field(default_factory=dict)
     """Only its own nodes, since it does not capture the operands of others."""
     spectra: set[str] = field(default_factory=set)
     """A transform's results, and parts of them, which may have been normalised."""
     fixed: set[str] = field(default_factory=set)
     """What follows from constants and shapes."""
 
-    def rewritten(self, graph: Graph) -> Graph:
+    def rewritten(self, graph: OnnxGraph) -> OnnxGraph:
         self.fixed.update(graph.initializers)
         nodes = []
         for node in graph.nodes:
@@ -72,11 +72,11 @@ class _Scope:
             self._learn(node)
         return replace(graph, nodes=tuple(nodes))
 
-    def _within(self, graph: Graph) -> "_Scope":
+    def _within(self, graph: OnnxGraph) -> "_Scope":
         captures = set(graph.captures)
         return _Scope({}, self.spectra & captures, self.fixed & captures)
 
-    def _learn(self, node: Node) -> None:
+    def _learn(self, node: OnnxNode) -> None:
         self.makers.update(dict.fromkeys(node.outputs, node))
         if self._gives_spectrum(node):
             self.spectra.update(node.outputs)
@@ -84,7 +84,7 @@ class _Scope:
         if node.operator in ("Shape", "Size") or self.fixed.issuperset(read):
             self.fixed.update(node.outputs)
 
-    def _gives_spectrum(self, node: Node) -> bool:
+    def _gives_spectrum(self, node: OnnxNode) -> bool:
         match node.operator, node.inputs:
             case "Cast", (x,):
                 return x in self.spectra and dtypes.is_float(dtype_of(node.attributes["to"]))
@@ -101,7 +101,7 @@ class _Scope:
         node = self.makers.get(name)
         return node.inputs if node and node.operator == operator else ()
 
-    def _atan2_operands(self, node: Node) -> tuple[str, ...]:
+    def _atan2_operands(self, node: OnnxNode) -> tuple[str, ...]:
         """The last six arguments of `_phase`, if `node` ends the formula."""
         if node.operator != "Where" or len(node.inputs) != 3:
             return ()

@@ -36,11 +36,11 @@ def _turned(z: Complex) -> Complex:
     return Complex(-z.imag, z.real)
 
 
-def _pull_tanh_slope(g: Complex, slope: Complex, z: Complex, y: Complex) -> list[Complex]:
+def _tanh_slope_vjp(g: Complex, slope: Complex, z: Complex, y: Complex) -> list[Complex]:
     return [_chain(g, (slope * y * -2).conj())]
 
 
-@closed_form(_pull_tanh_slope)
+@closed_form(_tanh_slope_vjp)
 def _tanh_slope(z: Complex, y: Complex) -> Complex:
     """`y` is `tanh(z)`. It rounds to 1 or -1 in the tails, where `1 - y * y` would be 0."""
     small = _exp(by_parts(partial(where, z.real < 0), z, -z) * 2)
@@ -77,11 +77,11 @@ _SLOPES: dict[str, tuple[Function, ...]] = {
 """For each operand, from the result and the operands."""
 
 
-def _pull(name: str, g: Complex, y: Complex, *operands: Complex) -> list[Complex]:
+def _vjp(name: str, g: Complex, y: Complex, *operands: Complex) -> list[Complex]:
     gradients = (_chain(g, slope(y, *operands).conj()) for slope in _SLOPES[name])
     return [summed_to(one, z.shape) for one, z in zip(gradients, operands, strict=True)]
 
 
 HOLOMORPHIC: dict[str, Function] = {
-    name: closed_form(partial(_pull, name))(COMPLEX_FUNCTIONS[name]) for name in _SLOPES
+    name: closed_form(partial(_vjp, name))(COMPLEX_FUNCTIONS[name]) for name in _SLOPES
 }

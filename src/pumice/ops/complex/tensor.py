@@ -75,8 +75,8 @@ class Complex:
         return Complex(self.real * other, self.imag * other)
 
 
-Tensor: TypeAlias = Value | Complex
-T = TypeVar("T", bound=Tensor)
+AnyValue: TypeAlias = Value | Complex
+T = TypeVar("T", bound=AnyValue)
 
 
 def by_parts(function: Callable[..., Value], *operands: T) -> T:
@@ -89,12 +89,12 @@ def by_parts(function: Callable[..., Value], *operands: T) -> T:
     return cast(T, Complex(real, imag))
 
 
-def to_parts(tensors: Iterable[Tensor]) -> list[Value]:
+def to_parts(tensors: Iterable[AnyValue]) -> list[Value]:
     pairs = ((x.shape, x.parts if isinstance(x, Complex) else [x]) for x in tensors)
     return [broadcast_to(part, shape) for shape, parts in pairs for part in parts]
 
 
-def from_parts(parts: Iterable[Value], like: Iterable[Tensor]) -> tuple[Tensor, ...]:
+def from_parts(parts: Iterable[Value], like: Iterable[AnyValue]) -> tuple[AnyValue, ...]:
     """The reverse of `to_parts(like)`."""
     take = iter(parts).__next__
     return tuple(Complex(take(), take()) if isinstance(x, Complex) else take() for x in like)
@@ -104,7 +104,7 @@ def part_dtype(dtype: DType) -> DType:
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
-def as_dtype(x: Tensor, dtype: DType) -> Tensor:
+def as_dtype(x: AnyValue, dtype: DType) -> AnyValue:
     """As NumPy's `astype`: a real dtype other than bool drops the imaginary part."""
     if x.dtype == dtype:
         return x

@@ -10,16 +10,16 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from pumice.core import sizes
 from pumice.core.sizes import Shape
-from pumice.graph.derived import Values, derived, differentiating, stop_gradient
+from pumice.graph.custom_vjp import Values, differentiating, stop_gradient, with_vjp
 from pumice.graph.value import Value, broadcast_to, reshape
-from pumice.ops.complex.tensor import T, Tensor, by_parts, from_parts, to_parts
+from pumice.ops.complex.tensor import AnyValue, T, by_parts, from_parts, to_parts
 from pumice.ops.reduction import reduce
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _is_constant(tensors: Sequence[Tensor]) -> bool:
+def _is_constant(tensors: Sequence[AnyValue]) -> bool:
     return all(part.footprint is not None for part in to_parts(tensors))
 
 
@@ -36,24 +36,24 @@ def with_gradient_of(result: T, formula: T) -> T:
         return result
 
     def tied(own: Value, other: Value) -> Value:
-        return derived([own], [broadcast_to(other, own.shape)], lambda g, *_: g)[0]
+        return with_vjp([own], [broadcast_to(other, own.shape)], lambda g, *_: g)[0]
 
     return by_parts(tied, result, formula)
 
 
 def closed_form(
-    pull: Callable[..., Sequence[Tensor]],
+    vjp: Callable[..., Sequence[AnyValue]],
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """For a function whose first arguments are tensors, and that gives one or a tuple of them.
 
-    `pull(*gradients, *results, *arguments)` gives the gradients of those tensors. It is
+    `vjp(*gradients, *results, *arguments)` gives the gradients of those tensors. It is
     differentiated in its turn for higher derivatives, and may call the function for that.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[P, R]:
         @functools.wraps(function)
         def marked(*arguments: Any, **settings: Any) -> Any:
-            operands = [x for x in arguments if isinstance(x, Tensor)]
+            operands = [x for x in arguments if isinstance(x, AnyValue)]
             if not differentiating.get() or _is_constant(operands):
                 return function(*arguments, **settings)
             others = arguments[len(operands) :]
@@ -63,9 +63,9 @@ def closed_form(
 
             def rule(g: Values, y: Values, x: Values) -> Values:
                 tensors = from_parts([*g, *y, *x], [*results, *results, *operands])
-                return to_parts(pull(*tensors, *others, **settings))
+                return to_parts(vjp(*tensors, *others, **settings))
 
-            tied = from_parts(derived(to_parts(results), to_parts(operands), rule), results)
+            tied = from_parts(with_vjp(to_parts(results), to_parts(operands), rule), results)
             return getattr(found, "_make", tuple)(tied) if isinstance(found, tuple) else tied[0]
 
         return cast(Callable[P, R], marked)

@@ -27,14 +27,14 @@ from pumice.ops.linalg.matrices import (
 from pumice.ops.linalg.triangular import over_adjoint, solve_upper
 
 
-def _pull(g: Matrices, factor: Matrices, x: Matrices) -> list[Matrices]:
+def _vjp(g: Matrices, factor: Matrices, x: Matrices) -> list[Matrices]:
     upper = adjoint(factor)
     inner = lower(product(upper, g), on_diagonal=0.5)
     half = over_adjoint(solve_upper(upper, inner), upper)
     return [lower(half + adjoint(half), on_diagonal=0.5)]
 
 
-@closed_form(_pull)
+@closed_form(_vjp)
 def cholesky(x: Matrices) -> Matrices:
     """The lower factor, from the lower triangle of [batch, size, size].
 

@@ -10,7 +10,7 @@ from pumice.core.sizes import Shape, Size, describe
 from pumice.graph.value import Value, broadcast_to, elementwise, full
 from pumice.ops.arithmetic import absolute, convert, equal, log, maximum, sign, where
 from pumice.ops.complex import elementary
-from pumice.ops.complex.tensor import Complex, Tensor, as_dtype, by_parts
+from pumice.ops.complex.tensor import AnyValue, Complex, as_dtype, by_parts
 from pumice.ops.complex.vjps import closed_form
 from pumice.ops.extrema import argmax
 from pumice.ops.indexing import gather, positions, scatter
@@ -59,17 +59,17 @@ class Factors(NamedTuple):
     """1 or -1, as [batch, 1, 1]."""
 
 
-def _pull_factors(g: Matrices, *values: Matrices) -> list[Matrices]:
+def _factors_vjp(g: Matrices, *values: Matrices) -> list[Matrices]:
     _, _, packed, order, _, x, steps = values
     if x.shape[ROWS] == steps:
-        return [_restored(_pull_wide(g, packed), order)]
+        return [_restored(_wide_vjp(g, packed), order)]
     (top, bottom), (of_top, of_bottom) = (split(y, ROWS, steps) for y in (packed, g))
     of_bottom = over_adjoint(of_bottom, top)
-    of_top = _pull_wide(of_top - upper(product(adjoint(bottom), of_bottom)), top)
+    of_top = _wide_vjp(of_top - upper(product(adjoint(bottom), of_bottom)), top)
     return [_restored(joined(of_top, of_bottom, ROWS), order)]
 
 
-def _pull_wide(g: Matrices, packed: Matrices) -> Matrices:
+def _wide_vjp(g: Matrices, packed: Matrices) -> Matrices:
     """The gradient of `L @ U`, which has no more rows than columns."""
     _, size, width = packed.shape
     square = resized(packed, size, size)
@@ -82,7 +82,7 @@ def _pull_wide(g: Matrices, packed: Matrices) -> Matrices:
     return solve_upper(left, upper(g) + resized(moved, size, width), unit=True)
 
 
-@closed_form(_pull_factors)
+@closed_form(_factors_vjp)
 def lu(x: Matrices, steps: Size) -> Factors:
     """`steps` is the lesser of the rows and the columns. A zero pivot is left in U."""
     _, height, width = x.shape
@@ -138,19 +138,19 @@ def _eliminate(x: Matrices, start: Value | int, steps: Size, height: Size) -> Fa
     return Factors(*sweep(steps, _start(x), step))
 
 
-def _merit(x: Tensor) -> Value:
+def _merit(x: AnyValue) -> Value:
     """LAPACK's measure of a pivot."""
     return absolute(x.real) + absolute(x.imag) if isinstance(x, Complex) else absolute(x)
 
 
-def _pull_solution(
+def _solution_vjp(
     g: Matrices, _: Matrices, x: Matrices, pivots: Matrices, a: Matrices, b: Matrices
 ) -> list[Matrices]:
     of_b = solve(adjoint(a), g)[0]
     return [-product(of_b, adjoint(x)), of_b]
 
 
-@closed_form(_pull_solution)
+@closed_form(_solution_vjp)
 def solve(a: Matrices, b: Matrices) -> tuple[Matrices, Matrices]:
     """The solutions, and the pivots as a column, which pass no gradient on.
 
@@ -191,7 +191,7 @@ def _split_determinant(x: Matrices) -> tuple[Matrices, Value]:
     return reshaped(total + 0.0, batch), reshaped(exponent, batch)  # -0 + 0 is 0
 
 
-def _pull_cofactors(g: Matrices, _: Matrices, x: Matrices) -> list[Matrices]:
+def _cofactors_vjp(g: Matrices, _: Matrices, x: Matrices) -> list[Matrices]:
     """A determinant is linear in each row, so `g` stands in for each in turn.
 
     The formula with the inverse is quicker, but its terms cancel as `x` nears a singular matrix.
@@ -203,7 +203,7 @@ def _pull_cofactors(g: Matrices, _: Matrices, x: Matrices) -> list[Matrices]:
     return [conjugate(reshaped(summed(choose(is_swapped, 0, each), [1]), x.shape))]
 
 
-@closed_form(_pull_cofactors)
+@closed_form(_cofactors_vjp)
 def _cofactors(x: Matrices) -> Matrices:
     """Of singular matrices too: the rows of U are divided only by pivots that are not 0."""
     packed, order, parity = lu(x, x.shape[ROWS])
@@ -240,11 +240,11 @@ def _scaled_each(matrices: Matrices, factors: Matrices, shape: Shape) -> Matrice
     return reshaped(matrices * reshaped(factors, (matrices.shape[0], 1, 1)), shape)
 
 
-def _pull_determinant(g: Matrices, _: Matrices, x: Matrices) -> list[Matrices]:
+def _determinant_vjp(g: Matrices, _: Matrices, x: Matrices) -> list[Matrices]:
     return [_scaled_each(conjugate(_cofactors(stacked(x))), g, x.shape)]
 
 
-@closed_form(_pull_determinant)
+@closed_form(_determinant_vjp)
 def _determinant(x: Matrices) -> Matrices:
     fraction, exponent = _split_determinant(x)
     return by_parts(lambda part: ldexp(part, exponent), fraction)
@@ -262,14 +262,14 @@ def determinant(x: Matrices) -> Matrices:
     return by_parts(lambda part: convert(part, dtype), _determinant(wide))
 
 
-def _pull_logarithm(
+def _logarithm_vjp(
     of_sign: Matrices, g: Value, unit: Matrices, _: Value, x: Matrices
 ) -> list[Matrices]:
     factors = Complex(g, (of_sign * unit.conj()).imag) if isinstance(x, Complex) else g
     return [_scaled_each(adjoint(_inverse(stacked(x))), factors, x.shape)]
 
 
-@closed_form(_pull_logarithm)
+@closed_form(_logarithm_vjp)
 def log_determinant(x: Matrices) -> tuple[Matrices, Value]:
     """The sign, and the logarithm of the absolute value. `x` is not empty."""
     fraction, exponent = _split_determinant(x)

@@ -15,7 +15,7 @@ from pumice.graph.loops import repeat
 from pumice.graph.value import Operand, Value, broadcast_to, reshape
 from pumice.ops.arithmetic import equal, where
 from pumice.ops.complex import elementary
-from pumice.ops.complex.tensor import Complex, Tensor, as_dtype, by_parts
+from pumice.ops.complex.tensor import AnyValue, Complex, as_dtype, by_parts
 from pumice.ops.indexing import arange, gather, positions
 from pumice.ops.linalg.matmul import matmul, transpose
 from pumice.ops.reduction import reduce
@@ -53,7 +53,7 @@ def joined(first: Matrices, second: Matrices, axis: int) -> Matrices:
     return by_parts(lambda *parts: concat(parts, axis), first, second)
 
 
-def grid(x: Tensor) -> tuple[Value, Value]:
+def grid(x: AnyValue) -> tuple[Value, Value]:
     """The number of each row, and of each column."""
     return positions(x.shape[ROWS], ROWS, 3), positions(x.shape[COLUMNS], COLUMNS, 3)
 
@@ -91,7 +91,7 @@ def summed(x: Matrices, axes: Sequence[int]) -> Matrices:
     return by_parts(lambda part: reduce("add", part, axes), x)
 
 
-def real_part(x: Tensor) -> Value:
+def real_part(x: AnyValue) -> Value:
     return x.real if isinstance(x, Complex) else x
 
 
@@ -103,7 +103,7 @@ def adjoint(x: Matrices) -> Matrices:
     return conjugate(by_parts(transpose, x))
 
 
-def is_zero(x: Tensor) -> Value:
+def is_zero(x: AnyValue) -> Value:
     return equal(x.real, 0) & equal(x.imag, 0) if isinstance(x, Complex) else equal(x, 0)
 
 
@@ -147,7 +147,7 @@ def sweep(
     return list(_tensors([*finals, *stacks], are_complex))
 
 
-def _parts(tensors: Sequence[Tensor]) -> list[Value]:
+def _parts(tensors: Sequence[AnyValue]) -> list[Value]:
     return [
         broadcast_to(part, x.shape)
         for x in tensors
@@ -155,7 +155,7 @@ def _parts(tensors: Sequence[Tensor]) -> list[Value]:
     ]
 
 
-def _tensors(parts: Sequence[Value], are_complex: Sequence[bool]) -> Iterator[Tensor]:
+def _tensors(parts: Sequence[Value], are_complex: Sequence[bool]) -> Iterator[AnyValue]:
     remaining = iter(parts)
     for is_complex in are_complex:
         yield Complex(next(remaining), next(remaining)) if is_complex else next(remaining)

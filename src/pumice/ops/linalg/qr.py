@@ -42,14 +42,14 @@ from pumice.ops.linalg.triangular import over_adjoint, solve_lower
 from pumice.ops.reduction import reduce
 
 
-def _pull(
+def _vjp(
     of_q: Matrices, of_r: Matrices, q: Matrices, r: Matrices, x: Matrices, steps: Size, inner: Size
 ) -> list[Matrices]:
     """The signs of the diagonal of R count as constants. They jump where a column is clear."""
     _, height, width = x.shape
     if inner > steps:
         q, (of_q, of_rest) = resized(q, height, steps), split(of_q, COLUMNS, steps)
-        of_q += _pull_completion(of_rest, q)
+        of_q += _completion_vjp(of_rest, q)
     r, of_r = resized(r, steps, width), upper(resized(of_r, steps, width))
     overlaps = product(adjoint(q), of_q)
     turn = overlaps - product(of_r, adjoint(r))
@@ -60,7 +60,7 @@ def _pull(
     return [product(q, of_r) + resized(moved, height, width)]
 
 
-def _pull_completion(g: Matrices, q: Matrices) -> Matrices:
+def _completion_vjp(g: Matrices, q: Matrices) -> Matrices:
     """The gradient of the first columns of Q, from that of the others, which follow from them.
 
     With `Y = q - I` and its top square K, the whole Q is `I + Y inverse(K*) Y*`. K is singular
@@ -75,7 +75,7 @@ def _pull_completion(g: Matrices, q: Matrices) -> Matrices:
     return choose(is_unused & ~is_zero(found), 0, found)
 
 
-@closed_form(_pull)
+@closed_form(_vjp)
 def qr(x: Matrices, steps: Size, inner: Size) -> tuple[Matrices, Matrices]:
     """Q with `inner` columns, and R. `steps` is the lesser of the rows and the columns of `x`."""
     _, height, width = x.shape

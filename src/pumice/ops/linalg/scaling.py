@@ -7,7 +7,7 @@ import numpy as np
 from pumice.core.dtypes import INT32, DType
 from pumice.graph.value import Value, elementwise
 from pumice.ops.arithmetic import absolute, bitcast, clip, convert, maximum, sqrt
-from pumice.ops.complex.tensor import Complex, Tensor
+from pumice.ops.complex.tensor import AnyValue, Complex
 from pumice.ops.reduction import reduce
 
 
@@ -17,11 +17,11 @@ def _layout(dtype: DType) -> tuple[DType, int, int]:
     return np.dtype(f"int{info.bits}"), info.nmant, info.maxexp - 1
 
 
-def largest_part(x: Tensor) -> Value:
+def largest_part(x: AnyValue) -> Value:
     return maximum(*map(absolute, x.parts)) if isinstance(x, Complex) else absolute(x)
 
 
-def squared_length(x: Tensor) -> Value:
+def squared_length(x: AnyValue) -> Value:
     return x.real * x.real + x.imag * x.imag if isinstance(x, Complex) else x * x
 
 
@@ -46,7 +46,7 @@ def ldexp(x: Value, exponent: Value) -> Value:
     return x * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)
 
 
-def euclidean_norm(x: Tensor, axes: Sequence[int]) -> Value:
+def euclidean_norm(x: AnyValue, axes: Sequence[int]) -> Value:
     """It overflows or underflows only if the result does. The axes stay, with a size of 1."""
     peak = reduce("maximum", largest_part(x), axes)
     exponent = exponent_of(peak)

@@ -26,14 +26,14 @@ from pumice.ops.linalg.matrices import (
 from pumice.ops.shaping import flip
 
 
-def _pull_solution(
+def _solution_vjp(
     g: Matrices, x: Matrices, a: Matrices, b: Matrices, *, unit: bool = False
 ) -> list[Matrices]:
     of_b = solve_upper(adjoint(a), g, unit=unit)
     return [-lower(product(of_b, adjoint(x)), on_diagonal=0 if unit else 1), of_b]
 
 
-@closed_form(_pull_solution)
+@closed_form(_solution_vjp)
 def solve_lower(a: Matrices, b: Matrices, *, unit: bool = False) -> Matrices:
     """What lies above the diagonal of `a` is ignored, and with `unit` the diagonal too."""
     _, size, width = b.shape

@@ -2,7 +2,7 @@
 
 import math
 
-from pumice.graph.derived import with_gradient
+from pumice.graph.custom_vjp import with_gradient
 from pumice.graph.value import Operand, Value, elementwise
 from pumice.ops.arithmetic import absolute, chain, exp, maximum, where
 
@@ -26,11 +26,11 @@ def sigmoid(x: Value) -> Value:
 def sigmoid_slope(x: Value) -> Value:
     """From `x`: the result `y` rounds to 1 in the right tail, where `y * (1 - y)` would be 0."""
 
-    def pull(g: Value, slope: Value, x: Value) -> Value:
+    def vjp(g: Value, slope: Value, x: Value) -> Value:
         return chain(g, -slope * elementwise("tanh", 0.5 * x))
 
     small = exp(-absolute(x))
-    return with_gradient(small / ((1 + small) * (1 + small)), pull, x)
+    return with_gradient(small / ((1 + small) * (1 + small)), vjp, x)
 
 
 def swish(x: Value, alpha: float = 1) -> Value:
@@ -46,11 +46,11 @@ def gelu(x: Value, *, approximate: bool = False) -> Value:
     if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the left tail
         return _gated(x, math.sqrt(8 / math.pi), 0.044715)
 
-    def pull(g: Value, _: Value, x: Value) -> Value:
+    def vjp(g: Value, _: Value, x: Value) -> Value:
         below = 0.5 * elementwise("erfc", x * -math.sqrt(0.5))  # 1 + erf cancels in the left tail
         return chain(g, below + chain(x, exp(-0.5 * (x * x))) * (2 * math.pi) ** -0.5)
 
-    return with_gradient(0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5))), pull, x)
+    return with_gradient(0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5))), vjp, x)
 
 
 def _gated(x: Value, scale: float, cubic: float = 0) -> Value:
@@ -59,8 +59,8 @@ def _gated(x: Value, scale: float, cubic: float = 0) -> Value:
     inner = inner if scale == 1 else inner * scale
     gate = sigmoid(inner)
 
-    def pull(g: Value, _: Value, x: Value, inner: Value, gate: Value) -> Value:
+    def vjp(g: Value, _: Value, x: Value, inner: Value, gate: Value) -> Value:
         rise = x + 3 * cubic * (x * x * x) if cubic else x
         return chain(g, gate + chain(sigmoid_slope(inner), rise * scale))
 
-    return with_gradient(x * gate, pull, x, inner, gate)
+    return with_gradient(x * gate, vjp, x, inner, gate)

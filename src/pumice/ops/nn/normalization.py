@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import describe
 from pumice.graph import primitives as p
-from pumice.graph.derived import with_gradient
+from pumice.graph.custom_vjp import with_gradient
 from pumice.graph.value import Value, apply, elementwise, reshape
 from pumice.ops.arithmetic import chain, convert, exp, where
 from pumice.ops.reduction import mean, reduce, vector_norm
@@ -16,18 +16,18 @@ _DOMINANT = 0.75  # a probability that at most one class has, however it is roun
 
 
 def softmax(x: Value, axes: Sequence[int]) -> Value:
-    def pull(g: Value, y: Value, _: Value) -> Value:
+    def vjp(g: Value, y: Value, _: Value) -> Value:
         # A shift of `g` changes nothing. This one keeps a nearly certain class from cancelling.
         is_top = y > _DOMINANT
         g = where(is_top, 0, g - reduce("add", where(is_top, g, 0), axes))
         return chain(y, g - reduce("add", chain(g, y), axes))
 
     weights = exp(x - reduce("maximum", x, axes))
-    return with_gradient(weights / reduce("add", weights, axes), pull, x)
+    return with_gradient(weights / reduce("add", weights, axes), vjp, x)
 
 
 def log_softmax(x: Value, axes: Sequence[int]) -> Value:
-    def pull(g: Value, y: Value, _: Value) -> Value:
+    def vjp(g: Value, y: Value, _: Value) -> Value:
         # For a nearly certain class, `g - g * exp(y)` would cancel.
         is_top = y > math.log(_DOMINANT)
         total, rest = (reduce("add", part, axes) for part in (g, where(is_top, 0, g)))
@@ -40,7 +40,7 @@ def log_softmax(x: Value, axes: Sequence[int]) -> Value:
     others = reduce("add", where(is_top, 0, exp(shifted)), axes)
     ties = reduce("add", convert(is_top, x.dtype), axes) - 1
     result = shifted - elementwise("log1p", others + ties)
-    return with_gradient(result, pull, x)
+    return with_gradient(result, vjp, x)
 
 
 def standardize(x: Value, average: Value, variance: Value, epsilon: float) -> tuple[Value, Value]:
@@ -52,13 +52,13 @@ def standardize(x: Value, average: Value, variance: Value, epsilon: float) -> tu
 def layer_norm(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
     """The standardised `x`, its mean, and the inverse of its deviation."""
 
-    def pull(g: Value, y: Value, _: Value, factor: Value) -> Value:
+    def vjp(g: Value, y: Value, _: Value, factor: Value) -> Value:
         return factor * (g - mean(g, axes) - y * mean(g * y, axes))
 
     average = mean(x, axes)
     centered = x - average
     result, factor = standardize(x, average, mean(centered * centered, axes), epsilon)
-    return with_gradient(result, pull, x, factor), average, factor
+    return with_gradient(result, vjp, x, factor), average, factor
 
 
 def instance_norm(x: Value, epsilon: float) -> Value:

@@ -52,7 +52,7 @@ def conv(x: Value, weights: Value, sliding: Sliding, groups: int = 1) -> Value:
         )
     space = range(2, x.ndim)
     x = pad(permute(x, (0, *space, 1)), (_NONE, *sliding.padding, _NONE))
-    primitive, operands = p.Conv(window, groups), (x, permute(weights, (*space, 1, 0)))
+    primitive, operands = p.Convolution(window, groups), (x, permute(weights, (*space, 1, 0)))
     result = (
         full(primitive.infer(operands)[0], 0, x.dtype)
         if x.is_empty
@@ -61,7 +61,7 @@ def conv(x: Value, weights: Value, sliding: Sliding, groups: int = 1) -> Value:
     return permute(result, (0, x.ndim - 1, *range(1, x.ndim - 1)))
 
 
-def patches(x: Value, conv: p.Conv) -> Value:
+def patches(x: Value, conv: p.Convolution) -> Value:
     """The padded operand of `conv` as [groups, places, (*window, channels of a group)]."""
     windows, taps = apply(conv.window, x), math.prod(conv.window.extents)
     rows, channels = sizes.product(windows.shape[: x.ndim - 1]), x.shape[-1] // conv.groups

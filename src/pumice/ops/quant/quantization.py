@@ -4,7 +4,7 @@ from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import Size
-from pumice.graph.derived import Derived, Values, derived, differentiating, without_gradient
+from pumice.graph.custom_vjp import CustomVJP, Values, differentiating, with_vjp, without_gradient
 from pumice.graph.value import (
     SMALL,
     Value,
@@ -41,15 +41,17 @@ def _coded(x: Value, *sources: Value) -> Value:
     if not differentiating.get() or x.footprint is not None:
         return x
     marks = [y for y in in_order([x], _ends_gradients) if _is_mark(y)]
-    return derived([x], [x, *sources, *marks], _refuse)[0] if sources or marks else x
+    return with_vjp([x], [x, *sources, *marks], _refuse)[0] if sources or marks else x
 
 
 def _is_mark(x: Value) -> bool:
-    return isinstance(x.primitive, Derived) and x.primitive.rule is _refuse
+    return isinstance(x.primitive, CustomVJP) and x.primitive.rule is _refuse
 
 
 def _ends_gradients(x: Value) -> bool:
-    return _is_mark(x) or (isinstance(x.primitive, Derived) and len(x.inputs) == x.primitive.count)
+    return _is_mark(x) or (
+        isinstance(x.primitive, CustomVJP) and len(x.inputs) == x.primitive.count
+    )
 
 
 def _is_weight(x: Value) -> bool:

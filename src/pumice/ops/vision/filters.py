@@ -11,7 +11,7 @@ from pumice.ops.arithmetic import clip, convert, maximum, where
 
 
 @dataclass(frozen=True)
-class Linear:
+class Triangle:
     radius: ClassVar[int] = 1
 
     def weight(self, distance: Value) -> Value:
@@ -32,7 +32,7 @@ class Cubic:
         return where(distance < 1, near, self.slope * past * left * left)
 
 
-Filter: TypeAlias = Linear | Cubic
+Filter: TypeAlias = Triangle | Cubic
 
 
 def blending_dtype(dtype: DType) -> DType:

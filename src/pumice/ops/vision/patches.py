@@ -13,7 +13,7 @@ from pumice.ops.linalg.matmul import matmul
 from pumice.ops.nn.windows import Sliding, pooling_windows
 from pumice.ops.overlaps import overlap_add
 from pumice.ops.shaping import pad
-from pumice.ops.vision.filters import Linear
+from pumice.ops.vision.filters import Triangle
 from pumice.ops.vision.warping import sample
 
 
@@ -72,7 +72,7 @@ def deformable_conv(
         start = positions(steps[i], 1 + rank + i, offset.ndim) * sliding.strides[i]
         points.append(convert(start + tap - sliding.padding[i][0], dtype) + offset)
     patches = sample(
-        reshape(x, (planes, channels // offset_groups, *space)), points, Linear(), None
+        reshape(x, (planes, channels // offset_groups, *space)), points, Triangle(), None
     )
     if mask is not None:
         patches = patches * reshape(mask, (planes, 1, *sliding.extents, *steps))

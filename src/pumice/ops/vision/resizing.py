@@ -17,7 +17,7 @@ from pumice.ops.arithmetic import absolute, clip, convert, maximum, minimum, whe
 from pumice.ops.indexing import arange, gather, positions
 from pumice.ops.rearranging import repeat
 from pumice.ops.vision.blending import Taps, along, blend_long, blend_short, blend_square, enlarge
-from pumice.ops.vision.filters import Filter, Linear, blending_dtype, from_blend
+from pumice.ops.vision.filters import Filter, Triangle, blending_dtype, from_blend
 
 _MOST_FACTOR = 4096  # the host makes a table as long
 
@@ -51,7 +51,7 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Region:
+class Crop:
     """Where the first and last samples lie, as scalars: 0 and 1 are the source's end elements."""
 
     start: Value
@@ -64,13 +64,13 @@ class Resampling:
 
     length: Size
     scale: Scale
-    placement: Alignment | Region = "edges"
+    placement: Alignment | Crop = "edges"
 
 
 def resize_nearest(
     x: Value, axes: Mapping[int, Resampling], rounding: Rounding = "half_down", fill: float = 0
 ) -> Value:
-    """`fill` is the result where a `Region` leaves the source."""
+    """`fill` is the result where a `Crop` leaves the source."""
     if (empty := _empty_result(x, axes)) is not None:
         return empty
     result = x
@@ -78,7 +78,7 @@ def resize_nearest(
         size = x.shape[axis]
         if _changes_nothing(size, how):
             continue
-        if isinstance(how.placement, Region):
+        if isinstance(how.placement, Crop):
             index = _round(_points(how.placement, size, how.length, FLOAT32), rounding)
         else:
             line = _line(how.placement, size, how).rounded(rounding)
@@ -102,7 +102,7 @@ def resize(
     """Beyond its ends the source repeats its edge, or with `exclude_outside` has no weight.
 
     `antialias` widens the filter by as much as an axis shrinks. `fill` is the result where a
-    `Region` leaves the source.
+    `Crop` leaves the source.
     """
     if (empty := _empty_result(x, axes)) is not None:
         return empty
@@ -115,9 +115,9 @@ def resize(
         )
         for axis, how in changed.items()
     }
-    regions = {axis for axis, how in changed.items() if isinstance(how.placement, Region)}
+    regions = {axis for axis, how in changed.items() if isinstance(how.placement, Crop)}
     result, first = convert(x, dtype), min(changed, default=0)
-    if kernel == Linear() and changed.keys() == {first, first + 1} and not widened | regions:
+    if kernel == Triangle() and changed.keys() == {first, first + 1} and not widened | regions:
         down, across = (_whole_factor(x.shape[axis], changed[axis]) for axis in (first, first + 1))
         if down and across:
             result = enlarge(result, first, (down, across))
@@ -149,7 +149,7 @@ def _empty_result(x: Value, axes: Mapping[int, Resampling]) -> Value | None:
 
 def _changes_nothing(size: Size, how: Resampling) -> bool:
     """Skipping such an axis also keeps a NaN from reaching the next channel, or picture."""
-    if isinstance(how.placement, Region) or how.placement == "edge_to_start":
+    if isinstance(how.placement, Crop) or how.placement == "edge_to_start":
         return False
     return how.scale.new == how.scale.old and how.length == size
 
@@ -228,7 +228,7 @@ def _line(alignment: Alignment, size: Size, how: Resampling) -> _Line:
     assert_never(alignment)
 
 
-def _points(region: Region, size: Size, length: Size, dtype: DType) -> Value:
+def _points(region: Crop, size: Size, length: Size, dtype: DType) -> Value:
     start, end = (convert(bound, dtype) * (size - 1) for bound in (region.start, region.end))
     if length == 1:
         return reshape((start + end) * 0.5, (1,))
@@ -254,7 +254,7 @@ def _fill_outside(
     result: Value, x: Value, axes: Mapping[int, Resampling], fill: float, dtype: DType
 ) -> Value:
     for axis, how in axes.items():
-        if isinstance(how.placement, Region):
+        if isinstance(how.placement, Crop):
             points = _points(how.placement, x.shape[axis], how.length, dtype)
             inside = (points >= 0) & (points <= x.shape[axis] - 1)
             result = where(along(inside, axis, x.ndim), result, fill)
@@ -270,7 +270,7 @@ def _filter_taps(
     scale = how.scale.reduced()
     reach = sizes.ceil_divide(kernel.radius * scale.old, scale.new) if widens else kernel.radius
     shape = (2 * reach, how.length)
-    if isinstance(how.placement, Region):
+    if isinstance(how.placement, Crop):
         below, fraction = _split(_points(how.placement, size, how.length, dtype))
     else:
         below, fraction = _line(how.placement, size, how).split(shape, dtype)

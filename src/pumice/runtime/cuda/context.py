@@ -35,7 +35,7 @@ def call(function: Any, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-class Context:
+class CudaContext:
     """A card's primary context, which PyTorch and CuPy use too.
 
     It is current only within `with`, since those expect to find the one that they left.

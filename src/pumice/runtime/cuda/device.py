@@ -14,8 +14,8 @@ from pumice.ir.kernel import Kernel, Signature
 from pumice.runtime import workers
 from pumice.runtime.cuda import memory, nvrtc
 from pumice.runtime.cuda.card import Card
-from pumice.runtime.cuda.context import Context, call
-from pumice.runtime.cuda.recording import CudaStopwatch, Function, Graph, launch
+from pumice.runtime.cuda.context import CudaContext, call
+from pumice.runtime.cuda.recording import CudaFunction, CudaGraph, CudaStopwatch, launch
 from pumice.runtime.device import (
     Buffer,
     Copy,
@@ -37,9 +37,9 @@ class CudaDevice:
 
     def __init__(self, card: Card) -> None:
         self._card, self.info, self.features = card, card.info, card.features
-        self.context = Context(card.handle)
+        self.context = CudaContext(card.handle)
         self._pools = {place: memory.pool(self.context, place, card.info.id) for place in Place}
-        self._functions = workers.Compilations[Function]()
+        self._functions = workers.Compilations[CudaFunction]()
 
     def require(self) -> None:
         self.context.require()
@@ -63,7 +63,7 @@ class CudaDevice:
         with deferred():
             return memory.share(self.context, size) if self._card.takes_pages else None
 
-    def pull(self, array: NDArray) -> Buffer | None:
+    def pin(self, array: NDArray) -> Buffer | None:
         """The driver stages on one thread. Our own staging is quicker, but pins a whole copy."""
         return self.upload(array) if array.nbytes > _MOST_STAGED else None
 
@@ -89,15 +89,17 @@ class CudaDevice:
         return self.load(kernel.signature, cuda.emit(kernel, features), features)
 
     def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
-        def build() -> Function:
-            return Function(self.context, kernel, nvrtc.image(kernel.name, code, self._card.target))
+        def build() -> CudaFunction:
+            return CudaFunction(
+                self.context, kernel, nvrtc.image(kernel.name, code, self._card.target)
+            )
 
         self.require()
         return Program(kernel, code, self._functions.get(code, build))
 
     def record(self, levels: Sequence[Level]) -> Recording:
         parts = short_parts(levels, self.features.performance)
-        return Parts([Graph(self.context, part) for part in parts])
+        return Parts([CudaGraph(self.context, part) for part in parts])
 
     def run(self, levels: Iterable[Level]) -> None:
         launch(self.context, levels, self.features.performance)

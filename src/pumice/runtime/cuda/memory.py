@@ -15,13 +15,13 @@ from pumice.core.errors import DeviceError, OutOfMemoryError
 from pumice.core.interrupts import when_dead
 from pumice.core.text import format_bytes
 from pumice.runtime.allocator import SLAB_BYTES, Pool
-from pumice.runtime.cuda.context import Context, call
+from pumice.runtime.cuda.context import CudaContext, call
 from pumice.runtime.device import Buffer, Place, Region
 
 _serials = itertools.count()
 
 
-class Location(NamedTuple):
+class CudaLocation(NamedTuple):
     """A `Buffer`'s handle on this back end."""
 
     address: int
@@ -29,44 +29,44 @@ class Location(NamedTuple):
     """Tells allocations apart, since a new one may get the address of one that was freed."""
 
 
-def location(address: int) -> Location:
-    return Location(address, next(_serials))
+def location(address: int) -> CudaLocation:
+    return CudaLocation(address, next(_serials))
 
 
 def address_of(region: Region) -> int:
     return int(region.buffer.handle.address + region.offset)
 
 
-class Slab(NamedTuple):
-    start: Location
+class CudaSlab(NamedTuple):
+    start: CudaLocation
     host: NDArray | None
 
 
-def pool(context: Context, place: Place, name: str) -> Pool[Slab]:
-    def create(size: int) -> Slab:
+def pool(context: CudaContext, place: Place, name: str) -> Pool[CudaSlab]:
+    def create(size: int) -> CudaSlab:
         try:
             with context:
                 if place is Place.DEVICE:
-                    return Slab(location(int(call(driver.cuMemAlloc, size))), None)
+                    return CudaSlab(location(int(call(driver.cuMemAlloc, size))), None)
                 address = int(call(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_DEVICEMAP))
         except OutOfMemoryError:
             raise OutOfMemoryError(f"{name} has no room for another {format_bytes(size)}") from None
         pages = (ctypes.c_uint8 * size).from_address(address)
-        return Slab(location(address), np.ctypeslib.as_array(pages))
+        return CudaSlab(location(address), np.ctypeslib.as_array(pages))
 
-    def destroy(slab: Slab) -> None:
+    def destroy(slab: CudaSlab) -> None:
         free = driver.cuMemFree if place is Place.DEVICE else driver.cuMemFreeHost
         context.destroy(free, slab.start.address)
 
     return Pool(SLAB_BYTES[place], create, destroy, partial(_carve, place))
 
 
-def _carve(place: Place, slab: Slab, offset: int, size: int) -> Buffer:
+def _carve(place: Place, slab: CudaSlab, offset: int, size: int) -> Buffer:
     host = None if slab.host is None else slab.host[offset : offset + size]
-    return Buffer(size, place, Location(slab.start.address + offset, slab.start.serial), host)
+    return Buffer(size, place, CudaLocation(slab.start.address + offset, slab.start.serial), host)
 
 
-def share(context: Context, size: int) -> Buffer | None:
+def share(context: CudaContext, size: int) -> Buffer | None:
     length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     try:
         spare = np.empty(length + mmap.PAGESIZE, np.uint8)
@@ -77,11 +77,11 @@ def share(context: Context, size: int) -> Buffer | None:
     except (MemoryError, DeviceError):  # a system may limit what is pinned
         return None
     count(device_bytes=size)
-    buffer = _carve(Place.HOST, Slab(location(pages.ctypes.data), pages), 0, size)
+    buffer = _carve(Place.HOST, CudaSlab(location(pages.ctypes.data), pages), 0, size)
     when_dead(buffer, _unshare, context, pages, size)
     return buffer
 
 
-def _unshare(context: Context, pages: NDArray, size: int) -> None:
+def _unshare(context: CudaContext, pages: NDArray, size: int) -> None:
     count(device_bytes=-size)
     context.destroy(driver.cuMemHostUnregister, pages.ctypes.data)

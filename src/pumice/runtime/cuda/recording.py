@@ -15,7 +15,7 @@ from pumice.core.counters import count
 from pumice.core.interrupts import deferred
 from pumice.core.performance import Performance
 from pumice.ir.kernel import Signature
-from pumice.runtime.cuda.context import Context, call
+from pumice.runtime.cuda.context import CudaContext, call
 from pumice.runtime.cuda.memory import address_of
 from pumice.runtime.device import Copy, Dispatch, Level, Place, Statistics
 from pumice.runtime.submits import short_parts
@@ -31,10 +31,10 @@ _STATISTICS = (
 )
 
 
-class Function:
+class CudaFunction:
     """A kernel that the driver has loaded."""
 
-    def __init__(self, context: Context, kernel: Signature, image: bytes) -> None:
+    def __init__(self, context: CudaContext, kernel: Signature, image: bytes) -> None:
         with context:
             module = call(driver.cuModuleLoadData, image)
             context.destroy_with(self, driver.cuModuleUnload, module)
@@ -64,7 +64,7 @@ class _Arguments:
 
 def _launch_of(dispatch: Dispatch) -> tuple[Any, int, int, _Arguments]:
     """Its function, its groups and their threads, and its arguments."""
-    function: Function = dispatch.program.pipeline.result()
+    function: CudaFunction = dispatch.program.pipeline.result()
     groups, _ = dispatch.grid(_ONE_ROW)
     threads = dispatch.program.kernel.threads
     return function.handle, len(groups), threads, function.arguments(dispatch, groups.start)
@@ -74,7 +74,7 @@ def _is_empty(command: Dispatch | Copy) -> bool:
     return not (command.groups if isinstance(command, Dispatch) else command.source.size)
 
 
-def launch(context: Context, levels: Iterable[Level], performance: Performance) -> None:
+def launch(context: CudaContext, levels: Iterable[Level], performance: Performance) -> None:
     """The device works while later levels are made."""
     started: list[Level] = []  # which keeps their buffers alive
 
@@ -109,11 +109,11 @@ def _start(command: Dispatch | Copy, stream: Any) -> None:
     call(driver.cuLaunchKernel, function, *grid, 0, stream, arguments.address, 0)
 
 
-class Graph:
+class CudaGraph:
     """Of `events`, one is recorded before the first level, and one after each."""
 
     def __init__(
-        self, context: Context, levels: Sequence[Level], events: Sequence[Any] = ()
+        self, context: CudaContext, levels: Sequence[Level], events: Sequence[Any] = ()
     ) -> None:
         self._context, self._seconds, self._barriers = context, 0.0, max(0, len(levels) - 1)
         commands = [command for level in levels for command in level]
@@ -177,7 +177,7 @@ class CudaStopwatch:
     """Its events lie in graphs, since Python launches more slowly than small kernels run."""
 
     def __init__(
-        self, context: Context, commands: Sequence[Dispatch | Copy], performance: Performance
+        self, context: CudaContext, commands: Sequence[Dispatch | Copy], performance: Performance
     ) -> None:
         self._context, self._events = context, list[Any]()
         parts = short_parts([[command] for command in commands], performance)
@@ -185,7 +185,7 @@ class CudaStopwatch:
             for _ in range(max(map(len, parts)) + 1):
                 self._events.append(call(driver.cuEventCreate, 0))
                 context.destroy_with(self, driver.cuEventDestroy, self._events[-1])
-        self._graphs = [(Graph(context, part, self._events), len(part) + 1) for part in parts]
+        self._graphs = [(CudaGraph(context, part, self._events), len(part) + 1) for part in parts]
 
     def times(self) -> list[float]:
         seconds: list[float] = []

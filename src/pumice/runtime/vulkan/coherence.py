@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pumice.runtime.device import Region
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import Structures, check
-from pumice.runtime.vulkan.queue import Queue
+from pumice.runtime.vulkan.queue import VulkanQueue
 
 _ATOM = 256  # Vulkan allows no larger, and every buffer starts and ends at a multiple of it
 
@@ -17,7 +17,7 @@ _ATOM = 256  # Vulkan allows no larger, and every buffer starts and ends at a mu
 class MappedRanges:
     """The parts of such memory that one submit touches."""
 
-    def __init__(self, queue: Queue, regions: Iterable[Region]) -> None:
+    def __init__(self, queue: VulkanQueue, regions: Iterable[Region]) -> None:
         spans = set()
         for buffer, offset, size, _ in regions:
             if (memory := buffer.handle.incoherent) and size:

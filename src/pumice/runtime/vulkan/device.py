@@ -30,8 +30,8 @@ from pumice.runtime.submits import Parts, short_parts
 from pumice.runtime.vulkan.memory import Heap
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.pipelines import Pipelines
-from pumice.runtime.vulkan.queue import Queue
-from pumice.runtime.vulkan.recording import Recorder, Submit, stream
+from pumice.runtime.vulkan.queue import VulkanQueue
+from pumice.runtime.vulkan.recording import VulkanRecorder, VulkanSubmit, stream
 from pumice.runtime.vulkan.stopwatch import VulkanStopwatch
 
 _STAGING_BYTES = 4 << 20  # several threads may upload, and still share one slab
@@ -42,11 +42,11 @@ class VulkanDevice:
 
     def __init__(self, physical: PhysicalDevice) -> None:
         self.info, self.features = physical.info, physical.features
-        self._physical, self._queue = physical, Queue(physical)
+        self._physical, self._queue = physical, VulkanQueue(physical)
         self._pipelines = Pipelines(physical, self._queue)
         self._heaps = {place: Heap(physical, self._queue, place) for place in Place}
         on_host = partial(self.allocate, place=Place.HOST)
-        self._recorder = Recorder(
+        self._recorder = VulkanRecorder(
             self._queue, self._pipelines.layout, on_host, self._heaps[Place.HOST].is_coherent
         )
 
@@ -75,7 +75,7 @@ class VulkanDevice:
         with deferred():
             return self._heaps[Place.HOST].share(size)
 
-    def pull(self, array: NDArray) -> Buffer | None:
+    def pin(self, array: NDArray) -> Buffer | None:
         self.require()
         if self._physical.largest_allocation < array.nbytes <= self.features.max_allocation:
             return self.upload(array)  # no memory that the host maps is so large
@@ -131,7 +131,7 @@ class VulkanDevice:
     def record(self, levels: Sequence[Level]) -> Recording:
         self.require()
         parts = short_parts(levels, self.features.performance)
-        return Parts([Submit(self._recorder, part) for part in parts])
+        return Parts([VulkanSubmit(self._recorder, part) for part in parts])
 
     def run(self, levels: Iterable[Level]) -> None:
         self.require()

@@ -20,7 +20,7 @@ from pumice.runtime.device import Buffer, Place, Region
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
-from pumice.runtime.vulkan.queue import Queue
+from pumice.runtime.vulkan.queue import VulkanQueue
 
 _USAGE = (
     vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
@@ -38,7 +38,7 @@ _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 _IMPORTED = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
 
 
-class Location(NamedTuple):
+class VulkanLocation(NamedTuple):
     """A `Buffer`'s handle on this back end."""
 
     buffer: int
@@ -53,7 +53,7 @@ class Location(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Slab:
+class VulkanSlab:
     buffer: int
     memories: list[int]
     address: int
@@ -65,7 +65,7 @@ class _Slab:
 class Heap:
     """The memory of one place."""
 
-    def __init__(self, physical: PhysicalDevice, queue: Queue, place: Place) -> None:
+    def __init__(self, physical: PhysicalDevice, queue: VulkanQueue, place: Place) -> None:
         self._physical, self._queue, self._place = physical, queue, place
         unified = physical.features.unified_memory
         # An integrated GPU's local heap can be tiny, and its other memory is as fast.
@@ -132,14 +132,14 @@ class Heap:
             if slab:  # unpinning takes as long again, and the array must outlive it
                 self._queue.chores.append(partial(self._unpin, slab, array))
 
-    def _unpin(self, slab: _Slab, array: NDArray) -> None:
+    def _unpin(self, slab: VulkanSlab, array: NDArray) -> None:
         self._destroy(slab)
 
-    def _unshare(self, slab: _Slab, size: int) -> None:
+    def _unshare(self, slab: VulkanSlab, size: int) -> None:
         count(device_bytes=-size)
         self._destroy(slab)
 
-    def _create(self, size: int, pages: NDArray | None = None) -> _Slab:
+    def _create(self, size: int, pages: NDArray | None = None) -> VulkanSlab:
         queue, api, new = self._queue, self._queue.api, Structures()
         info = new("VkBufferCreateInfo", size=size, usage=_USAGE)
         is_sparse = size > self._physical.largest_allocation and not self._mapped
@@ -162,11 +162,11 @@ class Heap:
                     pointer = create(api.vkMapMemory, "void*", queue.device, memory, 0, size, 0)
                     host = np.frombuffer(ffi.buffer(pointer, size), np.uint8)
         except BaseException:
-            self._destroy(_Slab(buffer, memories, 0, None))
+            self._destroy(VulkanSlab(buffer, memories, 0, None))
             raise
         query = new("VkBufferDeviceAddressInfo", buffer=buffer)
         address = api.vkGetBufferDeviceAddress(queue.device, query)
-        return _Slab(buffer, memories, address, host, flags)
+        return VulkanSlab(buffer, memories, address, host, flags)
 
     def _join(self, buffer: int, needs: Any, memories: list[int]) -> None:
         """Lay a buffer over several allocations, which are added to `memories`."""
@@ -204,14 +204,14 @@ class Heap:
         name = self._physical.info.id
         raise OutOfMemoryError(f"{name} has no room for another {format_bytes(needs.size)}")
 
-    def _destroy(self, slab: _Slab) -> None:
+    def _destroy(self, slab: VulkanSlab) -> None:
         self._queue.destroy(self._queue.api.vkDestroyBuffer, slab.buffer)
         for memory in slab.memories:
             self._queue.destroy(self._queue.api.vkFreeMemory, memory)
 
-    def _carve(self, slab: _Slab, offset: int, size: int) -> Buffer:
+    def _carve(self, slab: VulkanSlab, offset: int, size: int) -> Buffer:
         host = None if slab.host is None else slab.host[offset : offset + size]
         incoherent = 0 if host is None or slab.flags & _COHERENT else slab.memories[0]
         traits = slab.serial, bool(slab.flags & _CACHED), incoherent
-        location = Location(slab.buffer, offset, slab.address + offset, *traits)
+        location = VulkanLocation(slab.buffer, offset, slab.address + offset, *traits)
         return Buffer(size, self._place, location, host)

@@ -173,8 +173,8 @@ class PhysicalDevice:
         subgroup = self._subgroup_size(performance.subgroup_size)
         team = subgroup if performance.matrices else 0
         halves = self._subgroup_matrices(team, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
-        matrix = max(halves, key=lambda s: s.rows * s.columns * s.depth, default=None)
-        has_pieces = "shaderBFloat16CooperativeMatrix" in self.enabled and (
+        matrix = max(halves, key=lambda s: s.rows * s.columns * s.k_size, default=None)
+        has_bfloat16 = "shaderBFloat16CooperativeMatrix" in self.enabled and (
             matrix in self._subgroup_matrices(team, vk.VK_COMPONENT_TYPE_BFLOAT16_KHR)
         )
         threads = [limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]]
@@ -193,7 +193,7 @@ class PhysicalDevice:
             max_allocation=min(largest, reach),
             unified_memory=is_unified,
             strict_floats=frozenset(d for d in strict if properties[f"{preserve}{8 * d.itemsize}"]),
-            rounds_halves=self._rounds_halves(),
+            rounds_float16=self._rounds_float16(),
             rounds_unsigned=properties["driverID"] not in _TWICE_ROUNDING,
             subgroup_size=subgroup,
             max_subgroups=subgroups,
@@ -201,7 +201,7 @@ class PhysicalDevice:
             wide_atomics={"shaderBufferInt64Atomics", "shaderSharedInt64Atomics"} <= self.enabled,
             float_atomics="shaderBufferFloat32AtomicAdd" in self.enabled,
             half_dots={_HALF_DOTS, *_HALVES} <= self.enabled,
-            matrix_pieces=dtypes.BFLOAT16 if has_pieces else None,
+            limb_dtype=dtypes.BFLOAT16 if has_bfloat16 else None,
         )
 
     def _performance(self, kind: Kind) -> Performance:
@@ -217,7 +217,7 @@ class PhysicalDevice:
         )
         return architectures.performance(chip)
 
-    def _rounds_halves(self) -> bool:
+    def _rounds_float16(self) -> bool:
         widths = (16, 64) if "shaderFloat64" in self.enabled else (16,)
         tied = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
         offered = all(self.properties[f"shaderRoundingModeRTEFloat{bits}"] for bits in widths)
@@ -268,7 +268,7 @@ class PhysicalDevice:
         return [
             MatrixShape(offer.MSize, offer.NSize, offer.KSize, threads)
             for offer in offers
-            if _is_product(offer, operand)
+            if _is_matmul(offer, operand)
             and {offer.MSize, offer.NSize, offer.KSize} <= {8, 16}
             and offer.MSize * offer.NSize >= 4 * threads
         ]
@@ -288,7 +288,7 @@ class PhysicalDevice:
         return max(int(h.size) for h in heaps if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
 
 
-def _is_product(offer: Any, operand: int) -> bool:
+def _is_matmul(offer: Any, operand: int) -> bool:
     single = vk.VK_COMPONENT_TYPE_FLOAT32_KHR
     types = (offer.AType, offer.BType, offer.CType, offer.ResultType)
     return bool(

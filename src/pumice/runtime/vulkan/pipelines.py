@@ -14,14 +14,14 @@ from pumice.runtime.device import Statistics
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
-from pumice.runtime.vulkan.queue import Queue
+from pumice.runtime.vulkan.queue import VulkanQueue
 from pumice.runtime.vulkan.statistics import statistics
 
 _FOLDER = "pipelines"
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class VulkanPipeline:
     handle: int
     arguments: struct.Struct
     is_indirect: bool
@@ -31,9 +31,9 @@ class Pipeline:
 
 
 class Pipelines:
-    def __init__(self, physical: PhysicalDevice, queue: Queue) -> None:
+    def __init__(self, physical: PhysicalDevice, queue: VulkanQueue) -> None:
         self._physical, self._queue = physical, queue
-        self._known = workers.Compilations[Pipeline]()
+        self._known = workers.Compilations[VulkanPipeline]()
         self._has_statistics = "pipelineExecutableInfo" in physical.enabled
         core = physical.core
         numbers = struct.pack("3I", core.vendorID, core.deviceID, core.driverVersion)
@@ -51,12 +51,12 @@ class Pipelines:
 
     def compile(
         self, kernel: Signature, code: bytes, features: Features
-    ) -> workers.Compilation[Pipeline]:
+    ) -> workers.Compilation[VulkanPipeline]:
         return self._known.get(
             (code, features.max_groups), lambda: self._build(kernel, features, code)
         )
 
-    def _build(self, kernel: Signature, features: Features, code: bytes) -> Pipeline:
+    def _build(self, kernel: Signature, features: Features, code: bytes) -> VulkanPipeline:
         queue, api, new = self._queue, self._queue.api, Structures()
         subgroup = features.for_workgroup(kernel.threads).subgroup_size * kernel.uses_subgroups
         key = self._driver + bytes([subgroup]) + code
@@ -77,7 +77,7 @@ class Pipelines:
             raise CompileError(f"the driver cannot compile kernel {kernel.name}: {error}") from None
         finally:
             api.vkDestroyPipelineCache(queue.device, holder, NULL)
-        pipeline = Pipeline(
+        pipeline = VulkanPipeline(
             handle,
             spirv.argument_format(kernel),
             spirv.has_indirect_arguments(kernel, features),

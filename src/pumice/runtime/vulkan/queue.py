@@ -20,7 +20,7 @@ _LEAST_SLEEP = 500_000  # nanoseconds
 _FOREVER = 2**64 - 1
 
 
-class Queue:
+class VulkanQueue:
     def __init__(self, physical: PhysicalDevice) -> None:
         new = Structures()
         self.family: int = physical.family

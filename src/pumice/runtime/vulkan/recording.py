@@ -16,8 +16,8 @@ from pumice.runtime.submits import short_parts
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, create
 from pumice.runtime.vulkan.coherence import MappedRanges
-from pumice.runtime.vulkan.pipelines import Pipeline
-from pumice.runtime.vulkan.queue import Queue
+from pumice.runtime.vulkan.pipelines import VulkanPipeline
+from pumice.runtime.vulkan.queue import VulkanQueue
 
 _STAGES = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 _WRITES = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
@@ -28,11 +28,11 @@ _ADDRESS = struct.Struct("Q")
 _STREAMED = 32  # levels in one submit
 
 
-class Recorder:
+class VulkanRecorder:
     """The device's command pool. A pool for each recording would cost a millisecond to start."""
 
     def __init__(
-        self, queue: Queue, layout: int, allocate: Callable[[int], Buffer], is_coherent: bool
+        self, queue: VulkanQueue, layout: int, allocate: Callable[[int], Buffer], is_coherent: bool
     ) -> None:
         self.is_coherent = is_coherent
         self.queue, self.layout, self.allocate = queue, layout, allocate
@@ -55,7 +55,7 @@ class Recorder:
         return create(api.vkAllocateCommandBuffers, "VkCommandBuffer", device, info)
 
 
-def stream(recorder: Recorder, levels: Iterable[Level], performance: Performance) -> None:
+def stream(recorder: VulkanRecorder, levels: Iterable[Level], performance: Performance) -> None:
     """Record and submit a few levels at a time, so that the device works meanwhile."""
     pending, started = iter(levels), []
     some = list(islice(pending, _STREAMED))
@@ -64,17 +64,17 @@ def stream(recorder: Recorder, levels: Iterable[Level], performance: Performance
             parts, some = short_parts(some, performance), list(islice(pending, _STREAMED))
             for part in parts:
                 stopping.poll()
-                started.append(submit := Submit(recorder, part))
+                started.append(submit := VulkanSubmit(recorder, part))
                 (submit.start if some and len(parts) == 1 else submit.run)()
     except BaseException:
         recorder.queue.drain()  # or what is still running would lose its memory
         raise
 
 
-class Submit:
+class VulkanSubmit:
     """`queries` is a pool that takes a timestamp before the first level, and after each."""
 
-    def __init__(self, recorder: Recorder, levels: Sequence[Level], queries: int = 0) -> None:
+    def __init__(self, recorder: VulkanRecorder, levels: Sequence[Level], queries: int = 0) -> None:
         self._queries, self._seconds = queries, 0.0
         self._recorder, self._queue = recorder, recorder.queue
         dispatches = [x for level in levels for x in level if isinstance(x, Dispatch)]
@@ -114,7 +114,7 @@ class Submit:
         for command in chain.from_iterable(levels):
             yield from command.regions if isinstance(command, Dispatch) else command[:2]
 
-    def _record(self, levels: Sequence[Level], pipelines: dict[Program, Pipeline]) -> None:
+    def _record(self, levels: Sequence[Level], pipelines: dict[Program, VulkanPipeline]) -> None:
         api, buffer, new = self._queue.api, self._buffer, Structures()
         check(api.vkBeginCommandBuffer(buffer, new("VkCommandBufferBeginInfo")), "recording")
         barrier = new("VkMemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
@@ -154,7 +154,7 @@ class Submit:
         )
         self._queue.api.vkCmdCopyBuffer(self._buffer, source.buffer, target.buffer, 1, span)
 
-    def _dispatch(self, dispatch: Dispatch, pipeline: Pipeline) -> None:
+    def _dispatch(self, dispatch: Dispatch, pipeline: VulkanPipeline) -> None:
         api, buffer = self._queue.api, self._buffer
         addresses = [memory.handle.address + offset for memory, offset, _, _ in dispatch.regions]
         arguments = pipeline.arguments.pack(*addresses, *dispatch.scalars)

@@ -6,7 +6,7 @@ from typing import Any
 from pumice.runtime.device import Statistics
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import Structures, text
-from pumice.runtime.vulkan.queue import Queue
+from pumice.runtime.vulkan.queue import VulkanQueue
 
 # Each driver has its own names. With each goes the 32-bit registers that one of its units is.
 _REGISTERS = {
@@ -31,7 +31,7 @@ _INTEGERS = (
 )
 
 
-def statistics(queue: Queue, pipeline: Any) -> Statistics | None:
+def statistics(queue: VulkanQueue, pipeline: Any) -> Statistics | None:
     api, device, new = queue.api, queue.device, Structures()
     ask = api.vkGetPipelineExecutablePropertiesKHR
     which = new("VkPipelineInfoKHR", pipeline=pipeline)

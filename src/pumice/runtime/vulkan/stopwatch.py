@@ -10,15 +10,18 @@ from pumice.runtime.submits import short_parts
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
-from pumice.runtime.vulkan.queue import Queue
-from pumice.runtime.vulkan.recording import Recorder, Submit
+from pumice.runtime.vulkan.queue import VulkanQueue
+from pumice.runtime.vulkan.recording import VulkanRecorder, VulkanSubmit
 
 _READING = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
 
 
 class VulkanStopwatch:
     def __init__(
-        self, physical: PhysicalDevice, recorder: Recorder, commands: Sequence[Dispatch | Copy]
+        self,
+        physical: PhysicalDevice,
+        recorder: VulkanRecorder,
+        commands: Sequence[Dispatch | Copy],
     ) -> None:
         self._queue = queue = recorder.queue
         if not queue.timestamp_bits:
@@ -32,7 +35,9 @@ class VulkanStopwatch:
         )
         self._pool = queue.create(queue.api.vkCreateQueryPool, "VkQueryPool", info)
         when_dead(self, _destroy, queue, self._pool)
-        self._submits = [(Submit(recorder, part, self._pool), len(part) + 1) for part in parts]
+        self._submits = [
+            (VulkanSubmit(recorder, part, self._pool), len(part) + 1) for part in parts
+        ]
 
     def times(self) -> list[float]:
         queue, seconds = self._queue, list[float]()
@@ -45,6 +50,6 @@ class VulkanStopwatch:
         return seconds
 
 
-def _destroy(queue: Queue, pool: int) -> None:
+def _destroy(queue: VulkanQueue, pool: int) -> None:
     if queue.is_usable:
         queue.api.vkDestroyQueryPool(queue.device, pool, NULL)

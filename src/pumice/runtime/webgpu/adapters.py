@@ -87,7 +87,7 @@ def _features(adapter: Any, kind: Kind) -> Features:
         max_bindings=min(24, limits["max-storage-buffers-per-shader-stage"]),
         max_allocation=min(sizes) // 256 * 256,
         unified_memory=False,
-        rounds_halves=True,
+        rounds_float16=True,
         subgroup_size=subgroup * ("subgroup" in offered),
         wide_atomics="shader-int64-atomic-all-ops" in offered,
         checks_indices=True,

@@ -29,8 +29,13 @@ from pumice.runtime.device import (
 )
 from pumice.runtime.submits import HostStopwatch, Parts, short_parts
 from pumice.runtime.webgpu import memory
-from pumice.runtime.webgpu.queue import Queue
-from pumice.runtime.webgpu.recording import COPY_THREADS, Pipeline, Recorder, Submit
+from pumice.runtime.webgpu.queue import WebGpuQueue
+from pumice.runtime.webgpu.recording import (
+    COPY_THREADS,
+    WebGpuPipeline,
+    WebGpuRecorder,
+    WebGpuSubmit,
+)
 
 
 class WebGpuDevice:
@@ -38,13 +43,13 @@ class WebGpuDevice:
 
     def __init__(self, device: Any, info: DeviceInfo, features: Features) -> None:
         self._device, self.info, self.features = device, info, features
-        self._queue = Queue(device)
+        self._queue = WebGpuQueue(device)
         self._pools = {
             place: memory.pool(device, place, features.max_allocation) for place in Place
         }
-        self._pipelines = workers.Compilations[Pipeline]()
+        self._pipelines = workers.Compilations[WebGpuPipeline]()
         copier = functools.cache(lambda unit: self.compile(_copying(unit), features))
-        self._recorder = Recorder(device, self._queue, copier)
+        self._recorder = WebGpuRecorder(device, self._queue, copier)
 
     def require(self) -> None:
         self._queue.require()
@@ -64,7 +69,7 @@ class WebGpuDevice:
     def share(self, size: int) -> Buffer | None:
         return None
 
-    def pull(self, array: NDArray) -> Buffer | None:
+    def pin(self, array: NDArray) -> Buffer | None:
         """It saves the copy into a slab on the host."""
         return self.upload(array)
 
@@ -90,7 +95,7 @@ class WebGpuDevice:
         build = functools.partial(self._build, kernel, code, features)
         return Program(kernel, code, self._pipelines.get((code, features.max_groups), build))
 
-    def _build(self, kernel: Signature, code: bytes, features: Features) -> Pipeline:
+    def _build(self, kernel: Signature, code: bytes, features: Features) -> WebGpuPipeline:
         device, kinds = self._device, enumerate(["uniform", *["storage"] * len(kernel.buffers)])
         entries = [{"binding": i, "visibility": "COMPUTE", "buffer": {"type": x}} for i, x in kinds]
         with memory.translated(f"wgpu cannot compile kernel {kernel.name}", CompileError):
@@ -99,12 +104,12 @@ class WebGpuDevice:
                 layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
                 compute={"module": device.create_shader_module(code=code.decode())},
             )
-        return Pipeline(pipeline, layout, features.max_groups)
+        return WebGpuPipeline(pipeline, layout, features.max_groups)
 
     def record(self, levels: Sequence[Level]) -> Recording:
         self.require()
         parts = short_parts(levels, self.features.performance)
-        return Parts([Submit(self._recorder, part) for part in parts])
+        return Parts([WebGpuSubmit(self._recorder, part) for part in parts])
 
     def run(self, levels: Iterable[Level]) -> None:
         self.record(list(levels)).run()

@@ -32,21 +32,21 @@ def translated(what: str, kind: type[Error] = DeviceError) -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False)
-class Slab:
+class WebGpuSlab:
     buffer: Any
     host: NDArray | None
 
 
-class Location(NamedTuple):
+class WebGpuLocation(NamedTuple):
     """A `Buffer`'s handle on this back end."""
 
-    slab: Slab
+    slab: WebGpuSlab
     offset: int
 
 
-def located(region: Region) -> Location:
+def located(region: Region) -> WebGpuLocation:
     slab, offset = region.buffer.handle
-    return Location(slab, offset + region.offset)
+    return WebGpuLocation(slab, offset + region.offset)
 
 
 def padded(size: int, unit: int = 4) -> int:
@@ -54,14 +54,14 @@ def padded(size: int, unit: int = 4) -> int:
     return -(-max(size, 1) // unit) * unit
 
 
-def pool(device: Any, place: Place, most: int) -> Pool[Slab]:
-    def create(size: int) -> Slab:
+def pool(device: Any, place: Place, most: int) -> Pool[WebGpuSlab]:
+    def create(size: int) -> WebGpuSlab:
         with translated(f"allocating {format_bytes(size)}"):
             buffer = device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
-        return Slab(buffer, np.empty(size, np.uint8) if place is Place.HOST else None)
+        return WebGpuSlab(buffer, np.empty(size, np.uint8) if place is Place.HOST else None)
 
-    def carve(slab: Slab, offset: int, size: int) -> Buffer:
+    def carve(slab: WebGpuSlab, offset: int, size: int) -> Buffer:
         host = None if slab.host is None else slab.host[offset : offset + size]
-        return Buffer(size, place, Location(slab, offset), host)
+        return Buffer(size, place, WebGpuLocation(slab, offset), host)
 
     return Pool(min(SLAB_BYTES[place], most), create, lambda slab: slab.buffer.destroy(), carve)

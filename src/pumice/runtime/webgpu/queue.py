@@ -13,16 +13,16 @@ from pumice.core.errors import DeviceError, DeviceLostError
 from pumice.core.interrupts import deferred
 from pumice.runtime import workers
 from pumice.runtime.device import FORKED, LOST
-from pumice.runtime.webgpu.memory import Location, padded, translated
+from pumice.runtime.webgpu.memory import WebGpuLocation, padded, translated
 
-Transfer = tuple[Location, NDArray]
+Transfer = tuple[WebGpuLocation, NDArray]
 """A place on the device, and bytes on the host."""
 
 _MOST_KEPT = 64 << 20  # bytes for reading back
 _MOST_WRITTEN = 32 << 20  # at once: wgpu keeps a copy until the next submit
 
 
-class Queue:
+class WebGpuQueue:
     def __init__(self, device: Any) -> None:
         self._device, self._process, self.is_lost = device, os.getpid(), False
         self._lock, self._staging = threading.Lock(), self._new_staging(4096)
@@ -76,7 +76,7 @@ class Queue:
             self._read(staging, total, downloads)
             self._staging = staging if staging.size <= _MOST_KEPT else self._staging
 
-    def _write(self, place: Location, data: NDArray) -> None:
+    def _write(self, place: WebGpuLocation, data: NDArray) -> None:
         queue = self._device.queue
         for start in range(0, data.size, _MOST_WRITTEN):
             if start:

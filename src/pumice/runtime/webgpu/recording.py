@@ -11,22 +11,22 @@ from pumice.core.ranges import ALIGNMENT, aligned
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Program, Region
 from pumice.runtime.verifier import accesses
 from pumice.runtime.webgpu.memory import located, padded, translated
-from pumice.runtime.webgpu.queue import Queue, Transfer
+from pumice.runtime.webgpu.queue import Transfer, WebGpuQueue
 
 COPY_THREADS = 128
 _PART = 32  # commands in a submit
 
 
-class Pipeline(NamedTuple):
+class WebGpuPipeline(NamedTuple):
     handle: Any
     layout: Any
     max_groups: int
     statistics: None = None
 
 
-class Recorder(NamedTuple):
+class WebGpuRecorder(NamedTuple):
     device: Any
-    queue: Queue
+    queue: WebGpuQueue
     copier: Callable[[int], Program]
     """The kernel that copies units of so many bytes. Its scalars are a count and a first target."""
 
@@ -37,8 +37,8 @@ class _Launch(NamedTuple):
     grid: tuple[int, int]
 
 
-class Submit:
-    def __init__(self, recorder: Recorder, levels: Sequence[Level]) -> None:
+class WebGpuSubmit:
+    def __init__(self, recorder: WebGpuRecorder, levels: Sequence[Level]) -> None:
         self._recorder, self._barriers = recorder, max(0, len(levels) - 1)
         given = [command for level in levels for command in level]
         self._dispatches = sum(isinstance(command, Dispatch) for command in given)
@@ -78,7 +78,7 @@ class Submit:
         )
 
     def _launch(self, dispatch: Dispatch, arguments: dict[str, Any]) -> _Launch:
-        pipeline: Pipeline = dispatch.program.pipeline.result()
+        pipeline: WebGpuPipeline = dispatch.program.pipeline.result()
         resources = [arguments]
         for region in dispatch.regions:
             slab, offset = located(region)

@@ -17,7 +17,7 @@ from pumice.array.functions.searching import where
 from pumice.core.dtypes import BOOL, INT32
 from pumice.core.errors import InputError, ShapeError
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Complex, Tensor, as_dtype
+from pumice.ops.complex.tensor import AnyValue, Complex, as_dtype
 
 
 def _sums(x: Value, taps: Value, padding: tuple[int, int]) -> Value:
@@ -27,7 +27,7 @@ def _sums(x: Value, taps: Value, padding: tuple[int, int]) -> Value:
     return ops.reshape(result, (rows, result.shape[-1]))
 
 
-def _slide(x: Tensor, taps: Tensor, *, padding: tuple[int, int]) -> Tensor:
+def _slide(x: AnyValue, taps: AnyValue, *, padding: tuple[int, int]) -> AnyValue:
     if isinstance(x, Value) and isinstance(taps, Value):
         work = INT32 if x.dtype == BOOL else x.dtype
         return rounded(as_dtype(_sums(ops.cast(x, work), ops.cast(taps, work), padding), x.dtype))

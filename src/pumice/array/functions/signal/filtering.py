@@ -31,13 +31,13 @@ from pumice.core.dtypes import FLOAT64, DType, NDArray
 from pumice.core.errors import InputError, ShapeError, UnsupportedError
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Complex, Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, Complex, by_parts
 
 _MOST_ORDER = 256  # the host's work grows with its cube
 _MOST_JOINED = 64  # zeros; a longer numerator is a convolution of its own
 
 
-def _parts(x: Tensor) -> list[Value]:
+def _parts(x: AnyValue) -> list[Value]:
     return [ops.broadcast_to(part, x.shape) for part in x.parts] if isinstance(x, Complex) else [x]
 
 
@@ -45,14 +45,14 @@ def _joined(parts: list[Value]) -> Any:
     return Complex(*parts) if len(parts) == 2 else parts[0]
 
 
-def _times(x: Tensor, matrix: Tensor) -> Any:
+def _times(x: AnyValue, matrix: AnyValue) -> Any:
     products = [ops.matmul(a, b) for a in _parts(x) for b in _parts(matrix)]
     if len(products) == 1:
         return products[0]
     return Complex(products[0] - products[3], products[1] + products[2])
 
 
-def _scan(gains: Tensor, powers: Tensor) -> Tensor:
+def _scan(gains: AnyValue, powers: AnyValue) -> AnyValue:
     """Each step joins a run of blocks with the one before it, and so doubles its length."""
     count = gains.shape[1]
 
@@ -69,15 +69,15 @@ def _scan(gains: Tensor, powers: Tensor) -> Tensor:
 
 
 def _in_blocks(
-    x: Tensor,
-    first: Tensor,
-    response: Tensor,
-    release: Tensor,
-    intake: Tensor,
-    powers: Tensor,
+    x: AnyValue,
+    first: AnyValue,
+    response: AnyValue,
+    release: AnyValue,
+    intake: AnyValue,
+    powers: AnyValue,
     *,
     block: int,
-) -> Tensor:
+) -> AnyValue:
     """`x` is [rows, samples], and `first` is [rows, 1, state]."""
     rows, length = x.shape
     count = length // block + 2  # never 1, and never without padding: either would be compiled in

@@ -17,7 +17,7 @@ _RINGING = (0.1, 1 - 1e-9)  # what is left of a mode that has not died away yet,
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockMatrices:
     response: NDArray
     release: NDArray
     intake: NDArray
@@ -68,7 +68,7 @@ def _basis(a: NDArray, length: int) -> NDArray:
 
 
 @lru_cache(maxsize=64)
-def blocks_of(numerator: tuple[complex, ...], denominator: tuple[complex, ...]) -> Blocks:
+def blocks_of(numerator: tuple[complex, ...], denominator: tuple[complex, ...]) -> BlockMatrices:
     """Both have one length, above 1, and `denominator` begins with 1."""
     b, a = np.array(numerator), np.array(denominator)
     order = len(a) - 1
@@ -87,6 +87,6 @@ def blocks_of(numerator: tuple[complex, ...], denominator: tuple[complex, ...]) 
         np.linalg.solve(basis.T, delays.T).T
         for delays in (np.array(states[::-1], a.dtype), ends, np.eye(order))
     )
-    return Blocks(
+    return BlockMatrices(
         np.triu(np.array(outputs, a.dtype)[lags]), release, intake, transition, from_delays
     )

@@ -24,13 +24,13 @@ from pumice.core.dtypes import BOOL, INT32, INT64, UINT8
 from pumice.core.errors import ArgumentError, InputError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
-from pumice.ops.complex.tensor import Tensor, by_parts
+from pumice.ops.complex.tensor import AnyValue, by_parts
 from pumice.ops.indexing import scatter
 
 _MOST = 2**31 - 1  # bins, and values: both are counted in int32
 
 
-def _tally(bins: Value, weights: Tensor, count: Size) -> Tensor:
+def _tally(bins: Value, weights: AnyValue, count: Size) -> AnyValue:
     is_inside = (bins >= 0) & (bins < count)
 
     def totals(part: Value) -> Value:

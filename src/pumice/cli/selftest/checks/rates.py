@@ -41,11 +41,11 @@ def rates(device: str) -> Findings:
     model, reached = opened.features.performance, measure_ceilings(opened)
     flops = 2 * model.cores * model.clock
     yield _rate("bandwidth", reached.bandwidth, model.bandwidth, "GB/s")
-    yield _rate("float32 in registers", reached.arithmetic, flops * model.singles, "GFLOP/s")
+    yield _rate("float32 in registers", reached.arithmetic, flops * model.fp32, "GFLOP/s")
     if reached.matrices:
         yield _rate("float16 matrices", reached.matrices, flops * model.matrices, "GFLOP/s")
-    halves = model.matrices if reached.matrices else model.halves
-    yield from _products(device, model, "float32", flops * model.singles)
+    halves = model.matrices if reached.matrices else model.fp16
+    yield from _products(device, model, "float32", flops * model.fp32)
     yield from _products(device, model, "float16", flops * halves)
 
 

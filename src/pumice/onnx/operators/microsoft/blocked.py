@@ -64,7 +64,7 @@ def matmul_n_bits(
         raise ShapeError(f"cannot multiply {describe(a.shape)} by weights of depth {K}")
     a, blocks = ops.reshape(a, (*a.shape[:-1], K)), sizes.ceil_divide(K, block_size)
 
-    def along_depth(parameter: Value) -> Value:
+    def k_major(parameter: Value) -> Value:
         parameter = ops.reshape(parameter, (N, blocks))
         if groups is None:
             return over_blocks(parameter, 1, block_size, K)
@@ -80,9 +80,9 @@ def matmul_n_bits(
         if is_whole and groups is None:
             weights = dequantize_blocks(b, bits, scale, zero)
         if weights is None:
-            zero = ops.constant(1 << bits - 1, a.dtype) if zero is None else along_depth(zero)
+            zero = ops.constant(1 << bits - 1, a.dtype) if zero is None else k_major(zero)
             codes = widen_packed(ops.reshape(b, (N, blocks * b.shape[2])), bits, K)
-            weights = dequantize(codes, along_depth(scale), zero)
+            weights = dequantize(codes, k_major(scale), zero)
         y = ops.matmul(a, ops.transpose(ops.slice_axis(weights, 1, 0, K)))
     return y if bias is None else y + ops.broadcast_to(bias, y.shape)
 

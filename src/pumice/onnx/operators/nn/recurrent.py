@@ -37,7 +37,7 @@ def _activation(name: str) -> registry.Handler:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layer:
+class RecurrentLayer:
     """The attributes that all three have."""
 
     activation_alpha: Sequence[float] = ()
@@ -153,7 +153,7 @@ def rnn(
     hidden: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    layer = Layer(**attributes)
+    layer = RecurrentLayer(**attributes)
 
     def parts() -> Iterator[tuple[Map, Cell]]:
         for number, (activation,) in enumerate(layer.functions("Tanh")):
@@ -175,7 +175,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    layer, width = Layer(**attributes), _width(w, r, b, 3)
+    layer, width = RecurrentLayer(**attributes), _width(w, r, b, 3)
 
     def feed(number: int, start: int, stop: int) -> Map:
         weights, bias = row(r, number), biases(b, number)[1]
@@ -222,7 +222,7 @@ def lstm_of(
     **attributes: Any,
 ) -> list[Value]:
     """`maps` gives, for a direction, the affine maps of the input and of the state."""
-    layer = Layer(**attributes)
+    layer = RecurrentLayer(**attributes)
 
     def parts() -> Iterator[tuple[Map, Cell]]:
         for number, (*inner, last) in enumerate(layer.functions("Sigmoid", "Tanh", "Tanh")):

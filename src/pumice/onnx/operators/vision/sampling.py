@@ -17,8 +17,8 @@ from pumice.onnx.registry import operator
 from pumice.ops import Value
 from pumice.ops.borders import Border
 from pumice.ops.vision import resizing, warping
-from pumice.ops.vision.filters import Cubic, Filter, Linear
-from pumice.ops.vision.resizing import Alignment, Region, Resampling, Rounding, Scale
+from pumice.ops.vision.filters import Cubic, Filter, Triangle
+from pumice.ops.vision.resizing import Alignment, Crop, Resampling, Rounding, Scale
 
 _ALIGNMENTS: dict[str, Alignment] = {
     "half_pixel": "edges",
@@ -70,7 +70,7 @@ def resize(
     alignment = choice("coordinate_transformation_mode", transformation, _ALIGNMENTS)
     plan = {}
     for number, (axis, (length, scale)) in enumerate(zip(axes, targets, strict=True)):
-        placement: Alignment | Region = alignment
+        placement: Alignment | Crop = alignment
         if transformation == "pytorch_half_pixel" and length == 1:
             placement = "starts"
         elif transformation == "tf_crop_and_resize" and x.shape[axis] != 1:
@@ -80,7 +80,7 @@ def resize(
         plan[axis] = Resampling(length, scale, placement)
 
     kernels: dict[str, Filter | None]
-    kernels = {"nearest": None, "linear": Linear(), "cubic": Cubic(cubic_coeff_a)}
+    kernels = {"nearest": None, "linear": Triangle(), "cubic": Cubic(cubic_coeff_a)}
     if (kernel := choice("mode", mode, kernels)) is None:
         rounding = choice("nearest_mode", nearest_mode, _ROUNDINGS)
         return resizing.resize_nearest(x, plan, rounding, extrapolation_value)
@@ -105,21 +105,21 @@ def upsample(x: Value, *, scales: Sequence[float], mode: str = "nearest") -> Val
     """These opsets do not say where samples lie, or how they round. This is onnxruntime's way."""
     targets = enumerate(_by_scales(x.shape, scales))
     plan = {axis: Resampling(length, scale, "starts") for axis, (length, scale) in targets}
-    if kernel := choice("mode", mode, {"nearest": None, "linear": Linear()}):
+    if kernel := choice("mode", mode, {"nearest": None, "linear": Triangle()}):
         return resizing.resize(x, plan, kernel)
     for axis, how in plan.items():
         x = resizing.resize_nearest(x, {axis: how}, "ceil" if scales[axis] < 1 else "floor")
     return x
 
 
-def _crop(roi: Value | None, number: int, count: int, length: Size) -> Alignment | Region:
+def _crop(roi: Value | None, number: int, count: int, length: Size) -> Alignment | Crop:
     if roi is None or roi.shape != (2 * count,):
         raise ModelError(f"tf_crop_and_resize needs a roi of {2 * count} numbers")
     known = at_hand(roi)
     if known is not None and known[number::count].tolist() == [0, 1] and length != 1:
         return "corners"
     start, end = (ops.slice_axis(roi, 0, i, i + 1) for i in (number, number + count))
-    return Region(ops.reshape(start, ()), ops.reshape(end, ()))
+    return Crop(ops.reshape(start, ()), ops.reshape(end, ()))
 
 
 def _by_sizes(old: Sequence[Size], new: Sequence[Size], policy: str) -> list[tuple[Size, Scale]]:
@@ -188,7 +188,7 @@ def grid_sample(
     padding_mode: str = "zeros",
 ) -> Value:
     """Before opset 20, the modes were called bilinear and bicubic."""
-    kernels: dict[str, Filter | None] = {"nearest": None, "linear": Linear(), "cubic": Cubic()}
+    kernels: dict[str, Filter | None] = {"nearest": None, "linear": Triangle(), "cubic": Cubic()}
     borders: dict[str, Border | None] = {
         "zeros": None,
         "border": "edge",

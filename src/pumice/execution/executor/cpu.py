@@ -12,9 +12,9 @@ import numpy as np
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
-from pumice.execution.executor.estimates import Row
+from pumice.execution.executor.estimates import LinearOrder
 from pumice.execution.executor.report import Report, report_cpu
-from pumice.execution.executor.segments import Segment, Shaped
+from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.graph.evaluation import evaluate_each
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
@@ -29,8 +29,8 @@ Targets: TypeAlias = Mapping[int, DeviceArray]
 NO_TARGETS: Targets = {}
 
 
-class Runner(Protocol):
-    """Functions that share a runner share their weights and their working memory."""
+class Executor(Protocol):
+    """Functions that share an executor share their weights and their working memory."""
 
     @property
     def device(self) -> Device | None:
@@ -40,20 +40,24 @@ class Runner(Protocol):
         """Do all that may still ask about sizes."""
 
     def run(
-        self, shaped: Shaped, data: Sequence[Data], resident: frozenset[int], targets: Targets = ...
+        self,
+        bound: BoundSegment,
+        data: Sequence[Data],
+        device_outputs: frozenset[int],
+        targets: Targets = ...,
     ) -> list[Data]:
-        """The outputs whose positions are in `resident` may stay on the device."""
+        """The outputs whose positions are in `device_outputs` may stay on the device."""
 
-    def gives_own_memory(self, shaped: Shaped) -> bool:
+    def gives_own_memory(self, bound: BoundSegment) -> bool:
         """Whether each output has device memory to itself. Only then may a run have targets."""
 
-    def report(self, shaped: Shaped) -> Report: ...
+    def report(self, bound: BoundSegment) -> Report: ...
 
     def close(self) -> None:
         """Give all memory back, once the runs that are under way have ended."""
 
 
-class DeviceRunner(Runner, Protocol):
+class DeviceExecutor(Executor, Protocol):
     """One that has a single device."""
 
     @property
@@ -62,49 +66,49 @@ class DeviceRunner(Runner, Protocol):
     def capacity(self) -> float:
         """The bytes that it may hold."""
 
-    def need(self, shaped: Shaped, resident: frozenset[int]) -> Need: ...
+    def need(self, bound: BoundSegment, device_outputs: frozenset[int]) -> Need: ...
 
 
-class CpuRunner:
+class CpuExecutor:
     device, info = None, CPU
 
     def __init__(self, limit: int | None = None) -> None:
         self._limit, self._lock = limit, threading.Lock()
         self._constants: WeakValueDictionary[Value, NDArray] = WeakValueDictionary()
         self._prepared: WeakKeyDictionary[Segment, dict[Value, NDArray]] = WeakKeyDictionary()
-        self._admitted: WeakSet[Shaped] = WeakSet()
+        self._admitted: WeakSet[BoundSegment] = WeakSet()
 
     def prepare(self, segment: Segment) -> None:
         pass
 
-    def gives_own_memory(self, shaped: Shaped) -> bool:
+    def gives_own_memory(self, bound: BoundSegment) -> bool:
         return False
 
     def capacity(self) -> float:
         return math.inf if self._limit is None else self._limit
 
-    def need(self, shaped: Shaped, resident: frozenset[int] = frozenset()) -> Need:
+    def need(self, bound: BoundSegment, device_outputs: frozenset[int] = frozenset()) -> Need:
         """NumPy's own temporaries are not in it."""
-        row = Row(shaped.segment.outputs, shaped.resolve)
-        return Need(sum(_weight_bytes(shaped).values()), int(row.working.max(initial=0)))
+        row = LinearOrder(bound.segment.outputs, bound.resolve)
+        return Need(sum(_weight_bytes(bound).values()), int(row.working.max(initial=0)))
 
     def run(
         self,
-        shaped: Shaped,
+        bound: BoundSegment,
         data: Sequence[Data],
-        resident: frozenset[int],
+        device_outputs: frozenset[int],
         targets: Targets = NO_TARGETS,
     ) -> list[Data]:
-        if self._limit is not None and shaped not in self._admitted:
+        if self._limit is not None and bound not in self._admitted:
             with self._lock:
                 held = {id(x): array.nbytes for x, array in self._constants.items()}
-            weights = sum((held | _weight_bytes(shaped)).values())  # other segments' too
-            if sum(need := self.need(shaped)._replace(weights=weights)) > self._limit:
+            weights = sum((held | _weight_bytes(bound)).values())  # other segments' too
+            if sum(need := self.need(bound)._replace(weights=weights)) > self._limit:
                 raise need.refusal("cpu", self._limit, "memory_limit")
-            self._admitted.add(shaped)
+            self._admitted.add(bound)
         with _host_memory():
-            known = self._folded(shaped.segment) | shaped.feeds(data)
-            return [*shaped.on_host(shaped.segment.outputs, known)]
+            known = self._folded(bound.segment) | bound.feeds(data)
+            return [*bound.on_host(bound.segment.outputs, known)]
 
     def _folded(self, segment: Segment) -> dict[Value, NDArray]:
         if (arrays := self._prepared.get(segment)) is None:
@@ -117,16 +121,16 @@ class CpuRunner:
                 self._prepared[segment] = arrays
         return arrays
 
-    def report(self, shaped: Shaped) -> Report:
-        return report_cpu(shaped.segment.outputs, shaped.shape, _weight_bytes(shaped))
+    def report(self, bound: BoundSegment) -> Report:
+        return report_cpu(bound.segment.outputs, bound.shape, _weight_bytes(bound))
 
     def close(self) -> None:
         self._prepared = WeakKeyDictionary()
 
 
-def _weight_bytes(shaped: Shaped) -> dict[int, int]:
-    folded = (value for value in nodes(shaped.segment.outputs) if value.folds)
-    return {id(x): math.prod(shaped.shape(x)) * dtypes.working(x.dtype).itemsize for x in folded}
+def _weight_bytes(bound: BoundSegment) -> dict[int, int]:
+    folded = (value for value in nodes(bound.segment.outputs) if value.folds)
+    return {id(x): math.prod(bound.shape(x)) * dtypes.working(x.dtype).itemsize for x in folded}
 
 
 @contextmanager

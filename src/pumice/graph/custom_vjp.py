@@ -25,7 +25,7 @@ differentiating: ContextVar[bool] = ContextVar("differentiating", default=False)
 
 
 @dataclass(frozen=True, eq=False)
-class Derived(p.Primitive):
+class CustomVJP(p.Primitive):
     """Its inputs are `count` results, which `Pick` reaches as they are, and then the operands."""
 
     foldable = False
@@ -36,22 +36,22 @@ class Derived(p.Primitive):
         return (), BOOL
 
 
-def derived(results: Values, operands: Values, rule: Rule) -> list[Value]:
+def with_vjp(results: Values, operands: Values, rule: Rule) -> list[Value]:
     if not differentiating.get():
         return list(results)
-    node = apply(Derived(rule, len(results)), *results, *operands)
+    node = apply(CustomVJP(rule, len(results)), *results, *operands)
     return [apply(Pick(i, x.shape, x.dtype), node) for i, x in enumerate(results)]
 
 
-def with_gradient(result: Value, pull: Callable[..., Value], x: Value, *others: Value) -> Value:
-    """`pull(gradient, result, x, *others)` is the whole gradient of `x`."""
+def with_gradient(result: Value, vjp: Callable[..., Value], x: Value, *others: Value) -> Value:
+    """`vjp(gradient, result, x, *others)` is the whole gradient of `x`."""
     if result.footprint is not None:
         return result
-    return derived([result], [x, *others], lambda g, y, operands: [pull(*g, *y, *operands)])[0]
+    return with_vjp([result], [x, *others], lambda g, y, operands: [vjp(*g, *y, *operands)])[0]
 
 
 def stop_gradient(x: Value) -> Value:
-    return x if x.footprint is not None else derived([x], [], lambda *_: [])[0]
+    return x if x.footprint is not None else with_vjp([x], [], lambda *_: [])[0]
 
 
 def without_gradient(x: Value, reason: str) -> Value:
@@ -60,4 +60,4 @@ def without_gradient(x: Value, reason: str) -> Value:
     def refuse(*_: Values) -> Values:
         raise UnsupportedError(reason)
 
-    return derived([x], [x], refuse)[0]
+    return with_vjp([x], [x], refuse)[0]
