@@ -11,7 +11,7 @@ PAST = [f"past{i}" for i in range(24)]
 
 
 def pictures(random, count):
-    """Noise around a colour for each picture. Pure noise would give them all the same result."""
+    """Noise around a colour for each image. Pure noise would give them all the same result."""
     colours = random.standard_normal((count, 3, 1, 1), np.float32)
     return colours + random.standard_normal((count, 3, 224, 224), np.float32)
 

@@ -1,4 +1,4 @@
-"""A step of training beside PyTorch eager, and picture functions beside a copy on the device."""
+"""A step of training beside PyTorch eager, and image functions beside a copy on the device."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""Sample pictures, and comparisons with those of other libraries."""
+"""Sample images, and comparisons with those of other libraries."""
 
 import numpy as np
 

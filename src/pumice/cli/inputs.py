@@ -10,7 +10,7 @@ import numpy as np
 import typer
 from numpy.lib.format import MAGIC_PREFIX
 
-from pumice.cli.pictures import Fitting, read_picture
+from pumice.cli.images import Fitting, read_image
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import InputError, MissingFileError
@@ -22,7 +22,7 @@ Files = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[NAME=]FILE...",
-        help="A .npy file or a picture for one input, or a .npz file that names its arrays.",
+        help="A .npy file or an image for one input, or a .npz file that names its arrays.",
     ),
 ]
 SizeOption = Annotated[
@@ -53,14 +53,14 @@ def read_inputs(
 ) -> Feeds:
     """Files without a name go, in order, to the inputs that nothing names."""
     by_name, feeds = {parameter.name: parameter for parameter in parameters}, dict[str, NDArray]()
-    unnamed, pictures = list[NDArray | Path](), list[Path]()
+    unnamed, images = list[NDArray | Path](), list[Path]()
 
     def give(name: str, data: NDArray | Path) -> None:
         if name in feeds:
             raise InputError(f"input {name!r} is given twice")
         if isinstance(data, Path):
-            pictures.append(data)
-            data = read_picture(data, by_name[name], fitting)
+            images.append(data)
+            data = read_image(data, by_name[name], fitting)
         elif name in by_name:
             data = _converted(data, by_name[name])
         feeds[name] = data
@@ -87,8 +87,8 @@ def read_inputs(
         raise InputError(f"too many inputs were given: the model takes {list(by_name)}")
     for key, item in zip(free, unnamed, strict=False):
         give(key, item)
-    if not pictures and fitting != Fitting():
-        warnings.warn("no input is a picture, so the options for those do nothing", stacklevel=1)
+    if not images and fitting != Fitting():
+        warnings.warn("no input is an image, so the options for those do nothing", stacklevel=1)
     return feeds
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import typer
 
 from pumice.cli import models
+from pumice.cli.images import Fitting, Layout
 from pumice.cli.inputs import Feeds, Files, read_inputs, split_name
-from pumice.cli.pictures import Fitting, Layout
 from pumice.cli.targets import check_target, replacing
 from pumice.cli.terminal import progress, say
 from pumice.core import dtypes
@@ -19,13 +19,13 @@ from pumice.core.dtypes import NDArray
 from pumice.core.errors import InputError
 from pumice.core.text import printable
 
-_PICTURES = "Pictures: (pixel * scale - mean) / deviation"
+_IMAGES = "Images: (pixel * scale - mean) / deviation"
 _SHOWN = 5
 
 
-def _picture_option(help: str, metavar: str | None = None) -> typer.models.OptionInfo:
+def _image_option(help: str, metavar: str | None = None) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(
-        help=help, metavar=metavar, rich_help_panel=_PICTURES
+        help=help, metavar=metavar, rich_help_panel=_IMAGES
     )
     return option
 
@@ -41,13 +41,13 @@ def run(
     optimize: models.OptimizeOption = True,
     memory_limit: models.MemoryOption = None,
     scale: Annotated[
-        str | None, _picture_option("Like --mean. 1/255 for a float input, else 1.", "R,G,B")
+        str | None, _image_option("Like --mean. 1/255 for a float input, else 1.", "R,G,B")
     ] = None,
-    mean: Annotated[str, _picture_option("One number, or one a channel.", "R,G,B")] = "0",
-    deviation: Annotated[str, _picture_option("One number, or one a channel.", "R,G,B")] = "1",
-    layout: Annotated[Layout | None, _picture_option("Where the shape leaves it open.")] = None,
-    resize: Annotated[str | None, _picture_option("Where the shape leaves it open.", "HxW")] = None,
-    crop: Annotated[bool, _picture_option("Crop to the input's proportions, not stretch.")] = False,
+    mean: Annotated[str, _image_option("One number, or one a channel.", "R,G,B")] = "0",
+    deviation: Annotated[str, _image_option("One number, or one a channel.", "R,G,B")] = "1",
+    layout: Annotated[Layout | None, _image_option("Where the shape leaves it open.")] = None,
+    resize: Annotated[str | None, _image_option("Where the shape leaves it open.", "HxW")] = None,
+    crop: Annotated[bool, _image_option("Crop to the input's proportions, not stretch.")] = False,
 ) -> None:
     """Run a model on files, and show or save its outputs."""
     means, deviations = _numbers("--mean", mean), _numbers("--deviation", deviation)

@@ -1,7 +1,7 @@
-"""Functions of pictures, on lazy arrays.
+"""Functions of images, on lazy arrays.
 
-`layout` names a picture's axes: "HWC", "CHW", or "HW" for grey ones. Any axes before those are the
-batch, and a matrix is always one grey picture. Sizes are (height, width).
+`layout` names an image's axes: "HWC", "CHW", or "HW" for grey ones. Any axes before those are the
+batch, and a matrix is always one grey image. Sizes are (height, width).
 """
 
 from pumice.image.boxes import box_iou, nms, nms_padded

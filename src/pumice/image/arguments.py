@@ -1,4 +1,4 @@
-"""Checks of the arguments that picture functions share. Each takes the function's name first."""
+"""Checks of the arguments that image functions share. Each takes the function's name first."""
 
 import math
 import numbers
@@ -18,7 +18,7 @@ from pumice.array.lazy.tape import Dims
 from pumice.core import dtypes
 from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import ArgumentError, InputError, ShapeError
-from pumice.image.pictures import Axes, float_dtype
+from pumice.image.images import Axes, float_dtype
 from pumice.ops import borders
 
 Border: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
@@ -57,7 +57,7 @@ def size_of(name: str, size: Any) -> Pair:
             f"{name}: a size is (height, width), each from 1 to {LONGEST_SIDE}, not {size!r}"
         )
     if found[0] * found[1] > _MOST_PIXELS:
-        raise ShapeError(f"{name}: a picture of size {found} would have over 2^31 pixels")
+        raise ShapeError(f"{name}: an image of size {found} would have over 2^31 pixels")
     return found[0], found[1]
 
 
@@ -127,7 +127,7 @@ def numbers_of(name: str, what: str, given: Any, dtype: DType) -> Array:
 
 
 def by_channel(name: str, what: str, values: Array, shape: Dims, axes: Axes) -> Array:
-    """One value, or one for each channel, shaped to broadcast to pictures of `shape`."""
+    """One value, or one for each channel, shaped to broadcast to images of `shape`."""
     channels = axes.channels(shape)
     if values.shape not in ((), (1,), (channels,)):
         raise ShapeError(
@@ -148,5 +148,5 @@ def color_of(name: str, what: str, given: Any, x: Array, axes: Axes) -> Array:
         least, most = dtypes.limits(x.dtype)
         fits = (given == np.floor(given)) & (least <= given) & (given <= most)
         if not dtypes.is_float(x.dtype) and not fits.all():
-            raise InputError(f"{name}: a picture of {x.dtype} cannot hold the {what} {given}")
+            raise InputError(f"{name}: an image of {x.dtype} cannot hold the {what} {given}")
     return by_channel(name, what, xp.asarray(given, x.dtype), x.shape, axes)

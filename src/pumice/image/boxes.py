@@ -16,7 +16,7 @@ from pumice.core.sizes import Size
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
 from pumice.image.arguments import bounded, real, scalar
-from pumice.image.pictures import real_array
+from pumice.image.images import real_array
 from pumice.ops.arithmetic import equal
 from pumice.ops.indexing import along_axis
 from pumice.ops.shaping import move_axis

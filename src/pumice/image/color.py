@@ -15,7 +15,7 @@ from pumice.core import dtypes
 from pumice.core.dtypes import UINT8, DType
 from pumice.core.errors import ArgumentError, ShapeError
 from pumice.graph.value import Value
-from pumice.image.pictures import Layout, as_pixels, pictures, white
+from pumice.image.images import Layout, as_pixels, images, white
 from pumice.ops import elementwise, where
 from pumice.ops.arithmetic import absolute, equal
 from pumice.ops.complex.vjps import with_gradient_of
@@ -37,14 +37,14 @@ _KNEE = 6 / 29  # where Lab's cube root turns into a line
 
 def convert_color(x: ArrayLike, source: Space, target: Space, *, layout: Layout = "HWC") -> Array:
     """Floats run from 0 to 1. A grey result keeps an axis of one channel, if `x` has one."""
-    x, axes = pictures("convert_color", x, layout)
+    x, axes = images("convert_color", x, layout)
     for what, space in (("source", source), ("target", target)):
         one_of("convert_color", what, space, [*_ORDERS, *_MODELS])
     if x.dtype != UINT8 and not dtypes.is_float(x.dtype):
         raise ArgumentError(f"convert_color takes uint8 or floats, not {x.dtype}")
     if axes.channels(x.shape) != (wanted := len(_ORDERS.get(source, "123"))):
         raise ShapeError(
-            f"convert_color: {source} has {wanted} channels, but pictures of shape {x.shape}, as "
+            f"convert_color: {source} has {wanted} channels, but images of shape {x.shape}, as "
             f"{layout}, have {axes.channels(x.shape)}"
         )
     axis = axes.channel
@@ -168,7 +168,7 @@ def _from_lab(lab: Planes, dtype: DType) -> Planes:
 
 @dataclass(frozen=True)
 class _Model:
-    """Both take and give floats, in the ranges that pictures of the dtype have."""
+    """Both take and give floats, in the ranges that images of the dtype have."""
 
     encode: Callable[[Planes, DType], Planes]
     decode: Callable[[Planes, DType], Planes]

@@ -1,4 +1,4 @@
-"""Filters that smooth a picture but keep its edges."""
+"""Filters that smooth an image but keep its edges."""
 
 import functools
 import math
@@ -19,8 +19,8 @@ from pumice.core.errors import InputError, ShapeError
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
 from pumice.image.arguments import Border, Pair, Window, border_of, odd_window, positive, scalar
+from pumice.image.images import Axes, Layout, as_pixels, float_dtype, images
 from pumice.image.neighborhoods import LONGEST_SQUARE, folded, framed, windows
-from pumice.image.pictures import Axes, Layout, as_pixels, float_dtype, pictures
 from pumice.ops import borders, maximum, minimum
 from pumice.ops.arithmetic import absolute, bitcast, equal
 from pumice.ops.complex.vjps import with_gradient_of
@@ -36,7 +36,7 @@ def median_blur(
     x: ArrayLike, size: Window = 3, *, border: Border = "edge", layout: Layout = "HWC"
 ) -> Array:
     """The median of each window, channel by channel. It is NaN if the window holds one."""
-    x, axes = pictures("median_blur", x, layout)
+    x, axes = images("median_blur", x, layout)
     float_dtype("median_blur", x.dtype)
     window, rule = odd_window("median_blur", size, LONGEST_SQUARE), border_of("median_blur", border)
     return record(_median_blur, x, axes=axes, window=window, border=rule)
@@ -107,12 +107,12 @@ def bilateral_filter(
     `size`, the disc's radius is 1.5 `sigma_space`.
     """
     name = "bilateral_filter"
-    x, axes = pictures(name, x, layout)
+    x, axes = images(name, x, layout)
     work, rule = float_dtype(name, x.dtype), border_of(name, border)
     sigmas = positive(name, "sigma_color", sigma_color), positive(name, "sigma_space", sigma_space)
     if axes.channels(x.shape) > _MOST_CHANNELS:
         raise ShapeError(
-            f"{name}: pictures of shape {x.shape}, as {layout}, have over {_MOST_CHANNELS} channels"
+            f"{name}: images of shape {x.shape}, as {layout}, have over {_MOST_CHANNELS} channels"
         )
     if size is None:
         if 3 * sigmas[1] >= _WIDEST_BILATERAL:

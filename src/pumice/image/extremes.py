@@ -1,4 +1,4 @@
-"""The least and the greatest pixel under a shape. What lies outside a picture is left out."""
+"""The least and the greatest pixel under a shape. What lies outside an image is left out."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,8 +19,8 @@ from pumice.core.dtypes import BOOL, NDArray
 from pumice.core.errors import InputError, ShapeError
 from pumice.graph.value import Value, identity
 from pumice.image.arguments import Pair, Window, bounded, pair_of
+from pumice.image.images import Axes, Layout, images
 from pumice.image.neighborhoods import LONGEST_LINE, LONGEST_SQUARE, folded, framed, pooled, windows
-from pumice.image.pictures import Axes, Layout, pictures
 
 Operation: TypeAlias = Literal["open", "close", "gradient", "top_hat", "black_hat"]
 Shape: TypeAlias = Literal["rectangle", "ellipse", "cross"]
@@ -55,7 +55,7 @@ def morphology(
     The others are differences: dilated less eroded, `x` less opened, and closed less `x`.
     """
     one_of("morphology", "operation", operation, get_args(Operation))
-    x, _ = pictures("morphology", x, layout)
+    x, _ = images("morphology", x, layout)
 
     def after(*functions: str) -> Array:
         return _apply("morphology", x, functions, element, iterations, layout)
@@ -95,7 +95,7 @@ def _apply(
     iterations: int,
     layout: Layout,
 ) -> Array:
-    x, axes = pictures(name, x, layout)
+    x, axes = images(name, x, layout)
     iterations = bounded(name, "iterations", iterations, 0, _MOST_ITERATIONS)
     mask, window = _element(name, element)
     for function in functions:

@@ -1,4 +1,4 @@
-"""Linear filters. Integer pictures are filtered in float32, and rounded once."""
+"""Linear filters. Integer images are filtered in float32, and rounded once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,8 +27,8 @@ from pumice.image.arguments import (
     result_dtype,
     scalar,
 )
+from pumice.image.images import Axes, Layout, as_pixels, float_dtype, images
 from pumice.image.neighborhoods import LONGEST_LINE, LONGEST_SQUARE, framed, pooled
-from pumice.image.pictures import Axes, Layout, as_pixels, float_dtype, pictures
 from pumice.ops import borders
 from pumice.ops.vision.filters import blending_dtype
 
@@ -45,7 +45,7 @@ def filter2d(
     layout: Layout = "HWC",
 ) -> Array:
     """Correlates each channel with the matrix `kernel`, whose middle lies on the pixel."""
-    x, axes = pictures("filter2d", x, layout)
+    x, axes = images("filter2d", x, layout)
     target = result_dtype("filter2d", dtype, x.dtype)
     weights = numbers_of("filter2d", "the kernel", kernel, _work("filter2d", x, target))
     longest = LONGEST_LINE if 1 in weights.shape else LONGEST_SQUARE
@@ -66,7 +66,7 @@ def gaussian_blur(
     layout: Layout = "HWC",
 ) -> Array:
     """Without `size`, the window reaches 3 `sigma` to each side for integers, and 4 for floats."""
-    x, axes = pictures("gaussian_blur", x, layout)
+    x, axes = images("gaussian_blur", x, layout)
     sigmas = positive_pair("gaussian_blur", "sigma", sigma)
     if size is None:
         span = 8 if dtypes.is_float(x.dtype) else 6
@@ -99,7 +99,7 @@ def box_blur(
     x: ArrayLike, size: Window, *, border: Border = "reflect", layout: Layout = "HWC"
 ) -> Array:
     """The mean of each window."""
-    x, axes = pictures("box_blur", x, layout)
+    x, axes = images("box_blur", x, layout)
     return averaged("box_blur", x, axes, pair_of("box_blur", "size", size, LONGEST_LINE), border)
 
 
@@ -124,7 +124,7 @@ def sobel(
     layout: Layout = "HWC",
 ) -> Array:
     """The derivative of order `dx` across and `dy` down, unscaled. Integers give float32."""
-    x, axes = pictures("sobel", x, layout)
+    x, axes = images("sobel", x, layout)
     size, orders = _derivative_size("sobel", size), (integer("sobel", dy), integer("sobel", dx))
     if min(orders) < 0 or not 0 < max(orders) < max(size, 3):
         raise InputError(
@@ -143,7 +143,7 @@ def laplacian(
     layout: Layout = "HWC",
 ) -> Array:
     """The sum of `sobel`'s two second derivatives. A size of 1 takes the four nearest pixels."""
-    x, axes = pictures("laplacian", x, layout)
+    x, axes = images("laplacian", x, layout)
     size = _derivative_size("laplacian", size)
     smooth = np.pad(_difference(0, size), int(size == 1))
     down = np.outer(_difference(2, len(smooth)), smooth)

@@ -1,4 +1,4 @@
-"""Functions that cut, mirror and surround pictures. They take every real dtype."""
+"""Functions that cut, mirror and surround images. They take every real dtype."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
@@ -18,7 +18,7 @@ from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
 from pumice.image.arguments import LONGEST_SIDE, Border, Pair, border_of, color_of, size_of
 from pumice.image.boxes import corners
-from pumice.image.pictures import Axes, Layout, pictures
+from pumice.image.images import Axes, Layout, images
 from pumice.image.resizing import Mode, resized
 from pumice.ops import borders
 
@@ -28,18 +28,18 @@ Direction: TypeAlias = Literal["horizontal", "vertical", "both"]
 def crop(
     x: ArrayLike, top: int, left: int, height: int, width: int, *, layout: Layout = "HWC"
 ) -> Array:
-    """The rectangle must lie inside the picture."""
-    x, axes = pictures("crop", x, layout)
+    """The rectangle must lie inside the image."""
+    x, axes = images("crop", x, layout)
     start, size = (integer("crop", top), integer("crop", left)), size_of("crop", (height, width))
     whole = axes.size(x.shape)
     if any(not 0 <= start[i] <= whole[i] - size[i] for i in (0, 1)):
-        raise ShapeError(f"crop: a size of {size} from {start} leaves a picture of size {whole}")
+        raise ShapeError(f"crop: a size of {size} from {start} leaves an image of size {whole}")
     return _cut("crop", x, axes, start, size)
 
 
 def center_crop(x: ArrayLike, size: Sequence[int], *, layout: Layout = "HWC") -> Array:
-    """A picture that is too small is surrounded with 0."""
-    x, axes = pictures("center_crop", x, layout)
+    """An image that is too small is surrounded with 0."""
+    x, axes = images("center_crop", x, layout)
     size, (height, width) = size_of("center_crop", size), axes.size(x.shape)
     inner = min(size[0], height), min(size[1], width)
     start = round((height - inner[0]) / 2), round((width - inner[1]) / 2)
@@ -59,7 +59,7 @@ def _sliced(x: Value, starts: Sequence[Size], size: Sequence[Size], *, axes: Axe
 
 def flip(x: ArrayLike, direction: Direction = "horizontal", *, layout: Layout = "HWC") -> Array:
     """A horizontal flip swaps left and right."""
-    x, axes = pictures("flip", x, layout)
+    x, axes = images("flip", x, layout)
     one_of("flip", "direction", direction, get_args(Direction))
     flipped = {"horizontal": (axes.width,), "vertical": (axes.height,), "both": axes.space}
     return xp.copy(xp.flip(x, flipped[direction]))
@@ -74,7 +74,7 @@ def pad(
     layout: Layout = "HWC",
 ) -> Array:
     """`widths` is one number, (vertical, horizontal), or ((top, bottom), (left, right))."""
-    x, axes = pictures("pad", x, layout)
+    x, axes = images("pad", x, layout)
     table = on_host("pad", widths, "iu")
     if table.shape not in ((), (2,), (2, 2)) or table.min() < 0 or table.max() > LONGEST_SIDE:
         raise InputError(
@@ -128,7 +128,7 @@ def letterbox(
     layout: Layout = "HWC",
 ) -> Array:
     """As large as fits into `size` with the same proportions, in the middle of `fill`."""
-    x, axes = pictures("letterbox", x, layout)
+    x, axes = images("letterbox", x, layout)
     size = size_of("letterbox", size)
     inner = _fitted(axes.size(x.shape), size)
     x = resized("letterbox", x, axes, inner, mode, align_corners=False, antialias=antialias)
@@ -136,7 +136,7 @@ def letterbox(
 
 
 def unletterbox(boxes: ArrayLike, size: Sequence[int], original: Sequence[int]) -> Array:
-    """`boxes` in a letterbox of `size`, as boxes in the picture of size `original`, cut to it."""
+    """`boxes` in a letterbox of `size`, as boxes in the image of size `original`, cut to it."""
     boxes = corners("unletterbox", boxes)
     size, original = size_of("unletterbox", size), size_of("unletterbox", original)
     inner = _fitted(original, size)
@@ -148,6 +148,6 @@ def unletterbox(boxes: ArrayLike, size: Sequence[int], original: Sequence[int]) 
     return xp.minimum(xp.maximum((boxes - margin) * stretch, 0), edge)
 
 
-def _fitted(picture: Pair, frame: Pair) -> Pair:
-    scale = min(frame[0] / picture[0], frame[1] / picture[1])
-    return max(1, round(picture[0] * scale)), max(1, round(picture[1] * scale))
+def _fitted(image: Pair, frame: Pair) -> Pair:
+    scale = min(frame[0] / image[0], frame[1] / image[1])
+    return max(1, round(image[0] * scale)), max(1, round(image[1] * scale))

@@ -7,7 +7,7 @@ from pumice.graph import primitives as p
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value, apply, identity
 from pumice.image.arguments import Pair
-from pumice.image.pictures import Axes
+from pumice.image.images import Axes
 from pumice.ops.borders import Border, extend
 
 LONGEST_LINE = 4095

@@ -1,4 +1,4 @@
-"""Changes of the range of a picture's values."""
+"""Changes of the range of an image's values."""
 
 from typing import Any
 
@@ -20,12 +20,12 @@ from pumice.image.arguments import (
     result_dtype,
     scalar,
 )
-from pumice.image.pictures import (
+from pumice.image.images import (
     Axes,
     Layout,
     as_pixels,
     float_dtype,
-    pictures,
+    images,
     real_array,
     vectorized,
     white,
@@ -35,7 +35,7 @@ from pumice.ops.complex.vjps import with_gradient_of
 
 _PLASTIC = 1.324717957244746
 _PROBES = (0.5 + np.outer([1 / _PLASTIC, 1 / _PLASTIC**2], np.arange(128))) % 1
-"""Fractions of the height and the width that cover a picture evenly, but follow no grid."""
+"""Fractions of the height and the width that cover an image evenly, but follow no grid."""
 
 
 def convert_dtype(x: ArrayLike, dtype: Any) -> Array:
@@ -69,10 +69,10 @@ def normalize(
 ) -> Array:
     """`(x - mean) / std`, then times `gain`, plus `bias`, clamped at 0, to the power of `gamma`.
 
-    Without `mean` and `std`, each picture, or with `per_channel` each of its channels, gives its
+    Without `mean` and `std`, each image, or with `per_channel` each of its channels, gives its
     own: its mean, and `sqrt(variance + epsilon)`. Given ones are in the units of `x`.
     """
-    x, axes = pictures("normalize", x, layout)
+    x, axes = images("normalize", x, layout)
     own = float_dtype("normalize", x.dtype)
     target = result_dtype("normalize", dtype, x.dtype if dtypes.is_float(x.dtype) else own)
     if not dtypes.is_float(target):
@@ -112,12 +112,12 @@ def _standardized(x: Value, epsilon: Value, *, axes: Axes, apart: bool) -> Value
     offset, squares = ops.mean(near, over), ops.mean(near * near, over)
     variance = squares - offset * offset
     factor = 1 / sqrt(with_gradient_of(ops.maximum(variance, 0), variance) + epsilon)
-    # Only here: two sums over a reshaped picture would not share their pass.
+    # Only here: two sums over a reshaped image would not share their pass.
     return (vectorized(x, axes) - rough - offset) * factor
 
 
 def _probed(x: Value, axes: Axes) -> Value:
-    """A picture of one row, of pixels from all over `x`."""
+    """An image of one row, of pixels from all over `x`."""
     indices = [
         ops.convert(ops.constant(fractions[None], FLOAT32) * size, INT32)
         for fractions, size in zip(_PROBES, axes.size(x.shape), strict=True)

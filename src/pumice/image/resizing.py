@@ -1,4 +1,4 @@
-"""Pictures at another size."""
+"""Images at another size."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
@@ -12,12 +12,12 @@ from pumice.core.errors import ArgumentError, InputError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
 from pumice.image.arguments import LONGEST_SIDE, Pair, bounded, positive_pair, size_of
-from pumice.image.pictures import (
+from pumice.image.images import (
     Axes,
     Layout,
     evident_width,
     float_dtype,
-    pictures,
+    images,
     vectorized,
     with_fixed_channels,
 )
@@ -45,7 +45,7 @@ def resize(
 
     `antialias` makes "bilinear" and "bicubic" the filters of Pillow, which widen as they shrink.
     """
-    x, axes = pictures("resize", x, layout)
+    x, axes = images("resize", x, layout)
     if sum(given is not None for given in (size, scale, shorter)) != 1:
         raise ArgumentError("resize: give exactly one of size, scale and shorter")
     old = axes.size(x.shape)
@@ -66,7 +66,7 @@ def upsample(
     layout: Layout = "HWC",
 ) -> Array:
     """`resize(x, scale=scale)`."""
-    x, axes = pictures("upsample", x, layout)
+    x, axes = images("upsample", x, layout)
     size = _scaled("upsample", axes.size(x.shape), scale)
     return resized("upsample", x, axes, size, mode, align_corners, antialias=False)
 

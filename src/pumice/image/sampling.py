@@ -1,4 +1,4 @@
-"""Pictures sampled at other positions.
+"""Images sampled at other positions.
 
 A position is (x, y), in pixels from the centre of the top left one.
 """
@@ -18,14 +18,7 @@ from pumice.core.dtypes import FLOAT32, FLOAT64, DType
 from pumice.core.errors import ShapeError
 from pumice.graph.value import Value
 from pumice.image.arguments import Border, border_of, color_of
-from pumice.image.pictures import (
-    Axes,
-    Layout,
-    float_dtype,
-    pictures,
-    real_array,
-    with_fixed_channels,
-)
+from pumice.image.images import Axes, Layout, float_dtype, images, real_array, with_fixed_channels
 from pumice.ops import borders
 from pumice.ops.arithmetic import absolute
 from pumice.ops.vision.filters import Cubic, Filter, Triangle
@@ -50,7 +43,7 @@ def remap(
 
     The maps are [height, width], or have the batch's axes before those.
     """
-    x, axes = pictures("remap", x, layout)
+    x, axes = images("remap", x, layout)
     maps = real_array("remap", map_x, "iuf"), real_array("remap", map_y, "iuf")
     if maps[0].shape != maps[1].shape or maps[0].ndim < 2:
         raise ShapeError(
@@ -68,7 +61,7 @@ def position_dtype(x: Array) -> DType:
 
 def require_batch(name: str, what: str, own: tuple[int, ...], batch: tuple[int, ...]) -> None:
     if own not in ((), batch):
-        raise ShapeError(f"{name}: a batch of {own} {what} does not fit one of {batch} pictures")
+        raise ShapeError(f"{name}: a batch of {own} {what} does not fit one of {batch} images")
 
 
 def sample_at(

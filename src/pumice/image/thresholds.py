@@ -1,4 +1,4 @@
-"""Functions that part a picture's bright pixels from its dark ones, channel by channel."""
+"""Functions that part an image's bright pixels from its dark ones, channel by channel."""
 
 import math
 from typing import Literal, TypeAlias, get_args
@@ -22,8 +22,8 @@ from pumice.image.arguments import (
     scalar,
 )
 from pumice.image.filters import averaged, blurred
+from pumice.image.images import Axes, Layout, as_pixels, float_dtype, images, white
 from pumice.image.neighborhoods import LONGEST_LINE
-from pumice.image.pictures import Axes, Layout, as_pixels, float_dtype, pictures, white
 from pumice.ops.arithmetic import absolute
 from pumice.ops.indexing import scatter
 from pumice.ops.scan import scan
@@ -50,7 +50,7 @@ def threshold(
     "binary" makes those `value`, by default white, and the rest 0. "truncate" makes them `level`,
     and "to_zero" keeps only them.
     """
-    x, axes = pictures("threshold", x, layout)
+    x, axes = images("threshold", x, layout)
     one_of("threshold", "mode", mode, get_args(Mode))
     levels = numbers_of("threshold", "level", level, float_dtype("threshold", x.dtype))
     if levels.ndim == 1:
@@ -82,7 +82,7 @@ def adaptive_threshold(
 ) -> Array:
     """A binary `threshold`, whose level is the mean of the window around a pixel, less `offset`."""
     name = "adaptive_threshold"
-    x, axes = pictures(name, x, layout)
+    x, axes = images(name, x, layout)
     one_of(name, "method", method, get_args(Method))
     window, work = odd_window(name, size, LONGEST_LINE), float_dtype(name, x.dtype)
     color = color_of(name, "value", white(x.dtype) if value is None else value, x, axes)
@@ -96,12 +96,12 @@ def adaptive_threshold(
 
 
 def otsu_level(x: ArrayLike, *, layout: Layout = "HWC") -> Array:
-    """The level for `threshold` that parts each channel best, as pictures of one pixel.
+    """The level for `threshold` that parts each channel best, as images of one pixel.
 
     It is the greatest pixel of the darker part. Other dtypes than uint8 are counted in 256 bins
     between the least and the greatest finite pixel.
     """
-    x, axes = pictures("otsu_level", x, layout)
+    x, axes = images("otsu_level", x, layout)
     float_dtype("otsu_level", x.dtype)
     return record(_otsu_level, x, axes=axes)
 

@@ -1,4 +1,4 @@
-"""Pictures moved by a matrix, which acts on positions as `sampling.py` counts them."""
+"""Images moved by a matrix, which acts on positions as `sampling.py` counts them."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph.value import Value
 from pumice.image.arguments import Border, Pair, finite_numbers, numbers_of, size_of
-from pumice.image.pictures import Axes, Layout, pictures
+from pumice.image.images import Axes, Layout, images
 from pumice.image.sampling import Mode, position_dtype, require_batch, sample_at
 from pumice.ops.indexing import unstack
 
@@ -41,7 +41,7 @@ def warp_affine(
 
     It may have the batch's axes before its own.
     """
-    x, axes = pictures("warp_affine", x, layout)
+    x, axes = images("warp_affine", x, layout)
     backwards = _backwards("warp_affine", x, axes, matrix, 2, inverse)
     return _warp("warp_affine", x, axes, backwards, size, mode, border, fill)
 
@@ -58,7 +58,7 @@ def warp_perspective(
     layout: Layout = "HWC",
 ) -> Array:
     """As `warp_affine`, with a 3 x 3 `matrix`."""
-    x, axes = pictures("warp_perspective", x, layout)
+    x, axes = images("warp_perspective", x, layout)
     backwards = _backwards("warp_perspective", x, axes, matrix, 3, inverse)
     return _warp("warp_perspective", x, axes, backwards, size, mode, border, fill)
 
@@ -74,11 +74,11 @@ def rotate(
     fill: ArrayLike = 0,
     layout: Layout = "HWC",
 ) -> Array:
-    """Anticlockwise, by one angle or one for each picture, around the position `center`.
+    """Anticlockwise, by one angle or one for each image, around the position `center`.
 
-    With `expand` the result is just large enough for the whole picture.
+    With `expand` the result is just large enough for the whole image.
     """
-    x, axes = pictures("rotate", x, layout)
+    x, axes = images("rotate", x, layout)
     angles: Any = np.deg2rad(_numbers("rotate", "degrees", degrees, x) % 360)
     require_batch("rotate", "angles", angles.shape, axes.batch(x.shape))
     cos, sin, size = np.cos(angles), np.sin(angles), axes.size(x.shape)

@@ -91,7 +91,7 @@ def _adaptive(x: Value, *, lengths: Dims) -> Value:
 
 
 class AdaptiveAvgPool(Module):
-    """The means of `size` bins that cover each axis. With 1, the mean of the whole picture."""
+    """The means of `size` bins that cover each axis. With 1, the mean of the whole image."""
 
     def __init__(self, size: Sizes = 1) -> None:
         self.size = _hashable(size)

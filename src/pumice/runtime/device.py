@@ -65,7 +65,7 @@ class Buffer:
     """How many nodes of lazy arrays have had it as their data."""
 
     def borrowed(self) -> Buffer:
-        """A handle that owns nothing. A recording keeps its buffers alive, and may be given this."""
+        """A handle that owns nothing. It is for recordings, which keep their buffers alive."""
         return Buffer(self.size, self.place, self.handle, None)
 
 

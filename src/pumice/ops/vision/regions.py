@@ -64,7 +64,7 @@ def align(
     grids = [full((), samples, boxes.dtype)] * 2
     if not samples:
         grids = [where(step > 0, elementwise("ceil", step), 0) for step in steps]
-        # Samples are over half an element apart, so no more than this many can meet the picture.
+        # Samples are over half an element apart, so no more than this many can meet the image.
         counts = _largest([minimum(grids[i], 2 * x.shape[2 + i] + 6) for i in (0, 1)])
 
     def along(axis: int) -> _Taps:
@@ -72,7 +72,7 @@ def align(
         start = starts[axis] + convert(positions(bins[axis], 2 + axis, _RANK), step.dtype) * step
         taps = positions(2 * counts[axis], _TAPS[axis], _RANK)
         number, upper = convert(taps / 2, step.dtype), fmod(taps, 2)
-        if not samples:  # all but one of those before the picture are passed over
+        if not samples:  # all but one of those before the image are passed over
             before = elementwise("floor", (-1 - start) / step * grid) - 1
             number = number + maximum(minimum(before, grid - 1), 0)
         point = start + (number + 0.5) * step / grid

@@ -125,7 +125,7 @@ def resize(
             result = blend_square(result, first, taps[first], taps[first + 1])
     else:
         for axis in changed:
-            # A region may be all of the batch axis, along which one picture's NaN must not spread.
+            # A region may be all of the batch axis, along which one image's NaN must not spread.
             blend = blend_long if axis in widened | regions else blend_short
             result = blend(result, axis, taps[axis])
     return from_blend(_fill_outside(result, x, axes, fill, dtype), x.dtype)
@@ -148,7 +148,7 @@ def _empty_result(x: Value, axes: Mapping[int, Resampling]) -> Value | None:
 
 
 def _changes_nothing(size: Size, how: Resampling) -> bool:
-    """Skipping such an axis also keeps a NaN from reaching the next channel, or picture."""
+    """Skipping such an axis also keeps a NaN from reaching the next channel, or image."""
     if isinstance(how.placement, Crop) or how.placement == "edge_to_start":
         return False
     return how.scale.new == how.scale.old and how.length == size

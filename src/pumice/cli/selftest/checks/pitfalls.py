@@ -93,7 +93,7 @@ def many_groups(device: str) -> Findings:
     yield exact(f"{_GROUPS:,} of them", out, np.arange(_GROUPS))
 
 
-def large_picture(device: str) -> Findings:
+def large_image(device: str) -> Findings:
     x = integers(3, 2160, 3840) >> 1
     yield exact("3x2160x3840, there and back", put(device, x, "int32") + 1, x + 1)
 
@@ -116,6 +116,6 @@ BASIC = (
     Check("pitfall cancellation", cancellation),
     Check("pitfall masked rows", masked_rows),
     Check("pitfall many workgroups", many_groups),
-    Check("pitfall large picture", large_picture),
+    Check("pitfall large image", large_image),
     Check("pitfall barriers", barriers),
 )

@@ -1,4 +1,4 @@
-"""Operators that resample pictures."""
+"""Operators that resample images."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Fits a picture to a model's input."""
+"""Fits an image to a model's input."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -36,19 +36,19 @@ class Fitting:
     crop: bool = False
 
 
-def read_picture(path: Path, parameter: Parameter, fitting: Fitting) -> NDArray:
+def read_image(path: Path, parameter: Parameter, fitting: Fitting) -> NDArray:
     axes, declared = _axes(path, parameter, fitting.layout)
     fixed = {axis: size for axis, size in zip(axes, declared, strict=True) if isinstance(size, int)}
     channels = fixed.get("c", 3 if "c" in axes else 1)
     if channels not in _MODES or fixed.get("n", 1) != 1:
-        raise InputError(f"input {parameter.name!r} is {parameter}, which one picture cannot fill")
-    picture = _open(path, _MODES[channels])
-    height, width = fitting.size or (fixed.get("h", picture.height), fixed.get("w", picture.width))
+        raise InputError(f"input {parameter.name!r} is {parameter}, which one image cannot fill")
+    image = _open(path, _MODES[channels])
+    height, width = fitting.size or (fixed.get("h", image.height), fixed.get("w", image.width))
     if (fixed.get("h", height), fixed.get("w", width)) != (height, width):
         raise InputError(
             f"--resize {height}x{width} does not fit input {parameter.name!r}, {parameter}"
         )
-    pixels = _resized(picture, (width, height), fitting.crop).reshape(height, width, channels)
+    pixels = _resized(image, (width, height), fitting.crop).reshape(height, width, channels)
 
     is_float = dtypes.is_float(parameter.dtype)
     scale = fitting.scale or (1 / 255 if is_float else 1,)
@@ -60,7 +60,7 @@ def read_picture(path: Path, parameter: Parameter, fitting: Fitting) -> NDArray:
     if not is_float:
         values, (least, greatest) = np.rint(values), dtypes.limits(parameter.dtype)
         if values.min() < least or values.max() > greatest:
-            raise InputError(f"the picture's values do not fit {parameter.dtype}: set --mean")
+            raise InputError(f"the image's values do not fit {parameter.dtype}: set --mean")
     order = [axis for axis in "nc" if axis not in axes] + list(axes)
     arranged = values[None].transpose(["nhwc".index(axis) for axis in order])
     return np.asarray(arranged.reshape(arranged.shape[-len(axes) :]), parameter.dtype)
@@ -75,7 +75,7 @@ def _axes(
         return "hw", shape
     if len(shape) not in (3, 4) or 0 in shape:
         raise InputError(
-            f"input {parameter.name!r} is {parameter}, which is no picture: "
+            f"input {parameter.name!r} is {parameter}, which is no image: "
             f"it takes a .npy or .npz file, not {str(path)!r}"
         )
     if layout is None:
@@ -89,11 +89,11 @@ def _axes(
     return f"n{layout}"[-len(shape) :], shape
 
 
-def _resized(picture: "Image", size: tuple[int, int], crop: bool) -> NDArray:
+def _resized(image: "Image", size: tuple[int, int], crop: bool) -> NDArray:
     from PIL import Image, ImageOps
 
     method = Image.Resampling.BILINEAR
-    return np.asarray(ImageOps.fit(picture, size, method) if crop else picture.resize(size, method))
+    return np.asarray(ImageOps.fit(image, size, method) if crop else image.resize(size, method))
 
 
 def _open(path: Path, mode: str) -> "Image":
@@ -101,6 +101,6 @@ def _open(path: Path, mode: str) -> "Image":
         from pumice.cli.decoding import decoded
     except ImportError:
         raise UnsupportedError(
-            f"reading {str(path)!r} as a picture needs `pip install pillow`"
+            f"reading {str(path)!r} as an image needs `pip install pillow`"
         ) from None
     return decoded(path, mode)

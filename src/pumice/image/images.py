@@ -1,4 +1,4 @@
-"""Which axes of an array are a picture's, and what its dtype means."""
+"""Which axes of an array are an image's, and what its dtype means."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ def real_array(name: str, given: ArrayLike, kinds: str = "biuf") -> Array:
     return x
 
 
-def pictures(name: str, x: ArrayLike, layout: Layout) -> tuple[Array, Axes]:
+def images(name: str, x: ArrayLike, layout: Layout) -> tuple[Array, Axes]:
     if layout not in ("HWC", "CHW", "HW"):
         raise InputError(
             f"{name}: the layout is 'HWC', 'CHW' or 'HW', not {layout!r}; "
@@ -77,11 +77,11 @@ def pictures(name: str, x: ArrayLike, layout: Layout) -> tuple[Array, Axes]:
         )
     x = real_array(name, x)
     if not 2 <= x.ndim <= _MOST_AXES:
-        raise ShapeError(f"{name}: pictures have 2 to {_MOST_AXES} axes, not the shape {x.shape}")
+        raise ShapeError(f"{name}: images have 2 to {_MOST_AXES} axes, not the shape {x.shape}")
     letters = "HW" if x.ndim == 2 else layout
     first = x.ndim - len(letters)
     if 0 in x.shape[first:]:
-        raise ShapeError(f"{name}: pictures of shape {x.shape}, as {letters}, have no pixels")
+        raise ShapeError(f"{name}: images of shape {x.shape}, as {letters}, have no pixels")
     channel = first + letters.index("C") if "C" in letters else None
     return x, Axes(first + letters.index("H"), channel)
 
@@ -117,6 +117,6 @@ def with_fixed_channels(x: Value, axes: Axes) -> Value:
 
 
 def vectorized(x: Value, axes: Axes) -> Value:
-    """The same pictures, with as much of their shape compiled in as vector accesses need."""
+    """The same images, with as much of their shape compiled in as vector accesses need."""
     x, (height, width) = with_fixed_channels(x, axes), axes.size(x.shape)
     return ops.reshape(x, axes.resized(x.shape, (height, evident_width(width))))
