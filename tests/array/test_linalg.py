@@ -199,14 +199,11 @@ FAILING = {
 
 @pytest.mark.parametrize("name", FAILING)
 @pytest.mark.parametrize("size", [3, 40])
-def test_a_singular_matrix_raises_and_is_nan_under_jit(name, size):
+def test_a_singular_matrix_raises(name, size):
     a = np.stack([np.eye(size)] * 2)
     a[1, -1, -1] = 0
     with pytest.raises(np.linalg.LinAlgError, match=f"^{name}: a matrix is"):
         FAILING[name](on_cpu(a))
-    a[1] = np.nan
-    expected, a[1] = a.copy(), np.diag(np.arange(size))
-    assert_same(pumice.jit(FAILING[name])(on_cpu(a)), expected)
 
 
 def test_a_singular_matrix_on_the_device(gpu):

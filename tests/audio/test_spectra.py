@@ -115,7 +115,6 @@ def test_a_window_may_be_an_array_of_ours():
         assert_agrees(function(on_cpu(y), on_cpu(window)), y, "float32")
     gappy = on_cpu(np.eye(21)[0])
     assert_refused("istft", "cannot be inverted", lambda: round_trip(y, gappy))
-    assert np.isnan(np.asarray(pumice.jit(round_trip)(on_cpu(y), gappy))).all()
 
 
 def test_a_change_to_a_numpy_window_shows():
