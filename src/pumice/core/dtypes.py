@@ -43,9 +43,13 @@ def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
 
+def is_16_bit_float(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
 def working(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is done in: 16-bit floats are for storage only."""
-    return FLOAT32 if dtype.itemsize == 2 and is_float(dtype) else dtype
+    return FLOAT32 if is_16_bit_float(dtype) else dtype
 
 
 def carrier(dtype: DType) -> DType:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from pumice import ops
-from pumice.core.dtypes import INT64, UINT32, NDArray
+from pumice.core.dtypes import INT64, UINT32, NDArray, is_16_bit_float
 from pumice.core.errors import Error, ModelError, OutOfMemoryError, UnsupportedError
 from pumice.execution import Parameter
 from pumice.graph.host import keeping
 from pumice.graph.value import Value, originating
 from pumice.onnx import registry
 from pumice.onnx.containers import Nothing, Object, Tensors, tensors_in
+from pumice.onnx.decisions import decides, decisive_tensors
 from pumice.onnx.loading import limits
 from pumice.onnx.loading.graphs import OnnxGraph, OnnxNode
 from pumice.onnx.loading.loader import Model
@@ -23,13 +24,6 @@ from pumice.onnx.ports import NOTHING, TENSOR, Count, Port, gathered
 from pumice.ops.indexing import unstack
 from pumice.ops.random import Stream
 from pumice.ops.rounding import as_stored
-
-_DECIDING = {  # their results jump, so the last bits of a float matter
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf", "Sign", "NonZero"),
-    *("Floor", "Ceil", "Round", "Mod", "QuantizeLinear", "DynamicQuantizeLinear", "OneHot"),
-    *("ArgMax", "ArgMin", "TopK", "Hardmax", "Unique", "NonMaxSuppression"),
-    *("ThresholdedRelu", "Shrink"),
-}
 
 ENTROPY = Parameter("entropy", UINT32, (4,))
 """The last input of a model that draws random numbers."""
@@ -102,6 +96,8 @@ def run(
             last_use.update((name, number) for name in node.needs if name not in last_use)
             nodes.append((number, node))
 
+    decisive = decisive_tensors(graph)
+
     def still_needed() -> Iterator[Value]:
         return (tensor for item in values.values() for tensor in tensors_in(item))
 
@@ -115,18 +111,22 @@ def run(
                 if name in last_use:
                     if result is None:
                         raise ModelError(f"{node.label} has no output {name!r} with these inputs")
-                    values[name] = result
+                    values[name] = _rounded(result) if name in decisive else result
             for name in node.needs:
                 if last_use[name] == number:
                     values.pop(name, None)
     return [values[name] for name in selection]
 
 
+def _rounded(item: Object) -> Object:
+    return as_stored(item) if isinstance(item, Value) and is_16_bit_float(item.dtype) else item
+
+
 def _call(
     node: OnnxNode, values: dict[str, Object], stream: Stream | None, origin: str
 ) -> list[Object | None]:
     operands = [values[name] if name else None for name in node.inputs]
-    if node.operator in _DECIDING or (node.operator == "MaxPool" and len(node.outputs) > 1):
+    if decides(node):
         operands = [as_stored(x) if isinstance(x, Value) else x for x in operands]
     attributes = dict(node.attributes)
     for name, graph in node.attributes.items():

@@ -11,10 +11,6 @@ from pumice.graph.value import Value, apply
 _MOST_STEPS = 32  # of wider arithmetic between a 16-bit float and the decision
 
 
-def _is_narrow(x: Value) -> bool:
-    return dtypes.is_float(x.dtype) and x.dtype.itemsize == 2
-
-
 def _is_rounded(x: Value) -> bool:
     while isinstance(x.primitive, p.View) and len(x.inputs) == 1:
         x = x.inputs[0]
@@ -35,7 +31,7 @@ def as_stored(x: Value) -> Value:
     known: dict[Value, Value] = {}
 
     def visit(value: Value) -> Value:
-        if _is_narrow(value):
+        if dtypes.is_16_bit_float(value.dtype):
             return value if _is_rounded(value) else apply(p.Cast(value.dtype), value)
         if value not in known and len(known) < _MOST_STEPS:
             known[value] = value

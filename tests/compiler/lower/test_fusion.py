@@ -270,5 +270,7 @@ def test_a_size_that_is_used_as_a_number_has_64_bits(profile):
 @pytest.mark.parametrize("profile", ["gpu", "webgpu", "cuda"])
 def test_a_number_and_its_negative_do_not_cancel_infinities(profile):
     x = np.float32([np.inf, -np.inf, np.nan, 1])
-    for result in Compiled(lambda x: [x + -x, -x + x, -x - -x], profile)(x):
+    for result in Compiled(
+        lambda x: [x + -x, -x + x, -x - -x, ops.elementwise("negative", -x) - x], profile
+    )(x):
         np.testing.assert_array_equal(result, [np.nan, np.nan, np.nan, 0])

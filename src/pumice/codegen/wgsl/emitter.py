@@ -74,12 +74,18 @@ def _unit(memory: Instruction, accesses: Sequence[Instruction]) -> _Unit:
     return _Unit(UINT32, max(size // 4, 1), is_atomic=bool(stores) and size < 4)
 
 
+def _without_sign(x: Instruction) -> Instruction:
+    while x.op is Op.NEGATE:
+        x = x.operands[0]
+    return x
+
+
 def _unsafe_operands(instruction: Instruction) -> list[int]:
     """Those that a driver must not recognise, since it may take floats for real numbers."""
     operands = instruction.operands
     if instruction.op is Op.SELECT:  # or it would become a minimum, which drops NaN
         return [i for i in (1, 2) if operands[i] in operands[0].operands][-1:]
-    plain = {x.operands[0] if x.op is Op.NEGATE else x for x in operands}
+    plain = {_without_sign(x) for x in operands}
     if len(plain) == 1 < len(operands):  # or x - x, and x + -x, would be 0
         return [-1]
     is_sum = instruction.op in (Op.ADD, Op.SUBTRACT)  # or fma(x, 1, c) - c would be x

@@ -63,7 +63,8 @@ class Sizes(Primitive):
         return self.shape, self.dtype
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
-        return np.array([*map(resolve, self.elements)]).astype(self.dtype).reshape(self.shape)
+        words = np.array([resolve(size) % 2**64 for size in self.elements], np.uint64)
+        return words.astype(self.dtype).reshape(self.shape)  # it wraps, as on a GPU
 
     @property
     def offsets(self) -> Shape:
