@@ -8,7 +8,7 @@ import pytest
 
 from pumice import ops
 from pumice.codegen import spirv
-from pumice.compiler.plan.schedule import Task
+from pumice.compiler.plan.levels import Task
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32
 from pumice.ir.builder import Builder
 from pumice.ir.kernel import Op, walk
@@ -68,7 +68,7 @@ def test_auto_with_a_card_whose_cuda_has_no_matrices(system, present, best, monk
         survey = Survey()
         if back_end in present:
             info = DeviceInfo(f"{name}:0", "card", "discrete", None, frozenset(), "")
-            survey.add(info, lambda: mock.Mock(is_lost=False))
+            survey.add(info, lambda: mock.Mock(health=mock.Mock(is_lost=False)))
         monkeypatch.setattr(back_end, "survey", lambda survey=survey: survey)
     assert discovery.best_gpu().id == best
 

@@ -120,13 +120,9 @@ class CheckedDevice:
     def __init__(self, inner, features, guarded):
         self._inner = inner
         self.features, self.info, self._guarded = features, inner.info, guarded
-        self.require, self.upload, self.download = inner.require, inner.upload, inner.download
+        self.health, self.upload, self.download = inner.health, inner.upload, inner.download
         self.load, self.target, self.room = inner.load, inner.target, inner.room
         self.stopwatch, self.share, self.levels = inner.stopwatch, inner.share, None
-
-    @property
-    def is_lost(self):
-        return self._inner.is_lost
 
     def allocate(self, size, place):
         buffer = self._inner.allocate(size, place)

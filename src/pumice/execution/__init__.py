@@ -1,8 +1,9 @@
 """Traces functions, and runs and caches their plans on one device or several."""
 
 from pumice.compiler.options import Options
-from pumice.execution.executor.cpu import CpuExecutor, DeviceExecutor
+from pumice.execution.executor.cpu import CpuExecutor
 from pumice.execution.executor.gpu import GpuExecutor
+from pumice.execution.executor.interface import DeviceExecutor
 from pumice.execution.executor.report import Report
 from pumice.execution.trace.function import CompiledFunction
 from pumice.execution.trace.tracing import Parameter

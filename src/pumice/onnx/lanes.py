@@ -10,7 +10,7 @@ import numpy as np
 from pumice.compiler.options import Options
 from pumice.core.errors import InputError
 from pumice.execution import CompiledFunction, executor
-from pumice.execution.executor.cpu import Executor
+from pumice.execution.executor.interface import Executor
 from pumice.execution.partition.placement import rate
 from pumice.execution.partition.stages import SplitExecutor
 from pumice.runtime import discovery

@@ -96,7 +96,7 @@ def memory_of(data: Data, device: Device | None) -> Buffer | NDArray:
     if data._device is device or not isinstance(data._memory, Buffer):
         return data._memory
     assert data._device is not None
-    data._device.require()  # one that was lost has the id of the one that took its place
+    data._device.health.require()  # one that was lost has the id of the one that took its place
     return data._memory if device and data.device == device.info.id else data.numpy()
 
 

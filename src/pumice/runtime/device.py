@@ -13,15 +13,11 @@ from pumice.core.errors import OutOfMemoryError
 from pumice.core.features import Features
 from pumice.core.text import format_bytes
 from pumice.ir.kernel import Kernel, Signature
+from pumice.runtime.health import Health
 from pumice.runtime.workers import Compilation
 
 Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "software", "cpu"]
 
-FORKED = (
-    "a GPU cannot be used in a process that was forked after Pumice first looked for one; "
-    'start workers with multiprocessing\'s "spawn" method'
-)
-LOST = "the GPU was reset or removed, and all on it is gone; a new session opens it again"
 MATRICES = "subgroup matrices"
 _ONE_ROW = range(1)
 LEAST_PINNED = 4 << 20
@@ -151,12 +147,8 @@ class Device(Protocol):
     def target(self) -> str:
         """The language of its programs' code."""
 
-    def require(self) -> None:
-        """Raise unless this process may use the device. A forked one may not."""
-
     @property
-    def is_lost(self) -> bool:
-        """Whether it was reset or removed. Opening it again then gives another."""
+    def health(self) -> Health: ...
 
     def room(self) -> float:
         """The bytes that can still be allocated on it, as far as its driver tells."""

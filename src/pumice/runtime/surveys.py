@@ -1,14 +1,14 @@
 """What a back end has found on this machine, and which of those devices are open."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from pumice.core import interrupts
-from pumice.core.errors import DeviceError, Error
-from pumice.runtime.device import FORKED, Device, DeviceInfo
+from pumice.core.errors import Error
+from pumice.runtime.device import Device, DeviceInfo
+from pumice.runtime.health import Health
 
 D = TypeVar("D", bound=Device, covariant=True)
 S = TypeVar("S")
@@ -23,7 +23,7 @@ class Survey(Generic[D]):
         self.opened: dict[str, D] = {}
         self._closed: set[str] = set()
         self._openers: dict[str, Callable[[], D]] = {}
-        self._process, self._lock = os.getpid(), threading.Lock()
+        self._health, self._lock = Health(), threading.Lock()
 
     def add(self, info: DeviceInfo, opener: Callable[[], D], identity: bytes = b"") -> None:
         self.devices.append(info)
@@ -39,15 +39,14 @@ class Survey(Generic[D]):
             except Error as error:
                 self._closed.add(name)
                 self.problems.append(f"{name} could not be opened: {error}")
-        return name in self.opened and not self.opened[name].is_lost
+        return name in self.opened and not self.opened[name].health.is_lost
 
     def open(self, name: str) -> D:
         """The same one each time, until that is lost."""
-        if self._process != os.getpid():
-            raise DeviceError(FORKED)
+        self._health.require()
         interrupts.rescue_dropped()
         with self._lock:
-            if name not in self.opened or self.opened[name].is_lost:
+            if name not in self.opened or self.opened[name].health.is_lost:
                 self.opened[name] = self._openers[name]()
             return self.opened[name]
 

@@ -25,7 +25,7 @@ def variant(x, **options):
 
 def favouring(label):
     """Makes the option with `label` look fastest, whatever it takes."""
-    levels, current = tuning._levels, {}
+    levels, current = tuning._commands, {}
 
     def noting(device, step, chosen, buffers):
         current[id(made := levels(device, step, chosen, buffers))] = str(chosen.variant)

@@ -18,7 +18,7 @@ from pumice.core import algebra
 from pumice.core.dtypes import BOOL, INT32, DType
 from pumice.core.sizes import LEAST_SYMBOLIC, Scope, Shape
 from pumice.execution import CompiledFunction, Parameter, executor
-from pumice.execution.executor.cpu import Executor
+from pumice.execution.executor.interface import Executor
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
 from pumice.ops.complex.tensor import AnyValue, Complex, part_dtype
@@ -41,7 +41,7 @@ _executors: dict[DeviceInfo, Executor] = {}
 
 def executor_of(device: DeviceInfo) -> Executor:
     known = _executors.get(device)
-    if known is None or (known.device is not None and known.device.is_lost):
+    if known is None or (known.device is not None and known.device.health.is_lost):
         options = Options("exact", general=True, releases_workspace=True)
         known = _executors[device] = executor(discovery.open_device(device), options)
     return known

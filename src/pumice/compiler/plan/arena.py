@@ -10,7 +10,7 @@ RESULTS: Block = (Place.HOST, -1)
 """The block of the large outputs. The caller may get it as it is, so it holds nothing else."""
 
 _BLOCK_BYTES = 1 << 30
-LEAST_ZERO_COPY, _MOST_GIVEN = 512 << 10, 256 << 20  # the bytes of one result there, and of all
+LEAST_ZERO_COPY, _MOST_ZERO_COPY = 512 << 10, 256 << 20  # the bytes of one result there, and of all
 
 
 class Arena:
@@ -37,7 +37,7 @@ class Arena:
 
     def place_result(self, tensor: int) -> None:
         length, offset = self._lengths[tensor], self.blocks.get(RESULTS, 0)
-        if LEAST_ZERO_COPY <= length <= _MOST_GIVEN - offset:
+        if LEAST_ZERO_COPY <= length <= _MOST_ZERO_COPY - offset:
             self.spots[tensor], self.blocks[RESULTS] = (RESULTS, offset), offset + aligned(length)
         else:
             self.place(tensor, Place.HOST)

@@ -13,10 +13,9 @@ from pumice.compiler.lower.lowering import Step
 from pumice.compiler.options import Options
 from pumice.compiler.plan.calls import Chosen, bytes_of, sized
 from pumice.compiler.plan.tuning import SHORT_LIST, Winners, fastest
-from pumice.compiler.plan.variants import Selection, Variants
+from pumice.compiler.plan.variants import Variants
 from pumice.core import algebra
 from pumice.core.algebra import Expr
-from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import CompileError, EmulationWarning, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
@@ -39,7 +38,6 @@ class Chooser:
     def __init__(self, steps: Mapping[int, Step], device: Device, options: Options) -> None:
         self._steps, self._device, self._tunes = steps, device, options.tune
         self._variants, self._winners = Variants(device), Winners(device)
-        self._emulates = FLOAT64 in device.features.emulated
         self._fixed: dict[int, Chosen] = {}
         """The choices of the templates that no size changes."""
         self._first_sizes: Bindings | None = None
@@ -152,7 +150,7 @@ class Chooser:
             origin = step.nodes[-1].origin
             raise UnsupportedError(f"{origin}: on {self._device.info.id}, {error}") from None
         chosen = sized(step, pick, sizes, features)
-        if self._emulates and chosen.work >= _MUCH_EMULATED and _has_doubles(pick):
+        if chosen.work >= _MUCH_EMULATED and any(x.emulates_float64 for x, _ in pick.kernels):
             _warn_of_emulation(self._device.info.id)
         return chosen
 
@@ -170,10 +168,6 @@ def _compiles(chosen: Chosen) -> bool:
             call.program.statistics()
         return True
     return False
-
-
-def _has_doubles(pick: Selection) -> bool:
-    return any(recipe.has_doubles for recipe, _ in pick.kernels)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import Any, cast
 from pumice.compiler.plan.digests import digest, dump, restore
 from pumice.core import algebra
 from pumice.core.algebra import Expr, Term
+from pumice.core.dtypes import FLOAT64
 from pumice.core.features import Features
 from pumice.ir.kernel import Signature
 from pumice.kernels import costs
@@ -33,7 +34,7 @@ class Recipe:
     times: int
     buffers: tuple[int | Scratch, ...]
     scalars: tuple[Expr | ScalarArgument, ...]
-    has_doubles: bool
+    emulates_float64: bool
     femtoseconds: Term
 
 
@@ -66,7 +67,8 @@ def compiled(device: Device, features: Features, template: Template, variant: Ha
     for launch in template.build(features, variant):
         buffers, scalars = cast(Any, (launch.traced.buffers, launch.traced.scalars))
         program = device.compile(launch.traced.kernel, features)
-        cost = launch.traced.has_doubles, costs.femtoseconds(launch, template.formula, features)
+        emulates = launch.traced.has_doubles and FLOAT64 in features.emulated
+        cost = emulates, costs.femtoseconds(launch, template.formula, features)
         recipe = Recipe(launch.groups, launch.times, buffers, scalars, *cost)
         kernels.append((recipe, program))
     entries = tuple((recipe, program.kernel, program.code) for recipe, program in kernels)

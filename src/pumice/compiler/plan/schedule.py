@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple, cast
 
@@ -12,6 +11,7 @@ from pumice.compiler.lower.formulas import StoredTensor
 from pumice.compiler.lower.lowering import Loop, Step
 from pumice.compiler.plan.arena import RESULTS, Arena, Block
 from pumice.compiler.plan.calls import Call, Chosen, dispatch
+from pumice.compiler.plan.levels import LevelBuilder, Task, Transfer
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.variants import Variant
 from pumice.core import algebra
@@ -25,27 +25,6 @@ from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Region
 
 _MOST_PADDED_BYTES = 8 << 20
 _MOST_STEPS = 1_000_000
-
-
-@dataclass(eq=False, slots=True)
-class Task:
-    step: Step
-    chosen: Chosen
-    call: Call
-    tensors: list[int]
-
-    @property
-    def is_main(self) -> bool:
-        """Whether this is the call that stands for its template's work, in reports."""
-        calls, name = self.chosen.calls, self.step.template.name
-        return self.call is next((x for x in calls if x.program.kernel.name == name), calls[0])
-
-
-@dataclass(frozen=True)
-class Transfer:
-    source: int
-    target: int
-    offset: int = 0
 
 
 class _Sized(NamedTuple):
@@ -97,14 +76,12 @@ class Schedule:
         """For each staging buffer, its tensor."""
         self._steady: dict[Task | Transfer, Dispatch | Copy | None] = {}
         """The work that is the same at every size and placement, with its command once made."""
-        self.levels: list[list[Task | Transfer]] = []
+        self._builder = LevelBuilder()
+        self.levels = self._builder.levels
         self.constants: dict[int, StoredTensor] = {}
         self.flags: dict[int, Value] = {}
         self.arena = Arena(self._room, plan.device.features.max_allocation)
         self._sized: dict[Plan, _Sized] = {}
-        self._born: dict[int, int] = {}
-        self._written: dict[int, int] = {}
-        self._last_used: dict[int, int] = {}
         _count_steps(plan, bindings)
         sized = self._size(plan)
 
@@ -121,12 +98,12 @@ class Schedule:
         for position, staging in self.inputs.items():
             self.arena.place(staging, Place.HOST)
             if staging != (tensor := plan.inputs[position]):
-                self._add(Transfer(staging, tensor), [], [tensor])
+                self._builder.add(Transfer(staging, tensor), [], [tensor])
         self._add_steps(plan, sized, sized.tensors, floor=0)
         last = len(self.levels)
         for tensor, staging in self.results.items():
             if staging != tensor:
-                self._add(Transfer(tensor, staging), [tensor], [], last)
+                self._builder.add(Transfer(tensor, staging), [tensor], [], last)
         self._lay_out()
         if self.is_padded:
             self._steady = dict.fromkeys(filter(self._is_steady, chain(*self.levels)))
@@ -219,19 +196,9 @@ class Schedule:
         return end
 
     def _add_calls(self, step: Step, chosen: Chosen, slots: list[int], floor: int) -> int:
-        scratch: dict[str, int] = {}
         varies = self.is_padded and bool(symbols(step.template))
-        for call in chosen.calls:
-            fresh = {
-                name: self._new_tensor(length, varies=varies)
-                for name, length in call.scratch.items()
-            }
-            tensors = call.resolve(slots, scratch, fresh)
-            kernel = call.program.kernel
-            reads, writes = ([tensors[i] for i in part] for part in (kernel.reads, kernel.writes))
-            level = self._add(Task(step, chosen, call, tensors), reads, writes, floor)
-            scratch.update(fresh)
-        return level + 1
+        new_scratch = partial(self._new_tensor, varies=varies)
+        return self._builder.add_calls(step, chosen, slots, new_scratch, floor)
 
     def _add_loop(self, loop: Loop, body: Plan, slots: list[int], floor: int) -> int:
         """Each step gets tensors of its own, so a state passes on without a copy."""
@@ -254,31 +221,15 @@ class Schedule:
                 source, is_state = numbers[results[position]], position < repeat.states
                 if not is_state or turn == count - 1:
                     offset = 0 if is_state else turn * self.lengths[source]
-                    self._add(Transfer(source, target, offset), [source], [target])
+                    self._builder.add(Transfer(source, target, offset), [source], [target])
         return floor
-
-    def _add(
-        self, work: Task | Transfer, reads: list[int], writes: list[int], level: int = 0
-    ) -> int:
-        """Put `work` in the first level after all that it reads, or writes more of."""
-        touched = (*reads, *writes)
-        level = max(level, 0, *(self._written.get(tensor, -1) + 1 for tensor in touched))
-        if level == len(self.levels):
-            self.levels.append([])
-        self.levels[level].append(work)
-        for tensor in writes:
-            self._written[tensor] = level
-            self._born.setdefault(tensor, level)
-        for tensor in touched:
-            self._last_used[tensor] = max(level, self._last_used.get(tensor, 0))
-        return level
 
     def _lay_out(self) -> None:
         born, dying = defaultdict(list), defaultdict(list)
-        for tensor, level in self._born.items():
+        for tensor, level in self._builder.first_written.items():
             if tensor not in self.arena.spots and tensor not in self.device_outputs:
                 born[level].append(tensor)
-                dying[self._last_used[tensor]].append(tensor)
+                dying[self._builder.last_used[tensor]].append(tensor)
         for level in range(len(self.levels)):
             for tensor in born[level]:
                 self.arena.place(tensor, Place.DEVICE)

@@ -5,12 +5,14 @@ import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
 from pumice.compiler.lower.lowering import Step
 from pumice.compiler.plan.calls import Chosen, dispatch
 from pumice.compiler.plan.digests import digest
+from pumice.compiler.plan.levels import LevelBuilder, Task
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.sizes import Bindings
@@ -79,7 +81,7 @@ def fastest(
     def results(chosen: Chosen) -> tuple[list[NDArray], list[Level]]:
         for slot in written:
             buffers[slot] = device.upload(np.zeros(lengths[slot], np.uint8))
-        levels = _levels(device, step, chosen, buffers)
+        levels = _commands(device, step, chosen, buffers)
         device.record(levels).run()
         return [device.download(buffers[n]).view(formula.dtypes[n]) for n in written], levels
 
@@ -109,16 +111,19 @@ def _made_up(random: np.random.Generator, dtype: dtypes.DType, length: int) -> N
     return np.resize(random.uniform(0, 0.25, min(count, _NOISE)).astype(dtype), count)
 
 
-def _levels(device: Device, step: Step, chosen: Chosen, buffers: Sequence[Buffer]) -> list[Level]:
-    scratch: dict[str, Buffer] = {}
-    levels: list[Level] = []
-    for call in chosen.calls:
-        fresh = {name: device.allocate(size, Place.DEVICE) for name, size in call.scratch.items()}
-        used = call.resolve(buffers, scratch, fresh)
-        regions = [Region(buffer, 0, buffer.size, id(buffer)) for buffer in used]
-        levels.append([dispatch(step, call, regions)])
-        scratch.update(fresh)
-    return levels
+def _commands(device: Device, step: Step, chosen: Chosen, slots: Sequence[Buffer]) -> list[Level]:
+    buffers, builder = list(slots), LevelBuilder()
+
+    def new_scratch(size: int) -> int:
+        buffers.append(device.allocate(size, Place.DEVICE))
+        return len(buffers) - 1
+
+    builder.add_calls(step, chosen, range(len(slots)), new_scratch)
+    regions = [Region(buffer, 0, buffer.size, n) for n, buffer in enumerate(buffers)]
+    return [
+        [dispatch(step, task.call, [regions[n] for n in task.tensors]) for task in level]
+        for level in cast(list[list[Task]], builder.levels)
+    ]
 
 
 def _agree(result: NDArray, expected: NDArray) -> bool:

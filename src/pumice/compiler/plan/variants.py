@@ -1,7 +1,7 @@
 """The compiled variants of a plan's templates, and which of them serves a shape.
 
 That is the first option that the driver compiles without spilling. While it is compiled in the
-background, one that is at hand may stand in for it, but only one that gives the same bits.
+background, one that is at hand may substitute for it, but only one that gives the same bits.
 """
 
 import math
@@ -13,7 +13,6 @@ from functools import partial
 from typing import NamedTuple
 
 from pumice.compiler.plan.programs import Kernels, compiled
-from pumice.core.dtypes import FLOAT64
 from pumice.core.errors import CompileError, Error
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
@@ -35,14 +34,14 @@ class Variant:
     spills: float | None = None
     """None until the driver is done. It is 0 if they are tolerable, and infinite if it failed."""
     is_urgent: bool = False
-    """Whether it is at the head of the background's queue, while another stands in for it."""
+    """Whether it is at the head of the background's queue, while another runs in its place."""
 
 
 class Selection(NamedTuple):
     option: Option
     kernels: Kernels
     awaited: Variant | None = None
-    """The better one that it stands in for."""
+    """The better one that it substitutes for."""
 
 
 class Variants:
@@ -133,7 +132,7 @@ def _judge(device: Device, variant: Variant) -> None:
     most = max((statistics.spills for statistics in found if statistics), default=0)
     features, kernels = variant.features, _kernels(device, variant)
     # Beside the work of emulated float64, spills cost nothing.
-    is_emulated = FLOAT64 in features.emulated and any(x.has_doubles for x, _ in kernels)
+    is_emulated = any(recipe.emulates_float64 for recipe, _ in kernels)
     variant.spills = most if most > features.performance.spills and not is_emulated else 0
 
 

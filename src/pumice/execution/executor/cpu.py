@@ -1,10 +1,9 @@
-"""What runs a segment for one shape, and how `cpu` does it, in NumPy."""
+"""Runs a segment on `cpu`, in NumPy."""
 
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol, TypeAlias
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import numpy as np
@@ -13,60 +12,15 @@ from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
 from pumice.execution.executor.estimates import LinearOrder
+from pumice.execution.executor.interface import NO_TARGETS, Targets
 from pumice.execution.executor.report import Report, report_cpu
 from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.graph.evaluation import evaluate_each
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
-from pumice.runtime.arrays import Data, DeviceArray
+from pumice.runtime.arrays import Data
 from pumice.runtime.budgets import Need
-from pumice.runtime.device import Device, DeviceInfo
 from pumice.runtime.discovery import CPU
-
-Targets: TypeAlias = Mapping[int, DeviceArray]
-"""By their positions, earlier outputs that nothing else holds. They are written over."""
-
-NO_TARGETS: Targets = {}
-
-
-class Executor(Protocol):
-    """Functions that share an executor share their weights and their working memory."""
-
-    @property
-    def device(self) -> Device | None:
-        """Where data is kept between segments. None for the host."""
-
-    def prepare(self, segment: Segment) -> None:
-        """Do all that may still ask about sizes."""
-
-    def run(
-        self,
-        bound: BoundSegment,
-        data: Sequence[Data],
-        device_outputs: frozenset[int],
-        targets: Targets = ...,
-    ) -> list[Data]:
-        """The outputs whose positions are in `device_outputs` may stay on the device."""
-
-    def gives_own_memory(self, bound: BoundSegment) -> bool:
-        """Whether each output has device memory to itself. Only then may a run have targets."""
-
-    def report(self, bound: BoundSegment) -> Report: ...
-
-    def close(self) -> None:
-        """Give all memory back, once the runs that are under way have ended."""
-
-
-class DeviceExecutor(Executor, Protocol):
-    """One that has a single device."""
-
-    @property
-    def info(self) -> DeviceInfo: ...
-
-    def capacity(self) -> float:
-        """The bytes that it may hold."""
-
-    def need(self, bound: BoundSegment, device_outputs: frozenset[int]) -> Need: ...
 
 
 class CpuExecutor:

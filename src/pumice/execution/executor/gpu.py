@@ -18,7 +18,7 @@ from pumice.core.counters import count
 from pumice.core.dtypes import UINT32, DType, NDArray
 from pumice.core.errors import OutOfMemoryError, OutOfRangeError, TooLargeError
 from pumice.core.gates import Gate
-from pumice.execution.executor.cpu import NO_TARGETS, Targets
+from pumice.execution.executor.interface import NO_TARGETS, Targets
 from pumice.execution.executor.report import Report, report_gpu
 from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.execution.executor.weights import Weights
@@ -109,7 +109,7 @@ class GpuExecutor:
         may_waste: bool = True,
     ) -> list[Data]:
         device = self.device
-        device.require()  # a forked process shares its parent's mapped memory
+        device.health.require()  # a forked process shares its parent's mapped memory
         memories = {i: memory_of(data[i], device) for i in bound.segment.inputs}
         for position, memory in memories.items():
             if isinstance(memory, np.ndarray) and memory.nbytes >= LEAST_PINNED:

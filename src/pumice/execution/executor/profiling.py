@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pumice.compiler.options import Options
-from pumice.compiler.plan.schedule import Schedule, Task
+from pumice.compiler.plan.levels import Task
+from pumice.compiler.plan.schedule import Schedule
 from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.report import Operation, operation_of
 from pumice.execution.executor.segments import BoundSegment

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pumice.compiler.lower.formulas import StoredTensor
-from pumice.compiler.plan.schedule import Schedule, Task
+from pumice.compiler.plan.levels import Task
+from pumice.compiler.plan.schedule import Schedule
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value

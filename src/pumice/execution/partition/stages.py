@@ -13,8 +13,8 @@ from pumice import ops
 from pumice.core import dtypes, sizes
 from pumice.core.errors import OutOfMemoryError, TooLargeError
 from pumice.core.text import format_bytes
-from pumice.execution.executor.cpu import NO_TARGETS, DeviceExecutor, Targets
 from pumice.execution.executor.estimates import LinearOrder
+from pumice.execution.executor.interface import NO_TARGETS, DeviceExecutor, Targets
 from pumice.execution.executor.report import Report, Stage, of_stages
 from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.execution.partition.placement import Offer, Partition, Placer, rate

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from pumice.core.sizes import Bindings
-from pumice.execution.executor.cpu import Executor
+from pumice.execution.executor.interface import Executor
 from pumice.execution.executor.report import Report, joined
 from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.execution.trace.progress import Progress, name_seen

@@ -8,7 +8,7 @@ import numpy as np
 from pumice.core import stopping
 from pumice.core.errors import Error
 from pumice.core.sizes import LEAST_SYMBOLIC, Bindings
-from pumice.execution.executor.cpu import Executor
+from pumice.execution.executor.interface import Executor
 from pumice.execution.executor.segments import (
     BoundSegment,
     HostCall,

@@ -1,6 +1,5 @@
 """Calls into the driver: their errors, a card's context, and streams to wait on."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ from cuda.bindings import driver
 
 from pumice.core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from pumice.core.interrupts import deferred, when_dead
-from pumice.runtime.device import FORKED
+from pumice.runtime.health import Health
 
 _LOST = "the GPU was reset, or a kernel has failed; CUDA works again only in a new process"
 _FATAL = {
@@ -43,26 +42,20 @@ class CudaContext:
 
     def __init__(self, card: Any) -> None:
         self.handle = call(driver.cuDevicePrimaryCtxRetain, card)
-        self._process, self.is_lost = os.getpid(), False
+        self.health = Health(_LOST)
         self._idle: list[tuple[Any, Any]] = []
 
-    def require(self) -> None:
-        if self._process != os.getpid():
-            raise DeviceError(FORKED)
-        if self.is_lost:
-            raise DeviceLostError(_LOST)
-
     def __enter__(self) -> None:
-        self.require()
+        self.health.require()
         call(driver.cuCtxPushCurrent, self.handle)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self.is_lost |= isinstance(error, DeviceLostError)
+        self.health.note(error)
         driver.cuCtxPopCurrent()
 
     def destroy(self, function: Any, *arguments: Any) -> None:
         """For finalisers, so it never raises."""
-        if self._process == os.getpid() and not driver.cuCtxPushCurrent(self.handle)[0]:
+        if self.health.may_call_driver and not driver.cuCtxPushCurrent(self.handle)[0]:
             function(*arguments)
             driver.cuCtxPopCurrent()
 

@@ -27,6 +27,7 @@ from pumice.runtime.device import (
     Stopwatch,
     require_room,
 )
+from pumice.runtime.health import Health
 from pumice.runtime.submits import Parts, short_parts
 
 _MOST_STAGED = 256 << 20
@@ -41,12 +42,9 @@ class CudaDevice:
         self._pools = {place: memory.pool(self.context, place, card.info.id) for place in Place}
         self._functions = workers.Compilations[CudaFunction]()
 
-    def require(self) -> None:
-        self.context.require()
-
     @property
-    def is_lost(self) -> bool:
-        return self.context.is_lost
+    def health(self) -> Health:
+        return self.context.health
 
     def room(self) -> float:
         with deferred(), self.context:
@@ -54,12 +52,12 @@ class CudaDevice:
         return free + self._pools[Place.DEVICE].unused_bytes()
 
     def allocate(self, size: int, place: Place) -> Buffer:
-        self.require()
+        self.health.require()
         require_room(self, size)
         return self._pools[place].allocate(size)
 
     def share(self, size: int) -> Buffer | None:
-        self.require()
+        self.health.require()
         with deferred():
             return memory.share(self.context, size) if self._card.takes_pages else None
 
@@ -94,7 +92,7 @@ class CudaDevice:
                 self.context, kernel, nvrtc.image(kernel.name, code, self._card.target)
             )
 
-        self.require()
+        self.health.require()
         return Program(kernel, code, self._functions.get(code, build))
 
     def record(self, levels: Sequence[Level]) -> Recording:

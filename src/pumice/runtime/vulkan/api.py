@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pumice.core.errors import DeviceError, DeviceLostError, OutOfMemoryError
-from pumice.runtime.device import LOST
+from pumice.runtime.health import LOST
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan import layouts
 

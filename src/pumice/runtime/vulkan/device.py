@@ -26,6 +26,7 @@ from pumice.runtime.device import (
     Stopwatch,
     require_room,
 )
+from pumice.runtime.health import Health
 from pumice.runtime.submits import Parts, short_parts
 from pumice.runtime.vulkan.memory import Heap
 from pumice.runtime.vulkan.physical import PhysicalDevice
@@ -50,18 +51,15 @@ class VulkanDevice:
             self._queue, self._pipelines.layout, on_host, self._heaps[Place.HOST].is_coherent
         )
 
-    def require(self) -> None:
-        self._queue.require()
-
     @property
-    def is_lost(self) -> bool:
-        return self._queue.is_lost
+    def health(self) -> Health:
+        return self._queue.health
 
     def room(self) -> float:
         return self._heaps[Place.DEVICE].room()
 
     def allocate(self, size: int, place: Place) -> Buffer:
-        self.require()
+        self.health.require()
         require_room(self, size)
         if place is Place.HOST and size > (most := self._physical.largest_allocation):
             raise TooLargeError(
@@ -71,12 +69,12 @@ class VulkanDevice:
         return self._heaps[place].pool.allocate(size)
 
     def share(self, size: int) -> Buffer | None:
-        self.require()
+        self.health.require()
         with deferred():
             return self._heaps[Place.HOST].share(size)
 
     def pin(self, array: NDArray) -> Buffer | None:
-        self.require()
+        self.health.require()
         if self._physical.largest_allocation < array.nbytes <= self.features.max_allocation:
             return self.upload(array)  # no memory that the host maps is so large
         if not self._physical.pins_quickly or array.nbytes > self.features.max_allocation:
@@ -106,7 +104,7 @@ class VulkanDevice:
         return buffer
 
     def download(self, buffer: Buffer) -> NDArray:
-        self.require()
+        self.health.require()
         data = np.empty(buffer.size, np.uint8)
         count(bytes_downloaded=data.size)
         if buffer.host is not None and (buffer.handle.is_cached or buffer.place is Place.HOST):
@@ -125,18 +123,18 @@ class VulkanDevice:
         return self.load(kernel.signature, spirv.emit(kernel, features), features)
 
     def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
-        self.require()
+        self.health.require()
         return Program(kernel, code, self._pipelines.compile(kernel, code, features))
 
     def record(self, levels: Sequence[Level]) -> Recording:
-        self.require()
+        self.health.require()
         parts = short_parts(levels, self.features.performance)
         return Parts([VulkanSubmit(self._recorder, part) for part in parts])
 
     def run(self, levels: Iterable[Level]) -> None:
-        self.require()
+        self.health.require()
         stream(self._recorder, levels, self.features.performance)
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:
-        self.require()
+        self.health.require()
         return VulkanStopwatch(self._physical, self._recorder, commands)

@@ -13,6 +13,7 @@ from pumice.runtime import architectures
 from pumice.runtime.device import DeviceInfo, Kind, labels
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Functions, Structures, text, version
+from pumice.runtime.vulkan.quirks import quirks_of
 
 _KINDS: dict[int, Kind] = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
@@ -80,10 +81,6 @@ _EMULATED_WITHOUT = {
     (dtypes.INT64, dtypes.UINT64): {"shaderInt64"},
     (dtypes.FLOAT64,): {"shaderFloat64", "shaderInt64"},  # its maths works on bits
 }
-_MOST_THREADS = {vk.VK_DRIVER_ID_MOLTENVK: architectures.METAL_THREADS}
-_TWICE_ROUNDING = {vk.VK_DRIVER_ID_GOOGLE_SWIFTSHADER}  # of a uint32 that becomes a float32
-# Those on which, under Linux, pinning an array's pages is known to take less than copying them.
-_QUICK_TO_PIN = {vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY, vk.VK_DRIVER_ID_MESA_LLVMPIPE}
 
 
 class PhysicalDevice:
@@ -103,6 +100,7 @@ class PhysicalDevice:
         if "bufferDeviceAddress" not in self.enabled:
             raise UnsupportedError(f"{title} has no buffer addresses. A newer driver may add them.")
         self.properties = self._ask_properties()
+        self._quirks = quirks_of(self.properties["driverID"])
         self.memory = new("VkPhysicalDeviceMemoryProperties")
         api.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
         self.largest_allocation: int = self.properties["maxMemoryAllocationSize"]
@@ -185,7 +183,7 @@ class PhysicalDevice:
         return Features(
             performance=performance,
             emulated=frozenset(dtype for group in lacking for dtype in group),
-            max_threads=min(*threads, _MOST_THREADS.get(properties["driverID"], threads[0])),
+            max_threads=min(*threads, self._quirks.max_threads or threads[0]),
             max_groups=limits.maxComputeWorkGroupCount[0],
             shared_bytes=limits.maxComputeSharedMemorySize,
             argument_bytes=min(256, limits.maxPushConstantsSize),
@@ -194,7 +192,7 @@ class PhysicalDevice:
             unified_memory=is_unified,
             strict_floats=frozenset(d for d in strict if properties[f"{preserve}{8 * d.itemsize}"]),
             rounds_float16=self._rounds_float16(),
-            rounds_unsigned=properties["driverID"] not in _TWICE_ROUNDING,
+            rounds_unsigned=not self._quirks.rounds_unsigned_twice,
             subgroup_size=subgroup,
             max_subgroups=subgroups,
             subgroup_matrix=matrix,
@@ -239,7 +237,7 @@ class PhysicalDevice:
     @property
     def pins_quickly(self) -> bool:
         by_pages = self.import_unit == mmap.PAGESIZE
-        return by_pages and sys.platform == "linux" and self.properties["driverID"] in _QUICK_TO_PIN
+        return by_pages and sys.platform == "linux" and self._quirks.pins_quickly
 
     @property
     def can_pin_subgroups(self) -> bool:

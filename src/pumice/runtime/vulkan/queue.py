@@ -1,7 +1,6 @@
 """A logical device and its one queue: submitting, waiting, and stopping at exit."""
 
 import atexit
-import os
 import threading
 import time
 from collections import deque
@@ -9,8 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from pumice.core.errors import DeviceError, DeviceLostError
-from pumice.runtime.device import FORKED, LOST
+from pumice.runtime.health import Health
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Functions, Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
@@ -46,27 +44,17 @@ class VulkanQueue:
         self._fences: list[Any] = []
         self.chores: deque[Callable[[], None]] = deque()
         """Done while the host next waits for the device."""
-        self._process = os.getpid()
-        self._closed = self.is_lost = False
+        self.health = Health()
         atexit.register(self._close)
 
-    @property
-    def is_usable(self) -> bool:
-        return not self._closed and self._process == os.getpid()
-
-    def require(self) -> None:
-        if not self.is_usable:
-            raise DeviceError("Python is shutting down" if self._closed else FORKED)
-        if self.is_lost:
-            raise DeviceLostError(LOST)
-
     def destroy(self, function: Any, handle: Any) -> None:
-        if self.is_usable:
+        if self.health.may_call_driver:
             function(self.device, handle, NULL)
 
     def _check(self, result: int, action: str) -> None:
-        self.is_lost |= result == vk.VK_ERROR_DEVICE_LOST
-        check(result, action)
+        if result < 0:
+            with self.health.watched():
+                check(result, action)
 
     def create(self, function: Any, ctype: str, info: Any) -> Any:
         return create(function, ctype, self.device, info, NULL)
@@ -74,7 +62,7 @@ class VulkanQueue:
     def start(self, submit: Any) -> None:
         """Submit, and leave the waiting to the next `run` or `drain`."""
         with self._lock:
-            self.require()
+            self.health.require()
             self._check(self.api.vkQueueSubmit(self._queue, 1, submit, 0), "submitting work")
 
     def run(self, submit: Any, expected: float = 0) -> None:
@@ -82,11 +70,11 @@ class VulkanQueue:
 
         Waking takes 30 to 300 µs, so it sleeps for most of the `expected` seconds, and then polls.
         """
-        self.require()
+        self.health.require()
         api, device, fence = self.api, self.device, self._take_fence()
         try:
             with self._lock:
-                self.require()
+                self.health.require()
                 self._check(api.vkResetFences(device, 1, fence), "resetting a fence")
                 self._check(api.vkQueueSubmit(self._queue, 1, submit, fence[0]), "submitting work")
             waking = time.perf_counter() + expected - _POLL_SECONDS * 0.75
@@ -131,6 +119,6 @@ class VulkanQueue:
     def _close(self) -> None:
         # Nothing is destroyed: daemon threads may still be inside the driver, and the system
         # takes it all back. But no kernel may still be writing to the process's memory.
-        if self.is_usable:
-            self._closed = True
+        if self.health.may_call_driver:
+            self.health.is_closed = True
             self.drain()

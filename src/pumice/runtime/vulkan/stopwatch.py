@@ -51,5 +51,5 @@ class VulkanStopwatch:
 
 
 def _destroy(queue: VulkanQueue, pool: int) -> None:
-    if queue.is_usable:
+    if queue.health.may_call_driver:
         queue.api.vkDestroyQueryPool(queue.device, pool, NULL)

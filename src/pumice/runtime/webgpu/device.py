@@ -27,6 +27,7 @@ from pumice.runtime.device import (
     Stopwatch,
     require_room,
 )
+from pumice.runtime.health import Health
 from pumice.runtime.submits import HostStopwatch, Parts, short_parts
 from pumice.runtime.webgpu import memory
 from pumice.runtime.webgpu.queue import WebGpuQueue
@@ -51,18 +52,15 @@ class WebGpuDevice:
         copier = functools.cache(lambda unit: self.compile(_copying(unit), features))
         self._recorder = WebGpuRecorder(device, self._queue, copier)
 
-    def require(self) -> None:
-        self._queue.require()
-
     @property
-    def is_lost(self) -> bool:
-        return self._queue.is_lost
+    def health(self) -> Health:
+        return self._queue.health
 
     def room(self) -> float:
         return math.inf
 
     def allocate(self, size: int, place: Place) -> Buffer:
-        self.require()
+        self.health.require()
         require_room(self, size)
         return self._pools[place].allocate(size)
 
@@ -91,7 +89,7 @@ class WebGpuDevice:
         return self.load(kernel.signature, wgsl.emit(kernel, features), features)
 
     def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
-        self.require()
+        self.health.require()
         build = functools.partial(self._build, kernel, code, features)
         return Program(kernel, code, self._pipelines.get((code, features.max_groups), build))
 
@@ -107,7 +105,7 @@ class WebGpuDevice:
         return WebGpuPipeline(pipeline, layout, features.max_groups)
 
     def record(self, levels: Sequence[Level]) -> Recording:
-        self.require()
+        self.health.require()
         parts = short_parts(levels, self.features.performance)
         return Parts([WebGpuSubmit(self._recorder, part) for part in parts])
 

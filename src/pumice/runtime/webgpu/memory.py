@@ -12,7 +12,8 @@ from pumice.core.errors import DeviceError, DeviceLostError, Error, OutOfMemoryE
 from pumice.core.interrupts import deferred
 from pumice.core.text import format_bytes
 from pumice.runtime.allocator import SLAB_BYTES, Pool
-from pumice.runtime.device import LOST, Buffer, Place, Region
+from pumice.runtime.device import Buffer, Place, Region
+from pumice.runtime.health import LOST
 
 
 @contextmanager

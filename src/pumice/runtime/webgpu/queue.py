@@ -1,18 +1,15 @@
 """Submits work, and moves bytes to and from the host."""
 
-import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pumice.core.dtypes import NDArray
-from pumice.core.errors import DeviceError, DeviceLostError
 from pumice.core.interrupts import deferred
 from pumice.runtime import workers
-from pumice.runtime.device import FORKED, LOST
+from pumice.runtime.health import Health
 from pumice.runtime.webgpu.memory import WebGpuLocation, padded, translated
 
 Transfer = tuple[WebGpuLocation, NDArray]
@@ -24,24 +21,8 @@ _MOST_WRITTEN = 32 << 20  # at once: wgpu keeps a copy until the next submit
 
 class WebGpuQueue:
     def __init__(self, device: Any) -> None:
-        self._device, self._process, self.is_lost = device, os.getpid(), False
+        self._device, self.health = device, Health()
         self._lock, self._staging = threading.Lock(), self._new_staging(4096)
-
-    def require(self) -> None:
-        if self._process != os.getpid():
-            raise DeviceError(FORKED)
-        if self.is_lost:
-            raise DeviceLostError(LOST)
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        self.require()
-        try:
-            with deferred(), self._lock, translated("running on WebGPU"):
-                yield
-        except DeviceLostError:
-            self.is_lost = True
-            raise
 
     def _new_staging(self, size: int) -> Any:
         return self._device.create_buffer(size=size, usage="MAP_READ|COPY_DST")
@@ -53,7 +34,7 @@ class WebGpuQueue:
         downloads: Sequence[Transfer] = (),
     ) -> None:
         """It returns when all three are done. The device works while later `parts` are encoded."""
-        with self._running():
+        with self.health.watched(), deferred(), self._lock, translated("running on WebGPU"):
             for place, data in uploads:
                 self._write(place, data)
             encoder, total = self._device.create_command_encoder(), 0
