@@ -4,6 +4,7 @@ The methods are those of NumPy's `Generator`. The numbers are not NumPy's.
 """
 
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from pumice.array.core.conversion import astype, to_array
 from pumice.array.core.dtypes import NUMBERS, checked
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
+from pumice.array.functions.checking import unless
 from pumice.array.functions.elementwise import add, multiply
 from pumice.array.functions.searching import take
 from pumice.array.functions.sorting import argsort
@@ -21,7 +23,14 @@ from pumice.array.lazy.floats import FloatTracer
 from pumice.array.lazy.tape import Dims
 from pumice.array.transforms.draws import Counter
 from pumice.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
-from pumice.core.errors import ArgumentError, InputError, ShapeError, TracingError
+from pumice.core.errors import (
+    ArgumentError,
+    Error,
+    InputError,
+    NumberError,
+    ShapeError,
+    TracingError,
+)
 from pumice.core.sizes import Shape
 from pumice.core.variates import Kind
 from pumice.graph import primitives as p
@@ -62,10 +71,17 @@ def _sized(result: Array, size: Any) -> Array:
     return result if size is None else result._as_array()
 
 
-def _require_scale(name: str, scale: Any) -> None:
-    """An array's would have to be read back."""
-    if not isinstance(scale, Array) and scale < 0:
-        raise InputError(f"{name}: the scale cannot be {scale}")
+def _checked(test: Callable[[Any], Any], x: Any, error: Error) -> Any:
+    """A parameter, unless `test` holds for any of its elements."""
+    if isinstance(x, Array):
+        return unless(test, x, error)
+    if test(x):
+        raise error
+    return x
+
+
+def _scale(name: str, scale: Any) -> Any:
+    return _checked(lambda x: x < 0, scale, InputError(f"{name}: the scale cannot be negative"))
 
 
 class Generator:
@@ -108,19 +124,20 @@ class Generator:
         self, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, dtype: Any = float
     ) -> Array:
         drawn, low, high = self._floats("uniform", "uniform", size, dtype, low, high)
-        return _sized(add(drawn * (high - low), low), size)
+        most = float(np.finfo(drawn.dtype).max)
+        error = NumberError(f"uniform: high - low must be a finite {drawn.dtype}")
+        span = _checked(lambda x: (abs(x) <= most) ^ True, high - low, error)  # or if it is NaN
+        return _sized(add(drawn * span, low), size)
 
     def normal(
         self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, dtype: Any = float
     ) -> Array:
-        _require_scale("normal", _parameter(scale, FLOAT64))
         drawn, loc, scale = self._floats("normal", "normal", size, dtype, loc, scale)
-        return _sized(add(drawn * scale, loc), size)
+        return _sized(add(drawn * _scale("normal", scale), loc), size)
 
     def exponential(self, scale: Any = 1.0, size: Any = None, *, dtype: Any = float) -> Array:
-        _require_scale("exponential", _parameter(scale, FLOAT64))
         drawn, scale = self._floats("exponential", "exponential", size, dtype, scale)
-        return _sized(multiply(drawn, scale), size)
+        return _sized(multiply(drawn, _scale("exponential", scale)), size)
 
     def integers(
         self,

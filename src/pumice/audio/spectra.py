@@ -1,6 +1,5 @@
 """The short-time Fourier transform and its inverse, by librosa's conventions."""
 
-import math
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +11,7 @@ from pumice.array.core.arguments import one_of
 from pumice.array.core.conversion import ArrayLike
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
-from pumice.array.functions.checking import can_read
+from pumice.array.functions.checking import can_read, check_later
 from pumice.audio import checks, frames, windows
 from pumice.audio.framing import Framing, Window, host_weights
 from pumice.core.dtypes import DType
@@ -90,6 +89,10 @@ def _has_gaps_on_host(
 def _invertible_weights(framing: Framing, dtype: DType, device: str) -> Array:
     window, hop, length = framing.window, framing.hop, framing.win_length
     weights = framing.weights(dtype, device)
+    error = InputError(
+        f"istft: this window of {length} cannot be inverted at a hop_length of {hop}: "
+        "it gives some samples next to no weight in any frame"
+    )
     if hop > length:
         is_lossy = True
     elif not isinstance(window, Array):
@@ -97,12 +100,9 @@ def _invertible_weights(framing: Framing, dtype: DType, device: str) -> Array:
     elif can_read(window):
         is_lossy = bool(_has_gaps(weights, hop))
     else:
-        return xp.where(_has_gaps(weights, hop), math.nan, weights)
+        return check_later(_has_gaps(weights, hop), weights, error)
     if is_lossy:
-        raise InputError(
-            f"istft: this window of {length} cannot be inverted at a hop_length of {hop}: "
-            "it gives some samples next to no weight in any frame"
-        )
+        raise error
     return weights
 
 

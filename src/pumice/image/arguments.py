@@ -117,7 +117,7 @@ def finite_numbers(name: str, what: str, given: Any) -> NDArray:
 
 
 def numbers_of(name: str, what: str, given: Any, dtype: DType) -> Array:
-    """Those from the host must be finite. An array of ours is not read, and so not checked."""
+    """Numbers from the host must be finite. A Pumice array is not read, so it is not checked."""
     if isinstance(given, float):
         return scalar(real(name, what, given), dtype)
     if isinstance(given, Array):

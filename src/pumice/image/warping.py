@@ -11,6 +11,7 @@ from pumice import ops
 from pumice.array.core.conversion import ArrayLike
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
+from pumice.array.functions.checking import check_later
 from pumice.core.dtypes import FLOAT32, FLOAT64, NDArray
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.core.sizes import Size
@@ -21,7 +22,7 @@ from pumice.image.sampling import Mode, position_dtype, require_batch, sample_at
 from pumice.ops.indexing import unstack
 
 Numbers: TypeAlias = Array | NDArray
-"""Ours stay lazy. Those from the host are worked on there, in float64, and so can be checked."""
+"""Pumice arrays stay lazy, so their checks are deferred. Other numbers are float64 on the host."""
 
 _LEAST_DETERMINANT = 1e-14  # as a part of its terms
 
@@ -110,11 +111,11 @@ def _bounding_size(size: Pair, cos: float, sin: float) -> Pair:
 
 
 def _numbers(name: str, what: str, given: ArrayLike, x: Array) -> Numbers:
-    if isinstance(given, Array):
-        return numbers_of(
-            name, what, given, FLOAT64 if FLOAT64 in (given.dtype, x.dtype) else FLOAT32
-        )
-    return finite_numbers(name, what, given)
+    if not isinstance(given, Array):
+        return finite_numbers(name, what, given)
+    dtype = FLOAT64 if FLOAT64 in (given.dtype, x.dtype) else FLOAT32
+    numbers = numbers_of(name, what, given, dtype)
+    return check_later(~xp.isfinite(numbers), numbers, InputError(f"{name}: {what} must be finite"))
 
 
 def _backwards(
@@ -130,16 +131,19 @@ def _backwards(
 
 
 def _inverse(name: str, matrix: Any) -> Any:
-    """By cofactors. On a device, a singular matrix gives one that is not finite."""
+    """By cofactors."""
     a, b, *rest = (matrix[..., row, :] for row in range(matrix.shape[-2]))
     c = rest[0] if rest else np.array([0, 0, 1], matrix.dtype)
     cofactors = [np.cross(b, c), np.cross(c, a), np.cross(a, b)]
     terms = a * cofactors[0]
     determinant = terms.sum(-1)
-    if not isinstance(matrix, Array) and np.any(
-        abs(determinant) <= _LEAST_DETERMINANT * abs(terms).sum(-1)
-    ):
-        raise LinAlgError(f"{name}: the matrix is singular")
+    least = max(_LEAST_DETERMINANT, float(np.finfo(matrix.dtype).eps))
+    is_singular = abs(determinant) <= least * abs(terms).sum(-1)
+    error = LinAlgError(f"{name}: the matrix is singular")
+    if isinstance(matrix, Array):
+        determinant = check_later(is_singular, determinant, error)
+    elif is_singular.any():
+        raise error
     return np.stack(cofactors, -1)[..., : matrix.shape[-2], :] / determinant[..., None, None]
 
 
@@ -167,8 +171,8 @@ def _transformed(matrix: Value, size: tuple[Size, Size], *, row: int) -> Value:
         for i in (0, 1)
     )
 
-    def product(row: int) -> Value:
+    def dot(row: int) -> Value:
         a, b, c = (ops.expand_dims(one, [-2, -1]) for one in unstack(unstack(matrix, -2)[row]))
         return a * across + b * down + c
 
-    return product(row) if matrix.shape[-2] == 2 else product(row) / product(2)
+    return dot(row) if matrix.shape[-2] == 2 else dot(row) / dot(2)

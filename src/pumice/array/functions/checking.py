@@ -1,18 +1,18 @@
-"""Checks of values, which cost a round trip, and the short lists that are read on the host."""
+"""Checks of an array's values, at once or deferred, and parameters that are read on the host."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from pumice import ops
 from pumice.array.core.arguments import require_kind
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
 from pumice.array.lazy import tracing
-from pumice.core.dtypes import INT32, NDArray
+from pumice.core.dtypes import NDArray
 from pumice.core.errors import Error, InputError, TracingError
 from pumice.graph.value import Value
+from pumice.ops.assertions import raise_if
 from pumice.ops.complex.tensor import AnyValue, by_parts
 
 
@@ -21,21 +21,25 @@ def can_read(*arrays: Array) -> bool:
     return tracing.active.get() is None or all(x.node.data is not None for x in arrays)
 
 
-def _unless(x: AnyValue, is_bad: Value) -> AnyValue:
-    """The check of an index is the one way in which a kernel can raise."""
-    is_bad = ops.gather(ops.constant(np.array([False, False])), [2 * ops.cast(is_bad, INT32)])
-    return by_parts(lambda part: ops.where(is_bad, ops.constant(0, part.dtype), part), x)
+def _raise_if(x: AnyValue, is_bad: Value, *, error: type[Error], message: str) -> AnyValue:
+    return by_parts(lambda part: raise_if(is_bad, part, error, message), x)
+
+
+def check_later(is_bad: Array, x: Array, error: Error) -> Array:
+    """`x`, which raises `error` when it is computed if any of `is_bad` holds. Nothing is read back.
+
+    `is_bad` must broadcast to the shape of `x`.
+    """
+    message = str(error)
+    return record(_raise_if, x, is_bad, error=type(error), message=message, name=message)._like(x)
 
 
 def unless(test: Callable[[Array], Array], x: Array, error: Error) -> Array:
-    """`x`, or `error` if `test` holds for any element.
-
-    Where `x` has no value yet, computing the result raises, with the same message.
-    """
+    """`x`, or `error` if `test` holds for any element. For a tracer, the check is deferred."""
     if not x.size:
         return x
     if not can_read(x):
-        return record(_unless, x, test(x).any(), name=str(error))._like(x)
+        return check_later(test(x).any(), x, error)
     if test(x).any():
         raise error
     return x

@@ -6,7 +6,7 @@ from pumice import ops
 from pumice.array.core.conversion import ArrayLike, astype, to_array
 from pumice.array.core.dtypes import inexact
 from pumice.array.core.ndarray import Array
-from pumice.array.lazy import tracing
+from pumice.array.functions.checking import can_read, check_later
 from pumice.core.errors import ArgumentError, LinAlgError
 from pumice.core.sizes import Shape
 from pumice.graph.value import Value
@@ -40,8 +40,10 @@ def flagged(result: AnyValue, is_bad: Value, shape: Shape) -> tuple[AnyValue, Va
     return reshaped(result, shape), ops.reduce("maximum", failed, range(3), keepdims=False)
 
 
-def unless(failed: Array, message: str, result: Array) -> Array:
-    """A trace cannot read the flag. There the NaN in `result` has to tell."""
-    if tracing.active.get() is None and failed:
+def raise_if_failed(failed: Array, message: str, result: Array) -> Array:
+    """A trace cannot read the flag, so there the error comes when `result` is computed."""
+    if not can_read(failed):
+        return check_later(failed, result, LinAlgError(message))
+    if failed:
         raise LinAlgError(message)
     return result

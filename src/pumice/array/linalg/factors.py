@@ -11,7 +11,7 @@ from pumice.array.functions.diagonals import eye, tril, triu
 from pumice.array.functions.elementwise import real
 from pumice.array.functions.manipulation import broadcast_to, matrix_transpose
 from pumice.array.functions.searching import take_along_axis
-from pumice.array.linalg.checks import flagged, matrices, unless
+from pumice.array.linalg.checks import flagged, matrices, raise_if_failed
 from pumice.core.dtypes import INT32
 from pumice.core.errors import InputError
 from pumice.graph.value import Value
@@ -45,7 +45,7 @@ def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Array:
         return zeros_like(x)
     # The transpose of a Hermitian matrix is its conjugate, and has the conjugate factor.
     factor, failed = record_many(_cholesky, matrix_transpose(x) if upper else x)
-    factor = unless(failed, "cholesky: a matrix is not positive definite", factor)
+    factor = raise_if_failed(failed, "cholesky: a matrix is not positive definite", factor)
     return matrix_transpose(factor) if upper else factor
 
 
