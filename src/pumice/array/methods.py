@@ -25,14 +25,8 @@ _Function = Callable[..., Any]
 
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "abs", "invert": "bitwise_invert"}
-_COMPARISONS = {
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
-    "eq": "equal",
-    "ne": "not_equal",
-}
+_COMPARISONS = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
+_UNRELATED = (type(None), str, bytes, dict, set, frozenset, slice)
 _ARITHMETIC = {
     "add": "add",
     "sub": "subtract",
@@ -64,6 +58,20 @@ def _unary(function: _Function) -> _Function:
 def _binary(function: _Function) -> _Function:
     def method(self: Array, other: Any, /) -> Any:
         return function(self, other) if isinstance(other, OPERANDS) else NotImplemented
+
+    return method
+
+
+def _equality(function: _Function, *, if_unrelated: bool) -> _Function:
+    """As in NumPy, no element equals None, a string, or an object that defines no `==`."""
+
+    def method(self: Array, other: Any, /) -> Any:
+        if isinstance(other, OPERANDS):
+            return function(self, other)
+        compare: object = type(other).__eq__
+        if isinstance(other, _UNRELATED) or compare is object.__eq__:
+            return conversion.scalar(creation.full_like(self, if_unrelated, dtype=bool))
+        return NotImplemented
 
     return method
 
@@ -175,6 +183,8 @@ def attach(namespace: ModuleType) -> None:
         **{name: _method(name, functions[name]) for name in _FUNCTIONS},
         **{f"__{key}__": _unary(functions[name]) for key, name in _UNARY.items()},
         **{f"__{key}__": _binary(functions[name]) for key, name in _COMPARISONS.items()},
+        "__eq__": _equality(functions["equal"], if_unrelated=False),
+        "__ne__": _equality(functions["not_equal"], if_unrelated=True),
         "__array_namespace__": array_namespace,
         "__array_ufunc__": array_ufunc,
         "__array_function__": array_function,

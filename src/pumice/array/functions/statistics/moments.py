@@ -3,7 +3,7 @@
 from typing import Any
 
 from pumice.array.core.arguments import axes_of
-from pumice.array.core.conversion import ArrayLike, astype, gives_scalar
+from pumice.array.core.conversion import ArrayLike, astype, gives_scalar, scalar
 from pumice.array.core.defaults import default_float, keeps_float64
 from pumice.array.core.dtypes import checked, kind, result_type
 from pumice.array.core.ndarray import Array
@@ -69,13 +69,13 @@ def average(
     axes = axes_of("average", axis, x.ndim)
     if weights is None:
         mean = reductions.mean(x, axes, keepdims=keepdims)
-        return (mean, full_like(mean, count_of(x, axes))) if returned else mean
+        return (mean, scalar(full_like(mean, count_of(x, axes)))) if returned else mean
     weights = _aligned(asarray(weights), x, None if axis is None else axes)
     dtype = result_type(x, weights, *[default_float()] * (kind(x.dtype) in "biu"))
     x, weights = (astype(a, dtypes.working(dtype), copy=False) for a in (x, weights))
     mean, total = _weighted("average", x, weights, axes, keepdims)
     mean = astype(mean, dtype, copy=False)
-    return (mean, astype(broadcast_to(total, mean.shape), dtype)) if returned else mean
+    return (mean, scalar(astype(broadcast_to(total, mean.shape), dtype))) if returned else mean
 
 
 def _variables(name: str, m: Any, y: Any, rowvar: bool, dtype: Any) -> Array:
