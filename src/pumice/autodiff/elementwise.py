@@ -5,11 +5,14 @@ from collections.abc import Callable
 
 from pumice.graph.custom_vjp import Values, with_gradient, with_vjp
 from pumice.graph.value import Operand, Value, elementwise
-from pumice.ops.arithmetic import chain, equal, exp, log, sign, sqrt, where
-from pumice.ops.nn.activation import sigmoid, sigmoid_slope
+from pumice.ops.arithmetic import chain, equal, exp, log, reciprocal, sign, sqrt, where
+from pumice.ops.nn.activation import sigmoid, sigmoid_derivative
 
 Vjp = Callable[..., Value]
 """From the result's gradient, the result and the operands: the gradient of one operand."""
+
+LOGARITHMS = {"log": 1, "log2": 1 / math.log(2), "log10": 1 / math.log(10)}
+"""Each as a multiple of the natural one."""
 
 _SHIFTS = 12  # from there on, the series below is right to float64
 _BERNOULLI = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)  # B(2n) / 2n
@@ -28,9 +31,12 @@ def _digamma(x: Value) -> Value:
     return where(x < 0.5, total - math.pi / elementwise("tan", turn), total)
 
 
-def _times(*slopes: Callable[..., Value]) -> tuple[Vjp | None, ...]:
-    """Each slope is a function of the result and the operands."""
-    return tuple(lambda g, *values, slope=slope: chain(g, slope(*values)) for slope in slopes)
+def _times(*derivatives: Callable[..., Value]) -> tuple[Vjp | None, ...]:
+    """Each derivative is a function of the result and the operands."""
+    return tuple(
+        lambda g, *values, derivative=derivative: chain(g, derivative(*values))
+        for derivative in derivatives
+    )
 
 
 def _same(g: Value, *_: Value) -> Value:
@@ -52,17 +58,17 @@ def _bell(x: Value) -> Value:
 
 
 def _one_less_square(x: Value) -> Value:
-    """The slopes of the two factors would cancel near 0."""
+    """The derivatives of the two factors would cancel near 0."""
     return with_gradient((1 - x) * (1 + x), lambda g, _, x: chain(g, -2 * x), x)
 
 
-def _arctangent_slope(x: Value) -> Value:
-    """The quotient's own slope has a factor of x⁻⁴, which underflows long before x⁻³ does."""
+def _arctangent_derivative(x: Value) -> Value:
+    """The quotient rule has a factor of x⁻⁴, which underflows long before x⁻³ does."""
     return with_gradient(1 / (1 + x * x), lambda g, y, x: chain(g, -2 * chain(x, y) * y), x)
 
 
 def _cosine(a: Value, b: Value, length: Value) -> Value:
-    """`a / length`, where that is `hypot(a, b)`. The quotient's own slope cancels for a small b."""
+    """`a / length`, where that is `hypot(a, b)`. The quotient rule cancels for a small b."""
 
     def rule(g: Values, y: Values, operands: Values) -> Values:
         a, b, length = operands
@@ -78,7 +84,7 @@ def _unless_infinite(x: Value, weight: Value) -> Value:
 
 
 def share(x: Value, total: Value) -> Value:
-    """The slope of a log-sum-exp."""
+    """The derivative of a log-sum-exp."""
     return _unless_infinite(x, exp(x - total))
 
 
@@ -88,7 +94,7 @@ VJPS: dict[str, tuple[Vjp | None, ...]] = {
     "negative": (lambda g, *_: -g,),
     "multiply": _times(lambda y, a, b: b, lambda y, a, b: a),
     "chain": _times(lambda y, a, b: b, lambda y, a, b: a),
-    "divide": _times(lambda y, a, b: 1 / b, lambda y, a, b: -chain(y, 1 / b)),
+    "divide": _times(lambda y, a, b: reciprocal(b), lambda y, a, b: -chain(y, 1 / b)),
     "absolute": _times(lambda y, x: sign(x)),
     "maximum": (lambda g, y, a, b: _if_greater(g, a, b), lambda g, y, a, b: _if_greater(g, b, a)),
     "minimum": (lambda g, y, a, b: _if_greater(g, b, a), lambda g, y, a, b: _if_greater(g, a, b)),
@@ -101,10 +107,10 @@ VJPS: dict[str, tuple[Vjp | None, ...]] = {
     "exp": _times(lambda y, x: y),
     "exp2": _times(lambda y, x: y * math.log(2)),
     "expm1": _times(lambda y, x: exp(x)),
-    "log": _times(lambda y, x: 1 / x),
-    "log2": _times(lambda y, x: 1 / math.log(2) / x),
-    "log10": _times(lambda y, x: 1 / math.log(10) / x),
-    "log1p": _times(lambda y, x: 1 / (1 + x)),
+    "log": _times(lambda y, x: reciprocal(x)),
+    "log2": _times(lambda y, x: reciprocal(x) * LOGARITHMS["log2"]),
+    "log10": _times(lambda y, x: reciprocal(x) * LOGARITHMS["log10"]),
+    "log1p": _times(lambda y, x: reciprocal(1 + x)),
     "logaddexp": _times(
         lambda y, a, b: _unless_infinite(a, sigmoid(a - b)),
         lambda y, a, b: _unless_infinite(b, sigmoid(b - a)),
@@ -114,13 +120,13 @@ VJPS: dict[str, tuple[Vjp | None, ...]] = {
     "tan": _times(lambda y, x: 1 + y * y),
     "asin": _times(lambda y, x: 1 / sqrt(_one_less_square(x))),
     "acos": _times(lambda y, x: -1 / sqrt(_one_less_square(x))),
-    "atan": _times(lambda y, x: _arctangent_slope(x)),
+    "atan": _times(lambda y, x: _arctangent_derivative(x)),
     "atan2": _times(
         lambda y, a, b: _over_squares(b, a, b), lambda y, a, b: _over_squares(-a, a, b)
     ),
     "sinh": _times(lambda y, x: elementwise("cosh", x)),
     "cosh": _times(lambda y, x: elementwise("sinh", x)),
-    "tanh": _times(lambda y, x: 4 * sigmoid_slope(2 * x)),
+    "tanh": _times(lambda y, x: 4 * sigmoid_derivative(2 * x)),
     "asinh": _times(lambda y, x: 1 / elementwise("hypot", x, 1)),
     "acosh": _times(lambda y, x: 1 / (sqrt(x - 1) * sqrt(x + 1))),
     "atanh": _times(lambda y, x: 1 / _one_less_square(x)),
@@ -134,4 +140,4 @@ VJPS: dict[str, tuple[Vjp | None, ...]] = {
     "where": (None, lambda g, y, c, *_: where(c, g, 0), lambda g, y, c, *_: where(c, 0, g)),
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), (None,)),
 }
-"""For each function that gives floats, and each operand. None where the slope is 0."""
+"""For each function that gives floats, and each operand. None where the derivative is 0."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pumice import ops
 from pumice.autodiff import totals
-from pumice.autodiff.elementwise import VJPS
+from pumice.autodiff.elementwise import LOGARITHMS, VJPS
 from pumice.core import sizes
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import UnsupportedError
@@ -14,6 +14,7 @@ from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, full, permute, reshape
 from pumice.ops.fourier import conjugate
 from pumice.ops.indexing import along_axis, scatter
+from pumice.ops.nn.probabilities import logits_of
 from pumice.ops.nn.windows import patches
 from pumice.ops.overlaps import overlap_add, pad_axis, spread
 from pumice.ops.shaping import flip
@@ -21,8 +22,10 @@ from pumice.ops.sorting import argsort
 
 
 def operands(y: Value) -> Sequence[Value | None]:
-    """What `y` passes its gradient to, with None for an input on which it has no slope."""
+    """What `y` passes its gradient to, with None for an input that gets no gradient."""
     match y.primitive:
+        case p.Elementwise(function) if function in LOGARITHMS and (of := logits_of(y.inputs[0])):
+            return [of[0]]
         case p.Elementwise(function):
             return [x if vjp else None for x, vjp in zip(y.inputs, VJPS[function], strict=True)]
         case p.Convolution():
@@ -34,6 +37,9 @@ def vjp(y: Value, g: Value, position: int) -> Value:
     """The gradient of that operand of `y`, or what broadcasts to it. `g` is that of `y`."""
     x = y.inputs[position]
     match y.primitive:
+        case p.Elementwise(function) if function in LOGARITHMS and (of := logits_of(x)):
+            logits, probability = of
+            return probability.log_vjp(g * LOGARITHMS[function], logits)
         case p.Elementwise(function) if rule := VJPS[function][position]:
             return rule(g, y, *y.inputs)
         case p.Cast():

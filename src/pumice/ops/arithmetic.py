@@ -5,6 +5,7 @@ import numpy as np
 from pumice.core import dtypes
 from pumice.core.dtypes import DType
 from pumice.graph import primitives as p
+from pumice.graph.custom_vjp import with_gradient
 from pumice.graph.value import (
     Operand,
     Value,
@@ -57,9 +58,14 @@ def where(condition: Value, yes: Operand, no: Operand) -> Value:
     return elementwise("where", condition, yes, no)
 
 
-def chain(gradient: Value, slope: Value) -> Value:
+def chain(gradient: Value, derivative: Value) -> Value:
     """Their product, which is 0 if either is: an infinity in a branch not taken spoils nothing."""
-    return elementwise("chain", gradient, slope)
+    return elementwise("chain", gradient, derivative)
+
+
+def reciprocal(x: Value) -> Value:
+    """`1 / x`. Its vjp multiplies by it twice, since its square can overflow by itself."""
+    return with_gradient(1 / x, lambda g, y, _: -chain(chain(g, y), y), x)
 
 
 def exp(x: Value) -> Value:

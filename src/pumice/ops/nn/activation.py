@@ -2,9 +2,11 @@
 
 import math
 
+from pumice.core.dtypes import FLOAT16
 from pumice.graph.custom_vjp import with_gradient
 from pumice.graph.value import Operand, Value, elementwise
 from pumice.ops.arithmetic import absolute, chain, exp, maximum, where
+from pumice.ops.nn.probabilities import ProbabilityRule, as_probability
 
 
 def relu(x: Value) -> Value:
@@ -20,14 +22,17 @@ def elu(x: Value, alpha: float, width: float = 1) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return with_gradient(1 / (1 + exp(-x)), lambda g, _, x: chain(g, sigmoid_slope(x)), x)
+    rule = ProbabilityRule(
+        lambda g, _, x: chain(g, sigmoid_derivative(x)), lambda g, x: chain(g, sigmoid(-x))
+    )
+    return as_probability(1 / (1 + exp(-x)), x, rule)
 
 
-def sigmoid_slope(x: Value) -> Value:
+def sigmoid_derivative(x: Value) -> Value:
     """From `x`: the result `y` rounds to 1 in the right tail, where `y * (1 - y)` would be 0."""
 
-    def vjp(g: Value, slope: Value, x: Value) -> Value:
-        return chain(g, -slope * elementwise("tanh", 0.5 * x))
+    def vjp(g: Value, derivative: Value, x: Value) -> Value:
+        return chain(g, -derivative * elementwise("tanh", 0.5 * x))
 
     small = exp(-absolute(x))
     return with_gradient(small / ((1 + small) * (1 + small)), vjp, x)
@@ -47,20 +52,26 @@ def gelu(x: Value, *, approximate: bool = False) -> Value:
         return _gated(x, math.sqrt(8 / math.pi), 0.044715)
 
     def vjp(g: Value, _: Value, x: Value) -> Value:
-        below = 0.5 * elementwise("erfc", x * -math.sqrt(0.5))  # 1 + erf cancels in the left tail
-        return chain(g, below + chain(x, exp(-0.5 * (x * x))) * (2 * math.pi) ** -0.5)
+        return chain(g, _normal_cdf(x) + chain(x, exp(-0.5 * (x * x))) * (2 * math.pi) ** -0.5)
 
-    return with_gradient(0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5))), vjp, x)
+    if x.dtype == FLOAT16:  # erf is cheaper, and cancels only where float16 underflows
+        return with_gradient(0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5))), vjp, x)
+    return with_gradient(x * _normal_cdf(x), vjp, x)
+
+
+def _normal_cdf(x: Value) -> Value:
+    """`1 + erf` would cancel in the left tail."""
+    return 0.5 * elementwise("erfc", x * -math.sqrt(0.5))
 
 
 def _gated(x: Value, scale: float, cubic: float = 0) -> Value:
-    """`x * sigmoid(scale * (x + cubic * x³))`. Its gradient needs one tensor stored, the slope."""
+    """`x * sigmoid(scale * (x + cubic * x³))`. Its vjp stores only one tensor, the derivative."""
     inner = x + cubic * (x * x * x) if cubic else x
     inner = inner if scale == 1 else inner * scale
     gate = sigmoid(inner)
 
     def vjp(g: Value, _: Value, x: Value, inner: Value, gate: Value) -> Value:
         rise = x + 3 * cubic * (x * x * x) if cubic else x
-        return chain(g, gate + chain(sigmoid_slope(inner), rise * scale))
+        return chain(g, gate + chain(sigmoid_derivative(inner), rise * scale))
 
     return with_gradient(x * gate, vjp, x, inner, gate)

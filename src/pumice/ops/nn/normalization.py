@@ -9,6 +9,7 @@ from pumice.graph import primitives as p
 from pumice.graph.custom_vjp import with_gradient
 from pumice.graph.value import Value, apply, elementwise, reshape
 from pumice.ops.arithmetic import chain, convert, exp, where
+from pumice.ops.nn.probabilities import ProbabilityRule, as_probability
 from pumice.ops.reduction import mean, reduce, vector_norm
 from pumice.ops.shaping import pad
 
@@ -22,25 +23,27 @@ def softmax(x: Value, axes: Sequence[int]) -> Value:
         g = where(is_top, 0, g - reduce("add", where(is_top, g, 0), axes))
         return chain(y, g - reduce("add", chain(g, y), axes))
 
+    rule = ProbabilityRule(vjp, lambda g, x: _log_softmax_vjp(g, log_softmax(x, axes), axes))
     weights = exp(x - reduce("maximum", x, axes))
-    return with_gradient(weights / reduce("add", weights, axes), vjp, x)
+    return as_probability(weights / reduce("add", weights, axes), x, rule)
+
+
+def _log_softmax_vjp(g: Value, y: Value, axes: Sequence[int]) -> Value:
+    # For a nearly certain class, `g - g * exp(y)` would cancel.
+    is_top = y > math.log(_DOMINANT)
+    total, rest = (reduce("add", part, axes) for part in (g, where(is_top, 0, g)))
+    own = where(is_top, -chain(g, elementwise("expm1", y)), g)
+    return own - chain(where(is_top, rest, total), exp(y))
 
 
 def log_softmax(x: Value, axes: Sequence[int]) -> Value:
-    def vjp(g: Value, y: Value, _: Value) -> Value:
-        # For a nearly certain class, `g - g * exp(y)` would cancel.
-        is_top = y > math.log(_DOMINANT)
-        total, rest = (reduce("add", part, axes) for part in (g, where(is_top, 0, g)))
-        own = where(is_top, -chain(g, elementwise("expm1", y)), g)
-        return own - chain(where(is_top, rest, total), exp(y))
-
     shifted = x - reduce("maximum", x, axes)
     # The sum is 1 and a rest, which decides the result where one class is nearly certain.
     is_top = shifted >= 0
     others = reduce("add", where(is_top, 0, exp(shifted)), axes)
     ties = reduce("add", convert(is_top, x.dtype), axes) - 1
     result = shifted - elementwise("log1p", others + ties)
-    return with_gradient(result, vjp, x)
+    return with_gradient(result, lambda g, y, _: _log_softmax_vjp(g, y, axes), x)
 
 
 def standardize(x: Value, average: Value, variance: Value, epsilon: float) -> tuple[Value, Value]:
