@@ -19,7 +19,7 @@ from pumice.array.lazy.floats import FloatTracer
 from pumice.array.transforms import trees
 from pumice.array.transforms.parameters import Holder, is_array, is_parameter, named, parameters
 from pumice.core import dtypes
-from pumice.core.dtypes import FLOAT32, FLOAT64, INT32, DType
+from pumice.core.dtypes import FLOAT32, FLOAT64, INT32, DType, is_16_bit_float
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.graph.value import Value
 from pumice.nn import checks
@@ -27,6 +27,8 @@ from pumice.nn.modules import draw_apart
 from pumice.nn.scaling import LossScaler
 from pumice.nn.schedules import Schedule
 from pumice.ops.arithmetic import equal
+from pumice.ops.nn import optimizers as rules
+from pumice.ops.rounding import as_stored
 
 State: TypeAlias = dict[str, Array]
 Decay: TypeAlias = float | Callable[[str, Array], float]
@@ -40,10 +42,6 @@ def _wide(x: Array) -> Array:
     return converted(x, dtypes.working(x.dtype))
 
 
-def _is_narrow(x: Array) -> bool:
-    return x.dtype != dtypes.working(x.dtype)
-
-
 def _followed(x: Value, master: Value) -> Value:
     """An element that is not its master rounded has been assigned to, and replaces that.
 
@@ -53,11 +51,6 @@ def _followed(x: Value, master: Value) -> Value:
     x, master = checks.fixed(x), checks.fixed(master)
     wide, rounded = (ops.convert(y, master.dtype) for y in (x, ops.cast(master, x.dtype)))
     return ops.where(equal(wide, rounded), master, wide)
-
-
-def _as_stored(g: Value) -> Value:
-    """Fused, a 16-bit float has float32's range. Whether it overflows must not depend on that."""
-    return ops.cast(ops.convert(g, FLOAT32), g.dtype)
 
 
 def _sum(terms: Iterable[Array]) -> Array:
@@ -79,7 +72,7 @@ def clip_by_norm(gradients: Any, limit: float) -> tuple[Any, Array]:
 
 
 class ParameterStep(NamedTuple):
-    """One parameter's."""
+    """What the update of one parameter needs."""
 
     number: int
     rate: Array
@@ -122,7 +115,9 @@ class Optimizer(Holder):
         """For each parameter, those in which it had a gradient."""
         self.state = {name: self._start(name, _wide(x)) for name, x in found.items()}
         self._keeps_masters = master_weights
-        self.masters = {n: _wide(x) for n, x in found.items() if master_weights and _is_narrow(x)}
+        self.masters = {
+            n: _wide(x) for n, x in found.items() if master_weights and is_16_bit_float(x.dtype)
+        }
         """Each counts only in the elements where it rounds to its parameter."""
         self.fixed_rate = None if callable(rate) else self._number(rate)
         execution.compute(x.node for x in named(self, is_array).values())
@@ -184,12 +179,8 @@ class Optimizer(Holder):
         changes += [(self.counts, record(_counted, self.counts, taking=taking))]
         for number, (name, state) in enumerate(self.state.items()):
             if (g := summed.get(name)) is not None:
-                x, step = (
-                    targets[name],
-                    ParameterStep(
-                        number, converted(rate, g.dtype), self._decays[name], dict(state)
-                    ),
-                )
+                x, decay = targets[name], self._decays[name]
+                step = ParameterStep(number, converted(rate, g.dtype), decay, dict(state))
                 if (master := self.masters.get(name)) is None:
                     moved = self._moved(_wide(record(checks.fixed, x)), g, step)
                 else:
@@ -222,7 +213,9 @@ class Optimizer(Holder):
                     "before making its optimiser."
                 )
             term = xp.asarray(g)
-            term = record(_as_stored, term) if rounds and _is_narrow(term) else term
+            if rounds and is_16_bit_float(term.dtype):
+                # Fused, it has float32's range. Whether it overflows must not depend on fusion.
+                term = record(as_stored, term)
             terms.setdefault(owner, {})[id(g)] = _wide(term)
         return {name: _sum(parts.values()) for name, parts in terms.items()}
 
@@ -230,7 +223,7 @@ class Optimizer(Holder):
         parts = [*self.state[name].values()]
         if name in self.masters:
             parts.append(self.masters[name])
-        elif self._keeps_masters and _is_narrow(x):
+        elif self._keeps_masters and is_16_bit_float(x.dtype):
             return False
         return all((y.shape, y.dtype) == (x.shape, dtypes.working(x.dtype)) for y in parts)
 
@@ -267,8 +260,10 @@ class SGD(Optimizer):
 
 
 def _with_momentum(g: Array, state: State, momentum: float, nesterov: bool) -> Array:
-    state["velocity"] = velocity = momentum * state["velocity"] + g
-    return g + momentum * velocity if nesterov else velocity
+    direction, state["velocity"] = record_many(
+        rules.momentum, g, state["velocity"], decay=momentum, nesterov=bool(nesterov)
+    )
+    return direction
 
 
 class Adam(Optimizer):
@@ -314,18 +309,15 @@ class Adam(Optimizer):
 def _adam(
     g: Value, mean: Value, square: Value, counts: Value, *, number: int, settings: tuple[float, ...]
 ) -> tuple[Value, Value, Value]:
-    """In the graph, so that one kernel corrects all parameters for their start at zero."""
+    """It takes all the counts, so that one kernel computes every parameter's bias corrections."""
     first, second, epsilon = settings
     taken = ops.convert(checks.fixed(counts) + 1, g.dtype)
 
     def correction(beta: float) -> Value:
-        each = -1 / ops.elementwise("expm1", taken * (math.log(beta) if beta else -math.inf))
-        return ops.take(each, ops.constant(number, INT32), 0)
+        return ops.take(rules.bias_correction(beta, taken), ops.constant(number, INT32), 0)
 
-    mean = mean + (g - mean) * (1 - first)
-    square = square * second + g * g * (1 - second)
-    spread = ops.elementwise("sqrt", square * correction(second)) + epsilon
-    return mean * correction(first) / spread, mean, square
+    corrections = correction(first), correction(second)
+    return rules.adam(g, mean, square, (first, second), corrections, epsilon)
 
 
 class AdamW(Adam):

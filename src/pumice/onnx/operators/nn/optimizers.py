@@ -7,7 +7,8 @@ from pumice.core.errors import ModelError
 from pumice.onnx.attributes import choice
 from pumice.onnx.registry import operator
 from pumice.ops import Value
-from pumice.ops.arithmetic import log, sqrt
+from pumice.ops.arithmetic import sqrt
+from pumice.ops.nn import optimizers as rules
 
 
 def _each(
@@ -62,14 +63,14 @@ def adam(
     def update(
         rate: Value, step: Value, x: Value, gradient: Value, velocity: Value, squares: Value
     ) -> list[Value]:
-        velocity = alpha * velocity + (1 - alpha) * gradient
-        squares = beta * squares + (1 - beta) * gradient * gradient
         first, second = (
-            -ops.elementwise("expm1", step * log(ops.constant(k, x.dtype))) for k in (alpha, beta)
+            ops.where(step > 0, rules.bias_correction(k, step), 1) for k in (alpha, beta)
         )
-        rate = ops.where(step > 0, rate * sqrt(second) / first, rate)
-        moved = x - rate * velocity / (sqrt(squares) + epsilon)
-        return [(1 - norm_coefficient_post) * moved, velocity, squares]
+        # ONNX adds epsilon before the correction, where PyTorch adds it afterwards.
+        direction, velocity, squares = rules.adam(
+            gradient, velocity, squares, (alpha, beta), (first, second), epsilon * sqrt(second)
+        )
+        return [(1 - norm_coefficient_post) * (x - rate * direction), velocity, squares]
 
     return _each(update, rate, step, tensors, 4, norm_coefficient)
 
@@ -84,10 +85,13 @@ def momentum(
     mode: str,
     norm_coefficient: float,
 ) -> list[Value]:
-    looks_ahead = choice("mode", mode, {"standard": False, "nesterov": True})
+    nesterov = choice("mode", mode, {"standard": False, "nesterov": True})
 
     def update(rate: Value, step: Value, x: Value, gradient: Value, velocity: Value) -> list[Value]:
-        velocity = alpha * velocity + ops.where(step > 0, beta * gradient, gradient)
-        return [x - rate * (gradient + alpha * velocity if looks_ahead else velocity), velocity]
+        weight = ops.where(step > 0, ops.constant(beta, x.dtype), 1)
+        direction, velocity = rules.momentum(
+            gradient, velocity, weight, decay=alpha, nesterov=nesterov
+        )
+        return [x - rate * direction, velocity]
 
     return _each(update, rate, step, tensors, 3, norm_coefficient)
