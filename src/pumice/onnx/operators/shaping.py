@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from pumice import ops
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32, FLOAT64, INT64
@@ -80,18 +82,23 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     step = host_number(delta)
     if step == 0:
         raise ShapeError("the step of a range cannot be 0")
-    if not dtypes.is_float(start.dtype):
-        count = -((host_sizes(start)[0] - host_sizes(limit)[0]) // int(step))
-    else:
-        # As in onnxruntime and NumPy. A narrower difference may round past a whole step.
-        span = ops.cast(limit, FLOAT64) - ops.cast(start, FLOAT64)
-        if abs(math.frexp(step)[0]) == 0.5:  # only a power of two divides exactly on every device
-            (count,) = host_sizes(ops.cast(ops.elementwise("ceil", span / step), INT64))
-        else:
-            count = math.ceil(host_number(span) / step)
     wide = dtypes.working(start.dtype)
     first, stride = (ops.cast(ops.reshape(x, ()), wide) for x in (start, delta))
-    return ops.cast(first + ops.arange(max(count, 0), wide) * stride, start.dtype)
+    if not dtypes.is_float(start.dtype):
+        count = -((host_sizes(start)[0] - host_sizes(limit)[0]) // int(step))
+        return ops.cast(first + ops.arange(max(count, 0), wide) * stride, start.dtype)
+    # With such steps, the span can overflow although every element fits. Half of it cannot.
+    is_huge = abs(step) > float(np.finfo(wide).max) / 2**32
+    # As in onnxruntime and NumPy. A narrower difference may round past a whole step.
+    low, high = ops.cast(start, FLOAT64), ops.cast(limit, FLOAT64)
+    span, step = (0.5 * high - 0.5 * low, 0.5 * step) if is_huge else (high - low, step)
+    if abs(math.frexp(step)[0]) == 0.5:  # only a power of two divides exactly on every device
+        (count,) = host_sizes(ops.cast(ops.elementwise("ceil", span / step), INT64))
+    else:
+        count = math.ceil(host_number(span) / step)
+    steps = ops.arange(max(count, 0), wide)
+    result = 2 * (0.5 * first + steps * (0.5 * stride)) if is_huge else first + steps * stride
+    return ops.cast(result, start.dtype)
 
 
 @operator("Shape")

@@ -76,9 +76,9 @@ def conv_transpose(x: Value, weights: Value, sliding: Sliding, groups: int = 1) 
 
 
 def conv_transpose_by_windows(x: Value, weights: Value, sliding: Sliding, groups: int) -> Value:
-    """The same for weights that are not finite, which a convolution would multiply by its padding.
+    """The same as a matmul and a col2im, which stores a window for each element of `x`.
 
-    It stores a window for each element of `x`, and adds those up.
+    It is for weights that may not be finite, which a convolution would multiply by its padding.
     """
     shape = _result_shape(x, weights, sliding, groups)
     if x.is_empty or weights.is_empty:

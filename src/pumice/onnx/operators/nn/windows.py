@@ -9,7 +9,9 @@ from pumice.core import sizes
 from pumice.core.dtypes import INT64
 from pumice.core.errors import ModelError, ShapeError
 from pumice.core.sizes import Shape, Size, describe
-from pumice.graph.host import host_array
+from pumice.graph import primitives as p
+from pumice.graph.evaluation import evaluate
+from pumice.graph.value import in_order
 from pumice.onnx.operators.shaping import Ints, along_channels
 from pumice.onnx.registry import operator
 from pumice.ops import Sliding, Value
@@ -97,9 +99,17 @@ def conv_transpose(
             after = total - before
         padding.append((before, after - extra))
     sliding = replace(sliding, padding=tuple(padding))
-    is_finite = weights.footprint is None or np.isfinite(host_array(weights)).all()
-    convolve = ops.conv_transpose if is_finite else conv_transpose_by_windows
+    convolve = ops.conv_transpose if _is_finite_constant(weights) else conv_transpose_by_windows
     return with_bias(convolve(x, weights, sliding, group), bias)
+
+
+def _is_finite_constant(x: Value) -> bool:
+    """Quantised weights count too, although a barrier keeps them from folding."""
+    for node in in_order([x], lambda node: node.footprint is not None):
+        is_derived = node.primitive.foldable or isinstance(node.primitive, p.OptimizationBarrier)
+        if node.footprint is None and not (node.inputs and is_derived):
+            return False
+    return sizes.fixed_count(x.shape) is not None and bool(np.isfinite(evaluate([x], {})[0]).all())
 
 
 def window_extents(weights: Value, kernel_shape: Ints) -> Ints:
