@@ -34,7 +34,7 @@ def favouring(label):
     def seconds(device, levels, repeats):
         return 1 if current[id(levels)] == label else 2
 
-    return mock.patch.multiple(tuning, _levels=noting, _seconds=seconds)
+    return mock.patch.multiple(tuning, _commands=noting, _seconds=seconds)
 
 
 def test_a_winner_serves_later_sessions_at_its_own_sizes_and_near_them():
