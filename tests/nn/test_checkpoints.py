@@ -124,7 +124,7 @@ def test_an_optimiser_that_matches_does_not_hide_a_model_that_does_not(path):
     "writing",
     [
         "from pumice import nn; nn.save(sys.argv[1], nn.Linear(3, 2))",
-        "from pumice.cli.targets import replacing\nwith replacing(sys.argv[1]): pass",
+        "from pumice.cli.output_files import replacing\nwith replacing(sys.argv[1]): pass",
     ],
 )
 def test_a_draft_is_removed_once_its_writer_is_dead(path, writing):

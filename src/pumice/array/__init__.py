@@ -13,6 +13,19 @@ from pumice.array.core.dtypes import can_cast, finfo, iinfo, isdtype, result_typ
 from pumice.array.core.interchange import from_dlpack
 from pumice.array.core.ndarray import Array
 from pumice.array.functions.calculus import gradient, trapezoid, unwrap
+from pumice.array.functions.contractions import (
+    cross,
+    dot,
+    einsum,
+    inner,
+    kron,
+    matmul,
+    outer,
+    tensordot,
+    trace,
+    vdot,
+    vecdot,
+)
 from pumice.array.functions.creation import (
     arange,
     asarray,
@@ -26,7 +39,6 @@ from pumice.array.functions.creation import (
     zeros,
     zeros_like,
 )
-from pumice.array.functions.curves import interp, polyval
 from pumice.array.functions.diagonals import diag, eye, identity, tril, triu
 from pumice.array.functions.elementwise import (
     abs,
@@ -130,6 +142,7 @@ from pumice.array.functions.idioms import (
     unravel_index,
 )
 from pumice.array.functions.info import Info, iscomplexobj, isrealobj, ndim, shape, size
+from pumice.array.functions.interpolation import interp, polyval
 from pumice.array.functions.manipulation import (
     append,
     array_split,
@@ -158,19 +171,6 @@ from pumice.array.functions.manipulation import (
     vstack,
 )
 from pumice.array.functions.padding import pad
-from pumice.array.functions.products import (
-    cross,
-    dot,
-    einsum,
-    inner,
-    kron,
-    matmul,
-    outer,
-    tensordot,
-    trace,
-    vdot,
-    vecdot,
-)
 from pumice.array.functions.quantization import Quantized, dequantize, quantize
 from pumice.array.functions.reductions import (
     all,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pumice import ops
-from pumice.autodiff import totals
+from pumice.autodiff import reductions
 from pumice.autodiff.elementwise import LOGARITHMS, VJPS
 from pumice.core import sizes
 from pumice.core.dtypes import BOOL
@@ -70,11 +70,11 @@ def vjp(y: Value, g: Value, position: int) -> Value:
         case p.Gather(axis):
             return scatter(full(x.shape, 0, g.dtype), y.inputs[1:], g, axis, function="add")
         case p.Scatter() as primitive:
-            return totals.of_scatter(primitive, g, y, position)
+            return reductions.of_scatter(primitive, g, y, position)
         case p.Reduce() as primitive:
-            return totals.of_reduce(primitive, g, y, x)
+            return reductions.of_reduce(primitive, g, y, x)
         case p.Scan() as primitive:
-            return totals.of_scan(primitive, g, y, x)
+            return reductions.of_scan(primitive, g, y, x)
         case p.Sort(axis, descending):
             places = argsort(x, axis, descending=descending)
             return scatter(full(x.shape, 0, g.dtype), along_axis(x, places, axis), g)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pumice.cli.targets import check_target
+from pumice.cli.output_files import check_target
 from pumice.cli.terminal import say, table
 from pumice.core.errors import DeviceError, InputError
 from pumice.core.text import format_bytes

@@ -98,7 +98,7 @@ def _resized(image: "Image", size: tuple[int, int], crop: bool) -> NDArray:
 
 def _open(path: Path, mode: str) -> "Image":
     try:
-        from pumice.cli.decoding import decoded
+        from pumice.cli.image_files import decoded
     except ImportError:
         raise UnsupportedError(
             f"reading {str(path)!r} as an image needs `pip install pillow`"

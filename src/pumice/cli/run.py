@@ -12,7 +12,7 @@ import typer
 from pumice.cli import models
 from pumice.cli.images import Fitting, Layout
 from pumice.cli.inputs import Feeds, Files, read_inputs, split_name
-from pumice.cli.targets import check_target, replacing
+from pumice.cli.output_files import check_target, replacing
 from pumice.cli.terminal import progress, say
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray

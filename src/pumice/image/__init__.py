@@ -7,9 +7,9 @@ batch, and a matrix is always one grey image. Sizes are (height, width).
 from pumice.image.boxes import box_iou, nms, nms_padded
 from pumice.image.color import convert_color
 from pumice.image.denoising import bilateral_filter, median_blur
-from pumice.image.extremes import dilate, erode, morphology, structuring_element
 from pumice.image.filters import box_blur, filter2d, gaussian_blur, laplacian, sobel
 from pumice.image.framing import center_crop, crop, flip, letterbox, pad, unletterbox
+from pumice.image.morphological import dilate, erode, morphology, structuring_element
 from pumice.image.normalization import convert_dtype, normalize
 from pumice.image.resizing import resize, upsample
 from pumice.image.sampling import remap

@@ -17,7 +17,7 @@ from pumice.nn.activations import (
     softplus,
     tanh,
 )
-from pumice.nn.attending import MultiHeadAttention, attention, rotary
+from pumice.nn.attention_layers import MultiHeadAttention, attention, rotary
 from pumice.nn.checkpoints import load, save
 from pumice.nn.convolution import Conv, ConvTranspose
 from pumice.nn.experts import MixtureOfExperts

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from pumice import array as xp
 from pumice.array.core.ndarray import Array
 from pumice.nn.activations import gelu, silu
-from pumice.nn.attending import MultiHeadAttention
+from pumice.nn.attention_layers import MultiHeadAttention
 from pumice.nn.linear import Dropout, Linear
 from pumice.nn.modules import Module
 from pumice.nn.normalization import LayerNorm

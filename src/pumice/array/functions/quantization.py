@@ -12,11 +12,11 @@ from pumice.array.core.arguments import integer, require_kind
 from pumice.array.core.conversion import ArrayLike, Coded, astype
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
+from pumice.array.functions.contractions import matmul
 from pumice.array.functions.creation import asarray
 from pumice.array.functions.elementwise import clip, maximum, minimum, rint
 from pumice.array.functions.manipulation import reshape
 from pumice.array.functions.padding import pad
-from pumice.array.functions.products import matmul
 from pumice.array.functions.searching import where
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType

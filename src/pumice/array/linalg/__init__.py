@@ -1,11 +1,8 @@
 """Linear algebra: the array API standard's extension, with NumPy's further functions."""
 
+from pumice.array.functions.contractions import cross, matmul, tensordot, vecdot
 from pumice.array.functions.manipulation import matrix_transpose
-from pumice.array.functions.products import cross, matmul, tensordot, vecdot
-from pumice.array.linalg.factors import cholesky, det, lu, qr, slogdet
-from pumice.array.linalg.norms import cond, matrix_norm, norm, vector_norm
-from pumice.array.linalg.products import diagonal, matrix_power, multi_dot, outer, trace
-from pumice.array.linalg.spectra import (
+from pumice.array.linalg.eigen_svd import (
     eig,
     eigh,
     eigvals,
@@ -16,7 +13,10 @@ from pumice.array.linalg.spectra import (
     svd,
     svdvals,
 )
-from pumice.array.linalg.systems import inv, solve, solve_triangular, tensorinv, tensorsolve
+from pumice.array.linalg.factorizations import cholesky, det, lu, qr, slogdet
+from pumice.array.linalg.norms import cond, matrix_norm, norm, vector_norm
+from pumice.array.linalg.products import diagonal, matrix_power, multi_dot, outer, trace
+from pumice.array.linalg.solvers import inv, solve, solve_triangular, tensorinv, tensorsolve
 from pumice.core.errors import LinAlgError
 
 __all__ = [

@@ -17,8 +17,8 @@ from pumice.array.functions.manipulation import expand_dims, moveaxis
 from pumice.array.functions.searching import where
 from pumice.array.lazy.tape import Dims
 from pumice.array.linalg.checks import matrices
-from pumice.array.linalg.spectra import on_host, singular_values
-from pumice.array.linalg.systems import inverse_or_nan
+from pumice.array.linalg.eigen_svd import on_host, singular_values
+from pumice.array.linalg.solvers import inverse_or_nan
 from pumice.core import dtypes
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.graph.value import Value

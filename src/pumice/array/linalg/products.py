@@ -7,11 +7,11 @@ from pumice.array.core.arguments import integer
 from pumice.array.core.conversion import ArrayLike, duplicate, to_array
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.ndarray import Array
-from pumice.array.functions import manipulation, products
+from pumice.array.functions import contractions, manipulation
 from pumice.array.functions.diagonals import eye
 from pumice.array.functions.manipulation import broadcast_to
 from pumice.array.linalg.checks import require_matrices
-from pumice.array.linalg.systems import inverse
+from pumice.array.linalg.solvers import inverse
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 
 
@@ -23,7 +23,7 @@ def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
 def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
     if (x := to_array(x)).ndim < 2:
         raise ShapeError(f"trace: an array of shape {x.shape} is no matrix")
-    return products.trace(x, offset, -2, -1, dtype)
+    return contractions.trace(x, offset, -2, -1, dtype)
 
 
 @keeps_float64
@@ -31,7 +31,7 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     a, b = to_array(x1), to_array(x2)
     if a.ndim != 1 or b.ndim != 1:
         raise ShapeError(f"outer: it takes two vectors, got {a.shape} and {b.shape}")
-    return products.outer(a, b)
+    return contractions.outer(a, b)
 
 
 def matrix_power(a: ArrayLike, n: int) -> Array:
@@ -52,7 +52,7 @@ def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     if len(chain) < 2:
         raise InputError(f"multi_dot: it takes at least two arrays, got {len(chain)}")
     if len(chain) == 2:
-        return products.dot(*chain)
+        return contractions.dot(*chain)
     first, *middle, last = chain
     shapes = ", ".join(str(x.shape) for x in chain)
     if first.ndim not in (1, 2) or last.ndim not in (1, 2) or any(x.ndim != 2 for x in middle):

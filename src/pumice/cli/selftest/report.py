@@ -13,8 +13,8 @@ from enum import StrEnum
 from importlib import metadata
 from pathlib import Path
 
+from pumice.cli.output_files import replacing
 from pumice.cli.selftest.findings import Finding
-from pumice.cli.targets import replacing
 from pumice.core.features import Features
 from pumice.core.version import VERSION
 from pumice.runtime.device import DeviceInfo

@@ -8,7 +8,7 @@ from pumice.core.dtypes import FLOAT32, INT8, UINT8, DType
 from pumice.core.errors import ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import describe
 from pumice.graph.value import check_rank
-from pumice.onnx.operators.nn import windows
+from pumice.onnx.operators.nn import conv_pool
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
@@ -181,7 +181,7 @@ def conv_integer(
     """The padding is the zero point, since that is taken off first."""
     x = _centered_bytes(x, x_zero and ops.reshape(x_zero, ()))
     weights = _centered_bytes(weights, w_zero and spread(w_zero, weights, 0))
-    return windows.conv(x, weights, **attributes)
+    return conv_pool.conv(x, weights, **attributes)
 
 
 @operator("QLinearConv")

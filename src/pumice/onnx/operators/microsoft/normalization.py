@@ -5,11 +5,10 @@ from typing import Any
 from pumice import ops
 from pumice.core.dtypes import FLOAT32, INT32
 from pumice.core.errors import ModelError
-from pumice.onnx.operators.microsoft import products
+from pumice.onnx.operators.microsoft import fused_matmul
 from pumice.onnx.operators.microsoft.activation import plus
 from pumice.onnx.operators.nn.attention import require_together
-from pumice.onnx.operators.nn.network import layer_normalization
-from pumice.onnx.operators.nn.normalization import group_normalization
+from pumice.onnx.operators.nn.normalization import group_normalization, layer_normalization
 from pumice.onnx.operators.shaping import along_channels, trailing_axes
 from pumice.onnx.registry import operator
 from pumice.onnx.tensors import dtype_of
@@ -136,10 +135,10 @@ def group_norm(
 ) -> Value:
     if activation not in (0, 1):
         raise ModelError(f"activation must be 0 for none or 1 for SiLU, not {activation}")
-    planar = ops.convert(products.channels_first(x) if channels_last else x, gamma.dtype)
+    planar = ops.convert(fused_matmul.channels_first(x) if channels_last else x, gamma.dtype)
     result = group_normalization(planar, gamma, beta, num_groups=groups, epsilon=epsilon)
     result = ops.convert(swish(result) if activation else result, x.dtype)
-    return products.channels_last(result) if channels_last else result
+    return fused_matmul.channels_last(result) if channels_last else result
 
 
 @operator("com.microsoft.SkipGroupNorm")

@@ -7,7 +7,8 @@ from pumice import ops
 from pumice.core.dtypes import FLOAT32, DType
 from pumice.core.errors import ModelError
 from pumice.onnx.operators import quantization
-from pumice.onnx.operators.nn import activation, network, windows
+from pumice.onnx.operators.nn import activation, conv_pool
+from pumice.onnx.operators.nn.softmax import flat_softmax, softmax
 from pumice.onnx.operators.quantization import matmul_integer, product_scale, requantize
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
@@ -70,7 +71,7 @@ def _in_either_layout(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
-    return network.flat_softmax(x, axis=axis) if opset < 13 else network.softmax(x, axis=axis)
+    return flat_softmax(x, axis=axis) if opset < 13 else softmax(x, axis=axis)
 
 
 def _mean(x: Value, *, axes: Ints = (), keepdims: int = 1) -> Value:
@@ -84,8 +85,8 @@ for _name, _handler in {
     "LeakyRelu": _unary(activation.leaky_relu),
     "Softmax": _unary(_softmax),
     "ReduceMean": _unary(_mean),
-    "AveragePool": _in_either_layout(_unary(windows.average_pool)),
-    "GlobalAveragePool": _in_either_layout(_unary(windows.global_average_pool)),
+    "AveragePool": _in_either_layout(_unary(conv_pool.average_pool)),
+    "GlobalAveragePool": _in_either_layout(_unary(conv_pool.global_average_pool)),
     "Conv": _in_either_layout(quantization.qlinear_conv),
 }.items():
     operator(f"com.microsoft.QLinear{_name}")(_handler)
@@ -93,7 +94,7 @@ for _name, _handler in {
 
 @operator("com.microsoft.NhwcMaxPool")
 def nhwc_max_pool(x: Value, **attributes: Any) -> Value:
-    pool = _in_either_layout(lambda x: windows.max_pool(x, outputs=1, **attributes)[0])
+    pool = _in_either_layout(lambda x: conv_pool.max_pool(x, outputs=1, **attributes)[0])
     return pool(x, channels_last=1)
 
 

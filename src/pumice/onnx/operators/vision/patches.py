@@ -5,7 +5,7 @@ from pumice.core import sizes
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import describe
 from pumice.graph.host import host_sizes
-from pumice.onnx.operators.nn.windows import sliding_of, window_extents, with_bias
+from pumice.onnx.operators.nn.conv_pool import sliding_of, window_extents, with_bias
 from pumice.onnx.operators.shaping import Ints
 from pumice.onnx.registry import operator
 from pumice.ops import Value

@@ -7,7 +7,7 @@ from pumice import ops
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import describe
 from pumice.onnx.operators.microsoft.activation import fast_gelu, plus
-from pumice.onnx.operators.nn import activation, network, windows
+from pumice.onnx.operators.nn import activation, conv_pool, matmul
 from pumice.onnx.registry import operator
 from pumice.ops import Value
 from pumice.ops.nn.activation import elu, leaky_relu, softplus
@@ -74,7 +74,7 @@ def fused_gemm(
     **attributes: Any,
 ) -> Value:
     given = [x for x in (activation_alpha, activation_beta, activation_gamma) if x is not None]
-    return _activated(network.gemm(a, b, c, **attributes), activation, given)
+    return _activated(matmul.gemm(a, b, c, **attributes), activation, given)
 
 
 @operator("com.microsoft.GemmFastGelu")
@@ -93,7 +93,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **attributes: Any,
 ) -> Value:
-    result = plus(windows.conv(x, weights, bias, **attributes), residual)
+    result = plus(conv_pool.conv(x, weights, bias, **attributes), residual)
     return _activated(result, activation, activation_params)
 
 
@@ -101,7 +101,7 @@ def fused_conv(
 def nhwc_conv(x: Value, weights: Value, bias: Value | None = None, **attributes: Any) -> Value:
     """The weights have their channels last too."""
     return channels_last(
-        windows.conv(channels_first(x), channels_first(weights), bias, **attributes)
+        conv_pool.conv(channels_first(x), channels_first(weights), bias, **attributes)
     )
 
 

@@ -7,7 +7,7 @@ import math
 
 from pumice import ops
 from pumice.autodiff.elementwise import share
-from pumice.autodiff.running import of_running_log_sum, of_running_product
+from pumice.autodiff.scans import of_running_log_sum, of_running_product
 from pumice.core import sizes
 from pumice.core.dtypes import BOOL
 from pumice.graph import primitives as p
