@@ -14,7 +14,7 @@ from pumice.graph import primitives as p
 from pumice.graph.functions import FUNCTIONS, REDUCTIONS
 from pumice.graph.loops import repeat
 from pumice.graph.value import apply
-from pumice.ops.arithmetic import keep
+from pumice.ops.arithmetic import optimization_barrier as barrier
 from pumice.ops.fourier import fft
 from pumice.ops.indexing import scatter
 from pumice.ops.scan import scan
@@ -80,7 +80,7 @@ def nested(x, w):
 
 CASES = {
     "where": (lambda a, b: ops.where(a < b, a * a, b), 7, 7),
-    "keep": (lambda x: apply(p.OptimizationBarrier(), x) * keep(ops.constant(2.0)), 3),
+    "barrier": (lambda x: apply(p.OptimizationBarrier(), x) * barrier(ops.constant(2.0)), 3),
     "reshape": (lambda x: ops.reshape(x, (x.shape[1], x.shape[0])), (2, 3)),
     "permute": (lambda x: ops.permute(x, (2, 0, 1)), (2, 3, 4)),
     "broadcast": (lambda x: ops.broadcast_to(x, (2, x.shape[0], 4)), (3, 1)),

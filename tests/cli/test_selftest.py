@@ -36,7 +36,7 @@ def test_numpy_passes_every_check(pumice):
 def test_the_report_has_measured_rates_beside_the_model(pumice):
     printed = pumice(f"devices --check --device {devices.gpu_id()} --only rates --report r.json")
     rates = {x["subject"]: x["rate"] for x in outcomes()["rates"]["findings"] if x["rate"]}
-    assert sum(name.startswith("products") for name in rates) == 2
+    assert sum(name.startswith("matmuls") for name in rates) == 2
     assert f"bandwidth: {rates['bandwidth'] / 1e9:,.0f} GB/s" in printed
     model = json.loads(Path("r.json").read_bytes())["capabilities"]["performance"]
     assert model["cores"] == devices.real().features.performance.cores

@@ -16,7 +16,7 @@ from tests.support.running import measured
 
 @pytest.fixture(autouse=True)
 def fresh_worker(own_gpu, monkeypatch):
-    monkeypatch.setattr(serialization, "_shelf", serialization._Shelf())
+    monkeypatch.setattr(serialization, "_cache", serialization._SessionCache())
 
 
 def sent(seed=0):

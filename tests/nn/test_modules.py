@@ -217,7 +217,7 @@ MISTAKES = [
     (lambda: nn.cross_entropy(X, [1, 2]), r"take integers of shape \(6,\)"),
     (lambda: nn.cross_entropy(X, [0, 1, 2, 3, 4, 0]).compute(), "out of range"),
     (lambda: nn.l1_loss(X, X, reduction="all"), "reduction is one of"),
-    (lambda: nn.Adam({"w": X}), "no arrays of ours"),
+    (lambda: nn.Adam({"w": X}), "no Pumice arrays"),
     (lambda: nn.Adam({"w": (w := xp.eye(2)), "v": w.T}), "'w' and 'v' are views"),
     (lambda: setattr(nn.Adam(Tied()), "lr", 1), "no setting 'lr'"),
     (lambda: nn.Adam(m := Tied()).update(pumice.grad(loss)(m), m), "the model, and then"),

@@ -2,7 +2,7 @@
 
 The filter's phases repeat after a period of the result. As a matrix from inputs to outputs, a
 period is a narrow band. So it is cut into tiles of neighbouring outputs, and each tile is a small
-dense product with just the inputs that reach it.
+dense matmul with just the inputs that reach it.
 """
 
 import math
@@ -63,7 +63,7 @@ class _Period:
         return math.ceil(self.outputs / self.tiles)
 
     @property
-    def depth(self) -> int:
+    def fan_in(self) -> int:
         """The inputs of a tile."""
         return ((self.width - 1) * self.down + 2 * self.reach) // self.up + 1
 
@@ -75,22 +75,22 @@ class _Period:
         return np.asarray(self.first_input(np.arange(self.tiles)) - self.first_input(0))
 
     def weights(self, window: windows.NamedWindow) -> NDArray:
-        """[tiles, depth, width]."""
+        """[tiles, fan_in, width]."""
         lags = np.arange(-self.reach, self.reach + 1)
         taps = np.sinc(lags / max(self.up, self.down)) * window.symmetric(len(lags))
         taps = np.pad(taps * (self.up / taps.sum()), 1)
-        tile, row, column = np.ogrid[: self.tiles, : self.depth, : self.width]
+        tile, row, column = np.ogrid[: self.tiles, : self.fan_in, : self.width]
         lags = (tile * self.width + column) * self.down - (self.first_input(tile) + row) * self.up
         return np.asarray(taps.take(lags + self.reach + 1, mode="clip"))
 
 
-def _product(inputs: Value, weights: Value) -> Value:
-    """A long filter is summed in parts, since rounding errors pile up along a product's depth."""
-    (tiles, rows, _), depth, width = inputs.shape, int(weights.shape[1]), weights.shape[2]
-    if (parts := -(-depth // _LONGEST_SUM)) == 1:
+def _matmul_in_parts(inputs: Value, weights: Value) -> Value:
+    """A long filter is summed in parts, since rounding errors pile up along a matmul's K axis."""
+    (tiles, rows, _), fan_in, width = inputs.shape, int(weights.shape[1]), weights.shape[2]
+    if (parts := -(-fan_in // _LONGEST_SUM)) == 1:
         return ops.matmul(inputs, weights)
-    spare = -depth % parts
-    each = (depth + spare) // parts
+    spare = -fan_in % parts
+    each = (fan_in + spare) // parts
     inputs = ops.reshape(frames.pad_axis(inputs, 2, 0, spare), (tiles, rows, parts, each))
     weights = ops.reshape(frames.pad_axis(weights, 1, 0, spare), (tiles, parts, each, width))
     return ops.reduce("add", ops.matmul(move_axis(inputs, 2, 1), weights), [1], keepdims=False)
@@ -100,18 +100,18 @@ def _tiled(
     y: Value, weights: Value, starts: Value, count: Size, length: Size, *, period: _Period
 ) -> Value:
     """`count` periods, cut to `length`."""
-    batch, tiles, depth, width = y.shape[:-1], period.tiles, period.depth, period.width
+    batch, tiles, fan_in, width = y.shape[:-1], period.tiles, period.fan_in, period.width
     before = -period.first_input(0)
-    span = before + period.first_input(tiles - 1) + depth
+    span = before + period.first_input(tiles - 1) + fan_in
     padded = frames.pad_axis(
         y, -1, before, (count - 1) * period.inputs + span - before - y.shape[-1]
     )
     inputs = frames.cut(padded, span, period.inputs)
-    places = ops.reshape(starts, (tiles, 1)) + ops.arange(depth)
+    places = ops.reshape(starts, (tiles, 1)) + ops.arange(fan_in)
     inputs = ops.gather(inputs, [places], inputs.ndim - 1)
     rows = sizes.product(batch) * count
-    inputs = move_axis(ops.reshape(inputs, (rows, tiles, depth)), 1, 0)
-    outputs = _product(inputs, ops.reshape(weights, (tiles, depth, width)))
+    inputs = move_axis(ops.reshape(inputs, (rows, tiles, fan_in)), 1, 0)
+    outputs = _matmul_in_parts(inputs, ops.reshape(weights, (tiles, fan_in, width)))
     outputs = ops.reshape(move_axis(outputs, 0, 1), (rows, tiles * width))
     outputs = ops.slice_axis(outputs, 1, 0, period.outputs)
     outputs = ops.reshape(outputs, (*batch, count * period.outputs))

@@ -1,4 +1,4 @@
-"""The gradients of the elementwise functions."""
+"""The vjps of the elementwise functions."""
 
 import math
 from collections.abc import Callable

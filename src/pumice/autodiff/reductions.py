@@ -1,4 +1,4 @@
-"""The gradients of what joins many elements by one function: reductions, scans and scatters.
+"""The vjps of reductions, scans and scatters, which combine many elements by one function.
 
 Elements that tie for a maximum share its gradient. In a scan, the last of them gets it.
 """

@@ -1,4 +1,4 @@
-"""Walks a graph backwards, and passes each node's gradient on to its operands."""
+"""Reverse-mode differentiation: passes each node's gradient back to its operands."""
 
 import functools
 import operator
@@ -74,7 +74,7 @@ def _total(terms: Values, like: Value) -> Value:
 
 
 def _active(results: Values, sources: Collection[Value]) -> tuple[list[Value], set[Value]]:
-    """The graph in order, and its nodes that have a slope on a source."""
+    """The graph in order, and those of its nodes that depend differentiably on a source."""
     order, active = in_order(results, lambda x: x.folds or x in sources), set(sources)
     for y in order:
         operands: Sequence[Value | None] = ()

@@ -1,4 +1,4 @@
-"""For each primitive with one result, the gradient of an operand from that of the result."""
+"""The vjp of each primitive with one result: an operand's gradient from that of the result."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The gradients of running products and log-sums, with their own, which zeros must not spoil."""
+"""The vjps of cumulative products and log-sum-exps. They and their own vjps are right at zeros."""
 
 import math
 

@@ -33,7 +33,7 @@ DevicesOption = Annotated[
 MemoryOption = Annotated[
     int | None, typer.Option(help="The most memory to use on each device, in bytes.")
 ]
-PrecisionOption = Annotated[Precision, typer.Option(help="Of float32 products.")]
+PrecisionOption = Annotated[Precision, typer.Option(help="Of float32 matmuls.")]
 OptimizeOption = Annotated[bool, typer.Option(help="Fuse nodes into kernels.")]
 
 

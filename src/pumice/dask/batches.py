@@ -31,7 +31,7 @@ class Job:
     def arrays(
         self, index: int, serialized: SerializedSession, constants: Mapping[str, Any], *blocks: Any
     ) -> list[Any]:
-        """A block of each output. They are arrays of ours if any of `blocks` is."""
+        """A block of each output. They are Pumice arrays if any of `blocks` is."""
         batches = self._batches(index, serialized, constants, blocks)
         if not batches:
             batches = [self._no_rows(serialized, constants, blocks)]

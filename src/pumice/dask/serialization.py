@@ -46,18 +46,18 @@ class SerializedSession:
         if isinstance(self._contents, InferenceSession):
             yield self._contents
             return
-        self._session = _shelf.take(self.name, self._contents)
+        self._session = _cache.take(self.name, self._contents)
         try:
             yield self._session
         finally:
-            _shelf.keep(self._session)
+            _cache.keep(self._session)
 
 
 def serialize(session: InferenceSession) -> SerializedSession:
     return SerializedSession(_names.setdefault(session, f"session-{uuid.uuid4().hex}"), session)
 
 
-class _Shelf:
+class _SessionCache:
     """The sessions of this process: those that Dask holds and, for a while, the last used."""
 
     def __init__(self) -> None:
@@ -83,4 +83,4 @@ class _Shelf:
             self._timer.start()
 
 
-_shelf = _Shelf()
+_cache = _SessionCache()

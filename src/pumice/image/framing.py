@@ -1,4 +1,4 @@
-"""Functions that cut, mirror and surround images. They take every real dtype."""
+"""Cropping, flipping, padding and letterboxing. They take every real dtype."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args

@@ -1,4 +1,4 @@
-"""The least and the greatest pixel under a shape. What lies outside an image is left out."""
+"""Erosion, dilation and the operations built on them. They ignore what lies outside an image."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Functions that part an image's bright pixels from its dark ones, channel by channel."""
+"""Fixed, Otsu and adaptive thresholds, applied to each channel."""
 
 import math
 from typing import Literal, TypeAlias, get_args

@@ -1,4 +1,4 @@
-"""Images moved by a matrix, which acts on positions as `sampling.py` counts them."""
+"""Affine and perspective warps. A matrix acts on positions as `sampling.py` counts them."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Attention, and rotary positions."""
+"""Attention, and rotary position embeddings."""
 
 from typing import Any
 
@@ -20,8 +20,8 @@ from pumice.ops.nn import attention as steps
 
 
 def _with_fixed_heads(x: Value) -> Value:
-    batch, heads, length, depth = x.shape
-    return ops.reshape(x, (batch, int(heads), length, int(depth)))
+    batch, heads, length, head_size = x.shape
+    return ops.reshape(x, (batch, int(heads), length, int(head_size)))
 
 
 def _attention(*operands: Any, causal: bool, scale: float | None) -> Value:
@@ -42,18 +42,18 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> Array:
-    """Of [batch, heads, length, depth]. Keys and values may have fewer heads, which are shared.
+    """Of [batch, heads, length, head_size]. Keys and values may have fewer heads, which are shared.
 
     `mask` broadcasts to [batch, heads, queries, keys]: bools are true where a key takes part, and
     floats are added. With `causal`, the last query sees all keys, and each before it one fewer.
     """
     queries = checks.floats("attention", queries)
     keys, values = (checks.floats("attention", x, queries) for x in (keys, values))
-    checks.require_shape("attention", queries, "batch", "heads", "length", "depth")
-    batch, _, _, depth = queries.shape
-    checks.require_shape("attention's keys", keys, batch, "heads", "length", depth)
-    checks.require_shape("attention's values", values, *keys.shape[:3], "depth")
-    if not depth or not keys.shape[1]:
+    checks.require_shape("attention", queries, "batch", "heads", "length", "head_size")
+    batch, _, _, head_size = queries.shape
+    checks.require_shape("attention's keys", keys, batch, "heads", "length", head_size)
+    checks.require_shape("attention's values", values, *keys.shape[:3], "head_size")
+    if not head_size or not keys.shape[1]:
         raise ShapeError(f"attention: keys of shape {list(keys.shape)} have no features")
     if mask is not None:
         require_kind("attention's mask", (mask := xp.asarray(mask)).dtype, "bf")
@@ -73,12 +73,12 @@ def _rotary(x: Value, places: Value, *, base: float, interleaved: bool) -> Value
 def rotary(
     x: Any, /, positions: Any = None, *, base: float = 10_000.0, interleaved: bool = False
 ) -> Array:
-    """Turns pairs of the features of [..., length, depth] by angles that grow with the position.
+    """Rotates pairs of features of [..., length, head_size] by angles that grow with position.
 
     `positions` broadcast to [..., length], and count from 0 unless given. A pair has a feature
     from each half or, if `interleaved`, two neighbours.
     """
-    checks.require_shape("rotary", x := checks.floats("rotary", x), "...", "length", "depth")
+    checks.require_shape("rotary", x := checks.floats("rotary", x), "...", "length", "head_size")
     if x.shape[-1] % 2 or not x.shape[-1]:
         raise ShapeError(f"rotary: {x.shape[-1]} features do not make pairs")
     places = xp.arange(x.shape[-2], dtype=xp.int32) if positions is None else xp.asarray(positions)

@@ -1,7 +1,7 @@
 """A mixture of experts, with shapes that do not depend on data, and no token dropped.
 
 Each expert's tokens fill blocks of the average load. That makes under twice as many blocks as there
-are experts, however the tokens are spread, and one batched product serves them all.
+are experts, however the tokens are spread, and one batched matmul serves them all.
 """
 
 from typing import Any

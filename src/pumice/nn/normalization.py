@@ -116,11 +116,11 @@ def _by_batch(x: Value, *operands: Any, momentum: float, epsilon: float) -> tupl
     def vjp(seeds: Values, _: Values, now: Values) -> Values:
         """The sums that are the parameters' gradients serve that of `x` too, which saves a pass."""
         g, weight, standard, factor = seeds[0], now[1], now[3], now[4]
-        slope, total = (ops.reduce("add", y, axes) for y in (g * standard, g))
+        of_weight, total = (ops.reduce("add", y, axes) for y in (g * standard, g))
         share = 1 / ops.constant(product(g.shape[i] for i in axes), g.dtype)
         scale = _scaled(factor, weight, None, g.ndim - 2)
-        rest = g - total * share - standard * (slope * share)
-        return [scale * rest, ops.squeeze(slope, axes), ops.squeeze(total, axes)]
+        rest = g - total * share - standard * (of_weight * share)
+        return [scale * rest, ops.squeeze(of_weight, axes), ops.squeeze(total, axes)]
 
     result = _scaled(standard, weight, bias, x.ndim - 2)
     return *with_vjp([result], [x, weight, bias, standard, factor], vjp), *moved

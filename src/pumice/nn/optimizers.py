@@ -97,7 +97,7 @@ class Optimizer(Holder):
         master_weights: bool,
     ) -> None:
         if not (found := parameters(model)):
-            raise ArgumentError(f"{type(self).__name__}: the model has no arrays of ours to train")
+            raise ArgumentError(f"{type(self).__name__}: the model has no Pumice arrays to train")
         draw_apart(model)
         self._decays: dict[str, float] = {}
         for name, x in found.items():

@@ -75,9 +75,9 @@ class _Recurrent(Module):
         self.layers, self.bidirectional = checks.count(self, "layers", layers), bool(bidirectional)
         rows, usual = len(_CELLS[self._kind][0]) * width, around_zero(width)
         for layer in range(layers):
-            depth = width * (1 + self.bidirectional) if layer else inputs
+            fan_in = width * (1 + self.bidirectional) if layer else inputs
             for suffix in self._suffixes(layer):
-                for side, columns in (("ih", depth), ("hh", width)):
+                for side, columns in (("ih", fan_in), ("hh", width)):
                     setattr(self, f"weight_{side}{suffix}", parameter(init or usual, rows, columns))
                     setattr(self, f"bias_{side}{suffix}", parameter(usual, rows) if bias else None)
 

@@ -1,4 +1,4 @@
-"""Puts the stand-in where `import onnxruntime` finds it."""
+"""Puts the drop-in where `import onnxruntime` finds it."""
 
 import importlib
 import importlib.metadata
@@ -59,7 +59,7 @@ def install(
 def install_while_importing(**arguments: Any) -> None:
     """Another thread that imports onnxruntime meanwhile is handed the real module, as it loads.
 
-    So that module takes the stand-in's names, and a copy keeps its own.
+    So that module takes the drop-in's names, and a copy keeps its own.
     """
     install(**arguments)
     if real := settings.displaced:
@@ -88,14 +88,14 @@ def _has_gpu() -> bool:
 
 
 def borrowed(module: str, name: str) -> Any:
-    """What one of the stand-in's modules lacks comes from the module that it displaced."""
+    """What one of the drop-in's modules lacks comes from the module that it displaced."""
     if module in _displaced and not name.startswith("__"):
         real = _displaced[module]
         if hasattr(real, name):
             return getattr(real, name)
         if any(found.name == name for found in pkgutil.iter_modules(getattr(real, "__path__", []))):
             return importlib.import_module(f"{real.__name__}.{name}")
-    raise AttributeError(f"{module}, the stand-in for onnxruntime, has no attribute {name!r}")
+    raise AttributeError(f"{module}, the drop-in for onnxruntime, has no attribute {name!r}")
 
 
 class _Distribution(importlib.metadata.Distribution):

@@ -25,7 +25,7 @@ class Settings:
     log_severity: int | None = None
     is_installed: bool = False
     displaced: ModuleType | None = None
-    """The real onnxruntime, once `import onnxruntime` gives the stand-in."""
+    """The real onnxruntime, once `import onnxruntime` gives the drop-in."""
 
 
 settings = Settings()
@@ -39,7 +39,7 @@ def real() -> ModuleType | None:
             module = importlib.import_module("onnxruntime")
         except ImportError:
             return None
-        # Under `pumice exec`, that import installs the stand-in. An empty folder imports too.
+        # Under `pumice exec`, that import installs the drop-in. An empty folder imports too.
         if module is not sys.modules[__package__] and hasattr(module, "InferenceSession"):
             return module
     return settings.displaced

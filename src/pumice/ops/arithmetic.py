@@ -41,7 +41,7 @@ def bitcast(x: Value, dtype: DType) -> Value:
     return apply(p.Bitcast(x.dtype, dtype), x)
 
 
-def keep(x: Value) -> Value:
+def optimization_barrier(x: Value) -> Value:
     """Store a constant as it is: nothing is computed from it ahead of a call."""
     return x if x.footprint is None else apply(p.OptimizationBarrier(), x)
 

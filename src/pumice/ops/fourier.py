@@ -138,14 +138,14 @@ def stft(signal: Value, length: int, hop: int, window: Value | None, *, onesided
         raise ShapeError(f"a window of {describe(window.shape)} does not fit frames of {length}")
     weights = constant(1, signal.dtype) if window is None else reshape(window, (length, 1))
     if length <= _SHORT_FRAME and signal.shape[2] == 1 and signal.dtype != dtypes.FLOAT64:
-        return _by_product(frames, weights, length // 2 + 1 if onesided else length)
+        return _by_matmul(frames, weights, length // 2 + 1 if onesided else length)
     return dft(frames * weights, 2, length, inverse=False, onesided=onesided)
 
 
-def _by_product(frames: Value, weights: Value, count: int) -> Value:
+def _by_matmul(frames: Value, weights: Value, count: int) -> Value:
     """Butterflies cancel a flat frame to exactly 0 + 0i, of which a vocoder takes 0 / 0.
 
-    Such models count on rounding noise, which a product with the window in its matrix leaves.
+    Such models count on rounding noise, which a matmul with the window in its matrix leaves.
     """
     batch, length, dtype = frames.shape[:2], int(frames.shape[2]), dtypes.working(frames.dtype)
     turns = np.outer(np.arange(length), np.arange(count)) % length / length

@@ -1,4 +1,4 @@
-"""Functions that fold axes."""
+"""Reductions over axes."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Running totals."""
+"""Scans: cumulative sums and products."""
 
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, identity

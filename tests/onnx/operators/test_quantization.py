@@ -188,7 +188,7 @@ def test_packed_formats(name, profile):
         ("DequantizeLinear<output_dtype=6>", (codes(2), scales()), "cannot dequantise to int32"),
         ("QuantizeLinear<output_dtype=1>", (normal(2), scales()), "float32 is not a quantised"),
         ("MatMulInteger", (normal(2, 2), codes(2, 2)), "must be int8 or uint8"),
-        ("MatMulInteger", (codes(2, 2), codes(2, 2), codes(1, 2)), "varies along the depth"),
+        ("MatMulInteger", (codes(2, 2), codes(2, 2), codes(1, 2)), "varies along the matmul"),
         ("ConvInteger<size=1>", (codes(1, 1, 2), codes(1, 1, 2)), "size"),
         ('DequantizePacked<format="gguf:iq1_s", shape=[256]>', (codes(50),), "iq1_s' is not sup"),
         ('DequantizePacked<format="gguf:q4_0", shape=[32]>', (codes(17),), r"needs uint8 \[18\]"),

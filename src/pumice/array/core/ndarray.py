@@ -51,7 +51,7 @@ class Array(Lazy):
     """
 
     __slots__ = ("__weakref__", "_is_scalar", "_node", "_order", "_view")
-    __array_priority__ = 1.0  # above NumPy's: Dask picks the library for a product by it
+    __array_priority__ = 1.0  # above NumPy's: Dask picks the library for a matmul by it
 
     def __init__(self, node: Node) -> None:
         self._node, node.owner = node, weakref.ref(self)

@@ -33,7 +33,7 @@ def _steps(spacing: Any, f: Array) -> Array:
 
 
 def _derivative(f: Array, steps: Array, edge_order: int) -> Array:
-    """Along the last axis: the slope of the parabola through each point and its neighbours."""
+    """Along the last axis: the derivative of the parabola through each point and its neighbours."""
     slopes = diff(f) / steps
     first, last = slopes[..., :1], slopes[..., -1:]
     if f.shape[-1] == 2:
@@ -42,7 +42,7 @@ def _derivative(f: Array, steps: Array, edge_order: int) -> Array:
     behind, ahead = spans[:-1], spans[1:]
     across = behind + ahead
     inner = (f[..., 2:] - f[..., :-2]) / across
-    if steps.ndim:  # with even steps a point takes no part in its own slope, even if it is NaN
+    if steps.ndim:  # with even steps a point takes no part in its own derivative, even if it is NaN
         weighted = slopes[..., :-1] * (ahead / across) + slopes[..., 1:] * (behind / across)
         inner = where(reductions.all(steps == steps[0]), inner, weighted)
         inner = record(with_gradient_of, inner, weighted, name="gradient")

@@ -1,4 +1,4 @@
-"""Products of arrays. Float32 ones are exact float32: none goes through narrower numbers."""
+"""Matmul, einsum and NumPy's other products. Those of float32 arrays compute in full float32."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -117,13 +117,13 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Array:
         raise ShapeError(f"tensordot: axes {left} of {a.shape} do not match {right} of {b.shape}")
     rows = [axis for axis in range(a.ndim) if axis not in left]
     columns = [axis for axis in range(b.ndim) if axis not in right]
-    above, beside, depth = (
+    above, beside, contracted = (
         [a.shape[i] for i in rows],
         [b.shape[i] for i in columns],
         math.prod(joined),
     )
-    a = reshape(permute_dims(a, [*rows, *left]), (math.prod(above), depth))
-    b = reshape(permute_dims(b, [*right, *columns]), (depth, math.prod(beside)))
+    a = reshape(permute_dims(a, [*rows, *left]), (math.prod(above), contracted))
+    b = reshape(permute_dims(b, [*right, *columns]), (contracted, math.prod(beside)))
     return reshape(matmul(a, b), (*above, *beside), copy=True)._as_array()
 
 

@@ -1,4 +1,4 @@
-"""Functions that evaluate a curve, given by its coefficients or by its points."""
+"""`interp` and `polyval`, which evaluate a curve given by its points or by its coefficients."""
 
 import math
 from typing import Any

@@ -160,7 +160,7 @@ def quantize(x: ArrayLike, /, format: str, *, block: int | None = None) -> Quant
 
 
 def dequantize(x: Quantized, /) -> Array:
-    """It is lazy: a product or a kernel that reads it decodes it on the way."""
+    """It is lazy: a matmul or a kernel that reads it dequantises it on the way."""
     if not isinstance(x, Quantized):
         raise ArgumentError(f"dequantize takes what `quantize` gives, not a {type(x).__name__}")
     return x.decoded()

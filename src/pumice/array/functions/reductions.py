@@ -1,4 +1,4 @@
-"""Functions that fold axes, and running totals."""
+"""Reductions and cumulative sums and products."""
 
 import builtins
 import math

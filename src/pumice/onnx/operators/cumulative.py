@@ -1,4 +1,4 @@
-"""Running totals."""
+"""Cumulative sums, products and log-sum-exps."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Quantising, dequantising, and products of integers."""
+"""Quantising, dequantising, and integer matmuls and convolutions."""
 
 from typing import Any
 
@@ -108,12 +108,12 @@ def dynamic_quantize_linear(x: Value) -> list[Value]:
     return list(dynamic_quantize(x))
 
 
-def _across_depth(parameter: Value, x: Value, axis: int) -> Value:
+def _per_row_or_column(parameter: Value, x: Value, axis: int) -> Value:
     """A scale or a zero point for each row of `x`, at `axis` -2, or for each column, at -1."""
     if parameter.ndim < 2 or sizes.product(parameter.shape) == 1:
         return spread(parameter, x, axis)
     if parameter.shape[-3 - axis] != 1:
-        raise ShapeError(f"{describe(parameter.shape)} varies along the depth of the product")
+        raise ShapeError(f"{describe(parameter.shape)} varies along the matmul's K axis")
     return parameter
 
 
@@ -128,16 +128,16 @@ def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     a_zero, b_zero = (
-        a_zero and _across_depth(a_zero, a, -2),
-        b_zero and _across_depth(b_zero, b, -1),
+        a_zero and _per_row_or_column(a_zero, a, -2),
+        b_zero and _per_row_or_column(b_zero, b, -1),
     )
     return ops.matmul(_centered_bytes(a, a_zero), _centered_bytes(b, b_zero))
 
 
 def product_scale(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
-    """What one step of the integer product of `a` and `b` is worth, in float32."""
-    rows = ops.convert(_across_depth(a_scale, a, -2), FLOAT32)
-    columns = ops.convert(_across_depth(b_scale, b, -1), FLOAT32)
+    """What one step of the integer matmul of `a` and `b` is worth, in float32."""
+    rows = ops.convert(_per_row_or_column(a_scale, a, -2), FLOAT32)
+    columns = ops.convert(_per_row_or_column(b_scale, b, -1), FLOAT32)
     if min(a.ndim, b.ndim) == 1 and rows.ndim + columns.ndim > 1:
         return ops.squeeze(rows * columns, [-1 if b.ndim == 1 else -2])
     return rows * columns
@@ -164,8 +164,8 @@ def qlinear_matmul(
         total = matmul_integer(a, b, a_zero, b_zero)
     else:
         total = ops.matmul(
-            centered(a, _across_depth(a_zero, a, -2), FLOAT32),
-            centered(b, _across_depth(b_zero, b, -1), FLOAT32),
+            centered(a, _per_row_or_column(a_zero, a, -2), FLOAT32),
+            centered(b, _per_row_or_column(b_zero, b, -1), FLOAT32),
         )
     return requantize(total, product_scale(a, a_scale, b, b_scale), y_scale, y_zero)
 

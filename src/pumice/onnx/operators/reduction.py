@@ -1,4 +1,4 @@
-"""Operators that fold axes."""
+"""Reductions over axes."""
 
 from collections.abc import Callable
 from functools import partial

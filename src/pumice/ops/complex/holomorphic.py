@@ -27,7 +27,7 @@ _exp, _log, _power, _reciprocal, _sqrt = (
 )
 
 
-def _arcsine_slope(z: Complex) -> Complex:
+def _arcsine_derivative(z: Complex) -> Complex:
     """With two roots, the sign of a zero picks the side of a cut as it does in the function."""
     return _reciprocal(_sqrt(-z + 1) * _sqrt(z + 1))
 
@@ -36,12 +36,12 @@ def _turned(z: Complex) -> Complex:
     return Complex(-z.imag, z.real)
 
 
-def _tanh_slope_vjp(g: Complex, slope: Complex, z: Complex, y: Complex) -> list[Complex]:
-    return [_chain(g, (slope * y * -2).conj())]
+def _tanh_derivative_vjp(g: Complex, derivative: Complex, z: Complex, y: Complex) -> list[Complex]:
+    return [_chain(g, (derivative * y * -2).conj())]
 
 
-@closed_form(_tanh_slope_vjp)
-def _tanh_slope(z: Complex, y: Complex) -> Complex:
+@closed_form(_tanh_derivative_vjp)
+def _tanh_derivative(z: Complex, y: Complex) -> Complex:
     """`y` is `tanh(z)`. It rounds to 1 or -1 in the tails, where `1 - y * y` would be 0."""
     small = _exp(by_parts(partial(where, z.real < 0), z, -z) * 2)
     root = _reciprocal(small + 1)
@@ -49,7 +49,7 @@ def _tanh_slope(z: Complex, y: Complex) -> Complex:
     return by_parts(partial(where, absolute(z.real) > 1), far, near)
 
 
-_SLOPES: dict[str, tuple[Function, ...]] = {
+_DERIVATIVES: dict[str, tuple[Function, ...]] = {
     "divide": (lambda y, z, w: _reciprocal(w), lambda y, z, w: -_chain(y, _reciprocal(w))),
     "reciprocal": (lambda y, z: -(y * y),),
     "power": (lambda y, z, w: _chain(w, _power(z, w - 1)), lambda y, z, w: _chain(y, _log(z))),
@@ -63,14 +63,14 @@ _SLOPES: dict[str, tuple[Function, ...]] = {
     "log10": (lambda y, z: _reciprocal(z) * (1 / math.log(10)),),
     "sin": (lambda y, z: _call("cos", z),),
     "cos": (lambda y, z: -_call("sin", z),),
-    "tan": (lambda y, z: _tanh_slope(_turned(z), _turned(y)),),
-    "asin": (lambda y, z: _arcsine_slope(z),),
-    "acos": (lambda y, z: -_arcsine_slope(z),),
+    "tan": (lambda y, z: _tanh_derivative(_turned(z), _turned(y)),),
+    "asin": (lambda y, z: _arcsine_derivative(z),),
+    "acos": (lambda y, z: -_arcsine_derivative(z),),
     "atan": (lambda y, z: _reciprocal(-_turned(z) + 1) * _reciprocal(_turned(z) + 1),),
     "sinh": (lambda y, z: _call("cosh", z),),
     "cosh": (lambda y, z: _call("sinh", z),),
-    "tanh": (lambda y, z: _tanh_slope(z, y),),
-    "asinh": (lambda y, z: _arcsine_slope(_turned(z)),),
+    "tanh": (lambda y, z: _tanh_derivative(z, y),),
+    "asinh": (lambda y, z: _arcsine_derivative(_turned(z)),),
     "acosh": (lambda y, z: _reciprocal(_sqrt(z - 1) * _sqrt(z + 1)),),
     "atanh": (lambda y, z: _reciprocal(-z + 1) * _reciprocal(z + 1),),
 }
@@ -78,10 +78,10 @@ _SLOPES: dict[str, tuple[Function, ...]] = {
 
 
 def _vjp(name: str, g: Complex, y: Complex, *operands: Complex) -> list[Complex]:
-    gradients = (_chain(g, slope(y, *operands).conj()) for slope in _SLOPES[name])
+    gradients = (_chain(g, derivative(y, *operands).conj()) for derivative in _DERIVATIVES[name])
     return [summed_to(one, z.shape) for one, z in zip(gradients, operands, strict=True)]
 
 
 HOLOMORPHIC: dict[str, Function] = {
-    name: closed_form(partial(_vjp, name))(COMPLEX_FUNCTIONS[name]) for name in _SLOPES
+    name: closed_form(partial(_vjp, name))(COMPLEX_FUNCTIONS[name]) for name in _DERIVATIVES
 }

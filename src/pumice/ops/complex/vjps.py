@@ -1,7 +1,7 @@
 """Gradients for real or complex tensors, where that of the nodes that make them would be wrong.
 
-A formula that picks a special value has the slope of that value, mostly 0, even where the function
-is smooth. Outside of `grad`, nothing here adds to a graph.
+A formula that picks a special value has the derivative of that value, mostly 0, even where the
+function is smooth. Outside of `grad`, nothing here adds to a graph.
 """
 
 import functools

@@ -15,21 +15,21 @@ from pumice.ops.linalg.matrices import (
     adjoint,
     choose,
     grid,
+    iterate,
     lower,
+    matmul,
     panels,
     pick,
-    product,
     quotient,
     real_part,
     resized,
-    sweep,
 )
 from pumice.ops.linalg.triangular import over_adjoint, solve_upper
 
 
 def _vjp(g: Matrices, factor: Matrices, x: Matrices) -> list[Matrices]:
     upper = adjoint(factor)
-    inner = lower(product(upper, g), on_diagonal=0.5)
+    inner = lower(matmul(upper, g), on_diagonal=0.5)
     half = over_adjoint(solve_upper(upper, inner), upper)
     return [lower(half + adjoint(half), on_diagonal=0.5)]
 
@@ -48,9 +48,9 @@ def cholesky(x: Matrices) -> Matrices:
     def step(number: Value, x: Matrices) -> list[Matrices]:
         panel = Panel(number)
         own = _factor(panel.of(x, COLUMNS), panel.start)
-        return [panel.between(x, own, x - product(own, adjoint(own)), COLUMNS)]
+        return [panel.between(x, own, x - matmul(own, adjoint(own)), COLUMNS)]
 
-    (x,) = sweep(count, [resized(x, size + spare, size + spare)], step)
+    (x,) = iterate(count, [resized(x, size + spare, size + spare)], step)
     return choose(rows >= columns, resized(x, size, size), 0)
 
 
@@ -66,4 +66,4 @@ def _factor(x: Matrices, start: Value | int) -> Matrices:
         updated = x - column * adjoint(pick(column, ROWS, arange(width) + start))
         return [choose(columns < k, x, choose(equal(columns, k), column, updated))]
 
-    return sweep(width, [x], step)[0]
+    return iterate(width, [x], step)[0]

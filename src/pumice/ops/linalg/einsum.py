@@ -1,4 +1,4 @@
-"""Einstein summation, as a chain of matrix products."""
+"""Einstein summation, as a chain of matmuls."""
 
 import re
 from collections import Counter
@@ -105,13 +105,15 @@ def _factor(x: Value, labels: Labels, lengths: dict[str, Size]) -> _Factor:
 def _contract(a: _Factor, b: _Factor, kept: set[str], lengths: dict[str, Size]) -> _Factor:
     a, b = a.summed({*kept, *b.labels}), b.summed({*kept, *a.labels})
     batch = [label for label in a.labels if label in b.labels and label in kept]
-    depth = [label for label in a.labels if label not in kept]
+    contracted = [label for label in a.labels if label not in kept]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     labels = batch + rows + columns
-    if not depth:
+    if not contracted:
         axes = [[label] for label in labels]
         return _Factor(a.arranged(axes) * b.arranged(axes), labels)
     axes = [[label] for label in batch]
-    product = matmul(a.arranged([*axes, rows, depth]), b.arranged([*axes, depth, columns]))
+    product = matmul(
+        a.arranged([*axes, rows, contracted]), b.arranged([*axes, contracted, columns])
+    )
     return _Factor(reshape(product, tuple(lengths[label] for label in labels)), labels)

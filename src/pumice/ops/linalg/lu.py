@@ -1,4 +1,4 @@
-"""Gaussian elimination with partial pivoting, and what follows from it."""
+"""LU factorisation with partial pivoting, and the solver and determinant that use it."""
 
 import math
 from typing import NamedTuple
@@ -28,11 +28,12 @@ from pumice.ops.linalg.matrices import (
     grid,
     identity,
     is_zero,
+    iterate,
     joined,
     lower,
+    matmul,
     panels,
     pick,
-    product,
     quotient,
     real_part,
     reshaped,
@@ -40,7 +41,6 @@ from pumice.ops.linalg.matrices import (
     split,
     stacked,
     summed,
-    sweep,
     upper,
 )
 from pumice.ops.linalg.scaling import exponent_of, largest_part, ldexp, power_of_two
@@ -65,7 +65,7 @@ def _factors_vjp(g: Matrices, *values: Matrices) -> list[Matrices]:
         return [_restored(_wide_vjp(g, packed), order)]
     (top, bottom), (of_top, of_bottom) = (split(y, ROWS, steps) for y in (packed, g))
     of_bottom = over_adjoint(of_bottom, top)
-    of_top = _wide_vjp(of_top - upper(product(adjoint(bottom), of_bottom)), top)
+    of_top = _wide_vjp(of_top - upper(matmul(adjoint(bottom), of_bottom)), top)
     return [_restored(joined(of_top, of_bottom, ROWS), order)]
 
 
@@ -75,7 +75,7 @@ def _wide_vjp(g: Matrices, packed: Matrices) -> Matrices:
     square = resized(packed, size, size)
     left = adjoint(lower(square, on_diagonal=0) + identity(square, size))
     of_left = lower(resized(g, size, size), on_diagonal=0)
-    inner = product(left, of_left) - product(upper(g), adjoint(upper(packed)))
+    inner = matmul(left, of_left) - matmul(upper(g), adjoint(upper(packed)))
     rows, columns = grid(square)
     divisors = choose((rows >= size - 1) & equal(rows, columns), 1, square)  # the last may be 0
     moved = over_adjoint(lower(inner, on_diagonal=0), divisors)
@@ -95,11 +95,11 @@ def lu(x: Matrices, steps: Size) -> Factors:
         own = _eliminate(panel.of(x, COLUMNS), panel.start, WIDTH, height)
         x = _reordered(x, own.order)
         top = solve_lower(panel.of(own.packed, ROWS), panel.of(x, ROWS), unit=True)
-        right = panel.between(x, top, x - product(own.packed, top), ROWS)
+        right = panel.between(x, top, x - matmul(own.packed, top), ROWS)
         packed = panel.between(x, own.packed, right, COLUMNS)
         return Factors(packed, _reordered(order, own.order), parity * own.parity)
 
-    packed, order, parity = sweep(count, _start(resized(x, height + spare, width + spare)), step)
+    packed, order, parity = iterate(count, _start(resized(x, height + spare, width + spare)), step)
     return Factors(resized(packed, height, width), resized(order, height, 1), parity)
 
 
@@ -135,7 +135,7 @@ def _eliminate(x: Matrices, start: Value | int, steps: Size, height: Size) -> Fa
         packed = choose((rows > row) & (columns >= k), below, x)
         return Factors(packed, _reordered(order, swap), where(equal(best, row), parity, -parity))
 
-    return Factors(*sweep(steps, _start(x), step))
+    return Factors(*iterate(steps, _start(x), step))
 
 
 def _merit(x: AnyValue) -> Value:
@@ -147,7 +147,7 @@ def _solution_vjp(
     g: Matrices, _: Matrices, x: Matrices, pivots: Matrices, a: Matrices, b: Matrices
 ) -> list[Matrices]:
     of_b = solve(adjoint(a), g)[0]
-    return [-product(of_b, adjoint(x)), of_b]
+    return [-matmul(of_b, adjoint(x)), of_b]
 
 
 @closed_form(_solution_vjp)
@@ -181,7 +181,7 @@ def _split_product(pivots: Matrices, parity: Value) -> list[Matrices]:
         return [total, exponent + carry + pick(exponents, ROWS, k)]
 
     first = [as_dtype(parity, pivots.dtype), full(parity.shape, 0, INT32)]
-    return sweep(pivots.shape[ROWS], first, step)
+    return iterate(pivots.shape[ROWS], first, step)
 
 
 def _split_determinant(x: Matrices) -> tuple[Matrices, Value]:
@@ -192,7 +192,7 @@ def _split_determinant(x: Matrices) -> tuple[Matrices, Value]:
 
 
 def _cofactors_vjp(g: Matrices, _: Matrices, x: Matrices) -> list[Matrices]:
-    """A determinant is linear in each row, so `g` stands in for each in turn.
+    """A determinant is linear in each row, so `g` replaces each in turn.
 
     The formula with the inverse is quicker, but its terms cancel as `x` nears a singular matrix.
     """
@@ -224,7 +224,7 @@ def _triangle_cofactors(x: Matrices, is_null: Value) -> Matrices:
     above = by_parts(transpose, choose(rows < columns, x, 0))
 
     def step(k: Value, found: Matrices, is_singular: Value) -> list[Matrices]:
-        last = -product(pick(above, ROWS, k), found)
+        last = -matmul(pick(above, ROWS, k), found)
         last = choose(equal(columns, k) & ~is_singular, 1, last)
         is_cleared = pick(is_null, ROWS, k)
         return [
@@ -233,7 +233,7 @@ def _triangle_cofactors(x: Matrices, is_null: Value) -> Matrices:
         ]
 
     zeros = as_dtype(full(x.shape, False, BOOL), x.dtype)
-    return sweep(x.shape[ROWS], [zeros, full((x.shape[0], 1, 1), False, BOOL)], step)[0]
+    return iterate(x.shape[ROWS], [zeros, full((x.shape[0], 1, 1), False, BOOL)], step)[0]
 
 
 def _scaled_each(matrices: Matrices, factors: Matrices, shape: Shape) -> Matrices:

@@ -1,8 +1,8 @@
 """What the factorisations share: steps on real or complex [batch, rows, columns].
 
 A loop's states keep their shapes, so every step covers a whole matrix, and `choose` keeps what is
-finished. A product with a mask would not do: it would spread NaN. A matrix of more than `WIDTH`
-steps is padded to whole panels. Then a step covers one panel, and a product updates the rest.
+finished. Multiplying by a mask would not do: it would spread NaN. A matrix of more than `WIDTH`
+steps is padded to whole panels. Then a step covers one panel, and a matmul updates the rest.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,8 @@ from pumice.ops.arithmetic import equal, where
 from pumice.ops.complex import elementary
 from pumice.ops.complex.tensor import AnyValue, Complex, as_dtype, by_parts
 from pumice.ops.indexing import arange, gather, positions
-from pumice.ops.linalg.matmul import matmul, transpose
+from pumice.ops.linalg.matmul import matmul as real_matmul
+from pumice.ops.linalg.matmul import transpose
 from pumice.ops.reduction import reduce
 from pumice.ops.shaping import concat, pad, slice_axis
 
@@ -121,15 +122,15 @@ def quotient(a: Matrices, b: Matrices) -> Matrices:
     return by_parts(lambda part: part / b, a)
 
 
-def product(a: Matrices, b: Matrices) -> Matrices:
+def matmul(a: Matrices, b: Matrices) -> Matrices:
     if not isinstance(a, Complex):
-        return matmul(a, b)
+        return real_matmul(a, b)
     left, right = (by_parts(lambda part: part, z) for z in (a, b))  # each part at its full shape
     (p, q), (r, s) = left.parts, right.parts
-    return Complex(matmul(p, r) - matmul(q, s), matmul(p, s) + matmul(q, r))
+    return Complex(real_matmul(p, r) - real_matmul(q, s), real_matmul(p, s) + real_matmul(q, r))
 
 
-def sweep(
+def iterate(
     count: Size, states: Sequence[Matrices], step: Callable[..., Sequence[Matrices]]
 ) -> list[Matrices]:
     """`repeat` for complex tensors too, with `step(number, *states)`.

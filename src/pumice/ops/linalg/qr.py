@@ -23,18 +23,18 @@ from pumice.ops.linalg.matrices import (
     grid,
     identity,
     is_zero,
+    iterate,
     joined,
     lower,
+    matmul,
     panels,
     pick,
-    product,
     quotient,
     real_part,
     reshaped,
     resized,
     split,
     summed,
-    sweep,
     upper,
 )
 from pumice.ops.linalg.scaling import exponent_of, largest_part, power_of_two, squared_length
@@ -51,13 +51,13 @@ def _vjp(
         q, (of_q, of_rest) = resized(q, height, steps), split(of_q, COLUMNS, steps)
         of_q += _completion_vjp(of_rest, q)
     r, of_r = resized(r, steps, width), upper(resized(of_r, steps, width))
-    overlaps = product(adjoint(q), of_q)
-    turn = overlaps - product(of_r, adjoint(r))
-    moved = product(q, lower(turn - adjoint(turn), on_diagonal=0.5))
+    overlaps = matmul(adjoint(q), of_q)
+    turn = overlaps - matmul(of_r, adjoint(r))
+    moved = matmul(q, lower(turn - adjoint(turn), on_diagonal=0.5))
     if height > steps:
-        moved += of_q - product(q, overlaps)
+        moved += of_q - matmul(q, overlaps)
     moved = over_adjoint(moved, resized(r, steps, steps))
-    return [product(q, of_r) + resized(moved, height, width)]
+    return [matmul(q, of_r) + resized(moved, height, width)]
 
 
 def _completion_vjp(g: Matrices, q: Matrices) -> Matrices:
@@ -69,8 +69,8 @@ def _completion_vjp(g: Matrices, q: Matrices) -> Matrices:
     steps = q.shape[COLUMNS]
     y = q - identity(q, steps)
     top, bottom = split(y, ROWS, steps)
-    z, w = solve(adjoint(top), adjoint(bottom))[0], adjoint(solve(top, product(adjoint(y), g))[0])
-    found = product(g, adjoint(z)) + joined(-product(z, w), w, ROWS)
+    z, w = solve(adjoint(top), adjoint(bottom))[0], adjoint(solve(top, matmul(adjoint(y), g))[0])
+    found = matmul(g, adjoint(z)) + joined(-matmul(z, w), w, ROWS)
     is_unused = reduce("minimum", is_zero(g), [ROWS, COLUMNS])
     return choose(is_unused & ~is_zero(found), 0, found)
 
@@ -91,19 +91,19 @@ def qr(x: Matrices, steps: Size, inner: Size) -> tuple[Matrices, Matrices]:
         right = choose(grid(x)[0] < panel.start, x, _reflected(x, vectors, weights))
         return [panel.between(x, own, right, COLUMNS), vectors, weights]
 
-    x, *stacks = sweep(count, [resized(x, height + spare, width + spare)], factor)
+    x, *stacks = iterate(count, [resized(x, height + spare, width + spare)], factor)
 
     def gather_q(number: Value, q: Matrices) -> list[Matrices]:
         last = constant(count - 1, INT32) - number
         vectors, weights = (by_parts(lambda part: gather(part, [last]), x) for x in stacks)
         return [_reflected(q, vectors, adjoint(weights))]
 
-    (q,) = sweep(count, [identity(x, inner)], gather_q)
+    (q,) = iterate(count, [identity(x, inner)], gather_q)
     return resized(q, height, inner), upper(resized(x, inner, width))
 
 
 def _reflected(x: Matrices, vectors: Matrices, weights: Matrices) -> Matrices:
-    return x - product(vectors, product(weights, product(adjoint(vectors), x)))
+    return x - matmul(vectors, matmul(weights, matmul(adjoint(vectors), x)))
 
 
 def _reflect(x: Matrices, start: Value | int, steps: Size) -> tuple[Matrices, Matrices, Matrices]:
@@ -118,14 +118,14 @@ def _reflect(x: Matrices, start: Value | int, steps: Size) -> tuple[Matrices, Ma
         changed = choose(equal(columns, k), choose(equal(rows, row), top, vector), updated)
         return [choose((rows >= row) & (columns >= k), changed, x), reshaped(tau, (batch, 1))]
 
-    x, taus = sweep(steps, [x], step)
+    x, taus = iterate(steps, [x], step)
     taus = conjugate(by_parts(lambda part: permute(part, (1, 0, 2)), taus))
-    depths = rows - positions(steps, COLUMNS, 3) - start
-    ones = as_dtype(equal(depths, 0), real_part(x).dtype)
-    vectors = choose(depths > 0, resized(x, height, steps), ones)
+    below = rows - positions(steps, COLUMNS, 3) - start
+    ones = as_dtype(equal(below, 0), real_part(x).dtype)
+    vectors = choose(below > 0, resized(x, height, steps), ones)
     # The inverse of T* is the lower triangle of V* V with 1 / tau* on its diagonal. Each row is
     # multiplied by its tau*, which may be 0.
-    system = taus * product(adjoint(vectors), vectors)
+    system = taus * matmul(adjoint(vectors), vectors)
     return x, vectors, solve_lower(system, choose(equal(*grid(system)), taus, 0), unit=True)
 
 

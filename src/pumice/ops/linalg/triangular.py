@@ -15,13 +15,13 @@ from pumice.ops.linalg.matrices import (
     choose,
     diagonal,
     grid,
+    iterate,
     lower,
+    matmul,
     panels,
     pick,
-    product,
     quotient,
     resized,
-    sweep,
 )
 from pumice.ops.shaping import flip
 
@@ -30,7 +30,7 @@ def _solution_vjp(
     g: Matrices, x: Matrices, a: Matrices, b: Matrices, *, unit: bool = False
 ) -> list[Matrices]:
     of_b = solve_upper(adjoint(a), g, unit=unit)
-    return [-lower(product(of_b, adjoint(x)), on_diagonal=0 if unit else 1), of_b]
+    return [-lower(matmul(of_b, adjoint(x)), on_diagonal=0 if unit else 1), of_b]
 
 
 @closed_form(_solution_vjp)
@@ -46,9 +46,9 @@ def solve_lower(a: Matrices, b: Matrices, *, unit: bool = False) -> Matrices:
         panel = Panel(number)
         columns = panel.of(a, COLUMNS)
         solved = _substitute(panel.of(columns, ROWS), panel.of(x, ROWS), unit)
-        return [panel.between(x, solved, x - product(columns, solved), ROWS)]
+        return [panel.between(x, solved, x - matmul(columns, solved), ROWS)]
 
-    return resized(sweep(count, [b], step)[0], size, width)
+    return resized(iterate(count, [b], step)[0], size, width)
 
 
 def solve_upper(a: Matrices, b: Matrices, *, unit: bool = False) -> Matrices:
@@ -70,5 +70,5 @@ def _substitute(a: Matrices, b: Matrices, unit: bool) -> Matrices:
         solved = pick(x, ROWS, k) if unit else quotient(pick(x, ROWS, k), pick(pivots, ROWS, k))
         return [choose(rows > k, x - pick(a, COLUMNS, k) * solved, x)]
 
-    (x,) = sweep(b.shape[ROWS], [b], step)
+    (x,) = iterate(b.shape[ROWS], [b], step)
     return x if unit else quotient(x, pivots)

@@ -90,18 +90,18 @@ def attend(scores: Value, values: Value, sink: Value | None = None) -> tuple[Val
 
 
 def weigh(weights: Value, values: Value) -> Value:
-    """The product has the dtype of the weights: if they are rounded to float16, the result is
+    """The matmul has the dtype of the weights: if they are rounded to float16, the result is
     outside the tolerance of ONNX's own tests.
     """
     return convert(_grouped_matmul(weights, convert(values, weights.dtype)), values.dtype)
 
 
 def _grouped_matmul(a: Value, b: Value) -> Value:
-    """Each head of `b` serves a run of the heads of `a`, which become more rows of one product."""
+    """Each head of `b` serves a run of the heads of `a`, which become more rows of one matmul."""
     if a.ndim != 4 or b.ndim != 4 or a.shape[0] != b.shape[0] or a.shape[1] % b.shape[1] != 0:
         raise ShapeError(f"cannot share the heads of {describe(b.shape)} among {describe(a.shape)}")
-    batch, heads, rows, depth = a.shape
-    stacked = reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, depth))
+    batch, heads, rows, k = a.shape
+    stacked = reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, k))
     return reshape(matmul(stacked, b), (batch, heads, rows, b.shape[-1]))
 
 

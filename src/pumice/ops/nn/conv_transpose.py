@@ -83,9 +83,9 @@ def conv_transpose_by_windows(x: Value, weights: Value, sliding: Sliding, groups
     shape = _result_shape(x, weights, sliding, groups)
     if x.is_empty or weights.is_empty:
         return full(shape, 0, x.dtype)
-    batch, space, depth = x.shape[0], x.shape[2:], x.shape[1] // groups
-    rows = permute(reshape(x, (batch, groups, depth, sizes.product(space))), (0, 1, 3, 2))
-    columns = reshape(weights, (groups, depth, sizes.product(weights.shape[1:])))
+    batch, space, channels = x.shape[0], x.shape[2:], x.shape[1] // groups
+    rows = permute(reshape(x, (batch, groups, channels, sizes.product(space))), (0, 1, 3, 2))
+    columns = reshape(weights, (groups, channels, sizes.product(weights.shape[1:])))
     products = reshape(
         matmul(rows, columns), (*rows.shape[:3], shape[1] // groups, *weights.shape[2:])
     )
@@ -143,8 +143,8 @@ def _convolved(x: Value, weights: Value, groups: int, runs: Sequence[tuple[_Axis
 
 def _filters(weights: Value, runs: Sequence[tuple[_Axis, _Run]], groups: int) -> Value:
     """The mirrored weights of each phase: [(group, *phase, feature), channels of a group, *tap]."""
-    depth, features = weights.shape[0] // groups, weights.shape[1]
-    weights = reshape(weights, (groups, depth, *weights.shape[1:]))
+    channels, features = weights.shape[0] // groups, weights.shape[1]
+    weights = reshape(weights, (groups, channels, *weights.shape[1:]))
     tap_axes = range(3, 3 + 2 * len(runs), 2)
     for along, (axis, run) in zip(tap_axes, runs, strict=True):
         width = min(axis.period, axis.extent)
@@ -155,7 +155,7 @@ def _filters(weights: Value, runs: Sequence[tuple[_Axis, _Run]], groups: int) ->
         weights = flip(slice_axis(weights, along, 0, run.taps), along)
     weights = permute(weights, (0, *(along + 1 for along in tap_axes), 2, 1, *tap_axes))
     phases = math.prod(run.count for _, run in runs)
-    return reshape(weights, (groups * phases * features, depth, *(run.taps for _, run in runs)))
+    return reshape(weights, (groups * phases * features, channels, *(run.taps for _, run in runs)))
 
 
 def _interleave(x: Value, axes: Sequence[_Axis]) -> Value:

@@ -64,7 +64,7 @@ def decode(x: Value) -> Value:
 def look_up(codes: Value, dtype: DType) -> Value:
     """The float32 that each code of `dtype` stands for.
 
-    Taking the bits apart needs more steps than fit in the load of a product.
+    Taking the bits apart needs more steps than fit in the load of a matmul.
     """
     with np.errstate(invalid="ignore"):
         table = np.arange(256, dtype=UINT8).view(dtype).astype(FLOAT32)

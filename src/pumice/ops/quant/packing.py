@@ -5,7 +5,7 @@ from operator import or_
 
 from pumice.core.dtypes import FLOAT32, INT32, UINT32
 from pumice.graph.value import Operand, Value, constant, elementwise, reshape
-from pumice.ops.arithmetic import bitcast, convert, keep
+from pumice.ops.arithmetic import bitcast, convert, optimization_barrier
 from pumice.ops.shaping import pad, slice_axis
 
 
@@ -34,7 +34,7 @@ def unpack_less(words: Value, bits: int, zero: Operand) -> Value:
     starts = range(0, 16, bits)
     halves = shift_right(words, constant([[0], [16]], UINT32))
     masks = constant([2**bits - 1 << start for start in starts], UINT32)
-    powers = keep(constant([2.0 ** (23 - start) for start in starts], FLOAT32))
+    powers = optimization_barrier(constant([2.0 ** (23 - start) for start in starts], FLOAT32))
     return bitcast(halves & masks | bitcast(powers, UINT32), FLOAT32) - (powers + zero)
 
 

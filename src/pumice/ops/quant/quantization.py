@@ -15,7 +15,16 @@ from pumice.graph.value import (
     permute,
     reshape,
 )
-from pumice.ops.arithmetic import bitcast, cast, convert, equal, keep, maximum, minimum, where
+from pumice.ops.arithmetic import (
+    bitcast,
+    cast,
+    convert,
+    equal,
+    maximum,
+    minimum,
+    optimization_barrier,
+    where,
+)
 from pumice.ops.indexing import take
 from pumice.ops.quant import narrow
 from pumice.ops.quant.packing import pack, unpack, unpack_less
@@ -59,7 +68,7 @@ def _is_weight(x: Value) -> bool:
 
 
 def _kept(x: Value) -> Value:
-    return keep(x) if _is_weight(x) else x
+    return optimization_barrier(x) if _is_weight(x) else x
 
 
 def pick_rows(x: Value, rows: Value | None) -> Value:
@@ -89,7 +98,7 @@ def _decode(x: Value) -> Value:
 def _decode_weight(x: Value, rows: Value | None) -> Value:
     bits = dtypes.bits(x.dtype)
     if bits >= 8:
-        return _decode(pick_rows(keep(x), rows))
+        return _decode(pick_rows(optimization_barrier(x), rows))
     words = bitcast(pack(bitcast(x, UINT8), bits), INT32 if narrow.is_signed(x.dtype) else UINT32)
     return decode_words(words, x.dtype, x.shape[-1], rows)
 
@@ -118,7 +127,7 @@ def dequantize_blocks(data: Value, bits: int, scale: Value, zero: Value | None) 
         return None
     shape = (count, blocks, 1, 1, 1)
     middle = 2.0 ** (bits - 1) if zero is None else convert(reshape(zero, shape), FLOAT32)
-    codes = unpack_less(keep(expand_dims(pack(data, 8), [-2, -1])), bits, middle)
+    codes = unpack_less(optimization_barrier(expand_dims(pack(data, 8), [-2, -1])), bits, middle)
     weights = convert(codes, scale.dtype) * _kept(reshape(scale, shape))
     return reshape(weights, (count, blocks * length * 8 // bits))
 
@@ -176,8 +185,8 @@ def _nearest(steps: Value, zero: Value | None, dtype: DType, saturate: bool) -> 
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     """Codes of uint8 that span the elements of `x` and 0, then their scale and their zero."""
     x = convert(x, FLOAT32)
-    least = minimum(reduce("minimum", x, range(x.ndim), keepdims=False), 0)
-    greatest = maximum(reduce("maximum", x, range(x.ndim), keepdims=False), 0)
+    least = minimum(reduce("minimum", x, range(x.ndim), optimization_barrierdims=False), 0)
+    greatest = maximum(reduce("maximum", x, range(x.ndim), optimization_barrierdims=False), 0)
     scale = where(equal(least, greatest), 1, (greatest - least) / 255)
     zero = quantize(-least, scale, constant(0, UINT8))
     return quantize(x, scale, zero), without_gradient(scale, _NO_GRADIENT), zero

@@ -76,7 +76,7 @@ def deformable_conv(
     )
     if mask is not None:
         patches = patches * reshape(mask, (planes, 1, *sliding.extents, *steps))
-    depth = weights.shape[1] * volume
-    filters = reshape(weights, (groups, features // groups, depth))
-    result = matmul(filters, reshape(patches, (batch, groups, depth, sizes.product(steps))))
+    patch_size = weights.shape[1] * volume
+    filters = reshape(weights, (groups, features // groups, patch_size))
+    result = matmul(filters, reshape(patches, (batch, groups, patch_size, sizes.product(steps))))
     return reshape(result, (batch, features, *steps))

@@ -1,6 +1,6 @@
 """Recursive filters, as SciPy's, but parallel along time.
 
-Blocks of samples are matrix products, and a scan of logarithmic depth finds the state at which each
+Blocks of samples are matmuls, and a scan of logarithmic depth finds the state at which each
 block starts.
 """
 
@@ -112,7 +112,7 @@ def _recursive(name: str, b: NDArray, a: NDArray, x: Array, delays: Array | None
         first = zeros_like(x, shape=(len(x), len(a) - 1))
     else:
         first = delays @ _like(x, blocks.from_delays)
-    # A block's product would carry a NaN back in time, through the zeros of its matrix.
+    # A block's matmul would carry a NaN back in time, through the zeros of its matrix.
     is_finite, times = isfinite(x), arange(x.shape[1], dtype=dtypes.INT32)
     spoilt = reductions.min(where(is_finite, x.shape[1], times), 1, keepdims=True)
     matrices = (_like(x, m) for m in (blocks.response, blocks.release, blocks.intake, powers))

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and attention, in each dtype and precision."""
+"""Matmuls, convolutions and attention, in each dtype and precision."""
 
 from functools import partial
 
@@ -27,8 +27,8 @@ _PRECISIONS: dict[Precision, tuple[float, str]] = {
     "half": (1e-3, "float16"),
 }
 """The limit of each, and the feature without which it is only "exact" again."""
-# Rows, depth and columns. The rule picks other tiles for each, and splits the deep one.
-_ALIGNED, _RAGGED, _DEEP, _LARGE = (
+# M, K and N. Each gets other tiles, and the one with a long K uses split-K.
+_ALIGNED, _RAGGED, _LONG_K, _LARGE = (
     (256, 128, 256),
     (203, 157, 171),
     (40, 4093, 36),
@@ -44,10 +44,10 @@ _ATTENTION = """(float[2,4,n,64] q, float[2,4,n,64] k, float[2,4,n,64] v) => (fl
 
 
 def matmuls(sizes: tuple[tuple[int, int, int], ...], device: str, dtype: str) -> Findings:
-    for rows, depth, columns in sizes:
-        a, b = normal(rows, depth, dtype=dtype), normal(depth, columns, dtype=dtype)
+    for rows, inner, columns in sizes:
+        a, b = normal(rows, inner, dtype=dtype), normal(inner, columns, dtype=dtype)
         result = put(device, a, dtype) @ put(device, b, dtype)
-        yield close(f"{rows}x{depth}x{columns}", result, a @ b, LIMITS[dtype])
+        yield close(f"{rows}x{inner}x{columns}", result, a @ b, LIMITS[dtype])
 
 
 def integer_matmuls(device: str, dtype: str) -> Findings:
@@ -91,21 +91,21 @@ def depthwise(device: str) -> Findings:
 
 
 def attentions(device: str, dtype: str) -> Findings:
-    for queries, keys, depth in ((128, 128, 64), (37, 77, 40), (1, 1031, 64)):
+    for queries, keys, head_size in ((128, 128, 64), (37, 77, 40), (1, 1031, 64)):
         lengths = enumerate((queries, keys, keys))
-        q, k, v = (normal(2, 3, n, depth, dtype=dtype, seed=seed) for seed, n in lengths)
+        q, k, v = (normal(2, 3, n, head_size, dtype=dtype, seed=seed) for seed, n in lengths)
         result = nn.attention(*(put(device, x, dtype) for x in (q, k, v)), causal=True)
         mask = np.where(np.tri(queries, keys, keys - queries), 0, -np.inf)
-        expected = softmax(q @ k.mT / np.sqrt(depth) + mask) @ v
+        expected = softmax(q @ k.mT / np.sqrt(head_size) + mask) @ v
         yield close(f"{queries} queries, {keys} keys", result, expected, LIMITS[dtype])
 
 
 def matmuls_at(precision: Precision, device: str) -> Findings:
-    for rows, depth, columns in (_ALIGNED, _RAGGED, _DEEP, _LARGE):
-        a, b = normal(rows, depth), normal(depth, columns)
+    for rows, inner, columns in (_ALIGNED, _RAGGED, _LONG_K, _LARGE):
+        a, b = normal(rows, inner), normal(inner, columns)
         a[1, 1], a[2, 2] = np.inf, np.nan  # splitting an infinity into pieces gives NaN
         result = _run(device, _MATMUL, precision, a=a, b=b)
-        yield close(f"{rows}x{depth}x{columns}", result, a @ b, _PRECISIONS[precision][0])
+        yield close(f"{rows}x{inner}x{columns}", result, a @ b, _PRECISIONS[precision][0])
 
 
 def convolution_at(precision: Precision, device: str) -> Findings:
@@ -118,7 +118,7 @@ def attentions_at(precision: Precision, device: str) -> Findings:
     for length in (256, 197):
         q, k, v = (normal(2, 4, length, 64, seed=seed) for seed in range(3))
         result = _run(device, _ATTENTION, precision, q=q, k=k, v=v)
-        limit = 2 * _PRECISIONS[precision][0]  # for two products
+        limit = 2 * _PRECISIONS[precision][0]  # for two matmuls
         yield close(f"length {length}", result, softmax(q @ k.mT / 8) @ v, limit)
 
 
@@ -135,7 +135,7 @@ def _convolved(x: NDArray, w: NDArray) -> NDArray:
     return np.asarray(np.einsum("nchwij,ocij->nohw", _windows(x), w, optimize=True))
 
 
-_every_tile = partial(matmuls, (_ALIGNED, _RAGGED, _DEEP, _LARGE))
+_every_tile = partial(matmuls, (_ALIGNED, _RAGGED, _LONG_K, _LARGE))
 _small_tiles = partial(matmuls, (_ALIGNED, _RAGGED))
 _matvecs = partial(matmuls, ((1, 1024, 512), (1, 771, 203), (203, 771, 1)))
 _IN_SESSIONS = {"matmul": matmuls_at, "conv": convolution_at, "attention": attentions_at}

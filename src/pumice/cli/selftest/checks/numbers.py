@@ -14,7 +14,7 @@ from pumice.cli.selftest.findings import exact, within_ulp
 from pumice.core.dtypes import NDArray
 
 _SPECIAL = (0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0, 100.0, -100.0, np.inf, -np.inf, np.nan)
-_SAMPLES = 500  # from each stretch of the range
+_SAMPLES = 500  # from each part of the range
 _MOST_ULP = 4
 _NUMPY_ULP, _PYTHON_ULP = 4, 16  # what the references themselves may be off, in float64
 _FAMILIES = {
@@ -52,7 +52,7 @@ def elementary(names: tuple[str, ...], device: str, dtype: str) -> Findings:
 
 
 def special(device: str, dtype: str) -> Findings:
-    """NumPy lacks these, so Python's stand in."""
+    """NumPy lacks these, so Python's are the reference."""
     (x,), limit = _arguments(dtype, 1), _MOST_ULP + _PYTHON_ULP * (dtype == "float64")
     for name in ("erf", "erfc", "gamma", "lgamma"):
         result = getattr(xp, name)(put(device, x, dtype))

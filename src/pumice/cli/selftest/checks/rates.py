@@ -21,18 +21,18 @@ def _rate(subject: str, measured: float, modelled: float, unit: str) -> Finding:
     return Finding(subject, True, detail, measured)
 
 
-def _products(device: str, model: Performance, dtype: str, peak: float) -> Findings:
+def _matmuls(device: str, model: Performance, dtype: str, peak: float) -> Findings:
     side = int(np.clip(np.cbrt(_PRODUCT_SECONDS * model.rate()) // 128 * 128, 256, 4096))
     a, b = (normal(side, side, dtype=dtype, seed=seed) for seed in (0, 1))
-    product = partial(xp.matmul, put(device, a, dtype), put(device, b, dtype))
+    multiply = partial(xp.matmul, put(device, a, dtype), put(device, b, dtype))
     yield close(
-        f"a product in {dtype}",
-        product().compute()[:_ROWS_CHECKED],
+        f"a matmul in {dtype}",
+        multiply().compute()[:_ROWS_CHECKED],
         a[:_ROWS_CHECKED] @ b,
         LIMITS[dtype],
     )
-    seconds = min(timeit.repeat(lambda: product().compute(), number=1, repeat=5))
-    yield _rate(f"products of {side}x{side} in {dtype}", 2 * side**3 / seconds, peak, "GFLOP/s")
+    seconds = min(timeit.repeat(lambda: multiply().compute(), number=1, repeat=5))
+    yield _rate(f"matmuls of {side}x{side} in {dtype}", 2 * side**3 / seconds, peak, "GFLOP/s")
 
 
 def rates(device: str) -> Findings:
@@ -44,9 +44,9 @@ def rates(device: str) -> Findings:
     yield _rate("float32 in registers", reached.arithmetic, flops * model.fp32, "GFLOP/s")
     if reached.matrices:
         yield _rate("float16 matrices", reached.matrices, flops * model.matrices, "GFLOP/s")
-    halves = model.matrices if reached.matrices else model.fp16
-    yield from _products(device, model, "float32", flops * model.fp32)
-    yield from _products(device, model, "float16", flops * halves)
+    fp16_rate = model.matrices if reached.matrices else model.fp16
+    yield from _matmuls(device, model, "float32", flops * model.fp32)
+    yield from _matmuls(device, model, "float16", flops * fp16_rate)
 
 
 CHECK = Check("rates", rates, is_for_gpus=True)

@@ -1,4 +1,4 @@
-"""Each kernel template but the products, at aligned sizes and at ragged ones."""
+"""Each kernel template but matmul's, at aligned sizes and at ragged ones."""
 
 import numpy as np
 

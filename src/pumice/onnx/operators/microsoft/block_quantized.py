@@ -61,7 +61,7 @@ def matmul_n_bits(
         raise UnsupportedError("weights that are prepacked for CUDA are not supported")
     _require_packed(b, bits, block_size)
     if a.shape[-1:] != (K,):
-        raise ShapeError(f"cannot multiply {describe(a.shape)} by weights of depth {K}")
+        raise ShapeError(f"cannot multiply {describe(a.shape)} by weights with K = {K}")
     a, blocks = ops.reshape(a, (*a.shape[:-1], K)), sizes.ceil_divide(K, block_size)
 
     def k_major(parameter: Value) -> Value:

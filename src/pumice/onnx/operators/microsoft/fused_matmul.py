@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, with the steps that onnxruntime fuses into them."""
+"""Matmuls and convolutions, with the steps that onnxruntime fuses into them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -17,7 +17,7 @@ def _scaled(x: Value, factor: float) -> Value:
         return x
     if dtypes.is_float(x.dtype) or factor == int(factor):
         return x * factor
-    raise UnsupportedError(f"scaling a product of {x.dtype} by {factor}")
+    raise UnsupportedError(f"scaling a matmul of {x.dtype} by {factor}")
 
 
 @operator("Gemm")

@@ -1,4 +1,4 @@
-"""Operators that put windows back, or bend them."""
+"""Col2Im, MaxUnpool and DeformConv."""
 
 from pumice import ops
 from pumice.core import sizes
