@@ -185,8 +185,8 @@ def _nearest(steps: Value, zero: Value | None, dtype: DType, saturate: bool) -> 
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     """Codes of uint8 that span the elements of `x` and 0, then their scale and their zero."""
     x = convert(x, FLOAT32)
-    least = minimum(reduce("minimum", x, range(x.ndim), optimization_barrierdims=False), 0)
-    greatest = maximum(reduce("maximum", x, range(x.ndim), optimization_barrierdims=False), 0)
+    least = minimum(reduce("minimum", x, range(x.ndim), keepdims=False), 0)
+    greatest = maximum(reduce("maximum", x, range(x.ndim), keepdims=False), 0)
     scale = where(equal(least, greatest), 1, (greatest - least) / 255)
     zero = quantize(-least, scale, constant(0, UINT8))
     return quantize(x, scale, zero), without_gradient(scale, _NO_GRADIENT), zero
