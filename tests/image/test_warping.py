@@ -66,8 +66,8 @@ def test_a_position_far_outside():
 
 def test_a_matrix_for_each_picture_is_inverted_on_the_device(gpu):
     x = picture(3, 17, 23, 3, dtype="float32")
-    matrices = np.float32([PERSPECTIVE, np.eye(3), np.ones((3, 3))])
-    expected = [cv2.warpPerspective(x[0], PERSPECTIVE, (23, 17)), x[1], np.zeros_like(x[2])]
+    matrices = np.float32([PERSPECTIVE, np.eye(3), 2 * np.eye(3)])
+    expected = [cv2.warpPerspective(x[0], PERSPECTIVE, (23, 17)), x[1], x[2]]
     assert_near(image.warp_perspective(on(gpu, x), on(gpu, matrices)), expected, 2e-5)
 
 
