@@ -1,13 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python tools/with_vulkan.py $(BIN)/python -m pytest \
+	--numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint vendors
+.PHONY: demo test test-all bytecode lint vendors
 
 demo: .venv/demo
 	$(BIN)/python examples/rank_sentences.py
 
-test: .venv/dev
-	$(BIN)/python tools/with_vulkan.py $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+test: .venv/dev bytecode
+	$(PYTEST) -m "not exhaustive" $(ARGS)
+
+test-all: .venv/dev bytecode
+	$(PYTEST) $(ARGS)
+
+# The tests start over 100 Pythons. Under PYTHONDONTWRITEBYTECODE, each would compile Pumice again.
+bytecode: .venv/dev
+	$(BIN)/python -m compileall -q src
 
 lint: .venv/dev
 	$(BIN)/ruff check

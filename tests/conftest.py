@@ -1,5 +1,6 @@
 """Every test runs with the validation layer on, and every GPU is a `CheckedDevice`."""
 
+import gc
 import os
 import shutil
 import signal
@@ -10,12 +11,13 @@ import pytest
 
 from pumice.onnx.recording import ModelRecorder
 from pumice.runtime import discovery
-from tests.support import arrays, cuda, devices
-from tests.support.running import wait_for_dead_sessions
+from tests.support import arrays, cuda, devices, sweeps
+from tests.support.running import collect_garbage, wait_for_dead_sessions
 
 _FOLDER = Path(tempfile.mkdtemp(prefix="pumice-tests-"))
 _LOG = _FOLDER / "validation.log"
 os.environ.update(
+    OMP_NUM_THREADS="1",  # in workers and their children; BLAS threads spin on others' cores
     PUMICE_CACHE_DIR=str(_FOLDER / "cache"),
     VK_INSTANCE_LAYERS="VK_LAYER_KHRONOS_validation",
     VK_KHRONOS_VALIDATION_DEBUG_ACTION="VK_DBG_LAYER_ACTION_LOG_MSG",
@@ -40,6 +42,11 @@ def pytest_sessionstart():
     os.environ.pop("PUMICE_DEVICE", None)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
+def pytest_collection_modifyitems(items):
+    sweeps.mark_repetition(items)
+
+
 def pytest_report_header():
     info = devices.real().info
     return f"Vulkan device: {info.name} ({info.driver})"
@@ -47,6 +54,13 @@ def pytest_report_header():
 
 def pytest_unconfigure():
     shutil.rmtree(_FOLDER, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Many tests collect garbage. Searching all that earlier files left would take a second."""
+    collect_garbage()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

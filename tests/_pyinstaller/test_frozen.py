@@ -92,6 +92,7 @@ def fill(out: pl.Output) -> None:
 }
 # Optional imports of Pumice's dependencies, which would only make freezing slow.
 HEAVY = ("torch", "scipy", "matplotlib", "PIL", "onnxruntime", "pytest", "setuptools", "tkinter")
+HEAVY += ("pip", "jinja2", "tornado", "yaml", "psutil", "charset_normalizer", "distutils")
 
 
 @pytest.fixture(scope="module")

@@ -131,9 +131,10 @@ class CheckedDevice:
 
     def compile(self, kernel, features):
         assert kernel.dtypes.isdisjoint(self.features.emulated)
-        if self.target == "SPIR-V":
-            validate(spirv.emit(kernel, features))
-        return self._inner.compile(kernel, features)
+        if self.target != "SPIR-V":
+            return self._inner.compile(kernel, features)
+        validate(code := spirv.emit(kernel, features))
+        return self._inner.load(kernel.signature, code, features)
 
     def pin(self, array):
         return self._inner.pin(array)

@@ -70,6 +70,7 @@ def install(folder):
     def image(name, source, target):
         path = folder / f"{hashlib.sha256(source).hexdigest()}.so"
         options = ("-Og", "-fno-strict-aliasing", "-ffp-contract=off")
+        options += ("-nostdlib", "-lgcc")  # linking libstdc++ takes as long as a small kernel
         return bytes(_build(_for_the_host(source.decode()), path, *options)) + b"\0"
 
     nvrtc.image = image
