@@ -5,6 +5,7 @@ import pumice
 import pumice.array as xp
 from tests.support.arrays import assert_same, check, sample
 from tests.support.running import counted
+from tests.support.sweeps import covering
 
 NORMS = [None, "backward", "ortho", "forward"]
 OF_REALS = ("rfft", "ihfft", "rfft2", "rfftn")
@@ -26,6 +27,7 @@ def signal(name, shape, bits=32):
 
 @pytest.mark.parametrize("name", ONE_AXIS)
 @pytest.mark.parametrize("bits", [32, 64])
+@covering("name", "bits")
 def test_lengths_axes_and_norms(name, bits):
     x = signal(name, (3, 6, 5), bits)
     for i, n in enumerate([None, 1, 2, 3, 4, 5, 6, 11, 16, 34]):

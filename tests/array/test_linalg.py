@@ -10,6 +10,7 @@ import pumice.array as xp
 from pumice.array import linalg
 from tests.support.arrays import assert_same, check, sample
 from tests.support.running import assert_close, measured
+from tests.support.sweeps import covering
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 SQUARE = [(1, 1), (2, 3, 5, 5), (32, 32), (33, 33), (2, 64, 64), (70, 70)]
@@ -82,6 +83,7 @@ def check_determinants(a, device):
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [*zip(SQUARE + SQUARE[::-1], cycle(DTYPES))], ids=str)
+@covering("shape", "dtype")
 def test_square_matrices(shape, dtype):
     a = sample(shape, dtype)
     check_solve(a, "cpu")
@@ -180,6 +182,7 @@ def test_solve_broadcasts(left, right):
 @pytest.mark.parametrize("size", [5, 40])
 @pytest.mark.parametrize("trans", [0, "T", 2])
 @pytest.mark.parametrize(("lower", "unit"), [(True, False), (False, False), (False, True)])
+@covering("size trans", "trans lower unit", "size lower unit")
 def test_solve_triangular(size, trans, lower, unit):
     a = sample((size, size), "complex128") / size + 2 * np.eye(size)
     b = sample((size, 2), "complex128")

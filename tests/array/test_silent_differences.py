@@ -5,6 +5,7 @@ import pytest
 
 import pumice
 import pumice.array as xp
+from tests.support.sweeps import covering
 
 EQUATIONS = ("iij->ij", "iij->ji", "iii->i", "kji", "ijk->kij", "...i->i...", "i...i", "iji->j")
 
@@ -46,6 +47,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("message", REFUSED)
 @pytest.mark.parametrize("wrap", [lambda f: f, pumice.jit], ids=["eager", "jit"])
+@covering("message wrap", "device")
 def test_values_that_numpy_refuses(device, wrap, message):
     function, bad, good = REFUSED[message]
     ours = wrap(lambda x: function(xp, x))

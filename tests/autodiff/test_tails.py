@@ -8,6 +8,7 @@ import pumice
 import pumice.array as xp
 from pumice import nn, ops
 from pumice.array.core.recording import record
+from tests.support.sweeps import exhaustive
 
 
 def sigmoid(x):
@@ -87,7 +88,9 @@ def slope(function):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("dtype", "rtol"), [("float32", 2e-5), ("float64", 1e-12)])
+@pytest.mark.parametrize(
+    ("dtype", "rtol"), [("float32", 2e-5), pytest.param("float64", 1e-12, marks=exhaustive)]
+)
 def test_two_derivatives(gpu, name, dtype, rtol):
     function, exact, points = CASES[name]
     points = np.array(points, dtype)

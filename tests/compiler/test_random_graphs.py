@@ -15,6 +15,7 @@ from pumice.ops.indexing import scatter
 from pumice.ops.scan import scan
 from pumice.ops.sorting import argsort
 from tests.support.running import Compiled, normal
+from tests.support.sweeps import covering
 
 SEEDS = range(int(os.environ.get("PUMICE_TEST_GRAPHS", "40")))
 
@@ -166,6 +167,7 @@ def random_graph(seed):
     ],
     ids=["cpu", "fused", "unfused", "small-symbolic", "wide"],
 )
+@covering("seed", "profile options")
 def test_random_graph(seed, profile, options):
     build, inputs, expected = random_graph(seed)
     for result, right in zip(Compiled(build, profile, **options)(*inputs), expected, strict=True):

@@ -21,6 +21,7 @@ from pumice.core.algebra import (
     substitute,
     unravel,
 )
+from tests.support.sweeps import first
 
 N, M = of(Symbol("n", 2)), of(Symbol("m", 2))
 
@@ -43,7 +44,7 @@ def random_term(rng, leaves, depth):
     )()
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", first(4, range(8)))
 def test_simplifying_never_changes_a_value_and_proofs_are_sound(seed):
     rng = random.Random(seed)
     indices = [Index("i", 4), Index("j", N), Index("k", 6 * M)]

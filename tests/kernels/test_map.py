@@ -7,6 +7,7 @@ from pumice import ops
 from pumice.core import dtypes, sizes
 from tests.support.devices import EVERYWHERE
 from tests.support.running import Compiled, assert_close, normal
+from tests.support.sweeps import covering
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0, 100.0, -100.0, np.inf, -np.inf, np.nan]
 pytestmark = pytest.mark.parametrize("profile", EVERYWHERE)
@@ -89,6 +90,7 @@ def test_integers_are_exact_and_wrap(profile, dtype):
 
 
 @pytest.mark.parametrize("source", dtypes.ALL, ids=str)
+@covering("source", "profile")
 def test_casts(profile, source):
     x = np.array([0, 1, 2.75, 100, 127, 0.4, 33.3, 1.004]).astype(source)
     results = Compiled(lambda v: [ops.cast(v, target) for target in dtypes.ALL], profile)(x)

@@ -3,6 +3,7 @@ import pytest
 
 from pumice.ops.sorting import argsort, sort
 from tests.support.running import Compiled, normal
+from tests.support.sweeps import covering
 
 
 def expected(x, axis, descending=False):
@@ -52,6 +53,7 @@ def test_integers_over_their_whole_range_along_the_first_axis(dtype):
 @pytest.mark.parametrize(
     ("dtype", "length"), [("f4", 700), ("f4", 9001), ("f2", 2049), ("i8", 4096)]
 )
+@covering("profile", "dtype length")
 def test_values_keep_their_order_and_so_the_signs_of_zeros(profile, dtype, length):
     x = np.random.default_rng(0).integers(0, 256, (2, length * int(dtype[1])), np.uint8).view(dtype)
     x[:, ::5], x[:, ::7] = 0.0, -0.0

@@ -9,6 +9,7 @@ from pumice.array.lazy import execution
 from pumice.core.dtypes import FLOAT64
 from tests.lang.cases import CASES, table
 from tests.support import arrays, compilers
+from tests.support.sweeps import covering
 
 EACH = [pytest.param(f, x, id=f"{name}-{x}") for name, (_, f, held) in CASES.items() for x in held]
 
@@ -25,6 +26,7 @@ def executor(device):
 
 @pytest.mark.parametrize(("case", "dtype"), EACH)
 @pytest.mark.parametrize("profile", ["cpu", "gpu", "webgpu", "cuda"])
+@covering("case profile", "case dtype", "profile dtype")
 def test_case(profile, case, dtype):
     with arrays.on(profile) as device:
         case(executor(device), dtype)

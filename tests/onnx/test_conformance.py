@@ -1,6 +1,5 @@
 """ONNX's own node tests: every one whose inputs and outputs are numeric tensors."""
 
-import itertools
 import warnings
 
 import numpy as np
@@ -12,6 +11,7 @@ import pumice
 from pumice.core import dtypes
 from tests.onnx import unpassed
 from tests.support.running import reference, session
+from tests.support.sweeps import exhaustive
 
 
 def collect():
@@ -54,11 +54,20 @@ def compare(result, expected, case):
     np.testing.assert_allclose(*wide, rtol, case.atol)
 
 
+def on(profile, names, repeats):
+    """`repeats` takes a position and a name, and says whether that case is exhaustive."""
+    return [
+        pytest.param(name, profile, marks=exhaustive if repeats(i, name) else ())
+        for i, name in enumerate(names)
+    ]
+
+
 # WebGPU and CUDA take a sample. With PUMICE_TEST_BACK_END, either takes them all.
 NODES = [
-    *itertools.product(sorted(CASES), ["cpu", "gpu"]),
-    *((x, "webgpu") for x in sorted(CASES)[::16]),
-    *((x, "cuda") for x in sorted(CASES)[8::32]),
+    *on("gpu", sorted(CASES), lambda *_: False),
+    *on("cpu", sorted(CASES), lambda _, name: "_expanded" in name),
+    *on("webgpu", sorted(CASES)[::16], lambda i, _: i % 2),
+    *on("cuda", sorted(CASES)[8::32], lambda i, _: i % 4),
 ]
 
 

@@ -20,6 +20,7 @@ from pumice.runtime.surveys import once
 from tests.support import cuda as simulation
 from tests.support import devices
 from tests.support.running import Compiled, assert_close, collect_garbage, model, normal
+from tests.support.sweeps import covering
 
 W = normal(16, 8)
 MODEL = model("(float[n,16] x) => (float[n,8] y) { p = MatMul(x, w)  y = Relu(p) }", w=W)
@@ -52,6 +53,7 @@ def on_tensor_cores(compiled):
 @pytest.mark.parametrize("flips", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
 @pytest.mark.parametrize(("dtype", "depth", "bound"), [("f2", 40, 1e-3), ("f4", 1100, 1e-5)])
 @pytest.mark.parametrize("profile", devices.CUDA)
+@covering("profile flips", "profile dtype", "flips dtype")
 def test_products_on_tensor_cores(profile, flips, dtype, depth, bound):
     a, b = normal(72, depth, dtype=dtype), normal(depth, 56, dtype=dtype)
 

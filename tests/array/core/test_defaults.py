@@ -19,6 +19,7 @@ from pumice.graph.loops import Repeat
 from pumice.graph.rewrite import nodes
 from pumice.ops.complex.tensor import to_parts
 from tests.support.arrays import assert_same, sample
+from tests.support.sweeps import covering
 
 NARROWER = {"float64": "float32", "complex128": "complex64"}
 SQUARE = np.array([[7, 2, 1], [2, 9, 3], [1, 3, 5]])
@@ -189,6 +190,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@covering("name", "device")
 def test_a_call_gives_numpys_result_in_float32(name, device, built):
     expected = [narrow(x) for x in listed(CASES[name](np, SQUARE))]
     xp.set_default_float(xp.float32)
@@ -263,6 +265,7 @@ def edges_of(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+@covering("dtype", "device")
 def test_integers_compare_exactly_with_floats(dtype, device, built):
     whole = edges_of(dtype)
     floats = np.float32([*whole, 2.5, -0.5, 1e30, math.inf, -math.inf, math.nan])

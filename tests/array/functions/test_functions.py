@@ -5,6 +5,7 @@ import pytest
 
 import pumice.array as xp
 from tests.support.arrays import assert_same, check, sample
+from tests.support.sweeps import covering
 
 ANY_DTYPE = {
     "reshape": lambda np, x: (
@@ -91,6 +92,7 @@ def test_on_cpu_for_each_dtype_and_for_sizes_of_one(name, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 @pytest.mark.parametrize("name", ANY_DTYPE)
+@covering("name", "dtype")
 def test_on_the_gpu(gpu, name, dtype):
     check(ANY_DTYPE[name], gpu, sample((3, 4, 5), dtype))
 

@@ -13,6 +13,7 @@ import pumice.array as xp
 from tests.support import arrays
 from tests.support.arrays import assert_same, check, sample
 from tests.support.running import measured
+from tests.support.sweeps import covering
 
 
 def through_a_computed_index(np, m):
@@ -104,6 +105,7 @@ def test_threads_fill_different_rows():
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu", "webgpu"])
 @pytest.mark.parametrize("dtype", ["int8", "complex64"])
+@covering("profile", "dtype")
 def test_joining_many_arrays_compiles_nothing_for_their_count(profile, dtype):
     def joined(np, x, count):
         parts = [x * (i % 7) for i in range(count)]

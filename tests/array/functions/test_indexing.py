@@ -4,6 +4,7 @@ import pytest
 import pumice
 import pumice.array as xp
 from tests.support.arrays import assert_same, check, sample
+from tests.support.sweeps import first
 
 
 def random_key(rng, shape, *, arrays):
@@ -49,7 +50,7 @@ def get_and_put(device, seed):
     assert_same(x, expected)
 
 
-@pytest.mark.parametrize("seeds", range(8))
+@pytest.mark.parametrize("seeds", first(3, range(8)))
 def test_random_keys_read_and_write_as_in_numpy(seeds):
     for seed in range(100 * seeds, 100 * seeds + 100):
         get_and_put("cpu", seed)
@@ -92,7 +93,7 @@ def views_follow_one_another(device, seed):
         assert_same(*pair)
 
 
-@pytest.mark.parametrize("seeds", range(4))
+@pytest.mark.parametrize("seeds", first(1, range(4)))
 def test_views_share_their_elements_as_in_numpy(seeds):
     for seed in range(50 * seeds, 50 * seeds + 50):
         views_follow_one_another("cpu", seed)

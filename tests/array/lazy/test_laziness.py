@@ -12,6 +12,7 @@ from pumice.array.lazy.programs import walk
 from tests.support import arrays
 from tests.support.arrays import assert_same, sample
 from tests.support.running import measured
+from tests.support.sweeps import first
 
 
 def test_nothing_runs_until_a_value_is_needed_and_then_it_is_fused(gpu):
@@ -128,7 +129,7 @@ def random_expression(rng, np, pool):
     return choices[rng.integers(len(choices))]()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*first(2, range(8)), *first(1, range(8, 12))])
 def test_random_programs_fused_and_unfused_against_numpy(seed):
     def run(np, inputs, after_each):
         rng, pool = globals()["np"].random.default_rng(seed), list(inputs)

@@ -18,6 +18,7 @@ from pumice.kernels.template import Option
 from pumice.runtime import background
 from pumice.runtime.device import Dispatch, Program, Statistics
 from tests.support.running import Compiled, assert_close, normal, variants_of
+from tests.support.sweeps import covering
 
 SMALL, LARGE = (normal(20, 96), normal(96, 40)), (normal(512, 96), normal(96, 256))
 
@@ -148,6 +149,7 @@ def attend(q, k, v):
     [("subgroup", "float32"), ("gpu", "float16"), ("registers", "float16"), ("cuda", "float16")],
 )
 @pytest.mark.parametrize("template", [MatmulTemplate, FlashAttentionTemplate])
+@covering("profile dtype", "template")
 def test_options_that_claim_the_same_bits_give_them(template, profile, dtype):
     shapes = (
         [(70, 1100), (1100, 40)] if template is MatmulTemplate else [(70, 12), (90, 12), (90, 12)]

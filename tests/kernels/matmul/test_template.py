@@ -13,6 +13,7 @@ from pumice.lang.mma.tiles import Method
 from pumice.runtime.device import Program
 from tests.support import devices
 from tests.support.running import Compiled, assert_close, normal, variants_of
+from tests.support.sweeps import covering
 
 
 def exact(a, b):
@@ -49,6 +50,7 @@ def test_every_rank_and_broadcast(profile, left, right):
 )
 @pytest.mark.parametrize("flips", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
 @pytest.mark.parametrize("sizes", [(72, 80, 40), (37, 45, 29)], ids=str)
+@covering("profile dtype flips", "sizes flips")
 def test_transposed_operands(profile, dtype, flips, sizes):
     m, n, k = sizes
     a, b = normal(2, m, k, dtype=dtype), normal(2, k, n, dtype=dtype, seed=1)
@@ -94,6 +96,7 @@ def layer(x, weights, bias, residual):
     ],
 )
 @pytest.mark.parametrize("sizes", [(200, 136, 520), (131, 67, 1101)], ids=str)
+@covering("profile dtype", "sizes")
 def test_every_tiling_with_ragged_edges_and_a_fused_store(profile, dtype, sizes):
     m, n, k = sizes
     arrays = [normal(*shape, dtype=dtype) for shape in ((m, k), (k, n), (n,), (m, n))]

@@ -16,6 +16,7 @@ from pumice.core import dtypes
 from pumice.ops import arithmetic
 from tests.support.loose import LooseFunction
 from tests.support.running import Compiled
+from tests.support.sweeps import exhaustive
 
 MOST_ULP = 4
 SAMPLES = 2000  # from each stretch of the range
@@ -44,6 +45,7 @@ EXACT = {
 }
 BINARY = {"divide", "power", "hypot", "atan2", "logaddexp", "copysign", "nextafter"}
 KERNELS = ["gpu", "fused", "unfused"]
+EMULATED = {"divide", "sqrt", "exp", "log", "power", "sin", "atan2", "erf"}  # one of each family
 
 everywhere = pytest.mark.parametrize("profile", ["cpu", *KERNELS])
 on_devices = pytest.mark.parametrize("profile", ["cpu", "gpu"])
@@ -183,7 +185,10 @@ def test_accuracy(name, dtype, profile):
 
 
 @needs_long_double
-@pytest.mark.parametrize("name", [*NUMPY, *BEYOND_NUMPY])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=() if x in EMULATED else exhaustive) for x in NUMPY | BEYOND_NUMPY],
+)
 def test_emulated_float64_is_as_accurate(name):
     test_accuracy(name, np.float64, "bare")
     test_special_values(name, np.float64, "bare")

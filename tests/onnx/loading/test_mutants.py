@@ -13,6 +13,7 @@ from tests.onnx import test_conformance as conformance
 from tests.support import oversized
 from tests.support.mutants import mutant, outcome
 from tests.support.running import model, normal, session
+from tests.support.sweeps import exhaustive
 
 MUTANTS = 400  # in each test
 _LARGEST_SOURCE = 10_000
@@ -43,7 +44,12 @@ def structures():
 
 
 @pytest.mark.parametrize(
-    ("corpus", "batch"), [*((node_tests, batch) for batch in range(3)), (structures, 0)]
+    ("corpus", "batch"),
+    [
+        (node_tests, 0),
+        *(pytest.param(node_tests, x, marks=exhaustive) for x in (1, 2)),
+        (structures, 0),
+    ],
 )
 def test_mutants(tmp_path, corpus, batch):
     (tmp_path / "weights").write_bytes(bytes(4096))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.running import assert_close, model, normal, reference, session
+from tests.support.sweeps import covering
 
 CONVOLUTIONS = {  # the input, the weights, the attributes
     "1d": ((2, 6, 41), (9, 6, 5), "pads=[2,1], strides=[2], dilations=[2]"),
@@ -52,6 +53,7 @@ def convolution(name, dtype, stored, symbolic=False):
     ("profile", "dtype"),
     [("cpu", "float32"), ("small", "float32"), ("gpu", "float16"), ("subgroup", "float16")],
 )
+@covering("name dtype", "profile dtype")
 def test_convolution(profile, dtype, name):
     x = normal(*CONVOLUTIONS[name][0], dtype=dtype)
     (result,) = session(convolution(name, dtype, dtype), profile).run(None, {"x": x})
