@@ -1,5 +1,6 @@
 """A kernel follows the names that it reads from outside."""
 
+import functools
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -70,6 +71,22 @@ def test_each_launch_sees_the_values_of_its_time(device, monkeypatch, wrap, chan
     after = run()
     assert before.tolist() == [1] * 8
     assert after.tolist() == [3 if i in changed else 1 for i in range(8)]
+
+
+def test_a_cached_object_and_an_index_are_followed(device):
+    settings, table = functools.cache(lambda: {"scale": 1.0}), [0.0, 10.0, 20.0]
+
+    @pumice.kernel
+    def fill(out: pl.Output):
+        out[0] = settings()["scale"] + table[row]
+
+    results = []
+    for scale, row in [(None, 0), (2.0, 0), (2.0, 1)]:  # noqa: B007
+        if scale:
+            settings()["scale"] = scale
+        fill.launch(out := xp.empty(1, device=device), threads=1, group=1)
+        results.append(out)
+    assert [float(x[0]) for x in results] == [1, 2, 12]
 
 
 def test_a_closure_variable_that_returns_to_a_value_compiles_nothing(gpu):

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -189,14 +190,14 @@ def test_a_replay_at_a_new_shape_compiles_nothing(gpu):
 
 
 def test_jit_traces_again_where_python_looks_at_a_value():
-    jitted, x = counting(lambda x, k, n: x * k if k > 0 else x + np.sqrt(-k) * n), xp.ones(2)
+    jitted, x = counting(lambda x, k, n: x * k if k > 0 else x + math.sqrt(-k) * n), xp.ones(2)
     results = [
         float(jitted(x, *rest)[0]) for rest in [(2.0, 1), (3.0, 1), (-4.0, 1), (-9.0, 1), (-9.0, 2)]
     ]
     assert (results, jitted.traces) == ([2, 3, 3, 4, 7], 4)
 
 
-def test_jit_follows_the_arrays_around_it_and_assigns_to_them(device):
+def test_jit_follows_the_arrays_that_it_closes_over_and_assigns_to_them(device):
     weights, calls = xp.ones(100, device=device), xp.zeros((), xp.int32, device=device)
 
     @counting

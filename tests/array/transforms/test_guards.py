@@ -1,13 +1,24 @@
 """A function under `jit` or `loop` follows what it reads from outside, as plain code would."""
 
+import array
+import configparser
+import contextvars
+import functools
 import gc
+import io
 import itertools
 import json
 import math
+import operator
+import queue
 import random
+import secrets
+import statistics
 import sys
 import threading
-from collections import namedtuple
+import weakref
+from collections import Counter, deque, namedtuple
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -19,6 +30,8 @@ import pumice
 import pumice.array as xp
 from pumice import nn
 
+USED_IN_SCRIPTS = array, configparser, contextvars, io, operator, queue, secrets, statistics
+USED_IN_SCRIPTS += weakref, Counter, deque
 Pair = namedtuple("Pair", "first second")
 
 
@@ -66,9 +79,28 @@ def make():
         held = v
     return put, lambda x: sum(x * held for _ in range(1))
 """
+MATCH = """
+o = Plain()
+def h():
+    match o:
+        case Plain(value=k):
+            return k
+"""
+DERIVED = """
+class K: pass
+class L(K):
+    def h(self): return super().h()
+o = L()
+"""
+PARSER = "c = configparser.ConfigParser()"
 REPLAYED = {
     "global": ("", "g = v", "x * g"),
     "by name": ("", "g = v", "x * globals()['g']"),
+    "by a variable's name": ("name = 'g'", "g = v", "x * globals()[name]"),
+    "eval": ("", "g = v", "eval('x * g')"),
+    "set": ("o = Plain(); os = {o}", "o.value = v", "sum(x * o.value for o in os)"),
+    "key": ("o = Plain(); os = {o: 1}", "o.value = v", "sum(x * o.value for o in os)"),
+    "object array": ("os = np.array([Plain()])", "os[0].value = v", "sum(x * o.value for o in os)"),
     "arithmetic": ("", "g = v", "x * (g / 2 + g / 2)"),
     "helper": ("def h(x): return x * g", "g = v", "h(x)"),
     "closure": (f"{CLOSURE}\nset_it, h = make()", "set_it(v)", "h(x)"),
@@ -96,6 +128,30 @@ REPLAYED = {
 }
 RETRACED = {
     "getattr": ("o = Plain()", "o.value = v", "x * getattr(o, 'value')"),
+    "lines": ("o = Plain(); n = 'value'", "o.value = v", "x * getattr(\no,\nn)"),
+    "attrgetter": ("o = Plain(); h = operator.attrgetter('value')", "o.value = v", "x * h(o)"),
+    "match": (MATCH, "o.value = v", "x * h()"),
+    "new instance": ("class K:\n def h(self): return self.k", "K.k = v", "x * K().h()"),
+    "new tuple": ("class K(Pair): pass\ndef h(o): return o.k", "K.k = v", "x * h(K(1, 2))"),
+    "type": ("class K: pass\no = K()", "K.k = v", "x * type(o).k"),
+    "new property": ("class K: pass\no = K()", "K.k = property(lambda _: v)", "x * o.k"),
+    "new call": ("class K: pass\no = K()", "K.__call__ = lambda _, x: x * v", "o(x)"),
+    "new base method": (DERIVED, "K.h = lambda _: v", "x * o.h()"),
+    "new default": ("def h(x, k=0): return x * k", "h.__defaults__ = (v,)", "h(x)"),
+    "new keyword": ("def h(x, *, k=0): return x * k", "h.__kwdefaults__['k'] = v", "h(x)"),
+    "cached": ("h = functools.cache(lambda: {})", "h()['k'] = v", "x * h()['k']"),
+    "cached object": ("h = functools.lru_cache(lambda: Plain())", "h().k = v", "x * h().k"),
+    "context": ("c = contextvars.ContextVar('c')", "c.set(v)", "x * c.get()"),
+    "weak": ("o = Plain(); r = weakref.ref(o)", "o.value = v", "x * r().value"),
+    "view": ("d = {}; values = d.values()", "d['k'] = v", "x * sum(values)"),
+    "array module": ("a = array.array('d', [0])", "a[0] = float(v)", "x * a[0]"),
+    "record": ("r = np.zeros(1, 'f8,f8')[0]", "r[0] = float(v)", "x * r[0]"),
+    "polynomial": ("p = np.poly1d([1.])", "p[0] = float(v)", "x * p(1)"),
+    "parser": (PARSER, "c['a'] = {'k': float(v)}", "x * c.getfloat('a', 'k')"),
+    "event": ("e = threading.Event()", "g = v; v > 2 and e.set()", "x * (g if e.is_set() else 2)"),
+    "slice": ("a = np.zeros(9)", "a[:2] = float(v)", "x * a[:2]"),
+    "list slice": ("a = [0, 0]", "a[1] = v", "x * sum(a[1:])"),
+    "length": ("a = []", "a[:] = range(int(v))", "x * len(a)"),
     "vars": ("o = Plain()", "o.value = v", "x * vars(o)['value']"),
     "result": ("o = Plain()\ndef h(): return o", "o.value = v", "x * h().value"),
     "deep result": ("o = Plain(Plain())", "o.value.value = v", "x * (lambda: o)().value.value"),
@@ -115,6 +171,7 @@ KINDS = {
     "float": float,
     "array": lambda v: xp.asarray(float(v)),
     "int": int,
+    "scalar": np.float32,
     "numpy": lambda v: np.array(float(v)),
 }
 
@@ -127,7 +184,7 @@ def test_a_rebound_value_is_followed(name, kind):
     for value in (2, 3, 3, 5):
         put(KINDS[kind](value))
         assert jitted(xp.ones(2)).tolist() == [value] * 2
-    if name in REPLAYED and kind in ("float", "array"):
+    if name in REPLAYED and kind in ("float", "scalar", "array"):
         assert len(runs) == 1
 
 
@@ -261,7 +318,40 @@ DRAWS = [
     ("", "np.random.default_rng().random()"),
     ("", "random.gauss(0, 1)"),
     ("rng = random.Random(0)", "rng.random()"),
+    ("rng = None", "(rng or np.random).normal()"),
+    ("name = 'normal'", "getattr(np.random, name)()"),
+    ("", "np.random.ranf()"),
+    ("draw = partial(np.random.default_rng(0).normal, 0)", "draw()"),
+    ("rng = functools.cache(lambda: np.random.default_rng(0)); rng()", "rng().normal()"),
+    ("rng = functools.cache(lambda: random.Random(0)); rng()", "rng().random()"),
+    ("seeds = np.random.SeedSequence(0)", "np.random.default_rng(seeds.spawn(1)[0]).random()"),
+    ("", "random.Random().random()"),
+    ("seed = None", "np.random.RandomState(seed).rand()"),
+    ("", "(random.seed() or random.random())"),
+    ("", "(np.random.rand(), np.random.seed(0))[0]"),
+    ("", "random.SystemRandom().random()"),
+    ("", "secrets.randbelow(9)"),
+    ("", "statistics.NormalDist().samples(1)[0]"),
 ]
+
+
+@contextmanager
+def meanwhile(work):
+    """Another thread repeats `work`, and often gets its turn."""
+    done, interval = threading.Event(), sys.getswitchinterval()
+
+    def repeat():
+        while not done.is_set():
+            work()
+
+    sys.setswitchinterval(1e-5)
+    (thread := threading.Thread(target=repeat)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        sys.setswitchinterval(interval)
 
 
 @pytest.mark.parametrize(("setup", "draw"), DRAWS)
@@ -269,14 +359,30 @@ def test_a_generator_of_the_host_is_refused(setup, draw):
     _, function, _ = program((setup, "pass", f"x + {draw}"))
     with pytest.raises(TypeError, match=r"jit: .*pumice\.array\.random\.default_rng"):
         pumice.jit(function)(xp.zeros(2))
-    with pytest.raises(TypeError, match=r"loop: .*pumice\.array\.random\.default_rng"):
+    refusal = pytest.raises(TypeError, match=r"loop: .*pumice\.array\.random\.default_rng")
+    with meanwhile(lambda: None), refusal:
         pumice.loop(100, lambda i, x: function(x), xp.zeros(2))
+
+
+def test_the_generator_of_pytorch_is_refused():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(TypeError, match="random generator"):
+        pumice.jit(lambda x: x + torch.randn(2).numpy())(xp.zeros(2))
+
+
+def test_the_draws_of_another_thread_do_not_count():
+    o, name = SimpleNamespace(rng=np.random.default_rng(0), k=2.0), "k"
+    with meanwhile(lambda: o.rng.random() + np.random.rand() + random.random()):
+        for _ in range(5):
+            assert float(pumice.jit(lambda x: x * getattr(o, name))(xp.ones(()))) == 2
 
 
 def test_a_generator_that_the_function_seeds_is_allowed():
     def function(x):
         random.seed(1)
-        return x + np.random.default_rng(0).random() + random.random()
+        np.random.seed(1)
+        own = np.random.default_rng(0).random() + np.random.RandomState(0).rand()
+        return x + own + random.Random(0).random() + random.random() + np.random.rand()
 
     assert float(pumice.jit(function)(xp.zeros(()))) == float(function(xp.zeros(())))
 
@@ -292,8 +398,21 @@ def test_a_generator_that_the_function_seeds_is_allowed():
         ("t = np.zeros(2)\ndef h():\n t[:] += 1\n return t", "h()"),
         ("t = np.zeros(2)\ndef h():\n global t\n t += 1\n return t", "h()"),
         ("t = [0]\ndef h():\n t.append(1)\n return len(t)", "h()"),
-        ("t = [1, 2, 3]", "t.pop()"),
+        ("t = [1, 2, 3, 4]", "t.pop()"),
         ("t = itertools.count()", "next(t)"),
+        ("h = itertools.count().__next__", "h()"),
+        ("t = io.StringIO('1\\n2\\n3\\n4\\n')", "int(t.readline())"),
+        ("t = queue.Queue(); [*map(t.put, range(9))]", "t.get()"),
+        ("t = 0\ndef h():\n global t\n t = 1 - t\n return t", "h()"),
+        ("a, b = xp.ones(2), xp.zeros(2)\ndef h():\n global a, b\n a, b = b, a\n return a", "h()"),
+        ("t = np.zeros(1)\ndef h():\n t[0] += 1\n return t.sum()", "h()"),
+        ("t = np.zeros(2); u = t[:]\ndef h():\n u[0] += 1\n return t", "h()"),
+        ("class K: n = 0\no = K()\ndef h():\n K.n += 1\n return o.n", "h()"),
+        ("o = Plain(0)\ndef h():\n o.value += 1\n return vars(o)['value']", "h()"),
+        ("t = [0]\ndef h():\n t[-1] += 1\n return t[0]", "h()"),
+        ("t = []\ndef h():\n t.append(len(t))\n return t[-1]", "h()"),
+        ("t = deque([0] * 4, 4)\ndef h():\n t.append(1)\n return sum(t)", "h()"),
+        ("t = Counter('a')\ndef h():\n t.update('a')\n return t['a']", "h()"),
     ],
 )
 def test_a_value_that_a_function_advances_and_uses(setup, expression):
@@ -301,7 +420,133 @@ def test_a_value_that_a_function_advances_and_uses(setup, expression):
     with pytest.raises(TypeError, match="loop: the body changes"):
         pumice.loop(3, lambda i, x: body(x), xp.zeros(2))
     jitted, x = pumice.jit(jitted), xp.zeros(2)
-    assert [jitted(x).tolist() for _ in range(3)] == [plain(x).tolist() for _ in range(3)]
+    assert [jitted(x).tolist() for _ in range(4)] == [plain(x).tolist() for _ in range(4)]
+
+
+def test_a_clock_that_is_reset_advances_again():
+    clock, dt = Plain(0.0), 0.0
+
+    @pumice.jit
+    def step(x):
+        clock.value += dt
+        return x * clock.value
+
+    for dt in (0.0, 0.5, 0.5):
+        clock.value = 0.0
+        assert [float(step(xp.ones(()))) for _ in range(2)] == [dt, 2 * dt]
+
+
+def test_a_clock_advances_once_if_a_tracer_is_refused():
+    clock, dt = Plain(0.0), 0.5
+
+    @pumice.jit
+    def step(x):
+        clock.value += dt
+        return x * json.loads(json.dumps(clock.value))
+
+    assert [float(step(xp.ones(()))) for _ in range(2)] == [0.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("setup", "statements"),
+    [
+        ("o = Plain(False)", "if not o.value: o.k = 2; o.value = True; x = x + 1\n x = x * o.k"),
+        ("seen = set()", "if x.shape not in seen: seen.add(x.shape); x = x * 3"),
+        ("stack = []", "stack.append(2)\n x = x * stack[-1]\n stack.pop()"),
+        ("b = np.zeros(2)", "b.fill(3)\n x = x + b\n b.fill(4)\n x = x * b"),
+        ("b = np.zeros(2)", "b[:] = 3\n x = x + b[:1]\n b[:] = 4\n x = x * b"),
+        ("q = queue.Queue()", "q.put(1)\n x = x + 1"),
+    ],
+)
+def test_a_body_may_change_what_it_uses_if_that_settles(setup, statements):
+    source = f"{setup}\ndef h(x):\n {statements}\n return x", "pass", "h(x)"
+    plain, jitted, body = (program(source)[1] for _ in range(3))
+    expected = functools.reduce(lambda x, _: plain(x), range(4), xp.ones(2)).tolist()
+    assert pumice.loop(4, lambda i, x: body(x), xp.ones(2)).tolist() == expected
+    jitted = pumice.jit(jitted)
+    assert functools.reduce(lambda x, _: jitted(x), range(4), xp.ones(2)).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "type(k) in (int, float)",
+        "type(k * 2) is type((lambda: k)()) is float",
+        "k is same",
+        "{}.get('absent', same) is k",
+        "k is (lambda: same)()",
+        "np.where(w > 0, w, k).itemsize",
+        "np.clip(w, 0, k).itemsize + np.result_type(w, k).itemsize",
+        "len(str(k)) + len(repr(k))",
+    ],
+)
+@pytest.mark.parametrize("kind", ["float", "np.float32", "np.float64"])
+def test_a_tracer_acts_as_its_float(expression, kind):
+    source = f"k = same = {kind}(0.1); w = np.ones(2, 'f4')", "pass", f"x * ({expression})"
+    function = program(source)[1]
+    assert float(pumice.jit(function)(xp.ones(()))) == float(function(xp.ones(())))
+
+
+def test_an_argument_acts_as_its_float():
+    default = 0.5
+    jitted = pumice.jit(lambda x, k: x * (k is default) + (type(k) is float))
+    assert [float(jitted(xp.ones(()), k)) for k in (default, 2.0)] == [2, 1]
+
+
+def test_no_tracer_outlives_the_trace():
+    rate, log, o, waiting = 2.0, [], Plain(), queue.Queue()
+    doubled = functools.lru_cache(lambda k: [rate * k])
+
+    @pumice.jit
+    def function(x, k):
+        log.append({"rates": (rate, [k * 2]), k: Plain(rate)})
+        o.value = Pair(rate, {k})
+        waiting.put(rate / 2)
+        return x * doubled(k)[0]
+
+    assert float(function(xp.ones(()), 3.0)) == 6
+    (first, (second,)), (_, key) = log[0]["rates"], log[0]
+    kept = [first, second, key, log[0][3].value, o.value.first, *o.value.second, waiting.get()]
+    assert json.dumps([*kept, *doubled(3.0)]) == "[2.0, 6.0, 3.0, 2.0, 2.0, 3.0, 1.0, 6.0]"
+
+
+def test_no_other_thread_sees_a_tracer():
+    k, o, d, kinds = 2.0, Plain(2.0), {"k": 2.0}, set()
+
+    def function(x):
+        return x * sum(k + o.value + d["k"] + d.get("k") for _ in range(50))
+
+    with meanwhile(lambda: kinds.update(map(type, (k, o.value, d["k"])))):
+        assert float(pumice.jit(function)(xp.ones(()))) == 400
+    assert kinds == {float}
+
+
+@pytest.mark.parametrize("default", [xp.float32, xp.float64])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_numpy_scalars_and_arrays_replay(device, default, dtype):
+    def function(x):
+        runs.append(1)
+        return x * dt, x * np.sqrt(dt / 2), x - weights, weights @ x
+
+    runs, weights = [], np.ones(100, dtype)
+    jitted, x = pumice.jit(function), xp.ones(100, xp.float32, device=device)
+    with xp.set_default_float(default):
+        for dt in np.linspace(1, 2, 3, dtype=dtype):
+            weights[0] = dt
+            results = jitted(x)
+            for ours, plain in zip(results, function(x), strict=True):
+                assert (ours.dtype, ours.tolist()) == (plain.dtype, pytest.approx(plain.tolist()))
+    assert len(runs) == 1 + 3
+
+
+def test_only_the_part_of_an_array_that_is_read_is_guarded():
+    source = "big = np.ones((9, 2)); i = 1", "big[2:] = v", "x * len(big) * big[:2, 0] * big[i]"
+    put, function, runs = program(source)
+    jitted = pumice.jit(function)
+    for value in (2, 3):
+        put(value)
+        assert jitted(xp.ones(2)).tolist() == [9, 9]
+    assert len(runs) == 1
 
 
 def test_a_loop_under_jit_may_not_advance_a_variable_of_that_function():
@@ -328,7 +573,7 @@ def test_another_trace_function_still_gets_its_events():
     lines, before = [], sys.gettrace()
 
     def function(x):
-        return x + 1
+        return x * k
 
     def spy(frame, event, _):
         if frame.f_code is function.__code__:
@@ -337,11 +582,31 @@ def test_another_trace_function_still_gets_its_events():
 
     sys.settrace(spy)
     try:
-        pumice.jit(function)(xp.ones(2))
+        jitted = pumice.jit(function)
+        for k in (2.0, 3.0):
+            assert float(jitted(xp.ones(()))) == k
         assert sys.gettrace() is spy
     finally:
         sys.settrace(before)
     assert lines == ["call", "line", "return"]
+
+
+def test_a_debugger_may_detach_during_a_trace():
+    def helper(x):
+        return x * k
+
+    def debugger(frame, *_):
+        if frame.f_code is helper.__code__:
+            sys.settrace(None)
+
+    jitted, before = pumice.jit(lambda x: helper(x) * k), sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        for k in (2, 3):
+            assert float(jitted(xp.ones(()))) == k * k
+        assert sys.gettrace() is None
+    finally:
+        sys.settrace(before)
 
 
 def test_garbage_is_not_taken_for_a_kept_array_while_another_thread_collects(monkeypatch):

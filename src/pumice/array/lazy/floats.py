@@ -4,14 +4,33 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pumice.array.lazy import tracing
 from pumice.array.lazy.tape import AUTO, Node, leaf
 from pumice.core.dtypes import DType
+
+_FLOATS = (float, np.float16, np.float32, np.float64)
+_NUMBERS = (int, float, complex, np.number)
+
+
+def is_traceable(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return x.dtype.type in _FLOATS and x.dtype.isnative and x.flags.c_contiguous and x.size > 0
+    return type(x) in _FLOATS
+
+
+class _Position(NamedTuple):
+    position: int
+
+
+def _fingerprint(x: Any) -> Any:
+    """NaN is itself, and -0.0 is not 0.0."""
+    return x.tobytes() if isinstance(x, np.ndarray | np.generic) else repr(x)
 
 
 class FloatTape:
@@ -21,58 +40,86 @@ class FloatTape:
         self.values: list[Any] = list(floats)
         """The floats, and then the result of each step."""
         self._steps: list[tuple[Callable[..., Any] | None, Sequence[Any]]] = []
+        self._tracers: list[weakref.ref[FloatTracer]] = []
         self.trace: tracing.TapeTrace | None = None
-        """In another thread, or once it has ended, a `FloatTracer` is a plain float."""
+        """In another thread, or once it has ended, a `FloatTracer` acts as its value."""
+        self.has_arrays = False
+        """Whether an input is a NumPy array, which can change without being rebound."""
 
     @property
     def is_recording(self) -> bool:
         return self.trace is not None and self.trace is tracing.outermost()
 
-    def given(self, value: float) -> FloatTracer:
-        """For a float that the function reads from outside."""
-        self.values.append(value)
+    def tracer(self, position: int) -> FloatTracer:
+        is_numpy = isinstance(self.values[position], np.generic | np.ndarray)
+        kind = NumpyTracer if is_numpy else FloatTracer
+        self._tracers.append(weakref.ref(tracer := kind(self, position)))
+        return tracer
+
+    def has_tracers(self) -> bool:
+        """Whether any is still alive."""
+        self._tracers = [x for x in self._tracers if x() is not None]
+        return bool(self._tracers)
+
+    def given(self, value: Any) -> int:
+        """The position of a value that the function reads from outside."""
+        self.has_arrays |= (is_array := type(value) is np.ndarray)
+        self.values.append(value.copy() if is_array else value)
         self._steps.append((None, ()))
-        return FloatTracer(self, len(self.values) - 1)
+        return len(self.values) - 1
 
     def add(self, function: Callable[..., Any], operands: Sequence[Any]) -> FloatTracer:
+        operands = [_Position(x.position) if isinstance(x, FloatTracer) else x for x in operands]
         self.values.append(function(*_known(operands, self.values)))
         self._steps.append((function, operands))
-        return FloatTracer(self, len(self.values) - 1)
+        return self.tracer(len(self.values) - 1)
 
-    def again(self, floats: Sequence[float], given: Sequence[float]) -> list[Any] | None:
+    def again(self, floats: Sequence[float], given: Sequence[Any]) -> list[Any] | None:
         """The values for other floats, or None if the trace does not hold for them."""
         values: list[Any] = list(floats)
         outside = iter(given)
         for function, operands in self._steps:
-            if function is None:
-                values.append(next(outside))
-                continue
+            traced = self.values[len(values)]
             try:
-                values.append(value := function(*_known(operands, values)))
+                value = next(outside) if function is None else function(*_known(operands, values))
             except (ArithmeticError, ValueError):
                 return None
-            traced = self.values[len(values) - 1]
-            if type(value) is not type(traced) or (function is repr and value != traced):
+            if type(value) is not type(traced) or (function is _fingerprint and value != traced):
                 return None
+            if type(value) is np.ndarray:
+                if (value.shape, value.dtype) != (traced.shape, traced.dtype):
+                    return None
+                value = traced if value.tobytes() == traced.tobytes() else value
+            values.append(value)
         return values
 
 
 def _known(operands: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-    return [values[x.position] if type(x) is FloatTracer else x for x in operands]
+    return [values[x.position] if type(x) is _Position else x for x in operands]
+
+
+def concrete(x: Any) -> Any:
+    """`x` with values in place of its tracers."""
+    if type(x) in (list, tuple):
+        return type(x)(map(concrete, x))
+    return x.concrete() if isinstance(x, FloatTracer) else x
+
+
+def _apply(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Arithmetic on numbers is recorded. Anything else takes their values."""
+    tapes = [x.sums for x in operands if isinstance(x, FloatTracer) and x.sums.is_recording]
+    if not tapes or not all(isinstance(x, _NUMBERS) for x in operands):
+        return function(*map(concrete, operands))
+    own = [x if getattr(x, "sums", None) is tapes[0] else concrete(x) for x in operands]
+    result = tapes[0].add(function, own)
+    return result if type(tapes[0].values[-1]) in _FLOATS else result.concrete()
 
 
 def _arithmetic(function: Callable[..., Any], *, swap: bool = False) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        if not all(type(x) in (FloatTracer, bool, int, float, complex) for x in operands):
+    def method(self: FloatTracer, *others: Any) -> Any:
+        if any(map(self._defers_to, others)):
             return NotImplemented
-        sums, operands = operands[0].sums, operands[::-1] if swap else operands
-        if not sums.is_recording or any(
-            x.sums is not sums for x in operands if type(x) is FloatTracer
-        ):
-            own = next(x for x in operands if type(x) is FloatTracer and not x.sums.is_recording)
-            return function(*(own.concrete() if x is own else x for x in operands))
-        result = sums.add(function, operands)
-        return result if type(result.sums.values[-1]) is float else result.concrete()
+        return _apply(function, (*others, self) if swap else (self, *others))
 
     return method
 
@@ -90,17 +137,21 @@ class FloatTracer:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance`. A real subclass would show its value to C code, unnoticed."""
-        return float
+        return type(self.sums.values[self.position])
+
+    def _defers_to(self, other: Any) -> bool:
+        """Whether an operator leaves the work to the other operand."""
+        return not isinstance(other, (*_NUMBERS, np.ndarray))
 
     def concrete(self) -> Any:
         if self.sums.is_recording:
-            self.sums.add(repr, [self])
+            self.sums.add(_fingerprint, [self])
         return self.sums.values[self.position]
 
     def node(self, dtype: DType) -> Node:
         if (trace := self.sums.trace) is None or not self.sums.is_recording:
             return leaf(np.array(self.concrete(), dtype))
-        trace.late[node := Node((), dtype, AUTO)] = self.position
+        trace.late[node := Node(getattr(self, "shape", ()), dtype, AUTO)] = self.position
         return node
 
     def __float__(self) -> float:
@@ -109,8 +160,11 @@ class FloatTracer:
     def __repr__(self) -> str:
         return repr(self.concrete())
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return float, (self.concrete(),)
+    def __str__(self) -> str:
+        return str(self.concrete())
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        return operator.getitem, ([self.concrete()], 0)
 
     def __format__(self, spec: str) -> str:
         return format(self.concrete(), spec)
@@ -122,15 +176,25 @@ class FloatTracer:
         return np.array(self.concrete(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if not all(isinstance(x, np.ndarray | np.generic | int | float | complex) for x in inputs):
+        if not all(isinstance(x, (*_NUMBERS, np.ndarray, np.generic, list)) for x in inputs):
             return NotImplemented
-        plain = (x.concrete() if type(x) is FloatTracer else x for x in inputs)
-        return getattr(ufunc, method)(*plain, **kwargs)
+        if method == "__call__" and not kwargs:
+            return _apply(ufunc, inputs)
+        return self.__array_function__(getattr(ufunc, method), (), inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Through `__array__`, a float would count as a float64 when dtypes are promoted."""
+        if not all(issubclass(kind, FloatTracer | np.ndarray) for kind in types):
+            return NotImplemented
+        plain = concrete(args), {name: concrete(x) for name, x in kwargs.items()}
+        return getattr(function, "_implementation", function)(*plain[0], **plain[1])
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not hasattr(float, name):
-            raise AttributeError(f"a float has no attribute {name!r}")
-        return getattr(self.concrete(), name)
+        if name.startswith("__") or not hasattr(value := self.sums.values[self.position], name):
+            raise AttributeError(f"a {self.__class__.__name__} has no attribute {name!r}")
+        return getattr(
+            value if name in ("shape", "ndim", "size", "dtype") else self.concrete(), name
+        )
 
     __add__, __radd__ = _both_ways(operator.add)
     __sub__, __rsub__ = _both_ways(operator.sub)
@@ -146,3 +210,18 @@ class FloatTracer:
     __neg__, __pos__ = _arithmetic(operator.neg), _arithmetic(operator.pos)
     __abs__, __round__ = _arithmetic(abs), _arithmetic(round)
     __bool__, __int__, __trunc__ = _arithmetic(bool), _arithmetic(int), _arithmetic(math.trunc)
+
+
+class NumpyTracer(FloatTracer):
+    """For a NumPy scalar or array of floats. Unlike a Python float, it has a dtype of its own."""
+
+    def _defers_to(self, other: Any) -> bool:
+        if self.__class__ is not np.ndarray:
+            return super()._defers_to(other)
+        return not isinstance(other, FloatTracer) and type(other).__module__.startswith("pumice.")
+
+    def node(self, dtype: DType) -> Node:
+        """`dtype` is what a Python float would become, and only a float64 scalar follows that."""
+        return super().node(dtype if self.__class__ is np.float64 else self.dtype)
+
+    __matmul__, __rmatmul__ = _both_ways(operator.matmul)

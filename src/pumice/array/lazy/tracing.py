@@ -22,9 +22,9 @@ active: ContextVar[TapeTrace | None] = ContextVar("trace", default=None)
 class TapeTrace:
     outer: TapeTrace | None
     start: int = field(default_factory=lambda: next(serials))
-    """Nodes with a lower serial number come from around the function."""
+    """Nodes with a lower serial number were made before the function ran."""
     changed: dict[int, tuple[Owner, Node]] = field(default_factory=dict)
-    """The arrays from around it that it has assigned to, each with the node that it had."""
+    """The arrays that it closes over and has assigned to, each with the node that it had."""
     written: list[tuple[Owner, Node]] = field(default_factory=list)
     """Once it has ended: those arrays, as they were again, each with the node that it got."""
     draws: dict[Any, Any] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class TapeTrace:
     late: dict[Node, int] = field(default_factory=dict)
     """The tracers whose values follow from a call's floats, each with its place among those."""
     guards: list[Callable[[], bool]] = field(default_factory=list)
-    """Whether what its Python code has read from around it is still the same."""
+    """Whether what its Python code has read from outside is still the same."""
     watched: set[int] = field(default_factory=set)
     inspected: set[int] = field(default_factory=set)
     """The ids of the arrays whose values Python has seen."""
@@ -58,7 +58,7 @@ class TapeTrace:
                 self.guards.append(partial(_has, array, node))
                 self.inspected.add(id(array))
 
-    def is_from_around(self, array: Owner) -> bool:
+    def closes_over(self, array: Owner) -> bool:
         return array._node.serial < self.start or id(array) in self.changed
 
 

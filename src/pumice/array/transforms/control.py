@@ -17,7 +17,7 @@ from pumice.array.lazy.inference import infer
 from pumice.array.lazy.programs import Structure, structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, TapeOp, common_device
 from pumice.array.transforms import trees
-from pumice.array.transforms.guards import MISSING, PythonRead, outline
+from pumice.array.transforms.reads import Reads
 from pumice.array.transforms.watching import Watcher, watching
 from pumice.compiler.lower.recurrences import MOST_STEPS
 from pumice.core.dtypes import BOOL, INT32
@@ -39,22 +39,15 @@ def _require_pure(name: str, trace: tracing.TapeTrace) -> None:
         )
 
 
-def _is_steady(watcher: Watcher, may_fill: bool) -> bool:
-    """False if the body has filled a cache, so that later steps may differ from the first."""
-    changed = watcher.reads.advanced()
-    refused = (x.label for x in changed if not (may_fill and _is_filling(x)))
-    if labels := [*watcher.reads.iterators, *refused]:
+def _is_steady(reads: Reads, earlier: Reads | None) -> bool:
+    """The first step may change Python state that it uses, as when it sets something up."""
+    reads.join_aliases()
+    if (labels := reads.advanced(earlier)) and earlier:
         raise TracingError(
             f"loop: the body changes `{labels[0]}` and also uses it, but it is traced once, so "
             "every step would see the same value; put that in the state, or compute it from `i`"
         )
-    return not changed
-
-
-def _is_filling(read: PythonRead) -> bool:
-    if read.get is outline:
-        return isinstance(read.owner, dict)
-    return read.value is None or read.value is MISSING
+    return not labels
 
 
 def _leaves_like(name: str, tree: trees.Tree | None, result: Any, other: str) -> list[Any]:
@@ -75,9 +68,9 @@ def loop(count: int, body: Callable[[Array, State], State], state: State) -> Sta
     current = [to_array(0, INT32), *map(to_array, leaves)]
     if count < 1:
         return trees.unflatten(tree, map(duplicate, current[1:]))  # type: ignore[no-any-return]
-    current, left = _steps(count, body, tree, current, may_fill=True)
-    if left:
-        current, _ = _steps(left, body, tree, current, may_fill=False)
+    current, reads = _steps(count, body, tree, current, None)
+    if reads is not None:
+        current, _ = _steps(count - 1, body, tree, current, reads.final())
     return trees.unflatten(tree, current[1:])  # type: ignore[no-any-return]
 
 
@@ -86,11 +79,10 @@ def _steps(
     body: Callable[..., Any],
     tree: trees.Tree | None,
     current: list[Array],
-    *,
-    may_fill: bool,
-) -> tuple[list[Array], int]:
-    """The counter and the states afterwards, and how many steps are left for another trace."""
-    with tracing.traced() as trace, watching("loop", [body]) as watcher:
+    earlier: Reads | None,
+) -> tuple[list[Array], Reads | None]:
+    """The counter and the states afterwards. With the body's reads, if it took only one step."""
+    with tracing.traced() as trace, watching("loop", watcher := Watcher(None), [body]):
         turn, *states = map(tracer, current)
         before, following = [x.node for x in (turn, *states)], turn + 1
         results = _leaves_like("loop", tree, body(turn, trees.unflatten(tree, states)), "the state")
@@ -99,11 +91,11 @@ def _steps(
         before += [x.low.node for x in draws] + [x.high.node for x in draws]
         outputs = [x.node for x in (*after, *(x.low + x.count for x in draws))]
     _require_pure("loop", trace)
-    left = 0 if count == 1 or _is_steady(watcher, may_fill) else count - 1
-    count -= left
+    is_steady = count == 1 or _is_steady(watcher.reads, earlier)
+    count = count if is_steady else 1
     found, steps = walk(outputs, trace.is_leaf)
-    around = [node for node in found if node not in before]
-    structure, sizes = structure_of([*before, *around], steps, outputs)
+    closed_over = [node for node in found if node not in before]
+    structure, sizes = structure_of([*before, *closed_over], steps, outputs)
     op, device = _repeated(structure), AUTO
     for node in outputs:
         device = common_device("loop", device, node.device)
@@ -112,13 +104,13 @@ def _steps(
         turns = min(MOST_STEPS, count - done)
         firsts = [counter.take(turns * x.count) for counter, x in trace.draws.items()]
         words = [word for same in zip(*firsts, strict=True) for word in same]
-        inputs = (*(x.node for x in (*current, *words)), *around)
+        inputs = (*(x.node for x in (*current, *words)), *closed_over)
         typed, work, _ = infer(op, tuple((x.shape, x.dtype) for x in inputs), (*sizes, turns))
         node = Node((), BOOL, device, op, inputs, (*sizes, turns), work, is_light=False)
         current = list(picks_of(node, typed[: len(current)]))
     if trace.is_urgent:
         execution.compute([x.node for x in current])
-    return current, left
+    return current, None if is_steady else watcher.reads
 
 
 def _next_state(old: Array, new: ArrayLike) -> Array:
@@ -135,10 +127,10 @@ def _repeated(body: Structure) -> TapeOp:
     """Its first inputs are the states, and its last size is the count."""
 
     def build(inputs: Sequence[AnyValue], sizes: Sequence[Size]) -> tuple[AnyValue, ...]:
-        states, around = inputs[: len(body.outputs)], inputs[len(body.outputs) :]
+        states, closed_over = inputs[: len(body.outputs)], inputs[len(body.outputs) :]
 
         def step(_: Value, parts: list[Value]) -> tuple[list[Value], list[Value]]:
-            return to_parts(body.build([*from_parts(parts, states), *around], sizes[:-1])), []
+            return to_parts(body.build([*from_parts(parts, states), *closed_over], sizes[:-1])), []
 
         return from_parts(repeat(sizes[-1], to_parts(states), step)[0], states)
 

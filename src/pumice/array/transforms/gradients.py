@@ -90,7 +90,7 @@ def _is_source(place: Member) -> bool:
 
 
 @contextmanager
-def _lending(arrays: Sequence[Array], sources: Sequence[Node]) -> Iterator[list[Node]]:
+def _holding(arrays: Sequence[Array], sources: Sequence[Node]) -> Iterator[list[Node]]:
     """A model's own arrays hold `sources` meanwhile, so that every way to reach them counts.
 
     Afterwards the list has what each held at the end.
@@ -113,8 +113,8 @@ def _differentiate(
     places, tree = leaves(arguments, opens=False), trees.flatten(arguments)[1]
     plain = {i: to_array(x.item) for i, x in enumerate(places) if _is_source(x)}
     models = {i: parameters(x.item) for i, x in enumerate(places) if isinstance(x.item, Holder)}
-    lent = list({id(x): x for own in models.values() for x in own.values()}.values())
-    if not (originals := [*lent, *plain.values()]):
+    weights = list({id(x): x for own in models.values() for x in own.values()}.values())
+    if not (originals := [*weights, *plain.values()]):
         raise ArgumentError("grad: the argument has no floats, or only frozen ones")
     inputs = [x.node for x in originals]
 
@@ -122,12 +122,12 @@ def _differentiate(
         copies = [*map(duplicate, originals)]
         sources = [x.node for x in copies]
         trace.sources.update(sources)
-        twins = dict(zip(plain, copies[len(lent) :], strict=True))
-        given = trees.unflatten(tree, (twins.get(i, x.item) for i, x in enumerate(places)))
-        with _lending(lent, sources[: len(lent)]) as finals:
+        tracers = dict(zip(plain, copies[len(weights) :], strict=True))
+        given = trees.unflatten(tree, (tracers.get(i, x.item) for i, x in enumerate(places)))
+        with _holding(weights, sources[: len(weights)]) as finals:
             results, result_tree = _results(function(*given), has_aux)
             returned = [x.node for x in results if isinstance(x, Array)]
-        finals += [x.node for x in twins.values()]
+        finals += [x.node for x in tracers.values()]
     ends = zip(originals, sources, finals, strict=True)
     written = [*trace.written, *((x, last) for x, first, last in ends if last is not first)]
     if any(x is plain[i] is not places[i].item for x, _ in written for i in plain):
@@ -136,10 +136,10 @@ def _differentiate(
     arrays = iter(_record(trace, sources, inputs, [*returned, *(node for _, node in written)]))
     results = [next(arrays)._like(x) if isinstance(x, Array) else x for x in results]
     views.assign_all([(target, next(arrays)) for target, _ in written])
-    of_lent = {id(x): next(arrays)._like(x) for x in lent}
+    of_weights = {id(x): next(arrays)._like(x) for x in weights}
     found: dict[int, Any] = {i: next(arrays)._like(x) for i, x in plain.items()}
     for i, own in models.items():
-        found[i] = {name: of_lent[id(x)] for name, x in own.items()}
+        found[i] = {name: of_weights[id(x)] for name, x in own.items()}
     return trees.unflatten(result_tree, results), trees.unflatten(
         tree, map(found.get, range(len(places)))
     )
@@ -169,15 +169,15 @@ def _record(
 ) -> Sequence[Array]:
     """`outputs`, and the first one's gradients, with `inputs` in the place of `sources`."""
     ends, steps = walk(outputs, lambda node: trace.is_leaf(node) or node in trace.sources)
-    around = [node for node in ends if node not in trace.sources]
-    structure, sizes = structure_of([*sources, *around], steps, outputs)
+    closed_over = [node for node in ends if node not in trace.sources]
+    structure, sizes = structure_of([*sources, *closed_over], steps, outputs)
     if tracing.active.get() is None:
-        execution.compute([*inputs, *around])  # so that each step of training is the same program
+        execution.compute([*inputs, *closed_over])  # so that each training step is the same program
     device, work = AUTO, _BACKWARD_WORK * sum(node.work for node in steps)
     for node in outputs:
         device = common_device("grad", device, node.device)
     op = _with_gradients(structure, len(sources))
-    node = Node((), BOOL, device, op, (*inputs, *around), sizes, work, is_light=False)
+    node = Node((), BOOL, device, op, (*inputs, *closed_over), sizes, work, is_light=False)
     return picks_of(node, [(x.shape, x.dtype) for x in (*outputs, *sources)])
 
 

@@ -1,7 +1,11 @@
 """What Python code has read from outside itself, and whether that still holds."""
 
+import functools
+import gc
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, is_dataclass
 from types import BuiltinMethodType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -9,10 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.array.core.ndarray import Array
+from pumice.array.lazy.floats import is_traceable
 
 MISSING: Any = object()
-ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
+_SCALARS = tuple(x for x in np.generic.__subclasses__() if x is not np.flexible)
+"""Not `np.void`, which is a view of an array's record."""
+ATOMS: tuple[type, ...] = (type(None), int, float, complex, str, bytes, range, np.dtype, *_SCALARS)
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+CACHE = type(functools.cache(len))
+LENGTH = "length"
 
 Getter = Callable[[Any, Any, Any], Any]
 """It takes an owner, a key and a default, as `getattr` does."""
@@ -25,13 +34,29 @@ def item(owner: Any, key: Any, default: Any) -> Any:
         return default
 
 
-def outline(owner: Any, _key: None, _default: Any) -> Any:
-    """What the items of a container do not tell: its keys, its length or its bytes."""
-    if isinstance(owner, np.ndarray):
+def referents(x: Any) -> list[Any]:
+    """What an object of a C type holds."""
+    if isinstance(x, weakref.ref):
+        return [x()]
+    own = [x.get(None)] if isinstance(x, ContextVar) else []
+    return own + [y for y in gc.get_referents(x) if not isinstance(y, type)]
+
+
+def outline(owner: Any, key: str | None, _default: Any) -> Any:
+    """What an object's items and attributes do not tell: its keys, its length or its bytes."""
+    if key is LENGTH or isinstance(owner, list | tuple | deque):
+        return len(owner)
+    if isinstance(owner, dict | set | frozenset):
+        return tuple(owner)
+    if isinstance(owner, np.ndarray | np.void):
         return owner.shape, owner.dtype, owner.tobytes()
-    if isinstance(owner, bytearray):
-        return bytes(owner)
-    return tuple(owner) if isinstance(owner, dict | set | frozenset) else len(owner)
+    held = [(type(x), x) if isinstance(x, ATOMS) else id(x) for x in referents(owner)]
+    if type(owner) is CACHE:
+        return frozenset(held)  # a hit reorders them
+    try:
+        return held, bytes(memoryview(owner))
+    except (TypeError, ValueError):
+        return held
 
 
 def content(cell: Any, _key: None, default: Any) -> Any:
@@ -50,24 +75,27 @@ class PythonRead:
     label: str
     is_used: bool = False
     """Whether it served for more than counting, collecting or printing."""
-    is_pinned: bool = False
-    """Whether the code has seen the value itself, and not a stand-in for a float."""
+    is_concrete: bool = False
+    """Whether the code has seen the value itself, and not only a tracer."""
+
+    def current(self) -> Any:
+        return self.get(self.owner, self.key, MISSING)
 
     def is_changed(self) -> bool:
-        return not self.is_same(self.get(self.owner, self.key, MISSING))
+        return not self.is_same(self.current())
 
     def is_same(self, new: Any) -> bool:
         old = self.value
         if new is old or type(new) is not type(old):
             return new is old
-        if isinstance(old, float | complex | np.generic):
+        if isinstance(old, float | complex | np.inexact):
             return repr(new) == repr(old)  # NaN is itself, and -0.0 is not 0.0
         is_plain = self.get is outline or isinstance(old, (*ATOMS, MethodType, BuiltinMethodType))
         return is_plain and bool(new == old)
 
 
 class Changes(NamedTuple):
-    floats: Sequence[float]
+    floats: Sequence[Any]
     objects: Mapping[int, Any]
     """What has taken the place of an array or a container, by the id of that."""
 
@@ -117,7 +145,7 @@ class PythonGuard:
         for read in self._reads:
             old = read.value
             new = read.get(now.get(id(read.owner), read.owner), read.key, MISSING)
-            if type(old) is float and type(new) is float and not read.is_pinned:
+            if not read.is_concrete and type(new) is type(old) and is_traceable(new):
                 floats[read], fits = new, True
             elif read.get is not outline and (type(old) is Array or _is_record(old)):
                 fits = now.setdefault(id(old), new) is new and self._may_replace(old, new)

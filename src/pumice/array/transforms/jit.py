@@ -27,9 +27,10 @@ from pumice.array.lazy.stepping import Stepper
 from pumice.array.lazy.tape import AUTO, Node, as_stored, common_device
 from pumice.array.transforms import trees
 from pumice.array.transforms.guards import ATOMS, PythonGuard
+from pumice.array.transforms.substitution import put
 from pumice.array.transforms.watching import Watcher, watching
 from pumice.core import interrupts
-from pumice.core.dtypes import BOOL
+from pumice.core.dtypes import BOOL, DType
 from pumice.core.errors import ArgumentError, TracingError
 from pumice.runtime.arrays import DeviceArray
 
@@ -69,7 +70,7 @@ def _take_apart(arguments: Any) -> _JitCall:
         elif type(leaf) is float:
             floats.append(leaf)
             key.append(float)
-        elif isinstance(leaf, Hashable):  # a module too, whose arrays are then from around
+        elif isinstance(leaf, Hashable):  # a module too, whose arrays count as closed over
             key.append((type(leaf), leaf))
         else:
             raise ArgumentError(f"jit: a {type(leaf).__name__} is no array, and has no hash")
@@ -77,47 +78,59 @@ def _take_apart(arguments: Any) -> _JitCall:
 
 
 class _NeedsRealFloats(Exception):
-    """Some code may have refused the stand-in for a float, as `json` does."""
+    """Some code may have refused the tracer of a float, as `json` does."""
 
 
 class _Replay:
     def __init__(self, function: Callable[..., Any], call: _JitCall, *, varies: bool) -> None:
         """Unless it `varies`, the floats that it reads from outside are constants."""
-        self.sums = FloatTape(call.floats)
+        self.tape = tape = FloatTape(call.floats)
         leaves = enumerate(call.leaves)
         self._objects = [(i, x) for i, x in leaves if not isinstance(x, (*ATOMS, *_DATA))]
-        given = [function, *(x for _, x in self._objects)]
-        sums, is_lent = self.sums if varies else None, False
+        watcher = Watcher(tape if varies else None)
+        may_retry = False
         try:
-            with tracing.traced() as trace, watching("jit", given, sums) as watcher:
-                self.sums.trace, trace.compared = trace, watcher.reads.compared
+            with tracing.traced() as trace:
+                tape.trace, trace.compared = trace, watcher.reads.compared
                 try:
-                    inputs, outputs = self._run(function, call, trace)
+                    with watching("jit", watcher, [function, *(x for _, x in self._objects)]):
+                        inputs, outputs = self._run(function, call, trace)
                 finally:
-                    self.sums.trace, is_lent = None, bool(watcher.floats)
+                    tape.trace = None
+                    watcher.remove_tracers(tape)
+                    may_retry = bool(watcher.floats) and not watcher.reads.iterators
+                    numbers = [x for x in watcher.reads.overwritten() if _is_number(x.value)]
             self._written = [array for array, _ in trace.written]
             self._guards, self._is_urgent = trace.guards, trace.is_urgent
+            watcher.reads.join_aliases()
+            self.advanced = watcher.reads.advanced()
+            """What the function both uses and changes. A replay would not change it again."""
+            self.is_reusable = watcher.is_complete and not self.advanced
             self.guard = self._new_guard(watcher, trace)
             del watcher  # which may hold arrays that the function has let go
             _require_nothing_kept(trace)
         except Exception as error:
-            if not is_lent:
+            if not may_retry:
                 raise
             for node, position in trace.late.items():  # a cache may have kept what came of them
-                node.settle(as_stored(np.array(self.sums.values[position], node.dtype)))
+                node.settle(as_stored(np.array(tape.values[position], node.dtype)))
+            for read in numbers:  # the next run advances them again
+                put((read.get, read.owner, read.key), read.value)
             raise _NeedsRealFloats from error
         outputs += [node for _, node in trace.written]
         ends, steps = walk(outputs, trace.is_leaf)
         self._draws = [(counter, x.count) for counter, x in trace.draws.items()]
         inputs += [word.node for x in trace.draws.values() for word in (x.low, x.high)]
         self._late = [(position, node.dtype) for node, position in trace.late.items()]
-        self._numbers = [number(self.sums.values[i], dtype) for i, dtype in self._late]
+        self._numbers = [_input(self.tape.values[i], dtype) for i, dtype in self._late]
         known = set(inputs := [*inputs, *trace.late])
-        around = [node for node in ends if node not in known]
-        holders = [node.holder if node.serial < trace.start else None for node in around]
-        self._around = [a if b is None else b for a, b in zip(around, holders, strict=True)]
+        closed_over = [node for node in ends if node not in known]
+        holders = [node.holder if node.serial < trace.start else None for node in closed_over]
+        self._closed_over = [
+            a if b is None else b for a, b in zip(closed_over, holders, strict=True)
+        ]
         self._work = sum(node.work for node in steps)
-        structure, self._sizes = structure_of([*inputs, *around], steps, outputs)
+        structure, self._sizes = structure_of([*inputs, *closed_over], steps, outputs)
         self._op = as_op(getattr(function, "__name__", "jit"), structure)
         self._stepper: Stepper | None = None
         self._typed = [(node.shape, node.dtype) for node in outputs]
@@ -128,16 +141,12 @@ class _Replay:
 
     def _new_guard(self, watcher: Watcher, trace: tracing.TapeTrace) -> PythonGuard:
         reads = watcher.reads
-        for read in reads.advanced():
-            read.is_pinned = True  # so the next call runs the function, and that advances it again
-        if reads.iterators or not watcher.is_complete:
-            self._guards.append(lambda: False)
         fixed = reads.fixed | trace.inspected
         arrays = [x for x in reads.outside.values() if type(x) is Array]
         # A view that is out of date, or that is assigned to, is traced through its base.
         shown = ((x, x._view) for x in arrays if x._view)
         fixed |= {id(x) for x, view in shown if self._written or view.seen is not view.base._node}
-        own = {id(x) for x in arrays if not trace.is_from_around(x)}
+        own = {id(x) for x in arrays if not trace.closes_over(x)}
         lasting = [x for x in reads.lasting() if id(x.value) not in own]
         return PythonGuard(lasting, list(watcher.floats), set(map(id, arrays)) - fixed)
 
@@ -147,7 +156,7 @@ class _Replay:
         """The nodes of its parameters; and of its results and the parameters that it changed."""
         parameters = [tracer(x) for x in call.arrays]
         inputs, arrays = [x.node for x in parameters], iter(parameters)
-        floats = (FloatTracer(self.sums, position) for position in range(len(call.floats)))
+        floats = map(self.tape.tracer, range(len(call.floats)))
         leaves = [
             next(arrays) if isinstance(x, _DATA) else next(floats) if type(x) is float else x
             for x in call.leaves
@@ -184,26 +193,26 @@ class _Replay:
         for guard in self._guards:
             if not guard():
                 return None
-        if changes is self.guard.unchanged and not call.floats:
-            return self, self.sums.values
-        floats = self.sums.again(call.floats, changes.floats)
+        if changes is self.guard.unchanged and not call.floats and not self.tape.has_arrays:
+            return self, self.tape.values
+        floats = self.tape.again(call.floats, changes.floats)
         replay = self._with(changes.objects) if changes.objects else self
         return None if floats is None or replay is None else (replay, floats)
 
     def _with(self, objects: Mapping[int, Any]) -> "_Replay | None":
         """With other arrays, by the ids of those that were traced."""
-        twin = copy.copy(self)
-        twin._around, twin._written, twin._results = (
+        replay = copy.copy(self)
+        replay._closed_over, replay._written, replay._results = (
             [objects.get(id(x), x) for x in own]
-            for own in (self._around, self._written, self._results)
+            for own in (self._closed_over, self._written, self._results)
         )
-        twin._written_ids = set(map(id, twin._written))
+        replay._written_ids = set(map(id, replay._written))
         if self._written:
-            arrays = {id(x): x for x in (*self._around, *self._written) if type(x) is Array}
+            arrays = {id(x): x for x in (*self._closed_over, *self._written) if type(x) is Array}
             bases = Counter(id(views.base_of(objects.get(key, x))) for key, x in arrays.items())
-            if any(x._view is not None or bases[id(x)] > 1 for x in twin._written):
+            if any(x._view is not None or bases[id(x)] > 1 for x in replay._written):
                 return None
-        return twin
+        return replay
 
     def __call__(self, call: _JitCall, floats: Sequence[Any]) -> Any:
         arrays = (
@@ -221,18 +230,18 @@ class _Replay:
         self, call: _JitCall, floats: Sequence[Any], own: Container[int] = ()
     ) -> list[Node]:
         """The arrays whose ids are in `own` keep their nodes private."""
-        inputs, around = (
+        inputs, closed_over = (
             [x if isinstance(x, Node) else x._node if id(x) in own else x.node for x in arrays]
-            for arrays in (call.arrays, self._around)
+            for arrays in (call.arrays, self._closed_over)
         )
-        execution.compute([*inputs, *around])  # so that each call is the same program
+        execution.compute([*inputs, *closed_over])  # so that each call is the same program
         inputs += [word.node for counter, count in self._draws for word in counter.take(count)]
-        traced = self.sums.values
+        traced = self.tape.values
         if floats is traced:
-            return inputs + self._numbers + around
+            return inputs + self._numbers + closed_over
         for (i, dtype), node in zip(self._late, self._numbers, strict=True):
-            inputs.append(node if floats[i] is traced[i] else number(floats[i], dtype))
-        return inputs + around
+            inputs.append(node if floats[i] is traced[i] else _input(floats[i], dtype))
+        return inputs + closed_over
 
     def _node(self, operands: Sequence[Node]) -> Node:
         return Node((), BOOL, self._device, self._op, (*operands,), self._sizes, self._work, False)
@@ -274,7 +283,7 @@ class _Replay:
         bases = [id(views.base_of(x)) for x in arguments]
         is_shared = not self._written_ids.isdisjoint(bases)
         if self._assigned:
-            others = [*arguments, *(x for x in self._around if type(x) is Array)]
+            others = [*arguments, *(x for x in self._closed_over if type(x) is Array)]
             by_base = defaultdict(list)
             for position, x in enumerate(others):
                 by_base[id(views.base_of(x))].append(position)
@@ -284,13 +293,21 @@ class _Replay:
             raise TracingError("jit: the function assigns to an array that it gets twice")
 
 
+def _is_number(x: Any) -> bool:
+    return isinstance(x, int | float | np.number) and type(x) is not bool
+
+
+def _input(value: Any, dtype: DType) -> Node:
+    return to_array(value).node if type(value) is np.ndarray else number(value, dtype)
+
+
 def _found(
     result: Any, parameters: Sequence[Array], outputs: list[Node], trace: tracing.TapeTrace
 ) -> Any:
     """What has to be computed for `result` joins `outputs`."""
-    if type(result) is FloatTracer:
+    if isinstance(result, FloatTracer):
         return _Found("floats", result.position) if result.sums.is_recording else result.concrete()
-    if not isinstance(result, Array) or trace.is_from_around(result):
+    if not isinstance(result, Array) or trace.closes_over(result):
         return result
     if (given := next((i for i, x in enumerate(parameters) if x is result), None)) is not None:
         return _Found("arguments", given)
@@ -319,7 +336,7 @@ def _require_nothing_kept(trace: tracing.TapeTrace) -> None:
 
     def is_any_kept() -> bool:
         alive = [(x, is_assigned) for made, is_assigned in trace.made if (x := made()) is not None]
-        own = [(x._node, is_assigned) for x, is_assigned in alive if not trace.is_from_around(x)]
+        own = [(x._node, is_assigned) for x, is_assigned in alive if not trace.closes_over(x)]
         leaves = walk([node for node, _ in own], trace.is_leaf)[0]
         is_open = any(leaf.op is None and leaf.data is None for leaf in leaves)
         return is_open or any(is_assigned for _, is_assigned in own)
@@ -341,8 +358,10 @@ def _trace(function: Callable[..., Any], call: _JitCall) -> _Replay:
     return _Replay(function, call, varies=False)
 
 
-def _warn_of_traces(function: Callable[..., Any], alike: Sequence[_Replay]) -> None:
-    if not alike:
+def _warn_of_traces(function: Callable[..., Any], last: _Replay, alike: Sequence[_Replay]) -> None:
+    if last.advanced:
+        reason = f"it changes `{last.advanced[0]}` and also uses it"
+    elif not alike:
         reason = "an argument that is neither an array nor a float keeps changing"
     elif culprit := alike[0].guard.culprit:
         reason = f"`{culprit}` keeps changing"
@@ -375,7 +394,8 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
                 return fitted[0](call, fitted[1])
         replay = _trace(function, call)
         with lock:
-            replays[call.key] = [replay, *alike[: _MOST_ALIKE - 1]]
+            if replay.is_reusable:
+                replays[call.key] = [replay, *alike[: _MOST_ALIKE - 1]]
             if len(replays) > _MOST_REPLAYS:
                 del replays[next(iter(replays))]
             if len(traces) > _MOST_REPLAYS:
@@ -383,7 +403,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
             traces[shapes := tuple([(x.shape, x.dtype, x.device) for x in call.arrays])] += 1
             is_many = traces[shapes] == _MANY_TRACES
         if is_many:
-            _warn_of_traces(function, alike)
-        return replay(call, replay.sums.values)
+            _warn_of_traces(function, replay, alike)
+        return replay(call, replay.tape.values)
 
     return replayed

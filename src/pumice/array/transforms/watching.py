@@ -1,98 +1,177 @@
-"""Sees what a user's function and those it calls read, through Python's trace function.
-
-A float from outside is replaced by a `FloatTracer` for the few instructions that load it.
-"""
+"""Sees what a user's function and those it calls read, through Python's trace function."""
 
 import gc
+import io
+import math
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import islice
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
-from pumice.array.lazy.floats import FloatTape, FloatTracer
+from pumice.array.lazy.floats import FloatTape, FloatTracer, is_traceable
 from pumice.array.transforms import trees
-from pumice.array.transforms.accesses import Access, Name, PathStep, Use, accesses
-from pumice.array.transforms.guards import ATOMS, MISSING, PythonRead, content, item, outline
-from pumice.array.transforms.reads import Place, Reads, is_library, is_users, nested, place_of
+from pumice.array.transforms.accesses import Access, Name, PathStep, Use, accesses, resolved
+from pumice.array.transforms.generators import entropy_caller, is_generator
+from pumice.array.transforms.guards import (
+    ATOMS,
+    CONTAINERS,
+    LENGTH,
+    MISSING,
+    PythonRead,
+    content,
+    item,
+    outline,
+)
+from pumice.array.transforms.reads import (
+    Followed,
+    Place,
+    Reads,
+    is_foreign,
+    is_library,
+    is_of_library,
+    is_users,
+    nested,
+    place_of,
+)
+from pumice.array.transforms.substitution import (
+    Substitution,
+    local,
+    remove_tracers,
+    substituted,
+    substitution,
+    type_of,
+)
 from pumice.core.errors import TracingError
 
 _UNWATCHED = ("importlib", "logging", "pumice.lang", "pumice.array.kernels")
 """What these call is not the function's own work. A kernel brings its own guard."""
 _OUTWARD = [PathStep(True, name) for name in ("shape", "ndim", "size", "dtype")]
-_ENTROPY = random.SystemRandom.getrandbits.__code__  # which seeds NumPy's generators
-_MOST_VARYING = 64
+_FLOATS = (float, np.floating)
+_MOST_TRACED = 64
+"""The longest list of floats whose items become tracers."""
 
 _watchers: ContextVar[tuple["Watcher", ...]] = ContextVar("watchers", default=())
 
 
-def _local(frame: FrameType, name: str, default: Any) -> Any:
-    return frame.f_locals.get(name, default)
+def _is_traceable_number(x: Any) -> bool:
+    """Not NaN, which a container finds by its identity."""
+    return is_traceable(x) and isinstance(x, _FLOATS) and not math.isnan(x)
+
+
+def _function_of(attribute: Any) -> Any:
+    """The function within a class's property, class method or static method."""
+    if isinstance(attribute, property):
+        return attribute.fget
+    return attribute.__func__ if isinstance(attribute, classmethod | staticmethod) else attribute
 
 
 class Watcher:
-    def __init__(self, sums: FloatTape | None) -> None:
-        """Without `sums`, floats stay as they are."""
-        self.reads, self._sums = Reads(), sums
-        self.floats: dict[PythonRead, FloatTracer] = {}
+    def __init__(self, tape: FloatTape | None) -> None:
+        """Without a `tape`, floats from outside stay as they are."""
+        self.reads, self._tape = Reads(), tape
+        self.reads.generators.admit_defaults()
+        self.floats: dict[PythonRead, int] = {}
+        """The reads that are inputs, each with its position on the tape."""
         self.is_complete = True
         """False if a debugger took over."""
-        self.has_entropy = False
         self._inner: set[CodeType] = set()
-        self._loose: set[Any] = set()
+        self._kinds: dict[type, list[type]] = {}
+        self._methods: set[tuple[CodeType, type]] = set()
+        self._loose: dict[tuple[str, bool], int] = {}
+        """The attributes of computed objects, each with how many outside objects were asked."""
         self._stores: list[Place] = []
+        self._comparing: set[tuple[CodeType, int]] = set()
+        """The lines that compare floats with `is`."""
 
-    def enter(self, code: CodeType) -> None:
+    def enter(self, frame: FrameType) -> None:
+        code, reads = frame.f_code, self.reads
+        if code.co_argcount:
+            self._enter_method(code, local(frame, code.co_varnames[0], None))
         self._inner.update(nested(code))
-        is_known = code in self.reads.closures or code in self._inner
+        is_known = code in reads.closures or code in self._inner
         if not is_known and set(code.co_freevars) - {"__class__"}:
             for x in gc.get_referrers(code):  # slow, but rare: no path has led to its function
                 if type(x) is FunctionType:
-                    self.reads.admit(x)
+                    reads.admit(x)
+
+    def _classes(self, x: Any) -> list[type]:
+        """Those that the user has defined, of `x` or of its type. They all count as outside."""
+        kind = x if issubclass(type(x), type) else type(x)
+        if (found := self._kinds.get(kind)) is None:
+            found = self._kinds[kind] = [y for y in kind.__mro__ if not is_of_library(y)]
+            for y in found:
+                self.reads.admit(y)
+        return found
+
+    def _enter_method(self, code: CodeType, owner: Any) -> None:
+        """No path names a property's getter, `__call__`, or the method that `super` finds."""
+        if not (classes := self._classes(owner)):
+            return
+        if code.co_name.startswith("__") and id(owner) in self.reads.outside:
+            self.reads.note((getattr, owner, "__class__"), "__class__")
+        if (code, classes[0]) not in self._methods:
+            self._methods.add((code, classes[0]))
+            members = [(name, _function_of(y)) for x in classes for name, y in vars(x).items()]
+            for name in (name for name, y in members if is_users(y) and y.__code__ is code):
+                for place in filter(None, (place_of(x, PathStep(True, name)) for x in classes)):
+                    self.reads.note(place, f"{place[1].__name__}.{name}")
 
     def _roots(self, frame: FrameType, root: Name) -> list[Place]:
         """Several, if closures with the same code hold the same value. None for a local."""
         if root.scope == "global":
             return [(dict.get, frame.f_globals, root.name)]
+        if root.scope == "globals":
+            return [(item, (frame.f_globals,), 0)]
         if root.scope == "module":
             names = root.name, f"{frame.f_globals.get('__package__')}.{root.name}".rstrip(".")
             return [(dict.get, sys.modules, name) for name in names if name in sys.modules]
         closures = self.reads.closures.get(frame.f_code, ()) if root.scope == "cell" else ()
         cells = {id(x[root.name]): x[root.name] for x in closures if root.name in x}
-        value = _local(frame, root.name, MISSING)
+        value = local(frame, root.name, MISSING)
         return [(content, x, None) for x in cells.values() if content(x, None, MISSING) is value]
 
     def _index(self, frame: FrameType, name: Name) -> Any:
         for place in (roots := self._roots(frame, name)):
             self.reads.note(place, name.name)
-        names = frame.f_globals if roots and name.scope == "global" else frame.f_locals
-        if not isinstance(value := names.get(name.name, MISSING), ATOMS):
-            self.reads.open(value, name.name)
+        get, owner, key = roots[0] if roots else (local, frame, name.name)
+        if isinstance(value := get(owner, key, MISSING), FloatTracer):
+            return value.concrete()
+        self.reads.open(value, name.name)
         return value
 
-    def see(self, frame: FrameType, access: Access, *, is_handed: bool) -> tuple[Any, Any]:
-        """Its value, and what puts a float back, if any. `is_handed` to code that is watched."""
+    def _follow(self, frame: FrameType, access: Access) -> tuple[Followed, bool]:
+        """With whether its root is certain."""
+        assert access.root is not None
+        root, *others = self._roots(frame, access.root) or [(local, frame, access.root.name)]
+        for other in others:
+            self.reads.note(other, access.root.name, is_used=not access.is_idle)
+        index = partial(self._index, frame)
+        return self.reads.follow(access, root, index, is_outside=root[0] is not local), not others
+
+    def see(self, frame: FrameType, access: Access, callee: Any) -> tuple[Any, Substitution | None]:
+        """Its value, and what to load in its place. It is an argument of `callee`, if known."""
         reads, is_used = self.reads, not access.is_idle
         if access.root is None:
-            self._loose.update(access.steps)
+            for step in access.steps:
+                self._spread(step.key, is_used)
             return MISSING, None
-        roots = self._roots(frame, access.root)
-        for other in roots[1:]:
-            reads.note(other, access.root.name, is_used=is_used)
-        local: Place = (_local, frame, access.root.name)
-        trail, value, label = reads.follow(
-            access, (roots or [local])[0], partial(self._index, frame), is_outside=bool(roots)
-        )
+        for paths in access.identities:
+            if all(isinstance(self._follow(frame, x)[0].value, _FLOATS) for x in paths):
+                self._comparing.add((frame.f_code, frame.f_lineno))
+        found, is_certain = self._follow(frame, access)
+        trail, value, label, is_outside = found
         place, rest = trail[-1], access.steps[len(trail) - 1 :]
-        self._loose.update(x for x in rest[1:] if x.is_attribute)
-        for step in (x for x in rest[1:] if type(x.key) is Name):
-            self._index(frame, step.key)
-        is_outside = id(place[1]) in reads.outside if len(trail) > 1 else bool(roots)
+        keys = [resolved(x.key, partial(self._index, frame)) for x in rest]
+        for step in (x for x in rest[1:] if x.is_attribute):
+            self._spread(step.key, is_used)
         if access.use in (Use.STORE, Use.UPDATE) and not rest:
             if is_outside:
                 if access.use is Use.UPDATE:
@@ -102,107 +181,128 @@ class Watcher:
                     reads.store(place)
                 self._stores.append(place)
             return MISSING, None
+        if value is MISSING and access.root.scope == "global" and len(trail) == 1:
+            return self._builtin(frame, access)
 
-        may_vary = self._sums is not None and is_used and not rest and len(roots) < 2
         read = None
         if is_outside and not (value is MISSING and len(trail) == 1):
-            read = reads.note(place, label, is_used=is_used, is_pinned=False)
-        if place[0] is not _local:
-            trail[0] = trail[0] if access.root.scope == "global" else local
-        undo = None
-        if may_vary and (twin := self._twin(value, read, access, label)) is not None:
-            undo = _lend(trail, twin)
-        if undo is None:
-            if read is not None:
-                read.is_pinned = True
-            is_outward = isinstance(value, np.ndarray) and bool(rest) and rest[0] in _OUTWARD
-            if not is_outward and (rest or not (is_handed or access.use is Use.ALIAS)):
-                is_bound = type(value) is MethodType and not is_users(value)
-                whole = value.__self__ if is_bound else value
-                is_used = is_used and (access.use is not Use.STORE or len(rest) > 1)
-                reads.open(whole, label, is_used=is_used, objects=access.is_reflected)
-        return MISSING if rest else value, undo
+            read = reads.note(place, label, is_used=is_used, is_concrete=False)
+        self._classes(value)
+        if value is np.random.RandomState or (callee is np.random.RandomState and value is None):
+            reads.generators.discards_entropy = bool(access.arguments)
 
-    def _twin(self, value: Any, read: PythonRead | None, access: Access, label: str) -> Any:
-        """`value` with stand-ins for its floats, or None."""
-        if type(value) is float:
-            return None if read is None or value is not read.value else self._varying(read)
+        def take_value() -> None:
+            if read is not None:
+                read.is_concrete = True
+            self._open(access, value, label, rest, keys, callee)
+
+        new = None
+        if not rest and self._needs_values(frame):
+            new = value.concrete() if isinstance(value, FloatTracer) else None
+        elif not rest and self._tape and is_used and is_certain:
+            new = self._traced(value, read, access, label)
+        change = None if new is None else substitution(trail, access.loads, new, take_value)
+        if change is None:
+            take_value()
+        return MISSING if rest else value, change
+
+    def _builtin(self, frame: FrameType, access: Access) -> tuple[Any, Substitution | None]:
+        place: Place = dict.get, frame.f_builtins, access.name
+        value = MISSING if access.steps else frame.f_builtins.get(access.name, MISSING)
+        if value is type and access.loads[0].is_called and access.arguments != 3:
+            return value, substitution([place], access.loads, type_of, lambda: None)
+        return value, None
+
+    def _needs_values(self, frame: FrameType | None) -> bool:
+        """Whether a tracer could end up in a cache of `functools`, or as an operand of `is`."""
+        while frame and (self.reads.cached or self._comparing):
+            if (
+                frame.f_code in self.reads.cached
+                or (frame.f_code, frame.f_lineno) in self._comparing
+            ):
+                return True
+            frame = frame.f_back
+        return False
+
+    def _open(
+        self, access: Access, x: Any, label: str, rest: list[PathStep], keys: list[Any], callee: Any
+    ) -> None:
+        """`x` is where the path stopped being plain, and `rest` are the steps after that."""
+        reads = self.reads
+        is_handed = not rest and (is_users(callee) or access.use is Use.ALIAS)
+        if not is_handed or callable(x):
+            reads.generators.use(x, keys[0] if rest and rest[0].is_attribute else None)
+        if is_handed or (isinstance(x, np.ndarray) and rest and rest[0] in _OUTWARD):
+            return
+        is_used = not access.is_idle and (access.use is not Use.STORE or len(rest) > 1)
+        if access.is_dropped and is_foreign(x.__self__ if type(x) is MethodType else x):
+            is_used = False  # as in `queue.put(x)`
+        if callee is len and not rest and type(x) in (*CONTAINERS, np.ndarray):
+            if id(x) in reads.outside:
+                reads.note((outline, x, LENGTH), label, is_used=is_used)
+        elif isinstance(x, io.IOBase) and id(x) in reads.outside:
+            if callee is next or access.use is Use.ITERATE or str(access.name).startswith("read"):
+                reads.iterators.append(label)
+        elif rest and not rest[0].is_attribute:
+            reads.open_slice(x, keys[0], label, is_used=is_used, objects=access.is_reflected)
+        else:
+            reads.open(x, label, is_used=is_used, objects=access.is_reflected)
+
+    def _traced(self, value: Any, read: PythonRead | None, access: Access, label: str) -> Any:
+        """`value` with tracers for its floats, or None."""
+        if _is_traceable_number(value) or (type(value) is np.ndarray and is_traceable(value)):
+            if read is None or value is not read.value:
+                return None
+            if type(value) is np.ndarray:  # a tracer could not follow what NumPy does in place
+                if access.use is not Use.OPERAND:
+                    return None
+                contents = self.reads.note((outline, value, None), label, is_concrete=False)
+                if contents is None or contents.is_concrete or contents.is_changed():
+                    return None
+            return self._tracer(read)
         is_plain = type(value) in (list, tuple) or trees.is_named_tuple(value)
         if access.use is not Use.ITERATE or not is_plain or id(value) not in self.reads.outside:
             return None
-        if not 0 < len(value) <= _MOST_VARYING or any(type(x) is not float for x in value):
+        if not 0 < len(value) <= _MOST_TRACED or not all(map(_is_traceable_number, value)):
             return None
         self.reads.note((outline, value, None), label)
         places = ((item, value, i) for i in range(len(value)))
-        parts = [self.reads.note(place, label, is_pinned=False) for place in places]
+        parts = [self.reads.note(place, label, is_concrete=False) for place in places]
         pairs = zip(parts, value, strict=True)
-        return [self._varying(part) if part and part.value is x else x for part, x in pairs]
+        return [self._tracer(part) if part and part.value is x else x for part, x in pairs]
 
-    def _varying(self, read: PythonRead) -> FloatTracer:
-        assert self._sums is not None
+    def _tracer(self, read: PythonRead) -> FloatTracer:
+        assert self._tape is not None
         if read not in self.floats:
-            self.floats[read] = self._sums.given(read.value)
-        return self.floats[read]
+            self.floats[read] = self._tape.given(read.value)
+        return self._tape.tracer(self.floats[read])
+
+    def _spread(self, name: str, is_used: bool) -> None:
+        """An attribute of a computed object counts as read on each outside object that has it."""
+        reads, done = self.reads, self._loose.get((name, is_used), 0)
+        self._loose[name, is_used] = len(reads.outside)
+        for x in [*islice(reads.outside.values(), done, None)]:
+            if is_generator(x) and hasattr(x, name):
+                reads.generators.use(x, name)
+            elif place := place_of(x, PathStep(True, name)):
+                get, owner, key = place
+                is_theirs = get is not getattr and isinstance(owner, dict) and is_library(owner)
+                if not is_theirs and (value := get(owner, key, MISSING)) is not MISSING:
+                    reads.note(place, name, is_used=is_used)
+                    reads.open(value, name, is_used=is_used)
 
     def finish(self) -> None:
-        """An attribute of a computed object counts as read on each outside object that has it."""
-        reads, done = self.reads, 0
-        while self._loose and (fresh := list(reads.outside.values())[done:]):
-            done += len(fresh)
-            for place in filter(None, (place_of(x, y) for x in fresh for y in self._loose)):
-                get, owner, name = place
-                is_foreign = get is not getattr and isinstance(owner, dict) and is_library(owner)
-                if not is_foreign and (value := get(owner, name, MISSING)) is not MISSING:
-                    reads.note(place, str(name))
-                    reads.open(value, str(name))
-        logs = [x for x in self.reads.outside.values() if type(x) is list and self.floats]
-        self._stores += [
-            (item, x, i) for x in logs for i, y in enumerate(x) if type(y) is FloatTracer
-        ]
-        for get, owner, key in self._stores:
-            if type(value := get(owner, key, None)) is FloatTracer and value.sums is self._sums:
-                _put((get, owner, key), value.sums.values[value.position])
+        reads, count = self.reads, -1
+        while count != (count := len(reads.outside)):
+            for name, is_used in [*self._loose, *((x, True) for x in reads.names)]:
+                self._spread(name, is_used)
+        for read in reads.overwritten():
+            if read.is_used and isinstance(value := read.current(), FloatTracer):
+                value.concrete()  # with other floats, it might be advanced
 
-
-def _put(place: Place, value: Any) -> None:
-    get, owner, key = place
-    if get is _local:
-        owner.f_locals[key] = value
-    elif get is content:
-        owner.cell_contents = value
-    elif get is not getattr:
-        kind: Any = next(x for x in (dict, list, type(owner)) if isinstance(owner, x))
-        kind.__setitem__(owner, key, value)  # a subclass is not to notice
-    elif isinstance(owner, type):
-        type.__setattr__(owner, key, value)
-    else:
-        object.__setattr__(owner, key, value)
-
-
-def _lend(trail: list[Place], twin: Any) -> Callable[[], None] | None:
-    """Puts `twin` at the end of `trail`. Returns what undoes that, or None if it cannot be done."""
-    get, owner, key = place = trail[-1]
-    if isinstance(owner, tuple):
-        parts = list(owner)
-        parts[key] = twin
-        return _lend(trail[:-1], tuple.__new__(type(owner), parts))
-    old = get(owner, key, MISSING)
-    is_inherited = get is getattr and key not in getattr(owner, "__dict__", (key,))
-    is_inherited = is_inherited and getattr(type(owner), key, old) is old
-    try:
-        _put(place, twin)
-    except (AttributeError, TypeError):
-        return None
-
-    def undo() -> None:
-        if get(owner, key, MISSING) is not twin:  # another thread has assigned meanwhile
-            return
-        if is_inherited:
-            (type.__delattr__ if isinstance(owner, type) else object.__delattr__)(owner, key)
-        else:
-            _put(place, old)
-
-    return undo
+    def remove_tracers(self, tape: FloatTape) -> None:
+        if tape.has_tracers():
+            remove_tracers(tape, self._stores, self.reads.outside)
 
 
 class _Hook:
@@ -210,7 +310,6 @@ class _Hook:
 
     def __init__(self) -> None:
         self.previous: Any = sys.gettrace()
-        self.loans: list[tuple[FrameType, int, Callable[[], None]]] = []
         self._is_paused = False
         self._libraries: dict[int, bool] = {}
 
@@ -218,23 +317,23 @@ class _Hook:
         theirs = None
         if self.previous is not None:
             theirs = self.previous(frame, event, argument)
-            sys.settrace(self)  # coverage installs itself again at each call
+            if sys.gettrace() is self.previous:  # coverage installs itself again at each call
+                sys.settrace(self)
         if self._is_paused:
             return theirs
         names = frame.f_globals
-        if str(names.get("__name__")).startswith(_UNWATCHED):
+        if (module := str(names.get("__name__"))).startswith(_UNWATCHED):
             self._is_paused = True
             return partial(self._pause, [theirs])
         if (is_theirs := self._libraries.get(id(names))) is None:
             is_theirs = self._libraries[id(names)] = is_library(names)
         if is_theirs:
-            if frame.f_code is _ENTROPY and frame.f_back and not is_library(frame.f_back.f_globals):
-                for watcher in _watchers.get():
-                    watcher.has_entropy = True
+            if not module.startswith("pumice."):
+                _enter_library(frame, module)
             return theirs
         for watcher in _watchers.get():
-            watcher.enter(frame.f_code)
-        frame.f_trace = partial(self._step, [theirs], accesses(frame.f_code), set())
+            watcher.enter(frame)
+        frame.f_trace = _FrameHook(frame.f_code, theirs)
         frame.f_trace_opcodes = True
         return frame.f_trace
 
@@ -243,37 +342,47 @@ class _Hook:
         if theirs[0] is not None:
             theirs[0] = theirs[0](frame, event, argument) or theirs[0]
 
-    def _step(
-        self,
-        theirs: list[Any],
-        paths: dict[int, list[Access]],
-        watched: set[Access],
-        frame: FrameType,
-        event: str,
-        argument: Any,
-    ) -> None:
-        """`watched` are the paths of this frame that have led to a user's function."""
-        loans = self.loans
-        while loans and loans[-1][0] is frame:
-            if event in ("opcode", "line") and frame.f_lasti <= loans[-1][1]:
-                break
-            loans.pop()[2]()
+
+def _enter_library(frame: FrameType, module: str) -> None:
+    if module == "random":
+        caller = entropy_caller(frame, local(frame, "a", None))
+        for watcher in _watchers.get() if caller and not is_library(caller.f_globals) else ():
+            watcher.reads.generators.take_entropy()
+    elif "random" in frame.f_code.co_names:
+        for watcher in _watchers.get():
+            watcher.reads.generators.use(random)
+
+
+class _FrameHook:
+    """The trace function of one frame of a user's code."""
+
+    def __init__(self, code: CodeType, theirs: Any) -> None:
+        self._paths, self._theirs = accesses(code), theirs
+        self._callees: dict[Access | None, Any] = {}
+        self._pending: dict[int, list[Substitution]] = defaultdict(list)
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event != "opcode":
-            if theirs[0] is not None:
-                theirs[0] = theirs[0](frame, event, argument) or theirs[0]
-            return
-        for access in paths.get(frame.f_lasti, ()):
-            for watcher in reversed(_watchers.get()):  # only the outermost lends
-                value, undo = watcher.see(frame, access, is_handed=access.callee in watched)
-                (watched.add if is_users(value) else watched.discard)(access)
-                if undo is not None:
-                    loans.append((frame, access.last, undo))
+            if self._theirs is not None:
+                self._theirs = self._theirs(frame, event, argument) or self._theirs
+            return self
+        for access in self._paths.get(frame.f_lasti, ()):
+            change = None
+            for watcher in _watchers.get()[::-1]:
+                value, change = watcher.see(frame, access, self._callees.get(access.callee))
+                if access.arguments is not None:
+                    self._callees[access] = value
+            if change is not None:  # the outermost watcher's
+                for offset in change.offsets:
+                    self._pending[offset].append(change)
+        changes = self._pending.pop(frame.f_lasti, None)
+        return substituted(changes, self) if changes else self
 
 
 @contextmanager
-def watching(name: str, given: Iterable[Any], sums: FloatTape | None = None) -> Iterator[Watcher]:
+def watching(name: str, watcher: Watcher, given: Iterable[Any]) -> Iterator[None]:
     """`given` are the function and its arguments. Raises if it draws from a host's generator."""
-    watcher, outer = Watcher(sums), _watchers.get()
+    outer = _watchers.get()
     for x in given:
         watcher.reads.admit(x)
     hook: Any = sys.gettrace() if outer else _Hook()
@@ -282,18 +391,15 @@ def watching(name: str, given: Iterable[Any], sums: FloatTape | None = None) -> 
         if not outer:
             sys._getframe().f_trace_opcodes = True  # Python 3.12 looks for one at `settrace`
             sys.settrace(hook)
-        yield watcher
+        yield
     finally:
         watcher.is_complete = sys.gettrace() is hook
-        if not outer:
-            if watcher.is_complete:
-                sys.settrace(hook.previous)
-            while hook.loans:
-                hook.loans.pop()[2]()
+        if not outer and watcher.is_complete:
+            sys.settrace(hook.previous)
         _watchers.reset(token)
-        watcher.finish()
-    if watcher.has_entropy or watcher.reads.has_drawn():
+    watcher.finish()
+    if watcher.reads.generators.has_drawn():
         raise TracingError(
-            f"{name}: the function draws from a random generator of NumPy or Python, and would "
-            "repeat those numbers; make one with `pumice.array.random.default_rng` outside it"
+            f"{name}: the function draws from a random generator of NumPy, Python or PyTorch, and "
+            "would repeat those numbers; make one with `pumice.array.random.default_rng` outside it"
         )
