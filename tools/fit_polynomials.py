@@ -39,6 +39,11 @@ def scaled_erfc(v):
     return (mp.erfc(x) * (1 + 2 * x) * mp.exp(x * x) - 1) / q
 
 
+def normal_tail(q):
+    x = 1 / q - 4
+    return mp.ncdf(-x) * mp.exp(x * x / 2) / q
+
+
 def stirling(v):
     z = 1 / (v + 0.5)
     return (mp.loggamma(z) - (z - 0.5) * mp.log(z) + z - mp.log(2 * mp.pi) / 2) * z
@@ -108,6 +113,15 @@ FITS = [
         *(-0.5, 28 / 31 - 0.5),
         scaled_erfc,
         lambda v: v + 0.55,
+    ),
+    Fit(
+        "NORMAL_TAIL",
+        "The normal CDF at -x is exp(-x² / 2) q P(q), where q = 1 / (x + 4), for x up to 13.",
+        *(1 / 17, 1 / 4),
+        normal_tail,
+        lambda q: 1 / normal_tail(q),
+        4,
+        sizes=(4,),
     ),
     Fit(
         "STIRLING",

@@ -132,6 +132,7 @@ VJPS: dict[str, tuple[Vjp | None, ...]] = {
     "atanh": _times(lambda y, x: 1 / _one_less_square(x)),
     "erf": _times(lambda y, x: _bell(x)),
     "erfc": _times(lambda y, x: -_bell(x)),
+    "normal_cdf": _times(lambda y, x: exp(-0.5 * (x * x)) * (2 * math.pi) ** -0.5),
     "gamma": _times(lambda y, x: y * _digamma(x)),
     "lgamma": _times(lambda y, x: _digamma(x)),
     "copysign": (*_times(lambda y, a, b: sign(a) * sign(y)), None),

@@ -171,6 +171,14 @@ ERFC: dict[int, tuple[float, ...]] = {
 }
 """erfc(x) = exp(-x²) (1 + q P(q - 1/2)) / (1 + 2x), where q = x / (x + 3), up to 28."""
 
+NORMAL_TAIL: dict[int, tuple[float, ...]] = {
+    4: (
+        0.399245024, 1.57266951, 6.73903799, 6.92030001, 220.463821, -921.786987, 5123.854,
+        -10535.9785, 7168.84814,
+    ),
+}
+"""The normal CDF at -x is exp(-x² / 2) q P(q), where q = 1 / (x + 4), for x up to 13."""
+
 STIRLING: dict[int, tuple[float, ...]] = {
     4: (
         0.0826813951, -0.0024600334, -0.00194078498, 0.000807014585, -1.39461654e-05,

@@ -89,6 +89,7 @@ FUNCTIONS = {
     "atanh": ElementwiseFunction(np.arctanh, "f"),
     "erf": ElementwiseFunction(special.erf, "f"),
     "erfc": ElementwiseFunction(special.erfc, "f"),
+    "normal_cdf": ElementwiseFunction(special.normal_cdf, "f"),
     "gamma": ElementwiseFunction(special.gamma, "f"),
     "lgamma": ElementwiseFunction(special.lgamma, "f"),
     "copysign": ElementwiseFunction(np.copysign, "f"),

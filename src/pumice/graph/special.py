@@ -87,6 +87,18 @@ def erfc(x: NDArray) -> NDArray:
     return np.asarray(np.where(x < 0, 2 - tail, tail))
 
 
+def normal_cdf(x: NDArray) -> NDArray:
+    if x.dtype.itemsize == 8:
+        return np.asarray(0.5 * erfc(x * -math.sqrt(0.5)))
+    ratio = 1 / (np.abs(x) + 4)
+    total = np.zeros_like(ratio)
+    for coefficient in reversed(polynomials.NORMAL_TAIL[4]):
+        total += coefficient
+        total *= ratio
+    tail = total * np.exp(-0.5 * x * x)
+    return np.asarray(np.where(x < 0, tail, 1 - tail))
+
+
 @functools.cache
 def _logarithms() -> NDArray:
     """Of a grid from 1/2 to 1, each in two parts. Sums of multiples of the first are exact."""

@@ -51,6 +51,7 @@ FUNCTIONS: dict[str, Callable[..., IrValue]] = {
     "atan2": trigonometry.atan2,
     "erf": special.erf,
     "erfc": special.erfc,
+    "normal_cdf": special.normal_cdf,
     "gamma": special.gamma,
     "lgamma": special.lgamma,
     "sqrt": arithmetic.sqrt,

@@ -35,7 +35,7 @@ def test_a_bad_matrix_raises_under_a_trace(name, transform):
 @pytest.mark.parametrize("transform", ["grad", "loop"])
 def test_a_bad_matrix_raises_on_a_gpu(gpu, transform):
     traced = TRANSFORMS[transform](np.linalg.inv)
-    with pytest.raises(ValueError, match=r"^inv: a matrix is singular"):
+    with pytest.raises(np.linalg.LinAlgError, match=r"^inv: a matrix is singular$"):
         np.asarray(traced(xp.asarray(SINGULAR, device=gpu)))
     assert np.isfinite(np.asarray(traced(xp.asarray(REGULAR, device=gpu)))).all()
 
@@ -68,7 +68,7 @@ def test_istft_with_a_traced_window_that_leaves_gaps():
 @pytest.mark.parametrize("matrix", [[[1, 2, 0], [2, 4, 0]], [[0.1, 0.2, 0], [0.3, 0.6, 0]]])
 def test_a_singular_warp_matrix_on_a_device(device, matrix):
     x, matrix = xp.ones((4, 4, 1), "float32", device=device), xp.asarray(matrix, "float32")
-    with pytest.raises(ValueError, match=r"^warp_affine: the matrix is singular"):
+    with pytest.raises(np.linalg.LinAlgError, match=r"^warp_affine: the matrix is singular$"):
         np.asarray(image.warp_affine(x, matrix))
 
 

@@ -75,6 +75,8 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 def numpy_result_type(*arrays_and_dtypes: Any) -> DType:
     """For what is cached or builds a graph, and so must not depend on the default float."""
     given = [x.__class__() if x.__class__ in NUMBERS else _dtype_of(x) for x in arrays_and_dtypes]
+    if any(x == dtypes.BFLOAT16 for x in given):  # before ml_dtypes 0.7, a float would widen it
+        given = [0 if type(x) is float else COMPLEX64 if type(x) is complex else x for x in given]
     try:
         return checked(np.result_type(*given))
     except TypeError:

@@ -25,6 +25,7 @@ from pumice.execution.executor.weights import Weights
 from pumice.execution.executor.workspaces import Replay, Workspace
 from pumice.graph import primitives as p
 from pumice.graph.value import Value
+from pumice.ops.assertions import Assertion
 from pumice.runtime import workers
 from pumice.runtime.arrays import Data, DeviceArray, memory_of, unshared
 from pumice.runtime.budgets import Budget, Need
@@ -259,6 +260,8 @@ class GpuExecutor:
         count(bytes_uploaded=replay.uploaded, bytes_downloaded=replay.downloaded)
         for indexing, flag in replay.flags:
             if flag[0]:
+                if isinstance(check := indexing.primitive, Assertion):
+                    raise check.error(check.message)
                 if isinstance(launch := indexing.primitive, p.Launch):
                     error = launch.kernel.fault(int(flag[0]))
                 else:

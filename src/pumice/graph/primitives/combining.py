@@ -185,6 +185,10 @@ class Convolution(Primitive):
     window: Window
     groups: int
 
+    @property
+    def name(self) -> str:
+        return "conv"
+
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         x, weights = inputs
         _, dtype = Elementwise("multiply").infer(inputs)

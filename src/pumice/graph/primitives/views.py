@@ -36,6 +36,10 @@ class OptimizationBarrier(View):
     is_coded: bool = False
     """Whether what is made from it is larger, and so is computed by each kernel that reads it."""
 
+    @property
+    def name(self) -> str:
+        return "barrier"
+
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         return inputs[0].shape, inputs[0].dtype
 

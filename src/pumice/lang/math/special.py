@@ -47,6 +47,16 @@ def erf(x: IrValue) -> IrValue:
     return select(magnitude >= 1.0, copysign(1.0 - tail, x), near)
 
 
+def normal_cdf(x: IrValue) -> IrValue:
+    """For GELU. In float32 it costs less than erf, and its relative error grows to 2e-5 at -13."""
+    if x.dtype != FLOAT32:
+        return 0.5 * erfc(x * -math.sqrt(0.5))
+    magnitude = absolute(x)
+    ratio, bell = 1.0 / (magnitude + 4.0), apply(Op.EXP2, x * x * (-0.5 / math.log(2)))
+    tail = select(magnitude > 13.0, 0.0, bell * ratio * polynomial(ratio, polynomials.NORMAL_TAIL))
+    return select(x < 0.0, tail, 1.0 - tail)
+
+
 def _log(x: Pair) -> Pair:
     result = log_as_pair(x.high)
     return Pair(result.high, result.low + x.low / x.high)

@@ -2,7 +2,6 @@
 
 import math
 
-from pumice.core.dtypes import FLOAT16
 from pumice.graph.custom_vjp import with_gradient
 from pumice.graph.value import Operand, Value, elementwise
 from pumice.ops.arithmetic import absolute, chain, exp, maximum, where
@@ -52,16 +51,11 @@ def gelu(x: Value, *, approximate: bool = False) -> Value:
         return _gated(x, math.sqrt(8 / math.pi), 0.044715)
 
     def vjp(g: Value, _: Value, x: Value) -> Value:
-        return chain(g, _normal_cdf(x) + chain(x, exp(-0.5 * (x * x))) * (2 * math.pi) ** -0.5)
+        return chain(
+            g, elementwise("normal_cdf", x) + chain(x, exp(-0.5 * (x * x))) * (2 * math.pi) ** -0.5
+        )
 
-    if x.dtype == FLOAT16:  # erf is cheaper, and cancels only where float16 underflows
-        return with_gradient(0.5 * x * (1 + elementwise("erf", x * math.sqrt(0.5))), vjp, x)
-    return with_gradient(x * _normal_cdf(x), vjp, x)
-
-
-def _normal_cdf(x: Value) -> Value:
-    """`1 + erf` would cancel in the left tail."""
-    return 0.5 * elementwise("erfc", x * -math.sqrt(0.5))
+    return with_gradient(x * elementwise("normal_cdf", x), vjp, x)
 
 
 def _gated(x: Value, scale: float, cubic: float = 0) -> Value:
