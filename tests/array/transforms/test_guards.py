@@ -36,6 +36,8 @@ Pair = namedtuple("Pair", "first second")
 
 
 class Plain:
+    __match_args__ = ("value",)
+
     def __init__(self, value=None):
         self.value = value
 
@@ -83,7 +85,7 @@ MATCH = """
 o = Plain()
 def h():
     match o:
-        case Plain(value=k):
+        case Plain({}):
             return k
 """
 DERIVED = """
@@ -130,13 +132,22 @@ RETRACED = {
     "getattr": ("o = Plain()", "o.value = v", "x * getattr(o, 'value')"),
     "lines": ("o = Plain(); n = 'value'", "o.value = v", "x * getattr(\no,\nn)"),
     "attrgetter": ("o = Plain(); h = operator.attrgetter('value')", "o.value = v", "x * h(o)"),
-    "match": (MATCH, "o.value = v", "x * h()"),
+    "new attrgetter": ("o = Plain()", "o.value = v", "x * operator.attrgetter('value')(o)"),
+    "match": (MATCH.format("value=k"), "o.value = v", "x * h()"),
+    "match by position": (MATCH.format("k"), "o.value = v", "x * h()"),
+    "weak dict": ("o = Plain(); d = weakref.WeakValueDictionary(o=o)", "o.k = v", "x * d['o'].k"),
+    "absent in class": (
+        "class K: pass",
+        "v > 2 and setattr(K, 'k', v)",
+        "x * getattr(K(), 'k', 2)",
+    ),
     "new instance": ("class K:\n def h(self): return self.k", "K.k = v", "x * K().h()"),
     "new tuple": ("class K(Pair): pass\ndef h(o): return o.k", "K.k = v", "x * h(K(1, 2))"),
     "type": ("class K: pass\no = K()", "K.k = v", "x * type(o).k"),
     "new property": ("class K: pass\no = K()", "K.k = property(lambda _: v)", "x * o.k"),
     "new call": ("class K: pass\no = K()", "K.__call__ = lambda _, x: x * v", "o(x)"),
     "new base method": (DERIVED, "K.h = lambda _: v", "x * o.h()"),
+    "super": (DERIVED.replace(".h()", ".k"), "K.k = v", "x * o.h()"),
     "new default": ("def h(x, k=0): return x * k", "h.__defaults__ = (v,)", "h(x)"),
     "new keyword": ("def h(x, *, k=0): return x * k", "h.__kwdefaults__['k'] = v", "h(x)"),
     "cached": ("h = functools.cache(lambda: {})", "h()['k'] = v", "x * h()['k']"),
@@ -472,6 +483,7 @@ def test_a_body_may_change_what_it_uses_if_that_settles(setup, statements):
     [
         "type(k) in (int, float)",
         "type(k * 2) is type((lambda: k)()) is float",
+        "set(map(type, [k])) == {float}",
         "k is same",
         "{}.get('absent', same) is k",
         "k is (lambda: same)()",

@@ -183,7 +183,10 @@ def _start(root: Name | None, x: Instruction, *names: str) -> Access:
 
 def _path(root: Name, instructions: list[Instruction], at: int) -> tuple[Access, int]:
     """With the position of the instruction after it."""
-    access, at = _start(root, instructions[at]), at + 1
+    access, at = _start(root, load := instructions[at]), at + 1
+    if instructions[at - 2].op == "STORE_FAST" and instructions[at - 2].offsets == load.offsets:
+        # It is fused with a store, which has not happened when the instruction is reported.
+        access.offset, access.loads = instructions[at].offsets[0], [load._replace(offsets=())]
     if root == ("global", "globals") and instructions[at][:2] == ("CALL", 0):
         access.root, at = Name("globals", "globals()"), at + 1
     while access.use is Use.ANY and (found := _next_step(instructions, at)):
@@ -243,11 +246,11 @@ def accesses(code: CodeType) -> dict[int, list[Access]]:
             module = next(y.value for y in instructions[at::-1] if y.op == "IMPORT_NAME")
             found.append(access := _start(Name("module", module), x, x.value))
             access.loads.append(x)
-        elif x.op == "LOAD_ATTR":
+        elif x.op in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
             found.append(access := _start(None, x, x.value))
             access.use = Use.UPDATE if before.op == "COPY" else Use.ANY
         elif x.op == "MATCH_CLASS":
-            found.append(_start(None, x, *before.value))
+            found.append(_start(None, x, "__match_args__", *before.value))
         kept = -1 if x.taken is None else len(stack) - x.taken
         if x.op == "IS_OP" and kept < 0 and before.op != "LOAD_CONST":  # any path may be the first
             for access in (y for y in found if y.root and y.line in x.lines):

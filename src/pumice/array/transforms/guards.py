@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, is_dataclass
-from types import BuiltinMethodType, MethodType, SimpleNamespace
+from types import BuiltinMethodType, MappingProxyType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +46,7 @@ def outline(owner: Any, key: str | None, _default: Any) -> Any:
     """What an object's items and attributes do not tell: its keys, its length or its bytes."""
     if key is LENGTH or isinstance(owner, list | tuple | deque):
         return len(owner)
-    if isinstance(owner, dict | set | frozenset):
+    if isinstance(owner, dict | set | frozenset | MappingProxyType):
         return tuple(owner)
     if isinstance(owner, np.ndarray | np.void):
         return owner.shape, owner.dtype, owner.tobytes()

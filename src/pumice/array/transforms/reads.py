@@ -46,13 +46,13 @@ from pumice.array.transforms.parameters import Holder
 Place = tuple[Getter, Any, Any]
 """How to read it, its owner and its key."""
 
+BY_NAME = (attrgetter, methodcaller)
 _LIBRARIES = {"pumice", "numpy", "ml_dtypes"}
 _STANDARD = inspect.__file__.removesuffix("inspect.py")
 _SEQUENCES = (list, tuple, deque)
 _PLAIN = (FunctionType, MemberDescriptorType, staticmethod, classmethod, CACHE)
 _CLOSED = (type, ModuleType, CodeType, Iterator, io.IOBase, mmap.mmap, np.ufunc, partial)
 _OF_FUNCTIONS = ("__code__", "__defaults__", "__kwdefaults__")
-_DEEPEST = 32
 
 
 def is_library(names: dict[str, Any]) -> bool:
@@ -89,6 +89,12 @@ def is_of_library(x: Any) -> bool:
     kind = x if isinstance(x, type) else type(x)
     module = x if isinstance(x, ModuleType) else sys.modules.get(kind.__module__)
     return module is not None and is_library(vars(module))
+
+
+def users_classes(x: Any) -> list[type]:
+    """Those that a class, or the class of an instance, is or derives from."""
+    kind = x if issubclass(type(x), type) else type(x)
+    return [base for base in kind.__mro__ if not is_of_library(base)]
 
 
 def is_foreign(x: Any) -> bool:
@@ -154,6 +160,8 @@ class Followed(NamedTuple):
 
 def _identity(place: Place) -> tuple[Any, ...]:
     get, owner, key = place
+    if get is outline and type(owner) is MappingProxyType:  # `vars` makes a new one each time
+        return get, id(referents(owner)[0]), key
     if get is outline and type(owner) is np.ndarray:  # equal views are one
         return get, owner.__array_interface__["data"], owner.shape, owner.strides, owner.dtype, key
     return get, id(owner), key
@@ -174,8 +182,8 @@ class Reads:
         self.generators = HostGenerators()
         self.cached: set[CodeType] = set()
         """The code of the functions whose results `functools` keeps."""
-        self.names: list[str] = []
-        """The attributes that an `attrgetter` or a `methodcaller` reads, on any object."""
+        self.names: set[str] = set()
+        """Attributes that are read by name on unknown objects, as an `attrgetter` does."""
         self._written: set[tuple[Any, ...]] = set()
         self._opened: set[tuple[int, bool, bool]] = set()
         self._collecting: set[int] = set()
@@ -195,8 +203,8 @@ class Reads:
     def _within(self, x: Any, is_hidden: bool) -> list[Any]:
         if is_generator(x):
             self.generators.admit(x)
-        elif type(x) in (attrgetter, methodcaller):
-            self.names += [part for y in x.__reduce__()[1] for part in str(y).split(".")]
+        elif type(x) in BY_NAME:
+            self.names.update(map(str, x.__reduce__()[1]))
         elif type(x) is CACHE and is_users(function := inspect.unwrap(x)):
             self.cached.add(function.__code__)
         elif type(x) is Array:
@@ -275,43 +283,45 @@ class Reads:
                     self.outside[id(place[1])] = place[1]
             elif place[0] is getattr and not is_outside and not is_of_library(value):
                 kind = value if isinstance(value, type) else type(value)
-                if _inherited(kind, key) is not MISSING and key not in _own_names(value):
+                if key not in _own_names(value) and access.use is not Use.STORE:
                     self.note(place_of(kind, step) or place, label, is_used=is_used)
             trail.append(place)
             value = place[0](place[1], place[2], MISSING)
         return Followed(trail, value, label, is_outside)
 
-    def open(
-        self, x: Any, label: str, *, is_used: bool = True, objects: bool = False, depth: int = 0
-    ) -> None:
-        """`x` goes where its use cannot be seen, so all of it counts as read.
+    def open(self, whole: Any, label: str, *, is_used: bool = True, objects: bool = False) -> None:
+        """`whole` goes where its use cannot be seen, so all of it counts as read.
 
         The attributes of a user's objects, other than data classes, count only with `objects`.
         """
-        if isinstance(x, ATOMS) or type(x) is Array or depth > _DEEPEST:
-            return
-        if (isinstance(x, np.memmap) and x.mode == "r") or (depth and type(x) is ModuleType):
-            return  # too large to read again at each call
-        deeper = partial(self.open, label=label, is_used=is_used, objects=objects, depth=depth + 1)
-        if type(x) is not CACHE and inspect.isroutine(x):
-            self.generators.use(x)
-            if not is_users(x):
-                deeper(getattr(x, "__func__", None))
-                deeper(_receiver(x), objects=objects or _is_mixed_in(x), depth=depth)
-            return
-        if is_outside := id(x) in self.outside:
-            if (id(x), is_used, objects) in self._opened:
-                return
-            self._opened.add((id(x), is_used, objects))
-            places = self._note_whole(x, label, is_used, objects)
-        else:
-            places = parts(x, objects)
-        if not is_used and isinstance(x, CONTAINERS):
-            return
-        for part in [*(get(owner, key, None) for get, owner, key in places), *_members(x)]:
-            if is_outside:
-                self.admit(part)
-            deeper(part)
+        pending, seen = [(whole, objects)], dict[tuple[int, bool], Any]()
+        while pending:
+            x, objects = pending.pop()
+            if isinstance(x, ATOMS) or type(x) is Array or (id(x), objects) in seen:
+                continue
+            seen[id(x), objects] = x
+            is_mapped = isinstance(x, np.memmap) and x.mode == "r"
+            if is_mapped or (type(x) is ModuleType and x is not whole):
+                continue  # too large to read again at each call
+            if type(x) is not CACHE and inspect.isroutine(x):
+                self.generators.use(x)
+                if not is_users(x):
+                    pending.append((getattr(x, "__func__", None), objects))
+                    pending.append((_receiver(x), objects or _is_mixed_in(x)))
+                continue
+            if is_outside := id(x) in self.outside:
+                if (id(x), is_used, objects) in self._opened:
+                    continue
+                self._opened.add((id(x), is_used, objects))
+            places = (
+                self._note_whole(x, label, is_used, objects) if is_outside else parts(x, objects)
+            )
+            if is_used or not isinstance(x, CONTAINERS):
+                members = _members(x)
+                for member in members if is_outside else ():
+                    self.admit(member)
+                values = [*(get(owner, key, None) for get, owner, key in places), *members]
+                pending += [(value, objects) for value in values]
 
     def _note_whole(self, x: Any, label: str, is_used: bool, objects: bool) -> list[Place]:
         if isinstance(x, (*CONTAINERS, np.ndarray)) or _is_sealed(x):
@@ -323,10 +333,9 @@ class Reads:
         if not is_used:
             self._collecting.add(id(x))
         places = parts(x, objects) if is_used or not isinstance(x, list | tuple) else []
-        is_listed = objects and (bool(places) or not is_of_library(x))
-        own = inspect.getattr_static(x, "__dict__", None) and vars(x) if is_listed else None
-        if type(own) is dict:  # `hasattr` reads what is not there
-            self.note((outline, own, None), label, is_used=is_used)
+        if objects and (places or not is_of_library(x)):  # `hasattr` reads what is not there
+            for names in [_own_names(x), *map(vars, users_classes(x))]:
+                self.note((outline, names, None), label, is_used=is_used)
         for place in places:
             self.note(place, label, is_used=is_used, is_concrete=is_used)
         return places
@@ -418,7 +427,7 @@ def _is_mixed_in(method: Any) -> bool:
 
 def _is_sealed(x: Any) -> bool:
     """Whether it is foreign and keeps its state outside attributes."""
-    return is_foreign(x) and (type(x) is CACHE or not _attributes(x))
+    return is_foreign(x) and (isinstance(x, (CACHE, weakref.ref)) or not _attributes(x))
 
 
 def _members(x: Any) -> list[Any]:
@@ -441,9 +450,8 @@ def parts(x: Any, objects: bool = False) -> list[Place]:
         return []
     if is_foreign(x) or ((objects or is_dataclass(type(x))) and not is_of_library(x)):
         names = _attributes(x)
-        for kind in x.__mro__ if isinstance(x, type) else type(x).__mro__:
-            if not is_of_library(kind):
-                names |= {name: y for name, y in vars(kind).items() if not inspect.isroutine(y)}
+        for kind in users_classes(x):
+            names |= {name: y for name, y in vars(kind).items() if not inspect.isroutine(y)}
         own = _own_names(x)  # a property may hide one
         return [
             place or (dict.get, own, name)
@@ -476,8 +484,8 @@ def reachable(*roots: Any) -> tuple[PythonGuard, bool]:
             elif _is_sealed(x):
                 is_shared = True
             elif not is_of_library(x):
-                for kind in type(x).__mro__:
-                    for y in () if is_of_library(kind) else vars(kind).values():
+                for kind in users_classes(x):
+                    for y in vars(kind).values():
                         if is_users(method := y.fget if type(y) is property else y):
                             reads.admit(method)
     values = (x for x in reads.found.values() if x.get is getattr and not callable(x.value))

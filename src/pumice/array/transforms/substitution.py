@@ -95,7 +95,7 @@ def substitution(
         is_plain = getattr(type(owner), "get", None) is dict.get
         return substitution(trail[:-1], loads, {key: new}, on_failure) if is_plain else None
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-    if not (has_gil or get is local or threading.active_count() == 1):
+    if not load.offsets or not (has_gil or get is local or threading.active_count() == 1):
         return None
     return Substitution(load.offsets, place, get(owner, key, MISSING), new, on_failure)
 

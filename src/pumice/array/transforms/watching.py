@@ -31,15 +31,16 @@ from pumice.array.transforms.guards import (
     outline,
 )
 from pumice.array.transforms.reads import (
+    BY_NAME,
     Followed,
     Place,
     Reads,
     is_foreign,
     is_library,
-    is_of_library,
     is_users,
     nested,
     place_of,
+    users_classes,
 )
 from pumice.array.transforms.substitution import (
     Substitution,
@@ -103,10 +104,10 @@ class Watcher:
                     reads.admit(x)
 
     def _classes(self, x: Any) -> list[type]:
-        """Those that the user has defined, of `x` or of its type. They all count as outside."""
+        """Its `users_classes`, which all count as outside."""
         kind = x if issubclass(type(x), type) else type(x)
         if (found := self._kinds.get(kind)) is None:
-            found = self._kinds[kind] = [y for y in kind.__mro__ if not is_of_library(y)]
+            found = self._kinds[kind] = users_classes(kind)
             for y in found:
                 self.reads.admit(y)
         return found
@@ -182,12 +183,14 @@ class Watcher:
                 self._stores.append(place)
             return MISSING, None
         if value is MISSING and access.root.scope == "global" and len(trail) == 1:
-            return self._builtin(frame, access)
+            return self._builtin(frame, access, callee)
 
         read = None
         if is_outside and not (value is MISSING and len(trail) == 1):
             read = reads.note(place, label, is_used=is_used, is_concrete=False)
         self._classes(value)
+        if any(x is value or x is callee for x in BY_NAME):
+            reads.names.update(x for x in (value, *frame.f_code.co_consts) if type(x) is str)
         if value is np.random.RandomState or (callee is np.random.RandomState and value is None):
             reads.generators.discards_entropy = bool(access.arguments)
 
@@ -206,10 +209,13 @@ class Watcher:
             take_value()
         return MISSING if rest else value, change
 
-    def _builtin(self, frame: FrameType, access: Access) -> tuple[Any, Substitution | None]:
+    def _builtin(
+        self, frame: FrameType, access: Access, callee: Any
+    ) -> tuple[Any, Substitution | None]:
         place: Place = dict.get, frame.f_builtins, access.name
         value = MISSING if access.steps else frame.f_builtins.get(access.name, MISSING)
-        if value is type and access.loads[0].is_called and access.arguments != 3:
+        is_called = callee is map or (access.loads[0].is_called and access.arguments != 3)
+        if value is type and is_called:
             return value, substitution([place], access.loads, type_of, lambda: None)
         return value, None
 
@@ -290,11 +296,13 @@ class Watcher:
                 if not is_theirs and (value := get(owner, key, MISSING)) is not MISSING:
                     reads.note(place, name, is_used=is_used)
                     reads.open(value, name, is_used=is_used)
+                    reads.names.update(value if name == "__match_args__" else ())
 
     def finish(self) -> None:
         reads, count = self.reads, -1
-        while count != (count := len(reads.outside)):
-            for name, is_used in [*self._loose, *((x, True) for x in reads.names)]:
+        while count != (count := len(reads.outside) + len(reads.names)):
+            names = [(part, True) for x in reads.names for part in x.split(".")]
+            for name, is_used in [*self._loose, *names]:
                 self._spread(name, is_used)
         for read in reads.overwritten():
             if read.is_used and isinstance(value := read.current(), FloatTracer):
