@@ -533,6 +533,19 @@ def test_no_other_thread_sees_a_tracer():
     assert kinds == {float}
 
 
+def test_threads_may_trace_at_once():
+    def trace():
+        functions.append(jitted := pumice.jit(lambda x: x * k + k))
+        jitted(xp.ones(()))
+
+    k, functions = 2.0, []
+    with meanwhile(trace):
+        for _ in range(10):
+            trace()
+    k = 3.0
+    assert {float(jitted(xp.ones(()))) for jitted in functions} == {6}
+
+
 @pytest.mark.parametrize("default", [xp.float32, xp.float64])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_numpy_scalars_and_arrays_replay(device, default, dtype):

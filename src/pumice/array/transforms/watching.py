@@ -5,9 +5,10 @@ import io
 import math
 import random
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice
@@ -58,7 +59,13 @@ _OUTWARD = [PathStep(True, name) for name in ("shape", "ndim", "size", "dtype")]
 _FLOATS = (float, np.floating)
 _MOST_TRACED = 64
 """The longest list of floats whose items become tracers."""
+_LONGEST_WAIT = 5.0 if sys.version_info >= (3, 12) else 0.0  # seconds
 
+_turn = threading.RLock()
+"""From 3.12 on, CPython can crash if two threads trace opcodes at once.
+
+The wait for it is bounded, because the traced function may itself be waiting for this thread.
+"""
 _watchers: ContextVar[tuple["Watcher", ...]] = ContextVar("watchers", default=())
 
 
@@ -397,13 +404,17 @@ def watching(name: str, watcher: Watcher, given: Iterable[Any]) -> Iterator[None
     token = _watchers.set((*outer, watcher))
     try:
         if not outer:
+            _turn.acquire(timeout=_LONGEST_WAIT)
             sys._getframe().f_trace_opcodes = True  # Python 3.12 looks for one at `settrace`
             sys.settrace(hook)
         yield
     finally:
         watcher.is_complete = sys.gettrace() is hook
-        if not outer and watcher.is_complete:
-            sys.settrace(hook.previous)
+        if not outer:
+            if watcher.is_complete:
+                sys.settrace(hook.previous)
+            with suppress(RuntimeError):  # it has not got the lock
+                _turn.release()
         _watchers.reset(token)
     watcher.finish()
     if watcher.reads.generators.has_drawn():
