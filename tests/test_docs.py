@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support.devices import gpu_id, id_of
+from tests.support.forks import script_runner
 from tests.support.running import model
 from tests.support.sweeps import covering, exhaustive
 
@@ -27,16 +28,31 @@ def has_kernels(page, code):
     return page in ("kernels.md", "kernel-tutorial.md") or "@pumice.kernel" in code
 
 
-def run_example(code, folder, **variables):
+@pytest.fixture(scope="module")
+def run_script():
+    with script_runner() as run:
+        yield run
+
+
+@pytest.fixture
+def run_example(run_script, tmp_path):
     text = """(float[n,3,224,224] input) => (float[n,3] logits) {
         pooled = GlobalAveragePool(input)  means = Flatten(pooled)  logits = Mul(means, gains)
     }"""
-    (folder / "model.onnx").write_bytes(model(text, gains=np.ones(3, np.float32)))
-    (folder / "example.py").write_text(code, "utf-8")  # a kernel's source must be in a file
-    command, environment = [sys.executable, "example.py"], os.environ | variables
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Validation Error" not in done.stdout, done.stdout
+    (tmp_path / "model.onnx").write_bytes(model(text, gains=np.ones(3, np.float32)))
+
+    def run(code, **variables):
+        (script := tmp_path / "example.py").write_text(code, "utf-8")  # kernels need a source file
+        done = run_script(script, **variables)
+        assert done.returncode == 0, done.stderr
+        assert "Validation Error" not in done.stdout, done.stdout
+
+    return run
+
+
+def test_an_example_can_fail(run_example):
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        run_example("1 / 0")
 
 
 @pytest.mark.parametrize(
@@ -46,17 +62,17 @@ def run_example(code, folder, **variables):
         for page, code in BLOCKS
     ],
 )
-def test_example(code, tmp_path):
+def test_example(code, run_example):
     """On "auto", which is `cpu` where the only Vulkan driver is a software one."""
-    run_example(code, tmp_path)
+    run_example(code)
 
 
 @pytest.mark.parametrize(
     "code", [pytest.param(code, id=page) for page, code in BLOCKS if has_kernels(page, code)]
 )
-def test_kernel_example_on_vulkan(code, tmp_path):
+def test_kernel_example_on_vulkan(code, run_example, tmp_path):
     cache = tmp_path / "cache"
-    run_example(code, tmp_path, PUMICE_DEVICE=id_of("vulkan"), PUMICE_CACHE_DIR=str(cache))
+    run_example(code, PUMICE_DEVICE=id_of("vulkan"), PUMICE_CACHE_DIR=str(cache))
     assert any(cache.glob("pipelines/*")), "the driver compiled no kernel"
 
 
