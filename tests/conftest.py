@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pumice.onnx.recording import ModelRecorder
-from pumice.runtime import discovery
+from pumice.runtime import background, discovery
 from tests.support import arrays, cuda, devices, sweeps
 from tests.support.running import collect_garbage, wait_for_dead_sessions
 
@@ -59,6 +59,7 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True, scope="module")
 def small_heap():
     """Many tests collect garbage. Searching all that earlier files left would take a second."""
+    arrays.forget_compiled()  # what is frozen alive is never collected, nor is its device memory
     collect_garbage()
     gc.freeze()
 
@@ -81,6 +82,15 @@ def recorded_sessions(monkeypatch):
     yield
     if made:
         wait_for_dead_sessions()
+
+
+@pytest.fixture(autouse=True)
+def no_leftover_compilation():
+    """Drops the variants that a test queued for later shapes, and the plans that count on them."""
+    yield
+    if background._jobs:
+        background._jobs.clear()
+        arrays.forget_compiled()
 
 
 @pytest.fixture(params=devices.EVERYWHERE)

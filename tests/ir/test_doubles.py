@@ -119,11 +119,16 @@ def exact_fma(a, b, c):
         return np.inf if total > 0 else -np.inf
 
 
-def test_fma_rounds_once(gpu):
+@pytest.fixture(scope="module")
+def fma_cases():
     a, b, c = operands(3, 1 << 16)
     with np.errstate(all="ignore"):
         c[-(1 << 15) :] = -(a * b)[-(1 << 15) :]
-        expected = list(map(exact_fma, a.tolist(), b.tolist(), c.tolist()))
+        return a, b, c, list(map(exact_fma, a.tolist(), b.tolist(), c.tolist()))
+
+
+def test_fma_rounds_once(gpu, fma_cases):
+    a, b, c, expected = fma_cases
     result = xp.empty(a.size, device=gpu)
     fused.launch(*(xp.asarray(x, device=gpu) for x in (a, b, c)), result, threads=a.size)
     assert_same_bits(result, expected)

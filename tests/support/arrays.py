@@ -14,6 +14,11 @@ from tests.support.running import TOLERANCES, assert_close
 _current = [None]
 
 
+def forget_compiled():
+    compiling._executors.clear()
+    compiling.compiled.cache_clear()
+
+
 @contextmanager
 def on(profile, **changes):
     """Gives the device's id. What was compiled for a profile stays until another is used."""
@@ -22,8 +27,7 @@ def on(profile, **changes):
         return
     if _current[0] != (profile, changes):
         _current[0] = (profile, changes)
-        compiling._executors.clear()
-        compiling.compiled.cache_clear()
+        forget_compiled()
     checked = devices.real() if profile == "unchecked" else devices.device(profile, **changes)
     with mock.patch.object(discovery, "open_device", lambda x: None if x.id == "cpu" else checked):
         yield devices.gpu_id(profile)
