@@ -184,8 +184,8 @@ def test_copies_serve_calls_at_once():
         meeting.wait()
         return run(*arguments)
 
-    for lane in session._lanes:  # so that both are traced
-        with mock.patch.object(session, "_lanes", [lane]):
+    for lane in session._replicas:  # so that both are traced
+        with mock.patch.object(session, "_replicas", [lane]):
             kept = session.run_on_device(None, {"x": normal(3, WIDTH)})[0]
     with mock.patch.object(GpuExecutor, "run", waiting), ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda rows: agrees(session, chain(2), rows), [3, 3]))

@@ -12,7 +12,7 @@ VECTOR_BYTES = 16
 """The widest single access to memory."""
 
 
-class MatrixScope(Enum):
+class ThreadScope(Enum):
     SUBGROUP = "subgroup"
     WORKGROUP = "workgroup"
 

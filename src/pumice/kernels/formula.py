@@ -52,7 +52,7 @@ class Coordinate:
 
 
 @dataclass(frozen=True)
-class Size:
+class SizeValue:
     """The value of an expression of sizes alone, as an int64."""
 
     term: Term
@@ -114,9 +114,9 @@ class Accumulator:
     position: int
 
 
-Step: TypeAlias = (
+FormulaStep: TypeAlias = (
     Load | Literal | ScalarArgument | Coordinate | Within | Checked | Accumulator
-) | (Size | Apply | Draw | Convert | Reinterpret)
+) | (SizeValue | Apply | Draw | Convert | Reinterpret)
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Write:
     mask: int | None = None
 
 
-def needs(step: Step | Write) -> list[int]:
+def needs(step: FormulaStep | Write) -> list[int]:
     """The earlier steps that `step` uses."""
     term: Term = 0
     direct: tuple[int | None, ...] = ()
@@ -153,7 +153,7 @@ class Formula:
     domain: tuple[Index, ...]
     dtypes: tuple[DType, ...]
     """What each slot's buffer holds."""
-    steps: tuple[Step, ...]
+    steps: tuple[FormulaStep, ...]
 
     def __hash__(self) -> int:
         return self._hash

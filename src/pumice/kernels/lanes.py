@@ -91,7 +91,7 @@ class Lanes:
                 if masks[lanes[0]]:
                     tensor.store(index, [values[lane] for lane in lanes])
 
-    def _evaluate(self, step: f.Step) -> list[IrValue]:
+    def _evaluate(self, step: f.FormulaStep) -> list[IrValue]:
         match step:
             case f.Load():
                 return self._read(step)
@@ -103,7 +103,7 @@ class Lanes:
             case f.Coordinate(term):
                 lanes = enumerate(self._spread(term))
                 return [self._emit(part, lane).bitcast(INT32) for lane, part in lanes]
-            case f.Size(term):
+            case f.SizeValue(term):
                 high, low = (pl.index(pl.size(x)).cast(INT64) for x in algebra.divide(term, 2**32))
                 return [high << 32 | low] * self._width
             case f.Within(term, extent, mask):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pumice.core.dtypes import UINT32
 from pumice.ir.kernel import Op
-from pumice.ir.types import MatrixScope
+from pumice.ir.types import ThreadScope
 from pumice.lang.frontend.decorators import function, static
 from pumice.lang.memory import shared, word
 from pumice.lang.tracing import builder, features
@@ -19,7 +19,7 @@ def group_index() -> IrValue:
     return IrValue(builder().pure(Op.GROUP, UINT32))
 
 
-def barrier(scope: MatrixScope = MatrixScope.WORKGROUP) -> None:
+def barrier(scope: ThreadScope = ThreadScope.WORKGROUP) -> None:
     builder().emit(Op.BARRIER, None, attribute=scope)
 
 

@@ -16,11 +16,11 @@ from pumice.core.errors import InputError, UnsupportedError
 from pumice.core.gates import Gate
 from pumice.execution import CompiledFunction, Parameter, Report
 from pumice.execution.executor.profiling import Ceilings, Timing, TimingExecutor, measure_ceilings
-from pumice.onnx import lanes
-from pumice.onnx.lanes import Lane
+from pumice.onnx import replicas
 from pumice.onnx.loading.loader import Metadata, Model, load
 from pumice.onnx.origins import Fingerprint, Origin
 from pumice.onnx.ports import Count, NodeArg, Port, gathered, tensor_count
+from pumice.onnx.replicas import Replica
 from pumice.onnx.translate import ENTROPY, entropy, translate
 from pumice.runtime import discovery
 from pumice.runtime.arrays import Data, Lazy, held
@@ -64,14 +64,16 @@ class InferenceSession:
         if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
             raise InputError(f"a seed is an integer from 0 to 2**64 - 1, got {seed!r}")
         self._seed = secrets.randbits(64) if seed is None else int(seed)
-        self._calls, names = itertools.count(), lanes.device_names(device)
+        self._calls, names = itertools.count(), replicas.device_names(device)
         with discovery.opening(names[0]):
             loaded = load(model)
         self._open: tuple[Model, Origin] | None = loaded, Origin(model, loaded)
         self._devices = tuple(discovery.resolve(name, warn=True) for name in names)
         self._names = tuple(output.name for output in self._model.outputs)
-        self._lanes = lanes.open_lanes(self._devices, self._options, memory_limit, replicate)
-        self._is_split = len(self._lanes) < len(self._devices)
+        self._replicas = replicas.open_replicas(
+            self._devices, self._options, memory_limit, replicate
+        )
+        self._is_split = len(self._replicas) < len(self._devices)
         # DLPack lends the memory of an array that names a CUDA device, which NumPy cannot take.
         self._hides_device = names[0] == "auto" and self.device.id.startswith("cuda")
         self._is_limited, self._gate = memory_limit is not None, Gate()
@@ -113,9 +115,9 @@ class InferenceSession:
     def _give_back(self) -> None:
         if recorder := vars(self).pop("_recorder", None):
             recorder.close()
-        for lane in self._lanes:
-            lane.functions = {}
-            lane.executor.close()
+        for replica in self._replicas:
+            replica.functions = {}
+            replica.executor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -203,14 +205,16 @@ class InferenceSession:
     ) -> list[Any]:
         def call() -> list[Any]:
             arrays, kind = self._take(feed, ports)
-            lane = self._lanes[0]
+            replica = self._replicas[0]
             try:
-                lane = lanes.enter(self._lanes, arrays) if len(self._lanes) > 1 else lane
-                results = self._function(lane, *kind)(selection, arrays, device_outputs)
+                replica = (
+                    replicas.enter(self._replicas, arrays) if len(self._replicas) > 1 else replica
+                )
+                results = self._function(replica, *kind)(selection, arrays, device_outputs)
             finally:
-                lane.calls.discard(threading.get_ident())
+                replica.calls.discard(threading.get_ident())
             for position in device_outputs:
-                results[position] = held(results[position], lane.executor.device)
+                results[position] = held(results[position], replica.executor.device)
             return results
 
         try:
@@ -236,14 +240,14 @@ class InferenceSession:
 
     def _report(self, input_feed: Mapping[str, Any]) -> Report:
         arrays, kind = self._take(input_feed, self._ports(input_feed))
-        return self._function(self._lanes[0], *kind).report(self._names, arrays)
+        return self._function(self._replicas[0], *kind).report(self._names, arrays)
 
     def _profile(self, input_feed: Mapping[str, Any]) -> tuple[list[Timing], Ceilings]:
-        if (device := self._lanes[0].executor.device) is None:
+        if (device := self._replicas[0].executor.device) is None:
             what = "cpu" if len(self._devices) == 1 else "a split model"
             raise UnsupportedError(f"{what} has no kernels to profile: choose a GPU with --device")
         timer = TimingExecutor(device, self._options)
-        clone = self._clone(_lanes=[Lane(timer)])
+        clone = self._clone(_replicas=[Replica(timer)])
         clone.run(None, input_feed)
         reach = measure_ceilings(device)  # after compiling, so that it also warms the device up
         timer.timings = []
@@ -291,18 +295,18 @@ class InferenceSession:
         return arrays, (ports[len(model.inputs) :], counts)
 
     def _function(
-        self, lane: Lane, overridden: tuple[Port, ...], counts: tuple[Count, ...]
+        self, replica: Replica, overridden: tuple[Port, ...], counts: tuple[Count, ...]
     ) -> CompiledFunction:
-        if function := lane.functions.get((overridden, counts)):
+        if function := replica.functions.get((overridden, counts)):
             return function
         model = self._model
         given = dict(zip((*model.inputs, *overridden), counts, strict=True))
         parameters: list[Parameter] = [x for x, n in given.items() for _ in range(tensor_count(n))]
         parameters += [ENTROPY] * model.graph.is_random
-        function = CompiledFunction(partial(translate, model, given), parameters, lane.executor)
+        function = CompiledFunction(partial(translate, model, given), parameters, replica.executor)
         # A new dict, since other threads read this one.
-        recent = list(lane.functions.items())[1 - _MOST_FUNCTIONS :]
-        lane.functions = {**dict(recent), (overridden, counts): function}
+        recent = list(replica.functions.items())[1 - _MOST_FUNCTIONS :]
+        replica.functions = {**dict(recent), (overridden, counts): function}
         return function
 
     def _check_names(self, feed: Mapping[str, Any], ports: Sequence[Port]) -> None:

@@ -12,10 +12,15 @@ _FORKED = (
     'start workers with multiprocessing\'s "spawn" method'
 )
 
+_forks: list[None] = []
+"""An item for each fork that led to this process. Asking for its id would take a system call."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
+
 
 class Health:
     def __init__(self, when_lost: str = LOST) -> None:
-        self._process, self._when_lost = os.getpid(), when_lost
+        self._forks, self._when_lost = len(_forks), when_lost
         self.is_lost = False
         """Whether it was reset or removed. Opening it again then gives another."""
         self.is_closed = False
@@ -24,10 +29,10 @@ class Health:
     @property
     def may_call_driver(self) -> bool:
         """A lost device still takes the calls that destroy its objects."""
-        return not self.is_closed and self._process == os.getpid()
+        return not self.is_closed and self._forks == len(_forks)
 
     def require(self) -> None:
-        if not self.may_call_driver:
+        if self.is_closed or self._forks != len(_forks):
             raise DeviceError("Python is shutting down" if self.is_closed else _FORKED)
         if self.is_lost:
             raise DeviceLostError(self._when_lost)

@@ -18,8 +18,8 @@ from pumice.ir.kernel import Instruction, Kernel, Op
 from pumice.ir.types import (
     Matrix,
     MatrixRole,
-    MatrixScope,
     Memory,
+    ThreadScope,
     Type,
     VectorType,
     bytes_of,
@@ -139,7 +139,7 @@ class _CudaEmitter(Writer):
                 return []
             case Op.BARRIER:
                 self.line(
-                    f"{'subgroup_' * (instruction.attribute is MatrixScope.SUBGROUP)}barrier();"
+                    f"{'subgroup_' * (instruction.attribute is ThreadScope.SUBGROUP)}barrier();"
                 )
                 return []
             case Op.MATRIX_STORE:

@@ -22,7 +22,7 @@ from pumice.core.dtypes import BOOL, FLOAT16, FLOAT64, UINT64
 from pumice.core.features import Features
 from pumice.core.pacing import give_way
 from pumice.ir.kernel import DECLARATIONS, Block, Instruction, Kernel, Op, Routine
-from pumice.ir.types import Element, Matrix, MatrixScope, Memory, bytes_of, dtype_of
+from pumice.ir.types import Element, Matrix, Memory, ThreadScope, bytes_of, dtype_of
 
 _SHUFFLES = {
     Op.SHUFFLE: Opcode.GroupNonUniformShuffle,
@@ -133,7 +133,7 @@ class _SpirvEmitter:
                 function.do(Opcode.ControlBarrier, scope, scope, semantics)
             case Op.SHUFFLE | Op.SHUFFLE_XOR as op:
                 module.require(Capability.GroupNonUniformShuffle)
-                scope = module.number(SCOPES[MatrixScope.SUBGROUP])
+                scope = module.number(SCOPES[ThreadScope.SUBGROUP])
                 return self._make(_SHUFFLES[op], instruction, scope, *operands)
             case Op.MATRIX_LOAD | Op.MATRIX_STORE:
                 return self._shared_matrix(instruction, *operands[2:])

@@ -20,8 +20,8 @@ from pumice.ir.types import (
     Element,
     Matrix,
     MatrixRole,
-    MatrixScope,
     Memory,
+    ThreadScope,
     Type,
     VectorType,
     bytes_of,
@@ -40,7 +40,7 @@ _USES = {
     MatrixRole.RIGHT: MatrixUse.MatrixBKHR,
     MatrixRole.SUM: MatrixUse.MatrixAccumulatorKHR,
 }
-SCOPES = {MatrixScope.SUBGROUP: ScopeId.Subgroup, MatrixScope.WORKGROUP: ScopeId.Workgroup}
+SCOPES = {ThreadScope.SUBGROUP: ScopeId.Subgroup, ThreadScope.WORKGROUP: ScopeId.Workgroup}
 
 
 class Section(IntEnum):

@@ -41,7 +41,7 @@ class Flag:
 class FormulaWriter:
     def __init__(self, group: Group, home: Mapping[Value, Group], storage: Storage) -> None:
         self._group, self._home, self._storage = group, home, storage
-        self._steps: dict[f.Step, int] = {}
+        self._steps: dict[f.FormulaStep, int] = {}
         self._known: dict[tuple[Value, Position, int | None, bool], int] = {}
         self.slots: dict[StoredTensor | Flag, int] = {}
         self.scalars: list[float] = []
@@ -52,7 +52,7 @@ class FormulaWriter:
     def finish(self, domain: Sequence[Index]) -> f.Formula:
         return f.Formula(tuple(domain), tuple(key.dtype for key in self.slots), tuple(self._steps))
 
-    def add(self, step: f.Step) -> int:
+    def add(self, step: f.FormulaStep) -> int:
         return self._steps.setdefault(step, len(self._steps))
 
     def slot(self, key: StoredTensor | Flag) -> int:
@@ -135,7 +135,7 @@ class FormulaWriter:
 
     def _pick(self, elements: Sequence[Size], offset: Term, dtype: DType) -> int:
         result, *others = (
-            self.add(f.Convert(self.add(f.Size(size.expr)), dtype, rounds=False))
+            self.add(f.Convert(self.add(f.SizeValue(size.expr)), dtype, rounds=False))
             if isinstance(size, Sym)
             else self._scalar(size, dtype)
             for size in elements

@@ -318,7 +318,7 @@ class _Lowering:
         *leading, rows, k_size = terms(queries.shape)
         count = sizes.term(keys.shape[-1])
         domain, (b, m, n, k) = _axes(
-            batch=algebra.product(leading), row=rows, column=count, k_size=k_size
+            batch=algebra.product(leading), row=rows, column=count, k=k_size
         )
         *outer, head = batch = unravel(b, tuple(leading))
         places = ((queries, m, k), (keys, k, n), (values, n, k))
@@ -370,7 +370,7 @@ class _Lowering:
             name = "depthwise" if is_conv and batch != 1 else "matvec"
             return RowsTemplate(self.writer.finish(domain), tuple(self.folds), writes, (), name)
 
-        domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, k_size=k_size)
+        domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, k=k_size)
         pair = operands(b, m, n, k, k_major=method is not Method.REGISTERS)
         self.steps[anchor] = self.writer.add(f.Accumulator(0))
         offset = ravel([(b, m, n)[axis] for axis in order], shape)

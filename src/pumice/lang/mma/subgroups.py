@@ -7,7 +7,7 @@ import ml_dtypes
 from pumice.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT32, DType
 from pumice.core.features import MatrixShape
 from pumice.ir.kernel import Op
-from pumice.ir.types import VECTOR_BYTES, Matrix, MatrixRole, MatrixScope, VectorType
+from pumice.ir.types import VECTOR_BYTES, Matrix, MatrixRole, ThreadScope, VectorType
 from pumice.lang.frontend.decorators import function, inner, rolled, static, switch
 from pumice.lang.memory import ScratchArray, local, pack, rounded, shared, unpack, word
 from pumice.lang.mma.tiles import Drain, KTile, Share, SharedTile, Tiling, fill_with_zeros
@@ -196,9 +196,9 @@ class SubgroupSum:
                 total = self._totals[number * count + j].instruction
                 builder().emit(Op.MATRIX_STORE, None, *place, total)
 
-        barrier(MatrixScope.SUBGROUP)
+        barrier(ThreadScope.SUBGROUP)
         switch(strip, self._totals.length // count, store)
-        barrier(MatrixScope.SUBGROUP)
+        barrier(ThreadScope.SUBGROUP)
 
     def _take(
         self, down: Position, strip: Position, turn: Position, width: int

@@ -1,4 +1,4 @@
-"""The devices of a session. A lane is one whole copy of its model, on one device or split."""
+"""The devices of a session. A replica is one whole copy of its model, on one device or split."""
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
@@ -19,7 +19,7 @@ from pumice.runtime.device import DeviceInfo
 
 
 @dataclass(eq=False)
-class Lane:
+class Replica:
     executor: Executor
     speed: float = 1
     functions: dict[Hashable, CompiledFunction] = field(default_factory=dict)
@@ -49,9 +49,9 @@ def _limits(given: Any, devices: Sequence[DeviceInfo]) -> list[int | None]:
     return [None if by_id.get(name) is None else int(by_id[name]) for name in ids]
 
 
-def open_lanes(
+def open_replicas(
     devices: Sequence[DeviceInfo], options: Options, memory_limit: Any, replicate: bool
-) -> list[Lane]:
+) -> list[Replica]:
     if not isinstance(replicate, bool | np.bool_):
         raise InputError(f"replicate must be True or False, got {replicate!r}")
     if len(set(devices)) < len(devices):
@@ -59,24 +59,24 @@ def open_lanes(
     pairs = zip(devices, _limits(memory_limit, devices), strict=True)
     executors = [executor(discovery.open_device(info), options, limit) for info, limit in pairs]
     if len(executors) > 1 and not replicate:
-        return [Lane(SplitExecutor(executors))]
-    return [Lane(x, rate(x.device.features if x.device else None)) for x in executors]
+        return [Replica(SplitExecutor(executors))]
+    return [Replica(x, rate(x.device.features if x.device else None)) for x in executors]
 
 
 _choosing = threading.Lock()
 
 
-def enter(lanes: Sequence[Lane], inputs: Sequence[Any]) -> Lane:
-    """The lane that has the inputs, or else the fastest that is idle, or the one done soonest.
+def enter(replicas: Sequence[Replica], inputs: Sequence[Any]) -> Replica:
+    """The replica that has the inputs, or else the fastest that is idle, or the one done soonest.
 
-    The caller takes its thread out of the lane's `calls` again.
+    The caller takes its thread out of the replica's `calls` again.
     """
     homes = {x.device for x in inputs if isinstance(x, DeviceArray)} - {"cpu"}
 
-    def rank(lane: Lane) -> tuple[bool, bool, float]:
-        is_home = lane.executor.device is not None and lane.executor.device.info.id in homes
-        return not is_home, bool(lane.calls), (1 + len(lane.calls)) / lane.speed
+    def rank(replica: Replica) -> tuple[bool, bool, float]:
+        is_home = replica.executor.device is not None and replica.executor.device.info.id in homes
+        return not is_home, bool(replica.calls), (1 + len(replica.calls)) / replica.speed
 
     with _choosing:
-        (lane := min(lanes, key=rank)).calls.add(threading.get_ident())
-    return lane
+        (replica := min(replicas, key=rank)).calls.add(threading.get_ident())
+    return replica
