@@ -47,7 +47,7 @@ class LooseFunction:
             pl.tensor("result", dtype).store(0, [self._function(*values)])
 
         kernel = pl.trace("function", 1, devices.real().features, body).kernel
-        self._values, self._replicas = {}, np.arange(operands[0].size)
+        self._values, self._lanes = {}, np.arange(operands[0].size)
         self._buffers = [x.reshape(1, -1) for x in (*operands, np.empty_like(operands[0]))]
         with np.errstate(all="ignore"):
             self._run(kernel.body, np.full(operands[0].size, True))
@@ -61,7 +61,7 @@ class LooseFunction:
                     self._run(arm, active & test)
             elif instruction.op is Op.STORE:
                 memory, index, value = operands
-                memory[index[active], self._replicas[active]] = value[active]
+                memory[index[active], self._lanes[active]] = value[active]
             else:
                 self._values[instruction] = self._compute(instruction, operands, active)
 
@@ -75,7 +75,7 @@ class LooseFunction:
             case Op.LOCAL:
                 return np.zeros((instruction.result.length, active.size), dtype)
             case Op.LOAD:
-                return operands[0][np.where(active, operands[1], 0), self._replicas]
+                return operands[0][np.where(active, operands[1], 0), self._lanes]
             case Op.BITCAST:
                 return operands[0].view(dtype)
             case Op.SELECT:

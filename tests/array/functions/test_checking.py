@@ -59,6 +59,14 @@ def test_a_deferred_error_is_the_immediate_one(function, values):
     assert str(deferred.value) == str(immediate.value)
 
 
+def test_cond_guards_against_a_bad_matrix(device):
+    invert = pumice.jit(lambda a: pumice.cond(xp.linalg.det(a), xp.linalg.inv, xp.zeros_like, a))
+    assert not np.asarray(invert(xp.asarray(SINGULAR, device=device))).any()
+    np.testing.assert_allclose(
+        invert(xp.asarray(REGULAR, device=device)), np.linalg.inv(REGULAR), 1e-6
+    )
+
+
 def test_istft_with_a_traced_window_that_leaves_gaps():
     invert = pumice.jit(lambda window: audio.istft(xp.ones((9, 4), "complex64"), window=window))
     with pytest.raises(pumice.InputError, match=r"^istft: this window of 16 cannot be inverted"):

@@ -1,6 +1,8 @@
 """Checks of an array's values, at once or deferred, and parameters that are read on the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,18 @@ from pumice.core.errors import Error, InputError, TracingError
 from pumice.graph.value import Value
 from pumice.ops.assertions import raise_if
 from pumice.ops.complex.tensor import AnyValue, by_parts
+
+_conditions: ContextVar[tuple[Array, ...]] = ContextVar("conditions", default=())
+
+
+@contextmanager
+def only_if(condition: Array) -> Iterator[None]:
+    """Deferred checks that are recorded meanwhile count only if the scalar `condition` holds."""
+    token = _conditions.set((*_conditions.get(), condition))
+    try:
+        yield
+    finally:
+        _conditions.reset(token)
 
 
 def can_read(*arrays: Array) -> bool:
@@ -30,6 +44,8 @@ def check_later(is_bad: Array, x: Array, error: Error) -> Array:
 
     `is_bad` must broadcast to the shape of `x`.
     """
+    for condition in _conditions.get():
+        is_bad = is_bad & condition
     message = str(error)
     return record(_raise_if, x, is_bad, error=type(error), message=message, name=message)._like(x)
 
@@ -38,7 +54,7 @@ def unless(test: Callable[[Array], Array], x: Array, error: Error) -> Array:
     """`x`, or `error` if `test` holds for any element. For a tracer, the check is deferred."""
     if not x.size:
         return x
-    if not can_read(x):
+    if _conditions.get() or not can_read(x):
         return check_later(test(x).any(), x, error)
     if test(x).any():
         raise error

@@ -9,6 +9,7 @@ from pumice.array.core.conversion import WEAK, ArrayLike, duplicate, scalar, to_
 from pumice.array.core.dtypes import result_type
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import picks_of, tracer
+from pumice.array.functions.checking import only_if
 from pumice.array.functions.info import shape
 from pumice.array.functions.manipulation import reshape
 from pumice.array.functions.searching import where
@@ -150,8 +151,11 @@ def cond(
     if predicate.size != 1:
         raise InputError(f"cond: a predicate of shape {predicate.shape} is ambiguous; use `where`")
     with tracing.traced(repeats=False) as trace:
-        firsts, tree = trees.flatten(if_true(*operands))
-        seconds = _leaves_like("cond", tree, if_false(*operands), "that of the other")
+        is_true = reshape(predicate, ()) != 0
+        with only_if(is_true):
+            firsts, tree = trees.flatten(if_true(*operands))
+        with only_if(~is_true):
+            seconds = _leaves_like("cond", tree, if_false(*operands), "that of the other")
     _require_pure("cond", trace)
     for a, b in zip(map(shape, firsts), map(shape, seconds), strict=True):
         if a != b:
