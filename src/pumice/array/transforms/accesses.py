@@ -65,7 +65,7 @@ class Access:
     offset: int
     line: int
     steps: list[PathStep] = field(default_factory=list)
-    loads: list["Instruction"] = field(default_factory=list)
+    loads: list["PythonInstruction"] = field(default_factory=list)
     """The instruction that loads the root, and the one for each step that has its own."""
     use: Use = Use.ANY
     callee: "Access | None" = None
@@ -86,7 +86,7 @@ class Access:
         return self.steps[-1].key if self.steps else self.root and self.root.name
 
 
-class Instruction(NamedTuple):
+class PythonInstruction(NamedTuple):
     op: str
     value: Any
     offsets: tuple[int, ...] = (-1,)
@@ -105,9 +105,9 @@ def _taken(op: str, x: dis.Instruction) -> int | None:
     return x.argval + 1 if op == "CALL" else {"LOAD_CONST": 0, "LOAD_ATTR": 1}.get(op)
 
 
-def _instructions(code: CodeType) -> list[Instruction]:
+def _instructions(code: CodeType) -> list[PythonInstruction]:
     """Spelled alike for all versions of Python."""
-    found, prefixed = list[Instruction](), list[dis.Instruction]()
+    found, prefixed = list[PythonInstruction](), list[dis.Instruction]()
     for x in dis.get_instructions(code):
         prefixed.append(x)
         if x.opname == "EXTENDED_ARG":
@@ -125,18 +125,18 @@ def _instructions(code: CodeType) -> list[Instruction]:
         offsets, lines = tuple(y.offset for y in prefixed), range(first or 0, (last or 0) + 1)
         rest = offsets, lines, prefixed[0].is_jump_target, "NULL" in x.argrepr
         if op not in _SKIPPED:
-            found += [Instruction(name, value, *rest, taken) for name, value, taken in parts]
+            found += [PythonInstruction(name, value, *rest, taken) for name, value, taken in parts]
         prefixed = []
-    return [*found, *[Instruction("END", None, is_target=True)] * 4]
+    return [*found, *[PythonInstruction("END", None, is_target=True)] * 4]
 
 
-def _name(x: Instruction, verb: str) -> Name | None:
+def _name(x: PythonInstruction, verb: str) -> Name | None:
     action, _, scope = x.op.partition("_")
     is_known = action == verb and scope in _SCOPES and x.op != "STORE_NAME"
     return Name(_SCOPES[scope], x.value) if is_known else None
 
 
-def _index(instructions: list[Instruction], at: int) -> tuple[list[Any], int]:
+def _index(instructions: list[PythonInstruction], at: int) -> tuple[list[Any], int]:
     """What constants, variables, slices and tuples put on the stack, and the position after."""
     stack: list[Any] = []
     while not (x := instructions[at]).is_target:
@@ -151,7 +151,7 @@ def _index(instructions: list[Instruction], at: int) -> tuple[list[Any], int]:
     return stack, at
 
 
-def _next_step(instructions: list[Instruction], at: int) -> tuple[PathStep, int, Use] | None:
+def _next_step(instructions: list[PythonInstruction], at: int) -> tuple[PathStep, int, Use] | None:
     """With the position of the instruction after it."""
     first, second, *_ = ahead = instructions[at : at + 4]
     ops = [x.op for x in ahead]
@@ -177,11 +177,11 @@ def _next_step(instructions: list[Instruction], at: int) -> tuple[PathStep, int,
     return None
 
 
-def _start(root: Name | None, x: Instruction, *names: str) -> Access:
+def _start(root: Name | None, x: PythonInstruction, *names: str) -> Access:
     return Access(root, x.offsets[0], x.lines.start, [PathStep(True, y) for y in names], [x])
 
 
-def _path(root: Name, instructions: list[Instruction], at: int) -> tuple[Access, int]:
+def _path(root: Name, instructions: list[PythonInstruction], at: int) -> tuple[Access, int]:
     """With the position of the instruction after it."""
     access, at = _start(root, load := instructions[at]), at + 1
     if instructions[at - 2].op == "STORE_FAST" and instructions[at - 2].offsets == load.offsets:
@@ -199,10 +199,10 @@ def _path(root: Name, instructions: list[Instruction], at: int) -> tuple[Access,
     return access, at
 
 
-def _consume(x: Instruction, operands: list[Access | Instruction]) -> None:
+def _consume(x: PythonInstruction, operands: list[Access | PythonInstruction]) -> None:
     """Tells the `operands` of `x` what becomes of them."""
     paths = [y for y in operands if isinstance(y, Access)]
-    constants = [y.value for y in operands if type(y) is Instruction and y.op == "LOAD_CONST"]
+    constants = [y.value for y in operands if type(y) is PythonInstruction and y.op == "LOAD_CONST"]
     if x.op in ("BINARY_OP", "COMPARE_OP"):
         for path in (y for y in paths if y.use is Use.ANY):
             path.use = Use.OPERAND
@@ -217,7 +217,7 @@ def _consume(x: Instruction, operands: list[Access | Instruction]) -> None:
             case [
                 Access(root=("global", "getattr" | "hasattr"), steps=[]),
                 Access(use=Use.ANY) as owner,
-                Instruction("LOAD_CONST", str(name)),
+                PythonInstruction("LOAD_CONST", str(name)),
                 *_,
             ]:
                 owner.steps.append(PathStep(True, name))
@@ -229,7 +229,7 @@ def accesses(code: CodeType) -> dict[int, list[Access]]:
     """By the offset at which each begins."""
     instructions, at = _instructions(code), 0
     found: list[Access] = []
-    stack: list[Access | Instruction] = []  # what made each value on top, as far as that is known
+    stack: list[Access | PythonInstruction] = []  # what made each value on top, where that is known
     while (x := instructions[at]).op != "END":
         if x.is_target:
             stack = []

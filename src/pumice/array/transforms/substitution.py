@@ -16,7 +16,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from pumice.array.lazy.floats import FloatTape, FloatTracer
-from pumice.array.transforms.accesses import Instruction
+from pumice.array.transforms.accesses import PythonInstruction
 from pumice.array.transforms.guards import ATOMS, MISSING, content
 from pumice.array.transforms.reads import Place, parts
 
@@ -81,7 +81,10 @@ class Substitution(NamedTuple):
 
 
 def substitution(
-    trail: Sequence[Place], loads: Sequence[Instruction], new: Any, on_failure: Callable[[], object]
+    trail: Sequence[Place],
+    loads: Sequence[PythonInstruction],
+    new: Any,
+    on_failure: Callable[[], object],
 ) -> Substitution | None:
     """Makes the path along `trail` lead to `new`. None if that cannot be done unseen."""
     if not 0 < len(trail) <= len(loads):
