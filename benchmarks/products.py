@@ -10,7 +10,7 @@ from benchmarks.cells import attempt, checked, figure, row
 from benchmarks.timing import Stopwatch, cuda_seconds
 from pumice import ops
 from pumice.compiler.options import Options
-from pumice.execution import CompiledFunction, Parameter, runner
+from pumice.execution import CompiledFunction, Parameter, executor
 
 TOLERANCES = {"exact": 3e-6, "high": 1e-5, "float16": 1e-3}
 _BUDGET = 0.3
@@ -42,7 +42,7 @@ def _ours(device, features, kind, a, b, sample, expected):
     watch.features = features
     parameters = [Parameter(name, x.dtype, x.shape) for name, x in zip("ab", (a, b), strict=True)]
     options = Options("exact" if kind == "exact" else "high")
-    product = CompiledFunction(lambda _, x: [ops.matmul(*x)], parameters, runner(watch, options))
+    product = CompiledFunction(lambda _, x: [ops.matmul(*x)], parameters, executor(watch, options))
     error = checked(product((), [a, b])[0][sample], expected, TOLERANCES[kind])
     variants = dict.fromkeys(x.variant for x in product.report((), [a, b]).operations if x.variant)
     return "; ".join(variants), _teraflops(a, b, watch.seconds(budget=_BUDGET)), error
