@@ -122,6 +122,6 @@ def table(chains, device, ceiling):
         return *times, gain, f"{error:.0e}"
 
     share = f"of {figure(ceiling / 1e12)} TB/s"
-    yield "one row", "Pumice", share, "CUDA graph", share, "times our float16", "our error"
+    yield "one row", "Pumice", share, "CUDA graph", share, "speed-up over float16", "our error"
     for number, chain in enumerate(chains):
         yield row(chain.name, cells, number, chain)

@@ -72,7 +72,7 @@ def run(options):
         return tiles, *rates, share, f"{error:.0e}"
 
     titles = "Pumice TFLOP/s", "cuBLAS TFLOP/s", "ratio", "of our aligned rate", "our error"
-    yield "product", "tiles", *titles
+    yield "matmul", "tiles", *titles
     for kind, shape in work:
         name = kind if kind == "float16" else f'float32 "{kind}"'
         name += f", {'x'.join(map(str, shape))}" if shape == ragged else f", {shape[0]}³"
