@@ -1,5 +1,6 @@
 """ONNX's own node tests: every one whose inputs and outputs are numeric tensors."""
 
+import re
 import warnings
 
 import numpy as np
@@ -85,6 +86,10 @@ def test_node(name, profile):
         return  # test_random.py checks their distributions
     if name in unpassed.DISPUTED or (name in unpassed.CORRECTED and IS_OLD):
         outputs = reference(source, feeds)
+    if re.match(r"cast(like)?_FLOAT(16)?_to_U?INT[24]", name):
+        # ONNX takes these from ml_dtypes, in which a float out of range wrapped before 0.7.
+        outputs[0] = outputs[0].copy()
+        outputs[0][outputs[0].astype(np.float32) != np.trunc(feeds["input"])] = 0
     for result, expected in zip(results, outputs, strict=True):
         if name in unpassed.ROUNDING or (name in unpassed.ROUNDING_ON_GPU and profile != "cpu"):
             noise = np.finfo(expected.dtype).eps * abs(expected).max()
