@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import pumice
 from pumice.onnx.recording import ModelRecorder
 from pumice.runtime import background, discovery
 from tests.support import arrays, cuda, devices, sweeps
@@ -93,21 +94,31 @@ def no_leftover_compilation():
         arrays.forget_compiled()
 
 
+@pytest.fixture(autouse=True)
+def no_lost_errors():
+    """A kernel's error that the test has not seen fails it."""
+    yield
+    pumice.synchronize()
+
+
 @pytest.fixture(params=devices.EVERYWHERE)
-def device(request):
+def device(request, monkeypatch):
     """The id of `cpu` or of the GPU, which also stands in for a small one."""
-    with arrays.on(request.param) as name:
-        yield name
+    yield from _on(request.param, monkeypatch)
 
 
 @pytest.fixture
-def gpu():
-    with arrays.on("gpu") as name:
-        yield name
+def gpu(monkeypatch):
+    yield from _on("gpu", monkeypatch)
 
 
 @pytest.fixture
-def unchecked():
+def unchecked(monkeypatch):
     """The GPU for tests that count bytes: the checks move some of their own."""
-    with arrays.on("unchecked") as name:
+    yield from _on("unchecked", monkeypatch)
+
+
+def _on(profile, monkeypatch):
+    with arrays.on(profile) as name:
         yield name
+        monkeypatch.undo()  # or it would later put back what `on` has patched

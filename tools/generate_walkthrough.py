@@ -13,7 +13,7 @@ from pumice.compiler.lower.fusion import fuse
 from pumice.compiler.options import Options
 from pumice.compiler.plan.levels import Transfer
 from pumice.compiler.plan.plan import Plan
-from pumice.compiler.plan.schedule import Schedule
+from pumice.compiler.plan.schedule import Residence, Schedule, choose
 from pumice.core.dtypes import BFLOAT16
 from pumice.core.features import Features, MatrixShape
 from pumice.execution.trace.progress import Progress
@@ -50,7 +50,7 @@ class PaperDevice:
     def compile(self, kernel, features):
         self.kernels.append(kernel)
         pipeline = SimpleNamespace(result=lambda: SimpleNamespace(statistics=None))
-        return Program(kernel.signature, spirv.emit(kernel, features), pipeline)
+        return Program(kernel.signature, spirv.emit(kernel, features), pipeline, lambda: pipeline)
 
 
 def traced(example):
@@ -74,6 +74,8 @@ def graph(values, names):
 
 
 def commands(schedule):
+    value = schedule.capacities.add
+
     def where(tensor):
         spot = schedule.arena.spots.get(tensor)
         return f"t{tensor} ({spot[0][0].name.lower() if spot else 'weight'})"
@@ -85,9 +87,9 @@ def commands(schedule):
             else:
                 call, tensors = work.call, ", ".join(map(where, work.tensors))
                 name = call.program.kernel.name
-                yield f"level {number}: dispatch {name}, {call.groups} workgroups"
+                yield f"level {number}: dispatch {name}, {value(call.groups)} workgroups"
                 yield f"         buffers: {tensors}"
-                yield f"         arguments: {list(call.scalars)}"
+                yield f"         arguments: {[*map(value, call.scalars)]}"
 
 
 def dumps(bound):
@@ -111,7 +113,7 @@ def dumps(bound):
     options = (template.options(device.features, dict.fromkeys(bound.bindings, n)) for n in BATCHES)
     yield (f"batch {n:,}: {best}" for n, (best, *_) in zip(BATCHES, options, strict=True))
 
-    schedule = Schedule(plan, bound.bindings, (), ())
+    schedule = Schedule(plan, bound.bindings, choose(plan, bound.bindings), Residence())
     title, *lines = listing(device.kernels[0], device.features, "ir").splitlines()
     yield [title, f"  ... {len(lines) - TAIL} more lines ...", *lines[-TAIL:]]
     yield commands(schedule)

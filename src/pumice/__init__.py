@@ -22,6 +22,7 @@ from pumice.core.errors import (
 from pumice.core.version import VERSION
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.discovery import devices
+from pumice.runtime.outcomes import synchronize
 
 if TYPE_CHECKING:
     from pumice.array.explanation import explain
@@ -59,6 +60,7 @@ __all__ = [
     "loop",
     "stats",
     "stop_gradient",
+    "synchronize",
     "value_and_grad",
 ]
 _LATE = {  # a door is imported when it is used: onnx, for one, is slow to import

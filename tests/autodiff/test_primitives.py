@@ -87,6 +87,7 @@ CASES = {
     "slice": (lambda x: ops.slice_axis(x, 1, 1, 4), (2, 6)),
     "slice with steps": (lambda x: ops.slice_axis(x, 0, 1, 9, 3), (10, 2)),
     "slice backwards": (lambda x: ops.slice_axis(x, 0, 8, 0, -3), 10),
+    "update": (lambda x, new: apply(p.UpdateSlice((1, 0)), x * x, new), (4, 3), (2, 2)),
     "pad": (lambda x, fill: ops.pad(x, [(1, 2), (-1, 3)], fill), (2, 3), ()),
     "concat": (lambda a, b: ops.concat([a, b, a], 1), (2, 3), (2, 2)),
     "windows apart": (windows((2, 2), (2, 3), (1, 1)), (5, 6)),

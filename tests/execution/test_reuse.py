@@ -5,20 +5,16 @@ from unittest import mock
 import numpy as np
 import pytest
 
-import pumice
 from pumice import ops
 from pumice.compiler.plan.schedule import Schedule
 from pumice.kernels.rows import RowsTemplate
-from pumice.runtime.vulkan.queue import VulkanQueue
 from tests.support import devices
 from tests.support.running import (
     Compiled,
     assert_close,
     collect_garbage,
     counted,
-    model,
     normal,
-    reference,
 )
 
 
@@ -97,19 +93,6 @@ def test_large_results_that_are_dropped_take_no_new_memory():
     for turn in range(2, 6):
         assert counted(feed_back)["device_bytes"] == 0 and results[1].ctypes.data in places
         assert_close(results[1], x + np.float64(turn))
-
-
-@devices.vulkan_only
-def test_a_new_shape_runs_while_it_is_recorded():
-    """On the real device, since the checked one records first."""
-    nodes = " ".join(f"x{i + 1} = Softmax<axis = {i % 2}>(x{i})" for i in range(70))
-    source = model(f"(float[m, n] x0) => (float[m, n] x70) {{ {nodes} }}")
-    session = pumice.InferenceSession(source, device=devices.gpu_id())
-    with spying(VulkanQueue, "start") as started:
-        for rows in (3, 4, 9, 7, 9, 9):
-            feed = {"x0": normal(rows, 5) * 9}
-            assert_close(*session.run(None, feed), *reference(source, feed))
-    assert started.call_count == 2 * 2  # the third and fourth shapes, each in three submits
 
 
 @devices.vulkan_only

@@ -7,6 +7,7 @@ import pytest
 
 import pumice
 from pumice import ops
+from pumice.compiler.plan import choosing
 from pumice.kernels import specialization
 from pumice.ops.indexing import scatter
 from pumice.runtime.device import Dispatch
@@ -168,7 +169,8 @@ def test_neighbours_that_wrap_round_a_fixed_size_with_64_bit_indices():
 
 @pytest.mark.parametrize("profile", ["gpu", "small"])
 def test_large_work_takes_vectors_where_its_sizes_allow(profile, monkeypatch):
-    monkeypatch.setattr(specialization, "_LEAST_ALIGNED", 1000)
+    monkeypatch.setattr(specialization, "LEAST_ALIGNED", 1000)
+    monkeypatch.setattr(choosing, "LEAST_ALIGNED", 1000)
 
     def work(x, gain):
         scaled = x * gain

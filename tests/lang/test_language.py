@@ -22,7 +22,7 @@ def launch(body, x, threads, profile="gpu"):
     regions = [Region(device.allocate(x.nbytes, Place.HOST), 0, x.nbytes, n) for n in range(2)]
     regions[0].buffer.host[:] = x.view(np.uint8)
     program = device.compile(traced.kernel, device.features)
-    device.record([[Dispatch(program, regions, [], 1)]]).run()
+    device.timeline.wait(device.submit([[Dispatch(program, regions, [], 1)]]))
     return regions[1].buffer.host.view(x.dtype).copy()
 
 

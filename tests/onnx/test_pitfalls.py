@@ -157,7 +157,7 @@ def test_a_large_picture_is_cut_into_short_submits(profile, monkeypatch):
     loaded = pumice.InferenceSession(source, device=devices.gpu_id())
     loaded.run(None, feeds)
     with mock.patch.object(
-        VulkanQueue, "run", autospec=True, side_effect=VulkanQueue.run
+        VulkanQueue, "submit", autospec=True, side_effect=VulkanQueue.submit
     ) as submits:
         assert_close(*loaded.run(None, feeds), *reference(source, feeds))
     assert submits.call_count >= 4

@@ -1,6 +1,7 @@
 """Chips are recognised, and what the model picks for them is right."""
 
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -9,11 +10,13 @@ import pytest
 from pumice import ops
 from pumice.codegen import spirv
 from pumice.compiler.plan.levels import Task
+from pumice.core import algebra
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32
 from pumice.ir.builder import Builder
 from pumice.ir.kernel import Op, walk
 from pumice.ir.types import VectorType
 from pumice.kernels.attention.template import FlashAttentionTemplate
+from pumice.kernels.costs import FEMTOSECOND
 from pumice.kernels.template import Option
 from pumice.runtime import cuda, discovery, submits, vulkan, webgpu
 from pumice.runtime.architectures import AMD, FAMILIES, INTEL, NVIDIA, Chip, performance
@@ -152,10 +155,13 @@ def submits_of(function, family, shape, dtype, **model):
     executor = compiled.function(arrays).executor
     with mock.patch.object(executor, "report", wraps=executor.report) as spy:
         compiled.report(*arrays)
-    levels = executor.schedule(*spy.call_args.args).levels
+    (bound,) = spy.call_args.args
+    value = partial(algebra.evaluate, values=bound.bindings)
+    levels = executor.schedule(bound).levels
     calls = (x.call for level in levels for x in level if isinstance(x, Task))
-    call = max(calls, key=lambda call: call.seconds)
-    return Dispatch(call.program, (), (), call.groups, call.seconds), model
+    call = max(calls, key=lambda call: value(call.femtoseconds))
+    seconds = value(call.femtoseconds) * FEMTOSECOND
+    return Dispatch(call.program, (), (), value(call.groups), seconds), model
 
 
 def test_the_watchdog_guard_counts_bytes():

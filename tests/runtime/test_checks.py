@@ -1,15 +1,25 @@
 """The checks that the other tests lean on can fail."""
 
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
+import numpy as np
 import pytest
 
 import pumice
 from pumice import ops
 from pumice.codegen import spirv
+from pumice.compiler.options import Options
+from pumice.execution import CompiledFunction, Parameter, executor
+from pumice.execution.executor.gpu import GpuExecutor
+from pumice.execution.executor.workspaces import Workspace
+from pumice.graph import primitives as p
+from pumice.graph.value import apply
 from pumice.lang import bare as pl
 from pumice.runtime.device import Copy, Dispatch, Place, Region
 from pumice.runtime.verifier import verify_levels
+from tests.support import cuda as simulation
 from tests.support import devices
 from tests.support.running import Compiled, normal
 
@@ -63,7 +73,7 @@ def test_a_write_past_a_tensor_is_caught(levels):
         for level in levels
     ]
     with pytest.raises(AssertionError, match="wrote outside its tensor"):
-        devices.device("small").record(broken).run()
+        devices.device("small").record(broken).submit()
 
 
 def test_spirv_val_rejects_a_broken_kernel():
@@ -79,3 +89,62 @@ def test_the_validation_layer_is_listening(validation_errors):
     source, target = (device.allocate(256, Place.DEVICE) for _ in range(2))
     device.record([[Copy(Region(source, 0, 0, 0), Region(target, 0, 0, 1))]])
     assert "VUID-VkBufferCopy-size" in validation_errors()
+
+
+def simulated_only():
+    if simulation.driver is None:
+        pytest.skip("only the simulated card is sure to be late")
+
+
+def test_a_read_that_does_not_wait_finds_poison():
+    simulated_only()
+    compiled, x = Compiled(lambda x: x + 1, "cuda"), normal(99)
+    np.testing.assert_array_equal(compiled(x), x + 1)
+    with mock.patch.object(GpuExecutor, "_finish"):
+        assert np.isnan(compiled(x)).all()
+
+
+def test_staging_that_is_reused_in_flight_is_caught():
+    compiled, x = Compiled(lambda x: x + 1, "subgroup"), normal(99)
+    queue = partial(compiled.function([x]), (), device_outputs=frozenset([0]))
+    with mock.patch.object(Workspace, "staging", lambda self: self.stagings[0]):
+        queue([x])
+        with pytest.raises(pumice.CompileError, match="changed an input of work that is in flight"):
+            queue([-x])
+
+
+def test_the_simulated_card_shows_staging_that_is_reused_in_flight():
+    simulated_only()
+    x = normal(99)
+    parameters = [Parameter("x", x.dtype, x.shape)]
+    function = CompiledFunction(
+        lambda _, x: [x[0] + 1], parameters, executor(devices.real("cuda"), Options())
+    )
+
+    def first_of_two():
+        first, _ = (function((), [given], frozenset([0]))[0] for given in (x, -x))
+        return first.numpy()
+
+    np.testing.assert_array_equal(first_of_two(), x + 1)
+    with mock.patch.object(Workspace, "staging", lambda self: self.stagings[0]):
+        np.testing.assert_array_equal(first_of_two(), 1 - x)
+
+
+def test_an_update_that_overtakes_a_reader_of_the_old_elements_is_caught():
+    def update(x):
+        old = ops.softmax(x, [0])
+        new = apply(p.UpdateSlice((0, 0)), old, ops.constant(np.ones((2, 2), "f4")))
+        return ops.reduce("add", ops.softmax(old, [1]), [0]), new
+
+    compiled = Compiled(update, "subgroup")
+    compiled(normal(16, 16))
+    levels = compiled.device.levels
+    dispatches = (
+        (n, x) for n, level in enumerate(levels) for x in level if isinstance(x, Dispatch)
+    )
+    number, command = next((n, x) for n, x in dispatches if x.program.kernel.name == "update")
+    others = [[x for x in level if x is not command] for level in levels]
+    with pytest.raises(pumice.CompileError, match="already overwritten"):
+        verify_levels([*others[: number - 1], [command], *others[number - 1 :]])
+    with pytest.raises(pumice.CompileError, match="no barrier between them"):
+        verify_levels([*others[: number - 1], [command, *others[number - 1]], *others[number:]])

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 import pumice
 import pumice.array as xp
 from pumice import ops
-from pumice.codegen.cuda import emit
+from pumice.codegen.cuda import emit, indirect
 from pumice.kernels import ceilings
 from pumice.runtime import cuda, discovery
 from pumice.runtime.cuda import nvrtc
@@ -185,6 +185,16 @@ def test_the_probe_of_the_tensor_cores_compiles(profile):
         pytest.skip("this card is older than Ampere")
     source = emit(probe.launch.traced.kernel, features)
     assert nvrtc.compiled("probe", source, nvrtc.HOPPER).startswith(b"\x7fELF")
+
+
+def test_a_kernel_that_reads_a_parameter_block_compiles():
+    compiled = Compiled(lambda x: ops.softmax(x, [1]), "cuda", symbolic=True)
+    compiled(normal(9, 300))
+    (program,) = (
+        x.program for level in compiled.device.levels for x in level if isinstance(x, Dispatch)
+    )
+    ptx = nvrtc.compiled("softmax", indirect(program.kernel, program.code), "compute_80")
+    assert b"st.global" in ptx and b"st.f32" not in ptx  # it knows that its pointers are global
 
 
 def test_each_command_is_timed():

@@ -189,7 +189,7 @@ def test_memory_that_is_cached_but_not_coherent_is_flushed_and_invalidated(is_un
             target[span.offset :][: span.size] = source[span.offset :][: span.size]
         return 0
 
-    heap.pool = Pool(1 << 20, create, heap._destroy, heap._carve)
+    heap.pool = Pool(Place.HOST, device.timeline, create, heap._destroy, heap._carve, 1 << 20)
     api.vkFlushMappedMemoryRanges = partial(move, 1)
     api.vkInvalidateMappedMemoryRanges = partial(move, -1)
     with mock.patch.object(discovery, "open_device", return_value=device):
@@ -205,7 +205,7 @@ def test_waiting_lets_other_threads_run_and_ctrl_c_through(monkeypatch):
     session = pumice.InferenceSession(MODEL, device=devices.id_of("vulkan"))
     feeds, queue = {"x": normal(4000, 96)}, vulkan.survey().open(devices.id_of("vulkan"))._queue
     session.run(None, feeds)
-    run, started, count = queue.run, threading.Event(), itertools.count(1)
+    run, started, count = queue.submit, threading.Event(), itertools.count(1)
 
     def interrupt():
         started.wait()
@@ -214,10 +214,10 @@ def test_waiting_lets_other_threads_run_and_ctrl_c_through(monkeypatch):
     def counted(*arguments):
         started.set()
         next(count)
-        run(*arguments)
+        return run(*arguments)
 
     (thread := threading.Thread(target=interrupt)).start()
-    with mock.patch.object(queue, "run", counted), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(queue, "submit", counted), pytest.raises(KeyboardInterrupt):
         session.run(None, feeds)
     thread.join()
     assert next(count) < 100 and is_right(session)

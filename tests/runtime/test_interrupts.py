@@ -79,24 +79,58 @@ def steps(device):
     return step, check
 
 
-@pytest.mark.parametrize("scene", [a_session, some_arrays, steps])
+def checked_steps(device):
+    state = [xp.zeros(300, xp.int32, device=device).compute() for _ in range(4)]
+    table = xp.asarray(np.ones(99, "i4"), device=device)
+
+    @pumice.jit
+    def step(rows):
+        for x in state:
+            x += table[rows].sum()
+
+    def check():
+        assert len({*np.concatenate([np.asarray(x) for x in state]).tolist()}) == 1
+
+    return lambda: step(np.array([5])), check
+
+
+def assignments(device):
+    x = xp.zeros((40, 40), xp.int32, device=device).compute()
+
+    def work():
+        x[3:5] = x[3:5] + 1
+        x.compute()
+
+    def check():
+        found = np.asarray(x)
+        assert len({*found[3:5].flat}) == 1 and found.sum() == found[3:5].sum() > 0
+
+    return work, check
+
+
+def settled_bytes():
+    arrays.forget_compiled()
+    pumice.synchronize()
+    collect_garbage()
+    return pumice.stats()["device_bytes"]
+
+
+@pytest.mark.parametrize("scene", [a_session, some_arrays, steps, checked_steps, assignments])
 @pytest.mark.parametrize("back_end", ["vulkan", "webgpu", "cuda"])
 def test_interrupts_at_random_moments(back_end, scene):
     with arrays.on("unchecked"), pytest.MonkeyPatch.context() as patch:
         opened = devices.real(back_end)
         patch.setattr("pumice.runtime.discovery.open_device", lambda _: opened)
+        held, moments = settled_bytes(), random.Random(0)
         work, check = scene(opened.info.id)
-        moments = random.Random(0)
         for _ in range(200):
             work()
         check()
-        collect_garbage()
-        held = pumice.stats()["device_bytes"]
         for _ in range(COUNT):
             assert interrupted(work, moments.uniform(0, 0.003))
             check()
-        collect_garbage()
-        assert pumice.stats()["device_bytes"] <= held
+        del work, check
+        assert settled_bytes() <= held
 
 
 def test_one_that_falls_into_a_finaliser_is_not_swallowed():

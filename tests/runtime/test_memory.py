@@ -7,7 +7,9 @@ import pytest
 import pumice
 from pumice.runtime import allocator, workers
 from pumice.runtime.allocator import Pool
-from pumice.runtime.device import Buffer, Copy, Place, Region
+from pumice.runtime.device import Buffer, Copy, Place
+from pumice.runtime.health import Health
+from pumice.runtime.timeline import Timeline
 from tests.support import devices
 from tests.support.running import Compiled
 
@@ -15,7 +17,8 @@ from tests.support.running import Compiled
 class Driver:
     def __init__(self, capacity):
         self.capacity, self.slabs = capacity, []
-        self.pool = Pool(4096, self.create, self.slabs.remove, self.carve)
+        timeline = Timeline(Health(), drain=lambda: None)
+        self.pool = Pool(Place.DEVICE, timeline, self.create, self.slabs.remove, self.carve, 4096)
 
     def create(self, size):
         if size + sum(slab["size"] for slab in self.slabs) > self.capacity:
@@ -73,7 +76,7 @@ def test_an_upload_larger_than_the_staging_buffer(monkeypatch, staged):
 
         monkeypatch.setattr(device, "allocate", unmapped)
     source, target = device.upload(data), device.allocate(data.size, Place.HOST)
-    device.record([[Copy(Region(source, 0, data.size, 0), Region(target, 0, data.size, 1))]]).run()
+    device.timeline.wait(device.submit([[Copy(source.region(), target.region())]]))
     np.testing.assert_array_equal(target.host, data)
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import weakref
 from dataclasses import fields, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,9 @@ import pytest
 from pumice.codegen import spirv
 from pumice.core.dtypes import ALL, BFLOAT16, BOOL, FLOAT16, FLOAT64
 from pumice.runtime import discovery
-from pumice.runtime.device import Copy, Dispatch, Place, Region
-from pumice.runtime.verifier import accesses, verify_levels
+from pumice.runtime.device import Buffer, Copy, Dispatch, Place, Region
+from pumice.runtime.parameters import bound
+from pumice.runtime.verifier import FlightVerifier, accesses, verify_levels
 
 PROFILES = {
     "gpu": {},
@@ -62,7 +64,7 @@ PREFERRED = discovery._PREFERRED
 if _BACK_END != "cuda":  # "auto" must not find the simulated card, or leave the one under test
     discovery._PREFERRED = tuple(x for x in PREFERRED if x is not discovery.cuda)
 _validated = set()
-_allocated = weakref.WeakSet()  # a buffer that is not here is lent, and outlives the call
+_on_host = weakref.WeakValueDictionary()  # by their handles, since commands only borrow them
 
 
 @functools.cache
@@ -123,10 +125,12 @@ class CheckedDevice:
         self.health, self.upload, self.download = inner.health, inner.upload, inner.download
         self.load, self.target, self.room = inner.load, inner.target, inner.room
         self.stopwatch, self.share, self.levels = inner.stopwatch, inner.share, None
+        self.timeline, self._flights = inner.timeline, FlightVerifier(inner.timeline)
 
     def allocate(self, size, place):
         buffer = self._inner.allocate(size, place)
-        _allocated.add(buffer)
+        if place is Place.HOST:
+            _on_host[buffer.handle] = buffer
         return buffer
 
     def compile(self, kernel, features):
@@ -139,39 +143,84 @@ class CheckedDevice:
     def pin(self, array):
         return self._inner.pin(array)
 
-    def run(self, levels):
-        self.record(list(levels)).run()
+    def submit(self, levels):
+        return self.record(list(levels)).submit()
 
     def record(self, levels):
         verify_levels(levels)
-        self.levels = levels
         backwards = [level[::-1] for level in levels]
-        return (
-            _Guarded(backwards)
-            if self._guarded
-            else self._inner.record(_poisoned(self._inner, backwards))
-        )
+        if self._guarded:
+            recording = _Guarded(backwards)
+        else:
+            recording = self._inner.record(_poisoned(self._inner, backwards))
+        return SimpleNamespace(submit=lambda: self._submit(levels, recording.submit))
+
+    def record_open(self, levels, capacities):
+        recording = self._inner.record_open([level[::-1] for level in levels], capacities)
+
+        def submit(numbers, buffers, before, after):
+            borrowed = {buffer: buffer.borrowed() for buffer in buffers}
+            copies = [
+                [
+                    Copy(*(y._replace(buffer=borrowed.get(y.buffer, y.buffer)) for y in x[:2]))
+                    for x in level
+                ]
+                for level in (before, after)
+            ]
+            own = bound(levels, numbers, [borrowed[buffer] for buffer in buffers])
+            whole = [level for level in (copies[0], *own, copies[1]) if level]
+            if self._guarded:
+                return self.submit(whole)
+            verify_levels(whole)
+            return self._submit(whole, lambda: recording.submit(numbers, buffers, before, after))
+
+        return SimpleNamespace(submit=submit)
+
+    def _submit(self, levels, start):
+        """Results on the host are NaN until the device has written them."""
+        self.levels, inputs = levels, []
+        touched = {access for level in levels for x in level for access in accesses(x)}
+        written = {region[:2] for region, writes in touched if writes}
+        for region, writes in touched:
+            if (buffer := _on_host.get(region.buffer.handle)) is None:
+                continue
+            if writes and region.size > 4:
+                buffer.host[region.offset :][: region.size] = POISON
+            elif region[:2] not in written:
+                unowned = Buffer(buffer.size, buffer.place, buffer.handle, buffer.host)
+                inputs.append(region._replace(buffer=unowned))
+        return self._flights.submit(inputs, start)
+
+
+def _place(region):
+    """It is the same for all versions of a tensor."""
+    return region.buffer, region.offset, region.tensor
 
 
 def _temporaries(levels):
-    """The regions that commands both write and read, with the first and last level of each."""
+    """The tensors that commands write afresh: a region, its first level, and that of its last read.
+
+    The last is None for one that outlives the commands.
+    """
     born, last_read = {}, {}
     for number, level in enumerate(levels):
         for region, writes in (access for command in level for access in accesses(command)):
             if writes:
-                born.setdefault(region, number)
-            elif region.buffer in _allocated:
-                last_read[region] = number
-    return {region: (number, last_read.get(region)) for region, number in born.items()}
+                born.setdefault(_place(region), (region, number))
+                last_read.pop(_place(region), None)
+            elif region.tensor >= 0:
+                last_read[_place(region)] = number
+    lives = ((*first, last_read.get(place)) for place, first in born.items())
+    return [life for life in lives if not life[0].version]
 
 
 def _poisoned(inner, levels):
     """Fill each tensor with NaN before it is written, and again once nothing reads it."""
-    lives = {region: life for region, life in _temporaries(levels).items() if region.size > 4}
-    poison = inner.upload(np.full(max((r.size for r in lives), default=1), POISON, np.uint8))
+    lives = [life for life in _temporaries(levels) if life[0].size > 4]
+    poison = inner.upload(np.full(max((x.size for x, *_ in lives), default=1), POISON, np.uint8))
     before = [[] for _ in range(len(levels) + 1)]
     after = [[] for _ in levels]
-    for region, (first, last) in lives.items():
+    for region, first, last in lives:
         fill = Copy(Region(poison, 0, region.size, -1), region)
         before[first].append(fill)
         if last is not None and region.buffer.place is Place.DEVICE:
@@ -183,21 +232,25 @@ class _Guarded:
     """Moves each temporary to a buffer of its own, between bytes that must not change."""
 
     def __init__(self, levels):
-        moved = {}
-        for region, (_, last) in _temporaries(levels).items():
-            if last is not None:
-                buffer = real().allocate(region.size + 2 * _GUARD, Place.HOST)
-                moved[region] = Region(buffer, _GUARD, region.size, region.tensor)
+        buffers = {
+            _place(region): real().allocate(region.size + 2 * _GUARD, Place.HOST)
+            for region, _, last in _temporaries(levels)
+            if last is not None
+        }
+
+        def moved(region):
+            buffer = buffers.get(_place(region))
+            return region._replace(buffer=buffer, offset=_GUARD) if buffer else region
 
         def move(command):
             if isinstance(command, Dispatch):
-                return command._replace(regions=[moved.get(r, r) for r in command.regions])
-            return Copy(*(moved.get(region, region) for region in command[:2]), command.offset)
+                return command._replace(regions=[*map(moved, command.regions)])
+            return Copy(*map(moved, command[:2]), command.offset)
 
-        self._buffers = [region.buffer for region in moved.values()]
+        self._buffers = list(buffers.values())
         self._recording = real().record([[move(command) for command in level] for level in levels])
 
-    def run(self):
+    def submit(self):
         # Each buffer has a NaN of its own, so one that a kernel passes on does not look untouched.
         fills = [
             np.resize(np.uint8([0xC1 + number % 60, 0x7F]), buffer.size)
@@ -205,8 +258,9 @@ class _Guarded:
         ]
         for buffer, fill in zip(self._buffers, fills, strict=True):
             buffer.host[:] = fill
-        self._recording.run()
+        real().timeline.wait(ticket := self._recording.submit())
         for buffer, fill in zip(self._buffers, fills, strict=True):
             changed = buffer.host != fill
             assert not changed[:_GUARD].any(), "a kernel wrote before its tensor"
             assert not changed[-_GUARD:].any(), "a kernel wrote outside its tensor"
+        return ticket

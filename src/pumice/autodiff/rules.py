@@ -13,7 +13,7 @@ from pumice.core.sizes import Size
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, full, permute, reshape
 from pumice.ops.fourier import conjugate
-from pumice.ops.indexing import along_axis, scatter
+from pumice.ops.indexing import along_axis, block, scatter
 from pumice.ops.nn.probabilities import logits_of
 from pumice.ops.nn.windows import patches
 from pumice.ops.overlaps import overlap_add, pad_axis, spread
@@ -71,6 +71,10 @@ def vjp(y: Value, g: Value, position: int) -> Value:
             return scatter(full(x.shape, 0, g.dtype), y.inputs[1:], g, axis, function="add")
         case p.Scatter() as primitive:
             return reductions.of_scatter(primitive, g, y, position)
+        case p.UpdateSlice() if position == 0:
+            return apply(y.primitive, g, full(y.inputs[1].shape, 0, g.dtype))
+        case p.UpdateSlice(starts):
+            return block(g, starts, x.shape)
         case p.Reduce() as primitive:
             return reductions.of_reduce(primitive, g, y, x)
         case p.Scan() as primitive:

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 
 class _Atom:
@@ -194,6 +194,63 @@ def _evaluate(term: Term, values: Mapping[str | int, int], known: dict[Atom, int
             coefficient *= known[atom]
         total += coefficient
     return total
+
+
+Nested: TypeAlias = "Term | tuple[Nested, ...]"
+
+
+@lru_cache(maxsize=4096)
+def compiled(nested: Nested) -> Callable[[Mapping[str | int, int]], Any]:
+    """As `evaluate`, for tuples of terms too, and far faster. It is for what every call needs."""
+    variables: dict[Atom | Nested, str] = {}
+    lines, scope = ["def evaluate(values):"], dict[str, Any]()
+
+    def variable(item: Atom | Nested) -> str:
+        if isinstance(item, int):
+            return f"{item:d}"
+        if item not in variables:
+            value = spell(item)
+            variables[item] = f"v{len(variables)}"
+            lines.append(f" {variables[item]} = {value}")
+        return variables[item]
+
+    def spell(item: Atom | Expr | tuple[Nested, ...]) -> str:
+        if isinstance(item, tuple):
+            return f"({''.join(f'{variable(x)},' for x in item)})"
+        if isinstance(item, Expr):
+            products = ["*".join(map(variable, (c, *atoms))) for atoms, c in item.terms]
+            return "+".join(products) if len(products) < 64 else f"sum([{','.join(products)}])"
+        if isinstance(item, Symbol | Index):
+            scope[key := f"name{len(scope)}"] = item.name  # a name never becomes source
+            return f"values[{key}]"
+        sign = "//" if isinstance(item, Quotient) else "%"
+        return f"{variable(item.dividend)} {sign} {variable(item.divisor)}"
+
+    lines.append(f" return {variable(nested)}")
+    exec("\n".join(lines), scope)
+    function: Callable[[Mapping[str | int, int]], Any] = scope["evaluate"]
+    return function
+
+
+@lru_cache(maxsize=16384)
+def names(term: Term) -> frozenset[str]:
+    """Those of its symbols, apart from the ones that only bound an index."""
+    own = (atom.name for atom in atoms(term) if isinstance(atom, Symbol))
+    nested = (atom for atom in atoms(term) if isinstance(atom, Quotient | Remainder))
+    return frozenset(own).union(*(names(x.dividend) | names(x.divisor) for x in nested))
+
+
+@lru_cache(maxsize=4096)
+def shrinking(term: Term) -> frozenset[str]:
+    """The symbols whose growth may make it smaller."""
+    found = frozenset[str]()
+    for factors, coefficient in terms(term):
+        for atom in factors:
+            if coefficient < 0 or isinstance(atom, Remainder):
+                found |= names(of(atom))
+            elif isinstance(atom, Quotient):
+                found |= shrinking(atom.dividend) | names(atom.divisor)
+    return found
 
 
 def _replace_atoms(term: Term, replace: Callable[[Atom], Term]) -> Term:

@@ -31,8 +31,7 @@ class Guard:
     equality: bool
     expected: bool
 
-    def holds(self, bindings: Bindings) -> bool:
-        value = algebra.evaluate(self.expr, bindings)
+    def holds(self, value: int) -> bool:
         return (value == 0 if self.equality else value >= 0) == self.expected
 
 
@@ -59,7 +58,7 @@ class Scope:
             return False
         if algebra.is_nonnegative(term - 1 if equality else term):
             return not equality
-        answer = Guard(term, equality, expected=True).holds(self.bindings)
+        answer = Guard(term, equality, expected=True).holds(algebra.evaluate(term, self.bindings))
         self.guards[Guard(term, equality, answer)] = None
         return answer
 

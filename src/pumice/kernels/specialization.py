@@ -18,7 +18,7 @@ from pumice.kernels.rows import RowsTemplate
 from pumice.kernels.template import Template
 
 _WIDTH = 4
-_LEAST_ALIGNED = 1 << 24  # points of a domain that repay a second kernel
+LEAST_ALIGNED = 1 << 24  # points of a domain that repay a second kernel
 
 
 @lru_cache(maxsize=4096)
@@ -54,17 +54,21 @@ def specialized(template: Template, sizes: Mapping[str | int, Term]) -> Template
     return cast(Template, specialize(template))
 
 
-def aligned(template: Template, sizes: Bindings) -> tuple[Template, Bindings]:
+def may_align(template: Template) -> bool:
+    return isinstance(template, MapTemplate | RowsTemplate) and template.is_scalar
+
+
+def aligned(template: Template, sizes: Bindings) -> tuple[Template, dict[str, Term]]:
     """Large work on single elements takes whole vectors, where these sizes allow it.
 
-    Those that matter are then counted in vectors, under new names.
+    Those that matter are then counted in vectors, under new names, which it returns too.
     """
-    if not isinstance(template, MapTemplate | RowsTemplate) or not template.is_scalar:
-        return template, sizes
-    if math.prod(algebra.evaluate(x, sizes) for x in template.formula.extents) < _LEAST_ALIGNED:
-        return template, sizes
+    points = (algebra.evaluate(x, sizes) for x in template.formula.extents)
+    if not may_align(template) or math.prod(points) < LEAST_ALIGNED:
+        return template, {}
     names = tuple(name for name in symbols(template) if sizes[name] % _WIDTH == 0 < sizes[name])
-    return _in_vectors(template, names), {**sizes, **{_count(x): sizes[x] // _WIDTH for x in names}}
+    counts = {_count(x): algebra.divide(algebra.of(Symbol(x)), _WIDTH)[0] for x in names}
+    return _in_vectors(template, names), counts
 
 
 def _count(name: str) -> str:

@@ -33,6 +33,7 @@ from pumice.core.errors import (
 )
 from pumice.nn.optimizers import Optimizer
 from pumice.nn.scaling import LossScaler
+from pumice.runtime import outcomes
 
 _VERSION, _CHECKSUMS, _FORMAT = "pumice.format", "pumice.crc32", "1"
 
@@ -89,6 +90,7 @@ def save(
     sources, library, metadata = _stored("save", path, state), _safetensors(), dict(metadata or {})
     if not all(isinstance(x, str) for pair in metadata.items() for x in pair):
         raise ArgumentError("save: the keys and values of `metadata` are strings")
+    outcomes.synchronize()  # so that a step that has failed does not go unnoticed
     tensors = {
         name: np.array(x._counter.state, UINT64) if isinstance(x, Generator) else np.asarray(x)
         for name, x in sources.items()

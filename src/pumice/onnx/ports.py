@@ -1,8 +1,10 @@
 """A model's inputs and outputs: what it declares of them, and what a caller may give."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
+from operator import itemgetter
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -60,7 +62,8 @@ class Port(Parameter):
         return len(given)
 
     def _checked(self, given: Any) -> Data:
-        array: Data = given if type(given) in (np.ndarray, DeviceArray) else self._as_array(given)
+        is_data = type(given) is np.ndarray or isinstance(given, DeviceArray)
+        array: Data = given if is_data else self._as_array(given)
         if not array.dtype.isnative:
             array = np.asarray(array, array.dtype.newbyteorder("="))
         self._require_fit(array)
@@ -73,14 +76,14 @@ class Port(Parameter):
         self._require_fit(given)
         return given
 
+    @cached_property
+    def _fixed_sizes(self) -> Callable[[Any], object]:
+        axes = [axis for axis, size in enumerate(self.shape or ()) if isinstance(size, int)]
+        return itemgetter(*axes) if axes else len
+
     def _require_fit(self, array: Any) -> None:
-        declared = array.shape if self.shape is None else self.shape
-        fits = declared == array.shape or (
-            len(declared) == array.ndim
-            and all(
-                a == b for a, b in zip(declared, array.shape, strict=True) if isinstance(a, int)
-            )
-        )
+        shape, declared, fixed = array.shape, self.shape, self._fixed_sizes
+        fits = declared is None or (len(shape) == len(declared) and fixed(shape) == fixed(declared))
         if array.dtype != self.dtype or not fits:
             found = f"{array.dtype} {list(array.shape)}"
             raise InputError(f"input {self.name!r} must be {self}, got {found}")

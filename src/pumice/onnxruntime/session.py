@@ -26,7 +26,7 @@ from pumice.onnxruntime.providers import (
 from pumice.onnxruntime.routing import settings
 from pumice.onnxruntime.values import OrtValue
 from pumice.runtime import discovery
-from pumice.runtime.arrays import DeviceArray
+from pumice.runtime.arrays import DeviceArray, wait_for
 
 
 class InferenceSession:
@@ -208,7 +208,9 @@ class InferenceSession:
     ) -> list[Any]:
         if on_device and self.__is_ours:
             download = [name for name in names or () if name not in on_device]
-            return list(self._sess.run_on_device(names, feed, download=download))
+            results = list(self._sess.run_on_device(names, feed, download=download))
+            wait_for(results)  # as onnxruntime does, so that an error is raised here
+            return results
         return list(self._sess.run(names, feed))
 
 

@@ -133,3 +133,11 @@ def unstack(x: Value, axis: int = -1) -> list[Value]:
     axis = normalize_axis(axis, x.ndim)
     count = part_count(x.shape[axis])
     return [squeeze(slice_axis(x, axis, i, i + 1), [axis]) for i in range(count)]
+
+
+def block(x: Value, starts: Shape, lengths: Shape) -> Value:
+    """The part of `x` that `UpdateSlice` replaces."""
+    for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        if sizes.term(length) != sizes.term(x.shape[axis]):
+            x = apply(p.Slice(axis, start, 1, length), x)
+    return x

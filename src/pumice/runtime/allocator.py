@@ -1,18 +1,21 @@
 """Carves buffers out of slabs, because drivers allocate slowly and cap the number of calls."""
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 from pumice.core.counters import count
-from pumice.core.errors import OutOfMemoryError
+from pumice.core.errors import Error, OutOfMemoryError
 from pumice.core.interrupts import bury, deferred, when_dead
 from pumice.core.ranges import Ranges, aligned
 from pumice.runtime.device import Buffer, Place
+from pumice.runtime.timeline import Timeline
 
 Memory = TypeVar("Memory")
 
@@ -30,26 +33,26 @@ class _Slab(Generic[Memory]):
 class Pool(Generic[Memory]):
     """One kind of memory. Of the slabs that fall empty, it keeps one of the usual size.
 
-    A larger one lingers for a moment, since a loop soon asks for that size again.
+    A larger one lingers for a moment, since a loop soon asks for that size again. Device memory
+    serves again at once, and the host's only when the work that was in flight has ended.
     """
 
     def __init__(
         self,
-        slab_size: int,
+        place: Place,
+        timeline: Timeline,
         create: Callable[[int], Memory],
         destroy: Callable[[Memory], None],
         carve: Callable[[Memory, int, int], Buffer],
+        largest: float = math.inf,
     ) -> None:
-        self._slab_size, self._create, self._destroy, self._carve = (
-            slab_size,
-            create,
-            destroy,
-            carve,
-        )
+        self._place, self._timeline = place, timeline
+        self._slab_size = int(min(SLAB_BYTES[place], largest))
+        self._create, self._destroy, self._carve = create, destroy, carve
         self._slabs: list[_Slab[Memory]] = []
-        self._returned: deque[tuple[_Slab[Memory], int, int]] = deque()
+        self._returned: deque[tuple[int, _Slab[Memory], int, int]] = deque()
         self._lock = threading.Lock()
-        self._is_swept = False
+        self._is_swept, self._last_freed = False, 0
 
     def allocate(self, size: int) -> Buffer:
         with deferred():
@@ -77,6 +80,8 @@ class Pool(Generic[Memory]):
         try:
             memory = self._create(capacity)
         except OutOfMemoryError:
+            self._timeline.wait()
+            self._collect()
             self._trim(spare=0, linger=0)
             capacity = aligned(size)
             memory = self._create(capacity)
@@ -90,17 +95,22 @@ class Pool(Generic[Memory]):
     def _sweep(self) -> None:
         while True:
             time.sleep(_LINGER_SECONDS)
+            with suppress(Error):  # a lost device shows where it is used
+                if self._returned or self._timeline.has_chores:
+                    self._timeline.wait()
             with self._lock:
                 self._collect()
                 self._trim(spare=1, linger=_LINGER_SECONDS)
-                if all(slab.ranges.capacity <= self._slab_size for slab in self._slabs):
+                is_small = all(slab.ranges.capacity <= self._slab_size for slab in self._slabs)
+                if is_small and self._timeline.has_passed(self._last_freed):
                     self._is_swept = False
                     return
 
     def _release(self, slab: _Slab[Memory], offset: int, size: int) -> None:
         # The garbage collector can call this on a thread that holds the lock, so it never waits.
         count(device_bytes=-size)
-        self._returned.append((slab, offset, size))
+        ticket = self._timeline.submitted if self._place is Place.HOST else 0
+        self._returned.append((ticket, slab, offset, size))
         if self._lock.acquire(blocking=False):
             try:
                 self._collect()
@@ -108,8 +118,8 @@ class Pool(Generic[Memory]):
                 self._lock.release()
 
     def _collect(self) -> None:
-        while self._returned:
-            slab, offset, size = self._returned.popleft()
+        while self._returned and self._timeline.has_passed(self._returned[0][0]):
+            _, slab, offset, size = self._returned.popleft()
             slab.ranges.give_back(offset, size)
             if slab.ranges.is_unused:
                 slab.emptied = time.monotonic()
@@ -122,4 +132,5 @@ class Pool(Generic[Memory]):
             is_large = slab.ranges.capacity > self._slab_size
             if slab not in kept and not (is_large and time.monotonic() - slab.emptied < linger):
                 self._slabs.remove(slab)
-                self._destroy(slab.memory)
+                self._last_freed = self._timeline.submitted
+                self._timeline.after(partial(self._destroy, slab.memory))

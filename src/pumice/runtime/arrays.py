@@ -10,20 +10,24 @@ import numpy as np
 
 from pumice.core.dtypes import DType, NDArray
 from pumice.runtime.device import LEAST_PINNED, Buffer, Copy, Device, Place, Region
+from pumice.runtime.outcomes import Outcome
 
 
 class DeviceArray:
     """A result that stays on its device. It never changes, and is fed to a call like an array.
 
-    Its memory is given back when it is collected. `np.asarray` copies it to the host.
+    Its memory is given back when it is collected. `np.asarray` copies it to the host,
+    and waits for it if it is still being computed.
     """
 
-    __slots__ = ("_device", "_dtype", "_memory", "_shape")
+    __slots__ = ("_check", "_device", "_dtype", "_memory", "_shape")
 
     def __init__(
         self, memory: Buffer | NDArray, shape: tuple[int, ...], dtype: DType, device: Device | None
     ) -> None:
         self._memory, self._shape, self._dtype, self._device = memory, shape, dtype, device
+        self._check: tuple[Outcome, int] | None = None
+        """The run that may yet find it wrong, and its position among the outputs of that."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,6 +51,7 @@ class DeviceArray:
         if not isinstance(self._memory, Buffer):
             return self._memory.copy()
         assert self._device is not None
+        require_valid(self)
         return self._device.download(self._memory).view(self._dtype).reshape(self._shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
@@ -78,15 +83,25 @@ class Lazy:
         raise NotImplementedError
 
 
+def require_valid(data: Data | None) -> None:
+    """Wait for the checks that `data` depends on, and raise if one has failed."""
+    if isinstance(data, DeviceArray) and (check := data._check):
+        check[0].require(check[1])
+
+
+def wait_for(results: Sequence[Data]) -> None:
+    """Until they are computed. It raises an error that they depend on."""
+    for data in results:
+        if isinstance(data, DeviceArray) and data._device:
+            data._device.timeline.wait()
+            require_valid(data)
+
+
 def held(data: Data, device: Device | None) -> DeviceArray:
     """What needed no kernel stays in host memory until one reads it. `data` must not change."""
     if isinstance(data, DeviceArray):
         return data
     return DeviceArray(data, data.shape, data.dtype, device)
-
-
-def lies_on(data: Data | None, device: Device | None) -> bool:
-    return isinstance(data, DeviceArray) and data._device is device
 
 
 def memory_of(data: Data, device: Device | None) -> Buffer | NDArray:
@@ -113,7 +128,9 @@ def on_device(data: Data, device: Device | None) -> Data:
 
 def copied(buffer: Buffer, device: Device) -> Buffer:
     clone = device.allocate(buffer.size, Place.DEVICE)
-    device.run([[Copy(Region(buffer, 0, buffer.size, -1), Region(clone, 0, buffer.size, 0))]])
+    ticket = device.submit([[Copy(buffer.region(tensor=-1), clone.region(tensor=-2))]])
+    if buffer.is_shared:
+        device.timeline.wait(ticket)
     return clone
 
 
@@ -123,6 +140,7 @@ def unshared(data: Data) -> Data:
         return data
     if not memory.is_shared or (device := data._device) is None:
         return data
+    require_valid(data)
     return DeviceArray(copied(memory, device), data.shape, data.dtype, device)
 
 
@@ -140,12 +158,18 @@ def _joined(parts: Sequence[Data], shape: tuple[int, ...], device: Device | None
     memories, dtype = [memory_of(part, device) for part in parts], parts[0].dtype
     if device is None or not any(isinstance(memory, Buffer) for memory in memories):
         return np.concatenate([np.ravel(cast(NDArray, x)) for x in memories]).reshape(shape)
+    for part in parts:
+        require_valid(part)
     whole = device.allocate(math.prod(shape) * dtype.itemsize, Place.DEVICE)
     copies, start = [], 0
     for number, (part, memory) in enumerate(zip(parts, memories, strict=True)):
         if size := math.prod(part.shape) * dtype.itemsize:
             buffer = memory if isinstance(memory, Buffer) else device.upload(memory)
-            copies.append(Copy(Region(buffer, 0, size, -1), Region(whole, start, size, number)))
+            copies.append(
+                Copy(Region(buffer, 0, size, -1), Region(whole, start, size, -2 - number))
+            )
         start += size
-    device.record([copies]).run()
+    ticket = device.submit([copies])
+    if any(copy.source.buffer.is_shared for copy in copies):
+        device.timeline.wait(ticket)
     return DeviceArray(whole, shape, dtype, device)

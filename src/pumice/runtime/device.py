@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -14,6 +14,7 @@ from pumice.core.features import Features
 from pumice.core.text import format_bytes
 from pumice.ir.kernel import Kernel, Signature
 from pumice.runtime.health import Health
+from pumice.runtime.timeline import Timeline
 from pumice.runtime.workers import Compilation
 
 Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "software", "cpu"]
@@ -47,7 +48,10 @@ class Place(IntEnum):
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory that goes back to its device's pool when the last reference to it dies."""
+    """Memory that goes back to its device's pool when the last reference to it dies.
+
+    That may be while work on it is in flight.
+    """
 
     size: int
     place: Place
@@ -59,10 +63,28 @@ class Buffer:
     """Whether another library may write to it."""
     nodes: int = 0
     """How many nodes of lazy arrays have had it as their data."""
+    reserve: Reserve | None = None
+    """Set if this is the start of a larger buffer."""
 
     def borrowed(self) -> Buffer:
-        """A handle that owns nothing. It is for recordings, which keep their buffers alive."""
+        """A handle that owns nothing. It is for commands, which keep their buffers alive."""
         return Buffer(self.size, self.place, self.handle, None)
+
+    def region(self, size: int | None = None, start: int = 0, tensor: int = 0) -> Region:
+        """For a copy that is submitted while this buffer lives."""
+        return Region(self.borrowed(), start, self.size if size is None else size, tensor)
+
+
+@dataclass(eq=False)
+class Reserve:
+    """Spare capacity, for a tensor that is appended to. Shorter tensors share its start."""
+
+    whole: Buffer
+    used: int
+
+    def start(self, size: int) -> Buffer:
+        host = None if self.whole.host is None else self.whole.host[:size]
+        return Buffer(size, self.whole.place, self.whole.handle, host, reserve=self)
 
 
 class Region(NamedTuple):
@@ -70,7 +92,9 @@ class Region(NamedTuple):
     offset: int
     size: int
     tensor: int
-    """Which tensor lies here. Memory is reused, so the bytes alone do not say."""
+    """Which tensor lies here, as memory is reused. It is negative if that outlives the commands."""
+    version: int = 0
+    """Tells apart the contents of a tensor that is updated in place. The first have 0."""
 
 
 class Statistics(NamedTuple):
@@ -86,6 +110,8 @@ class Program:
     kernel: Signature
     code: bytes
     pipeline: Compilation[Any]
+    indirect: Callable[[], Compilation[Any]]
+    """The pipeline that reads a parameter block. The first call starts to compile it."""
 
     def statistics(self) -> Statistics | None:
         """It waits for the driver, and raises if that failed. None where a driver does not tell."""
@@ -124,11 +150,24 @@ class Copy(NamedTuple):
 
 Level: TypeAlias = Sequence[Dispatch | Copy]
 """Commands that may run at the same time. A barrier stands between one level and the next."""
+OpenLevels: TypeAlias = Sequence[Sequence[Dispatch]]
+"""Dispatches that leave sizes and buffers to each call. See `parameters`."""
 
 
 class Recording(Protocol):
-    def run(self) -> None:
-        """Replay the commands, and return when their results are visible to the host."""
+    def submit(self) -> int:
+        """Queue the commands, and return their ticket."""
+
+
+class OpenRecording(Protocol):
+    def submit(
+        self,
+        numbers: Sequence[int],
+        buffers: Sequence[Buffer],
+        before: Sequence[Copy],
+        after: Sequence[Copy],
+    ) -> int:
+        """Queue the commands for one call, between two levels of copies. Returns their ticket."""
 
 
 class Stopwatch(Protocol):
@@ -150,6 +189,9 @@ class Device(Protocol):
     @property
     def health(self) -> Health: ...
 
+    @property
+    def timeline(self) -> Timeline: ...
+
     def room(self) -> float:
         """The bytes that can still be allocated on it, as far as its driver tells."""
 
@@ -162,13 +204,16 @@ class Device(Protocol):
         """
 
     def upload(self, array: NDArray) -> Buffer:
-        """A new buffer on the device, holding `array` in row-major order."""
+        """A new buffer on the device, holding `array` in row-major order.
+
+        The caller may change `array` as soon as this returns.
+        """
 
     def pin(self, array: NDArray) -> Buffer | None:
         """As `upload`, if the device can fetch it from where it lies sooner than it is copied."""
 
     def download(self, buffer: Buffer) -> NDArray:
-        """A copy of its bytes."""
+        """A copy of its bytes, once the work in flight has ended."""
 
     def compile(self, kernel: Kernel, features: Features) -> Program:
         """Start to compile `kernel`, which was built for `features`, on another thread."""
@@ -177,13 +222,16 @@ class Device(Protocol):
         """As `compile`, from the parts of a program that was compiled for the same target."""
 
     def record(self, levels: Sequence[Level]) -> Recording:
-        """The recording keeps its buffers alive. It may be run by one thread at a time.
+        """The recording keeps its buffers alive. It may be in flight several times at once.
 
         Long work is cut into several submits, between which Ctrl-C takes effect.
         """
 
-    def run(self, levels: Iterable[Level]) -> None:
-        """Run them once. The first start while later ones are still being made."""
+    def record_open(self, levels: OpenLevels, capacities: Sequence[int]) -> OpenRecording:
+        """For short work. `capacities` has the most that each of a call's numbers may be."""
+
+    def submit(self, levels: Iterable[Level]) -> int:
+        """Queue them once. The first start while later ones are still being made."""
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch: ...
 

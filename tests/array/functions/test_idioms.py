@@ -93,7 +93,7 @@ def test_a_row_of_a_loops_state_is_a_view(device):
 
 def test_the_largest_unsigned_index_is_not_the_last(gpu):
     with pytest.raises(IndexError):
-        xp.arange(9, device=gpu)[xp.zeros(99, xp.uint32, device=gpu) - 1].compute()
+        xp.arange(9, device=gpu)[xp.zeros(99, xp.uint32, device=gpu) - 1].tolist()
 
 
 def test_threads_fill_different_rows():

@@ -1,4 +1,4 @@
-"""A function under `jit` that assigns uses two buffers for each array, in turn."""
+"""A function under `jit` that assigns writes its arrays in place."""
 
 import copy
 from unittest import mock
@@ -21,8 +21,9 @@ def test_it_allocates_no_array_and_records_nothing_once_warm(unchecked):
         for x in arrays:
             x += 1
 
-    for _ in range(4):
+    for _ in range(30):
         step()
+        pumice.synchronize()
     device = devices.real()
     with (
         mock.patch.object(device, "record", side_effect=AssertionError),
@@ -30,9 +31,10 @@ def test_it_allocates_no_array_and_records_nothing_once_warm(unchecked):
     ):
         for _ in range(5):
             step()
+            pumice.synchronize()
     # A discrete GPU still takes a little working memory from its pool, for the numbers.
     assert not [call for call in allocate.call_args_list if call.args[0] >= START.nbytes]
-    np.testing.assert_array_equal(arrays[5], START * 5 + 9)
+    np.testing.assert_array_equal(arrays[5], START * 5 + 35)
 
 
 KEEPERS = {
@@ -89,5 +91,6 @@ def test_an_error_leaves_the_arrays_as_they_were(gpu):
         step(np.array([1, 2]))
     with pytest.raises(IndexError):
         step(np.array([1, 100]))
+        pumice.synchronize()
     step(np.array([0, 1]))
     np.testing.assert_array_equal(x, START + 13)

@@ -100,7 +100,7 @@ def test_loops_and_replays_draw_what_plain_code_would(device):
 def test_a_bad_index_in_a_loop_raises(device):
     table = xp.arange(100.0, device=device)
     with pytest.raises(IndexError):
-        pumice.loop(101, lambda i, x: x + table[i], table).compute()
+        pumice.loop(101, lambda i, x: x + table[i], table).tolist()
 
 
 def test_cond_reads_only_its_predicate_and_runs_one_branch(gpu):

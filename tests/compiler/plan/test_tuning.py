@@ -27,8 +27,8 @@ def favouring(label):
     """Makes the option with `label` look fastest, whatever it takes."""
     levels, current = tuning._commands, {}
 
-    def noting(device, step, chosen, buffers):
-        current[id(made := levels(device, step, chosen, buffers))] = str(chosen.variant)
+    def noting(device, step, chosen, *rest):
+        current[id(made := levels(device, step, chosen, *rest))] = str(chosen.variant)
         return made
 
     def seconds(device, levels, repeats):

@@ -221,9 +221,8 @@ def test_bfloat16_code_is_valid_even_where_it_cannot_run():
 
     def emit_only(kernel, features):
         codes.append(spirv.emit(kernel, features))
-        return Program(
-            kernel.signature, codes[-1], mock.Mock(**{"result.return_value.statistics": None})
-        )
+        pipeline = mock.Mock(**{"result.return_value.statistics": None})
+        return Program(kernel.signature, codes[-1], pipeline, lambda: pipeline)
 
     compiled.device.compile = emit_only
     report = compiled.report(normal(300, 2000), normal(2000, 264))

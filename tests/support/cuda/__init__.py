@@ -18,6 +18,7 @@ _HERE = Path(__file__).parent
 _HEAD = """
 #define __device__
 #define __global__
+#define __builtin_assume(condition)
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static __attribute__((section("shared")))
@@ -46,7 +47,7 @@ def _for_the_host(source):
     body = source.rpartition("\nKERNEL(")[2]
     parameters = re.search(r" run\((.*)\) \{", body)[1].split(", ")
     types = [parameter.rpartition(" ")[0] for parameter in parameters]
-    cooperates = re.search("SHARED|barrier|shuffle", body)
+    cooperates = re.search("SHARED|barrier|shuffle", source.partition("void body(")[2] or body)
     tail = _TAIL.format(
         arguments=", ".join(f"*({type_}*)given[{i}]" for i, type_ in enumerate(types)),
         sizes=", ".join(f"sizeof({type_})" for type_ in types),

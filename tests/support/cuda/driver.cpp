@@ -7,13 +7,14 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <vector>
 
 using namespace std;
-enum { OK, INVALID_VALUE, NO_CONTEXT = 201, BAD_IMAGE = 200, FAILED = 719 };
+enum { OK, INVALID_VALUE, NO_CONTEXT = 201, BAD_IMAGE = 200, NOT_READY = 600, FAILED = 719 };
 struct Kernel { void (*run)(void**); const int* sizes; void (*new_group)(); };
 struct Launch { Kernel* kernel; unsigned grid[3], block[3], shared; void** arguments; };
 struct End { size_t x, y, z, level; int kind; char *host, *device; void* unused[2]; size_t pitch[2]; };
@@ -21,8 +22,8 @@ struct Box { End from, to; size_t width, height, depth; };
 typedef function<void()> Work;
 struct Node { Work work; vector<size_t> after; };
 typedef vector<Node> Graph;
-typedef vector<Work> Stream;
-struct Event { double time; Stream* stream; };
+typedef deque<Work> Stream;
+struct Event { double time; Stream* stream; int pending; };
 
 static recursive_mutex lock_;
 static thread_local int pushed;
@@ -110,9 +111,10 @@ static bool is_allocated(char* start, size_t size) {
   return next != blocks.begin() && (--next, start + size <= next->first + next->second);
 }
 
-static int finish(Stream* stream) {
-  for (auto& work : *stream) if (!fault) work(), now += 0.01;
-  stream->clear();
+static int finish(Stream* stream, const Event* until = nullptr) {
+  for (; !stream->empty() && (!until || until->pending); stream->pop_front()) {
+    if (!fault) stream->front()(), now += 0.01;
+  }
   return fault;
 }
 
@@ -177,8 +179,11 @@ int cuStreamCreate(Stream** stream, unsigned) { CALL; return streams.push_back(*
 int cuStreamSynchronize(Stream* stream) { CALL; return finish(stream); }
 int cuEventCreate(Event** event, unsigned) { CALL; return *event = new Event{}, OK; }
 int cuEventDestroy(Event* event) { CALL; return delete event, OK; }
-int cuEventRecord(Event* event, Stream* stream) { CALL; return event->stream = stream, OK; }
-int cuEventSynchronize(Event* event) { CALL; return finish(event->stream); }
+int cuEventRecord(Event* event, Stream* stream) {
+  CALL; return event->stream = stream, ++event->pending, stream->push_back([=] { --event->pending; }), OK;
+}
+int cuEventQuery(Event* event) { CALL; return event->pending ? NOT_READY : OK; }
+int cuEventSynchronize(Event* event) { CALL; return finish(event->stream, event); }
 int cuEventElapsedTime(float* time, Event* start, Event* end) { CALL; return *time = end->time - start->time, OK; }
 int cuMemcpyAsync(char* to, char* from, size_t size, Stream* stream) {
   CALL;

@@ -22,7 +22,7 @@ from pumice.array.core.dtypes import NUMBERS, checked, numpy_result_type
 from pumice.array.core.ndarray import Array
 from pumice.array.core.rearranging import concatenated, require_stackable, reshaped
 from pumice.array.core.recording import array_of, record
-from pumice.array.lazy import execution, offload, tracing
+from pumice.array.lazy import execution, offload, running, tracing
 from pumice.array.lazy.floats import FloatTracer
 from pumice.array.lazy.tape import AUTO, Node, as_stored, leaf
 from pumice.core.dtypes import DType, NDArray
@@ -90,10 +90,10 @@ def to_array(
     if trace and id(obj) not in trace.compared:
         trace.guards.append(_unchanged(obj))
     home = offload.first_home(device, array.nbytes)
-    if home.kind == "cpu" or array.nbytes <= execution.MOST_ON_HOST:
+    if home.kind == "cpu" or array.nbytes <= running.MOST_ON_HOST:
         result = Array(leaf(array.copy(), device))
     else:
-        stored = execution.move(as_stored(array), home)
+        stored = running.move(as_stored(array), home)
         result = Array(Node(array.shape, array.dtype, device).settle(stored))
     if not isinstance(obj, np.ndarray):
         return result
@@ -245,5 +245,5 @@ def _moved(x: Array, device: str) -> Array:
         return record(_copy, x, device=device)
     data = execution.value_of(node)
     if device != AUTO:
-        data = execution.move(data, offload.first_home(device, x.nbytes))
+        data = running.move(data, offload.first_home(device, x.nbytes))
     return array_of(Node(x.shape, x.dtype, device).settle(data))

@@ -8,12 +8,12 @@ import numpy as np
 from pumice.array.core import orders, views
 from pumice.array.core.conversion import to_array
 from pumice.array.core.ndarray import Array
-from pumice.array.lazy import execution, offload
+from pumice.array.lazy import execution, offload, ownership
 from pumice.array.lazy.tape import Node
 from pumice.ir.types import VECTOR_BYTES
 from pumice.ops.complex.tensor import part_dtype
 from pumice.runtime import cuda
-from pumice.runtime.arrays import DeviceArray, copied, memory_of, on_device
+from pumice.runtime.arrays import DeviceArray, copied, memory_of, on_device, require_valid
 from pumice.runtime.device import Buffer
 
 if TYPE_CHECKING:
@@ -49,15 +49,17 @@ def to_dlpack(
         return export(stream=stream, max_version=max_version, dl_device=dl_device)
     from pumice.runtime.cuda import dlpack
 
-    device, node = cuda.survey().open(x.device), x.node
-    data = on_device(stored := execution.value_of(node), device)
+    device, is_used = cuda.survey().open(x.device), ownership.others([x.node]) != [1]
+    data = on_device(stored := execution.value_of(x.node), device)
     buffer = cast(Buffer, memory_of(data, device))
+    require_valid(data)
     # A borrower's writes must not reach a copy of `x`, or what was recorded from it before.
-    is_seen = data is stored and not buffer.is_shared and (node.uses > 0 or buffer.nodes > 1)
-    if copy or (is_seen and copy is None):
+    is_seen = data is stored and not buffer.is_shared and (is_used or buffer.nodes > 1)
+    if copy or (is_seen and copy is None) or (buffer.reserve and copy is None):
         data = DeviceArray(buffer := copied(buffer, device), data.shape, data.dtype, device)
     if not copy and data is not stored:
         x._own(Node(x.shape, x.dtype, x.device).settle(data))
+    device.timeline.wait()
     return dlpack.lend(device, buffer, x.shape, x.dtype, place, max_version)
 
 

@@ -30,8 +30,8 @@ class ArrayView:
     """Where an array's elements lie in another."""
 
     base: Array
-    seen: Node
-    """The node of `base` that the view's own was taken from."""
+    seen: int
+    """The serial number of the node of `base` that the view's own was taken from."""
     offset: int
     strides: Dims
     """In elements of `base`, as NumPy would lay them out."""
@@ -83,8 +83,7 @@ class Array(Lazy):
     def node(self) -> Node:
         """Internal: what it holds now. A view follows the array that it is a view of."""
         node, view = self._node, self._view
-        node.is_private = False
-        return node if view is None or view.seen is view.base._node else self._follow(view)
+        return node if view is None or view.seen == view.base._node.serial else self._follow(view)
 
     @property
     def shape(self) -> Dims:
@@ -116,7 +115,7 @@ class Array(Lazy):
         return (self._node if self._view is None else self.node).device
 
     def compute(self) -> Array:
-        """Run its work now, and leave the result where it is."""
+        """Start its work now, and leave the result where it is. A GPU is not waited for."""
         if tracing.active.get() is None:
             execution.compute([self.node])
         return self

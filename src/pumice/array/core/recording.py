@@ -26,13 +26,22 @@ class Offset(int):
 
 
 def record(
-    build: Callable[..., Any], /, *operands: Any, device: str = AUTO, name: str = "", **static: Any
+    build: Callable[..., Any],
+    /,
+    *operands: Any,
+    device: str = AUTO,
+    name: str = "",
+    is_update: bool = False,
+    **static: Any,
 ) -> Array:
-    """`name` labels it in errors and reports, in the place of that of `build`."""
+    """`name` labels it in errors and reports, in the place of that of `build`.
+
+    A long chain is not cut at an update, whose old elements are still held and would be copied.
+    """
     op, inputs, sizes = flatten(build, operands, static, name)
     results, work, is_light = infer(op, tuple([(x.shape, x.dtype) for x in inputs]), sizes)
     ((shape, dtype),) = results
-    array = array_of(Node(shape, dtype, device, op, inputs, sizes, work, is_light))
+    array = array_of(Node(shape, dtype, device, op, inputs, sizes, work, is_light), is_update)
     if not is_light:
         bounding.watch(array._node)
     return array
@@ -52,13 +61,13 @@ def tracer(like: Array) -> Array:
     return Array(Node(like.shape, like.dtype, like.device))._like(like)
 
 
-def array_of(node: Node) -> Array:
+def array_of(node: Node, is_update: bool = False) -> Array:
     if 0 in node.shape:
         return Array(leaf(np.empty(node.shape, node.dtype), node.device))
     array = Array(node)
     if trace := tracing.active.get():
         trace.made.append((weakref.ref(array), False))
-    if node.weight > bounding.HEAVY:
+    if node.weight > bounding.HEAVY and not is_update:
         bounding.bound(node)
     return array
 

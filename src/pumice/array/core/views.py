@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,9 +22,9 @@ from pumice.array.core.ndarray import Array, ArrayView, Box
 from pumice.array.core.rearranging import permuted, reshaped, unpermuted
 from pumice.array.core.recording import Offset, record
 from pumice.array.lazy import execution, tracing
-from pumice.array.lazy.tape import Dims, Node, common_device
+from pumice.array.lazy.tape import AUTO, Dims, Node, common_device
 from pumice.core import sizes
-from pumice.core.dtypes import BOOL, INT32, INT64, NDArray
+from pumice.core.dtypes import INT32, INT64, NDArray
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.core.interrupts import deferred
 from pumice.core.sizes import Shape, Size
@@ -41,7 +40,7 @@ _NOTHING = np.zeros(1, np.uint8)  # only addresses are taken from it
 
 def follow(array: Array, view: ArrayView) -> Node:
     """Read the base again, since it has changed."""
-    seen = view.base._node
+    seen = view.base._node.serial
     node = record(_strided, _laid_out(view), array.shape, *_place(view)).node
     if tracing.active.get() is None:
         array._own(node)
@@ -52,14 +51,16 @@ def follow(array: Array, view: ArrayView) -> Node:
 def _written(view: ArrayView, value: Array) -> Array:
     """The base, with `value` in this place."""
     if view.box is None:
-        whole = record(_assign, _laid_out(view), value, *_place(view))
+        whole = record(_assign, _laid_out(view), value, *_place(view), is_update=True)
         if order := view.base._order:
             whole = unpermuted(whole, order)
     elif value.size == view.base.size:
         whole = reshaped(value, view.base.shape)
     else:
         starts, lengths = view.box
-        whole = record(_assign_block, _whole(view), value, [*map(Offset, starts)], lengths)
+        whole = record(
+            _assign_block, _whole(view), value, [*map(Offset, starts)], lengths, is_update=True
+        )
     return whole if view.part is None else record(_with_part, view.base, whole, part=view.part)
 
 
@@ -100,7 +101,9 @@ def view_of(
     if (outer := x._view) is not None:
         base, box, part, shift = outer.base, None, outer.part, outer.shift
         is_writable &= outer.is_writable
-    result._view = ArrayView(base, base._node, offset, strides, box, is_writable, part, shift)
+    result._view = ArrayView(
+        base, base._node.serial, offset, strides, box, is_writable, part, shift
+    )
     result._is_scalar = False
     if permutes or x._order:
         result._order = orders.of_strides(result.shape, strides)
@@ -120,14 +123,14 @@ def shifted(result: Array, first: Array, shift: Array) -> Array:
 def part_of(x: Array, part: int) -> Array:
     """The real or the imaginary parts of `x`, as a view."""
     result = record(_part, x, part=part)
-    view = x._view or ArrayView(x, x._node, *layout(x), ((0,) * x.ndim, x.shape))
-    result._view = replace(view, seen=view.base._node, part=part)
+    view = x._view or ArrayView(x, x._node.serial, *layout(x), ((0,) * x.ndim, x.shape))
+    result._view = replace(view, seen=view.base._node.serial, part=part)
     return result._like(x)._in_order(x._order)
 
 
 def is_same_place(a: Array, b: Array) -> bool:
     def place(x: Array) -> tuple[object, ...]:
-        view = x._view or ArrayView(x, x._node, *layout(x))
+        view = x._view or ArrayView(x, x._node.serial, *layout(x))
         return id(view.base), x.shape, view.offset, view.strides, view.part, id(view.shift)
 
     return place(a) == place(b)
@@ -160,7 +163,7 @@ def assign(x: Array, value: Array) -> None:
         return
     base = base_of(x)
     if view is not None and view.shift is not None:
-        view.shift.compute()  # so that a bad index leaves the base whole
+        checked(view.shift)  # so that a bad index leaves the base whole
     with assigning:
         node = (value if view is None else _written(view, value)).node
         node.device = common_device("assignment", base.device, node.device)
@@ -171,16 +174,42 @@ def assign(x: Array, value: Array) -> None:
         base._own(node)
         if view is not None and (trace is None or x._node.serial > trace.start):
             x._own(value.node)
-            view.seen = node
+            view.seen = node.serial
 
 
-def assign_all(changes: Sequence[tuple[Array, Array]]) -> None:
-    """Unless a trace records them, the values are computed first, so an error changes nothing."""
+def checked(x: Array) -> Array:
+    """`x`, computed unless a trace records it. An error in that is raised here."""
     if tracing.active.get() is None:
-        execution.compute(value.node for _, value in changes)
-    with deferred():
-        for x, value in changes:
-            assign(x, value)
+        execution.compute_checked([x.node])
+    return x
+
+
+def assign_all(changes: Sequence[tuple[Array, Array]], *, waits: bool = False) -> None:
+    """As one step, unless a trace records it: an error or Ctrl-C changes all arrays or none.
+
+    With `waits` an error is raised here, and otherwise perhaps later.
+    """
+
+    def commit() -> None:
+        with deferred():
+            for x, value in changes:
+                assign(x, value)
+
+    if tracing.active.get() is not None:
+        return commit()
+    with assigning:
+        news = [value.node for _, value in changes]
+        is_plain = all(x._view is None for x, _ in changes) and not any(
+            x.data is not None for x in news
+        )
+        if is_plain and len(set(news)) == len(news) and len({x.device for x in news} - {AUTO}) < 2:
+            execution.compute([x._node for x, _ in changes])
+            execution.replace(dict(enumerate([x._node for x, _ in changes])), news, commit)
+        else:
+            execution.compute_checked(news)
+            commit()
+    if waits:
+        execution.compute_checked(news)
 
 
 def store(name: str, x: Array, result: Array) -> Array:
@@ -232,12 +261,7 @@ def _assign(base: AnyValue, value: AnyValue, *place: Any) -> AnyValue:
 
 
 def _assign_block(base: AnyValue, value: AnyValue, starts: Shape, lengths: Shape) -> AnyValue:
-    """As a choice between the old and the new, which fuses."""
-    axes = zip(base.shape, starts, lengths, strict=True)
-    around = p.Pad(tuple((start, size - start - length) for size, start, length in axes))
+    def put(old: Value, new: Value) -> Value:
+        return apply(p.UpdateSlice(starts), old, ops.reshape(new, lengths))
 
-    def padded(x: Value) -> Value:
-        return apply(around, ops.reshape(x, lengths), ops.constant(0, x.dtype))
-
-    choose = partial(ops.where, padded(ops.full(lengths, True, BOOL)))
-    return by_parts(lambda old, new: choose(padded(new), old), base, value)
+    return by_parts(put, base, value)

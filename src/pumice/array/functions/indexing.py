@@ -19,13 +19,15 @@ from pumice.array.functions.manipulation import permute_dims, reshape
 from pumice.array.functions.searching import nonzero, where
 from pumice.array.lazy import bounding, tracing
 from pumice.array.lazy.tape import Dims, Node, TapeOp
-from pumice.core.dtypes import BOOL, INT32, INT64
+from pumice.core import sizes
+from pumice.core.dtypes import BOOL, INT64
 from pumice.core.errors import ArgumentError, InputError, OutOfRangeError, ShapeError
 from pumice.core.sizes import LEAST_SYMBOLIC, Size
 from pumice.graph import primitives as p
-from pumice.graph.value import Value, apply, broadcast_shapes
+from pumice.graph.value import Value, apply
 from pumice.ops.complex.tensor import AnyValue, by_parts
 from pumice.ops.indexing import flat_positions, scatter
+from pumice.ops.sorting import argsort
 
 _ALL = slice(None)
 
@@ -81,7 +83,8 @@ def add_at(x: Array, key: Any, value: Any) -> None:
             return _put(x, key, get(x, key) + value)
         view, axis, indices, *_ = _picking(x, items)
         value = _fitted(to_array(value, x.dtype), record(_index, view, indices, axis=axis).shape)
-        views.assign(view, record(_index_add, view, indices, value, axis=axis).compute())
+        result = record(_index_add, view, indices, value, axis=axis, is_update=True)
+        views.assign_all([(view, result)], waits=True)
 
 
 def _through_array(change: Callable[[Array, Any, Any], None], x: Array, *arguments: Any) -> None:
@@ -108,8 +111,13 @@ def _put(x: Array, key: Any, value: Any) -> None:
         view, axis, indices, is_distinct, is_checked = _picking(x, items)
         value = _fitted(value, record(_index, view, indices, axis=axis).shape)
         in_order = not is_distinct and value.size > 1
-        result = record(_index_assign, view, indices, value, axis=axis, in_order=in_order)
-        views.assign(view, result if is_checked else result.compute())  # an error leaves x whole
+        result = record(
+            _index_assign, view, indices, value, axis=axis, in_order=in_order, is_update=True
+        )
+        if is_checked:
+            views.assign(view, result)
+        else:
+            views.assign_all([(view, result)], waits=True)  # an error leaves x whole
 
 
 def _fitted(value: Array, shape: Dims) -> Array:
@@ -325,8 +333,11 @@ def _index_assign(
 ) -> AnyValue:
     mask = None
     if in_order:  # of the values for one element, the last is stored
-        turns = flat_positions(broadcast_shapes(*(index.shape for index in indices)))
-        last = ops.full(x.shape[axis : axis + len(indices)], 0, INT32)
-        last = scatter(last, indices, turns, function="maximum")
-        mask = ops.elementwise("equal", ops.gather(last, indices), turns)
+        places = ops.gather(flat_positions(x.shape[axis : axis + len(indices)]), indices)
+        order = argsort(flat := ops.reshape(places, (sizes.product(places.shape),)), 0)
+        ranked = ops.gather(flat, [order])
+        is_last = ~ops.elementwise("equal", ranked, ops.pad(ranked, [(-1, 1)], -1))
+        mask = ops.reshape(
+            scatter(ops.full(flat.shape, False, BOOL), [order], is_last), places.shape
+        )
     return by_parts(lambda old, new: scatter(old, indices, new, axis, mask=mask), x, value)

@@ -198,7 +198,7 @@ class KernelFunction:
         )
         # An index out of bounds must leave the outputs whole.
         if results and (is_shared or (version.is_checked and not all(unset))):
-            max(results, key=size).compute()
+            views.checked(max(results, key=size))
         for name, result in zip(names, results, strict=True):
             if isinstance(given[name], np.ndarray):
                 given[name][...] = np.asarray(result)

@@ -13,6 +13,7 @@ from pumice.array.functions.searching import where
 from pumice.array.lazy import execution
 from pumice.core import dtypes
 from pumice.core.errors import InputError, KernelError, UnsupportedError
+from pumice.runtime.outcomes import synchronize
 
 Run = Callable[[Mapping[str, Any]], list[Array]]
 
@@ -22,7 +23,8 @@ _TOLERANCES = {8: 1e-10, 4: 1e-4, 2: 1e-2}  # by itemsize: candidates may sum in
 
 def _computed(run: Run, candidate: Mapping[str, Any]) -> list[Array]:
     results = run(candidate)
-    execution.compute([x.node for x in results])
+    execution.compute_checked([x.node for x in results])
+    synchronize()
     return results
 
 

@@ -1,16 +1,15 @@
 """Computes a long chain of recorded work in pieces, so that no graph or kernel grows unbounded."""
 
-import sys
 import weakref
 from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
-from types import FrameType
 
 from pumice.array.lazy import tracing
 from pumice.array.lazy.execution import compute
 from pumice.array.lazy.programs import walk
 from pumice.array.lazy.tape import MEBIBYTE, Node
+from pumice.core import callers
 
 HEAVY = 192
 """The weight from which a node's work is counted. Weights count what is shared many times over."""
@@ -28,19 +27,28 @@ def bound(node: Node) -> None:
     if tracing.active.get() is not None:
         node.weight = 1
         return
-    leaves, steps = walk([node])
-    spare = [leaf.nbytes for leaf in leaves if leaf.shape and leaf.holder is None]
-    is_bulky = sum(spare) > max(_MOST_SPARE_BYTES, _SPARE_ARRAYS * max(spare, default=0))
-    length = len(steps) + sum([len(step.sizes) for step in steps])  # sizes make a kernel long
+    length, is_bulky = _measure(node)
     if not is_bulky and length < _LEAST_CUT:
-        node.weight = length + len(leaves)
-    elif (site := _site()) in _sites or is_bulky or length >= _ALWAYS_CUT:
+        return
+    if (site := _site()) in _sites or is_bulky or length >= _ALWAYS_CUT:
         if len(_sites) > _MOST_SITES:
             _sites.clear()
         _sites.add(site)
         compute([node])
     else:
         node.weight = HEAVY
+
+
+def _measure(node: Node) -> tuple[int, bool]:
+    """The length of its work, and whether that keeps much dead data. It corrects the weights."""
+    leaves, steps = walk([node])
+    spare = [leaf.nbytes for leaf in leaves if leaf.shape and leaf.holder is None]
+    is_bulky = sum(spare) > max(_MOST_SPARE_BYTES, _SPARE_ARRAYS * max(spare, default=0))
+    length = len(steps) + sum([len(step.sizes) for step in steps])  # sizes make a kernel long
+    if not is_bulky and length < _LEAST_CUT:
+        for x in (node, *node.inputs):
+            x.weight = min(x.weight, length + len(leaves)) if x.op else x.weight
+    return length, is_bulky
 
 
 def _large_inputs(node: Node) -> list[Node]:
@@ -65,7 +73,5 @@ def watch(node: Node) -> None:
 
 
 def _site() -> Hashable:
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("pumice."):
-        frame = frame.f_back
+    frame = callers.user_frame()
     return frame.f_code.co_filename, frame.f_lineno, frame.f_lasti

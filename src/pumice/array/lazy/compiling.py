@@ -13,6 +13,7 @@ import numpy as np
 from pumice import ops
 from pumice.array.lazy.programs import Structure
 from pumice.array.lazy.tape import Dims, Node
+from pumice.array.lazy.transactions import guarded
 from pumice.compiler.options import Options
 from pumice.core import algebra
 from pumice.core.dtypes import BOOL, INT32, DType
@@ -52,11 +53,26 @@ def is_number(node: Node) -> bool:
 
 
 class Compiled:
-    """Its inputs are the arrays, the numbers of each dtype, and the sizes."""
+    """Its inputs are the arrays, the numbers of each dtype, and the sizes.
 
-    def __init__(self, device: DeviceInfo, structure: Structure, leaves: tuple[Leaf, ...]) -> None:
-        self._device, self._structure, self._leaves = device, structure, leaves
-        self._arrays = [i for i, leaf in enumerate(leaves) if leaf.rank is not None]
+    `updates` pairs outputs with the leaves that they replace. On a GPU that makes it a step, whose
+    last leaf and first output tell whether steps are halted. See `transactions`.
+    """
+
+    def __init__(
+        self,
+        device: DeviceInfo,
+        structure: Structure,
+        leaves: tuple[Leaf, ...],
+        updates: tuple[tuple[int, int], ...] = (),
+    ) -> None:
+        self.device, self._structure = device, structure
+        self.is_step = bool(updates) and device.kind != "cpu"
+        self._leaves = leaves = (*leaves, Leaf(BOOL, 0)) if self.is_step else leaves
+        self.arrays = [i for i, leaf in enumerate(leaves) if leaf.rank is not None]
+        """The leaf that each of its first inputs is."""
+        positions = {leaf: position for position, leaf in enumerate(self.arrays)}
+        self.updates = {1 + new: positions[old] for new, old in updates if self.is_step}
         self._numbers: dict[DType, list[int]] = {}
         for position, leaf in enumerate(leaves):
             if leaf.rank is None:
@@ -64,19 +80,26 @@ class Compiled:
         self._function: CompiledFunction | None = None
 
     def bind(self, data: Sequence[Data], sizes: Dims) -> tuple[CompiledFunction, list[Data]]:
-        inputs = [data[position] for position in self._arrays]
+        inputs = [data[position] for position in self.arrays]
         inputs += [np.array([data[i] for i in positions]) for positions in self._numbers.values()]
         inputs += [np.empty((0, size), BOOL) for size in sizes]
-        function, executor = self._function, executor_of(self._device)
+        function, executor = self._function, executor_of(self.device)
         if function is None or function.executor is not executor:
             function = self._function = CompiledFunction(
-                lambda _, values: self._build(values), self._parameters(inputs), executor
+                self._build_whole, self._parameters(inputs), executor, self.updates
             )
         return function, inputs
 
+    def _build_whole(self, _: object, inputs: Sequence[Value]) -> list[Value]:
+        outputs = self._build(inputs)
+        if not self.is_step:
+            return outputs
+        olds = {new - 1: inputs[old] for new, old in self.updates.items()}
+        return guarded(outputs, olds, inputs[len(self.arrays) - 1])
+
     def _build(self, inputs: Sequence[Value]) -> list[Value]:
         remaining = iter(inputs)
-        values = dict(zip(self._arrays, remaining, strict=False))
+        values = dict(zip(self.arrays, remaining, strict=False))
         for positions, numbers in zip(self._numbers.values(), remaining, strict=False):
             for index, position in enumerate(positions):
                 values[position] = ops.take(numbers, ops.constant(index, INT32), 0)
@@ -84,12 +107,14 @@ class Compiled:
             Complex.of(values[position]) if leaf.dtype.kind == "c" else values[position]
             for position, leaf in enumerate(self._leaves)
         ]
-        results = self._structure.build(leaves, [empty.shape[1] for empty in remaining])
+        results = self._structure.build(
+            leaves[: len(leaves) - self.is_step], [empty.shape[1] for empty in remaining]
+        )
         return [x.pairs if isinstance(x, Complex) else x for x in results]
 
     def _parameters(self, inputs: Sequence[Data]) -> list[Parameter]:
         """Sizes that have to be equal get one name, so that kernels know them to be."""
-        open_axes = [range(self._leaves[position].rank or 0) for position in self._arrays]
+        open_axes = [range(self._leaves[position].rank or 0) for position in self.arrays]
         open_axes += [range(0)] * len(self._numbers)
         open_axes += [range(1, 2)] * (len(inputs) - len(open_axes))
         scope, declared, values = Scope(), [], []

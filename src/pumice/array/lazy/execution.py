@@ -1,31 +1,20 @@
 """Computes recorded nodes, and reads their values."""
 
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import cast
 
-import numpy as np
-
-from pumice.array.lazy import offload, tracing
-from pumice.array.lazy.compiling import compiled, executor_of, is_number, leaf_of
+from pumice.array.lazy import offload, ownership, running, tracing
+from pumice.array.lazy.compiling import Compiled, compiled, executor_of, is_number, leaf_of
 from pumice.array.lazy.materialization import to_store
-from pumice.array.lazy.programs import structure_of, walk
+from pumice.array.lazy.programs import Structure, structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, common_device, from_stored
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import TracingError
 from pumice.execution.executor.segments import BoundSegment
-from pumice.execution.trace.progress import Progress
 from pumice.runtime import discovery
-from pumice.runtime.arrays import Data, DeviceArray, concatenate, on_device
-from pumice.runtime.device import DeviceInfo
-
-MOST_ON_HOST = 256
-"""The bytes up to which data travels with each call, and is not worth memory on a device."""
-
-_lock = threading.RLock()  # over the nodes' fields, never over a run
+from pumice.runtime.arrays import Data, DeviceArray, concatenate
 
 
 @dataclass(frozen=True)
@@ -45,11 +34,19 @@ def compute(nodes: Iterable[Node]) -> None:
         if node.data is None:
             by_device.setdefault(node.device, []).append(node)
     for roots in by_device.values():
-        _run(roots, is_read=False)
+        _run(roots)
+
+
+def compute_checked(nodes: Sequence[Node]) -> None:
+    """As `compute`, but it waits for any checks, and raises if one fails."""
+    compute(nodes)
+    running.require_all([node.data for node in nodes])
 
 
 def data_of(node: Node, *, is_read: bool = False) -> Data:
-    return _run([node], is_read=is_read)[node] if node.data is None else node.data
+    with running.lock:  # a step may be writing over it
+        data = node.data
+    return _run([node], is_read=is_read)[node] if data is None else data
 
 
 def value_of(node: Node, *, is_read: bool = False, is_shown: bool = False) -> Data:
@@ -81,13 +78,6 @@ def read(node: Node, *, is_shown: bool = False) -> NDArray:
     return from_stored(data.numpy() if isinstance(data, DeviceArray) else data.copy(), node.dtype)
 
 
-def move(data: Data, device: DeviceInfo) -> Data:
-    """`data` as `device` keeps it."""
-    if isinstance(data, np.ndarray) and data.nbytes <= MOST_ON_HOST:
-        return data
-    return on_device(data, executor_of(device).device)
-
-
 def joined(nodes: Sequence[Node]) -> Node:
     """Along the first axis. Each is computed by itself, and so like the one before it."""
     label = reduce(partial(common_device, "concat"), (node.device for node in nodes))
@@ -98,40 +88,96 @@ def joined(nodes: Sequence[Node]) -> Node:
     return Node(shape, nodes[0].dtype, label).settle(concatenate(parts, executor_of(home).device))
 
 
-def _run(wanted: Sequence[Node], *, is_read: bool) -> dict[Node, Data]:
-    with _lock:
+def replace(olds: Mapping[int, Node], news: Sequence[Node], commit: Callable[[], None]) -> None:
+    """Compute `news` in one step, in the place of the nodes that `olds` has for some positions.
+
+    Besides `olds`, one array holds each of those. `commit` must give it its new node.
+    """
+    _run(news, replaced={news[position]: old for position, old in olds.items()}, commit=commit)
+
+
+def _work_behind(roots: list[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+    """The roots, with the other results of their operations; the leaves; and the steps."""
+    leaves, steps = walk(roots)
+    if picks := [x for node in steps for pick in node.picks if (x := pick()) and x.op]:
+        needed = set(steps)
+        siblings = [x for x in picks if x not in needed]
+        leaves, steps = walk(roots := list(dict.fromkeys([*roots, *siblings])))
+    if any(leaf.data is None for leaf in leaves):
+        raise TracingError(
+            "under `jit`, `loop` or `cond` this array has no value, but Python needs one: for "
+            "an `if`, a number, a count, a slice, a NumPy array or its index, or the shape "
+            "that a mask selects. Use `where`, `cond`, or an index array on an array of ours."
+        )
+    return roots, leaves, steps
+
+
+def _run(
+    wanted: Sequence[Node],
+    *,
+    is_read: bool = False,
+    replaced: Mapping[Node, Node] | None = None,
+    commit: Callable[[], None] | None = None,
+) -> dict[Node, Data]:
+    replaced = replaced or {}
+    with running.lock:
         known = {node: node.data for node in wanted if node.data is not None}
         if not (roots := [node for node in wanted if node not in known]):
+            if commit:
+                commit()
             return known
-        leaves, steps = walk(roots)
-        if siblings := [x for node in steps for pick in node.picks if (x := pick()) and x.op]:
-            leaves, steps = walk(roots := list(dict.fromkeys([*roots, *siblings])))
-        if any(leaf.data is None for leaf in leaves):
-            raise TracingError(
-                "under `jit`, `loop` or `cond` this array has no value, but Python needs one: for "
-                "an `if`, a number, a count, a slice, a NumPy array or its index, or the shape "
-                "that a mask selects. Use `where`, `cond`, or an index array on an array of ours."
-            )
+        roots, leaves, steps = _work_behind(roots)
+        leaves = list(dict.fromkeys([*leaves, *replaced.values()])) if replaced else leaves
         choice = offload.choose(roots, leaves, steps)
-        outputs = to_store(roots, steps, fuses=choice.device.kind != "cpu")
+        outputs = to_store(
+            roots,
+            steps,
+            ownership.held(leaves, steps),
+            fuses=choice.device.kind != "cpu",
+        )
         structure, sizes = structure_of(leaves, steps, outputs)
+    updates = _positions(replaced, outputs, leaves)
+    program = program_for(choice, structure, leaves, updates)
+    notes = tuple(
+        dict.fromkeys([x.ran.choice.reason for x in leaves if x.ran and x.ran.bound is None])
+    )
+    trace = tracing.outermost()
 
-    device, data = choice.device, [cast(Data, leaf.data) for leaf in leaves]
-    kinds = tuple([leaf_of(x.dtype, None if is_number(x) else len(x.shape)) for x in leaves])
-    if device.kind != "cpu":
-        for position, leaf in enumerate(leaves):
-            if leaf.shape:
-                leaf.data = data[position] = move(data[position], device)
-    function, inputs = compiled(device, structure, kinds).bind(data, sizes)
-    progress = Progress(function.executor, inputs)
-    bound = function.last_segment((), progress)
-    is_small = is_read and outputs[0].nbytes <= MOST_ON_HOST
-    results = function.executor.run(bound, progress.data, frozenset(range(is_small, len(outputs))))
+    def settle(results: list[Data], bound: BoundSegment) -> None:
+        run = Run(choice, bound, notes)
+        with running.lock:
+            for node, result in zip(outputs, results, strict=True):
+                known[node] = result
+                if (
+                    not trace or node.serial < trace.start
+                ):  # a trace must see how its nodes were made
+                    node.settle(result).ran = run
+            if commit:
+                commit()
 
-    notes = (x.ran.choice.reason for x in leaves if x.ran and x.ran.bound is None)
-    run, trace = Run(choice, bound, tuple(dict.fromkeys(notes))), tracing.outermost()
-    with _lock:
-        for node, result in zip(outputs, results, strict=True):
-            if not trace or node.serial < trace.start:  # a trace must see how its nodes were made
-                node.settle(result).ran = run
-    return known | dict(zip(outputs, results, strict=True))
+    def unneeded() -> list[bool]:
+        going = [*set(map(id, replaced.values()))] * 3  # here, in `olds`, and in its array
+        return ownership.unneeded(leaves, steps, outputs, going)
+
+    is_small = is_read and outputs[0].nbytes <= running.MOST_ON_HOST
+    running.run(program, leaves, sizes, settle, None if trace else unneeded, reads_first=is_small)
+    return known
+
+
+def _positions(
+    replaced: Mapping[Node, Node], outputs: Sequence[Node], leaves: Sequence[Node]
+) -> tuple[tuple[int, int], ...]:
+    places = {leaf: position for position, leaf in enumerate(leaves)} if replaced else {}
+    return tuple([(i, places[replaced[x]]) for i, x in enumerate(outputs) if x in replaced])
+
+
+def program_for(
+    choice: offload.DeviceChoice,
+    structure: Structure,
+    leaves: Sequence[Node],
+    updates: tuple[tuple[int, int], ...],
+) -> Compiled:
+    olds = {old for _, old in updates}
+    ranks = (None if is_number(x) and i not in olds else len(x.shape) for i, x in enumerate(leaves))
+    kinds = tuple([leaf_of(x.dtype, rank) for x, rank in zip(leaves, ranks, strict=True)])
+    return compiled(choice.device, structure, kinds, updates)

@@ -4,8 +4,7 @@ One that something else still holds would be computed again later. That is the b
 only if it fuses into its reader, and keeps nothing alive that would otherwise go.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from pumice.array.lazy.tape import Node
 
@@ -14,12 +13,14 @@ _LEAST_SHRINKING = 4
 _SMALL_BYTES = 64
 
 
-def to_store(roots: Sequence[Node], steps: Sequence[Node], *, fuses: bool) -> list[Node]:
-    uses = Counter([operand for node in steps for operand in node.inputs])
+def to_store(
+    roots: Sequence[Node], steps: Sequence[Node], held: Container[int], *, fuses: bool
+) -> list[Node]:
+    """`held` has the ids of the nodes that something else holds."""
     stored = dict.fromkeys(roots)
 
     def is_held(node: Node) -> bool:
-        return not node.picks and (node.uses > uses[node] or node.holder is not None)
+        return not node.picks and id(node) in held
 
     costs: dict[Node, float] = {}
     """The operations that it would take to compute each again."""

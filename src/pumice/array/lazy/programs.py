@@ -24,6 +24,15 @@ class Structure(NamedTuple):
             start += count
         return tuple(known[i] for i in self.outputs)
 
+    def with_leaves(self, count: int, more: int) -> "Structure":
+        """With `more` leaves, which it does not use, after its `count`."""
+
+        def moved(numbers: Iterable[int]) -> tuple[int, ...]:
+            return tuple([number + more * (number >= count) for number in numbers])
+
+        steps = tuple([(op, moved(operands), sizes) for op, operands, sizes in self.steps])
+        return Structure(steps, moved(self.outputs))
+
 
 def walk(
     roots: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None

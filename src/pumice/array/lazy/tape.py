@@ -43,9 +43,8 @@ class Node:
     """
 
     __slots__ = (
-        *("__weakref__", "count", "data", "device", "dtype", "inputs", "is_light", "is_private"),
-        *("op", "owner", "picks", "ran", "serial", "shape", "sizes", "spare", "uses", "weight"),
-        "work",
+        *("__weakref__", "count", "data", "device", "dtype", "inputs", "is_light"),
+        *("op", "owner", "picks", "ran", "serial", "shape", "sizes", "weight", "work"),
     )
 
     def __init__(
@@ -70,14 +69,9 @@ class Node:
         self.picks: Sequence[weakref.ref[Node]] = ()
         """For an operation with several results, the nodes of those."""
         self.ran: Any = None
-        self.is_private = False
-        """Whether a `Stepper` made it, and nothing else has seen it. Then it may serve again."""
-        self.spare: Node | None = None
-        """The private node that its array had before."""
         self.serial = next(serials)
-        self.uses, weight = 0, 1 + len(sizes)
+        weight = 1 + len(sizes)
         for node in inputs:
-            node.uses += 1
             weight += node.weight
             if node.device != device:
                 device = common_device(op.name if op else "", device, node.device)

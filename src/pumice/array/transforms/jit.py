@@ -9,7 +9,7 @@ import time
 import warnings
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -20,19 +20,19 @@ from pumice.array.core.conversion import number, to_array
 from pumice.array.core.defaults import is_narrow
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import picks_of, tracer
-from pumice.array.lazy import execution, offload, tracing
+from pumice.array.lazy import execution, offload, ownership, running, tracing
+from pumice.array.lazy.compiling import Compiled, is_number
 from pumice.array.lazy.floats import FloatTape, FloatTracer
 from pumice.array.lazy.programs import as_op, structure_of, walk
-from pumice.array.lazy.stepping import Stepper
-from pumice.array.lazy.tape import AUTO, Node, as_stored, common_device
+from pumice.array.lazy.tape import AUTO, Node, as_stored, common_device, serials
 from pumice.array.transforms import trees
 from pumice.array.transforms.guards import ATOMS, PythonGuard
 from pumice.array.transforms.substitution import put
 from pumice.array.transforms.watching import Watcher, watching
-from pumice.core import interrupts
 from pumice.core.dtypes import BOOL, DType
 from pumice.core.errors import ArgumentError, TracingError
-from pumice.runtime.arrays import DeviceArray
+from pumice.execution.executor.segments import BoundSegment
+from pumice.runtime.arrays import Data, DeviceArray
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -132,7 +132,7 @@ class _Replay:
         self._work = sum(node.work for node in steps)
         structure, self._sizes = structure_of([*inputs, *closed_over], steps, outputs)
         self._op = as_op(getattr(function, "__name__", "jit"), structure)
-        self._stepper: Stepper | None = None
+        self._last_step: tuple[object, Compiled, offload.DeviceChoice, str] | None = None
         self._typed = [(node.shape, node.dtype) for node in outputs]
         self._device = AUTO
         for node in outputs:
@@ -145,7 +145,9 @@ class _Replay:
         arrays = [x for x in reads.outside.values() if type(x) is Array]
         # A view that is out of date, or that is assigned to, is traced through its base.
         shown = ((x, x._view) for x in arrays if x._view)
-        fixed |= {id(x) for x, view in shown if self._written or view.seen is not view.base._node}
+        fixed |= {
+            id(x) for x, view in shown if self._written or view.seen != view.base._node.serial
+        }
         own = {id(x) for x in arrays if not trace.closes_over(x)}
         lasting = [x for x in reads.lasting() if id(x.value) not in own]
         return PythonGuard(lasting, list(watcher.floats), set(map(id, arrays)) - fixed)
@@ -226,12 +228,9 @@ class _Replay:
         found = (lists[x.among][x.position] if type(x) is _Found else x for x in self._results)
         return trees.unflatten(self._tree, found)
 
-    def _operands(
-        self, call: _JitCall, floats: Sequence[Any], own: Container[int] = ()
-    ) -> list[Node]:
-        """The arrays whose ids are in `own` keep their nodes private."""
+    def _operands(self, call: _JitCall, floats: Sequence[Any]) -> list[Node]:
         inputs, closed_over = (
-            [x if isinstance(x, Node) else x._node if id(x) in own else x.node for x in arrays]
+            [x if isinstance(x, Node) else x.node for x in arrays]
             for arrays in (call.arrays, self._closed_over)
         )
         execution.compute([*inputs, *closed_over])  # so that each call is the same program
@@ -249,7 +248,7 @@ class _Replay:
     def _record(self, call: _JitCall, floats: Sequence[Any]) -> Sequence[Array]:
         arrays = picks_of(self._node(self._operands(call, floats)), self._typed)
         if self._is_urgent:
-            execution.compute([x.node for x in arrays])
+            execution.compute_checked([x.node for x in arrays])
         return arrays
 
     def _step(self, call: _JitCall, floats: Sequence[Any]) -> Sequence[Array]:
@@ -257,27 +256,52 @@ class _Replay:
         assigned = [call.arrays[i] for i in self._assigned]
         self._require_apart(call.arrays)
         targets, first = assigned + self._written, self._first_assigned
-        own = self._written_ids.union(id(x) for x in assigned if x._view is None)
-        with views.assigning:
-            operands = self._operands(call, floats, own)
-            olds = [x._node for x in targets]
-            self._stepper = self._stepper or self._new_stepper(operands, olds)
-            nodes, swap = self._stepper(operands, olds)
-            with interrupts.deferred():
-                swap()
-                for target, node in zip(targets, nodes[first:], strict=True):
-                    if target._view is None:
-                        target._own(node)
-                    else:
-                        views.assign(target, Array(node))
-        return [*map(Array, nodes[:first])]
+        if any(x._view is not None for x in targets):
+            arrays = self._record(call, floats)
+            views.assign_all([*zip(targets, arrays[first:], strict=True)])
+            return arrays[:first]
+        nodes: list[Node] = []
 
-    def _new_stepper(self, operands: Sequence[Node], olds: Sequence[Node]) -> Stepper:
-        whole, changing = self._node(operands), set(olds)
-        outputs = [Node(shape, dtype, whole.device) for shape, dtype in self._typed]
-        choice = offload.choose([whole], operands, [whole, *outputs])
-        changes = [node in changing for node in operands]
-        return Stepper(self._structure, self._sizes, outputs, choice, changes)
+        def commit(results: list[Data], bound: BoundSegment) -> None:
+            run = execution.Run(choice, bound)
+            for position, result in enumerate(results):
+                target = targets[position - first] if position >= first else None
+                if target is not None and (node := target._node).data is result:
+                    node.serial = next(serials)  # nothing else holds it, so it may pass for new
+                else:
+                    node = Node(*self._typed[position], label).settle(result)
+                    (nodes.append if target is None else target._own)(node)
+                node.ran = run
+
+        def unneeded() -> list[bool]:
+            olds = {id(x._node) for x in targets}
+            found = zip(map(id, leaves), ownership.others(leaves), strict=True)
+            return [key in olds and count == 1 for key, count in found]
+
+        with views.assigning:
+            leaves, program, choice, label = self._program(self._operands(call, floats), targets)
+            running.run(program, leaves, self._sizes, commit, unneeded)
+        return [*map(Array, nodes)]
+
+    def _program(
+        self, operands: list[Node], targets: Sequence[Array]
+    ) -> tuple[list[Node], Compiled, offload.DeviceChoice, str]:
+        """A target that is never read joins the leaves too, since a failed step keeps it."""
+        places = {node: position for position, node in enumerate(operands)}
+        if unread := [x._node for x in targets if x._node not in places]:
+            execution.compute(unread)
+            places.update((node, position) for position, node in enumerate(unread, len(operands)))
+        olds, leaves = [places[x._node] for x in targets], operands + unread
+        key = olds, [*map(is_number, leaves)]
+        if self._last_step is None or self._last_step[0] != key:
+            whole = self._node(operands)
+            outputs = [Node(shape, dtype, whole.device) for shape, dtype in self._typed]
+            choice = offload.choose([whole], operands, [whole, *outputs])
+            structure = self._structure.with_leaves(len(operands), len(unread))
+            updates = tuple(enumerate(olds, self._first_assigned))
+            program = execution.program_for(choice, structure, leaves, updates)
+            self._last_step = key, program, choice, whole.device
+        return leaves, *self._last_step[1:]
 
     def _require_apart(self, arguments: Sequence[Array]) -> None:
         bases = [id(views.base_of(x)) for x in arguments]

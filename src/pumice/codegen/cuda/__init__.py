@@ -1,5 +1,5 @@
 """Kernel IR to CUDA C++ for NVRTC, or to HIP. The source includes no header."""
 
-from pumice.codegen.cuda.emitter import ENTRY, MATRIX, emit, emit_hip
+from pumice.codegen.cuda.emitter import ENTRY, MATRIX, emit, emit_hip, indirect
 
-__all__ = ["ENTRY", "MATRIX", "emit", "emit_hip"]
+__all__ = ["ENTRY", "MATRIX", "emit", "emit_hip", "indirect"]

@@ -14,7 +14,7 @@ import numpy as np
 from pumice.codegen.writer import SIGNS, Writer
 from pumice.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT32, UINT64, DType
 from pumice.core.features import Features, MatrixShape
-from pumice.ir.kernel import Instruction, Kernel, Op
+from pumice.ir.kernel import Instruction, Kernel, Op, Signature
 from pumice.ir.types import (
     Matrix,
     MatrixRole,
@@ -50,6 +50,32 @@ def emit(kernel: Kernel, features: Features) -> bytes:
 
 def emit_hip(kernel: Kernel, features: Features) -> bytes:
     return (_prelude("hip.h") + _CudaEmitter(kernel).function()).encode()
+
+
+def indirect(kernel: Signature, code: bytes) -> bytes:
+    """The same kernel, whose one parameter points at the others and at a count of groups."""
+    head, parameters = _head(kernel), _parameters(kernel)
+    names = [parameter.rpartition(" ")[2] for parameter in parameters]
+    entry = [
+        f"struct Given {{ {'; '.join(parameters)}; u32 groups; }};",
+        f"{head}(const Given* __restrict__ given) {{",
+        *(f"  __builtin_assume(__isGlobal(given->{x}));" for x in names[: len(kernel.buffers)]),
+        f"  if (group() < given->groups) body({''.join(f'given->{x}, ' for x in names)}0);",
+        "}\n",
+    ]
+    return code.replace(head.encode(), b"INLINE void body") + "\n".join(entry).encode()
+
+
+def _head(kernel: Signature) -> str:
+    return f"KERNEL({kernel.threads}) void {ENTRY}"
+
+
+def _parameters(kernel: Signature) -> list[str]:
+    buffers = (
+        f"{'const ' * (i not in kernel.writes)}{_type(dtype)}* __restrict__ b{i}"
+        for i, dtype in enumerate(kernel.buffers)
+    )
+    return [*buffers, *(f"{_type(dtype)} a{i}" for i, dtype in enumerate(kernel.scalars))]
 
 
 @functools.cache
@@ -92,12 +118,8 @@ class _CudaEmitter(Writer):
         # In this order no shared array needs padding, which `Kernel.shared_bytes` does not count.
         shared = sorted((x for x in kernel.body if x.op is Op.SHARED), key=_alignment, reverse=True)
         self.block([*shared, *(x for x in kernel.body if x.op is not Op.SHARED)])
-        parameters = [
-            f"{'const ' * (i not in kernel.signature.writes)}{_type(dtype)}* __restrict__ b{i}"
-            for i, dtype in enumerate(kernel.buffers)
-        ]
-        parameters += [f"{_type(dtype)} a{i}" for i, dtype in enumerate(kernel.scalars)]
-        head = f"KERNEL({kernel.threads}) void {ENTRY}({', '.join([*parameters, 'u32 first'])})"
+        parameters = [*_parameters(kernel.signature), "u32 first"]
+        head = f"{_head(kernel.signature)}({', '.join(parameters)})"
         return "\n".join(["", head + " {", *self.lines, "}", ""])
 
     def count(self, loop: Instruction) -> None:

@@ -48,10 +48,9 @@ def emit(kernel: Kernel, features: Features) -> bytes:
     glsl = module.new_id()
     module.state(Section.IMPORTS, Opcode.ExtInstImport, glsl, *text("GLSL.std.450"))
 
-    main = SpirvFunction(module)
-    _SpirvEmitter(kernel, features, Interface(module, kernel, features), main, glsl).block(
-        kernel.body
-    )
+    main, interface = SpirvFunction(module), Interface(module, kernel, features)
+    interface.leave_if_spare(main)
+    _SpirvEmitter(kernel, features, interface, main, glsl).block(kernel.body)
     main.do(Opcode.Return)
     main.finish()
 

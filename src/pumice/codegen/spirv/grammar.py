@@ -26,6 +26,7 @@ class Opcode(IntEnum):
     Constant = 43
     ConstantComposite = 44
     ConstantNull = 46
+    SpecConstantFalse = 49
     Function = 54
     FunctionParameter = 55
     FunctionEnd = 56
@@ -155,6 +156,7 @@ class Capability(IntEnum):
 
 
 class Decoration(IntEnum):
+    SpecId = 1
     Block = 2
     ArrayStride = 6
     BuiltIn = 11

@@ -5,7 +5,6 @@ twice only then. A binding has one type, so it is declared in the unit that its 
 """
 
 import functools
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,10 +28,12 @@ _ATOMICS = {
 }
 
 
-def arguments(kernel: Signature, scalars: Sequence[float], first_group: int) -> bytes:
-    """The contents of binding 0."""
-    kinds = kernel.scalar_format
-    return struct.pack(f"<II{kinds}{-(2 + len(kinds)) % 4 * 4}x", 0, first_group, *scalars)
+def arguments(
+    kernel: Signature, scalars: Sequence[float], first_group: int
+) -> tuple[str, list[float]]:
+    """The words of binding 0, after their types as `struct` spells them."""
+    padding = -(2 + len(scalars)) % 4
+    return f"II{kernel.scalar_format}{'I' * padding}", [0, first_group, *scalars, *[0] * padding]
 
 
 class _Unit(NamedTuple):

@@ -23,7 +23,9 @@ from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value, is_plain_view, keeps_order
 
 _THIN = 4
-_CLOSED = p.Sort | p.Fourier | p.Scatter | p.Launch | Repeat  # anchors that nothing joins
+UPDATES = p.Scatter | p.UpdateSlice
+"""These store over their first input, or over a copy of it."""
+_CLOSED = p.Sort | p.Fourier | UPDATES | p.Launch | Repeat  # anchors that nothing joins
 _MOST_INLINED = 40  # nodes in one load
 _MOST_IN_GROUP = 160
 _MOST_IN_PASSES = 240  # each reduction of a kernel computes again all that comes before it
@@ -160,6 +162,7 @@ class _Fuser:
             if self.uses.get(scaled) == 1
         }
         self.decoded: set[Value] = set()
+        self.overwritten: set[Value] = set()
         for value in order:
             self._visit(value)
         for group in self.groups:
@@ -174,6 +177,7 @@ class _Fuser:
             self.home[value] = self.home[value.inputs[0]]
             self.home[value].members.append(value)
             return
+        self._read_before_updates(value)
         if self._decodes(value):
             self.decoded.add(value)
         elif isinstance(value.primitive, Repeat):
@@ -208,6 +212,23 @@ class _Fuser:
             or not (self.optimize or is_plain_view(value))
         ):
             self._materialize(value)
+
+    def _read_before_updates(self, value: Value) -> None:
+        """What reads a tensor's old elements gets a kernel of its own, which can run first."""
+        operands = value.inputs
+        if isinstance(value.primitive, UPDATES):
+            old, *_ = operands
+            if not self._is_inlined(base(old)) and not old.folds:
+                self.overwritten.add(base(old))
+                operands = operands[1:]
+        if not self.overwritten or is_plain_view(value):
+            return
+        for operand in map(base, operands):
+            if isinstance(operand.primitive, p.Broadcast):
+                operand = base(operand.inputs[0])
+            is_inlined = self._is_inlined(operand) and operand not in self.decoded
+            if is_inlined and not self.overwritten.isdisjoint(self._load([operand]).reads):
+                self._materialize(operand)
 
     def _add_loop(self, value: Value, loop: Repeat) -> None:
         def materialize(operands: Iterable[Value]) -> None:

@@ -1,8 +1,8 @@
 """Turns each fused group into a template with its formula."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import cast
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from pumice import ops
 from pumice.compiler.lower import recurrences
 from pumice.compiler.lower.formulas import Flag, FormulaWriter, Position, StoredTensor
-from pumice.compiler.lower.fusion import Group, base, is_thin
+from pumice.compiler.lower.fusion import UPDATES, Group, base, is_thin
 from pumice.compiler.lower.storage import Storage
 from pumice.compiler.lower.transposes import transposed
 from pumice.core import algebra, dtypes, sizes
@@ -45,6 +45,9 @@ class Step:
     scalars: tuple[float, ...]
     nodes: tuple[Value, ...]
     """All that it computes, for reports."""
+    writes: tuple[StoredTensor, ...]
+    copies: StoredTensor | None = None
+    """If it only copies a tensor for the next step to store over, that tensor."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,10 @@ class Loop:
     buffers: tuple[StoredTensor, ...]
     picks: tuple[int, ...]
     origin: str
+
+    @property
+    def writes(self) -> tuple[StoredTensor, ...]:
+        return self.buffers[len(self.repeat.parameters) :]
 
 
 def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -> list[Step | Loop]:
@@ -71,17 +78,25 @@ def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -
             steps.append(_loop(primitive, group))
             needed.update(map(base, group.anchor.inputs))
             continue
-        copies = [
-            partial(_Lowering.copy, source=a, target=b) for a, b in _overwritten(group.anchor)
-        ]
-        makers: list[Callable[[_Lowering], Template]] = [_Lowering.template, *copies]
-        for make in makers:
-            lowering = _Lowering(group, home, storage, needed)
-            template, writer = make(lowering), lowering.writer
-            needed.update(key.value for key in writer.slots if isinstance(key, StoredTensor))
-            computed = tuple({**writer.inlined, **dict.fromkeys(group.members)})
-            template = templates.setdefault(template, template)
-            steps.append(Step(template, tuple(writer.slots), tuple(writer.scalars), computed))
+        results = _results(group.anchor) if isinstance(primitive, p.Launch) else group.members
+        for old, new in [(None, None), *_overwritten(group.anchor)]:
+            lowering, copied = _Lowering(group, home, storage, needed), None
+            template = lowering.copy(old, new) if old and new else lowering.template()
+            stored = {x.value: x for x in lowering.writer.slots if isinstance(x, StoredTensor)}
+            if old and new and (whole := stored.get(base(_unextended(old, group.anchor)))):
+                is_alike = whole.dtype == stored[new].dtype and not whole.value.folds
+                copied = whole if is_alike else None
+            needed.update(stored)
+            steps.append(
+                Step(
+                    templates.setdefault(template, template),
+                    tuple(lowering.writer.slots),
+                    tuple(lowering.writer.scalars),
+                    tuple({**lowering.writer.inlined, **dict.fromkeys(group.members)}),
+                    tuple(stored[x] for x in results if x in stored),
+                    copied,
+                )
+            )
     return steps[::-1]
 
 
@@ -92,11 +107,23 @@ def _results(launch: Value) -> list[Value]:
 
 
 def _overwritten(anchor: Value) -> list[tuple[Value, Value]]:
-    """A scatter or a user's kernel copies a tensor, and then stores over the copy."""
+    """An update or a user's kernel copies a tensor, and then stores over the copy."""
     if isinstance(anchor.primitive, p.Launch):
         pairs = zip(anchor.primitive.split(anchor.inputs)[1], _results(anchor), strict=True)
         return [(old, new) for old, new in pairs if old is not None]
-    return [(anchor.inputs[0], anchor)] if isinstance(anchor.primitive, p.Scatter) else []
+    return [(anchor.inputs[0], anchor)] if isinstance(anchor.primitive, UPDATES) else []
+
+
+def _unextended(old: Value, anchor: Value) -> Value:
+    """The input that `anchor` appends to, along its first axis. If it does not, `old`."""
+    match anchor.primitive, old.primitive:
+        case p.UpdateSlice(starts), p.Pad(widths):
+            x, tail = old.inputs[0], terms(anchor.inputs[1].shape)
+            is_tail = terms(starts) == (*terms(x.shape[:1]), *[0] * (x.ndim - 1))
+            wanted = [(0, tail[0]), *[(0, 0)] * (x.ndim - 1)]
+            if is_tail and [*map(terms, widths)] == wanted and tail[1:] == terms(x.shape[1:]):
+                return x if isinstance(base(x).primitive, p.Input) else old
+    return old
 
 
 def _loop(repeat: Repeat, group: Group) -> Loop:
@@ -148,6 +175,8 @@ class _Lowering:
                 return self._fourier(anchor)
             case p.Scatter(axis):
                 return self._scatter(anchor, axis)
+            case p.UpdateSlice(starts):
+                return self._update(anchor, terms(starts))
             case p.Launch() as launch:
                 return self._launch(anchor, launch)
             case Repeat() as loop:
@@ -229,6 +258,14 @@ class _Lowering:
         target = ravel(writer.looked_up(anchor, axis, indices, position, mask), terms(anchor.shape))
         write = writer.write(anchor, target, writer.load(updates, position))
         return MapTemplate(writer.finish(domain), (replace(write, mask=mask),), "scatter")
+
+    def _update(self, anchor: Value, starts: Sequence[Term]) -> MapTemplate:
+        update = anchor.inputs[1]
+        domain, (element,) = _axes(element=algebra.product(terms(update.shape)))
+        position = unravel(element, terms(update.shape))
+        target = ravel(map(operator.add, starts, position), terms(anchor.shape))
+        write = self.writer.write(anchor, target, self.writer.load(update, position))
+        return MapTemplate(self.writer.finish(domain), (write,), "update")
 
     def _sort(self, anchor: Value, sort: p.Sort) -> SortTemplate:
         (x,) = anchor.inputs

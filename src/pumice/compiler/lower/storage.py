@@ -44,7 +44,7 @@ class Storage:
 
     def dtype(self, value: Value, *, as_operand: bool = False) -> DType:
         """A constant is kept once for matmuls, `as_operand`, and once for other uses."""
-        if isinstance(value.primitive, p.Input | Pick) or (
+        if isinstance(value.primitive, p.Input | Pick | p.UpdateSlice) or (
             value in self._outputs and not value.folds
         ):
             return value.dtype

@@ -1,60 +1,110 @@
-"""Chooses the kernels of a plan's templates for each shape."""
+"""Chooses the kernels of a plan's templates for each bucket of sizes.
+
+A size is rounded up to three significant bits first. So the choice is seldom made again, a round
+size loses nothing, and a shape gets the same kernels whatever came before it.
+"""
 
 import functools
 import inspect
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from traceback import walk_stack
+from typing import NamedTuple
 
 from pumice.compiler.lower.lowering import Step
 from pumice.compiler.options import Options
-from pumice.compiler.plan.calls import Chosen, bytes_of, sized
+from pumice.compiler.plan.calls import Chosen, bytes_of, calls_of
 from pumice.compiler.plan.tuning import SHORT_LIST, Winners, fastest
 from pumice.compiler.plan.variants import Variants
 from pumice.core import algebra
-from pumice.core.algebra import Expr
+from pumice.core.algebra import Expr, Term
 from pumice.core.errors import CompileError, EmulationWarning, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.specialization import aligned, specialized, symbols
+from pumice.kernels.costs import FEMTOSECOND
+from pumice.kernels.specialization import LEAST_ALIGNED, aligned, may_align, specialized, symbols
 from pumice.kernels.template import Option, Template
 from pumice.kernels.users import UserTemplate
 from pumice.runtime.device import Device
 
-_FAR = 2**31
+FAR = 2**31
+"""The bytes, or the count, from which a kernel needs wide indices."""
+_SIGNIFICANT_BITS = 3
 _COUNT_LIMIT = 2**32 - 2**20
 """Kernels count in 32 bits, and their last threads a little further.
 
 NVIDIA's driver miscompiles positions of 64 bits.
 """
-_LONGEST_SUBSTITUTE = 0.02  # seconds. Longer work is done sooner by waiting for the right kernel.
+_LONGEST_SUBSTITUTE = 0.02 / FEMTOSECOND  # longer work is done sooner by waiting for its kernel
 _MUCH_EMULATED = 1 << 20  # points of one kernel's domain
+
+
+class _Sizes(NamedTuple):
+    exact: Bindings
+    ceiling: Bindings
+
+
+Choices = dict[int, Chosen]
+"""By the id of each template."""
+
+
+def _rounded_up(size: int) -> int:
+    unit = 1 << max(size.bit_length() - _SIGNIFICANT_BITS, 0)
+    return -(-size // unit) * unit
 
 
 class Chooser:
     def __init__(self, steps: Mapping[int, Step], device: Device, options: Options) -> None:
         self._steps, self._device, self._tunes = steps, device, options.tune
         self._variants, self._winners = Variants(device), Winners(device)
-        self._fixed: dict[int, Chosen] = {}
-        """The choices of the templates that no size changes."""
+        self._made: dict[Hashable, Chosen] = {}
+        self._fixed: Choices = {}
+        """Those of the templates that no size changes."""
         self._first_sizes: Bindings | None = None
-        self._last: tuple[Bindings | None, dict[int, Chosen]] = None, {}
-        self.sizes_vary, self._has_speculated = options.general, False
+        self._expects_more, self._has_speculated = options.general, False
+        self.has_varied = False
+        """Whether it has seen more than one shape."""
 
-    def choose(
-        self, bindings: Bindings, largest: int, *, may_substitute: bool
-    ) -> dict[int, Chosen]:
-        """All start to compile before any is waited for."""
-        if self._last[0] == bindings:  # a schedule that could not be resized asks again
-            return self._last[1]
-        is_large = largest >= _FAR
-        fixed = {} if is_large else self._fixed
+        templates = [step.template for step in steps.values()]
+        extents = {extent for template in templates for extent in template.formula.extents}
+        self._deciding = frozenset[str]().union(*map(algebra.names, extents))
+        self._rounded = self._deciding.difference(*map(algebra.shrinking, extents))
+        self._is_exact = options.tune or any(map(self._winners.knows, templates))
+        self.limits: dict[Term, int] = {}
+        """A bucket's choices hold for those of its sizes that keep each term below its limit."""
+        for template in templates:
+            self.limits |= {x: FAR for x in template.formula.reach if x not in self.limits}
+            if may_align(template):
+                self.limits[algebra.product(template.formula.extents)] = LEAST_ALIGNED
+        self.limits = {term: n for term, n in self.limits.items() if isinstance(term, Expr)}
+
+    def bucket(self, bindings: Bindings) -> Hashable:
+        if self._is_exact:
+            return tuple(bindings.values())
+        rounded = self._rounded
+        return tuple(
+            [_rounded_up(bindings[x]) if x in rounded else bindings[x] for x in self._deciding]
+        )
+
+    def ceiling(self, bindings: Bindings) -> Bindings:
+        """The largest sizes of their bucket."""
+        return {**bindings, **{name: _rounded_up(bindings[name]) for name in self._rounded}}
+
+    def choose(self, bindings: Bindings, largest: int, *, may_substitute: bool) -> Choices:
+        """`largest` is the size of the largest tensor, in bytes.
+
+        All kernels start to compile before any is waited for.
+        """
+        is_large = largest >= FAR
+        fixed, sizes = {} if is_large else self._fixed, _Sizes(bindings, self.ceiling(bindings))
         while True:
             chosen = {
-                key: fixed.get(key) or self._choose(step, bindings, is_large, may_substitute)
+                key: fixed.get(key) or self._choose(step, sizes, is_large, may_substitute)
                 for key, step in self._steps.items()
             }
             if self._variants.all_pass():
@@ -62,11 +112,9 @@ class Chooser:
         if self._first_sizes is None:
             self._first_sizes = bindings
             fixed.update((k, chosen[k]) for k, x in self._steps.items() if not symbols(x.template))
-        self.sizes_vary |= bindings != self._first_sizes and not self._tunes
-        if self.sizes_vary and not self._has_speculated:
+        self.has_varied |= bindings != self._first_sizes and not self._tunes
+        if (self.has_varied or self._expects_more) and not self._has_speculated:
             self._speculate()
-        is_final = not any(x.awaited for x in chosen.values())
-        self._last = (bindings if is_final else None, chosen)
         return chosen
 
     def _speculate(self) -> None:
@@ -77,39 +125,35 @@ class Chooser:
                 labels = step.template.variants(self._device.features)
                 self._variants.speculate(step.template, labels)
 
-    def _choose(
-        self, step: Step, bindings: Bindings, is_large: bool, may_substitute: bool
-    ) -> Chosen:
-        features = self._device.features
-        reach = max(algebra.evaluate(term, bindings) for term in step.template.formula.reach)
-        if reach > _COUNT_LIMIT:
+    def _choose(self, step: Step, sizes: _Sizes, is_large: bool, may_substitute: bool) -> Chosen:
+        features, value = self._device.features, partial(algebra.evaluate, values=sizes.exact)
+        if (reach := max(map(value, step.template.formula.reach))) > _COUNT_LIMIT:
             raise UnsupportedError(
                 f"{step.nodes[-1].origin}: a GPU kernel cannot count to {reach:,}; "
                 f"the limit is {_COUNT_LIMIT:,}"
             )
-        lengths = (algebra.evaluate(bytes_of(key), bindings) for key in step.buffers if is_large)
-        if max(reach, 0, *lengths) < _FAR:
-            chosen = self._calls(step, bindings, features, may_substitute)
-            if chosen.awaited and chosen.calls[0].seconds > _LONGEST_SUBSTITUTE:
-                chosen = self._calls(step, bindings, features, False)
-            if all(n < _FAR for call in chosen.calls for n in call.scratch.values()):
+        lengths = (value(bytes_of(key)) for key in step.buffers if is_large)
+        if max(reach, 0, *lengths) < FAR:
+            chosen = self._calls(step, sizes, features, may_substitute)
+            if chosen.awaited and value(chosen.calls[0].femtoseconds) > _LONGEST_SUBSTITUTE:
+                chosen = self._calls(step, sizes, features, False)
+            if all(value(n) < FAR for call in chosen.calls for n in call.scratch.values()):
                 return chosen
-        return self._calls(step, bindings, replace(features, far=True), False)
+        return self._calls(step, sizes, replace(features, far=True), False)
 
-    def _calls(
-        self, step: Step, bindings: Bindings, features: Features, may_substitute: bool
-    ) -> Chosen:
-        template, winners = step.template, self._winners
-        can_tune = not (features.far or isinstance(template, UserTemplate))
+    def _calls(self, step: Step, sizes: _Sizes, features: Features, may_substitute: bool) -> Chosen:
+        template, winners, (bindings, ceiling) = step.template, self._winners, sizes
+        can_tune = self._is_exact and not (features.far or isinstance(template, UserTemplate))
         label = winners.find(template, bindings) if can_tune else None
         if label is not None or (can_tune and self._tunes):
             if tuned := self._tuned(step, bindings, label):
                 return tuned
         elif can_tune:
             label = winners.nearest(template, bindings)
-        template, sizes = aligned(template, bindings)
-        options = _headed_by(label, template.options(features, sizes))
-        return self._sized(step, template, options, sizes, features, may_substitute=may_substitute)
+        template, counts = aligned(template, bindings)
+        ceiling = {**ceiling, **{x: algebra.evaluate(n, ceiling) for x, n in counts.items()}}
+        options = _headed_by(label, template.options(features, ceiling))
+        return self._made_of(step, template, options, bindings, features, counts, may_substitute)
 
     def _tuned(self, step: Step, bindings: Bindings, label: str | None) -> Chosen | None:
         """The winner, compiled for these very sizes."""
@@ -118,41 +162,43 @@ class Chooser:
         ways = {str(option): option for option in exact.options(features, {})}
 
         def prepare(template: Template, *options: Option) -> Chosen:
-            return self._sized(step, template, options, bindings, features)
+            return self._made_of(step, template, options, bindings, features, {}, False)
 
         if self._tunes and label not in ways and (len(ways) > 1 or symbols(template)):
-            lengths = [algebra.evaluate(bytes_of(key), bindings) for key in step.buffers]
             names = [x for x in ways if not self._variants.has_failed(exact, ways[x], features)]
             short = {name: prepare(exact, ways[name]) for name in names[:SHORT_LIST]}
             usual = prepare(template, *template.options(features, bindings))
             short = {name: chosen for name, chosen in short.items() if _compiles(chosen)}
             if short and _compiles(usual):
-                label = fastest(self._device, step, lengths, usual, short)
+                label = fastest(self._device, step, bindings, usual, short)
             if label:
                 self._winners.add(template, bindings, label)
         return prepare(exact, *_headed_by(label, list(ways.values()))) if label in ways else None
 
-    def _sized(
+    def _made_of(
         self,
         step: Step,
         template: Template,
         options: Sequence[Option],
-        sizes: Bindings,
+        bindings: Bindings,
         features: Features,
-        *,
-        may_substitute: bool = False,
+        counts: Mapping[str, Term],
+        may_substitute: bool,
     ) -> Chosen:
+        """An equal choice is the same object."""
         try:
             pick = self._variants.pick(
-                template, options, sizes, features, may_substitute=may_substitute
+                template, options, bindings, features, may_substitute=may_substitute
             )
         except UnsupportedError as error:
             origin = step.nodes[-1].origin
             raise UnsupportedError(f"{origin}: on {self._device.info.id}, {error}") from None
-        chosen = sized(step, pick, sizes, features)
-        if chosen.work >= _MUCH_EMULATED and any(x.emulates_float64 for x, _ in pick.kernels):
-            _warn_of_emulation(self._device.info.id)
-        return chosen
+        if any(recipe.emulates_float64 for recipe, _ in pick.kernels):
+            extents = (algebra.evaluate(x, bindings) for x in step.template.formula.extents)
+            if math.prod(extents) >= _MUCH_EMULATED:
+                _warn_of_emulation(self._device.info.id)
+        key = (id(pick.kernels), pick.option, pick.awaited)
+        return self._made.get(key) or self._made.setdefault(key, calls_of(pick, counts))
 
 
 def _headed_by(label: str | None, options: Sequence[Option]) -> Sequence[Option]:

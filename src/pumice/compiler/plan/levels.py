@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pumice.compiler.lower.lowering import Step
 from pumice.compiler.plan.calls import Call, Chosen
+from pumice.core.algebra import Term
 
 
 @dataclass(eq=False, slots=True)
@@ -29,10 +30,12 @@ class Transfer:
 
 
 class LevelBuilder:
-    """Tensors are known by their numbers."""
+    """Tensors are known by their numbers. The lifetimes are those of their `homes`."""
 
     def __init__(self) -> None:
         self.levels: list[list[Task | Transfer]] = []
+        self.homes: dict[int, int] = {}
+        """For a tensor that shares another's memory, that one."""
         self.first_written: dict[int, int] = {}
         self.last_used: dict[int, int] = {}
         self._last_written: dict[int, int] = {}
@@ -40,9 +43,19 @@ class LevelBuilder:
     def add(
         self, work: Task | Transfer, reads: list[int], writes: list[int], level: int = 0
     ) -> int:
-        """Put `work` in the first level from `level` on that follows all writes to its tensors."""
+        """Put `work` in the first level from `level` on that is safe.
+
+        That follows all writes to its tensors, and all reads of those that it writes.
+        """
+        if homes := self.homes:
+            reads, writes = ([homes.get(n, n) for n in own] for own in (reads, writes))
         touched = (*reads, *writes)
-        level = max(level, 0, *(self._last_written.get(tensor, -1) + 1 for tensor in touched))
+        level = max(
+            level,
+            0,
+            *(self._last_written.get(tensor, -1) + 1 for tensor in reads),
+            *(self.last_used.get(tensor, -1) + 1 for tensor in writes),
+        )
         if level == len(self.levels):
             self.levels.append([])
         self.levels[level].append(work)
@@ -58,7 +71,7 @@ class LevelBuilder:
         step: Step,
         chosen: Chosen,
         slots: Sequence[int],
-        new_scratch: Callable[[int], int],
+        new_scratch: Callable[[Term], int],
         floor: int = 0,
     ) -> int:
         """`new_scratch` makes a tensor of so many bytes. Returns the level after the last call."""

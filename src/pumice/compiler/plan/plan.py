@@ -1,8 +1,10 @@
 """A graph compiled for a GPU. It holds for every shape that passes the guards of its trace."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import cast
 
+from pumice.compiler.lower.aliasing import alias
 from pumice.compiler.lower.formulas import Flag, StoredTensor
 from pumice.compiler.lower.fusion import base, fuse, is_stored
 from pumice.compiler.lower.lowering import Loop, Step, lower
@@ -13,7 +15,7 @@ from pumice.compiler.passes.expansions import expand
 from pumice.compiler.passes.layout import sink_permutations
 from pumice.compiler.passes.patterns import fold_channel_scales
 from pumice.compiler.passes.siblings import merge_siblings
-from pumice.compiler.plan.calls import Chosen, bytes_of
+from pumice.compiler.plan.calls import bytes_of
 from pumice.compiler.plan.choosing import Chooser
 from pumice.core import algebra
 from pumice.core.algebra import Term
@@ -34,8 +36,23 @@ def stays_on_host(output: Value) -> bool:
     return plain or output.is_empty
 
 
+def _replaced(
+    steps: Sequence[Step | Loop], outputs: Sequence[Value], updates: Mapping[int, int]
+) -> dict[Value, Value]:
+    read = (key.value for step in steps for key in step.buffers if isinstance(key, StoredTensor))
+    inputs = (
+        {x.primitive.position: x for x in read if isinstance(x.primitive, p.Input)}
+        if updates
+        else {}
+    )
+    return {base(outputs[new]): inputs[old] for new, old in updates.items() if old in inputs}
+
+
 class Plan:
-    """Tensors are known by their numbers, which index `tensors` and `lengths`."""
+    """Tensors are known by their numbers, which index `tensors` and `lengths`.
+
+    `updates` has the position of the input that each of some outputs replaces.
+    """
 
     def __init__(
         self,
@@ -43,6 +60,7 @@ class Plan:
         device: Device,
         options: Options,
         *,
+        updates: Mapping[int, int] | None = None,
         all_on_device: bool = False,
     ) -> None:
         self.device = device
@@ -58,10 +76,18 @@ class Plan:
         self.outputs = outputs
         computed = [output for output in outputs if not stays_on_host(output)]
         groups = fuse(computed, device.features, options)
-        self.steps = lower(groups, computed, Storage(groups, computed, options))
+        steps = lower(groups, computed, Storage(groups, computed, options))
+        results = {base(output) for output in outputs}
+        self.steps, aliases = alias(steps, results, _replaced(steps, outputs, updates or {}))
 
         numbers: dict[StoredTensor | Flag, int] = {}
         self.slots = [[numbers.setdefault(k, len(numbers)) for k in s.buffers] for s in self.steps]
+        self.chains: dict[int, list[int]] = {}
+        """For a tensor, those that are written over it in turn."""
+        firsts: dict[int, int] = {}
+        for pair in aliases.items():
+            new, old = (numbers.setdefault(key, len(numbers)) for key in pair)
+            self.chains.setdefault(firsts.setdefault(new, firsts.get(old, old)), []).append(new)
         self.tensors = list(numbers)
         self.lengths = [bytes_of(key) for key in numbers]
         self._distinct: dict[Term, int] = {}
@@ -72,12 +98,22 @@ class Plan:
             key.value: number for key, number in numbers.items() if isinstance(key, StoredTensor)
         }
         self.results = [None if stays_on_host(v) else stored[base(v)] for v in outputs]
-        self.has_distinct_results = len(set(self.results) - {None}) == len(outputs)
         self.inputs = {
             value.primitive.position: number
             for value, number in stored.items()
             if isinstance(value.primitive, p.Input)
         }
+        lasts = {i: self.chains[n][-1] for i, n in self.inputs.items() if n in self.chains}
+        grown = {i: n for i, n in lasts.items() if self.lengths[n] != self.lengths[self.inputs[i]]}
+        self.appends = {i: self.results.index(n) for i, n in grown.items()}
+        """For each input that an output only adds elements to, the position of that output."""
+        self.appended = dict.fromkeys(grown.values())
+        """The tensors of those outputs."""
+        self.overwritten = frozenset(lasts.keys() - self.appends.keys())
+        """The inputs that it writes over, or over a copy of."""
+        firsts = {lasts[i]: i for i in self.overwritten}
+        self.replaced = {i: firsts[n] for i, n in enumerate(self.results) if n in firsts}
+        """For an output that lies where one of those did, its position."""
         self.flags = {n: key.indexing for key, n in numbers.items() if isinstance(key, Flag)}
         self.templates = {id(s.template): s for s in self.steps if isinstance(s, Step)}
         self.bodies = {
@@ -94,25 +130,17 @@ class Plan:
         """Those of its loops' bodies too."""
         for body in self.bodies.values():
             self.weight_bytes |= body.weight_bytes
+        self.has_checks: bool = bool(self.flags) or any(x.has_checks for x in self.bodies.values())
         self.buffers: dict[StoredTensor, Buffer] = {}
-        self._chooser = Chooser(self.templates, device, options)
-
-    @property
-    def sizes_vary(self) -> bool:
-        return self._chooser.sizes_vary
+        self.chooser = Chooser(self.templates, device, options)
 
     @property
     def is_loaded(self) -> bool:
         return len(self.buffers) == len(self.weight_bytes)
 
-    def choose(
-        self, bindings: Bindings, largest: int, *, may_substitute: bool
-    ) -> dict[int, Chosen]:
-        """The kernels for these sizes, by the id of each template.
-
-        `largest` is the size of the largest tensor, in bytes.
-        """
-        return self._chooser.choose(bindings, largest, may_substitute=may_substitute)
+    @cached_property
+    def append_lengths(self) -> Callable[[Bindings], Sequence[int]]:
+        return algebra.compiled(tuple(self.lengths[n] for n in self.appended))
 
     def measure(self, bindings: Bindings) -> list[int]:
         """The bytes of each tensor."""

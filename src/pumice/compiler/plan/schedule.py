@@ -1,37 +1,38 @@
-"""A plan for one shape: its kernels sorted into levels, and its tensors laid out by lifetime."""
+"""A plan for a bucket of sizes: its kernels in levels, and its tensors laid out by lifetime."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from copy import copy
-from functools import cache, partial
-from itertools import chain
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple, cast
 
 from pumice.compiler.lower.formulas import StoredTensor
-from pumice.compiler.lower.lowering import Loop, Step
-from pumice.compiler.plan.arena import RESULTS, Arena, Block
-from pumice.compiler.plan.calls import Call, Chosen, dispatch
+from pumice.compiler.lower.lowering import Loop
+from pumice.compiler.plan.arena import Arena, Block
+from pumice.compiler.plan.calls import Call, dispatch
+from pumice.compiler.plan.capacities import Capacities
+from pumice.compiler.plan.choosing import Choices
 from pumice.compiler.plan.levels import LevelBuilder, Task, Transfer
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.variants import Variant
 from pumice.core import algebra
-from pumice.core.dtypes import NDArray
+from pumice.core.algebra import Term
 from pumice.core.errors import UnsupportedError
-from pumice.core.sizes import Bindings, term
+from pumice.core.sizes import Bindings, term, terms
 from pumice.graph.value import Value
-from pumice.kernels.specialization import symbols
-from pumice.kernels.template import Scratch
+from pumice.kernels.costs import FEMTOSECOND
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Region
 
-_MOST_PADDED_BYTES = 8 << 20
 _MOST_STEPS = 1_000_000
+_MOST_ROWS = 65535  # of a grid that is folded into two axes
 
 
-class _Sized(NamedTuple):
-    """A plan's kernels for this shape, and our tensor for each of its own."""
+class Residence(NamedTuple):
+    """Where a call's data lies, by position. All else comes from the host, or goes there."""
 
-    choices: dict[int, Chosen]
-    tensors: list[int]
+    device_inputs: tuple[int, ...] = ()
+    device_outputs: frozenset[int] = frozenset()
+    donated: frozenset[int] = frozenset()
+    """The device inputs whose memory the call may write."""
 
 
 def _count_steps(plan: Plan, bindings: Bindings) -> int:
@@ -45,72 +46,74 @@ def _count_steps(plan: Plan, bindings: Bindings) -> int:
     return total
 
 
-def _awaited(choices: Mapping[int, Chosen]) -> list[Variant]:
-    return [chosen.awaited for chosen in choices.values() if chosen.awaited]
+def choose(plan: Plan, bindings: Bindings, *, may_substitute: bool = False) -> Choices:
+    """The kernels for these sizes, those of its loops included."""
+    largest = max(plan.measure(bindings), default=0)
+    choices = plan.chooser.choose(bindings, largest, may_substitute=may_substitute)
+    for body in plan.bodies.values():
+        choices |= choose(body, bindings, may_substitute=may_substitute)
+    return choices
 
 
 class Schedule:
-    """`device_inputs` and `device_outputs` give the positions of those that lie on the device.
+    """Its tensors are the plan's, then more: staging buffers, scratch, and each step of a loop.
 
-    Its tensors are the plan's, then more: staging buffers, scratch, and each step of a loop.
-    A `padded` one gives spare capacity to those that vary, so that it can be `resized`.
-    One that `may_substitute` runs other variants in the place of those that are `awaited`.
+    It serves all sizes that fit its `capacities`. A `padded` one leaves room for them to grow.
     """
 
     def __init__(
         self,
         plan: Plan,
         bindings: Bindings,
-        device_inputs: Collection[int],
-        device_outputs: Collection[int],
+        choices: Choices,
+        residence: Residence,
         *,
         padded: bool = False,
-        may_substitute: bool = False,
     ) -> None:
-        self.plan, self._bindings, self._may_substitute = plan, bindings, may_substitute
-        self.awaited: list[Variant] = []
-        self.lengths: list[int] = []
-        self._room: list[int] = []
-        self.is_padded = padded and not plan.bodies
-        self._staging: dict[int, int] = {}
-        """For each staging buffer, its tensor."""
-        self._steady: dict[Task | Transfer, Dispatch | Copy | None] = {}
-        """The work that is the same at every size and placement, with its command once made."""
-        self._builder = LevelBuilder()
-        self.levels = self._builder.levels
+        self.plan, self.choices, self._bindings = plan, choices, bindings
+        self.awaited: list[Variant] = [x.awaited for x in choices.values() if x.awaited]
+        """The variants that others run in the place of."""
+        features = plan.device.features
+        self.capacities = Capacities(bindings, features, padded=padded, is_exact=bool(plan.bodies))
+        self.lengths: list[Term] = []
+        self.room: list[int] = []
+        """The most bytes that each tensor may have."""
+        self.arena = Arena(self.room, features.max_allocation)
         self.constants: dict[int, StoredTensor] = {}
         self.flags: dict[int, Value] = {}
-        self.arena = Arena(self._room, plan.device.features.max_allocation)
-        self._sized: dict[Plan, _Sized] = {}
+        self._builder = LevelBuilder()
+        self.levels = self._builder.levels
+        self._versions: dict[int, int] = {}
+        self._tensors: dict[Plan, list[int]] = {}
+        self._calls: dict[Call, int] = {}
+        """How often each runs."""
         _count_steps(plan, bindings)
-        sized = self._size(plan)
+        tensors = self._tensors_of(plan)
+        for first, later in plan.chains.items():
+            self._share(later[-1], first, later)
 
         results = [(i, n) for i, n in enumerate(plan.results) if n is not None]
-        self.device_inputs = {i: n for i, n in plan.inputs.items() if i in device_inputs}
-        self.device_outputs = dict.fromkeys(n for i, n in results if i in device_outputs)
-        self.inputs = {
-            i: self._on_host(n) for i, n in plan.inputs.items() if i not in device_inputs
-        }
-        wanted = dict.fromkeys(n for i, n in results if i not in device_outputs)
+        self.device_outputs = dict.fromkeys(n for i, n in results if i in residence.device_outputs)
+        self.device_inputs: dict[int, int] = {}
+        self.inputs: dict[int, int] = {}
+        """Those from the host. Like `device_inputs`, it has the tensor that each is given in."""
+        for position, tensor in plan.inputs.items():
+            self._add_input(position, tensor, residence)
+        wanted = dict.fromkeys(n for i, n in results if i not in residence.device_outputs)
         self.results = {n: self._on_host(n) for n in wanted}
         for staging in self.results.values():
             self.arena.place_result(staging)
-        for position, staging in self.inputs.items():
-            self.arena.place(staging, Place.HOST)
-            if staging != (tensor := plan.inputs[position]):
-                self._builder.add(Transfer(staging, tensor), [], [tensor])
-        self._add_steps(plan, sized, sized.tensors, floor=0)
+        self._add_steps(plan, tensors, floor=0)
         last = len(self.levels)
         for tensor, staging in self.results.items():
             if staging != tensor:
                 self._builder.add(Transfer(tensor, staging), [tensor], [], last)
+        self.external = [*dict.fromkeys([*self.device_inputs.values(), *self.device_outputs])]
+        """The tensors that outlive the call."""
         self._lay_out()
-        if self.is_padded:
-            self._steady = dict.fromkeys(filter(self._is_steady, chain(*self.levels)))
-
-    @property
-    def device_output_bytes(self) -> int:
-        return sum(self.lengths[tensor] for tensor in self.device_outputs)
+        blocks = self.arena.blocks.items()
+        self.blocks = {place: {x: n for x, n in blocks if x[0] is place} for place in Place}
+        self.capacities.finish(plan.chooser.limits)
 
     @property
     def is_outdated(self) -> bool:
@@ -118,116 +121,128 @@ class Schedule:
             x.is_urgent and x.spills is None for x in self.awaited
         )
 
-    def resized(self, bindings: Bindings) -> "Schedule | None":
-        """The same levels and layout for another shape, if that fits and runs the same kernels."""
-        if not self.is_padded:
-            return None
-        lengths, old = self.plan.measure(bindings), self._sized[self.plan].choices
-        choices = self.plan.choose(bindings, max(lengths, default=0), may_substitute=True)
-        calls: dict[int, tuple[Chosen, Call]] = {}
-        for key, chosen in choices.items():
-            if [x.program for x in chosen.calls] != [x.program for x in old[key].calls]:
-                return None
-            calls.update(
-                (id(a), (chosen, b)) for a, b in zip(old[key].calls, chosen.calls, strict=True)
-            )
-        lengths += self.lengths[len(lengths) :]
-        for staging, tensor in self._staging.items():
-            lengths[staging] = lengths[tensor]
+    @property
+    def output_bytes(self) -> int:
+        """What a call allocates for the outputs that stay on the device."""
+        fresh = self.device_outputs.keys() - self.device_inputs.values()
+        return sum(self.capacities.add(self.lengths[tensor]) for tensor in fresh)
 
-        def resize(work: Task | Transfer) -> Task | Transfer:
-            if isinstance(work, Transfer) or work in self._steady:
-                return work
-            chosen, call = calls[id(work.call)]
-            for key, tensor in zip(call.buffers, work.tensors, strict=True) if call.scratch else ():
-                if isinstance(key, Scratch) and key.writes:
-                    lengths[tensor] = call.scratch[key.name]
-            return Task(work.step, chosen, call, work.tensors)
+    @cached_property
+    def measure(self) -> Callable[[Bindings], tuple[Sequence[Any], ...]]:
+        """The shapes of the outputs; and the bytes of `device_outputs`, `inputs` and `results`."""
+        shapes = tuple(terms(output.shape) for output in self.plan.outputs)
+        tensors = self.device_outputs, self.inputs.values(), self.results.values()
+        lengths = (tuple(self.lengths[n] for n in own) for own in tensors)
+        return algebra.compiled((shapes, *lengths))
 
-        other = copy(self)
-        other.awaited = _awaited(choices)
-        other.levels = [[resize(work) for work in level] for level in self.levels]
-        other.lengths, other._sized = lengths, {self.plan: _Sized(choices, [])}
-        return other if all(lengths[n] <= self._room[n] for n in self.arena.spots) else None
+    def seconds(self, bindings: Bindings) -> float:
+        """At the device's peak rates."""
+        costs = (n * algebra.evaluate(x.femtoseconds, bindings) for x, n in self._calls.items())
+        return sum(costs) * FEMTOSECOND
 
-    def _new_tensor(self, length: int, *, varies: bool = False) -> int:
-        grows = varies and self.is_padded and length <= _MOST_PADDED_BYTES
+    def _new_tensor(self, length: Term) -> int:
         self.lengths.append(length)
-        self._room.append(2 * length if grows else length)
+        self.room.append(self.capacities.add_length(length))
         return len(self.lengths) - 1
 
-    def _size(self, plan: Plan) -> _Sized:
-        if plan not in self._sized:
-            lengths = plan.measure(self._bindings)
-            tensors = [
-                self._new_tensor(length, varies=not isinstance(term_, int))
-                for length, term_ in zip(lengths, plan.lengths, strict=True)
-            ]
-            choices = plan.choose(
-                self._bindings, max(lengths, default=0), may_substitute=self._may_substitute
-            )
-            self.awaited += _awaited(choices)
-            self._sized[plan] = _Sized(choices, tensors)
+    def _tensors_of(self, plan: Plan) -> list[int]:
+        if plan not in self._tensors:
+            self._tensors[plan] = tensors = [*map(self._new_tensor, plan.lengths)]
             self.constants.update((tensors[n], key) for n, key in plan.constants.items())
             for number, indexing in plan.flags.items():
                 self.flags[tensors[number]] = indexing
                 self.arena.place(tensors[number], Place.HOST)
-        return self._sized[plan]
+        return self._tensors[plan]
+
+    def _share(self, home: int, first: int, later: Sequence[int]) -> None:
+        self._builder.homes.update(dict.fromkeys([first, *later], home))
+        self._versions.update((tensor, 1 + tensor) for tensor in later)
+
+    def _add_input(self, position: int, tensor: int, residence: Residence) -> None:
+        home = self._builder.homes.get(tensor)
+        if position not in residence.device_inputs:
+            self.inputs[position] = given = self._on_host(tensor)
+            self.arena.place(given, Place.HOST)
+        elif home is None or position in residence.donated:
+            self.device_inputs[position], given = tensor if home is None else home, tensor
+        else:
+            self.device_inputs[position] = given = self._new_tensor(self.lengths[tensor])
+        if given != tensor:
+            self._builder.add(Transfer(given, tensor), [], [tensor])
 
     def _on_host(self, tensor: int) -> int:
         """What the host writes or reads lies in its own memory for the whole call."""
-        if not self.plan.device.features.unified_memory or tensor in self.device_outputs:
-            varies = not isinstance(self.plan.lengths[tensor], int)
-            self._staging[staging := self._new_tensor(self.lengths[tensor], varies=varies)] = tensor
-            return staging
+        is_shared = tensor in self.device_outputs or tensor in self._builder.homes
+        if is_shared or not self.plan.device.features.unified_memory:
+            return self._new_tensor(self.lengths[tensor])
         return tensor
 
-    def _add_steps(self, plan: Plan, sized: _Sized, numbers: Sequence[int], floor: int) -> int:
+    def _add_steps(self, plan: Plan, numbers: Sequence[int], floor: int) -> int:
         """`numbers` gives our tensor for each of the plan's. Returns the first level after all."""
         end = floor
         for step, slots in zip(plan.steps, plan.slots, strict=True):
             tensors = [numbers[slot] for slot in slots]
             if isinstance(step, Loop):
                 end = max(end, self._add_loop(step, plan.bodies[step], tensors, floor))
-            else:
-                end = max(
-                    end, self._add_calls(step, sized.choices[id(step.template)], tensors, floor)
-                )
+                continue
+            chosen = self.choices[id(step.template)]
+            for call in chosen.calls:
+                if call not in self._calls:
+                    self._add_call(call, step.nodes[-1].origin)
+                self._calls[call] += 1
+            end = max(end, self._builder.add_calls(step, chosen, tensors, self._new_tensor, floor))
         return end
 
-    def _add_calls(self, step: Step, chosen: Chosen, slots: list[int], floor: int) -> int:
-        varies = self.is_padded and bool(symbols(step.template))
-        new_scratch = partial(self._new_tensor, varies=varies)
-        return self._builder.add_calls(step, chosen, slots, new_scratch, floor)
+    def _add_call(self, call: Call, origin: str) -> None:
+        most = min(2**31, self.plan.device.features.max_groups * _MOST_ROWS) - 1
+        if (groups := self.capacities.add_groups(call.groups, most)) > most:
+            raise UnsupportedError(f"{origin}: a GPU cannot start {groups:,} workgroups")
+        for scalar in call.scalars:
+            if isinstance(scalar, algebra.Expr):
+                self.capacities.add(scalar)
+        self._calls[call] = 0
 
     def _add_loop(self, loop: Loop, body: Plan, slots: list[int], floor: int) -> int:
         """Each step gets tensors of its own, so a state passes on without a copy."""
-        repeat, sized = loop.repeat, self._size(body)
+        repeat, tensors = loop.repeat, self._tensors_of(body)
         given = slots[: len(repeat.parameters)]
         targets = dict(zip(loop.picks, slots[len(given) :], strict=True))
         results = cast(list[int], body.results)
-        count = algebra.evaluate(term(repeat.count), self._bindings)
+        states = results[: repeat.states]
+        own = {i for i, n in enumerate(states) if states.count(n) == 1 and i not in body.appends}
+        count = self.capacities.add(term(repeat.count))
         shared = {*body.constants, *body.flags}
         for turn in range(count):
             numbers = [
                 tensor if number in shared else self._new_tensor(self.lengths[tensor])
-                for number, tensor in enumerate(sized.tensors)
+                for number, tensor in enumerate(tensors)
             ]
+            for first, later in body.chains.items():
+                self._share(numbers[later[-1]], numbers[first], [numbers[n] for n in later])
             for position, number in body.inputs.items():
-                numbers[number] = given[position]
-            floor = self._add_steps(body, sized, numbers, floor)
-            given[: repeat.states] = [numbers[number] for number in results[: repeat.states]]
+                old = given[position]
+                if number not in body.chains:
+                    numbers[number] = old
+                elif turn and position in own:  # the step before made it, and nothing else needs it
+                    numbers[number], later = old, [numbers[n] for n in body.chains[number]]
+                    self._share(self._builder.homes.get(old, old), old, later)
+                else:
+                    self._builder.add(
+                        Transfer(old, numbers[number]), [old], [numbers[number]], floor
+                    )
+            floor = self._add_steps(body, numbers, floor)
+            given[: repeat.states] = [numbers[number] for number in states]
             for position, target in targets.items():
                 source, is_state = numbers[results[position]], position < repeat.states
                 if not is_state or turn == count - 1:
-                    offset = 0 if is_state else turn * self.lengths[source]
+                    offset = 0 if is_state else turn * self.room[source]
                     self._builder.add(Transfer(source, target, offset), [source], [target])
         return floor
 
     def _lay_out(self) -> None:
-        born, dying = defaultdict(list), defaultdict(list)
+        born, dying, external = defaultdict(list), defaultdict(list), set(self.external)
         for tensor, level in self._builder.first_written.items():
-            if tensor not in self.arena.spots and tensor not in self.device_outputs:
+            if tensor not in self.arena.spots and tensor not in external:
                 born[level].append(tensor)
                 dying[self._builder.last_used[tensor]].append(tensor)
         for level in range(len(self.levels)):
@@ -236,40 +251,38 @@ class Schedule:
             for tensor in dying[level]:
                 self.arena.release(tensor)
 
-    def _is_steady(self, work: Task | Transfer) -> bool:
-        def stays(tensor: int) -> bool:
-            spot, lengths = self.arena.spots.get(tensor), self.plan.lengths
-            is_fixed = tensor >= len(lengths) or isinstance(lengths[tensor], int)
-            return tensor in self.constants or (
-                is_fixed and spot is not None and spot[0] != RESULTS
-            )
-
-        is_fixed = isinstance(work, Task) and not symbols(work.step.template)
-        return is_fixed and all(map(stays, cast(Task, work).tensors))
-
-    def results_in(self, memory: NDArray) -> dict[int, NDArray]:
-        """The bytes of each tensor that lies in the block of results, if that is `memory`."""
-        spots = ((n, *self.arena.spots[staging]) for n, staging in self.results.items())
-        return {n: memory[at : at + self.lengths[n]] for n, block, at in spots if block == RESULTS}
+    def region(
+        self, buffers: Mapping[Block | int, Buffer], value: Callable[[Term], int], tensor: int
+    ) -> Region:
+        home = self._builder.homes.get(tensor, tensor)
+        spot = self.arena.spots.get(home)
+        key, offset = spot or (home, 0)
+        buffer = buffers.get(key) or self.plan.buffers[self.constants[home]]
+        size, version = value(self.lengths[tensor]), self._versions.get(tensor, 0)
+        return Region(buffer, offset, size, home if spot else ~home, version)
 
     def commands(
-        self, blocks: Mapping[Block, Buffer], external: Mapping[int, Buffer]
+        self,
+        buffers: Mapping[Block | int, Buffer],
+        numbers: Sequence[int],
+        bindings: Bindings | None = None,
     ) -> Iterator[Level]:
-        """`external` has the buffer of each input and output that lies on the device."""
-        spots, lengths, steady = self.arena.spots, self.lengths, self._steady
+        """`buffers` has each block and `external` tensor. With `bindings`, times are estimated."""
+        value = self.capacities.reader(numbers)
+        region = cache(partial(self.region, buffers, value))
 
         @cache
-        def region(n: int) -> Region:
-            if (spot := spots.get(n)) is not None:
-                return Region(blocks[spot[0]], spot[1], lengths[n], n)
-            return Region(external.get(n) or self.plan.buffers[self.constants[n]], 0, lengths[n], n)
+        def seconds(call: Call) -> float:
+            return (
+                0
+                if bindings is None
+                else algebra.evaluate(call.femtoseconds, bindings) * FEMTOSECOND
+            )
 
         def command(work: Task | Transfer) -> Dispatch | Copy:
             if isinstance(work, Transfer):
                 return Copy(region(work.source), region(work.target), work.offset)
-            made = dispatch(work.step, work.call, list(map(region, work.tensors)))
-            if work in steady:
-                steady[work] = made
-            return made
+            regions = [*map(region, work.tensors)]
+            return dispatch(work.step, work.call, regions, value, seconds(work.call))
 
-        return ([steady.get(work) or command(work) for work in level] for level in self.levels)
+        return ([*map(command, level)] for level in self.levels)

@@ -4,22 +4,25 @@ import json
 import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
 
 from pumice.compiler.lower.lowering import Step
-from pumice.compiler.plan.calls import Chosen, dispatch
+from pumice.compiler.plan.calls import Chosen, bytes_of, dispatch
 from pumice.compiler.plan.digests import digest
 from pumice.compiler.plan.levels import LevelBuilder, Task
-from pumice.core import dtypes
+from pumice.core import algebra, dtypes
+from pumice.core.algebra import Term
 from pumice.core.dtypes import NDArray
 from pumice.core.sizes import Bindings
+from pumice.kernels.costs import FEMTOSECOND
 from pumice.kernels.specialization import symbols
 from pumice.kernels.template import Template
-from pumice.runtime import cache
-from pumice.runtime.device import Buffer, Device, Level, Place, Region
+from pumice.runtime import cache, submits
+from pumice.runtime.device import Buffer, Device, Dispatch, Level, Place, Region
 
 SHORT_LIST = 6
 _RUN_SECONDS = 0.002  # each timed run is about this long, so that submitting it costs little
@@ -42,6 +45,9 @@ class Winners:
 
     def _read(self) -> dict[str, dict[str, str]]:
         return dict(json.loads(cache.read(_FOLDER, self._key) or b"{}"))
+
+    def knows(self, template: Template) -> bool:
+        return bool(self._known) and digest(template) in self._known
 
     def find(self, template: Template, sizes: Bindings) -> str | None:
         labels = self._known.get(digest(template)) if self._known else None
@@ -71,18 +77,20 @@ def _sizes(template: Template, sizes: Bindings) -> str:
 
 
 def fastest(
-    device: Device, step: Step, lengths: Sequence[int], usual: Chosen, ways: Mapping[str, Chosen]
+    device: Device, step: Step, sizes: Bindings, usual: Chosen, ways: Mapping[str, Chosen]
 ) -> str | None:
     """Of `ways`, on made-up data. Only those count whose results are those of the `usual` way."""
     formula, written, random = step.template.formula, _written(usual), np.random.default_rng(0)
+    value = partial(algebra.evaluate, values=sizes)
+    lengths = [value(bytes_of(key)) for key in step.buffers]
     slots = zip(formula.dtypes, lengths, strict=True)
     buffers = [device.upload(_made_up(random, *slot)) for slot in slots]
 
     def results(chosen: Chosen) -> tuple[list[NDArray], list[Level]]:
         for slot in written:
             buffers[slot] = device.upload(np.zeros(lengths[slot], np.uint8))
-        levels = _commands(device, step, chosen, buffers)
-        device.record(levels).run()
+        levels = _commands(device, step, chosen, buffers, value)
+        submits.run(device, device.record(levels))
         return [device.download(buffers[n]).view(formula.dtypes[n]) for n in written], levels
 
     (expected, _), runs = results(usual), {}
@@ -103,7 +111,7 @@ def _written(chosen: Chosen) -> list[int]:
     return sorted({key for key in keys if isinstance(key, int)})
 
 
-def _made_up(random: np.random.Generator, dtype: dtypes.DType, length: int) -> NDArray:
+def _made_up(random: "np.random.Generator", dtype: dtypes.DType, length: int) -> NDArray:
     """Floats are positive, so that no sum cancels. Integers may be indices, so they are 0."""
     count = length // dtype.itemsize
     if not dtypes.is_float(dtype):
@@ -111,19 +119,27 @@ def _made_up(random: np.random.Generator, dtype: dtypes.DType, length: int) -> N
     return np.resize(random.uniform(0, 0.25, min(count, _NOISE)).astype(dtype), count)
 
 
-def _commands(device: Device, step: Step, chosen: Chosen, slots: Sequence[Buffer]) -> list[Level]:
+def _commands(
+    device: Device,
+    step: Step,
+    chosen: Chosen,
+    slots: Sequence[Buffer],
+    value: Callable[[Term], int],
+) -> list[Level]:
     buffers, builder = list(slots), LevelBuilder()
 
-    def new_scratch(size: int) -> int:
-        buffers.append(device.allocate(size, Place.DEVICE))
+    def new_scratch(size: Term) -> int:
+        buffers.append(device.allocate(value(size), Place.DEVICE))
         return len(buffers) - 1
 
     builder.add_calls(step, chosen, range(len(slots)), new_scratch)
     regions = [Region(buffer, 0, buffer.size, n) for n, buffer in enumerate(buffers)]
-    return [
-        [dispatch(step, task.call, [regions[n] for n in task.tensors]) for task in level]
-        for level in cast(list[list[Task]], builder.levels)
-    ]
+
+    def command(task: Task) -> Dispatch:
+        seconds = value(task.call.femtoseconds) * FEMTOSECOND
+        return dispatch(step, task.call, [regions[n] for n in task.tensors], value, seconds)
+
+    return [[*map(command, level)] for level in cast(list[list[Task]], builder.levels)]
 
 
 def _agree(result: NDArray, expected: NDArray) -> bool:
@@ -137,5 +153,5 @@ def _agree(result: NDArray, expected: NDArray) -> bool:
 
 def _seconds(device: Device, levels: list[Level], repeats: int) -> float:
     recording, start = device.record(levels * repeats), time.perf_counter()
-    recording.run()
+    submits.run(device, recording)
     return (time.perf_counter() - start) / repeats

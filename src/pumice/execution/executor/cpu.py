@@ -12,7 +12,6 @@ from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
 from pumice.execution.executor.estimates import LinearOrder
-from pumice.execution.executor.interface import NO_TARGETS, Targets
 from pumice.execution.executor.report import Report, report_cpu
 from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.graph.evaluation import evaluate_each
@@ -35,9 +34,6 @@ class CpuExecutor:
     def prepare(self, segment: Segment) -> None:
         pass
 
-    def gives_own_memory(self, bound: BoundSegment) -> bool:
-        return False
-
     def capacity(self) -> float:
         return math.inf if self._limit is None else self._limit
 
@@ -51,7 +47,6 @@ class CpuExecutor:
         bound: BoundSegment,
         data: Sequence[Data],
         device_outputs: frozenset[int],
-        targets: Targets = NO_TARGETS,
     ) -> list[Data]:
         if self._limit is not None and bound not in self._admitted:
             with self._lock:

@@ -1,10 +1,13 @@
-"""Runs a segment on a GPU, by replaying what was recorded for its shape."""
+"""Runs a segment on a GPU: finds the buffers of a call, queues its work and makes its results."""
 
 import math
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, cast
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,49 +16,71 @@ from pumice.compiler.lower.fusion import base
 from pumice.compiler.options import Options
 from pumice.compiler.plan.arena import RESULTS, Block
 from pumice.compiler.plan.plan import Plan
-from pumice.compiler.plan.schedule import Schedule
+from pumice.compiler.plan.schedule import Residence, Schedule, choose
+from pumice.core import callers
 from pumice.core.counters import count
-from pumice.core.dtypes import UINT32, DType, NDArray
-from pumice.core.errors import OutOfMemoryError, OutOfRangeError, TooLargeError
+from pumice.core.dtypes import NDArray
+from pumice.core.errors import DeviceError, Error, OutOfMemoryError, TooLargeError
 from pumice.core.gates import Gate
-from pumice.execution.executor.interface import NO_TARGETS, Targets
+from pumice.core.interrupts import deferred
+from pumice.execution.executor import faults
+from pumice.execution.executor.layouts import Layout, Views
+from pumice.execution.executor.replays import Bucket, Replay, Replays
 from pumice.execution.executor.report import Report, report_gpu
 from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.execution.executor.weights import Weights
-from pumice.execution.executor.workspaces import Replay, Workspace
+from pumice.execution.executor.workspaces import Staging, Workspace
 from pumice.graph import primitives as p
 from pumice.graph.value import Value
-from pumice.ops.assertions import Assertion
-from pumice.runtime import workers
+from pumice.runtime import outcomes, workers
 from pumice.runtime.arrays import Data, DeviceArray, memory_of, unshared
 from pumice.runtime.budgets import Budget, Need
-from pumice.runtime.device import LEAST_PINNED, Buffer, Device, Level, Place
+from pumice.runtime.device import LEAST_PINNED, Buffer, Device, Place, Reserve
+from pumice.runtime.outcomes import Fault, Outcome, Spoiled
 
-_MOST_PLACEMENTS = 8
+_LEAST_RESERVED = 1 << 20
+"""A tensor that is appended to has room to double, up to these bytes, or to grow by a quarter."""
+
+_is_shared = attrgetter("is_shared")
+_Checks = dict[int, tuple[Outcome, int]]
+
+
+class Donation(NamedTuple):
+    """Inputs that nothing else holds, for a run whose outputs all stay on the device."""
+
+    positions: frozenset[int]
+    commit: Callable[[list[Data]], None]
+    """Takes the results. Ctrl-C cannot come between the queuing of the work and this."""
+    kept: Sequence[int] = ()
+    """For a guarded step, the outputs that are as they were before if it fails."""
 
 
 class GpuExecutor:
     def __init__(self, device: Device, options: Options) -> None:
         self.device, self.info, self._options = device, device.info, options
-        self._weights = Weights(device)
+        self._weights, self._replays = Weights(device), Replays()
         self._plans: WeakKeyDictionary[Segment, Plan] = WeakKeyDictionary()
         self._idle: list[Workspace] = []
         self._lock, self._gate = threading.Lock(), Gate()
+        self._appending = threading.Lock()
 
     def prepare(self, segment: Segment) -> None:
-        plan = Plan(segment.outputs, self.device, self._options)
+        plan = Plan(segment.outputs, self.device, self._options, updates=segment.updates)
         with self._lock:
             self._plans[segment] = plan
 
-    def schedule(self, bound: BoundSegment, device_outputs: Collection[int] = ()) -> Schedule:
+    def plan(self, bound: BoundSegment) -> Plan:
+        return self._plans[bound.segment]
+
+    def schedule(
+        self, bound: BoundSegment, device_outputs: frozenset[int] = frozenset()
+    ) -> Schedule:
         with self._lock:
-            return Schedule(self._plans[bound.segment], bound.bindings, (), device_outputs)
+            plan, residence = self.plan(bound), Residence(device_outputs=device_outputs)
+            return Schedule(plan, bound.bindings, choose(plan, bound.bindings), residence)
 
     def report(self, bound: BoundSegment) -> Report:
-        return report_gpu(self.schedule(bound, range(bound.segment.kept)), bound.shape)
-
-    def gives_own_memory(self, bound: BoundSegment) -> bool:
-        return self._plans[bound.segment].has_distinct_results
+        return report_gpu(self.schedule(bound, frozenset(range(bound.segment.kept))), bound.shape)
 
     def capacity(self) -> float:
         with self._lock:
@@ -74,30 +99,34 @@ class GpuExecutor:
         """All working memory, and all weights but those of `kept`."""
         with self._lock:
             self._idle.clear()
+            self._replays = Replays()
             if kept:
                 self._weights.adopt(kept)
             for plan in self._plans.values():
                 if plan is not kept:
                     plan.buffers.clear()
+        if (health := self.device.health).may_call_driver and not health.is_lost:
+            self.device.timeline.wait()  # work in flight holds its weights
 
     def run(
         self,
         bound: BoundSegment,
         data: Sequence[Data],
         device_outputs: frozenset[int],
-        targets: Targets = NO_TARGETS,
+        donation: Donation | None = None,
     ) -> list[Data]:
         """Where memory is short, it waits for the other calls, and tries again with all of it."""
+        call = partial(self._run, bound, data, device_outputs, donation)
         try:
-            return self._gate.beside_others(lambda: self._run(bound, data, device_outputs, targets))
+            return self._gate.beside_others(call)
         except TooLargeError:
             raise
         except OutOfMemoryError:
             pass
 
         def sparingly() -> list[Data]:
-            self._give_back(self._plans[bound.segment])
-            return self._run(bound, data, device_outputs, targets, may_waste=False)
+            self._give_back(self.plan(bound))
+            return call(may_waste=False)
 
         return self._gate.alone(sparingly)
 
@@ -106,51 +135,144 @@ class GpuExecutor:
         bound: BoundSegment,
         data: Sequence[Data],
         device_outputs: frozenset[int],
-        targets: Targets,
+        donation: Donation | None,
         may_waste: bool = True,
     ) -> list[Data]:
-        device = self.device
+        device, plan = self.device, self._plans[bound.segment]
         device.health.require()  # a forked process shares its parent's mapped memory
-        memories = {i: memory_of(data[i], device) for i in bound.segment.inputs}
-        for position, memory in memories.items():
-            if isinstance(memory, np.ndarray) and memory.nbytes >= LEAST_PINNED:
-                memories[position] = device.pin(memory) or memory
-        device_inputs = tuple([i for i, memory in memories.items() if isinstance(memory, Buffer)])
+        on_host, on_device, checks = self._inputs(bound, data)
+        donated = donation.positions if donation else frozenset()
+        extended = self._extended(plan, bound, on_device, device_outputs) if plan.appends else {}
+        residence = Residence(tuple(on_device), device_outputs, donated.union(extended))
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(device)
         try:
-            key, is_one_shot = (bound, device_inputs, device_outputs), False
-            if (replay := workspace.find(key)) is None:
-                replay = self._replay(bound, device_inputs, device_outputs, workspace, may_waste)
-                # Where sizes vary, most shapes never return, and a recording would be wasted.
-                is_one_shot = workspace.add(key, replay) and replay.schedule.is_padded
-            blocks, given = workspace.blocks, {}
-            if self._options.releases_workspace:
-                needs = replay.schedule.arena.blocks.items()
-                own = {x: device.allocate(size, x[0]) for x, size in needs if x[0] is Place.DEVICE}
-                blocks = blocks | {block: buffer.borrowed() for block, buffer in own.items()}
-            if shared := workspace.zero_copy_output(replay):
-                blocks, given = (
-                    {**blocks, RESULTS: shared[0]},
-                    replay.schedule.results_in(shared[1]),
+            replay = self._replays.find(plan, bound, residence)
+            replay = replay or self._replay(plan, bound, residence, workspace, may_waste)
+            schedule, layout = replay.bucket.schedule, replay.layout
+            buffers = self._device_blocks(schedule, workspace)
+            self._add_external(buffers, schedule, layout, on_device | extended, may_waste)
+            staging, views, given = self._stage(buffers, schedule, layout, workspace, on_host)
+
+            def start() -> int:
+                ticket = self._replays.submit(replay, buffers, is_atomic=bool(donated))
+                staging.ticket = ticket
+                count(bytes_uploaded=layout.uploaded, bytes_downloaded=layout.downloaded)
+                return ticket
+
+            def results() -> list[Data]:
+                return self._results(
+                    plan, bound, data, device_outputs, layout, buffers, views, given
                 )
-            buffers = self._buffers(replay.schedule, memories, targets)
-            self._submit(replay, bound, memories, blocks, buffers, is_one_shot)
-            return self._results(replay, bound, data, buffers, given, device_outputs, targets)
+
+            def queued() -> list[Data]:
+                ticket, arrays = start(), results()
+                if views.flags or checks:
+                    kept = donation.kept if donation else ()
+                    find = partial(
+                        _find_faults,
+                        plan,
+                        bound,
+                        views.flags,
+                        checks,
+                        kept,
+                        _origin(),
+                        staging.blocks.copy(),
+                    )
+                    outcome = Outcome(device.timeline, ticket, find, is_step=bool(kept))
+                    staging.outcome = outcome if views.flags else None
+                    for position, array in enumerate(arrays):
+                        if isinstance(array, DeviceArray):
+                            array._check = outcome, position
+                return arrays
+
+            if donation:
+                arrays = self._commit(queued, donation, data)
+            elif len(device_outputs) == len(plan.outputs):
+                arrays = queued()
+            else:
+                self._finish(start(), replay, bound, views, checks)
+                arrays = results()
+            if any(map(_is_shared, on_device.values())):
+                device.timeline.wait()  # the other library may write to it next
+            self.ran(bound, replay, buffers)
+            return arrays
         finally:
             self._idle.append(workspace)
+
+    def _inputs(
+        self, bound: BoundSegment, data: Sequence[Data]
+    ) -> tuple[dict[int, NDArray], dict[int, Buffer], _Checks]:
+        """And the checks that they depend on, as far as those are still in flight."""
+        device, on_host, on_device, checks = self.device, {}, {}, {}
+        for position in bound.segment.inputs:
+            given: Any = data[position]
+            is_here = type(given) is DeviceArray and given._device is device
+            if type(memory := given._memory if is_here else memory_of(given, device)) is not Buffer:
+                memory = cast(NDArray, memory)
+                if memory.nbytes < LEAST_PINNED or (pinned := device.pin(memory)) is None:
+                    on_host[position] = memory
+                else:
+                    on_device[position] = pinned
+                continue
+            on_device[position] = memory
+            if (check := given._check) and not check[0].is_clean:
+                if check[0].is_pending:
+                    checks[position] = check
+                else:
+                    check[0].require(check[1])
+        return on_host, on_device, checks
+
+    def _extended(
+        self,
+        plan: Plan,
+        bound: BoundSegment,
+        inputs: Mapping[int, Buffer],
+        device_outputs: frozenset[int],
+    ) -> dict[int, Buffer]:
+        """For each input that can be appended to where it lies, the buffer of the result."""
+        extended, lengths = {}, plan.append_lengths(bound.bindings)
+        with self._appending:
+            for (position, output), size in zip(plan.appends.items(), lengths, strict=True):
+                buffer = inputs.get(position)
+                if not (buffer and (reserve := buffer.reserve) and output in device_outputs):
+                    continue
+                if (
+                    reserve.used == buffer.size
+                    and size <= reserve.whole.size
+                    and not buffer.is_shared
+                ):
+                    reserve.used, extended[position] = size, reserve.start(size)
+        return extended
+
+    def _replay(
+        self,
+        plan: Plan,
+        bound: BoundSegment,
+        residence: Residence,
+        workspace: Workspace,
+        may_waste: bool,
+    ) -> Replay:
+        with self._lock:
+            with self._weights.loading(plan) if self._is_ample(plan, bound) else nullcontext():
+                choices = choose(plan, bound.bindings, may_substitute=True)
+            if (bucket := self._replays.fitting(plan, bound, residence, choices)) is None:
+                padded = may_waste and plan.chooser.has_varied
+                schedule = Schedule(plan, bound.bindings, choices, residence, padded=padded)
+                self._admit(schedule, workspace)
+                self._weights.load(plan)
+                bucket = Bucket(schedule, residence, [*schedule.arena.blocks, *schedule.external])
+            return self._replays.add(bound, bucket)
 
     def _admit(self, schedule: Schedule, workspace: Workspace) -> None:
         """Raise, before anything is allocated, unless all that is still missing has room."""
         more = dict.fromkeys(Place, 0)
-        more[Place.DEVICE] = (
-            self._weights.missing_bytes(schedule.plan) + schedule.device_output_bytes
-        )
+        more[Place.DEVICE] = self._weights.missing_bytes(schedule.plan) + schedule.output_bytes
+        blocks = workspace.blocks | workspace.stagings[0].blocks
         for block, size in schedule.arena.blocks.items():
-            held = workspace.blocks[block].size if block in workspace.blocks else 0
-            more[block[0]] += max(size - held, 0)
+            more[block[0]] += max(size - (blocks[block].size if block in blocks else 0), 0)
         excess, why = max(
             (sum(more.values()) - self._allowance(), "memory_limit"),
             (more[Place.DEVICE] - self.device.room(), "what its driver has free"),
@@ -169,137 +291,135 @@ class GpuExecutor:
         weights, tensors = sum(plan.weight_bytes.values()), sum(plan.measure(bound.bindings))
         return weights + 4 * max(tensors - weights, 0) <= min(self.device.room(), self._allowance())
 
-    def _replay(
+    def _device_blocks(self, schedule: Schedule, workspace: Workspace) -> dict[Block | int, Buffer]:
+        needs = schedule.blocks[Place.DEVICE]
+        if self._options.releases_workspace:
+            return {
+                block: self.device.allocate(size, Place.DEVICE) for block, size in needs.items()
+            }
+        workspace.blocks.reserve(self.device, needs)
+        return {block: workspace.blocks[block] for block in needs}
+
+    def _add_external(
         self,
-        bound: BoundSegment,
-        device_inputs: tuple[int, ...],
-        device_outputs: frozenset[int],
-        workspace: Workspace,
+        buffers: dict[Block | int, Buffer],
+        schedule: Schedule,
+        layout: Layout,
+        inputs: Mapping[int, Buffer],
         may_waste: bool,
-    ) -> Replay:
-        plan = self._plans[bound.segment]
-        last = workspace.latest((bound, device_inputs, device_outputs))
-        with self._lock:
-            schedule = last and last.resized(bound.bindings)
-            if schedule is None:
-                padded = plan.sizes_vary and may_waste and not self._options.releases_workspace
-                with self._weights.loading(plan) if self._is_ample(plan, bound) else nullcontext():
-                    schedule = Schedule(
-                        plan,
-                        bound.bindings,
-                        device_inputs,
-                        device_outputs,
-                        padded=padded,
-                        may_substitute=True,
-                    )
-                self._admit(schedule, workspace)
-                self._weights.load(plan)
-        kept = (Place.HOST,) if self._options.releases_workspace else Place
-        workspace.reserve({x: size for x, size in schedule.arena.blocks.items() if x[0] in kept})
-
-        def view(tensor: int, dtype: DType, shape: tuple[int, ...] = (-1,)) -> NDArray:
-            block, offset = schedule.arena.spots[tensor]
-            memory = workspace.blocks[block].host
-            assert memory is not None
-            return memory[offset : offset + schedule.lengths[tensor]].view(dtype).reshape(shape)
-
-        inputs = {
-            position: view(tensor, value.dtype, bound.shape(value))
-            for position, value in bound.segment.inputs.items()
-            if (tensor := schedule.inputs.get(position)) is not None
-        }
-        outputs = {n: view(copy, plan.tensors[n].dtype) for n, copy in schedule.results.items()}
-        return Replay(
-            schedule,
-            inputs,
-            outputs,
-            [(indexing, view(tensor, UINT32)) for tensor, indexing in schedule.flags.items()],
-            [bound.shape(output) for output in plan.outputs],
-            uploaded=sum(array.nbytes for array in inputs.values()),
-            downloaded=sum(array.nbytes for array in outputs.values()),
-        )
-
-    def _buffers(
-        self, schedule: Schedule, memories: Mapping[int, Any], targets: Targets
-    ) -> dict[int, Buffer]:
-        """Those of the tensors that outlive the call."""
-        buffers = {n: memories[position] for position, n in schedule.device_inputs.items()}
-        results, allocate = schedule.plan.results, self.device.allocate
-        old: dict[int | None, Any] = {results[i]: x._memory for i, x in targets.items()}
-        for n in schedule.device_outputs:
-            buffers[n] = old.get(n) or allocate(schedule.lengths[n], Place.DEVICE)
-        return buffers
-
-    def _submit(
-        self,
-        replay: Replay,
-        bound: BoundSegment,
-        memories: dict[int, Buffer | NDArray],
-        blocks: Mapping[Block, Buffer],
-        buffers: Mapping[int, Buffer],
-        is_one_shot: bool,
     ) -> None:
-        schedule, recordings = replay.schedule, replay.recordings
+        for position, tensor in schedule.device_inputs.items():
+            buffers[tensor] = inputs[position]
+        for tensor, size in zip(schedule.device_outputs, layout.allocated, strict=True):
+            if tensor in buffers:
+                continue
+            if tensor in schedule.plan.appended and may_waste:
+                room = size + max(size // 4, min(size, _LEAST_RESERVED))
+                room = max(size, min(room, self.device.features.max_allocation))
+                buffers[tensor] = Reserve(self.device.allocate(room, Place.DEVICE), size).start(
+                    size
+                )
+            else:
+                buffers[tensor] = self.device.allocate(size, Place.DEVICE)
 
-        def levels() -> Iterator[Level]:
-            return schedule.commands(blocks, {n: x.borrowed() for n, x in buffers.items()})
-
-        for position, target in replay.inputs.items():
-            workers.copy(target, cast(NDArray, memories[position]))
-        for _, flag in replay.flags:
+    def _stage(
+        self,
+        buffers: dict[Block | int, Buffer],
+        schedule: Schedule,
+        layout: Layout,
+        workspace: Workspace,
+        inputs: Mapping[int, NDArray],
+    ) -> tuple[Staging, Views, dict[int, NDArray]]:
+        """Add the host's blocks, and fill them. Last, it returns the results that need no copy."""
+        needs, given = schedule.blocks[Place.HOST], {}
+        staging = workspace.staging() if needs else Staging()
+        staging.blocks.reserve(self.device, needs)
+        for block in needs:
+            buffers[block] = staging.blocks[block]
+        if RESULTS in needs and (
+            shared := workspace.zero_copy_output(buffers[RESULTS].size, layout.downloaded)
+        ):
+            buffers[RESULTS], given = shared[0], layout.results_in(shared[1])
+        views, staging.ticket = layout.views(staging.blocks, inputs), None
+        for position, target in views.inputs.items():
+            workers.copy(target, inputs[position])
+        for _, flag in views.flags:
             flag[0] = 0
-        if is_one_shot:
-            self.device.run(levels())
-        else:
-            places = tuple([buffer.handle for buffer in (*buffers.values(), *blocks.values())])
-            if (recording := recordings.get(places)) is None:
-                if len(recordings) == _MOST_PLACEMENTS:
-                    del recordings[next(iter(recordings))]
-                recording = recordings[places] = self.device.record(list(levels()))
-            recording.run()
-        count(bytes_uploaded=replay.uploaded, bytes_downloaded=replay.downloaded)
-        for indexing, flag in replay.flags:
+        return staging, views, given
+
+    def _commit(
+        self, queued: Callable[[], list[Data]], donation: Donation, data: Sequence[Data]
+    ) -> list[Data]:
+        timeline = self.device.timeline
+        with deferred() if donation.positions else nullcontext():
+            before = timeline.submitted
+            try:
+                arrays = queued()
+            except Error as error:
+                if not donation.positions or timeline.submitted == before:
+                    raise
+                lost = Fault(DeviceError(f"an update in place broke off halfway: {error}"))
+                outcome = Outcome(timeline, before, lambda: {0: Spoiled(lost)}, is_step=False)
+                for position in donation.positions:
+                    cast(DeviceArray, data[position])._check = outcome, 0
+                raise lost.report() from error
+            with deferred():
+                donation.commit(arrays)
+        return arrays
+
+    def _finish(
+        self, ticket: int, replay: Replay, bound: BoundSegment, views: Views, checks: _Checks
+    ) -> None:
+        start = time.perf_counter()
+        self.device.timeline.wait(ticket, replay.seconds)
+        replay.seconds = time.perf_counter() - start
+        for outcome, position in checks.values():
+            outcome.require(position)
+        for check, flag in views.flags:
             if flag[0]:
-                if isinstance(check := indexing.primitive, Assertion):
-                    raise check.error(check.message)
-                if isinstance(launch := indexing.primitive, p.Launch):
-                    error = launch.kernel.fault(int(flag[0]))
-                else:
-                    error = p.out_of_range(bound.shape(indexing.inputs[0]))
-                raise OutOfRangeError(f"{indexing.origin}: {error}")
-        self.ran(bound, schedule, levels)
+                raise faults.error_of(check, int(flag[0]), bound)
 
     def ran(
-        self, bound: BoundSegment, schedule: Schedule, levels: Callable[[], Iterator[Level]]
+        self, bound: BoundSegment, replay: Replay, buffers: Mapping[Block | int, Buffer]
     ) -> None:
         """For a profiler: called after each run, while its memory is still as it left it."""
 
     def _results(
         self,
-        replay: Replay,
+        plan: Plan,
         bound: BoundSegment,
         data: Sequence[Data],
-        buffers: dict[int, Buffer],
-        given: dict[int, NDArray],
         device_outputs: frozenset[int],
-        targets: Targets,
+        layout: Layout,
+        buffers: Mapping[Block | int, Buffer],
+        views: Views,
+        given: dict[int, NDArray],
     ) -> list[Data]:
         """`given` has the bytes of the tensors that need no copy."""
-        plan, results = replay.schedule.plan, list[Data]()
+        results = list[Data]()
         for position, (value, tensor) in enumerate(zip(plan.outputs, plan.results, strict=True)):
-            shape = replay.shapes[position]
-            if position in targets:
-                results.append(targets[position])
-            elif tensor is None:
+            shape = layout.shapes[position]
+            if tensor is None:
                 results.append(self._without_kernel(value, bound, data, position in device_outputs))
             elif position in device_outputs:
-                results.append(DeviceArray(buffers[tensor], shape, value.dtype, self.device))
+                old: Any = (
+                    data[place] if (place := plan.replaced.get(position)) is not None else None
+                )
+                if (
+                    type(old) is DeviceArray
+                    and old._memory is buffers[tensor]
+                    and old._shape == shape
+                ):
+                    old._check = None
+                    results.append(old)  # it was donated, so nothing sees it change
+                else:
+                    results.append(DeviceArray(buffers[tensor], shape, value.dtype, self.device))
             elif tensor in given:
                 result = given[tensor].view(value.dtype).reshape(shape)
                 results.append(result.copy() if tensor in plan.results[:position] else result)
             else:
                 results.append(result := np.empty(shape, value.dtype))
-                workers.copy(result.reshape(-1), replay.outputs[tensor])
+                workers.copy(result.reshape(-1), views.outputs[tensor])
         return results
 
     def _without_kernel(
@@ -316,6 +436,32 @@ class GpuExecutor:
         return np.array(np.asarray(given), output.dtype, order="C").reshape(shape)
 
 
+def _origin() -> tuple[threading.Thread, str]:
+    frame = callers.user_frame()
+    return threading.current_thread(), f" (queued at {frame.f_code.co_filename}:{frame.f_lineno})"
+
+
+def _find_faults(
+    plan: Plan,
+    bound: BoundSegment,
+    flags: Sequence[tuple[Value, NDArray]],
+    checks: _Checks,
+    kept: Sequence[int],
+    origin: tuple[threading.Thread, str],
+    _: object,
+) -> dict[int, Spoiled]:
+    """The last argument keeps the memory of the flags alive."""
+    inputs = {i: found for i, (outcome, n) in checks.items() if (found := outcome.spoiled(n))}
+    errors = {x: faults.error_of(x, int(flag[0]), bound, origin[1]) for x, flag in flags if flag[0]}
+    if not inputs and not errors:
+        return {}
+    own = {check: Spoiled(Fault(error, origin[0])) for check, error in errors.items()}
+    if own and not inputs:  # otherwise they may only follow from those
+        first = outcomes.add(next(iter(own.values())).fault)
+        own = dict.fromkeys(own, Spoiled(first)) if kept else own
+    return faults.spoiled_outputs(plan, own, inputs, kept)
+
+
 def _need(schedule: Schedule) -> Need:
-    working = sum(schedule.arena.blocks.values()) + schedule.device_output_bytes
+    working = sum(schedule.arena.blocks.values()) + schedule.output_bytes
     return Need(sum(schedule.plan.weight_bytes.values()), working)

@@ -1,18 +1,13 @@
 """What runs a segment for one shape."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeAlias
+from collections.abc import Sequence
+from typing import Protocol
 
 from pumice.execution.executor.report import Report
 from pumice.execution.executor.segments import BoundSegment, Segment
-from pumice.runtime.arrays import Data, DeviceArray
+from pumice.runtime.arrays import Data
 from pumice.runtime.budgets import Need
 from pumice.runtime.device import Device, DeviceInfo
-
-Targets: TypeAlias = Mapping[int, DeviceArray]
-"""By their positions, earlier outputs that nothing else holds. They are written over."""
-
-NO_TARGETS: Targets = {}
 
 
 class Executor(Protocol):
@@ -26,16 +21,12 @@ class Executor(Protocol):
         """Do all that may still ask about sizes."""
 
     def run(
-        self,
-        bound: BoundSegment,
-        data: Sequence[Data],
-        device_outputs: frozenset[int],
-        targets: Targets = ...,
+        self, bound: BoundSegment, data: Sequence[Data], device_outputs: frozenset[int]
     ) -> list[Data]:
-        """The outputs whose positions are in `device_outputs` may stay on the device."""
+        """The outputs whose positions are in `device_outputs` may stay on the device.
 
-    def gives_own_memory(self, bound: BoundSegment) -> bool:
-        """Whether each output has device memory to itself. Only then may a run have targets."""
+        If all do, it may return before they are computed.
+        """
 
     def report(self, bound: BoundSegment) -> Report: ...
 

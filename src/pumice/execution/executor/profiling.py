@@ -1,15 +1,16 @@
 """Times each kernel of a call on the device, and sets it against what the device can reach."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from pumice.compiler.options import Options
 from pumice.compiler.plan.levels import Task
-from pumice.compiler.plan.schedule import Schedule
+from pumice.core import algebra
 from pumice.execution.executor.gpu import GpuExecutor
+from pumice.execution.executor.replays import Buffers, Replay
 from pumice.execution.executor.report import Operation, operation_of
 from pumice.execution.executor.segments import BoundSegment
 from pumice.kernels import ceilings
@@ -17,7 +18,7 @@ from pumice.kernels import formula as f
 from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.matmul.template import MatmulTemplate
 from pumice.kernels.rows import RowsTemplate
-from pumice.runtime.device import Copy, Device, Dispatch, Level, Place, Region
+from pumice.runtime.device import Copy, Device, Dispatch, Place, Region
 
 _REPEATS = 9
 _WARMING_SECONDS = 0.15  # for each probe: an idle GPU takes a while to raise its clocks
@@ -76,12 +77,12 @@ class TimingExecutor(GpuExecutor):
         super().__init__(device, options)
         self.timings: list[Timing] | None = None
 
-    def ran(
-        self, bound: BoundSegment, schedule: Schedule, levels: Callable[[], Iterator[Level]]
-    ) -> None:
+    def ran(self, bound: BoundSegment, replay: Replay, buffers: Buffers) -> None:
         if self.timings is None:
             return
-        commands = [command for level in levels() for command in level]
+        schedule = replay.bucket.schedule
+        levels = schedule.commands(buffers, replay.numbers, bound.bindings)
+        commands = [command for level in levels for command in level]
         stopwatch = self.device.stopwatch(commands)
         medians = np.median([stopwatch.times() for _ in range(_REPEATS)], axis=0).tolist()
         works = ((n, work) for n, level in enumerate(schedule.levels) for work in level)
@@ -89,8 +90,12 @@ class TimingExecutor(GpuExecutor):
             if isinstance(command, Copy):
                 self.timings.append(_copy(level, command, seconds))
             elif isinstance(work, Task):
-                timing = _kernel(operation_of(level, work, bound.shape), work, command, seconds)
-                self.timings.append(timing)
+                operation, extents = (
+                    operation_of(level, work, bound.shape),
+                    work.step.template.formula.extents,
+                )
+                points = math.prod(algebra.evaluate(extent, bound.bindings) for extent in extents)
+                self.timings.append(_kernel(operation, work, command, seconds, points))
 
 
 def _copy(level: int, copy: Copy, seconds: float) -> Timing:
@@ -101,8 +106,10 @@ def _copy(level: int, copy: Copy, seconds: float) -> Timing:
     )
 
 
-def _kernel(operation: Operation, task: Task, dispatch: Dispatch, seconds: float) -> Timing:
-    kernel, points = dispatch.program.kernel, task.chosen.work
+def _kernel(
+    operation: Operation, task: Task, dispatch: Dispatch, seconds: float, points: int
+) -> Timing:
+    kernel = dispatch.program.kernel
     # A gather or a slice touches no more of a tensor than one element for each point.
     sizes = zip(dispatch.regions, kernel.buffers, strict=True)
     moved = sum(min(region.size, points * dtype.itemsize) for region, dtype in sizes)

@@ -136,7 +136,7 @@ def report_gpu(schedule: Schedule, shape_of: ShapeOf) -> Report:
         weights={hash((device, key)): size for key, size in plan.weight_bytes.items()},
         barriers=max(0, len(schedule.levels) - 1),
         arena_bytes=totals[Place.DEVICE],
-        unplanned_bytes=sum(schedule.lengths[tensor] for tensor in on_device),
+        unplanned_bytes=sum(schedule.room[tensor] for tensor in on_device),
         host_bytes=totals[Place.HOST],
         host_outputs=tuple(i for i, tensor in enumerate(plan.results) if tensor is None),
     )

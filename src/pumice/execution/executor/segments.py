@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pumice.core import algebra, sizes
+from pumice.core import algebra
 from pumice.core.dtypes import NDArray
 from pumice.core.sizes import LEAST_SYMBOLIC, Bindings, Guard, Size
 from pumice.graph.evaluation import evaluate
@@ -47,6 +48,15 @@ class HostCall:
     origin: str
 
 
+class Growth(NamedTuple):
+    """The outputs that extend an input, as a decoder's caches do. See `trace/growth.py`."""
+
+    candidates: Mapping[int, int] = {}
+    """The position of that input, by that of the output."""
+    axes: Mapping[int, int] = {}
+    """For those that grow in place, along which axis. It is their first in memory."""
+
+
 @dataclass(eq=False)
 class Segment:
     """A graph whose inputs are, by position, the call's and what earlier segments have left."""
@@ -61,6 +71,16 @@ class Segment:
     guards: Sequence[Guard] = ()
     following: list[tuple[Hashable, Segment]] = field(default_factory=list)
     """Each with the pattern of what the host must see for it to be next."""
+    updates: Mapping[int, int] = field(default_factory=dict)
+    """For a step, the position of the input that each of some outputs replaces."""
+    growth: Growth = field(default_factory=Growth)
+
+    def admits(self, bindings: Bindings) -> bool:
+        return all(map(Guard.holds, self.guards, self._guarded(bindings)))
+
+    @cached_property
+    def _guarded(self) -> Callable[[Bindings], Sequence[int]]:
+        return algebra.compiled(tuple(guard.expr for guard in self.guards))
 
     @property
     def is_on_host(self) -> bool:
@@ -77,7 +97,7 @@ class BoundSegment:
     """For size arithmetic, its last results, by the contents of its inputs."""
 
     def resolve(self, size: Size) -> int:
-        return algebra.evaluate(sizes.term(size), self.bindings)
+        return size if isinstance(size, int) else algebra.evaluate(size.expr, self.bindings)
 
     def shape(self, value: Value) -> tuple[int, ...]:
         return tuple(map(self.resolve, value.shape))

@@ -14,7 +14,7 @@ from pumice.core import dtypes, sizes
 from pumice.core.errors import OutOfMemoryError, TooLargeError
 from pumice.core.text import format_bytes
 from pumice.execution.executor.estimates import LinearOrder
-from pumice.execution.executor.interface import NO_TARGETS, DeviceExecutor, Targets
+from pumice.execution.executor.interface import DeviceExecutor
 from pumice.execution.executor.report import Report, Stage, of_stages
 from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.execution.partition.placement import Offer, Partition, Placer, rate
@@ -62,9 +62,6 @@ class SplitExecutor:
         self._executors = executors
         self._splits: WeakKeyDictionary[Segment, _Split] = WeakKeyDictionary()
         self._lock = threading.Lock()
-
-    def gives_own_memory(self, bound: BoundSegment) -> bool:
-        return False
 
     def prepare(self, segment: Segment) -> None:
         """Beside the weights of other segments if it can, and else in turns with them."""
@@ -193,7 +190,6 @@ class SplitExecutor:
         bound: BoundSegment,
         data: Sequence[Data],
         device_outputs: frozenset[int],
-        targets: Targets = NO_TARGETS,
     ) -> list[Data]:
         split = self._splits[bound.segment]
         known: Any = dict(enumerate(data[: split.first]))

@@ -2,17 +2,22 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import cast
 
+from pumice.compiler.options import Options
 from pumice.core.sizes import Bindings
+from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.interface import Executor
 from pumice.execution.executor.report import Report, joined
 from pumice.execution.executor.segments import BoundSegment, Segment
+from pumice.execution.trace.growth import GrowingArray, as_stored
 from pumice.execution.trace.progress import Progress, name_seen
-from pumice.execution.trace.tracing import Parameter, Trace, name_sizes
-from pumice.graph.value import Value
-from pumice.runtime.arrays import Data
+from pumice.execution.trace.tracing import Parameter, SizeNamer, Trace
+from pumice.graph.value import Value, permute
+from pumice.runtime.arrays import Data, DeviceArray, held
+from pumice.runtime.device import Device
 
 _MOST_TRACES = 32
 _MOST_SHAPES = 2048
@@ -32,8 +37,12 @@ class CompiledFunction:
         build: Callable[[tuple[str, ...], list[Value]], list[Value]],
         parameters: Sequence[Parameter],
         executor: Executor,
+        updates: Mapping[int, int] | None = None,
     ) -> None:
+        """`updates` has the position of the input that each of some outputs replaces."""
+        self._updates = updates or {}
         self._build, self._parameters, self.executor = build, parameters, executor
+        self._name_sizes = SizeNamer(parameters)
         self._roots: dict[tuple[str, ...], _Fork] = {}
         self._branches: deque[tuple[_Fork, tuple[Hashable, Segment]]] = deque()
         self._shapes: dict[Hashable, BoundSegment] = {}
@@ -46,10 +55,23 @@ class CompiledFunction:
         device_outputs: frozenset[int] = frozenset(),
     ) -> list[Data]:
         """The outputs whose positions are in `device_outputs` may stay on the device."""
-        progress = Progress(self.executor, arrays)
-        return self.executor.run(
-            self.last_segment(selection, progress), progress.data, device_outputs
-        )
+        progress = Progress(self.executor, arrays, device_outputs)
+        bound, data = self.last_segment(selection, progress), progress.data
+        candidates, axes = bound.segment.growth
+        if not axes:
+            return self.executor.run(bound, data, device_outputs)
+        transpose, device = self._transposer, cast(Device, self.executor.device)
+        data += [
+            as_stored(data[candidates[i]], axis, transpose, device) for i, axis in axes.items()
+        ]
+        results = self.executor.run(bound, data, device_outputs)
+        for i, axis in axes.items():
+            results[i] = GrowingArray(held(results[i], device), axis, transpose)
+        return results
+
+    @cached_property
+    def _transposer(self) -> "_Transposer":
+        return _Transposer(cast(Device, self.executor.device))
 
     def report(self, selection: tuple[str, ...], arrays: Sequence[Data]) -> Report:
         progress = Progress(self.executor, arrays)
@@ -59,7 +81,8 @@ class CompiledFunction:
 
     def last_segment(self, selection: tuple[str, ...], progress: Progress) -> BoundSegment:
         """Run all segments before it."""
-        key: Hashable = (selection, tuple([array.shape for array in progress.data]))
+        may_grow = progress.may_grow
+        key: Hashable = (selection, tuple([array.shape for array in progress.data]), may_grow)
         while True:
             bound = self._shapes.get(key)
             if bound is None:
@@ -72,7 +95,7 @@ class CompiledFunction:
                     self._shapes[key] = bound
             if bound.segment.ending is None:
                 return bound
-            key = (bound, progress.advance(bound, replayed=True))
+            key = (bound, progress.advance(bound, replayed=True), may_grow)
 
     def _fork(self, selection: tuple[str, ...], progress: Progress) -> _Fork:
         if progress.done:
@@ -85,16 +108,19 @@ class CompiledFunction:
         if progress.done:
             pattern, bindings = name_seen(*progress.done[-1])
         else:
-            pattern, bindings = name_sizes(self._parameters, tuple(x.shape for x in progress.data))
+            pattern, bindings = self._name_sizes(tuple([x.shape for x in progress.data]))
         for wanted, segment in self._fork(selection, progress):
-            if wanted == pattern and all(guard.holds(bindings) for guard in segment.guards):
+            candidates, axes = segment.growth
+            if wanted != pattern or axes.keys() != candidates.keys() & progress.may_grow:
+                continue
+            if segment.admits(bindings):
                 return BoundSegment(segment, bindings)
         return None
 
     def _trace(self, selection: tuple[str, ...], progress: Progress) -> BoundSegment:
         fork, first = self._fork(selection, progress), len(progress.done)
         trace = Trace(progress, partial(CompiledFunction, executor=self.executor))
-        last = trace.run(partial(self._build, selection), self._parameters)
+        last = trace.run(partial(self._build, selection), self._parameters, self._updates)
         for (_, segment), entry in zip(trace.segments, trace.segments[1:], strict=False):
             segment.following.append(entry)
         if len(self._branches) == _MOST_TRACES:
@@ -105,7 +131,26 @@ class CompiledFunction:
         self._branches.append((fork, trace.segments[0]))
 
         shapes = tuple(array.shape for array in progress.data[: len(self._parameters)])
-        keys: list[Hashable] = [(selection, shapes), *progress.done]
+        keys: list[Hashable] = [
+            (*x, progress.may_grow) for x in ((selection, shapes), *progress.done)
+        ]
         path = [*(bound for bound, _ in progress.done), last]
         self._shapes.update(zip(keys[first:], path[first:], strict=True))
         return last
+
+
+class _Transposer:
+    """For arrays that outlive their session. So it has an executor of its own, with no weights."""
+
+    def __init__(self, device: Device) -> None:
+        self._executor = GpuExecutor(device, Options(releases_workspace=True))
+        self._functions: dict[Hashable, CompiledFunction] = {}
+
+    def __call__(self, x: DeviceArray, axes: tuple[int, ...]) -> DeviceArray:
+        if (function := self._functions.get((x.dtype, axes))) is None:
+            function = self._functions[x.dtype, axes] = CompiledFunction(
+                lambda _, values: [permute(values[0], axes)],
+                [Parameter("x", x.dtype, None)],
+                self._executor,
+            )
+        return held(function((), [x], frozenset([0]))[0], self._executor.device)

@@ -58,9 +58,16 @@ def name_seen(bound: BoundSegment, seen: Seen) -> tuple[Pattern | Exactly, Bindi
 
 
 class Progress:
-    def __init__(self, executor: Executor, arrays: Sequence[Data]) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        arrays: Sequence[Data],
+        device_outputs: frozenset[int] = frozenset(),
+    ) -> None:
         stopping.poll()  # each turn of a loop that the host drives is a call
         self.executor = executor
+        self.may_grow = device_outputs if executor.device else frozenset()
+        """The outputs that may grow in place."""
         self.data = list(arrays)
         """The inputs, then what each segment has left."""
         self.done: list[tuple[BoundSegment, Seen]] = []

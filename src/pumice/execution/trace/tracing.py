@@ -1,14 +1,16 @@
 """Traces a Python function into segments, and runs each as soon as it ends."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from pumice.core import sizes
+from pumice.core import algebra, dtypes, sizes
+from pumice.core.algebra import Term
 from pumice.core.dtypes import INT64, DType, NDArray
 from pumice.core.sizes import LEAST_SYMBOLIC, Bindings, Scope, Shape, Size
 from pumice.core.text import printable
@@ -21,6 +23,7 @@ from pumice.execution.executor.segments import (
     Readback,
     Segment,
 )
+from pumice.execution.trace.growth import grown
 from pumice.execution.trace.host_loops import DrivenLoop
 from pumice.execution.trace.progress import Exactly, Progress, name_seen
 from pumice.graph import host
@@ -37,6 +40,8 @@ from pumice.graph.value import (
     originating,
 )
 from pumice.runtime.arrays import Data
+
+_LONGEST_MASK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,42 @@ def name_sizes(parameters: Sequence[Parameter], shapes: Numbers) -> tuple[Patter
     return pattern, {symbol: size for (_, size), symbol in symbols.items()}
 
 
+class SizeNamer:
+    """As `name_sizes`, and quick for shapes that have the pattern of the last."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self._parameters = parameters
+        self._last: tuple[Pattern, dict[str, tuple[int, int]], Callable[..., Numbers]] | None = None
+
+    def __call__(self, shapes: Numbers) -> tuple[Pattern, Bindings]:
+        if self._last:
+            pattern, places, shapes_of = self._last
+            with suppress(IndexError):  # a rank has changed
+                bindings: Bindings = {name: shapes[i][axis] for name, (i, axis) in places.items()}
+                least = min(bindings.values(), default=LEAST_SYMBOLIC)
+                if least >= LEAST_SYMBOLIC and shapes_of(bindings) == shapes:
+                    return pattern, bindings
+        pattern, bindings = name_sizes(self._parameters, shapes)
+        self._remember(pattern)
+        return pattern, bindings
+
+    def _remember(self, pattern: Pattern) -> None:
+        places: dict[str, tuple[int, int]] = {}
+        declared = []
+        for i, (parameter, shape) in enumerate(zip(self._parameters, pattern, strict=True)):
+            for axis, size in enumerate(shape):
+                if isinstance(size, NamedSize) and size.symbol not in places:
+                    places[size.symbol] = i, axis
+                    declared.append((parameter.shape and parameter.shape[axis]) or size)
+        if len(set(declared)) == len(declared):  # or sizes that came to be equal would share a name
+            terms = tuple(tuple(map(_term, shape)) for shape in pattern)
+            self._last = pattern, places, algebra.compiled(terms)
+
+
+def _term(size: int | NamedSize) -> Term:
+    return size if isinstance(size, int) else algebra.of(algebra.Symbol(size.symbol))
+
+
 class Trace:
     """Takes a call on from where no known segment fits it.
 
@@ -92,7 +133,10 @@ class Trace:
         self._ended, self._guards = 0, 0
 
     def run(
-        self, build: Callable[[list[Value]], list[Value]], parameters: Sequence[Parameter]
+        self,
+        build: Callable[[list[Value]], list[Value]],
+        parameters: Sequence[Parameter],
+        updates: Mapping[int, int],
     ) -> BoundSegment:
         """The last segment, which has not yet run."""
         arrays = self.progress.data[: len(parameters)]
@@ -105,7 +149,9 @@ class Trace:
         self._on_host.update(inputs)
         with host.tracing(self):
             outputs = build(inputs)
-        return self._close(substitute(outputs, self._stored), None)
+        outputs = substitute(outputs, self._stored)
+        outputs, growth = grown(outputs, self.progress.may_grow, len(self._slots))
+        return self._close(outputs, None, updates=updates, growth=growth)
 
     def read(self, value: Value) -> NDArray:
         if (value, False) not in self._answers:
@@ -154,10 +200,9 @@ class Trace:
 
     def _read(self, values: Sequence[Value], *, as_sizes: bool) -> Pattern | Exactly:
         self._require_own(values)
-        on_host = all(
-            _is_small(x) and (x in self._on_host or x.primitive.foldable)
-            for x in nodes(substitute(values, self._stored))
-        )
+        needed = nodes(substitute(values, self._stored))
+        on_host = all(x in self._on_host or x.primitive.foldable for x in needed)
+        on_host = on_host and all(map(_is_mask, (x for x in needed if not _is_small(x))))
         return self._end(values, Readback(as_sizes, on_host))
 
     def _begin(self, pattern: Hashable, bindings: Bindings) -> None:
@@ -185,11 +230,15 @@ class Trace:
         return pattern
 
     def _close(
-        self, outputs: list[Value], ending: Readback | HostCall | None, kept: int = 0
+        self,
+        outputs: list[Value],
+        ending: Readback | HostCall | None,
+        kept: int = 0,
+        **details: Any,
     ) -> BoundSegment:
         sources = ((x.primitive, x) for x in nodes(outputs))
         inputs = {source.position: x for source, x in sources if isinstance(source, p.Input)}
-        segment = Segment(inputs, outputs, self._bindings, ending, kept)
+        segment = Segment(inputs, outputs, self._bindings, ending, kept, **details)
         if not segment.is_on_host:
             self.progress.executor.prepare(segment)  # this may record guards too
         segment.guards = list(islice(self._scope.guards, self._guards, None))
@@ -216,6 +265,16 @@ class Trace:
 def _is_small(value: Value) -> bool:
     count = sizes.fixed_count(value.shape)
     return count is not None and count <= MOST_SIZES
+
+
+def _is_mask(value: Value) -> bool:
+    """Whether it may be an attention mask, or an elementwise step on one, whose sum is a length."""
+    is_plain = isinstance(
+        value.primitive, p.Input | p.Cast | p.Elementwise | p.Broadcast | p.Reshape
+    )
+    if not is_plain or dtypes.is_float(value.dtype) or value.ndim > 2:
+        return False
+    return sizes.product(value.shape) <= _LONGEST_MASK
 
 
 def _declared(shape: Shape) -> tuple[int | str, ...]:

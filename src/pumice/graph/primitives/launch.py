@@ -18,6 +18,9 @@ class Launchable(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def is_checked(self) -> bool: ...
+
     def interpret(
         self, inputs: Sequence[NDArray], outputs: Sequence[NDArray], groups: Sequence[int]
     ) -> None:

@@ -225,6 +225,30 @@ class Scatter(Primitive):
         return result.astype(x.dtype, copy=False)
 
 
+@dataclass(frozen=True)
+class UpdateSlice(Primitive):
+    """Its first input, with its second in the place of the block that begins at `starts`."""
+
+    starts: Shape
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return inputs[0].shape, same_dtype("update", inputs)
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        result, update = inputs[0].copy(), inputs[1]
+        spans = zip(map(resolve, self.starts), update.shape, strict=True)
+        result[tuple(slice(start, start + length) for start, length in spans)] = update
+        return result
+
+    @property
+    def name(self) -> str:
+        return "update"
+
+    @property
+    def offsets(self) -> Shape:
+        return self.starts
+
+
 def _key(x: NDArray, axis: int, indices: Sequence[NDArray]) -> tuple[Any, ...]:
     for size, index in zip(x.shape[axis:], indices, strict=False):
         if index.size and not -size <= int(index.min()) <= int(index.max()) < size:

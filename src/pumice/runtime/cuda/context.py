@@ -1,16 +1,20 @@
-"""Calls into the driver: their errors, a card's context, and streams to wait on."""
+"""Calls into the driver: their errors, a card's context, and its one stream."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import atexit
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
 from pumice.core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from pumice.core.interrupts import deferred, when_dead
 from pumice.runtime.health import Health
+from pumice.runtime.timeline import DEPTH, Timeline
 
 _LOST = "the GPU was reset, or a kernel has failed; CUDA works again only in a new process"
+_SPIN_SECONDS = 0.01  # the driver waits by spinning, which is prompt but takes a core
 _FATAL = {
     *("ASSERT", "CONTEXT_IS_DESTROYED", "ECC_UNCORRECTABLE", "HARDWARE_STACK_ERROR"),
     *("ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "INVALID_ADDRESS_SPACE", "INVALID_PC"),
@@ -43,7 +47,13 @@ class CudaContext:
     def __init__(self, card: Any) -> None:
         self.handle = call(driver.cuDevicePrimaryCtxRetain, card)
         self.health = Health(_LOST)
-        self._idle: list[tuple[Any, Any]] = []
+        self.timeline = Timeline(self.health, self._drain)
+        with deferred(), self:
+            # Such a stream waits for the default one, where other libraries write shared memory.
+            self.stream = call(driver.cuStreamCreate, 0)
+            untimed = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            self._events = [call(driver.cuEventCreate, untimed) for _ in range(DEPTH)]
+        atexit.register(self._drain)  # no kernel may still be writing to the process's memory
 
     def __enter__(self) -> None:
         self.health.require()
@@ -60,33 +70,39 @@ class CudaContext:
             driver.cuCtxPopCurrent()
 
     def destroy_with(self, owner: object, function: Any, *arguments: Any) -> None:
-        when_dead(owner, self.destroy, function, *arguments)
+        when_dead(owner, self.timeline.after, partial(self.destroy, function, *arguments))
 
-    @contextmanager
-    def stream(self, *, sleeps: bool = False) -> Iterator[Any]:
-        """One of the caller's own. Even when interrupted, it ends only once the device is done.
+    def _drain(self) -> None:
+        self.destroy(driver.cuStreamSynchronize, self.stream)
 
-        The driver waits by spinning, which is prompt but takes a core, unless it `sleeps`.
-        """
-        with deferred(), self:
-            stream, alarm = lease = self._lease()
-            try:
-                yield stream
-                if sleeps:
-                    call(driver.cuEventRecord, alarm, stream)
-                    call(driver.cuEventSynchronize, alarm)
-                call(driver.cuStreamSynchronize, stream)
-            except BaseException:  # also whatever a signal handler raises
-                driver.cuStreamSynchronize(stream)
-                raise
-            finally:
-                self._idle.append(lease)
+    def submit(self, enqueue: Callable[[Any], object], kept: object = None) -> int:
+        """`enqueue` is given the stream. `kept` lives until the work has ended."""
 
-    def _lease(self) -> tuple[Any, Any]:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            flags = driver.CUevent_flags
-            how = int(flags.CU_EVENT_BLOCKING_SYNC) | int(flags.CU_EVENT_DISABLE_TIMING)
-            # Such a stream waits for the default one, where other libraries write shared memory.
-            return call(driver.cuStreamCreate, 0), call(driver.cuEventCreate, how)
+        def start(slot: int) -> _CudaFence:
+            with deferred(), self:
+                enqueue(self.stream)
+                call(driver.cuEventRecord, self._events[slot], self.stream)
+            return _CudaFence(self, self._events[slot], kept)
+
+        return self.timeline.submit(start)
+
+
+class _CudaFence(NamedTuple):
+    context: CudaContext
+    event: Any
+    kept: object
+
+    def is_signalled(self) -> bool:
+        with deferred(), self.context:
+            (status,) = driver.cuEventQuery(self.event)
+            if status == driver.CUresult.CUDA_ERROR_NOT_READY:
+                return False
+            check(status, "cuEventQuery")
+        return True
+
+    def wait(self, expected: float) -> None:
+        start = time.perf_counter()
+        while time.perf_counter() - start < expected - _SPIN_SECONDS and not self.is_signalled():
+            time.sleep(_SPIN_SECONDS / 4)
+        with deferred(), self.context:
+            call(driver.cuEventSynchronize, self.event)

@@ -1,6 +1,8 @@
 """The `Device` interface on CUDA."""
 
+import functools
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 from cuda.bindings import driver
@@ -15,12 +17,20 @@ from pumice.runtime import workers
 from pumice.runtime.cuda import memory, nvrtc
 from pumice.runtime.cuda.card import Card
 from pumice.runtime.cuda.context import CudaContext, call
-from pumice.runtime.cuda.recording import CudaFunction, CudaGraph, CudaStopwatch, launch
+from pumice.runtime.cuda.recording import (
+    CudaFunction,
+    CudaGraph,
+    CudaLaunches,
+    CudaOpenRecording,
+    CudaStopwatch,
+)
 from pumice.runtime.device import (
     Buffer,
     Copy,
     Dispatch,
     Level,
+    OpenLevels,
+    OpenRecording,
     Place,
     Program,
     Recording,
@@ -28,7 +38,7 @@ from pumice.runtime.device import (
     require_room,
 )
 from pumice.runtime.health import Health
-from pumice.runtime.submits import Parts, short_parts
+from pumice.runtime.submits import STAGING_BYTES, Parts, short_parts, stream, upload_staged
 
 _MOST_STAGED = 256 << 20
 
@@ -39,6 +49,7 @@ class CudaDevice:
     def __init__(self, card: Card) -> None:
         self._card, self.info, self.features = card, card.info, card.features
         self.context = CudaContext(card.handle)
+        self.timeline = self.context.timeline
         self._pools = {place: memory.pool(self.context, place, card.info.id) for place in Place}
         self._functions = workers.Compilations[CudaFunction]()
 
@@ -66,9 +77,12 @@ class CudaDevice:
         return self.upload(array) if array.nbytes > _MOST_STAGED else None
 
     def upload(self, array: NDArray) -> Buffer:
-        data = np.ascontiguousarray(array)
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         buffer = self.allocate(data.nbytes, Place.DEVICE)
-        self._copy(buffer.handle.address, data.ctypes.data, data.nbytes)
+        if data.size <= STAGING_BYTES and not self.timeline.poll():  # so as not to wait
+            upload_staged(self, data, buffer)
+        else:
+            self._copy(buffer.handle.address, data.ctypes.data, data.size)
         count(bytes_uploaded=data.nbytes)
         return buffer
 
@@ -80,27 +94,35 @@ class CudaDevice:
 
     def _copy(self, target: int, source: int, size: int) -> None:
         """The driver stages ordinary memory by itself."""
-        with self.context.stream() as stream:
-            call(driver.cuMemcpyAsync, target, source, size, stream)
+        self.timeline.wait()
+        with deferred():
+            copy = partial(call, driver.cuMemcpyAsync, target, source, size)
+            self.timeline.wait(self.context.submit(copy))
 
     def compile(self, kernel: Kernel, features: Features) -> Program:
         return self.load(kernel.signature, cuda.emit(kernel, features), features)
 
     def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
-        def build() -> CudaFunction:
-            return CudaFunction(
-                self.context, kernel, nvrtc.image(kernel.name, code, self._card.target)
-            )
+        def build(source: bytes) -> CudaFunction:
+            image = nvrtc.image(kernel.name, source, self._card.target)
+            return CudaFunction(self.context, kernel, image)
+
+        def start(source: bytes) -> workers.Compilation[CudaFunction]:
+            return self._functions.get(source, partial(build, source))
 
         self.health.require()
-        return Program(kernel, code, self._functions.get(code, build))
+        indirect = functools.cache(lambda: start(cuda.indirect(kernel, code)))
+        return Program(kernel, code, start(code), indirect)
 
     def record(self, levels: Sequence[Level]) -> Recording:
         parts = short_parts(levels, self.features.performance)
-        return Parts([CudaGraph(self.context, part) for part in parts])
+        return Parts(self.timeline, [CudaGraph(self.context, part) for part in parts])
 
-    def run(self, levels: Iterable[Level]) -> None:
-        launch(self.context, levels, self.features.performance)
+    def record_open(self, levels: OpenLevels, capacities: Sequence[int]) -> OpenRecording:
+        return CudaOpenRecording(self.context, self.allocate, levels, capacities)
+
+    def submit(self, levels: Iterable[Level]) -> int:
+        return stream(self, levels, partial(CudaLaunches, self.context))
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:
         return CudaStopwatch(self.context, commands, self.features.performance)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from cuda.bindings import driver
 
 from pumice.core import dtypes
 from pumice.core.dtypes import BFLOAT16, DType
-from pumice.core.interrupts import when_dead
+from pumice.core.interrupts import deferred, when_dead
 from pumice.runtime.cuda.device import CudaDevice
 from pumice.runtime.cuda.memory import location
 from pumice.runtime.device import Buffer, Place
@@ -91,8 +92,9 @@ class Borrowed(NamedTuple):
 
 def borrow(device: CudaDevice, source: Any) -> Borrowed:
     """When it returns, the owner's work on the memory is done."""
-    with device.context.stream() as stream:
-        capsule = source.__dlpack__(stream=int(stream))
+    with deferred(), device.context:
+        capsule = source.__dlpack__(stream=int(device.context.stream))
+    device.timeline.wait(device.context.submit(lambda _: None))
     tensor = tensor_in(capsule)
     if (dtype := _DTYPES.get((tensor.code, tensor.bits))) is None or tensor.lanes != 1:
         raise BufferError(
@@ -109,5 +111,5 @@ def borrow(device: CudaDevice, source: Any) -> Borrowed:
     start = tensor.data + tensor.byte_offset - offset * dtype.itemsize
     buffer = Buffer(length * dtype.itemsize, Place.DEVICE, location(start), None, is_shared=True)
     # A capsule that nobody has marked as used tells the owner when it dies.
-    when_dead(buffer, id, capsule)
+    when_dead(buffer, device.timeline.after, partial(id, capsule))
     return Borrowed(buffer, dtype, shape, offset, strides)

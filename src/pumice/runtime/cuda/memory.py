@@ -14,7 +14,7 @@ from pumice.core.dtypes import NDArray
 from pumice.core.errors import DeviceError, OutOfMemoryError
 from pumice.core.interrupts import when_dead
 from pumice.core.text import format_bytes
-from pumice.runtime.allocator import SLAB_BYTES, Pool
+from pumice.runtime.allocator import Pool
 from pumice.runtime.cuda.context import CudaContext, call
 from pumice.runtime.device import Buffer, Place, Region
 
@@ -58,7 +58,7 @@ def pool(context: CudaContext, place: Place, name: str) -> Pool[CudaSlab]:
         free = driver.cuMemFree if place is Place.DEVICE else driver.cuMemFreeHost
         context.destroy(free, slab.start.address)
 
-    return Pool(SLAB_BYTES[place], create, destroy, partial(_carve, place))
+    return Pool(place, context.timeline, create, destroy, partial(_carve, place))
 
 
 def _carve(place: Place, slab: CudaSlab, offset: int, size: int) -> Buffer:
@@ -84,4 +84,4 @@ def share(context: CudaContext, size: int) -> Buffer | None:
 
 def _unshare(context: CudaContext, pages: NDArray, size: int) -> None:
     count(device_bytes=-size)
-    context.destroy(driver.cuMemHostUnregister, pages.ctypes.data)
+    context.timeline.after(lambda: context.destroy(driver.cuMemHostUnregister, pages.ctypes.data))

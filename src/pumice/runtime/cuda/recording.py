@@ -1,28 +1,25 @@
 """Commands as a CUDA graph, which replays with one call, or launched one by one."""
 
 import struct
-import time
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, pairwise
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 from cuda.bindings import driver
 
 from pumice.codegen.cuda import ENTRY
-from pumice.core import stopping
 from pumice.core.counters import count
 from pumice.core.interrupts import deferred
 from pumice.core.performance import Performance
 from pumice.ir.kernel import Signature
 from pumice.runtime.cuda.context import CudaContext, call
 from pumice.runtime.cuda.memory import address_of
-from pumice.runtime.device import Copy, Dispatch, Level, Place, Statistics
+from pumice.runtime.device import Buffer, Copy, Dispatch, Level, OpenLevels, Place, Statistics
+from pumice.runtime.parameters import ParameterBlock, at_capacity
 from pumice.runtime.submits import short_parts
 from pumice.runtime.verifier import accesses
 
-_SPIN_SECONDS = 0.01  # waking would add a hundredth to work that is longer
-_STREAMED = 32  # levels that are made at a time
 _MOST_COPIED = 1 << 30  # a graph's copy is one line of a box, whose length has 31 bits
 _ONE_ROW = 2**31
 _STATISTICS = (
@@ -62,8 +59,11 @@ class _Arguments:
         self.address = self._pointers.buffer_info()[0]
 
 
-def _launch_of(dispatch: Dispatch) -> tuple[Any, int, int, _Arguments]:
-    """Its function, its groups and their threads, and its arguments."""
+_Launch = tuple[Any, int, int, _Arguments]
+"""A function, its groups and their threads, and its arguments."""
+
+
+def _launch_of(dispatch: Dispatch) -> _Launch:
     function: CudaFunction = dispatch.program.pipeline.result()
     groups, _ = dispatch.grid(_ONE_ROW)
     threads = dispatch.program.kernel.threads
@@ -74,29 +74,25 @@ def _is_empty(command: Dispatch | Copy) -> bool:
     return not (command.groups if isinstance(command, Dispatch) else command.source.size)
 
 
-def launch(context: CudaContext, levels: Iterable[Level], performance: Performance) -> None:
-    """The device works while later levels are made."""
-    started: list[Level] = []  # which keeps their buffers alive
+class CudaLaunches:
+    """For commands that run once, and would not repay a graph."""
 
-    def parts() -> Iterator[tuple[Sequence[Level], bool]]:
-        pending = iter(levels)
-        while some := list(islice(pending, _STREAMED)):
-            started.extend(some)
-            found = short_parts(some, performance)
-            yield from ((part, len(found) > 1) for part in found)
+    def __init__(self, context: CudaContext, levels: Sequence[Level]) -> None:
+        self._context, self._levels = context, levels
 
-    left, is_long = parts(), True
-    while is_long:  # it waits after each long part, and Ctrl-C takes effect then
-        stopping.poll()
-        is_long = False
-        with context.stream() as stream:
-            for part, is_long in left:
-                for command in (x for level in part for x in level if not _is_empty(x)):
-                    _start(command, stream)
-                if is_long:
-                    break
-    dispatches = sum(isinstance(x, Dispatch) for level in started for x in level)
-    count(dispatches=dispatches, barriers=max(0, len(started) - 1))
+    def submit(self) -> int:
+        commands = [x for level in self._levels for x in level if not _is_empty(x)]
+        programs = [x.program for x in commands if isinstance(x, Dispatch)]
+        for program in programs:  # while Ctrl-C can still end the waiting
+            program.pipeline.result()
+
+        def enqueue(stream: Any) -> None:
+            for command in commands:
+                _start(command, stream)
+
+        ticket = self._context.submit(enqueue, self)
+        count(dispatches=len(programs), barriers=max(0, len(self._levels) - 1))
+        return ticket
 
 
 def _start(command: Dispatch | Copy, stream: Any) -> None:
@@ -113,9 +109,14 @@ class CudaGraph:
     """Of `events`, one is recorded before the first level, and one after each."""
 
     def __init__(
-        self, context: CudaContext, levels: Sequence[Level], events: Sequence[Any] = ()
+        self,
+        context: CudaContext,
+        levels: Sequence[Level],
+        events: Sequence[Any] = (),
+        launch_of: Callable[[Dispatch], _Launch] = _launch_of,
     ) -> None:
-        self._context, self._seconds, self._barriers = context, 0.0, max(0, len(levels) - 1)
+        self._context, self._launch_of = context, launch_of
+        self._barriers = max(0, len(levels) - 1)
         commands = [command for level in levels for command in level]
         self._dispatches = sum(isinstance(command, Dispatch) for command in commands)
         self._alive: set[Any] = {r.buffer for command in commands for r, _ in accesses(command)}
@@ -149,17 +150,63 @@ class CudaGraph:
                 yield driver.cuGraphAddMemcpyNode, (_box(command, start), self._context.handle), ()
         elif command.groups:
             node = driver.CUDA_KERNEL_NODE_PARAMS()
-            node.func, node.gridDimX, node.blockDimX, arguments = _launch_of(command)
+            node.func, node.gridDimX, node.blockDimX, arguments = self._launch_of(command)
             node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
             node.kernelParams = arguments.address
             yield driver.cuGraphAddKernelNode, (node,), arguments
 
-    def run(self) -> None:
-        start = time.perf_counter()
-        with self._context.stream(sleeps=self._seconds > _SPIN_SECONDS) as stream:
-            call(driver.cuGraphLaunch, self._handle, stream)
-        self._seconds = time.perf_counter() - start
+    def launch(self, stream: Any) -> None:
+        call(driver.cuGraphLaunch, self._handle, stream)
         count(dispatches=self._dispatches, barriers=self._barriers)
+
+    def submit(self) -> int:
+        return self._context.submit(self.launch, self)
+
+
+class CudaOpenRecording:
+    """The stream copies a call's parameters into the block, after the call before has ended."""
+
+    def __init__(
+        self,
+        context: CudaContext,
+        allocate: Callable[[int, Place], Buffer],
+        levels: OpenLevels,
+        capacities: Sequence[int],
+    ) -> None:
+        self._context, self._block = context, ParameterBlock()
+        starts = iter([*map(self._block.add_entry, chain(*levels))])
+        self._block.finish()
+        self._buffer = buffer = allocate(len(self._block), Place.DEVICE)
+
+        def launch_of(dispatch: Dispatch) -> _Launch:
+            entry = struct.pack("Q", buffer.handle.address + next(starts))
+            function, threads = (
+                dispatch.program.indirect().result(),
+                dispatch.program.kernel.threads,
+            )
+            return function.handle, dispatch.groups, threads, _Arguments(entry, [0])
+
+        widest = [[at_capacity(x, capacities) for x in level] for level in levels]
+        self._graph = CudaGraph(context, widest, launch_of=launch_of)
+
+    def submit(
+        self,
+        numbers: Sequence[int],
+        buffers: Sequence[Buffer],
+        before: Sequence[Copy],
+        after: Sequence[Copy],
+    ) -> int:
+        block, target = self._block.filled(numbers, buffers), self._buffer.handle.address
+
+        def enqueue(stream: Any) -> None:
+            call(driver.cuMemcpyAsync, target, block.ctypes.data, block.size, stream)
+            for copy in before:
+                _start(copy, stream)
+            self._graph.launch(stream)
+            for copy in after:
+                _start(copy, stream)
+
+        return self._context.submit(enqueue, (self, block))
 
 
 def _box(copy: Copy, start: int) -> Any:
@@ -190,7 +237,7 @@ class CudaStopwatch:
     def times(self) -> list[float]:
         seconds: list[float] = []
         for graph, marks in self._graphs:
-            graph.run()
+            self._context.timeline.wait(graph.submit())
             with self._context:
                 spans = pairwise(self._events[:marks])
                 seconds += (call(driver.cuEventElapsedTime, *span) / 1e3 for span in spans)

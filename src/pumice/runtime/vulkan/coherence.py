@@ -19,7 +19,7 @@ class MappedRanges:
 
     def __init__(self, queue: VulkanQueue, regions: Iterable[Region]) -> None:
         spans = set()
-        for buffer, offset, size, _ in regions:
+        for buffer, offset, size, *_ in regions:
             if (memory := buffer.handle.incoherent) and size:
                 start = buffer.handle.offset + offset
                 first = start // _ATOM * _ATOM

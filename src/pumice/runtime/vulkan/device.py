@@ -19,23 +19,22 @@ from pumice.runtime.device import (
     Copy,
     Dispatch,
     Level,
+    OpenLevels,
+    OpenRecording,
     Place,
     Program,
     Recording,
-    Region,
     Stopwatch,
     require_room,
 )
 from pumice.runtime.health import Health
-from pumice.runtime.submits import Parts, short_parts
+from pumice.runtime.submits import STAGING_BYTES, Parts, short_parts, stream, upload_staged
 from pumice.runtime.vulkan.memory import Heap
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.pipelines import Pipelines
 from pumice.runtime.vulkan.queue import VulkanQueue
-from pumice.runtime.vulkan.recording import VulkanRecorder, VulkanSubmit, stream
+from pumice.runtime.vulkan.recording import VulkanOpenRecording, VulkanRecorder, VulkanSubmit
 from pumice.runtime.vulkan.stopwatch import VulkanStopwatch
-
-_STAGING_BYTES = 4 << 20  # several threads may upload, and still share one slab
 
 
 class VulkanDevice:
@@ -44,11 +43,11 @@ class VulkanDevice:
     def __init__(self, physical: PhysicalDevice) -> None:
         self.info, self.features = physical.info, physical.features
         self._physical, self._queue = physical, VulkanQueue(physical)
+        self.timeline = self._queue.timeline
         self._pipelines = Pipelines(physical, self._queue)
         self._heaps = {place: Heap(physical, self._queue, place) for place in Place}
-        on_host = partial(self.allocate, place=Place.HOST)
         self._recorder = VulkanRecorder(
-            self._queue, self._pipelines.layout, on_host, self._heaps[Place.HOST].is_coherent
+            self._queue, self._pipelines.layout, self.allocate, self._heaps[Place.HOST].is_coherent
         )
 
     @property
@@ -83,7 +82,7 @@ class VulkanDevice:
         with deferred(), self._heaps[Place.HOST].pinned(array) as source:
             if source is None:
                 return None
-            self.run([[Copy(source, Region(buffer, 0, array.nbytes, 1))]])
+            self.timeline.wait(self.submit([[Copy(source, buffer.region())]]))
         count(bytes_uploaded=array.nbytes)
         return buffer
 
@@ -91,16 +90,10 @@ class VulkanDevice:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         buffer = self.allocate(data.size, Place.DEVICE)
         count(bytes_uploaded=data.size)
-        if buffer.host is not None:
+        if buffer.host is not None and self.timeline.poll():  # or its last owner may still read it
             workers.copy(buffer.host, data)
-            return buffer
-        staging = self.allocate(min(data.size, _STAGING_BYTES), Place.HOST)
-        assert staging.host is not None
-        for start in range(0, data.size, _STAGING_BYTES):
-            part = data[start : start + _STAGING_BYTES]
-            workers.copy(staging.host[: part.size], part)
-            copy = Copy(Region(staging, 0, part.size, 0), Region(buffer, start, part.size, 1))
-            self.run([[copy]])
+        else:
+            upload_staged(self, data, buffer)
         return buffer
 
     def download(self, buffer: Buffer) -> NDArray:
@@ -108,14 +101,15 @@ class VulkanDevice:
         data = np.empty(buffer.size, np.uint8)
         count(bytes_downloaded=data.size)
         if buffer.host is not None and (buffer.handle.is_cached or buffer.place is Place.HOST):
+            self.timeline.wait()
             workers.copy(data, buffer.host)
             return data
-        staging = self.allocate(min(data.size, _STAGING_BYTES), Place.HOST)
+        staging = self.allocate(min(data.size, STAGING_BYTES), Place.HOST)
         assert staging.host is not None
-        for start in range(0, data.size, _STAGING_BYTES):
-            part = data[start : start + _STAGING_BYTES]
-            copy = Copy(Region(buffer, start, part.size, 0), Region(staging, 0, part.size, 1))
-            self.run([[copy]])
+        for start in range(0, data.size, STAGING_BYTES):
+            part = data[start : start + STAGING_BYTES]
+            copy = Copy(buffer.region(part.size, start), staging.region(part.size))
+            self.timeline.wait(self.submit([[copy]]))
             workers.copy(part, staging.host[: part.size])
         return data
 
@@ -124,16 +118,20 @@ class VulkanDevice:
 
     def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
         self.health.require()
-        return Program(kernel, code, self._pipelines.compile(kernel, code, features))
+        return self._pipelines.program(kernel, code, features)
 
     def record(self, levels: Sequence[Level]) -> Recording:
         self.health.require()
         parts = short_parts(levels, self.features.performance)
-        return Parts([VulkanSubmit(self._recorder, part) for part in parts])
+        return Parts(self.timeline, [VulkanSubmit(self._recorder, part) for part in parts])
 
-    def run(self, levels: Iterable[Level]) -> None:
+    def record_open(self, levels: OpenLevels, capacities: Sequence[int]) -> OpenRecording:
         self.health.require()
-        stream(self._recorder, levels, self.features.performance)
+        return VulkanOpenRecording(self._recorder, levels, capacities)
+
+    def submit(self, levels: Iterable[Level]) -> int:
+        self.health.require()
+        return stream(self, levels, partial(VulkanSubmit, self._recorder, replays=False))
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:
         self.health.require()

@@ -15,7 +15,7 @@ from pumice.core.dtypes import NDArray
 from pumice.core.errors import DeviceError, OutOfMemoryError
 from pumice.core.interrupts import when_dead
 from pumice.core.text import format_bytes
-from pumice.runtime.allocator import SLAB_BYTES, Pool
+from pumice.runtime.allocator import Pool
 from pumice.runtime.device import Buffer, Place, Region
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import Structures, check, create, ffi
@@ -74,7 +74,7 @@ class Heap:
         if place is Place.HOST:
             self._wanted = [_MAPPABLE | _CACHED, _VISIBLE | _CACHED, _MAPPABLE]
         self._mapped = place is Place.HOST or unified
-        self.pool = Pool(SLAB_BYTES[place], self._create, self._destroy, self._carve)
+        self.pool = Pool(place, queue.timeline, self._create, self._destroy, self._carve)
 
     def _candidates(self, allowed: int, size: int) -> list[tuple[int, int]]:
         """The memory types that could hold a slab, with their flags, the best first."""
@@ -130,14 +130,14 @@ class Heap:
             yield Region(self._carve(slab, 0, length), start, array.nbytes, 0) if slab else None
         finally:
             if slab:  # unpinning takes as long again, and the array must outlive it
-                self._queue.chores.append(partial(self._unpin, slab, array))
+                self._queue.timeline.later(partial(self._unpin, slab, array))
 
     def _unpin(self, slab: VulkanSlab, array: NDArray) -> None:
         self._destroy(slab)
 
     def _unshare(self, slab: VulkanSlab, size: int) -> None:
         count(device_bytes=-size)
-        self._destroy(slab)
+        self._queue.timeline.after(partial(self._destroy, slab))
 
     def _create(self, size: int, pages: NDArray | None = None) -> VulkanSlab:
         queue, api, new = self._queue, self._queue.api, Structures()

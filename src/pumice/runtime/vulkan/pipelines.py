@@ -1,7 +1,9 @@
 """Turns SPIR-V into pipelines, on threads and through the disk cache."""
 
+import functools
 import struct
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pumice.codegen import spirv
@@ -10,7 +12,7 @@ from pumice.core.features import Features
 from pumice.core.interrupts import when_dead
 from pumice.ir.kernel import Signature
 from pumice.runtime import cache, workers
-from pumice.runtime.device import Statistics
+from pumice.runtime.device import Program, Statistics
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
@@ -49,17 +51,20 @@ class Pipelines:
         )
         self.layout = queue.create(queue.api.vkCreatePipelineLayout, "VkPipelineLayout", info)
 
-    def compile(
-        self, kernel: Signature, code: bytes, features: Features
-    ) -> workers.Compilation[VulkanPipeline]:
-        return self._known.get(
-            (code, features.max_groups), lambda: self._build(kernel, features, code)
-        )
+    def program(self, kernel: Signature, code: bytes, features: Features) -> Program:
+        def start(is_indirect: bool) -> workers.Compilation[VulkanPipeline]:
+            build = partial(self._build, kernel, features, code, is_indirect)
+            return self._known.get((code, features.max_groups, is_indirect), build)
 
-    def _build(self, kernel: Signature, features: Features, code: bytes) -> VulkanPipeline:
+        fits = spirv.fits_push_constants(kernel, features)
+        return Program(kernel, code, start(not fits), functools.cache(partial(start, True)))
+
+    def _build(
+        self, kernel: Signature, features: Features, code: bytes, is_indirect: bool
+    ) -> VulkanPipeline:
         queue, api, new = self._queue, self._queue.api, Structures()
         subgroup = features.for_workgroup(kernel.threads).subgroup_size * kernel.uses_subgroups
-        key = self._driver + bytes([subgroup]) + code
+        key = self._driver + bytes([subgroup, is_indirect]) + code
         stored = cache.read(_FOLDER, key) or b""
         info = new(
             "VkPipelineCacheCreateInfo",
@@ -68,7 +73,7 @@ class Pipelines:
         )
         holder = queue.create(api.vkCreatePipelineCache, "VkPipelineCache", info)
         try:
-            handle = self._create(code, subgroup, holder)
+            handle = self._create(code, subgroup, is_indirect, holder)
             if not stored:
                 cache.write(_FOLDER, key, self._contents(holder))
         except DeviceLostError:
@@ -80,14 +85,14 @@ class Pipelines:
         pipeline = VulkanPipeline(
             handle,
             spirv.argument_format(kernel),
-            spirv.has_indirect_arguments(kernel, features),
+            is_indirect,
             features.max_groups,
             statistics(queue, handle) if self._has_statistics else None,
         )
         when_dead(pipeline, queue.destroy, api.vkDestroyPipeline, handle)
         return pipeline
 
-    def _create(self, code: bytes, subgroup: int, holder: int) -> Any:
+    def _create(self, code: bytes, subgroup: int, is_indirect: bool, holder: int) -> Any:
         queue, api, new = self._queue, self._queue.api, Structures()
         words = ffi.from_buffer("uint32_t[]", code)
         source = new("VkShaderModuleCreateInfo", codeSize=len(code), pCode=words)
@@ -98,6 +103,14 @@ class Pipelines:
             module=module,
             pName=new.array("char", b"main"),
         )
+        if is_indirect:
+            stage.pSpecializationInfo = new(
+                "VkSpecializationInfo",
+                mapEntryCount=1,
+                pMapEntries=new("VkSpecializationMapEntry", constantID=spirv.INDIRECT, size=4),
+                dataSize=4,
+                pData=new.array("uint32_t", [True]),
+            )
         if subgroup:
             stage.flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         if subgroup and self._physical.can_pin_subgroups:

@@ -3,12 +3,11 @@
 import atexit
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from pumice.runtime.health import Health
+from pumice.runtime.timeline import Timeline
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Functions, Structures, check, create, ffi
 from pumice.runtime.vulkan.physical import PhysicalDevice
@@ -16,6 +15,12 @@ from pumice.runtime.vulkan.physical import PhysicalDevice
 _POLL_SECONDS = 0.002
 _LEAST_SLEEP = 500_000  # nanoseconds
 _FOREVER = 2**64 - 1
+
+
+class Coherence(Protocol):
+    def flush(self) -> None: ...
+
+    def invalidate(self) -> None: ...
 
 
 class VulkanQueue:
@@ -41,17 +46,16 @@ class VulkanQueue:
         self.api = Functions(physical.api.vkGetDeviceProcAddr, self.device)
         self._queue = create(self.api.vkGetDeviceQueue, "VkQueue", self.device, self.family, 0)
         self._lock = threading.Lock()
-        self._fences: list[Any] = []
-        self.chores: deque[Callable[[], None]] = deque()
-        """Done while the host next waits for the device."""
+        self._fences: dict[int, Any] = {}
         self.health = Health()
+        self.timeline = Timeline(self.health, self._drain)
         atexit.register(self._close)
 
     def destroy(self, function: Any, handle: Any) -> None:
         if self.health.may_call_driver:
             function(self.device, handle, NULL)
 
-    def _check(self, result: int, action: str) -> None:
+    def check(self, result: int, action: str) -> None:
         if result < 0:
             with self.health.watched():
                 check(result, action)
@@ -59,60 +63,35 @@ class VulkanQueue:
     def create(self, function: Any, ctype: str, info: Any) -> Any:
         return create(function, ctype, self.device, info, NULL)
 
-    def start(self, submit: Any) -> None:
-        """Submit, and leave the waiting to the next `run` or `drain`."""
-        with self._lock:
-            self.health.require()
-            self._check(self.api.vkQueueSubmit(self._queue, 1, submit, 0), "submitting work")
+    def submit(
+        self, info_for: Callable[[int], Any], kept: object, ranges: Sequence[Coherence] = ()
+    ) -> int:
+        """`info_for` takes a slot of the timeline. `kept` lives until the work has ended."""
 
-    def run(self, submit: Any, expected: float = 0) -> None:
-        """Submit and wait. Even when interrupted, it returns only once the device is done.
-
-        Waking takes 30 to 300 µs, so it sleeps for most of the `expected` seconds, and then polls.
-        """
-        self.health.require()
-        api, device, fence = self.api, self.device, self._take_fence()
-        try:
+        def start(slot: int) -> _VulkanFence:
+            api, fence = self.api, self._fences.get(slot) or self._new_fence(slot)
+            info = info_for(slot)
+            for mapped in ranges:
+                mapped.flush()
             with self._lock:
                 self.health.require()
-                self._check(api.vkResetFences(device, 1, fence), "resetting a fence")
-                self._check(api.vkQueueSubmit(self._queue, 1, submit, fence[0]), "submitting work")
-            waking = time.perf_counter() + expected - _POLL_SECONDS * 0.75
-            while self.chores:
-                with suppress(IndexError):  # another thread took it
-                    self.chores.popleft()()
-            if (nanoseconds := int((waking - time.perf_counter()) * 1e9)) > _LEAST_SLEEP:
-                self._check(
-                    api.vkWaitForFences(device, 1, fence, True, nanoseconds), "running kernels"
-                )
-            deadline = time.perf_counter() + _POLL_SECONDS
-            while (status := api.vkGetFenceStatus(device, fence[0])) == vk.VK_NOT_READY:
-                if time.perf_counter() > deadline:
-                    # A wait may succeed on a lost device, so the status has the last word.
-                    self._check(
-                        api.vkWaitForFences(device, 1, fence, True, _FOREVER), "running kernels"
-                    )
-            self._check(status, "running kernels")
-        except BaseException:  # also whatever a signal handler raises
-            self.drain()
-            raise
-        finally:
-            self._fences.append(fence)
+                self.check(api.vkResetFences(self.device, 1, fence), "resetting a fence")
+                self.check(api.vkQueueSubmit(self._queue, 1, info, fence[0]), "submitting work")
+            return _VulkanFence(self, fence, ranges, kept)
+
+        return self.timeline.submit(start)
 
     def bind(self, binding: Any) -> None:
         """Put memory under a sparse buffer."""
         with self._lock:
-            self._check(self.api.vkQueueBindSparse(self._queue, 1, binding, 0), "binding memory")
-            self._check(self.api.vkQueueWaitIdle(self._queue), "binding memory")
+            self.check(self.api.vkQueueBindSparse(self._queue, 1, binding, 0), "binding memory")
+            self.check(self.api.vkQueueWaitIdle(self._queue), "binding memory")
 
-    def _take_fence(self) -> Any:
-        try:
-            return self._fences.pop()
-        except IndexError:
-            info = Structures()("VkFenceCreateInfo")
-            return ffi.new("VkFence[]", [self.create(self.api.vkCreateFence, "VkFence", info)])
+    def _new_fence(self, slot: int) -> Any:
+        handle = self.create(self.api.vkCreateFence, "VkFence", Structures()("VkFenceCreateInfo"))
+        return self._fences.setdefault(slot, ffi.new("VkFence[]", [handle]))
 
-    def drain(self) -> None:
+    def _drain(self) -> None:
         with self._lock:
             self.api.vkQueueWaitIdle(self._queue)
 
@@ -121,4 +100,33 @@ class VulkanQueue:
         # takes it all back. But no kernel may still be writing to the process's memory.
         if self.health.may_call_driver:
             self.health.is_closed = True
-            self.drain()
+            self._drain()
+
+
+class _VulkanFence(NamedTuple):
+    queue: VulkanQueue
+    handle: Any
+    ranges: Sequence[Coherence]
+    kept: object
+
+    def is_signalled(self) -> bool:
+        queue = self.queue
+        status: int = queue.api.vkGetFenceStatus(queue.device, self.handle[0])
+        queue.check(status, "running kernels")
+        return status != vk.VK_NOT_READY
+
+    def wait(self, expected: float) -> None:
+        """Waking takes 30 to 300 µs, so it sleeps for most of the time, and then polls."""
+        if (nanoseconds := int((expected - _POLL_SECONDS * 0.75) * 1e9)) > _LEAST_SLEEP:
+            self._sleep(nanoseconds)
+        deadline = time.perf_counter() + _POLL_SECONDS
+        while not self.is_signalled():  # a wait may succeed on a lost device
+            if time.perf_counter() > deadline:
+                self._sleep(_FOREVER)
+        for mapped in self.ranges:
+            mapped.invalidate()
+
+    def _sleep(self, nanoseconds: int) -> None:
+        queue = self.queue
+        result = queue.api.vkWaitForFences(queue.device, 1, self.handle, True, nanoseconds)
+        queue.check(result, "running kernels")

@@ -43,7 +43,7 @@ class VulkanStopwatch:
         queue, seconds = self._queue, list[float]()
         read, period = queue.api.vkGetQueryPoolResults, 2**queue.timestamp_bits
         for submit, count in self._submits:
-            submit.run()
+            queue.timeline.wait(submit.submit())
             ticks = ffi.new("uint64_t[]", count)
             check(read(queue.device, self._pool, 0, count, 8 * count, ticks, 8, _READING), "timing")
             seconds += ((after - before) % period * self._tick for before, after in pairwise(ticks))

@@ -21,6 +21,8 @@ from pumice.runtime.device import (
     DeviceInfo,
     Dispatch,
     Level,
+    OpenLevels,
+    OpenRecording,
     Place,
     Program,
     Recording,
@@ -33,6 +35,7 @@ from pumice.runtime.webgpu import memory
 from pumice.runtime.webgpu.queue import WebGpuQueue
 from pumice.runtime.webgpu.recording import (
     COPY_THREADS,
+    WebGpuOpenRecording,
     WebGpuPipeline,
     WebGpuRecorder,
     WebGpuSubmit,
@@ -45,8 +48,10 @@ class WebGpuDevice:
     def __init__(self, device: Any, info: DeviceInfo, features: Features) -> None:
         self._device, self.info, self.features = device, info, features
         self._queue = WebGpuQueue(device)
+        self.timeline = self._queue.timeline
         self._pools = {
-            place: memory.pool(device, place, features.max_allocation) for place in Place
+            place: memory.pool(device, self.timeline, place, features.max_allocation)
+            for place in Place
         }
         self._pipelines = workers.Compilations[WebGpuPipeline]()
         copier = functools.cache(lambda unit: self.compile(_copying(unit), features))
@@ -74,15 +79,17 @@ class WebGpuDevice:
     def upload(self, array: NDArray) -> Buffer:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         buffer = self.allocate(data.size, Place.DEVICE)
-        self._queue.run(uploads=[(buffer.handle, data)])
+        self._queue.submit(uploads=[(buffer.handle, data)])
         count(bytes_uploaded=data.size)
         return buffer
 
     def download(self, buffer: Buffer) -> NDArray:
         count(bytes_downloaded=buffer.size)
         if buffer.host is not None:
+            self.timeline.wait()
             return buffer.host.copy()
-        self._queue.run(downloads=[(buffer.handle, data := np.empty(buffer.size, np.uint8))])
+        data = np.empty(buffer.size, np.uint8)
+        self.timeline.wait(self._queue.submit(downloads=[(buffer.handle, data)]))
         return data
 
     def compile(self, kernel: Kernel, features: Features) -> Program:
@@ -91,7 +98,8 @@ class WebGpuDevice:
     def load(self, kernel: Signature, code: bytes, features: Features) -> Program:
         self.health.require()
         build = functools.partial(self._build, kernel, code, features)
-        return Program(kernel, code, self._pipelines.get((code, features.max_groups), build))
+        pipeline = self._pipelines.get((code, features.max_groups), build)
+        return Program(kernel, code, pipeline, lambda: pipeline)
 
     def _build(self, kernel: Signature, code: bytes, features: Features) -> WebGpuPipeline:
         device, kinds = self._device, enumerate(["uniform", *["storage"] * len(kernel.buffers)])
@@ -107,10 +115,14 @@ class WebGpuDevice:
     def record(self, levels: Sequence[Level]) -> Recording:
         self.health.require()
         parts = short_parts(levels, self.features.performance)
-        return Parts([WebGpuSubmit(self._recorder, part) for part in parts])
+        return Parts(self.timeline, [WebGpuSubmit(self._recorder, part) for part in parts])
 
-    def run(self, levels: Iterable[Level]) -> None:
-        self.record(list(levels)).run()
+    def record_open(self, levels: OpenLevels, capacities: Sequence[int]) -> OpenRecording:
+        self.health.require()
+        return WebGpuOpenRecording(self._recorder, levels, capacities)
+
+    def submit(self, levels: Iterable[Level]) -> int:
+        return self.record(list(levels)).submit()
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:
         return HostStopwatch(self, commands)

@@ -11,9 +11,10 @@ from pumice.core.dtypes import NDArray
 from pumice.core.errors import DeviceError, DeviceLostError, Error, OutOfMemoryError
 from pumice.core.interrupts import deferred
 from pumice.core.text import format_bytes
-from pumice.runtime.allocator import SLAB_BYTES, Pool
+from pumice.runtime.allocator import Pool
 from pumice.runtime.device import Buffer, Place, Region
 from pumice.runtime.health import LOST
+from pumice.runtime.timeline import Timeline
 
 
 @contextmanager
@@ -55,7 +56,7 @@ def padded(size: int, unit: int = 4) -> int:
     return -(-max(size, 1) // unit) * unit
 
 
-def pool(device: Any, place: Place, most: int) -> Pool[WebGpuSlab]:
+def pool(device: Any, timeline: Timeline, place: Place, most: int) -> Pool[WebGpuSlab]:
     def create(size: int) -> WebGpuSlab:
         with translated(f"allocating {format_bytes(size)}"):
             buffer = device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
@@ -65,4 +66,4 @@ def pool(device: Any, place: Place, most: int) -> Pool[WebGpuSlab]:
         host = None if slab.host is None else slab.host[offset : offset + size]
         return Buffer(size, place, WebGpuLocation(slab, offset), host)
 
-    return Pool(min(SLAB_BYTES[place], most), create, lambda slab: slab.buffer.destroy(), carve)
+    return Pool(place, timeline, create, lambda slab: slab.buffer.destroy(), carve, most)

@@ -11,6 +11,7 @@ from pumice.cli.selftest.findings import Finding, close
 from pumice.core.performance import Performance
 from pumice.execution.executor.profiling import measure_ceilings
 from pumice.runtime import discovery
+from pumice.runtime.outcomes import synchronize
 
 _PRODUCT_SECONDS = 0.004  # at the model's peak
 _ROWS_CHECKED = 8
@@ -31,7 +32,12 @@ def _matmuls(device: str, model: Performance, dtype: str, peak: float) -> Findin
         a[:_ROWS_CHECKED] @ b,
         LIMITS[dtype],
     )
-    seconds = min(timeit.repeat(lambda: multiply().compute(), number=1, repeat=5))
+
+    def once() -> None:
+        multiply().compute()
+        synchronize()
+
+    seconds = min(timeit.repeat(once, number=1, repeat=5))
     yield _rate(f"matmuls of {side}x{side} in {dtype}", 2 * side**3 / seconds, peak, "GFLOP/s")
 
 

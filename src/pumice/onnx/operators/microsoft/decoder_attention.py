@@ -6,7 +6,7 @@ from pumice import ops
 from pumice.core.dtypes import INT32
 from pumice.core.errors import ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import Size, describe
-from pumice.graph.host import host_sizes
+from pumice.graph.host import VariesError, host_number, host_sizes
 from pumice.onnx.operators.microsoft.attention import split_features
 from pumice.onnx.operators.nn import attention as standard
 from pumice.onnx.operators.nn.attention import require_together
@@ -123,7 +123,11 @@ def group_query_attention(
             else ops.rotary_embedding(x, *angles, interleaved=rotary_interleaved > 0)
             for x in (queries, keys)
         )
-    caches = [_cache(*pair, key_start, total) for pair in ((past_key, keys), (past_value, values))]
+    if past_key and past_value and _only_appends(past_key, keys, last_keys, total):
+        caches = [ops.concat([past_key, keys], 2), ops.concat([past_value, values], 2)]
+    else:
+        pairs = (past_key, keys), (past_value, values)
+        caches = [_cache(*pair, key_start, total) for pair in pairs]
 
     key_at = ops.positions(total, 3, 4)
     behind = ops.expand_dims(query_at, [1, 3]) - key_at
@@ -154,6 +158,19 @@ def _first(x: Value, axis: int, count: Size) -> Value:
     if x.shape[axis] < count:
         raise ShapeError(f"{describe(x.shape)} is shorter than total_sequence_length")
     return ops.slice_axis(x, axis, 0, count)
+
+
+def _only_appends(past: Value, new: Value, last_keys: Value, total: Size) -> bool:
+    """Whether every sequence fills the cache. It can then grow in place."""
+    if past.is_empty or new.is_empty or past.shape[2] + new.shape[2] != total:
+        return False
+    is_short = ~ops.elementwise("equal", ops.convert(last_keys, INT32), total - 1)
+    try:
+        return not host_number(
+            ops.reduce("add", ops.convert(is_short, INT32), range(is_short.ndim)) > 0
+        )
+    except VariesError:
+        return False
 
 
 def _cache(past: Value | None, new: Value, starts: Value, total: Size) -> Value:

@@ -1,0 +1,145 @@
+"""Runs a compiled structure on the data of its leaves. A step also replaces some of those."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from pumice.array.lazy import ownership
+from pumice.array.lazy.compiling import Compiled, executor_of
+from pumice.array.lazy.tape import Dims, Node
+from pumice.core.interrupts import deferred
+from pumice.execution.executor.gpu import Donation, GpuExecutor
+from pumice.execution.executor.segments import BoundSegment
+from pumice.execution.trace.progress import Progress
+from pumice.runtime import outcomes
+from pumice.runtime.arrays import Data, DeviceArray, on_device, require_valid
+from pumice.runtime.device import DeviceInfo
+
+MOST_ON_HOST = 256
+"""The bytes up to which data travels with each call, and is not worth memory on a device."""
+
+lock = threading.RLock()
+"""Over the nodes' fields, and over a run only if that writes over a leaf."""
+
+Commit = Callable[[list[Data], BoundSegment], None]
+
+
+@dataclass
+class _Steps:
+    """Those of one thread on one device."""
+
+    running: DeviceArray
+    """False, for a step that follows none in flight."""
+    halted: Data | None = None
+    """What the last step gave."""
+    reports: int = 0
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.steps = WeakKeyDictionary[GpuExecutor, _Steps]()
+
+
+_thread = _Thread()
+
+
+def move(data: Data, device: DeviceInfo) -> Data:
+    """`data` as `device` keeps it."""
+    if isinstance(data, np.ndarray) and data.nbytes <= MOST_ON_HOST:
+        return data
+    return on_device(data, executor_of(device).device)
+
+
+def _bind(program: Compiled, leaves: Sequence[Node], sizes: Dims) -> tuple[BoundSegment, Progress]:
+    if (device := program.device).kind != "cpu":
+        home = executor_of(device).device
+        for leaf in leaves:
+            if leaf.shape and not (type(leaf.data) is DeviceArray and leaf.data._device is home):
+                leaf.data = move(cast(Data, leaf.data), device)
+    data = [cast(Data, leaf.data) for leaf in leaves]
+    function, inputs = program.bind(data + [np.array(False)] * program.is_step, sizes)
+    progress = Progress(function.executor, inputs)
+    return function.last_segment((), progress), progress
+
+
+def run(
+    program: Compiled,
+    leaves: Sequence[Node],
+    sizes: Dims,
+    commit: Commit,
+    unneeded: Callable[[], Sequence[bool]] | None,
+    *,
+    reads_first: bool = False,
+) -> None:
+    """`commit` takes the results. `unneeded` tells for each leaf whether it dies with that."""
+    bound, progress = _bind(program, leaves, sizes)
+    executor, data, count = progress.executor, progress.data, len(bound.segment.outputs)
+    if not isinstance(executor, GpuExecutor):
+        results = executor.run(bound, data, frozenset(range(reads_first, count)))
+        with deferred():
+            return commit(results, bound)
+    plan, everything = executor.plan(bound), frozenset(range(count))
+    if not program.is_step and not (plan.overwritten and unneeded):
+        return commit(
+            executor.run(bound, data, everything - {0} if reads_first else everything), bound
+        )
+
+    is_guarded = program.is_step and plan.results[0] is not None
+    steps = (
+        _begin_step(executor, data, len(program.arrays) - 1, is_guarded)
+        if program.is_step
+        else None
+    )
+
+    def finish(results: list[Data]) -> None:
+        if steps and is_guarded:
+            steps.halted = results[0]
+        commit(results[program.is_step :], bound)
+
+    if program.is_step and plan.has_checks and not is_guarded:
+        require_all(results := executor.run(bound, data, everything))
+        with deferred():
+            return finish(results)
+    with lock:
+        dying = unneeded() if unneeded and plan.overwritten else ()
+        spent = [
+            i
+            for i in plan.overwritten
+            if i < len(program.arrays) and dying and dying[program.arrays[i]]
+        ]
+        kept = (0, *program.updates) if is_guarded else ()
+        executor.run(
+            bound, data, everything, Donation(ownership.own_memory(data, spent), finish, kept)
+        )
+
+
+def _begin_step(executor: GpuExecutor, data: list[Data], place: int, is_guarded: bool) -> _Steps:
+    """Raise what earlier work has found. Wait for the checks that the device cannot act on."""
+    if (steps := _thread.steps.get(executor)) is None:
+        running = cast(DeviceArray, on_device(np.array(False), executor.device))
+        steps = _thread.steps[executor] = _Steps(running)
+    thread, last = threading.current_thread(), cast(DeviceArray | None, steps.halted)
+    before = last._check[0] if last and last._check else None
+    if before and (not is_guarded or steps.reports != outcomes.Fault.reports):
+        before.wait()
+    steps.reports = outcomes.Fault.reports
+    for outcome in {check[0] for x in data if (check := getattr(x, "_check", None))}:
+        if not (is_guarded and outcome.is_step and outcome.thread is thread):
+            outcome.wait()
+    executor.device.timeline.poll()
+    data[place] = last if last and before and before.is_pending else steps.running
+    outcomes.raise_unreported()
+    return steps
+
+
+def require_all(results: Sequence[Data | None]) -> None:
+    """Wait for their checks, and raise if one has failed."""
+    if checks := [x._check for x in results if isinstance(x, DeviceArray) and x._check]:
+        if any(outcome.spoiled(position) for outcome, position in checks):
+            outcomes.raise_unreported()
+        for data in results:
+            require_valid(data)

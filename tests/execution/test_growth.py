@@ -1,0 +1,115 @@
+"""A decoder's cache grows where it lies, and whoever holds a shorter one still sees that."""
+
+import numpy as np
+import onnx
+import pytest
+
+import pumice
+import pumice.array as xp
+from pumice.runtime.device import Copy
+from pumice.runtime.verifier import accesses
+from tests.support import devices
+from tests.support.running import assert_close, model, normal, reference, session
+
+HEADS, WIDTH = 3, 8
+DECODER = model(
+    """(float[b,3,1,8] x, float[b,3,t,8] past) => (float[b,3,1,8] y, float[b,3,u,8] present) {
+    k = Tanh(x)  present = Concat<axis = 2>(past, k)  turned = Transpose<perm = [0,1,3,2]>(present)
+    s = MatMul(x, turned)  w = Softmax(s)  y = MatMul(w, present) }"""
+)
+
+
+def grouped_decoder():
+    """As onnxruntime-genai writes it: the lengths come from the mask."""
+    text = """<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]>
+    graph (float[b,1,48] q, float[b,1,24] x, float[b,3,t,8] past, float[b,3,t,8] past_values,
+           int64[b,u] mask) => (float[b,1,48] y, float[b,3,u,8] present, float[b,3,u,8] values) {
+    one = Constant<value = int64[1] {1}>()  scalar = Constant<value = int64 {1}>()
+    sums = ReduceSum(mask, one)  last = Sub(sums, one)  last32 = Cast<to = 6>(last)
+    shape = Shape(mask)  total = Gather(shape, scalar)  total32 = Cast<to = 6>(total)
+    y, present, values = com.microsoft.GroupQueryAttention<num_heads = 6, kv_num_heads = 3>(
+        q, x, x, past, past_values, last32, total32) }"""
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
+def step(loaded, past, seed):
+    feed = {"x": normal(past.shape[0], HEADS, 1, WIDTH, seed=seed), "past": past}
+    expected = reference(DECODER, {name: np.asarray(x) for name, x in feed.items()})
+    y, present = loaded.run_on_device(None, feed)
+    assert_close(y.numpy(), expected[0], 1e-5)
+    assert_close(present.numpy(), expected[1], 1e-6)
+    return present
+
+
+def largest_write(loaded):
+    """In bytes, of the last call. An update writes as many elements as its grid can hold."""
+    commands = [x for level in loaded._replicas[0].executor.device.levels for x in level]
+
+    def written(command):
+        if not isinstance(command, Copy) and command.program.kernel.name == "update":
+            return 16 * command.groups * command.program.kernel.threads
+        return max(region.size for region, writes in accesses(command) if writes)
+
+    return max(map(written, commands))
+
+
+@pytest.mark.parametrize("profile", ["gpu", "subgroup", "small", "webgpu", "cuda"])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_every_cache_keeps_its_elements(profile, batch):
+    loaded, caches = session(DECODER, profile), [normal(batch, HEADS, 0, WIDTH)]
+    for turn in range(12):
+        caches.append(step(loaded, caches[-1], turn))
+    copies = [np.asarray(cache) for cache in caches]
+    branch = step(loaded, step(loaded, caches[7], 100), 101)
+    longer = step(loaded, caches[-1], 102)
+    for cache, copy in zip(caches, copies, strict=True):
+        np.testing.assert_array_equal(np.asarray(cache), copy)
+    np.testing.assert_array_equal(np.asarray(branch)[:, :, :7], copies[7])
+    np.testing.assert_array_equal(np.asarray(longer)[:, :, :12], copies[12])
+
+
+def test_a_token_writes_only_its_own_keys():
+    loaded = session(DECODER, "subgroup")
+    cache = step(loaded, normal(1, HEADS, 2000, WIDTH), 0)
+    assert largest_write(loaded) >= 2000 * HEADS * WIDTH * 4
+    before = pumice.stats()["device_bytes"]
+    for turn in range(5):
+        cache = step(loaded, cache, turn)
+        assert largest_write(loaded) <= 2010 * HEADS * 4  # the scores
+    assert pumice.stats()["device_bytes"] - before < 2000 * HEADS * WIDTH * 4
+
+
+def test_a_cache_moves_when_its_reserve_is_used_up():
+    loaded, cache = session(DECODER, "gpu"), normal(1, HEADS, 2, WIDTH)
+    for turn in range(20):
+        cache = step(loaded, cache, turn)
+    assert cache.shape == (1, HEADS, 22, WIDTH)
+
+
+def test_a_cache_serves_as_any_other_array_and_outlives_its_session(gpu):
+    loaded = pumice.InferenceSession(DECODER, device=gpu)
+    cache = step(loaded, step(loaded, normal(2, HEADS, 5, WIDTH), 0), 1)
+    expected = cache.numpy()
+    feed = {"x": normal(2, HEADS, 1, WIDTH), "past": cache}
+    assert_close(loaded.run(None, feed)[1], reference(DECODER, {**feed, "past": expected})[1])
+    longer = step(loaded, cache, 2)
+    loaded.close()
+    doubled = xp.asarray(longer) * 2
+    np.testing.assert_array_equal(np.asarray(doubled)[:, :, :7], expected * 2)
+    assert longer.device == devices.gpu_id() and longer.numpy().flags.c_contiguous
+
+
+@pytest.mark.parametrize("padding", [0, 3])
+def test_group_query_attention_appends_unless_a_sequence_is_shorter(padding):
+    source = grouped_decoder()
+    loaded, caches = session(source, "subgroup"), [normal(2, HEADS, 900, WIDTH)] * 2
+    for turn in range(4):
+        mask = np.ones((2, 901 + turn), np.int64)
+        mask[1, :padding] = 0
+        feed = {"q": normal(2, 1, 48, seed=turn), "x": normal(2, 1, 24, seed=turn), "mask": mask}
+        feed |= {"past": caches[0], "past_values": caches[1]}
+        expected = reference(source, {name: np.asarray(x) for name, x in feed.items()})
+        y, *caches = loaded.run_on_device(None, feed)
+        assert_close(y.numpy(), expected[0], 1e-5)
+        assert_close(caches[0].numpy(), expected[1])
+    assert (largest_write(loaded) < 2 * 900 * HEADS * WIDTH * 4) == (not padding)

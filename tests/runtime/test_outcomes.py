@@ -1,0 +1,186 @@
+"""Calls return once their work is queued, and no error that a kernel finds later is lost."""
+
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import pumice
+import pumice.array as xp
+from pumice import lang as pl
+from pumice import nn
+from pumice.runtime.timeline import DEPTH, Timeline
+from tests.support import arrays, devices
+from tests.support.running import model, normal, session
+
+BACK_ENDS = ["gpu", "webgpu", "cuda"]
+LOOKUP = model(
+    "(int64[n] i, float[m] x) => (float[n] y, float[m] z) { y = Gather(x, i)  z = Neg(x) }"
+)
+
+
+@pytest.fixture(params=BACK_ENDS)
+def late(request):
+    """A device whose work counts as in flight until the host waits for it."""
+    with (
+        arrays.on(request.param) as name,
+        mock.patch.object(Timeline, "_try_to_end", lambda *_: False),
+    ):
+        yield name
+
+
+def on(device, values):
+    return xp.asarray(np.array(values), device=device)
+
+
+def test_calls_do_not_wait_and_the_work_in_flight_is_bounded(late):
+    timeline = devices.real(late.partition(":")[0].replace("vulkan", "gpu")).timeline
+    x, double = on(late, normal(999)), pumice.jit(lambda x: x + x)
+    for _ in range(3 * DEPTH):
+        x = (-double(x).compute()).compute()
+        assert not timeline.has_passed(timeline.submitted)
+        assert timeline.has_passed(timeline.submitted - DEPTH)
+    pumice.synchronize()
+    assert timeline.has_passed(timeline.submitted)
+    np.testing.assert_array_equal(np.asarray(x), normal(999) * 2.0 ** (3 * DEPTH))
+
+
+@pytest.mark.parametrize("profile", BACK_ENDS)
+def test_a_host_input_is_consumed_before_its_call_returns(profile):
+    loaded, x, results = session(LOOKUP, profile), np.zeros(500, "f4"), []
+    for turn in range(12):
+        x[:] = turn
+        results.append(loaded.run_on_device(None, {"i": np.array([0, 499]), "x": x}))
+    for turn, (y, z) in enumerate(results):
+        assert {*y.numpy(), *-z.numpy()} == {turn}
+
+
+@pytest.mark.parametrize("profile", BACK_ENDS)
+def test_only_what_depends_on_an_error_raises_it(profile):
+    loaded, x = session(LOOKUP, profile), normal(500)
+    y, z = loaded.run_on_device(None, {"i": np.array([0, 500]), "x": x})
+    np.testing.assert_array_equal(z.numpy(), -x)
+    for read in (y.numpy, y.numpy, lambda: loaded.run(None, {"i": np.array([0, 1]), "x": y})):
+        with pytest.raises(IndexError, match=r"Gather.*out of range.*queued at .*test_outcomes.py"):
+            read()
+
+
+def test_an_error_passes_through_the_work_behind_it(late):
+    x = on(late, normal(500))
+    bad = x[on(late, [0, 500]) + 0].compute()
+    later, apart = (bad * 2).compute(), (x * 2).compute()
+    np.testing.assert_array_equal(np.asarray(apart), normal(500) * 2)
+    with pytest.raises(IndexError, match="out of range"):
+        float(later.sum())
+
+
+def test_an_error_that_nothing_reads_is_raised_once_by_a_wait_or_a_save(late, tmp_path):
+    x = on(late, normal(500))
+    for wait in (pumice.synchronize, lambda: nn.save(tmp_path / "x", {"x": x})):
+        x[on(late, [0, 500]) + 0].compute()
+        with pytest.raises(IndexError, match="out of range"):
+            wait()
+        assert not (tmp_path / "x").exists()
+        wait()
+
+
+def test_an_error_of_a_thread_waits_for_that_thread_unless_it_has_ended(gpu):
+    x, is_queued, may_end = on(gpu, normal(500)), threading.Event(), threading.Event()
+
+    def work():
+        x[on(gpu, [0, 500]) + 0].compute()
+        is_queued.set()
+        may_end.wait()
+
+    (thread := threading.Thread(target=work)).start()
+    is_queued.wait()
+    try:
+        pumice.synchronize()
+    finally:
+        may_end.set()
+    thread.join()
+    with pytest.raises(IndexError, match="out of range"):
+        pumice.synchronize()
+
+
+def test_an_error_that_is_left_at_exit_is_printed():
+    place = f"device={devices.id_of('vulkan')!r}"
+    source = (
+        f"import pumice.array as xp; xp.arange(5, {place})[xp.asarray([4], {place}) + 1].compute()"
+    )
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert "never read has failed" in done.stderr and "out of range" in done.stderr
+
+
+def counting(device):
+    """A step that adds an entry of a table to two arrays, of which it writes one in part."""
+    table = on(device, np.arange(100, dtype="f4"))
+    whole, part = (xp.zeros(200, xp.float32, device=device).compute() for _ in range(2))
+
+    @pumice.jit
+    def step(index):
+        whole[...] += table[index].sum()
+        part[3:5] += table[index].sum()
+        return table[index].sum()
+
+    def state():
+        (total,) = {*np.asarray(whole), *np.asarray(part)[3:5]}
+        return total
+
+    return lambda index: step(np.array([index])), state
+
+
+@pytest.mark.parametrize("noticed_by", ["its result", "a parameter", "a wait"])
+def test_a_failed_step_and_those_behind_it_change_nothing(late, noticed_by):
+    step, state = counting(late)
+    step(1)
+    failed, _ = step(100), step(2)
+    notice = {"its result": failed.item, "a parameter": state, "a wait": pumice.synchronize}
+    with pytest.raises(IndexError, match=r"out of range.*\[100\]"):
+        notice[noticed_by]()
+    assert state() == 1
+    assert step(4) == 4 and state() == 5
+    with pytest.raises(IndexError):
+        failed.item()
+
+
+def test_a_failed_step_is_raised_by_a_later_one(late):
+    step, state = counting(late)
+    step(1), step(100)
+    with pytest.raises(IndexError, match="out of range"):
+        for _ in range(DEPTH):
+            step(2)
+    step(4)
+    assert state() == 5
+
+
+def test_a_step_without_checks_does_not_take_a_failed_input(late):
+    x, total = on(late, normal(500)), xp.zeros(200, xp.float32, device=late).compute()
+
+    @pumice.jit
+    def step(batch):
+        total[...] += batch.sum()
+
+    with pytest.raises(IndexError, match="out of range"):
+        step(x[on(late, [0, 500]) + 0])
+    assert not np.asarray(total).any()
+
+
+def test_a_step_whose_kernel_fails_changes_nothing(gpu):
+    @pumice.kernel
+    def mark(out: pl.Output, at: int):
+        out[at] = 1
+
+    total = xp.zeros(200, xp.float32, device=gpu).compute()
+
+    @pumice.jit
+    def step(at):
+        total[...] += 1
+        mark.launch(total, at, threads=1)
+
+    with pytest.raises(IndexError):
+        step(on(gpu, 200))
+    assert not np.asarray(total).any()
