@@ -28,7 +28,7 @@ def _parser():
     add("--patience", type=float, default=240, help="seconds to wait for a network or a row")
     add("--size", type=int, default=4096, help="scales all but the networks, in 256s")
     add("--tokens", type=int, default=128, help="how many GPT-2 generates")
-    add("--voice", type=Path, help="a piper voice's .onnx file, for speech")
+    add("--voice", type=Path, help="a piper voice's .onnx file, for speech and startup")
     add("--mnist", type=Path, help="mnist-12.onnx of the ONNX Model Zoo, for startup")
     cache = Path(platformdirs.user_cache_dir("pumice-benchmarks"))
     add("--folder", type=Path, default=cache, help="keeps the exported models")

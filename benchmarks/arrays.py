@@ -1,5 +1,6 @@
 """`pumice.array` beside torch.compile, CuPy and NumPy; what recording costs; automatic offload."""
 
+import itertools
 import math
 import timeit
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import pumice
 import pumice.array as xp
 from benchmarks import workloads
 from benchmarks.cells import attempt, checked, figure, milliseconds, relative_error, row
-from benchmarks.timing import median_seconds, timed
+from benchmarks.timing import finished, median_seconds, timed
 from pumice.runtime import discovery
 
 TOLERANCE = 1e-5
@@ -37,7 +38,7 @@ class Library(NamedTuple):
 def _pumice(device):
     rng = xp.random.default_rng(0, device=device)
     put = partial(xp.asarray, device=device)
-    return Library(xp, put, np.asarray, partial(_normal, rng), xp.Array.compute)
+    return Library(xp, put, np.asarray, partial(_normal, rng), lambda x: finished(x.compute()))
 
 
 def _normal(rng, like):
@@ -157,6 +158,33 @@ def _workloads(ours, peers, scale):
     yield f"FFT, {len(z):,} of length 1,024", contest(lambda x: x.xp.fft.fft, z, expected)
 
 
+def _updates(size):
+    """Each one's title, its function of an array and a call's number, its data and its result."""
+    count = round(1e7 * (size / 4096) ** 2)
+    for title, update, shape in (
+        (f"100 steps of a five-point stencil, {size}²", workloads.stencil, (size, size)),
+        (
+            f"`a[i] = a[i] + 0.5 * a[i - 1]`, 500 rows of {2 * size}²",
+            workloads.rows,
+            [2 * size] * 2,
+        ),
+        (f"`x[i] = 2`, {count:,}", workloads.assignment, count),
+    ):
+        data = np.random.default_rng(0).standard_normal(shape, np.float32)
+        yield title, update, data, update(data.copy(), 1)
+
+
+def _in_place(ours, peers, update, data, expected):
+    def seconds(library):
+        x, calls = library.put(data.copy()), itertools.count()
+        median = median_seconds(lambda: library.wait(update(x, next(calls))))
+        # Last, since the first calls run other kernels than those that were timed.
+        checked(library.get(update(library.put(data.copy()), 1)), expected, TOLERANCE)
+        return median
+
+    return _cells(*(x and partial(seconds, x) for x in (ours, *peers)))
+
+
 def _accuracy(device, scale):
     rng, count = np.random.default_rng(0), round(1e9 * scale)
     uniform = rng.random(count, np.float32)
@@ -204,9 +232,13 @@ def run(options):
     with ThreadPoolExecutor(1) as pool:
         errors = pool.submit(lambda: list(_accuracy(device, scale)))
         contests = list(_workloads(_pumice(device), [*peers, NUMPY], scale))
+        updates = list(_updates(options.size))
     yield
     yield "float32 work", "Pumice", "torch.compile", "CuPy", "NumPy", "/ torch.compile", "/ CuPy"
     yield from (row(title, _cells, *clocks) for title, clocks in contests)
+    yield None
+    yield "float32, in place", "Pumice", "PyTorch eager", "CuPy", "/ PyTorch eager", "/ CuPy"
+    yield from (row(title, _in_place, _pumice(device), peers, *case) for title, *case in updates)
     yield None
     yield "relative error in float32", "Pumice", "NumPy"
     yield from errors.result()

@@ -12,7 +12,7 @@ from torch.nn import functional
 import pumice
 from benchmarks import matvecs, sessions
 from benchmarks.cells import attempt, checked, figure, milliseconds, row
-from benchmarks.timing import Stopwatch, cuda_seconds, median_seconds
+from benchmarks.timing import Stopwatch, cuda_seconds, finished, median_seconds
 
 TOLERANCE = 1e-4
 
@@ -90,8 +90,8 @@ def _ours(device, noise, work, places, expected):
     watch = Stopwatch(sessions.opened(device))
     session = sessions.session_on(watch, sessions.parsed(text, **work.weights))
     session.run_on_device(None, feed)
-    call = median_seconds(lambda: session.run_on_device(None, feed), 0.1)
-    (result,) = session.run_on_device(None, feed)
+    call = median_seconds(lambda: finished(session.run_on_device(None, feed)), 0.1)
+    (result,) = finished(session.run_on_device(None, feed))
     kernels, pick = watch.seconds(), "flat = Reshape(x, shape) y = Gather(flat, places)"
     sample = _apply(device, result, pick, shape=[-1], places=places)
     return kernels, call, checked(sample, expected, TOLERANCE)

@@ -4,7 +4,7 @@ import numpy as np
 
 import pumice.array as xp
 from benchmarks.cells import attempt, checked, figure, milliseconds, row
-from benchmarks.timing import median_seconds
+from benchmarks.timing import finished, median_seconds
 from examples.softmax import softmax
 
 TOLERANCE = 1e-5
@@ -30,7 +30,7 @@ def _softmax(device, shape):
     weights = np.exp(scores[_SAMPLE].astype(float))
     expected, x = weights / weights.sum(1, keepdims=True), xp.asarray(scores, device=device)
     checked(np.asarray(softmax(x))[_SAMPLE], expected, TOLERANCE)
-    ours = median_seconds(lambda: softmax(x).compute())
+    ours = median_seconds(lambda: finished(softmax(x).compute()))
     peer = attempt("Triton", _triton, scores, expected)
     return milliseconds(ours), milliseconds(peer), figure(ours / peer)
 

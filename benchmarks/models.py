@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import torch
 
-from benchmarks.inputs import PAST, TEXT, feeds, pictures
+from benchmarks.inputs import DECODERS, PAST, TEXT, feeds, pictures
 
 _SIZES = {
     "bert-base": {},
@@ -96,26 +96,28 @@ def rearranged(model):
     return model
 
 
-def gpt2():
+def gpt2(name="gpt2"):
     """With the default, smaller weights, it would say one token over and over."""
     import transformers
 
     torch.manual_seed(0)
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(initializer_range=0.08)).eval()
+    config = transformers.GPT2Config(n_layer=DECODERS[name], initializer_range=0.08)
+    return transformers.GPT2LMHeadModel(config).eval()
 
 
-def _export_decoder(path):
+def _export_decoder(name, path):
+    names = PAST[: 2 * DECODERS[name]]
     ids, positions = torch.ones(2, 3, dtype=torch.long), torch.arange(5, 8).repeat(2, 1)
-    past = [torch.randn(2, 12, 5, 64) for _ in PAST]
+    past = [torch.randn(2, 12, 5, 64) for _ in names]
     axes = {"ids": {1: "new"}, "mask": {1: "total"}, "positions": {1: "new"}}
-    axes |= {name: {2: "past"} for name in PAST}
+    axes |= {name: {2: "past"} for name in names}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
-            Decoder(gpt2()).eval(),
+            Decoder(gpt2(name)).eval(),
             (ids, torch.ones(2, 8, dtype=torch.long), positions, *past),
             str(path),
             input_names=list(axes),
-            output_names=["logits", *(name.replace("past", "present") for name in PAST)],
+            output_names=["logits", *(name.replace("past", "present") for name in names)],
             dynamic_axes={name: {0: "batch", **others} for name, others in axes.items()},
             dynamo=False,
             opset_version=17,
@@ -124,8 +126,8 @@ def _export_decoder(path):
 
 def export(name, dtype, path):
     """The batch, and the length of a text, stay open."""
-    if name == "gpt2":
-        return _export_decoder(path)
+    if name in DECODERS:
+        return _export_decoder(name, path)
     example = feeds(name, dtype, 2)
     axes = {0: "batch", 1: "tokens"} if name in TEXT else {0: "batch"}
     with warnings.catch_warnings(action="ignore"):

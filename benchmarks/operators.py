@@ -6,7 +6,7 @@ import torch
 import pumice
 from benchmarks import sessions
 from benchmarks.cells import checked, milliseconds, row
-from benchmarks.timing import cuda_seconds, median_seconds
+from benchmarks.timing import cuda_seconds, finished, median_seconds
 
 COUNT = 2**24
 TOLERANCE = 1e-4
@@ -24,7 +24,7 @@ def _cells(device, node, feeds, peer, weights):
     theirs = [torch.from_numpy(x).to(_PEER) for x in feeds.values()]
     error = checked(session.run(None, ours)[0], peer(*theirs).cpu(), TOLERANCE)
     times = (
-        median_seconds(lambda: session.run_on_device(None, ours)),
+        median_seconds(lambda: finished(session.run_on_device(None, ours))),
         cuda_seconds(lambda: peer(*theirs), repeats=1) if _PEER == "cuda" else np.nan,
     )
     return *map(milliseconds, times), f"{error:.0e}"

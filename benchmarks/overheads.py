@@ -10,7 +10,7 @@ import pumice
 from benchmarks import inputs, sessions
 from benchmarks.cells import checked, row
 from benchmarks.networks import TOLERANCES, exported
-from benchmarks.timing import median_seconds
+from benchmarks.timing import first_and_repeated, median_seconds
 from pumice.runtime import background
 
 NODES = 10_000
@@ -41,20 +41,21 @@ def _new_lengths(options, batch):
         session.run(None, inputs.feeds("minilm", "float32", batch, tokens))
     background.settle()
     gc.collect()  # or a full collection, of all that was imported, falls due in one timed call
-    before, extra, checks = pumice.stats()["kernels_compiled"], [], []
+    before, times, checks = pumice.stats()["kernels_compiled"], [], []
     for tokens in np.random.default_rng(0).permutation(range(32, 513))[:40].tolist():
-        feed, start = inputs.feeds("minilm", "float32", batch, tokens), time.perf_counter()
-        (result,) = session.run(None, feed)
-        first = time.perf_counter() - start
-        extra.append(first - median_seconds(lambda feed=feed: session.run(None, feed), 0, 0))
+        feed = inputs.feeds("minilm", "float32", batch, tokens)
+        *seconds, result = first_and_repeated(session, feed)
+        times.append(seconds)
         checks.append((feed, result))
     reference = sessions.reference(path)
     for feed, result in checks[::8]:
         checked(result, reference.run(None, feed)[0], TOLERANCES["float32"])
     compiled = pumice.stats()["kernels_compiled"] - before
-    median, most, worst = np.percentile(extra, (50, 90, 100)) * 1e3
+    first, repeated = np.transpose(times)
+    median, most, worst = np.percentile(first - repeated, (50, 90, 100)) * 1e3
     figure = f"{median:.1f} ms more (90%: {most:.1f}, worst: {worst:.1f})"
-    return [f"{figure}; {compiled} kernels compiled"]
+    ratio = f"{np.median(first / repeated):.2f} times a repeat"
+    return [f"{ratio}; {figure}; {compiled} kernels compiled"]
 
 
 def _dispatches(options, batch):

@@ -10,18 +10,11 @@ import numpy as np
 import onnxruntime as ort
 
 import pumice
-from benchmarks.cells import checked
-from benchmarks.startup import NO_DRIVER_CACHE
-from benchmarks.timing import median_seconds, timed
+from benchmarks.cells import checked, figure
+from benchmarks.inputs import sentence
+from benchmarks.startup import NO_DRIVER_CACHE, SPEECH_TOLERANCE
+from benchmarks.timing import first_and_repeated, timed
 from pumice.runtime import background
-
-TOLERANCE = 1e-3
-
-
-def _sentence(length):
-    """Random phonemes, spoken with no noise."""
-    phonemes = np.random.default_rng(length).integers(14, 38, (1, length))
-    return {"input": phonemes, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])}
 
 
 def _cold(path, device):
@@ -40,7 +33,7 @@ def run(options):
     first, second, meanwhile = _cold(options.voice, options.device)
     start = time.perf_counter()
     peer = ort.InferenceSession(options.voice, providers=["CPUExecutionProvider"])
-    peer.run(None, _sentence(40))
+    peer.run(None, sentence(40))
     yield (
         "loading and the first sentence, empty caches",
         f"{first:.1f} s",
@@ -50,20 +43,26 @@ def run(options):
     yield "it again, while other variants compile", f"{1e3 * meanwhile:.0f} ms", ""
 
     sessions = pumice.InferenceSession(options.voice, device=options.device), peer
-    for feed in map(_sentence, (40, 130)):
-        checked(*(s.run(None, feed)[0] for s in sessions), TOLERANCE)
+    for feed in map(sentence, (40, 60, 130)):
+        checked(*(s.run(None, feed)[0] for s in sessions), SPEECH_TOLERANCE)
     background.settle()
-    feeds = [_sentence(length) for length in range(90, 111)]
-    new = (np.median([timed(s.run, None, f)[0] for f in feeds]) for s in sessions)
-    yield "a new length, of about 100 phonemes", *(f"{1e3 * seconds:.0f} ms" for seconds in new)
-    again = (median_seconds(lambda s=s: s.run(None, feeds[10])) for s in sessions)
-    yield "the same length again", *(f"{1e3 * seconds:.0f} ms" for seconds in again)
+    feeds = [sentence(length) for length in range(90, 111)]
+    calls = [[first_and_repeated(session, feed) for feed in feeds] for session in sessions]
+    for ours, theirs in zip(*calls, strict=True):
+        checked(ours[2], theirs[2], SPEECH_TOLERANCE)
+    new, again = (np.array([[call[i] for call in some] for some in calls]) for i in (0, 1))
+    for name, times in (
+        ("a new length, of about 100 phonemes", new),
+        ("the same length again", again),
+    ):
+        yield name, *(f"{1e3 * seconds:.1f} ms" for seconds in np.median(times, 1))
+    yield "new / repeated", *map(figure, np.median(new / again, 1))
 
 
 if __name__ == "__main__":
     began = time.perf_counter()
     session = pumice.InferenceSession(sys.argv[1], device=sys.argv[2])
-    session.run(None, _sentence(40))
+    session.run(None, sentence(40))
     first = time.perf_counter() - began
-    second, *later = (timed(session.run, None, _sentence(100))[0] for _ in range(20))
+    second, *later = (timed(session.run, None, sentence(100))[0] for _ in range(20))
     print(first, second, np.median(later))

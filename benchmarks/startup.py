@@ -1,24 +1,44 @@
-"""What a new process pays: the time to its first result, and memory. Imports are not timed."""
+"""What a new process pays: the time to its first result, and memory."""
 
 import importlib
 import os
+import pickle
+import subprocess
+import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 
 from benchmarks import contestants, inputs, sessions, workers
-from benchmarks.cells import FAILED, attempt, checked, figure
+from benchmarks.cells import FAILED, attempt, checked, figure, row
 from benchmarks.networks import TOLERANCES, exported
 from benchmarks.timing import median_seconds
 from pumice import InferenceSession
 
+SPEECH_TOLERANCE = 1e-3
 NO_DRIVER_CACHE = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
+# A whole program, since a worker has imported both runtimes before it can start a clock.
+_PROGRAM = """
+import pickle, sys, time
+path = sys.argv[1]
+{}
+(result,) = session.run(None, pickle.load(sys.stdin.buffer))
+pickle.dump((time.time(), time.process_time(), result), sys.stdout.buffer)
+"""
+_OURS = "import pumice; session = pumice.InferenceSession(path, device={!r})"
+_THEIRS = """import onnxruntime as ort
+options = ort.SessionOptions()
+{}
+session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])"""
+_SAVING = "options.log_severity_level, options.optimized_model_filepath = 3, {!r}"
+_AS_IT_IS = "options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL"
 
 
 def _process(device, path, feeds, variables, goes_on):
-    """With no `device`, the WebGPU provider runs. The clock includes opening the GPU."""
+    """With no `device`, the WebGPU provider runs. The clock counts opening the GPU, not imports."""
     os.environ.update(variables)
     for module in () if device else ("onnxruntime", "onnxruntime_ep_webgpu"):
         importlib.import_module(module)
@@ -63,6 +83,29 @@ def _rows(names, cells, device, path, feeds):
     return zip(names, ours, theirs, strict=True)
 
 
+def _with_imports(device, path, feeds, tolerance):
+    """onnxruntime's best has its optimiser off, on the model or on an optimised copy."""
+
+    def once(opening, path):
+        command, start = [sys.executable, "-c", _PROGRAM.format(opening), path], time.time()
+        output = subprocess.check_output(command, input=pickle.dumps(feeds), env=variables)
+        end, processor, result = pickle.loads(output)
+        checked(result, expected, tolerance)
+        return end - start, processor
+
+    def warm(*arguments):
+        return min(once(*arguments) for _ in range(4))
+
+    expected = sessions.reference(path).run(None, feeds)[0]
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    ours, usual = warm(_OURS.format(device), path), warm(_THEIRS.format(""), path)
+    with tempfile.TemporaryDirectory() as folder:
+        once(_THEIRS.format(_SAVING.format(saved := str(Path(folder, "saved.onnx")))), path)
+        best = min(usual, *(warm(_THEIRS.format(_AS_IT_IS), x) for x in (path, saved)))
+    times = (f"{figure(wall)} ({figure(processor)})" for wall, processor in (ours, usual, best))
+    return *times, figure(ours[0] / usual[0]), figure(ours[0] / best[0])
+
+
 def run(options):
     yield
     yield "a new process", "Pumice", "WebGPU"
@@ -76,3 +119,14 @@ def run(options):
         names = "mnist-12, a call", "mnist-12, resident host memory"
         feeds = {"Input3": np.random.default_rng(0).random((1, 1, 28, 28), np.float32)}
         yield from _rows(names, _steady, options.device, str(options.mnist), feeds)
+    yield None
+    titles = "Pumice", "onnxruntime on the CPU", "at its best", "/ onnxruntime", "/ its best"
+    yield "with imports and warm caches, s (the processor's)", *titles
+    path, feeds = (
+        exported(options.folder, "minilm", "float32"),
+        inputs.feeds("minilm", "float32", 1),
+    )
+    yield row("minilm", _with_imports, options.device, path, feeds, TOLERANCES["float32"])
+    if options.voice:
+        case = str(options.voice), inputs.sentence(40), SPEECH_TOLERANCE
+        yield row("piper", _with_imports, options.device, *case)

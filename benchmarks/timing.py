@@ -4,8 +4,15 @@ import statistics
 import time
 from types import SimpleNamespace
 
+import pumice
 from pumice.runtime import background
 from pumice.runtime.device import Dispatch
+
+
+def finished(result):
+    """Pumice's calls return once their work is queued, unless the host reads a result."""
+    pumice.synchronize()
+    return result
 
 
 def median_seconds(action, budget=0.16, warmups=3):
@@ -26,6 +33,12 @@ def timed(action, *arguments):
     start = time.perf_counter()
     result = action(*arguments)
     return time.perf_counter() - start, result
+
+
+def first_and_repeated(session, feed):
+    """The seconds of the first call at some length and of later ones, and the first's result."""
+    first, (result,) = timed(session.run, None, feed)
+    return first, median_seconds(lambda: session.run(None, feed), 0, 0), result
 
 
 def cuda_seconds(action, repeats=10, budget=0.16):
@@ -62,12 +75,12 @@ class Stopwatch:
         )
         kernels = [level for level in kernels if level]
 
-        def run():
+        def submit():
             self.levels = kernels or self.levels
-            recording.run()
+            return recording.submit()
 
-        return SimpleNamespace(run=run)
+        return SimpleNamespace(submit=submit)
 
     def seconds(self, levels=None, repeats=10, budget=0.16):
         recording = self._device.record((levels or self.levels) * repeats)
-        return median_seconds(recording.run, budget, warmups=1) / repeats
+        return median_seconds(lambda: finished(recording.submit()), budget, warmups=1) / repeats

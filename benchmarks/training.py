@@ -8,7 +8,7 @@ from torch.nn import functional
 import pumice
 import pumice.array as xp
 from benchmarks.cells import checked, figure, milliseconds, row
-from benchmarks.timing import median_seconds
+from benchmarks.timing import finished, median_seconds
 from examples.resnet import ResNet18
 from pumice import image, nn
 from pumice.runtime import discovery
@@ -87,14 +87,15 @@ def _training(make, device, scale):
 
     def cells():
         checked(losses, [theirs() for _ in losses], TOLERANCE)  # cuDNN tunes on an idle GPU
-        seconds = [median_seconds(one, budget=0.5) for one in (lambda: float(step()), theirs)]
+        runs = (lambda: finished(float(step()))), theirs
+        seconds = [median_seconds(one, budget=0.5) for one in runs]
         return *map(milliseconds, seconds), figure(seconds[0] / seconds[1])
 
     losses = [float(step()) for _ in range(CHECKED_STEPS)]
     return cells
 
 
-def _finished(result):
+def _torch_finished(result):
     if PEER == "cuda":
         torch.cuda.synchronize()
     return result
@@ -104,8 +105,8 @@ def _pictures(device, pictures, ours, theirs, reads):
     x, tensor = xp.asarray(pictures, device=device), torch.tensor(pictures, device=PEER)
     compiled, twin = pumice.jit(ours), torch.empty_like(tensor)
     checked((result := compiled(x).compute())[-1], theirs(tensor)[-1].cpu(), 1e-5)
-    copy = 2 * x.nbytes / median_seconds(lambda: _finished(twin.copy_(tensor)))
-    runs = (lambda: compiled(x).compute()), lambda: _finished(theirs(tensor))
+    copy = 2 * x.nbytes / median_seconds(lambda: _torch_finished(twin.copy_(tensor)))
+    runs = (lambda: finished(compiled(x).compute())), lambda: _torch_finished(theirs(tensor))
     seconds = [median_seconds(one) for one in runs]
     return *map(milliseconds, seconds), figure(
         (reads * x.nbytes + result.nbytes) / seconds[0] / copy

@@ -18,6 +18,23 @@ def chain(xp, x):
     return xp.tanh(b) + b / 10
 
 
+def stencil(u, _):
+    for _ in range(100):
+        u[1:-1, 1:-1] = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+    return u
+
+
+def rows(a, _):
+    for i in range(1, 501):
+        a[i] = a[i] + 0.5 * a[i - 1]
+    return a
+
+
+def assignment(x, call):
+    x[call * 7919 % len(x)] = 2
+    return x
+
+
 def price_step(xp, prices, noise):
     drift, spread = (RATE - VOLATILITY**2 / 2) / DAYS, VOLATILITY / math.sqrt(DAYS)
     return prices * xp.exp(drift + spread * noise)
