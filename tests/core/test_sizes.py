@@ -1,5 +1,6 @@
 import pytest
 
+from pumice.core import algebra
 from pumice.core.ranges import ALIGNMENT, Ranges
 from pumice.core.sizes import Scope, current
 
@@ -11,7 +12,10 @@ def size(value):
 
 
 def admitted(n, values):
-    return [all(guard.holds({"n": value}) for guard in n.scope.guards) for value in values]
+    return [
+        all(guard.holds(algebra.evaluate(guard.expr, {"n": value})) for guard in n.scope.guards)
+        for value in values
+    ]
 
 
 def test_arithmetic_and_provable_questions_record_no_guard():

@@ -6,6 +6,7 @@ import pytest
 
 import pumice
 import pumice.array as xp
+from pumice.execution.executor import calls
 from pumice.runtime.device import Copy
 from pumice.runtime.verifier import accesses
 from tests.support import devices
@@ -79,7 +80,8 @@ def test_a_token_writes_only_its_own_keys():
     assert pumice.stats()["device_bytes"] - before < 2000 * HEADS * WIDTH * 4
 
 
-def test_a_cache_moves_when_its_reserve_is_used_up():
+def test_a_cache_moves_when_its_reserve_is_used_up(monkeypatch):
+    monkeypatch.setattr(calls, "_LEAST_RESERVED", 300)
     loaded, cache = session(DECODER, "gpu"), normal(1, HEADS, 2, WIDTH)
     for turn in range(20):
         cache = step(loaded, cache, turn)

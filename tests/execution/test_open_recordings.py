@@ -13,7 +13,7 @@ from pumice.core import algebra
 from pumice.core.algebra import Symbol
 from pumice.execution.executor import replays
 from pumice.ops.sorting import argsort
-from pumice.runtime import background
+from pumice.runtime import background, indirection
 from tests.support import arrays, devices
 from tests.support.running import Compiled, assert_close, counted, model, normal, reference
 
@@ -29,7 +29,7 @@ def warm_up(call, sizes):
     for size in sizes:
         call(size)
         background._jobs = type(background._jobs)(
-            job for job in background._jobs if job.func is replays._compile
+            job for job in background._jobs if job.func is indirection.prepare
         )
         background.settle()
 

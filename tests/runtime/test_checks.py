@@ -12,7 +12,7 @@ from pumice import ops
 from pumice.codegen import spirv
 from pumice.compiler.options import Options
 from pumice.execution import CompiledFunction, Parameter, executor
-from pumice.execution.executor.gpu import GpuExecutor
+from pumice.execution.executor.calls import Call
 from pumice.execution.executor.workspaces import Workspace
 from pumice.graph import primitives as p
 from pumice.graph.value import apply
@@ -100,14 +100,14 @@ def test_a_read_that_does_not_wait_finds_poison():
     simulated_only()
     compiled, x = Compiled(lambda x: x + 1, "cuda"), normal(99)
     np.testing.assert_array_equal(compiled(x), x + 1)
-    with mock.patch.object(GpuExecutor, "_finish"):
+    with mock.patch.object(Call, "_finish"):
         assert np.isnan(compiled(x)).all()
 
 
 def test_staging_that_is_reused_in_flight_is_caught():
     compiled, x = Compiled(lambda x: x + 1, "subgroup"), normal(99)
     queue = partial(compiled.function([x]), (), device_outputs=frozenset([0]))
-    with mock.patch.object(Workspace, "staging", lambda self: self.stagings[0]):
+    with mock.patch.object(Workspace, "staging", lambda self, _: self.stagings[0]):
         queue([x])
         with pytest.raises(pumice.CompileError, match="changed an input of work that is in flight"):
             queue([-x])
@@ -126,7 +126,7 @@ def test_the_simulated_card_shows_staging_that_is_reused_in_flight():
         return first.numpy()
 
     np.testing.assert_array_equal(first_of_two(), x + 1)
-    with mock.patch.object(Workspace, "staging", lambda self: self.stagings[0]):
+    with mock.patch.object(Workspace, "staging", lambda self, _: self.stagings[0]):
         np.testing.assert_array_equal(first_of_two(), 1 - x)
 
 

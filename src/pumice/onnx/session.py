@@ -73,6 +73,7 @@ class InferenceSession:
         self._replicas = replicas.open_replicas(
             self._devices, self._options, memory_limit, replicate
         )
+        self._has_cpu = discovery.CPU in self._devices
         self._is_split = len(self._replicas) < len(self._devices)
         # DLPack lends the memory of an array that names a CUDA device, which NumPy cannot take.
         self._hides_device = names[0] == "auto" and self.device.id.startswith("cuda")
@@ -173,7 +174,9 @@ class InferenceSession:
         if run_options is not None:
             raise UnsupportedError("run_options must be None")
         ports, selection = self._ports(input_feed), self._select(output_names)
-        lazy = next((x for x in input_feed.values() if isinstance(x, Lazy)), None)
+        lazy = None
+        for given in input_feed.values():
+            lazy = given if isinstance(given, Lazy) else lazy
         if weights is not None or (lazy is not None and lazy._is_traced()):
             if self._is_split or self._is_limited:
                 raise UnsupportedError(
@@ -281,14 +284,17 @@ class InferenceSession:
             raise InputError(
                 f"inputs must be a dict of names and arrays, got {type(feed).__name__}"
             )
-        ports = (*self._model.inputs, *(x for x in self._model.overridable if x.name in feed))
+        model = self._model
+        if feed.keys() == model.input_names:
+            return model.inputs
+        ports = (*model.inputs, *(x for x in model.overridable if x.name in feed))
         self._check_names(feed, ports)
         return ports
 
     def _take(self, feed: Mapping[str, Any], ports: tuple[Port, ...]) -> tuple[list[Data], _Kind]:
         model, arrays = self._model, list[Data]()
         counts = tuple([port.take(feed.get(port.name), arrays) for port in ports])
-        if discovery.CPU in self._devices:  # it computes straight from mapped files
+        if self._has_cpu:  # it computes straight from mapped files
             model.files.verify()
         if model.graph.is_random:
             arrays.append(entropy(self._seed, next(self._calls)))

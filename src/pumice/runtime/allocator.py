@@ -33,7 +33,7 @@ class _Slab(Generic[Memory]):
 class Pool(Generic[Memory]):
     """One kind of memory. Of the slabs that fall empty, it keeps one of the usual size.
 
-    A larger one lingers for a moment, since a loop soon asks for that size again. Device memory
+    The others linger for a moment, since a loop soon asks for them again. Device memory
     serves again at once, and the host's only when the work that was in flight has ended.
     """
 
@@ -86,11 +86,15 @@ class Pool(Generic[Memory]):
             capacity = aligned(size)
             memory = self._create(capacity)
         self._slabs.append(_Slab(memory, Ranges(capacity)))
-        if capacity > self._slab_size and not self._is_swept:
+        if not (self._is_swept or self._is_small):
             with suppress(RuntimeError):  # no thread starts once Python is shutting down
                 threading.Thread(target=self._sweep, name="pumice-sweep", daemon=True).start()
                 self._is_swept = True
         return self._take(size)
+
+    @property
+    def _is_small(self) -> bool:
+        return sum(slab.ranges.capacity for slab in self._slabs) <= self._slab_size
 
     def _sweep(self) -> None:
         while True:
@@ -101,8 +105,7 @@ class Pool(Generic[Memory]):
             with self._lock:
                 self._collect()
                 self._trim(spare=1, linger=_LINGER_SECONDS)
-                is_small = all(slab.ranges.capacity <= self._slab_size for slab in self._slabs)
-                if is_small and self._timeline.has_passed(self._last_freed):
+                if self._is_small and self._timeline.has_passed(self._last_freed):
                     self._is_swept = False
                     return
 
@@ -123,14 +126,14 @@ class Pool(Generic[Memory]):
             slab.ranges.give_back(offset, size)
             if slab.ranges.is_unused:
                 slab.emptied = time.monotonic()
-                self._trim(spare=1, linger=_LINGER_SECONDS)
+                if not self._is_swept:
+                    self._trim(spare=1, linger=0)
 
     def _trim(self, spare: int, linger: float) -> None:
         unused = [slab for slab in self._slabs if slab.ranges.is_unused]
         kept = [slab for slab in unused if slab.ranges.capacity == self._slab_size][:spare]
         for slab in unused:
-            is_large = slab.ranges.capacity > self._slab_size
-            if slab not in kept and not (is_large and time.monotonic() - slab.emptied < linger):
+            if slab not in kept and time.monotonic() - slab.emptied >= linger:
                 self._slabs.remove(slab)
                 self._last_freed = self._timeline.submitted
                 self._timeline.after(partial(self._destroy, slab.memory))

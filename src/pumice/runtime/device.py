@@ -222,7 +222,8 @@ class Device(Protocol):
         """As `compile`, from the parts of a program that was compiled for the same target."""
 
     def record(self, levels: Sequence[Level]) -> Recording:
-        """The recording keeps its buffers alive. It may be in flight several times at once.
+        """The recording keeps its buffers alive. Unless it touches host memory, it may be in
+        flight several times at once.
 
         Long work is cut into several submits, between which Ctrl-C takes effect.
         """

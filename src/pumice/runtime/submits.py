@@ -61,14 +61,17 @@ def is_short(seconds: float) -> bool:
     return seconds <= _SUBMIT_SECONDS
 
 
-class Parts:
+def in_turn(timeline: Timeline, submits: Sequence[Recording]) -> Recording:
+    return submits[0] if len(submits) == 1 else _Parts(timeline, submits)
+
+
+class _Parts:
     """A recording in several submits. Each waits for the one before, so Ctrl-C stops the rest."""
 
     def __init__(self, timeline: Timeline, submits: Sequence[Recording]) -> None:
         self._timeline, (self._first, *self._others) = timeline, submits
 
     def submit(self) -> int:
-        stopping.poll()
         ticket = self._first.submit()
         for part in self._others:
             self._timeline.wait(ticket)
@@ -85,7 +88,8 @@ def stream(
     ticket = timeline.submitted
     while some := list(islice(pending, _STREAMED)):
         parts = short_parts(some, device.features.performance)
-        ticket = Parts(timeline, [*map(prepare, parts)]).submit()
+        stopping.poll()
+        ticket = in_turn(timeline, [*map(prepare, parts)]).submit()
     return ticket
 
 

@@ -12,7 +12,8 @@ from pumice.array.lazy import ownership
 from pumice.array.lazy.compiling import Compiled, executor_of
 from pumice.array.lazy.tape import Dims, Node
 from pumice.core.interrupts import deferred
-from pumice.execution.executor.gpu import Donation, GpuExecutor
+from pumice.execution.executor.calls import Donation
+from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.segments import BoundSegment
 from pumice.execution.trace.progress import Progress
 from pumice.runtime import outcomes

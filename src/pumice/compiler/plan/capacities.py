@@ -14,8 +14,8 @@ from pumice.core.algebra import Term
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 
-_SMALL_BYTES = 8 << 20
-"""A tensor may grow to twice its size but by no more than this, or else by an eighth."""
+_TINY_BYTES, _SMALL_BYTES = 1 << 20, 8 << 20
+"""The most spare bytes with which a tensor has room to grow eightfold, and twofold."""
 
 
 class Capacities:
@@ -56,7 +56,7 @@ class Capacities:
         if isinstance(term, int):
             return term
         if self.is_padded:
-            spare = max(min(length, _SMALL_BYTES), length // 8)
+            spare = max(min(7 * length, _TINY_BYTES), min(length, _SMALL_BYTES), length // 8)
             room = max(length, min(length + spare, self._largest, FAR - 1))
         self._bound(term, min(length, (room - _SMALL_BYTES) // 2), room)
         return room
@@ -66,7 +66,9 @@ class Capacities:
         groups = room = self.add(term)
         if not isinstance(term, int):
             if self.is_padded:
-                room = min(groups + max(groups // 4, min(groups, 2 * self._cores)), most)
+                room = min(
+                    groups + max(groups // 4, min(groups, 2 * self._cores), self._cores // 2), most
+                )
             self._bound(term, min(groups, (room - 4 * self._cores) // 2), room)
         return groups
 

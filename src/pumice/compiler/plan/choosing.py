@@ -59,7 +59,11 @@ def _rounded_up(size: int) -> int:
 
 
 class Chooser:
-    def __init__(self, steps: Mapping[int, Step], device: Device, options: Options) -> None:
+    def __init__(
+        self, steps: Mapping[int, Step], device: Device, options: Options, *, is_open: bool
+    ) -> None:
+        """`is_open` tells whether its plan can have an open recording."""
+        self._is_open = is_open
         self._steps, self._device, self._tunes = steps, device, options.tune
         self._variants, self._winners = Variants(device), Winners(device)
         self._made: dict[Hashable, Chosen] = {}
@@ -112,9 +116,12 @@ class Chooser:
         if self._first_sizes is None:
             self._first_sizes = bindings
             fixed.update((k, chosen[k]) for k, x in self._steps.items() if not symbols(x.template))
-        self.has_varied |= bindings != self._first_sizes and not self._tunes
-        if (self.has_varied or self._expects_more) and not self._has_speculated:
+        varies = bindings != self._first_sizes and not self._tunes
+        if (varies or self._expects_more) and not self._has_speculated:
             self._speculate()
+        if varies and not self.has_varied and self._is_open:
+            self._variants.prepare_indirect()
+        self.has_varied |= varies
         return chosen
 
     def _speculate(self) -> None:

@@ -20,7 +20,7 @@ from pumice.compiler.plan.choosing import Chooser
 from pumice.core import algebra
 from pumice.core.algebra import Term
 from pumice.core.errors import TooLargeError
-from pumice.core.sizes import Bindings
+from pumice.core.sizes import Bindings, terms
 from pumice.core.text import format_bytes
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
@@ -46,6 +46,10 @@ def _replaced(
         else {}
     )
     return {base(outputs[new]): inputs[old] for new, old in updates.items() if old in inputs}
+
+
+def _is_like(output: Value, old: StoredTensor | Flag) -> bool:
+    return isinstance(old, StoredTensor) and terms(output.shape) == terms(old.value.shape)
 
 
 class Plan:
@@ -111,9 +115,13 @@ class Plan:
         """The tensors of those outputs."""
         self.overwritten = frozenset(lasts.keys() - self.appends.keys())
         """The inputs that it writes over, or over a copy of."""
-        firsts = {lasts[i]: i for i in self.overwritten}
-        self.replaced = {i: firsts[n] for i, n in enumerate(self.results) if n in firsts}
-        """For an output that lies where one of those did, its position."""
+        olds = {lasts[i]: i for i in self.overwritten}
+        self.replaced = {
+            i: olds[n]
+            for i, n in enumerate(self.results)
+            if n in olds and _is_like(outputs[i], self.tensors[self.inputs[olds[n]]])
+        }
+        """For an output that lies where one of those did, and has its shape, its position."""
         self.flags = {n: key.indexing for key, n in numbers.items() if isinstance(key, Flag)}
         self.templates = {id(s.template): s for s in self.steps if isinstance(s, Step)}
         self.bodies = {
@@ -132,7 +140,9 @@ class Plan:
             self.weight_bytes |= body.weight_bytes
         self.has_checks: bool = bool(self.flags) or any(x.has_checks for x in self.bodies.values())
         self.buffers: dict[StoredTensor, Buffer] = {}
-        self.chooser = Chooser(self.templates, device, options)
+        self.chooser = Chooser(
+            self.templates, device, options, is_open=not (self.bodies or all_on_device)
+        )
 
     @property
     def is_loaded(self) -> bool:

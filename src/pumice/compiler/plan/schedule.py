@@ -113,6 +113,9 @@ class Schedule:
         self._lay_out()
         blocks = self.arena.blocks.items()
         self.blocks = {place: {x: n for x, n in blocks if x[0] is place} for place in Place}
+        self.stages = bool(self.blocks[Place.HOST])
+        donated = set(self.device_inputs.values())
+        self.fresh_outputs = [n for n in self.device_outputs if n not in donated]
         self.capacities.finish(plan.chooser.limits)
 
     @property
@@ -124,14 +127,13 @@ class Schedule:
     @property
     def output_bytes(self) -> int:
         """What a call allocates for the outputs that stay on the device."""
-        fresh = self.device_outputs.keys() - self.device_inputs.values()
-        return sum(self.capacities.add(self.lengths[tensor]) for tensor in fresh)
+        return sum(self.capacities.add(self.lengths[tensor]) for tensor in self.fresh_outputs)
 
     @cached_property
     def measure(self) -> Callable[[Bindings], tuple[Sequence[Any], ...]]:
-        """The shapes of the outputs; and the bytes of `device_outputs`, `inputs` and `results`."""
+        """The shapes of the outputs; and the bytes of `fresh_outputs`, `inputs` and `results`."""
         shapes = tuple(terms(output.shape) for output in self.plan.outputs)
-        tensors = self.device_outputs, self.inputs.values(), self.results.values()
+        tensors = self.fresh_outputs, self.inputs.values(), self.results.values()
         lengths = (tuple(self.lengths[n] for n in own) for own in tensors)
         return algebra.compiled((shapes, *lengths))
 

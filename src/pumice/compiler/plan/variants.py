@@ -19,7 +19,7 @@ from pumice.core.sizes import Bindings
 from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.matmul.template import MatmulTemplate
 from pumice.kernels.template import Option, Template
-from pumice.runtime import background
+from pumice.runtime import background, indirection
 from pumice.runtime.device import Device
 
 _MOST_TRIED = 5  # where so many variants spill, the fault is in the work that they share
@@ -102,6 +102,11 @@ class Variants:
         for label in labels:
             self._queue(self._find(template, label, self._device.features))
 
+    def prepare_indirect(self) -> None:
+        """For all that have been picked or speculated on."""
+        for variant in self._known.values():
+            background.add(partial(_prepare_indirect, weakref.ref(variant)))
+
     def _queue(self, variant: Variant, *, urgent: bool = False) -> None:
         if variant.spills is None and not variant.is_urgent:
             variant.is_urgent = urgent
@@ -144,3 +149,8 @@ def _prepare(device: Device, reference: weakref.ref[Variant]) -> None:
                 _judge(device, variant)
         finally:
             variant.is_urgent = False
+
+
+def _prepare_indirect(reference: weakref.ref[Variant]) -> None:
+    if (variant := reference()) and variant.kernels and variant.spills == 0:
+        indirection.prepare([program for _, program in variant.kernels])

@@ -7,13 +7,15 @@ from pumice.compiler.plan.arena import RESULTS, Block
 from pumice.compiler.plan.schedule import Schedule
 from pumice.core.dtypes import UINT32, DType, NDArray
 from pumice.core.sizes import Bindings
+from pumice.execution.executor.workspaces import Staging, Workspace
 from pumice.graph.value import Value
-from pumice.runtime.device import Buffer
+from pumice.runtime.device import Buffer, Place
 
 
 class Views(NamedTuple):
-    """Of the host memory that a call reads and writes."""
+    """A workspace's blocks, and the host memory in those that a call reads and writes."""
 
+    blocks: dict[Block | int, Buffer]
     inputs: dict[int, NDArray]
     outputs: dict[int, NDArray]
     """By their tensors."""
@@ -21,17 +23,22 @@ class Views(NamedTuple):
 
 
 class Layout:
-    def __init__(self, schedule: Schedule, bindings: Bindings) -> None:
+    def __init__(self, schedule: Schedule, bindings: Bindings, releases: bool) -> None:
         self._schedule = schedule
+        self.released = schedule.blocks[Place.DEVICE] if releases else {}
+        """The blocks that each call allocates for itself."""
         self.shapes, self.allocated, self._inputs, self._results = schedule.measure(bindings)
         self.uploaded, self.downloaded = sum(self._inputs), sum(self._results)
         self._views: tuple[Any, Views] | None = None
 
-    def views(self, blocks: Mapping[Block, Buffer], inputs: Mapping[int, NDArray]) -> Views:
-        places = [buffer.handle for buffer in blocks.values()]
-        if (last := self._views) and last[0] == places:
+    def views(self, workspace: Workspace, staging: Staging, inputs: Mapping[int, NDArray]) -> Views:
+        """It makes room in both."""
+        if (last := self._views) and last[0] == (workspace.blocks.serial, staging.blocks.serial):
             return last[1]
         schedule, tensors = self._schedule, self._schedule.plan.tensors
+        needs = {} if self.released else schedule.blocks[Place.DEVICE]
+        blocks = workspace.blocks.reserve(schedule.plan.device, needs)
+        blocks |= staging.blocks.reserve(schedule.plan.device, schedule.blocks[Place.HOST])
 
         def view(tensor: int, size: int, dtype: DType) -> NDArray:
             block, offset = schedule.arena.spots[tensor]
@@ -40,14 +47,15 @@ class Layout:
         given = zip(schedule.inputs.items(), self._inputs, strict=True)
         wanted = zip(schedule.results.items(), self._results, strict=True)
         views = Views(
+            {block: buffer.borrowed() for block, buffer in blocks.items()},
             {
                 i: view(n, size, tensors[schedule.plan.inputs[i]].dtype).reshape(inputs[i].shape)
                 for (i, n), size in given
             },
-            {n: view(staging, size, tensors[n].dtype) for (n, staging), size in wanted},
+            {n: view(copy, size, tensors[n].dtype) for (n, copy), size in wanted},
             [(check, view(n, UINT32.itemsize, UINT32)) for n, check in schedule.flags.items()],
         )
-        self._views = places, views
+        self._views = (workspace.blocks.serial, staging.blocks.serial), views
         return views
 
     def results_in(self, memory: NDArray) -> dict[int, NDArray]:

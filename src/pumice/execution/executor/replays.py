@@ -8,23 +8,21 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import cast
-from weakref import WeakKeyDictionary, WeakSet
 
 from pumice.compiler.plan.arena import Block
 from pumice.compiler.plan.choosing import Choices
 from pumice.compiler.plan.levels import Task, Transfer
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.schedule import Residence, Schedule
-from pumice.core.errors import Error
 from pumice.core.sizes import Bindings
 from pumice.execution.executor.layouts import Layout
 from pumice.execution.executor.segments import BoundSegment
-from pumice.runtime import background, submits
-from pumice.runtime.device import Buffer, Copy, Dispatch, OpenRecording, Place, Program, Recording
+from pumice.runtime import indirection, submits
+from pumice.runtime.device import Buffer, Copy, Dispatch, OpenRecording, Place, Recording
 from pumice.runtime.parameters import Number, placeholder
 
 _MOST_SHAPES = 512
@@ -32,10 +30,10 @@ _MOST_SCHEDULES = 128  # each keeps its plan alive, with the constants of that
 _MOST_LEVELS = 100_000  # of all schedules and recordings, at a few kilobytes each
 _MOST_BUCKETS = 4096
 _MOST_PLACEMENTS = 8
-_FEW_SPILLS = 16  # registers
-_PATIENCE = 3  # the recordings of a plan that are made before its kernels are compiled again
+_PATIENCE = 3  # the recordings of one shape that show that its data keeps moving
 _REPEATS = 24  # the calls after which a recording with its sizes built in repays itself
 
+_handle = attrgetter("handle")
 Buffers = Mapping[Block | int, Buffer]
 
 
@@ -45,8 +43,8 @@ class Bucket:
 
     schedule: Schedule
     residence: Residence
-    keys: list[Block | int]
-    """Those of the buffers that each call supplies."""
+    releases: bool
+    """Whether a call gives its device blocks back."""
     recording: OpenRecording | None = None
     before: Sequence[Transfer] = ()
     after: Sequence[Transfer] = ()
@@ -56,8 +54,18 @@ class Bucket:
     def __post_init__(self) -> None:
         tasks = (x for level in self.schedule.levels for x in level if isinstance(x, Task))
         self.programs = {task.call.program for task in tasks}
+        self.keys: list[Block | int] = [*self.schedule.arena.blocks, *self.schedule.external]
+        """Those of the buffers that each call supplies."""
+        replaced = self.schedule.plan.replaced.items()
+        self.replaced = {new: old for new, old in replaced if old in self.residence.donated}
 
-    def open(self) -> None:
+    def opens(self) -> bool:
+        """Whether it has an open recording. No call waits for the pipelines of one."""
+        if self.recording is None and indirection.are_ready(self.programs):
+            self._open()
+        return self.recording is not None
+
+    def _open(self) -> None:
         schedule = self.schedule
         places = (key[0] if isinstance(key, tuple) else Place.DEVICE for key in self.keys)
         buffers = dict(zip(self.keys, map(placeholder, range(len(self.keys)), places), strict=True))
@@ -88,7 +96,7 @@ class Replay:
     """What the last wait for it took."""
 
     def __post_init__(self) -> None:
-        self.layout = Layout(self.bucket.schedule, self.bindings)
+        self.layout = Layout(self.bucket.schedule, self.bindings, self.bucket.releases)
 
 
 @dataclass
@@ -105,17 +113,20 @@ class Replays:
         self._shapes: OrderedDict[tuple[BoundSegment, Residence], Replay] = OrderedDict()
         self._buckets: OrderedDict[Bucket, None] = OrderedDict()
         self._histories: dict[Plan, _History] = {}
-        self._indirect: WeakKeyDictionary[Program, bool] = WeakKeyDictionary()
-        """Whether a program's indirect pipeline is ready, once it has been asked for."""
+        self._last: tuple[Hashable, Replay] | None = None
         self._levels, self._lock = 0, threading.RLock()
 
     def find(self, plan: Plan, bound: BoundSegment, residence: Residence) -> Replay | None:
         """Without choosing kernels."""
+        last, key = self._last, (bound, residence)
+        if last and last[0] == key:
+            return last[1]
         with self._lock:
-            if replay := self._shapes.get(key := (bound, residence)):
+            if replay := self._shapes.get(key):
                 if not (replay.bucket.is_dropped or replay.bucket.schedule.is_outdated):
                     self._shapes.move_to_end(key)
                     self._buckets.move_to_end(replay.bucket)
+                    self._last = None if replay.bucket.schedule.awaited else (key, replay)
                     return replay
                 self._forget(key)
             history = self._histories.get(plan)
@@ -163,7 +174,7 @@ class Replays:
             return self._add(bound, Replay(bucket, bindings, numbers, may_be_open))
 
     def _add(self, bound: BoundSegment, replay: Replay) -> Replay:
-        self._shapes[bound, replay.bucket.residence] = replay
+        self._shapes[bound, replay.bucket.residence], self._last = replay, None
         self._buckets.move_to_end(replay.bucket)
         if len(self._shapes) > _MOST_SHAPES:
             self._forget(next(iter(self._shapes)))
@@ -189,9 +200,9 @@ class Replays:
         if not any(x.schedule.plan is plan for x in self._buckets):
             del self._histories[plan]
 
-    def submit(self, replay: Replay, buffers: Buffers, *, is_atomic: bool) -> int:
-        """If it `is_atomic`, all is recorded before any of it is queued."""
-        places = tuple([buffer.handle for buffer in buffers.values()])
+    def submit(self, replay: Replay, buffers: Buffers) -> int:
+        """Work in place is all recorded before any of it is queued."""
+        places = tuple(map(_handle, buffers.values()))
         if recording := replay.recordings.get(places):
             return recording.submit()
         bucket, schedule = replay.bucket, replay.bucket.schedule
@@ -200,14 +211,16 @@ class Replays:
                 replay.calls.clear()
             calls = replay.calls[places] = replay.calls.get(places, 0) + 1
             history = self._histories.get(schedule.plan) or _History()
-            varies = history.recorded >= _PATIENCE
-            is_open = calls < _REPEATS and replay.may_be_open and varies and self._opens(bucket)
+            varies = history.recorded >= _PATIENCE or schedule.plan.chooser.has_varied
+            is_open = varies and calls < _REPEATS and replay.may_be_open and bucket.opens()
             history.recorded += not is_open
         if is_open:
             return _submit_open(bucket, replay.numbers, buffers)
         borrowed = {key: buffer.borrowed() for key, buffer in buffers.items()}
         commands = schedule.commands(borrowed, replay.numbers, replay.bindings)
-        if varies and calls == 1 and not is_atomic:  # most likely it never comes again
+        if (
+            varies and calls == 1 and not bucket.residence.donated
+        ):  # most likely it never comes again
             return schedule.plan.device.submit(commands)
         recording = schedule.plan.device.record(list(commands))
         with self._lock:
@@ -218,24 +231,6 @@ class Replays:
                 self._levels += len(schedule.levels)
             replay.recordings[places] = recording
         return recording.submit()
-
-    def _opens(self, bucket: Bucket) -> bool:
-        """Whether it has an open recording. No call waits for the pipelines of one."""
-        if bucket.recording is None:
-            if missing := [x for x in bucket.programs if x not in self._indirect]:
-                self._indirect.update(dict.fromkeys(missing, False))
-                background.add(partial(_compile, WeakSet(missing), self._indirect), urgent=True)
-            if all(self._indirect[program] for program in bucket.programs):
-                bucket.open()
-        return bucket.recording is not None
-
-
-def _compile(programs: WeakSet[Program], ready: WeakKeyDictionary[Program, bool]) -> None:
-    """A program that fails, or that spills only now, goes on with its sizes built in."""
-    with suppress(Error):
-        for program, compilation in [(x, x.indirect()) for x in programs]:
-            own, usual = compilation.result().statistics, program.statistics()
-            ready[program] = not (own and usual) or own.spills <= 2 * usual.spills + _FEW_SPILLS
 
 
 def _submit_open(bucket: Bucket, numbers: Sequence[int], buffers: Buffers) -> int:

@@ -1,5 +1,6 @@
 """The memory that one call at a time works in."""
 
+import itertools
 import os
 import weakref
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pumice.compiler.plan.arena import LEAST_ZERO_COPY, Block
+from pumice.compiler.plan.schedule import Schedule
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfMemoryError
 from pumice.runtime.budgets import Budget
@@ -19,10 +21,17 @@ _MOST_ZERO_COPY_BLOCKS = 3
 _MOST_SPARE = 4  # results keep no more than this many times their own size alive
 
 
+_serials = itertools.count(1)
+
+
 class Blocks(dict[Block, Buffer]):
-    def reserve(self, device: Device, needs: Mapping[Block, int]) -> None:
+    serial = 0
+    """It is another once they have changed, and differs from that of any others with memory."""
+
+    def reserve(self, device: Device, needs: Mapping[Block, int]) -> dict[Block, Buffer]:
         for block, size in needs.items():
             if size > (held := self[block].size if block in self else 0):
+                self.serial = next(_serials)
                 self.pop(block, None)
                 # Growing by half at least, sizes that creep up do not move it each time.
                 padded = max(size, min(held * 3 // 2, device.features.max_allocation))
@@ -30,6 +39,7 @@ class Blocks(dict[Block, Buffer]):
                     self[block] = device.allocate(padded, block[0])
                 except OutOfMemoryError:
                     self[block] = device.allocate(size, block[0])
+        return {block: self[block] for block in needs}
 
 
 @dataclass(eq=False)
@@ -71,10 +81,12 @@ class Workspace:
         self._can_share = True
         self.blocks = Blocks()
         """Those on the device. Its work is in order, so they serve the next call at once."""
-        self.stagings = [Staging()]
+        self.stagings, self._unused = [Staging()], Staging()
 
-    def staging(self) -> Staging:
+    def staging(self, schedule: Schedule) -> Staging:
         """One that no call in flight uses. The first, if that is so."""
+        if not schedule.stages:
+            return self._unused
         timeline, first = self._device.timeline, self.stagings[0]
         if first.outcome is None and first.ticket is not None and timeline.has_passed(first.ticket):
             return first

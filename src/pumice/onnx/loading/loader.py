@@ -64,6 +64,10 @@ class Model:
     """Of its own file, if it came from one."""
 
     @cached_property
+    def input_names(self) -> set[str]:
+        return {port.name for port in self.inputs}
+
+    @cached_property
     def gives_tensors(self) -> bool:
         return all(port.is_tensor for port in self.outputs)
 

@@ -38,7 +38,7 @@ from pumice.runtime.device import (
     require_room,
 )
 from pumice.runtime.health import Health
-from pumice.runtime.submits import STAGING_BYTES, Parts, short_parts, stream, upload_staged
+from pumice.runtime.submits import STAGING_BYTES, in_turn, short_parts, stream, upload_staged
 
 _MOST_STAGED = 256 << 20
 
@@ -116,7 +116,7 @@ class CudaDevice:
 
     def record(self, levels: Sequence[Level]) -> Recording:
         parts = short_parts(levels, self.features.performance)
-        return Parts(self.timeline, [CudaGraph(self.context, part) for part in parts])
+        return in_turn(self.timeline, [CudaGraph(self.context, part) for part in parts])
 
     def record_open(self, levels: OpenLevels, capacities: Sequence[int]) -> OpenRecording:
         return CudaOpenRecording(self.context, self.allocate, levels, capacities)

@@ -28,7 +28,7 @@ from pumice.runtime.device import (
     require_room,
 )
 from pumice.runtime.health import Health
-from pumice.runtime.submits import STAGING_BYTES, Parts, short_parts, stream, upload_staged
+from pumice.runtime.submits import STAGING_BYTES, in_turn, short_parts, stream, upload_staged
 from pumice.runtime.vulkan.memory import Heap
 from pumice.runtime.vulkan.physical import PhysicalDevice
 from pumice.runtime.vulkan.pipelines import Pipelines
@@ -123,7 +123,7 @@ class VulkanDevice:
     def record(self, levels: Sequence[Level]) -> Recording:
         self.health.require()
         parts = short_parts(levels, self.features.performance)
-        return Parts(self.timeline, [VulkanSubmit(self._recorder, part) for part in parts])
+        return in_turn(self.timeline, [VulkanSubmit(self._recorder, part) for part in parts])
 
     def record_open(self, levels: OpenLevels, capacities: Sequence[int]) -> OpenRecording:
         self.health.require()

@@ -22,6 +22,8 @@ _WRITES = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
 _READS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
 _DONE = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_ONCE = vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT
+_OVERLAPPING = vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT
 _ADDRESS, _GROUPS = struct.Struct("Q"), struct.Struct("I")
 _MOST_UPDATED = 65536  # bytes in one command
 
@@ -47,25 +49,22 @@ class VulkanRecorder:
         self._pool = queue.create(queue.api.vkCreateCommandPool, "VkCommandPool", info)
         self._lock, self._spare = threading.Lock(), list[Any]()
         self._slots: dict[int, Any] = {}
-        self._once, self._often = (
-            new("VkCommandBufferBeginInfo", flags=flags)
-            for flags in (
-                vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT,
-                vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT,
-            )
-        )
+        self._beginnings = {
+            usage: new("VkCommandBufferBeginInfo", flags=usage)
+            for usage in (0, _ONCE, _OVERLAPPING)
+        }
         self._inner, self._last = (
             new("VkMemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES | host)
             for host in (0, vk.VK_ACCESS_HOST_READ_BIT)
         )
         self._span = new("VkBufferCopy")
 
-    def recorded(self, owner: object, write: Callable[[Any], None], *, replays: bool) -> Any:
+    def recorded(self, owner: object, write: Callable[[Any], None], usage: int) -> Any:
         """A command buffer, which serves again when `owner` has died."""
         with deferred(), self._lock:
             buffer = self._spare.pop() if self._spare else self._new_buffer()
             when_dead(owner, self._spare.append, buffer)
-            self._write(buffer, write, self._often if replays else self._once)
+            self._write(buffer, write, usage)
         return buffer
 
     def around(
@@ -82,13 +81,13 @@ class VulkanRecorder:
                 self._slots[slot] = _submit_info(self._new, buffers)
             info = self._slots[slot]
             info.pCommandBuffers[1], info.commandBufferCount = body, 3 if after else 2
-            self._write(info.pCommandBuffers[0], before, self._once)
+            self._write(info.pCommandBuffers[0], before, _ONCE)
             if after:
-                self._write(info.pCommandBuffers[2], after, self._once)
+                self._write(info.pCommandBuffers[2], after, _ONCE)
         return info
 
-    def _write(self, buffer: Any, write: Callable[[Any], None], usage: Any) -> None:
-        check(self.queue.api.vkBeginCommandBuffer(buffer, usage), "recording")
+    def _write(self, buffer: Any, write: Callable[[Any], None], usage: int) -> None:
+        check(self.queue.api.vkBeginCommandBuffer(buffer, self._beginnings[usage]), "recording")
         try:
             write(buffer)
         finally:  # a buffer that is left open could not be begun again
@@ -176,7 +175,9 @@ class VulkanSubmit:
         def write(buffer: Any) -> None:
             recorder.levels(buffer, levels, self._arguments, queries)
 
-        self._info = _submit_info(self._new, [recorder.recorded(self, write, replays=replays)])
+        overlaps = replays and not any(x.place is Place.HOST for x in self._alive)
+        usage = _OVERLAPPING if overlaps else 0 if replays else _ONCE
+        self._info = _submit_info(self._new, [recorder.recorded(self, write, usage)])
         self._ranges = recorder.mapped(chain(self._lists, _regions(levels)))
 
     def submit(self) -> int:
@@ -223,7 +224,7 @@ class VulkanOpenRecording:
             widest = [[at_capacity(x, capacities) for x in level] for level in levels]
             recorder.levels(buffer, widest, arguments)
 
-        self._commands = recorder.recorded(self, write, replays=True)
+        self._commands = recorder.recorded(self, write, _OVERLAPPING)
 
     def submit(
         self,

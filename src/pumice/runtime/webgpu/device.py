@@ -30,7 +30,7 @@ from pumice.runtime.device import (
     require_room,
 )
 from pumice.runtime.health import Health
-from pumice.runtime.submits import HostStopwatch, Parts, short_parts
+from pumice.runtime.submits import HostStopwatch, in_turn, short_parts
 from pumice.runtime.webgpu import memory
 from pumice.runtime.webgpu.queue import WebGpuQueue
 from pumice.runtime.webgpu.recording import (
@@ -115,7 +115,7 @@ class WebGpuDevice:
     def record(self, levels: Sequence[Level]) -> Recording:
         self.health.require()
         parts = short_parts(levels, self.features.performance)
-        return Parts(self.timeline, [WebGpuSubmit(self._recorder, part) for part in parts])
+        return in_turn(self.timeline, [WebGpuSubmit(self._recorder, part) for part in parts])
 
     def record_open(self, levels: OpenLevels, capacities: Sequence[int]) -> OpenRecording:
         self.health.require()
