@@ -11,6 +11,7 @@ from pumice.codegen import spirv
 from pumice.codegen.listing import listing
 from pumice.compiler.lower.fusion import fuse
 from pumice.compiler.options import Options
+from pumice.compiler.pipeline import lowered
 from pumice.compiler.plan.levels import Transfer
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.schedule import Residence, Schedule, choose
@@ -101,7 +102,7 @@ def dumps(bound):
         members = " ".join(names[x] for x in group.members)
         yield [f"anchor: {names[group.anchor]}", f"members: {members}"]
 
-    plan = Plan(outputs, device, Options())
+    plan = Plan(lowered(outputs, device.features, Options(), {}), device, Options())
     (template,) = (step.template for step in plan.steps)
     yield [
         f"{type(template).__name__} over [{', '.join(map(str, template.formula.extents))}]",

@@ -1,6 +1,7 @@
 """What a session was opened from, so that another process can open its like."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,6 +19,11 @@ class Origin:
         self._source = Path(source).absolute() if is_path else bytes(source)  # type: ignore[arg-type]
         self._checksums, self._files = model.checksums, model.files
 
+    @cached_property
+    def contents(self) -> Fingerprint:
+        own = checksums(self._source) if isinstance(self._source, bytes) else self._checksums
+        return {"": own, **self._files.checksums()}
+
     def portable(self) -> bytes | str:
         """The model itself or, if its weights lie beside it, its path."""
         if isinstance(self._source, bytes):
@@ -32,7 +38,7 @@ class Origin:
 
     def fingerprint(self) -> Fingerprint | None:
         """None where `portable` is the whole model."""
-        return {"": self._checksums, **self._files.checksums()} if self._files.are_used else None
+        return self.contents if self._files.are_used else None
 
     def require(self, pickled: Fingerprint) -> None:
         own = self.fingerprint() or {}

@@ -17,6 +17,7 @@ from pumice.core.gates import Gate
 from pumice.execution import CompiledFunction, Parameter, Report
 from pumice.execution.executor.profiling import Ceilings, Timing, TimingExecutor, measure_ceilings
 from pumice.onnx import replicas
+from pumice.onnx.caching import trace_store
 from pumice.onnx.loading.loader import Metadata, Model, load
 from pumice.onnx.origins import Fingerprint, Origin
 from pumice.onnx.ports import Count, NodeArg, Port, gathered, tensor_count
@@ -309,7 +310,10 @@ class InferenceSession:
         given = dict(zip((*model.inputs, *overridden), counts, strict=True))
         parameters: list[Parameter] = [x for x, n in given.items() for _ in range(tensor_count(n))]
         parameters += [ENTROPY] * model.graph.is_random
-        function = CompiledFunction(partial(translate, model, given), parameters, replica.executor)
+        names, executor = tuple(port.name for port in overridden), replica.executor
+        store = trace_store(model, self._parts[1], executor, (names, counts))
+        build = partial(translate, model, given)
+        function = CompiledFunction(build, parameters, executor, store=store)
         # A new dict, since other threads read this one.
         recent = list(replica.functions.items())[1 - _MOST_FUNCTIONS :]
         replica.functions = {**dict(recent), (overridden, counts): function}

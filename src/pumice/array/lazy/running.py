@@ -83,7 +83,7 @@ def run(
         results = executor.run(bound, data, frozenset(range(reads_first, count)))
         with deferred():
             return commit(results, bound)
-    plan, everything = executor.plan(bound), frozenset(range(count))
+    plan, everything = executor.plan(bound.segment), frozenset(range(count))
     if not program.is_step and not (plan.overwritten and unneeded):
         return commit(
             executor.run(bound, data, everything - {0} if reads_first else everything), bound

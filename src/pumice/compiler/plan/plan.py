@@ -1,20 +1,14 @@
-"""A graph compiled for a GPU. It holds for every shape that passes the guards of its trace."""
+"""A lowered graph on a GPU: its tensors by number, its weights and its kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import cast
 
-from pumice.compiler.lower.aliasing import alias
 from pumice.compiler.lower.formulas import Flag, StoredTensor
-from pumice.compiler.lower.fusion import base, fuse, is_stored
-from pumice.compiler.lower.lowering import Loop, Step, lower
-from pumice.compiler.lower.storage import Storage
+from pumice.compiler.lower.fusion import base
+from pumice.compiler.lower.lowering import Loop, Step
 from pumice.compiler.options import Options
-from pumice.compiler.passes.attention import fuse_attention
-from pumice.compiler.passes.expansions import expand
-from pumice.compiler.passes.layout import sink_permutations
-from pumice.compiler.passes.patterns import fold_channel_scales
-from pumice.compiler.passes.siblings import merge_siblings
+from pumice.compiler.pipeline import Lowered, stays_on_host
 from pumice.compiler.plan.calls import bytes_of
 from pumice.compiler.plan.choosing import Chooser
 from pumice.core import algebra
@@ -23,29 +17,10 @@ from pumice.core.errors import TooLargeError
 from pumice.core.sizes import Bindings, terms
 from pumice.core.text import format_bytes
 from pumice.graph import primitives as p
-from pumice.graph.value import Value, apply
+from pumice.graph.value import Value
 from pumice.runtime.device import Buffer, Device
 
 _MOST_ELEMENTS = 2**32
-
-
-def stays_on_host(output: Value) -> bool:
-    """Whether an output needs no kernel: it is an input, a constant, a shape, or empty."""
-    output = base(output)
-    plain = is_stored(output) or output.folds or isinstance(output.primitive, p.Sizes)
-    return plain or output.is_empty
-
-
-def _replaced(
-    steps: Sequence[Step | Loop], outputs: Sequence[Value], updates: Mapping[int, int]
-) -> dict[Value, Value]:
-    read = (key.value for step in steps for key in step.buffers if isinstance(key, StoredTensor))
-    inputs = (
-        {x.primitive.position: x for x in read if isinstance(x.primitive, p.Input)}
-        if updates
-        else {}
-    )
-    return {base(outputs[new]): inputs[old] for new, old in updates.items() if old in inputs}
 
 
 def _is_like(output: Value, old: StoredTensor | Flag) -> bool:
@@ -53,37 +28,14 @@ def _is_like(output: Value, old: StoredTensor | Flag) -> bool:
 
 
 class Plan:
-    """Tensors are known by their numbers, which index `tensors` and `lengths`.
-
-    `updates` has the position of the input that each of some outputs replaces.
-    """
+    """Tensors are known by their numbers, which index `tensors` and `lengths`."""
 
     def __init__(
-        self,
-        outputs: Sequence[Value],
-        device: Device,
-        options: Options,
-        *,
-        updates: Mapping[int, int] | None = None,
-        all_on_device: bool = False,
+        self, lowered: Lowered, device: Device, options: Options, *, is_body: bool = False
     ) -> None:
-        self.device = device
-        if options.optimize:
-            outputs = sink_permutations(fuse_attention(outputs, device.features))
-            outputs = fold_channel_scales(outputs)
-            outputs = merge_siblings(outputs, narrows=options.precision == "half")
-        outputs = expand(outputs)
-        if all_on_device:
-            outputs = [
-                apply(p.OptimizationBarrier(), x) if stays_on_host(x) else x for x in outputs
-            ]
-        self.outputs = outputs
-        computed = [output for output in outputs if not stays_on_host(output)]
-        groups = fuse(computed, device.features, options)
-        steps = lower(groups, computed, Storage(groups, computed, options))
-        results = {base(output) for output in outputs}
-        self.steps, aliases = alias(steps, results, _replaced(steps, outputs, updates or {}))
-
+        self.lowered, self.device = lowered, device
+        self.outputs, self.steps, aliases, bodies = lowered
+        outputs = self.outputs
         numbers: dict[StoredTensor | Flag, int] = {}
         self.slots = [[numbers.setdefault(k, len(numbers)) for k in s.buffers] for s in self.steps]
         self.chains: dict[int, list[int]] = {}
@@ -124,10 +76,8 @@ class Plan:
         """For an output that lies where one of those did, and has its shape, its position."""
         self.flags = {n: key.indexing for key, n in numbers.items() if isinstance(key, Flag)}
         self.templates = {id(s.template): s for s in self.steps if isinstance(s, Step)}
-        self.bodies = {
-            step: Plan(step.repeat.results, device, options, all_on_device=True)
-            for step in self.steps
-            if isinstance(step, Loop)
+        self.bodies: dict[Loop, Plan] = {
+            loop: Plan(body, device, options, is_body=True) for loop, body in bodies.items()
         }
         self.constants = {
             n: key
@@ -141,7 +91,7 @@ class Plan:
         self.has_checks: bool = bool(self.flags) or any(x.has_checks for x in self.bodies.values())
         self.buffers: dict[StoredTensor, Buffer] = {}
         self.chooser = Chooser(
-            self.templates, device, options, is_open=not (self.bodies or all_on_device)
+            self.templates, device, options, is_open=not (self.bodies or is_body)
         )
 
     @property

@@ -6,7 +6,6 @@ under all that went into the kernels, our own source included.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, cast
 
 from pumice.compiler.plan.digests import digest, dump, restore
@@ -14,6 +13,7 @@ from pumice.core import algebra
 from pumice.core.algebra import Expr, Term
 from pumice.core.dtypes import FLOAT64
 from pumice.core.features import Features
+from pumice.core.source import source_digest
 from pumice.ir.kernel import Signature
 from pumice.kernels import costs
 from pumice.kernels.formula import ScalarArgument
@@ -23,7 +23,6 @@ from pumice.runtime import cache
 from pumice.runtime.device import Device, Program
 
 _FOLDER = "kernels"
-_SOURCES = ("core", "ir", "codegen", "lang", "kernels", "compiler")
 
 
 @dataclass(frozen=True)
@@ -44,22 +43,13 @@ _ATOMS = (algebra.Symbol, algebra.Quotient, algebra.Remainder)
 _STORED = (Recipe, Signature, Scratch, ScalarArgument, Expr, *_ATOMS)
 
 
-def _source() -> str | None:
-    """Its digest. A frozen program has none, and so gets no cache."""
-    root = Path(__file__).parents[2]
-    paths = (path for folder in _SOURCES for path in (root / folder).rglob("*.*"))
-    files = sorted(path for path in paths if path.suffix in (".py", ".h", ".wgsl"))
-    is_whole = any(path.suffix == ".py" for path in files)
-    return cache.digest(b"".join(path.read_bytes() for path in files)) if is_whole else None
-
-
-_SOURCE = _source()  # now, since an upgrade may replace the files while this process runs
+SOURCE = source_digest("core", "ir", "codegen", "lang", "kernels", "compiler")
 
 
 def compiled(device: Device, features: Features, template: Template, variant: Hashable) -> Kernels:
     key = None
-    if _SOURCE and not isinstance(template, UserTemplate):  # a user's may call anything
-        key = str([_SOURCE, device.target, *map(digest, (features, template, variant))]).encode()
+    if SOURCE and not isinstance(template, UserTemplate):  # a user's may call anything
+        key = str([SOURCE, device.target, *map(digest, (features, template, variant))]).encode()
     if key and (stored := cache.read(_FOLDER, key)):
         entries = restore(stored, _STORED)
         return [(recipe, device.load(kernel, code, features)) for recipe, kernel, code in entries]

@@ -8,6 +8,7 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from pumice.compiler.options import Options
+from pumice.compiler.pipeline import Lowered, lowered
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.schedule import Residence, Schedule, choose
 from pumice.core.errors import OutOfMemoryError, TooLargeError
@@ -27,25 +28,29 @@ _MOST_KEPT = 256 << 10  # the bytes of an arena that is not worth releasing afte
 
 class GpuExecutor:
     def __init__(self, device: Device, options: Options) -> None:
-        self.device, self.info, self._options = device, device.info, options
+        self.device, self.info, self.options = device, device.info, options
         self._weights, self._replays = Weights(device), Replays()
         self._plans: WeakKeyDictionary[Segment, Plan] = WeakKeyDictionary()
         self._idle: list[Workspace] = []
         self._lock, self._gate = threading.Lock(), Gate()
 
     def prepare(self, segment: Segment) -> None:
-        plan = Plan(segment.outputs, self.device, self._options, updates=segment.updates)
+        features = self.device.features
+        self.adopt(segment, lowered(segment.outputs, features, self.options, segment.updates))
+
+    def adopt(self, segment: Segment, steps: Lowered) -> None:
+        plan = Plan(steps, self.device, self.options)
         with self._lock:
             self._plans[segment] = plan
 
-    def plan(self, bound: BoundSegment) -> Plan:
-        return self._plans[bound.segment]
+    def plan(self, segment: Segment) -> Plan:
+        return self._plans[segment]
 
     def schedule(
         self, bound: BoundSegment, device_outputs: frozenset[int] = frozenset()
     ) -> Schedule:
         with self._lock:
-            plan, residence = self.plan(bound), Residence(device_outputs=device_outputs)
+            plan, residence = self.plan(bound.segment), Residence(device_outputs=device_outputs)
             return Schedule(plan, bound.bindings, choose(plan, bound.bindings), residence)
 
     def report(self, bound: BoundSegment) -> Report:
@@ -94,7 +99,7 @@ class GpuExecutor:
             pass
 
         def sparingly() -> list[Data]:
-            self._give_back(self.plan(bound))
+            self._give_back(self.plan(bound.segment))
             return call(may_waste=False)
 
         return self._gate.alone(sparingly)
@@ -143,7 +148,7 @@ class GpuExecutor:
                 self._admit(schedule, workspace)
                 self._weights.load(plan)
                 is_large = sum(schedule.blocks[Place.DEVICE].values()) > _MOST_KEPT
-                bucket = Bucket(schedule, residence, self._options.releases_workspace and is_large)
+                bucket = Bucket(schedule, residence, self.options.releases_workspace and is_large)
             return self._replays.add(bound, bucket)
 
     def _admit(self, schedule: Schedule, workspace: Workspace) -> None:
@@ -166,7 +171,7 @@ class GpuExecutor:
 
     def _is_ample(self, plan: Plan, bound: BoundSegment) -> bool:
         """Whether its weights can go up while its kernels are built, since all will surely fit."""
-        if plan.is_loaded or self._options.tune:
+        if plan.is_loaded or self.options.tune:
             return False
         weights, tensors = sum(plan.weight_bytes.values()), sum(plan.measure(bound.bindings))
         return weights + 4 * max(tensors - weights, 0) <= min(self.device.room(), self._allowance())

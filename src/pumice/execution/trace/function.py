@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import cast
 
 from pumice.compiler.options import Options
@@ -14,6 +15,7 @@ from pumice.execution.executor.report import Report, joined
 from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.execution.trace.growth import GrowingArray, as_stored
 from pumice.execution.trace.progress import Progress, name_seen
+from pumice.execution.trace.store import Segments, TraceStore
 from pumice.execution.trace.tracing import Parameter, SizeNamer, Trace
 from pumice.graph.value import Value, permute
 from pumice.runtime.arrays import Data, DeviceArray, held
@@ -21,8 +23,6 @@ from pumice.runtime.device import Device
 
 _MOST_TRACES = 32
 _MOST_SHAPES = 2048
-
-_Fork = list[tuple[Hashable, Segment]]
 
 
 class CompiledFunction:
@@ -38,13 +38,14 @@ class CompiledFunction:
         parameters: Sequence[Parameter],
         executor: Executor,
         updates: Mapping[int, int] | None = None,
+        store: TraceStore | None = None,
     ) -> None:
         """`updates` has the position of the input that each of some outputs replaces."""
-        self._updates = updates or {}
+        self._updates, self._store = updates or {}, store
         self._build, self._parameters, self.executor = build, parameters, executor
         self._name_sizes = SizeNamer(parameters)
-        self._roots: dict[tuple[str, ...], _Fork] = {}
-        self._branches: deque[tuple[_Fork, tuple[Hashable, Segment]]] = deque()
+        self._roots: dict[tuple[str, ...], Segments] = {}
+        self._branches: deque[tuple[Segments, tuple[Hashable, Segment]]] = deque()
         self._shapes: dict[Hashable, BoundSegment] = {}
         self._lock = threading.Lock()
 
@@ -97,7 +98,7 @@ class CompiledFunction:
                 return bound
             key = (bound, progress.advance(bound, replayed=True), may_grow)
 
-    def _fork(self, selection: tuple[str, ...], progress: Progress) -> _Fork:
+    def _fork(self, selection: tuple[str, ...], progress: Progress) -> Segments:
         if progress.done:
             return progress.done[-1][0].segment.following
         return self._roots.setdefault(selection, [])
@@ -109,26 +110,41 @@ class CompiledFunction:
             pattern, bindings = name_seen(*progress.done[-1])
         else:
             pattern, bindings = self._name_sizes(tuple([x.shape for x in progress.data]))
-        for wanted, segment in self._fork(selection, progress):
+
+        def fits(wanted: Hashable, segment: Segment) -> bool:
             candidates, axes = segment.growth
-            if wanted != pattern or axes.keys() != candidates.keys() & progress.may_grow:
-                continue
-            if segment.admits(bindings):
+            grows_alike = axes.keys() == candidates.keys() & progress.may_grow
+            return wanted == pattern and grows_alike and segment.admits(bindings)
+
+        fork = self._fork(selection, progress)
+        for wanted, segment in fork:
+            if fits(wanted, segment):
                 return BoundSegment(segment, bindings)
+        stored = self._store.traces(*_way(selection, progress, pattern)) if self._store else ()
+        for segments in stored:
+            self._attach(fork, segments)
+            if fits(*segments[0]):
+                return BoundSegment(segments[0][1], bindings)
         return None
 
-    def _trace(self, selection: tuple[str, ...], progress: Progress) -> BoundSegment:
-        fork, first = self._fork(selection, progress), len(progress.done)
-        trace = Trace(progress, partial(CompiledFunction, executor=self.executor))
-        last = trace.run(partial(self._build, selection), self._parameters, self._updates)
-        for (_, segment), entry in zip(trace.segments, trace.segments[1:], strict=False):
+    def _attach(self, fork: Segments, segments: Segments) -> None:
+        for (_, segment), entry in pairwise(segments):
             segment.following.append(entry)
         if len(self._branches) == _MOST_TRACES:
             oldest, entry = self._branches.popleft()
             oldest.remove(entry)
             self._shapes.clear()
-        fork.insert(0, trace.segments[0])
-        self._branches.append((fork, trace.segments[0]))
+        fork.insert(0, segments[0])
+        self._branches.append((fork, segments[0]))
+
+    def _trace(self, selection: tuple[str, ...], progress: Progress) -> BoundSegment:
+        fork, first = self._fork(selection, progress), len(progress.done)
+        before, way = _way(selection, progress, None)
+        trace = Trace(progress, partial(CompiledFunction, executor=self.executor))
+        last = trace.run(partial(self._build, selection), self._parameters, self._updates)
+        if self._store:
+            self._store.add(before, (*way[:-1], trace.segments[0][0]), trace.segments)
+        self._attach(fork, trace.segments)
 
         shapes = tuple(array.shape for array in progress.data[: len(self._parameters)])
         keys: list[Hashable] = [
@@ -137,6 +153,14 @@ class CompiledFunction:
         path = [*(bound for bound, _ in progress.done), last]
         self._shapes.update(zip(keys[first:], path[first:], strict=True))
         return last
+
+
+def _way(
+    selection: tuple[str, ...], progress: Progress, pattern: Hashable
+) -> tuple[Segment | None, tuple[Hashable, ...]]:
+    """Where a store files the trace that goes on from here."""
+    before = progress.done[-1][0].segment if progress.done else None
+    return before, (selection, tuple(sorted(progress.may_grow)), pattern)
 
 
 class _Transposer:

@@ -1,0 +1,72 @@
+"""Turns a graph into kernels' templates: the passes, fusion and lowering, in their order."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pumice.compiler.lower.aliasing import Aliases, alias
+from pumice.compiler.lower.formulas import StoredTensor
+from pumice.compiler.lower.fusion import base, fuse, is_stored
+from pumice.compiler.lower.lowering import Loop, Step, lower
+from pumice.compiler.lower.storage import Storage
+from pumice.compiler.options import Options
+from pumice.compiler.passes.attention import fuse_attention
+from pumice.compiler.passes.expansions import expand
+from pumice.compiler.passes.layout import sink_permutations
+from pumice.compiler.passes.patterns import fold_channel_scales
+from pumice.compiler.passes.siblings import merge_siblings
+from pumice.core.features import Features
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply
+
+
+class Lowered(NamedTuple):
+    """It is plain data, and holds for every shape that passes the guards of its trace."""
+
+    outputs: list[Value]
+    steps: list[Step | Loop]
+    aliases: Aliases
+    bodies: dict[Loop, "Lowered"]
+
+
+def stays_on_host(output: Value) -> bool:
+    """Whether an output needs no kernel: it is an input, a constant, a shape, or empty."""
+    output = base(output)
+    plain = is_stored(output) or output.folds or isinstance(output.primitive, p.Sizes)
+    return plain or output.is_empty
+
+
+def _replaced(
+    steps: Sequence[Step | Loop], outputs: Sequence[Value], updates: Mapping[int, int]
+) -> dict[Value, Value]:
+    read = (key.value for step in steps for key in step.buffers if isinstance(key, StoredTensor))
+    inputs = (
+        {x.primitive.position: x for x in read if isinstance(x.primitive, p.Input)}
+        if updates
+        else {}
+    )
+    return {base(outputs[new]): inputs[old] for new, old in updates.items() if old in inputs}
+
+
+def lowered(
+    outputs: Sequence[Value],
+    device: Features,
+    options: Options,
+    updates: Mapping[int, int],
+    *,
+    all_on_device: bool = False,
+) -> Lowered:
+    """`updates` has the position of the input that each of some outputs replaces."""
+    if options.optimize:
+        outputs = sink_permutations(fuse_attention(outputs, device))
+        outputs = fold_channel_scales(outputs)
+        outputs = merge_siblings(outputs, narrows=options.precision == "half")
+    outputs = expand(outputs)
+    if all_on_device:
+        outputs = [apply(p.OptimizationBarrier(), x) if stays_on_host(x) else x for x in outputs]
+    computed = [output for output in outputs if not stays_on_host(output)]
+    groups = fuse(computed, device, options)
+    steps = lower(groups, computed, Storage(groups, computed, options))
+    steps, aliases = alias(steps, set(map(base, outputs)), _replaced(steps, outputs, updates))
+    loops = (step for step in steps if isinstance(step, Loop))
+    bodies = {x: lowered(x.repeat.results, device, options, {}, all_on_device=True) for x in loops}
+    return Lowered(list(outputs), steps, aliases, bodies)
