@@ -3,11 +3,13 @@
 Usage: python -m tools.vendors.compiling MODEL:DTYPE...
 
 That takes in every variant that a session compiles, also in the background or only to reject it.
+Each has a second pipeline, which reads a parameter block.
 """
 
 import json
 import sys
 import time
+from itertools import product
 from unittest import mock
 
 import pumice
@@ -22,12 +24,12 @@ def compile_model(name, dtype):
     seconds, labels = {}, {}
     build, compiled = Pipelines._build, variants.compiled
 
-    def timed(self, kernel, features, code):
+    def timed(self, kernel, features, code, is_indirect):
         start = time.thread_time()  # other compilers share the cores
         try:
-            return build(self, kernel, features, code)
+            return build(self, kernel, features, code, is_indirect)
         finally:
-            seconds[code] = time.thread_time() - start
+            seconds[code, is_indirect] = time.thread_time() - start
 
     def noted(device, features, template, variant):
         kernels = compiled(device, features, template, variant)
@@ -42,13 +44,20 @@ def compile_model(name, dtype):
         for feeds in MODELS[name].feeds(dtype):
             session._report(feeds)
         background.settle()
-    for program, label in labels.items():
+    for (program, label), is_indirect in product(labels.items(), (False, True)):
         try:
-            (registers, spills), error = program.statistics() or (0, 0), None
+            with mock.patch.object(Pipelines, "_build", timed):
+                pipeline = (program.indirect() if is_indirect else program.pipeline).result()
+            (registers, spills), error = pipeline.statistics or (0, 0), None
         except pumice.CompileError as failure:
             registers, spills, error = 0, 0, str(failure)
-        found = {"model": f"{name} in {dtype}", "kernel": label.strip(), "error": error}
-        found |= {"seconds": seconds.get(program.code, 0), "registers": registers, "spills": spills}
+        kernel = label.strip() + ", indirect" * is_indirect
+        found = {"model": f"{name} in {dtype}", "kernel": kernel, "error": error}
+        found |= {
+            "seconds": seconds.get((program.code, is_indirect), 0),
+            "registers": registers,
+            "spills": spills,
+        }
         print(json.dumps(found), flush=True)
 
 
