@@ -8,6 +8,7 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -18,6 +19,7 @@ from pumice.compiler.plan.choosing import Choices
 from pumice.compiler.plan.levels import Task, Transfer
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.schedule import Residence, Schedule
+from pumice.core.errors import OutOfMemoryError
 from pumice.core.sizes import Bindings
 from pumice.execution.executor.layouts import Layout
 from pumice.execution.executor.segments import BoundSegment
@@ -62,7 +64,8 @@ class Bucket:
     def opens(self) -> bool:
         """Whether it has an open recording. No call waits for the pipelines of one."""
         if self.recording is None and indirection.are_ready(self.programs):
-            self._open()
+            with suppress(OutOfMemoryError):  # for its block; a fixed recording needs none
+                self._open()
         return self.recording is not None
 
     def _open(self) -> None:
