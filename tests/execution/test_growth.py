@@ -71,13 +71,19 @@ def test_every_cache_keeps_its_elements(profile, batch):
 
 def test_a_token_writes_only_its_own_keys():
     loaded = session(DECODER, "subgroup")
-    cache = step(loaded, normal(1, HEADS, 2000, WIDTH), 0)
+    cache = step(loaded, step(loaded, normal(1, HEADS, 2000, WIDTH), 0), 0)
     assert largest_write(loaded) >= 2000 * HEADS * WIDTH * 4
-    before = pumice.stats()["device_bytes"]
     for turn in range(5):
         cache = step(loaded, cache, turn)
         assert largest_write(loaded) <= 2010 * HEADS * 4  # the scores
-    assert pumice.stats()["device_bytes"] - before < 2000 * HEADS * WIDTH * 4
+
+
+def test_one_extension_reserves_nothing():
+    loaded, past = session(DECODER, "gpu"), normal(1, HEADS, 50, WIDTH)
+    kept = [step(loaded, past, 0) for _ in range(5)]
+    before = pumice.stats()["device_bytes"]
+    kept += [step(loaded, past, 0) for _ in range(5)]
+    assert pumice.stats()["device_bytes"] - before < 6 * past.nbytes
 
 
 def test_a_cache_moves_when_its_reserve_is_used_up(monkeypatch):

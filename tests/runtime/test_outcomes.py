@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -87,23 +87,36 @@ def test_an_error_that_nothing_reads_is_raised_once_by_a_wait_or_a_save(late, tm
         wait()
 
 
-def test_an_error_of_a_thread_waits_for_that_thread_unless_it_has_ended(gpu):
-    x, is_queued, may_end = on(gpu, normal(500)), threading.Event(), threading.Event()
+def test_a_wait_raises_the_error_of_another_thread_but_a_step_does_not(gpu):
+    x, (step, state) = on(gpu, normal(500)), counting(gpu)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: x[on(gpu, [0, 500]) + 0].compute()).result()
+        assert step(3) == 3 and state() == 3
+        with pytest.raises(IndexError, match="out of range"):
+            pumice.synchronize()
 
-    def work():
-        x[on(gpu, [0, 500]) + 0].compute()
-        is_queued.set()
-        may_end.wait()
 
-    (thread := threading.Thread(target=work)).start()
-    is_queued.wait()
-    try:
+def test_each_independent_error_is_raised(late):
+    x, y, bad = on(late, normal(500)), on(late, normal(400)), on(late, [0, 500]) + 0
+    first = x[bad].compute()
+    pumice.jit(lambda first: (first + 1, y[bad]))(first)[1].compute()
+    with pytest.raises(IndexError, match=r"\[500\]") as caught:
         pumice.synchronize()
-    finally:
-        may_end.set()
-    thread.join()
-    with pytest.raises(IndexError, match="out of range"):
-        pumice.synchronize()
+    assert len(caught.value.__notes__) == 1 and "[400]" in caught.value.__notes__[0]
+
+
+def test_a_forked_child_has_none_of_its_parents_errors():
+    source = f"""if True:
+        import os, pumice, pumice.array as xp
+        x = xp.arange(5, device={devices.id_of("vulkan")!r})
+        x[x + 1].compute(), x.tolist()
+        if not (child := os.fork()):
+            pumice.synchronize()
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert done.stdout.split()[-1] == "0" and "never read has failed" in done.stderr
 
 
 def test_an_error_that_is_left_at_exit_is_printed():
@@ -145,6 +158,34 @@ def test_a_failed_step_and_those_behind_it_change_nothing(late, noticed_by):
     assert step(4) == 4 and state() == 5
     with pytest.raises(IndexError):
         failed.item()
+
+
+def test_a_step_that_did_nothing_has_no_results(late):
+    table, (x, total) = (
+        on(late, normal(99)),
+        (xp.zeros(99, device=late).compute() for _ in range(2)),
+    )
+
+    @pumice.jit
+    def step(value, index):
+        x[...] = doubled = value * 2
+        total[...] += table[index].sum()
+        return doubled.sum(), doubled
+
+    results = [step(np.ones(99), np.array([index])) for index in (0, 99, 0)]
+    assert results[0][0] == 198
+    for result in (*results[1], *results[2]):
+        with pytest.raises(IndexError, match="out of range"):
+            np.asarray(result)
+
+
+def test_a_step_on_a_view_or_on_the_host_does_not_pass_a_failed_one(late):
+    (step, _), add_one = counting(late), pumice.jit(lambda x: x.__iadd__(1))
+    for x in (xp.zeros(200, device=late).compute()[:50], xp.zeros(9, device="cpu")):
+        step(100)
+        with pytest.raises(IndexError, match="out of range"):
+            add_one(x)
+        assert not np.asarray(x).any()
 
 
 def test_a_failed_step_is_raised_by_a_later_one(late):

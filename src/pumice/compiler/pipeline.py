@@ -25,6 +25,7 @@ class Lowered(NamedTuple):
     outputs: list[Value]
     steps: list[Step | Loop]
     aliases: Aliases
+    extensions: frozenset[StoredTensor]
     bodies: dict[Loop, "Lowered"]
 
 
@@ -66,7 +67,9 @@ def lowered(
     computed = [output for output in outputs if not stays_on_host(output)]
     groups = fuse(computed, device, options)
     steps = lower(groups, computed, Storage(groups, computed, options))
-    steps, aliases = alias(steps, set(map(base, outputs)), _replaced(steps, outputs, updates))
+    steps, aliases, extensions = alias(
+        steps, set(map(base, outputs)), _replaced(steps, outputs, updates)
+    )
     loops = (step for step in steps if isinstance(step, Loop))
     bodies = {x: lowered(x.repeat.results, device, options, {}, all_on_device=True) for x in loops}
-    return Lowered(list(outputs), steps, aliases, bodies)
+    return Lowered(list(outputs), steps, aliases, extensions, bodies)

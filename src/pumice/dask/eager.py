@@ -54,7 +54,7 @@ def _wrapped(tasks: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def computed(result: Any) -> Any:
-    execution.compute([x.node for x in _arrays_in(result)])
+    execution.compute_checked([x.node for x in _arrays_in(result)])
     # A copy costs nothing, and a view would keep all of its base alive.
     return xp.copy(result) if isinstance(result, xp.Array) else result
 

@@ -24,7 +24,7 @@ from pumice.onnx.ports import Count, NodeArg, Port, gathered, tensor_count
 from pumice.onnx.replicas import Replica
 from pumice.onnx.translate import ENTROPY, entropy, translate
 from pumice.runtime import discovery
-from pumice.runtime.arrays import Data, Lazy, held
+from pumice.runtime.arrays import Data, Lazy, held, wait_for
 from pumice.runtime.device import DeviceInfo
 
 if TYPE_CHECKING:
@@ -195,6 +195,7 @@ class InferenceSession:
         if lazy is not None:
             from pumice.array import asarray
 
+            wait_for(results)
             home = None if gives_tensors else self.device.id
             home = "auto" if self._is_split or self._hides_device else home
             results = [asarray(x, device=home) for x in results]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import copy
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from pumice.core.interrupts import deferred
 from pumice.runtime import timeline
 from pumice.runtime.timeline import Timeline
 
-_MOST_UNREPORTED = 1024
+_MOST_UNREPORTED, _MOST_NOTES = 1024, 10
 _lock = threading.RLock()
 _unreported: list[Fault] = []
 
@@ -32,6 +33,7 @@ class Fault:
     """The one that queued the work."""
     is_reported: bool = False
     reports: ClassVar[int] = 0
+    """How often any has been raised. Steps that follow a report must run again."""
 
     def report(self) -> Error:
         with _lock:
@@ -45,8 +47,8 @@ class Spoiled(NamedTuple):
     """What a fault has done to a result."""
 
     fault: Fault
-    is_valid: bool = False
-    """Whether it only lacks a step. Then the fault is raised once, and the result can be read."""
+    lacks_step: bool = False
+    """Whether it is just as before a step. The fault is then raised once, and it stays valid."""
 
 
 class Outcome:
@@ -88,12 +90,12 @@ class Outcome:
         """It waits for the run."""
         self.wait()
         found = self._spoiled.get(position)
-        return None if found is None or (found.is_valid and found.fault.is_reported) else found
+        return None if found is None or (found.lacks_step and found.fault.is_reported) else found
 
     def require(self, position: int) -> None:
         if found := self.spoiled(position):
             self._timeline.wait()  # for the steps behind it, which do nothing
-            if found.is_valid:
+            if found.lacks_step:
                 raise_unreported(found.fault.thread)
             raise found.fault.report()
 
@@ -105,17 +107,17 @@ def add(fault: Fault) -> Fault:
     return fault
 
 
-def raise_unreported(thread: threading.Thread | None = None) -> None:
-    """The first error of this thread, or of one that has ended. It names how many followed."""
-    if not _unreported:
-        return
-    own = thread or threading.current_thread()
-    if not any(x.thread is own or not x.thread.is_alive() for x in _unreported[:]):
+def raise_unreported(thread: threading.Thread | None) -> None:
+    """The first error of that thread or of one that has ended. For None, of any thread."""
+
+    def own() -> list[Fault]:
+        return [x for x in _unreported[:] if thread in (None, x.thread) or not x.thread.is_alive()]
+
+    if not _unreported or not own():
         return
     timeline.wait_for_all()
-    faults = [x for x in _unreported[:] if x.thread is own or not x.thread.is_alive()]
-    if errors := [fault.report() for fault in faults]:
-        for message in list(dict.fromkeys(map(str, errors)))[1:10]:
+    if errors := [fault.report() for fault in own()]:
+        for message in list(dict.fromkeys(map(str, errors)))[1:_MOST_NOTES]:
             errors[0].add_note(f"Later work failed too: {message}")
         raise errors[0]
 
@@ -123,7 +125,17 @@ def raise_unreported(thread: threading.Thread | None = None) -> None:
 def synchronize() -> None:
     """Wait for all work that is queued on any device, and raise an error that it has found."""
     timeline.wait_for_all()
-    raise_unreported()
+    raise_unreported(None)
+
+
+def _forget_parents() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _unreported.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents)
 
 
 @functools.cache

@@ -99,6 +99,27 @@ def test_a_holder_sees_the_old_elements(gpu, hold, is_step):
     np.testing.assert_array_equal(np.asarray(held).ravel(), values.ravel()[: held.size])
 
 
+def test_an_update_of_a_reshaped_copy_leaves_its_source(gpu):
+    arrays = [xp.asarray(np.zeros(120, "f4"), device=gpu)]
+    for value, shape in enumerate([(10, 12), (12, 10), (120,), (6, 20)], 1):
+        arrays.append(x := arrays[-1].reshape(shape).copy())
+        x[0] = value
+        x.compute()
+    assert [np.asarray(x).flat[0] for x in arrays] == [0, 1, 2, 3, 4]
+
+
+def test_snapshots_of_an_array_that_a_step_fills_from_another(gpu):
+    last, weights, table = (xp.asarray(np.ones(200, "f4"), device=gpu) for _ in range(3))
+
+    @pumice.jit
+    def step(index):
+        last[...] = weights
+        weights[...] += table[index].sum()
+
+    snapshots = [(step(np.array([1])), last.copy())[1] for _ in range(4)]
+    assert [float(x[0]) for x in snapshots] == [1, 2, 3, 4]
+
+
 def test_a_device_array_never_changes(gpu):
     session = pumice.InferenceSession(
         model("(float[n] x) => (float[n] y) { y = Neg(x) }"), device=gpu
@@ -183,7 +204,7 @@ def random_program(seed, module, device):
             case 0:
                 pool.append(a[own])
             case 1:
-                pool.append(a.copy())
+                pool.append(a.copy().reshape(a.shape[::-1]) if random.integers(2) else a.copy())
             case 2:
                 pool.append(a[own] - b[other])
             case 3 | 4:

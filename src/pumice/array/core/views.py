@@ -21,7 +21,7 @@ from pumice.array.core.conversion import astype
 from pumice.array.core.ndarray import Array, ArrayView, Box
 from pumice.array.core.rearranging import permuted, reshaped, unpermuted
 from pumice.array.core.recording import Offset, record
-from pumice.array.lazy import execution, tracing
+from pumice.array.lazy import execution, running, tracing
 from pumice.array.lazy.tape import AUTO, Dims, Node, common_device
 from pumice.core import sizes
 from pumice.core.dtypes import INT32, INT64, NDArray
@@ -206,6 +206,7 @@ def assign_all(changes: Sequence[tuple[Array, Array]], *, waits: bool = False) -
             execution.compute([x._node for x, _ in changes])
             execution.replace(dict(enumerate([x._node for x, _ in changes])), news, commit)
         else:
+            running.finish_steps()
             execution.compute_checked(news)
             commit()
     if waits:

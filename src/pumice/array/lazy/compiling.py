@@ -67,7 +67,8 @@ class Compiled:
         updates: tuple[tuple[int, int], ...] = (),
     ) -> None:
         self.device, self._structure = device, structure
-        self.is_step = bool(updates) and device.kind != "cpu"
+        self.replaces = bool(updates)
+        self.is_step = self.replaces and device.kind != "cpu"
         self._leaves = leaves = (*leaves, Leaf(BOOL, 0)) if self.is_step else leaves
         self.arrays = [i for i, leaf in enumerate(leaves) if leaf.rank is not None]
         """The leaf that each of its first inputs is."""

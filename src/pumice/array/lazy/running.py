@@ -80,6 +80,8 @@ def run(
     bound, progress = _bind(program, leaves, sizes)
     executor, data, count = progress.executor, progress.data, len(bound.segment.outputs)
     if not isinstance(executor, GpuExecutor):
+        if program.replaces:
+            finish_steps()
         results = executor.run(bound, data, frozenset(range(reads_first, count)))
         with deferred():
             return commit(results, bound)
@@ -133,14 +135,22 @@ def _begin_step(executor: GpuExecutor, data: list[Data], place: int, is_guarded:
             outcome.wait()
     executor.device.timeline.poll()
     data[place] = last if last and before and before.is_pending else steps.running
-    outcomes.raise_unreported()
+    outcomes.raise_unreported(thread)
     return steps
+
+
+def finish_steps() -> None:
+    """For a step that the device cannot halt: wait for this thread's, and raise their error."""
+    for steps in list(_thread.steps.values()):
+        if isinstance(steps.halted, DeviceArray) and steps.halted._check:
+            steps.halted._check[0].wait()
+    outcomes.raise_unreported(threading.current_thread())
 
 
 def require_all(results: Sequence[Data | None]) -> None:
     """Wait for their checks, and raise if one has failed."""
     if checks := [x._check for x in results if isinstance(x, DeviceArray) and x._check]:
         if any(outcome.spoiled(position) for outcome, position in checks):
-            outcomes.raise_unreported()
+            outcomes.raise_unreported(threading.current_thread())
         for data in results:
             require_valid(data)

@@ -11,7 +11,6 @@ from typing import TypeAlias
 
 from pumice.compiler.lower.formulas import Flag, StoredTensor
 from pumice.compiler.lower.lowering import Loop, Step
-from pumice.core.sizes import product, term
 from pumice.graph.value import Value
 from pumice.kernels.formula import Load
 from pumice.kernels.map import MapTemplate
@@ -24,10 +23,13 @@ Aliases: TypeAlias = dict[StoredTensor, StoredTensor]
 
 def alias(
     steps: Sequence[Step | Loop], outputs: Collection[Value], updates: Mapping[Value, Value]
-) -> tuple[list[Step | Loop], Aliases]:
-    """`updates` has the input that each of some outputs replaces. Needless copies are left out."""
+) -> tuple[list[Step | Loop], Aliases, frozenset[StoredTensor]]:
+    """The steps without needless copies, the aliases, and those among them that only append.
+
+    `updates` has the input that each of some outputs replaces.
+    """
     if not updates and not any(isinstance(step, Step) and step.copies for step in steps):
-        return list(steps), {}
+        return list(steps), {}, frozenset()
     claims = [_claims(step, outputs, updates) for step in steps]
     kept, aliases = list[Step | Loop](), Aliases()
     for step, granted in _readers_first(steps, claims):
@@ -36,7 +38,8 @@ def alias(
             kept.append(step)
         elif isinstance(step, Step) and not step.copies:
             kept.append(_in_place(step, granted))
-    return kept, aliases
+    longer = (step.writes[0] for step in steps if isinstance(step, Step) and step.extends)
+    return kept, aliases, frozenset(longer).intersection(aliases)
 
 
 def _claims(
@@ -46,9 +49,12 @@ def _claims(
         return {}
     if old := step.copies:
         (new,) = step.writes
-        grows = term(product(old.value.shape)) != term(product(new.value.shape))
         # Others may share the elements that an output was appended to, so nothing else writes it.
-        return {} if old.value in outputs or (grows and new.value not in outputs) else {new: old}
+        return (
+            {}
+            if old.value in outputs or (step.extends and new.value not in outputs)
+            else {new: old}
+        )
     wanted = (
         (x, StoredTensor(updates[x.value], x.dtype)) for x in step.writes if x.value in updates
     )

@@ -48,6 +48,8 @@ class Step:
     writes: tuple[StoredTensor, ...]
     copies: StoredTensor | None = None
     """If it only copies a tensor for the next step to store over, that tensor."""
+    extends: bool = False
+    """Whether the copy is longer, and the next step fills the rest."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +97,7 @@ def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -
                     tuple({**lowering.writer.inlined, **dict.fromkeys(group.members)}),
                     tuple(stored[x] for x in results if x in stored),
                     copied,
+                    bool(old and copied and _unextended(old, group.anchor) is not old),
                 )
             )
     return steps[::-1]

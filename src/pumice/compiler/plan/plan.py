@@ -34,7 +34,7 @@ class Plan:
         self, lowered: Lowered, device: Device, options: Options, *, is_body: bool = False
     ) -> None:
         self.lowered, self.device = lowered, device
-        self.outputs, self.steps, aliases, bodies = lowered
+        self.outputs, self.steps, aliases, extensions, bodies = lowered
         outputs = self.outputs
         numbers: dict[StoredTensor | Flag, int] = {}
         self.slots = [[numbers.setdefault(k, len(numbers)) for k in s.buffers] for s in self.steps]
@@ -60,19 +60,20 @@ class Plan:
             if isinstance(value.primitive, p.Input)
         }
         lasts = {i: self.chains[n][-1] for i, n in self.inputs.items() if n in self.chains}
-        grown = {i: n for i, n in lasts.items() if self.lengths[n] != self.lengths[self.inputs[i]]}
+        grown = {i: n for i, n in lasts.items() if self.tensors[n] in extensions}
         self.appends = {i: self.results.index(n) for i, n in grown.items()}
         """For each input that an output only adds elements to, the position of that output."""
-        self.appended = dict.fromkeys(grown.values())
-        """The tensors of those outputs."""
+        self.appended = {n: i for i, n in grown.items()}
+        """The same inputs, by the tensors of those outputs."""
         self.overwritten = frozenset(lasts.keys() - self.appends.keys())
         """The inputs that it writes over, or over a copy of."""
         olds = {lasts[i]: i for i in self.overwritten}
-        self.replaced = {
-            i: olds[n]
+        alike = {
+            olds[n]: i
             for i, n in enumerate(self.results)
             if n in olds and _is_like(outputs[i], self.tensors[self.inputs[olds[n]]])
         }
+        self.replaced = {new: old for old, new in alike.items()}
         """For an output that lies where one of those did, and has its shape, its position."""
         self.flags = {n: key.indexing for key, n in numbers.items() if isinstance(key, Flag)}
         self.templates = {id(s.template): s for s in self.steps if isinstance(s, Step)}

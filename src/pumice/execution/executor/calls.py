@@ -30,7 +30,7 @@ from pumice.runtime.device import LEAST_PINNED, Buffer, Place, Reserve
 from pumice.runtime.outcomes import Fault, Outcome, Spoiled
 
 _LEAST_RESERVED = 1 << 20
-"""A tensor that is appended to can grow by a quarter or, unless it is tiny, by these bytes."""
+"""A tensor that is extended twice can grow by a quarter or, unless it is tiny, by these bytes."""
 
 _is_shared = attrgetter("is_shared")
 _appending = threading.Lock()
@@ -126,12 +126,12 @@ class Call:
         for position, tensor in schedule.device_inputs.items():
             buffers[tensor] = self._on_device[position]
         for tensor, size in zip(schedule.fresh_outputs, self._replay.layout.allocated, strict=True):
-            if may_waste and tensor in self._plan.appended:
-                room = size + max(size // 4, min(31 * size, _LEAST_RESERVED))
-                whole = device.allocate(
-                    max(size, min(room, device.features.max_allocation)), Place.DEVICE
-                )
-                buffers[tensor] = Reserve(whole, size).start(size)
+            if tensor in self._plan.appended:
+                old = self._on_device.get(self._plan.appended[tensor])
+                has_grown = may_waste and old is not None and old.reserve is not None
+                room = size + has_grown * max(size // 4, min(31 * size, _LEAST_RESERVED))
+                room = max(size, min(room, device.features.max_allocation))
+                buffers[tensor] = Reserve(device.allocate(room, Place.DEVICE), size).start(size)
             else:
                 buffers[tensor] = device.allocate(size, Place.DEVICE)
 

@@ -48,33 +48,36 @@ class QueuedRun(NamedTuple):
     def spoiled(self) -> dict[int, Spoiled]:
         """By the positions of its outputs, once it has ended."""
         inputs = {i: x for i, (outcome, n) in self.inputs.items() if (x := outcome.spoiled(n))}
-        own = {}
-        for check, flag in self.flags:
-            if flag[0]:
-                where = " (queued at {}:{})".format(*self.line)
-                own[check] = Spoiled(
-                    Fault(error_of(check, int(flag[0]), self.bound, where), self.thread)
-                )
-        if own and not inputs:  # otherwise they may only follow from those
-            first = outcomes.add(next(iter(own.values())).fault)
-            own = dict.fromkeys(own, Spoiled(first)) if self.kept else own
-        return _spread(self.plan, own, inputs, self.kept) if own or inputs else {}
+        where = " (queued at {}:{})".format(*self.line)
+        errors = {
+            x: error_of(x, int(flag[0]), self.bound, where) for x, flag in self.flags if flag[0]
+        }
+        if not inputs and not errors:
+            return {}
+        found = self._spread(errors, inputs)
+        spoiled = {i: found[x] for i, x in enumerate(self.plan.outputs) if x in found}
+        if (cause := next((spoiled[i] for i in self.kept if i in spoiled), None)) is None:
+            return spoiled
+        # The other results of a step that did nothing were computed from its arrays' old contents.
+        positions = range(len(self.plan.outputs))
+        return {i: Spoiled(cause.fault, lacks_step=i in self.kept) for i in positions}
 
-
-def _spread(
-    plan: Plan, checks: Mapping[Value, Spoiled], inputs: Mapping[int, Spoiled], kept: Sequence[int]
-) -> dict[int, Spoiled]:
-    order = nodes(plan.outputs)
-    in_loops = [checks[x] for x in checks.keys() - set(order)]
-    found: dict[Value, Spoiled] = {}
-    for value in order:
-        causes = [found.get(x) for x in value.inputs] + [checks.get(value)]
-        if isinstance(value.primitive, p.Input):
-            causes.append(inputs.get(value.primitive.position))
-        elif isinstance(value.primitive, Repeat):
-            causes += in_loops
-        if cause := min(filter(None, causes), key=lambda x: x.is_valid, default=None):
-            found[value] = cause
-    spoiled = {i: found[x] for i, x in enumerate(plan.outputs) if x in found}
-    cause = next((spoiled[i] for i in kept if i in spoiled), None)
-    return spoiled | dict.fromkeys(kept, cause._replace(is_valid=True)) if cause else spoiled
+    def _spread(
+        self, errors: Mapping[Value, Error], inputs: Mapping[int, Spoiled]
+    ) -> dict[Value, Spoiled]:
+        """An error counts as one of its own unless it may only follow from an earlier one."""
+        order, found, faults = nodes(self.plan.outputs), dict[Value, Spoiled](), dict[str, Fault]()
+        in_loops = next((errors[x] for x in errors.keys() - set(order)), None)
+        for value in order:
+            causes = [found.get(x) for x in value.inputs]
+            if isinstance(value.primitive, p.Input):
+                causes.append(inputs.get(value.primitive.position))
+            cause = min(filter(None, causes), key=lambda x: x.lacks_step, default=None)
+            error = in_loops if isinstance(value.primitive, Repeat) else errors.get(value)
+            if error and (cause is None or cause.lacks_step):
+                if (key := "" if self.kept else str(error)) not in faults:  # a step fails once
+                    faults[key] = outcomes.add(Fault(error, self.thread))
+                cause = Spoiled(faults[key])
+            if cause:
+                found[value] = cause
+        return found

@@ -13,7 +13,7 @@ from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.interface import Executor
 from pumice.execution.executor.report import Report, joined
 from pumice.execution.executor.segments import BoundSegment, Segment
-from pumice.execution.trace.growth import GrowingArray, as_stored
+from pumice.execution.trace.growth import GrowingArray, in_stored_order
 from pumice.execution.trace.progress import Progress, name_seen
 from pumice.execution.trace.store import Segments, TraceStore
 from pumice.execution.trace.tracing import Parameter, SizeNamer, Trace
@@ -63,7 +63,8 @@ class CompiledFunction:
             return self.executor.run(bound, data, device_outputs)
         transpose, device = self._transposer, cast(Device, self.executor.device)
         data += [
-            as_stored(data[candidates[i]], axis, transpose, device) for i, axis in axes.items()
+            in_stored_order(data[candidates[i]], axis, transpose, device)
+            for i, axis in axes.items()
         ]
         results = self.executor.run(bound, data, device_outputs)
         for i, axis in axes.items():

@@ -30,6 +30,11 @@ def _from_front(axis: int, rank: int) -> tuple[int, ...]:
     return (*range(1, axis + 1), 0, *range(axis + 1, rank))
 
 
+def _is_open_concat(value: Value) -> bool:
+    joins = value.primitive
+    return isinstance(joins, p.Concat) and not isinstance(value.inputs[0].shape[joins.axis], int)
+
+
 def grown(
     outputs: Sequence[Value], wanted: Collection[int], slot: int
 ) -> tuple[list[Value], Growth]:
@@ -37,7 +42,7 @@ def grown(
 
     Those inputs are read in that order too, from `slot` on.
     """
-    pasts = {i: x.inputs[0] for i, x in enumerate(outputs) if isinstance(x.primitive, p.Concat)}
+    pasts = {i: x.inputs[0] for i, x in enumerate(outputs) if _is_open_concat(x)}
     counts = Counter(pasts.values())
     sources = ((i, x.primitive) for i, x in pasts.items() if counts[x] == 1 and x not in outputs)
     candidates = {i: source.position for i, source in sources if isinstance(source, p.Input)}
@@ -94,7 +99,7 @@ class GrowingArray(DeviceArray):
         return np.ascontiguousarray(np.moveaxis(array.numpy(), 0, self._axis * is_stored))
 
 
-def as_stored(data: Data, axis: int, transpose: Transpose, device: Device) -> Data:
+def in_stored_order(data: Data, axis: int, transpose: Transpose, device: Device) -> Data:
     """With `axis` first."""
     if type(data) is GrowingArray:
         array, is_stored = data._state
