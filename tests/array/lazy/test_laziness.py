@@ -84,6 +84,7 @@ def test_memory_returns_when_arrays_die(unchecked):
         return y.compute()
 
     work()
+    pumice.synchronize()  # or the next call would get staging memory of its own
     gc.disable()
     try:
         with measured() as while_alive:
