@@ -129,6 +129,16 @@ def test_an_index_out_of_range_on_the_device_raises_and_spoils_nothing(device):
     assert_same(x, np.arange(100))
 
 
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_an_index_along_a_broadcast_axis_is_checked(device, shape):
+    row = sample(2)[: len(shape) + 1].reshape(shape)
+    x = xp.broadcast_to(xp.asarray(row, device=device), (3, 2))
+    index = xp.arange(3, device=device)
+    assert_same(x[index], np.broadcast_to(row, (3, 2)))
+    with pytest.raises(IndexError):
+        np.asarray(x[index + 1])
+
+
 def test_a_number_assigned_through_a_mask_reads_nothing_back(gpu):
     x = xp.asarray(source := sample(1000), device=gpu)
     x[x < 0] = 0

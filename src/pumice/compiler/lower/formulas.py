@@ -180,7 +180,14 @@ class FormulaWriter:
 
     def _gather(self, value: Value, axis: int, position: Position, mask: int | None) -> int:
         x, *indices = value.inputs
-        return self.load(x, self.looked_up(value, axis, indices, position, mask), mask)
+        inner = self.looked_up(value, axis, indices, position, mask)
+        result = self.load(x, inner, mask)
+        needed = self.finish(()).behind(result)
+        for at in inner[axis : axis + len(indices)]:
+            # A broadcast ignores its index. Only a step that the result needs is ever run.
+            if any(index.name not in needed for index in algebra.indices(at)):
+                result = self._where(self.add(f.Within(at, 1, mask)), result, result)
+        return result
 
     def looked_up(
         self,
