@@ -126,7 +126,7 @@ def without_dots(kernel):
 
 @devices.vulkan_only
 def test_float16_takes_dot_products_where_there_are_those(monkeypatch):
-    monkeypatch.setattr("pumice.compiler.plan.programs._SOURCE", None)  # no cache must keep them
+    monkeypatch.setattr("pumice.compiler.plan.programs.SOURCE", None)  # no cache must keep them
     dotted = []
 
     def compile_(function):
