@@ -53,12 +53,15 @@ def check(jobs, chip):
     pipelines, faults = list(map(json.loads, done.stdout.splitlines())), []
     for x in pipelines:
         limit = 0 if chip.startswith("amd:") else MOST_SPILLS
-        if x["error"] or x["seconds"] > MOST_SECONDS or x["spills"] > limit:
+        if x["error"] or x["seconds"] > MOST_SECONDS or (x["is_used"] and x["spills"] > limit):
             fault = x["error"] or f"{x['seconds']:.1f} s, {x['spills']} spills"
             faults.append(f"{x['model']}: {x['kernel']}: {fault}")
-    most = {key: max(x[key] for x in pipelines) for key in ("seconds", "registers", "spills")}
-    summary = f"{title}: {len(pipelines)} pipelines; at most {most['seconds']:.1f} s, "
+    used = [x for x in pipelines if x["is_used"]]
+    most = {key: max(x[key] for x in used) for key in ("seconds", "registers", "spills")}
+    summary = f"{title}: {len(used)} pipelines; at most {most['seconds']:.1f} s, "
     summary += f"{most['registers']} registers and {most['spills']} spills"
+    if unused := len(pipelines) - len(used):
+        summary += f"; {unused} more that read a parameter block would spill, and are unused"
     if instruction := INSTRUCTIONS.get(title[:5]):
         assembly = compiling(chip, ["attention-64:float16"], RADV_DEBUG="cs,asm").stderr
         summary += f"; {assembly.count(instruction)} {instruction} in a layer of BERT"

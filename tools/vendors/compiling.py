@@ -3,7 +3,7 @@
 Usage: python -m tools.vendors.compiling MODEL:DTYPE...
 
 That takes in every variant that a session compiles, also in the background or only to reject it.
-Each has a second pipeline, which reads a parameter block.
+Each has a second pipeline, which reads a parameter block. One that spills too much is unused.
 """
 
 import json
@@ -14,14 +14,14 @@ from unittest import mock
 
 import pumice
 from pumice.compiler.plan import variants
-from pumice.runtime import background
+from pumice.runtime import background, indirection
 from pumice.runtime.vulkan.pipelines import Pipelines
 
 from .models import MODELS
 
 
 def compile_model(name, dtype):
-    seconds, labels = {}, {}
+    seconds, labels, devices = {}, {}, {}
     build, compiled = Pipelines._build, variants.compiled
 
     def timed(self, kernel, features, code, is_indirect):
@@ -34,6 +34,7 @@ def compile_model(name, dtype):
     def noted(device, features, template, variant):
         kernels = compiled(device, features, template, variant)
         labels.update((program, f"{program.kernel.name} {variant}") for _, program in kernels)
+        devices.update((program, features) for _, program in kernels)
         return kernels
 
     with (
@@ -51,12 +52,16 @@ def compile_model(name, dtype):
             (registers, spills), error = pipeline.statistics or (0, 0), None
         except pumice.CompileError as failure:
             registers, spills, error = 0, 0, str(failure)
+        if is_indirect:
+            indirection.prepare([program], devices[program])
+        is_used = not is_indirect or indirection.are_ready([program], devices[program])
         kernel = label.strip() + ", indirect" * is_indirect
         found = {"model": f"{name} in {dtype}", "kernel": kernel, "error": error}
         found |= {
             "seconds": seconds.get((program.code, is_indirect), 0),
             "registers": registers,
             "spills": spills,
+            "is_used": is_used,
         }
         print(json.dumps(found), flush=True)
 

@@ -153,4 +153,4 @@ def _prepare(device: Device, reference: weakref.ref[Variant]) -> None:
 
 def _prepare_indirect(reference: weakref.ref[Variant]) -> None:
     if (variant := reference()) and variant.kernels and variant.spills == 0:
-        indirection.prepare([program for _, program in variant.kernels])
+        indirection.prepare([program for _, program in variant.kernels], variant.features)

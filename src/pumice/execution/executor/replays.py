@@ -63,7 +63,8 @@ class Bucket:
 
     def opens(self) -> bool:
         """Whether it has an open recording. No call waits for the pipelines of one."""
-        if self.recording is None and indirection.are_ready(self.programs):
+        features = self.schedule.plan.device.features
+        if self.recording is None and indirection.are_ready(self.programs, features):
             with suppress(OutOfMemoryError):  # for its block; a fixed recording needs none
                 self._open()
         return self.recording is not None
