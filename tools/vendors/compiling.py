@@ -21,7 +21,7 @@ from .models import MODELS
 
 
 def compile_model(name, dtype):
-    seconds, labels, devices = {}, {}, {}
+    seconds, programs = {}, {}
     build, compiled = Pipelines._build, variants.compiled
 
     def timed(self, kernel, features, code, is_indirect):
@@ -33,8 +33,7 @@ def compile_model(name, dtype):
 
     def noted(device, features, template, variant):
         kernels = compiled(device, features, template, variant)
-        labels.update((program, f"{program.kernel.name} {variant}") for _, program in kernels)
-        devices.update((program, features) for _, program in kernels)
+        programs.update((x, (f"{x.kernel.name} {variant}", features)) for _, x in kernels)
         return kernels
 
     with (
@@ -45,7 +44,7 @@ def compile_model(name, dtype):
         for feeds in MODELS[name].feeds(dtype):
             session._report(feeds)
         background.settle()
-    for (program, label), is_indirect in product(labels.items(), (False, True)):
+    for (program, (label, features)), is_indirect in product(programs.items(), (False, True)):
         try:
             with mock.patch.object(Pipelines, "_build", timed):
                 pipeline = (program.indirect() if is_indirect else program.pipeline).result()
@@ -53,8 +52,8 @@ def compile_model(name, dtype):
         except pumice.CompileError as failure:
             registers, spills, error = 0, 0, str(failure)
         if is_indirect:
-            indirection.prepare([program], devices[program])
-        is_used = not is_indirect or indirection.are_ready([program], devices[program])
+            indirection.prepare([program], features)
+        is_used = not is_indirect or indirection.are_ready([program], features)
         kernel = label.strip() + ", indirect" * is_indirect
         found = {"model": f"{name} in {dtype}", "kernel": kernel, "error": error}
         found |= {

@@ -6,17 +6,24 @@ buffer. A kernel's entry in the block holds its addresses, its scalars and its c
 
 import struct
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from pumice.core.dtypes import NDArray
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Region
 
+T = TypeVar("T", bound=float)
+
 
 class Number(int):
     """Stands for the item at this position in a call's list."""
 
     __slots__ = ()
+
+
+def supplied(x: T, numbers: Sequence[int]) -> T | int:
+    return numbers[x] if isinstance(x, Number) else x
 
 
 def placeholder(position: int, place: Place) -> Buffer:
@@ -28,28 +35,22 @@ def bound(
 ) -> list[Level]:
     """The commands of one call."""
 
-    def number(x: int) -> int:
-        return numbers[x] if type(x) is Number else x
-
     def region(x: Region) -> Region:
         buffer = buffers[x.buffer.handle] if type(x.buffer.handle) is Number else x.buffer
-        return Region(buffer, x.offset, number(x.size), x.tensor, x.version)
+        return Region(buffer, x.offset, supplied(x.size, numbers), x.tensor, x.version)
 
     def command(x: Dispatch | Copy) -> Dispatch | Copy:
         if isinstance(x, Copy):
             return Copy(region(x.source), region(x.target), x.offset)
-        scalars = [numbers[y] if type(y) is Number else y for y in x.scalars]
-        return Dispatch(x.program, [*map(region, x.regions)], scalars, number(x.groups))
+        scalars = [supplied(y, numbers) for y in x.scalars]
+        return Dispatch(x.program, [*map(region, x.regions)], scalars, supplied(x.groups, numbers))
 
     return [[*map(command, level)] for level in levels]
 
 
 def at_capacity(dispatch: Dispatch, capacities: Sequence[int]) -> Dispatch:
     """With the largest grid that a call may need. The spare groups leave at once."""
-    groups = dispatch.groups
-    return dispatch._replace(
-        groups=max(1, capacities[groups] if type(groups) is Number else groups)
-    )
+    return dispatch._replace(groups=max(1, supplied(dispatch.groups, capacities)))
 
 
 class ParameterBlock:

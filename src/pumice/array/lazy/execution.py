@@ -148,9 +148,8 @@ def _run(
         with running.lock:
             for node, result in zip(outputs, results, strict=True):
                 known[node] = result
-                if (
-                    not trace or node.serial < trace.start
-                ):  # a trace must see how its nodes were made
+                # A trace must see how its nodes were made.
+                if not trace or node.serial < trace.start:
                     node.settle(result).ran = run
             if commit:
                 commit()

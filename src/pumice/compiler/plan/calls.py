@@ -11,6 +11,8 @@ from pumice.compiler.lower.lowering import Step
 from pumice.compiler.plan.variants import Selection, Variant
 from pumice.core import algebra, sizes
 from pumice.core.algebra import Expr, Remainder, Term
+from pumice.core.sizes import Bindings
+from pumice.kernels.costs import FEMTOSECOND
 from pumice.kernels.formula import ScalarArgument
 from pumice.kernels.template import PARTS_NAME, PASS_NAME, Scratch
 from pumice.runtime.device import Dispatch, Program, Region
@@ -29,6 +31,10 @@ class Call:
     scratch: dict[str, Term]
     """The bytes of each scratch buffer that it writes."""
     femtoseconds: Term
+
+    def seconds(self, bindings: Bindings) -> float:
+        """At the device's peak rates."""
+        return algebra.evaluate(self.femtoseconds, bindings) * FEMTOSECOND
 
     def resolve(self, slots: Sequence[T], old: Mapping[str, T], new: Mapping[str, T]) -> list[T]:
         """Its buffers, from its template's `slots` and the scratch that it reads and writes."""

@@ -19,7 +19,6 @@ from pumice.core.algebra import Term
 from pumice.core.errors import UnsupportedError
 from pumice.core.sizes import Bindings, term, terms
 from pumice.graph.value import Value
-from pumice.kernels.costs import FEMTOSECOND
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, Place, Region
 
 _MOST_STEPS = 1_000_000
@@ -139,8 +138,7 @@ class Schedule:
 
     def seconds(self, bindings: Bindings) -> float:
         """At the device's peak rates."""
-        costs = (n * algebra.evaluate(x.femtoseconds, bindings) for x, n in self._calls.items())
-        return sum(costs) * FEMTOSECOND
+        return sum(n * call.seconds(bindings) for call, n in self._calls.items())
 
     def _new_tensor(self, length: Term) -> int:
         self.lengths.append(length)
@@ -275,11 +273,7 @@ class Schedule:
 
         @cache
         def seconds(call: Call) -> float:
-            return (
-                0
-                if bindings is None
-                else algebra.evaluate(call.femtoseconds, bindings) * FEMTOSECOND
-            )
+            return 0 if bindings is None else call.seconds(bindings)
 
         def command(work: Task | Transfer) -> Dispatch | Copy:
             if isinstance(work, Transfer):

@@ -4,7 +4,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import cast
 
@@ -18,7 +18,6 @@ from pumice.core import algebra, dtypes
 from pumice.core.algebra import Term
 from pumice.core.dtypes import NDArray
 from pumice.core.sizes import Bindings
-from pumice.kernels.costs import FEMTOSECOND
 from pumice.kernels.specialization import symbols
 from pumice.kernels.template import Template
 from pumice.runtime import cache, submits
@@ -81,15 +80,14 @@ def fastest(
 ) -> str | None:
     """Of `ways`, on made-up data. Only those count whose results are those of the `usual` way."""
     formula, written, random = step.template.formula, _written(usual), np.random.default_rng(0)
-    value = partial(algebra.evaluate, values=sizes)
-    lengths = [value(bytes_of(key)) for key in step.buffers]
+    lengths = [algebra.evaluate(bytes_of(key), sizes) for key in step.buffers]
     slots = zip(formula.dtypes, lengths, strict=True)
     buffers = [device.upload(_made_up(random, *slot)) for slot in slots]
 
     def results(chosen: Chosen) -> tuple[list[NDArray], list[Level]]:
         for slot in written:
             buffers[slot] = device.upload(np.zeros(lengths[slot], np.uint8))
-        levels = _commands(device, step, chosen, buffers, value)
+        levels = _commands(device, step, chosen, buffers, sizes)
         submits.run(device, device.record(levels))
         return [device.download(buffers[n]).view(formula.dtypes[n]) for n in written], levels
 
@@ -120,13 +118,10 @@ def _made_up(random: "np.random.Generator", dtype: dtypes.DType, length: int) ->
 
 
 def _commands(
-    device: Device,
-    step: Step,
-    chosen: Chosen,
-    slots: Sequence[Buffer],
-    value: Callable[[Term], int],
+    device: Device, step: Step, chosen: Chosen, slots: Sequence[Buffer], sizes: Bindings
 ) -> list[Level]:
     buffers, builder = list(slots), LevelBuilder()
+    value = partial(algebra.evaluate, values=sizes)
 
     def new_scratch(size: Term) -> int:
         buffers.append(device.allocate(value(size), Place.DEVICE))
@@ -136,7 +131,7 @@ def _commands(
     regions = [Region(buffer, 0, buffer.size, n) for n, buffer in enumerate(buffers)]
 
     def command(task: Task) -> Dispatch:
-        seconds = value(task.call.femtoseconds) * FEMTOSECOND
+        seconds = task.call.seconds(sizes)
         return dispatch(step, task.call, [regions[n] for n in task.tensors], value, seconds)
 
     return [[*map(command, level)] for level in cast(list[list[Task]], builder.levels)]

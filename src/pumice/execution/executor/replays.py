@@ -51,7 +51,6 @@ class Bucket:
     before: Sequence[Transfer] = ()
     after: Sequence[Transfer] = ()
     """The copies around that."""
-    is_dropped: bool = False
 
     def __post_init__(self) -> None:
         tasks = (x for level in self.schedule.levels for x in level if isinstance(x, Task))
@@ -127,7 +126,7 @@ class Replays:
             return last[1]
         with self._lock:
             if replay := self._shapes.get(key):
-                if not (replay.bucket.is_dropped or replay.bucket.schedule.is_outdated):
+                if replay.bucket in self._buckets and not replay.bucket.schedule.is_outdated:
                     self._shapes.move_to_end(key)
                     self._buckets.move_to_end(replay.bucket)
                     self._last = None if replay.bucket.schedule.awaited else (key, replay)
@@ -137,7 +136,7 @@ class Replays:
             known = history and history.buckets.get(
                 (residence, plan.chooser.bucket(bound.bindings))
             )
-            if not known or known[0].is_dropped:
+            if not known or known[0] not in self._buckets:
                 return None
             capacities = known[0].schedule.capacities
             numbers = capacities.evaluate(bound.bindings)
@@ -145,7 +144,7 @@ class Replays:
                 return None
             return self._add(bound, Replay(known[0], bound.bindings, numbers, known[1]))
 
-    def alike(self, plan: Plan, residence: Residence) -> list[Bucket]:
+    def _alike(self, plan: Plan, residence: Residence) -> list[Bucket]:
         """The most recent first."""
         with self._lock:
             found = reversed(self._buckets)
@@ -154,7 +153,7 @@ class Replays:
     def fitting(
         self, plan: Plan, bound: BoundSegment, residence: Residence, choices: Choices
     ) -> Bucket | None:
-        alike = (x for x in self.alike(plan, residence) if x.schedule.choices == choices)
+        alike = (x for x in self._alike(plan, residence) if x.schedule.choices == choices)
         fits = (x for x in alike if x.schedule.capacities.evaluate(bound.bindings) is not None)
         return next(fits, None)
 
@@ -166,7 +165,7 @@ class Replays:
         may_be_open = is_short and bool(bucket.programs) and not plan.bodies
         with self._lock:
             if bucket not in self._buckets:
-                self._buckets[bucket], bucket.is_dropped = None, False
+                self._buckets[bucket] = None
                 self._levels += len(schedule.levels)
             history = self._histories.setdefault(plan, _History())
             if len(history.buckets) == _MOST_BUCKETS:
@@ -194,7 +193,7 @@ class Replays:
 
     def _drop(self, bucket: Bucket) -> None:
         del self._buckets[bucket]
-        bucket.is_dropped, plan = True, bucket.schedule.plan
+        plan = bucket.schedule.plan
         self._levels -= len(bucket.schedule.levels)
         for key in [key for key, replay in self._shapes.items() if replay.bucket is bucket]:
             self._forget(key)
@@ -222,9 +221,7 @@ class Replays:
             return _submit_open(bucket, replay.numbers, buffers)
         borrowed = {key: buffer.borrowed() for key, buffer in buffers.items()}
         commands = schedule.commands(borrowed, replay.numbers, replay.bindings)
-        if (
-            varies and calls == 1 and not bucket.residence.donated
-        ):  # most likely it never comes again
+        if varies and calls == 1 and not bucket.residence.donated:  # it may never come again
             return schedule.plan.device.submit(commands)
         recording = schedule.plan.device.record(list(commands))
         with self._lock:

@@ -10,7 +10,7 @@ from pumice.core.counters import count
 from pumice.core.dtypes import NDArray
 from pumice.core.interrupts import deferred, when_dead
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, OpenLevels, Place, Region
-from pumice.runtime.parameters import Number, ParameterBlock, at_capacity
+from pumice.runtime.parameters import ParameterBlock, at_capacity, supplied
 from pumice.runtime.vulkan import declarations as vk
 from pumice.runtime.vulkan.api import NULL, Structures, check, create, ffi
 from pumice.runtime.vulkan.coherence import MappedRanges
@@ -265,5 +265,4 @@ class VulkanOpenRecording:
     ) -> Iterator[Region]:
         yield from _regions(copies)
         for buffer, offset, size, *_ in self._on_host:
-            size = numbers[size] if type(size) is Number else size
-            yield Region(buffers[buffer.handle], offset, size, 0)
+            yield Region(buffers[buffer.handle], offset, supplied(size, numbers), 0)

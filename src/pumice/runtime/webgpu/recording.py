@@ -10,7 +10,7 @@ from pumice.codegen import wgsl
 from pumice.core.counters import count
 from pumice.core.ranges import ALIGNMENT, aligned
 from pumice.runtime.device import Buffer, Copy, Dispatch, Level, OpenLevels, Place, Program, Region
-from pumice.runtime.parameters import Number, ParameterBlock, bound
+from pumice.runtime.parameters import Number, ParameterBlock, bound, supplied
 from pumice.runtime.verifier import accesses
 from pumice.runtime.webgpu.memory import WebGpuLocation, WebGpuSlab, located, padded, translated
 from pumice.runtime.webgpu.queue import Transfer, WebGpuQueue
@@ -145,9 +145,7 @@ class WebGpuOpenRecording:
     ) -> int:
         recorder, work = self._recorder, self._recorder.prepared(before)
         for position, dispatch in enumerate(self._dispatches):
-            groups = (
-                numbers[dispatch.groups] if type(dispatch.groups) is Number else dispatch.groups
-            )
+            groups = supplied(dispatch.groups, numbers)
             work.append(_launch(dispatch._replace(groups=groups), self._bound(position, buffers)))
         work += recorder.prepared(after)
         (with_host,) = bound([self._with_host], numbers, buffers)
