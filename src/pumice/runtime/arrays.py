@@ -51,8 +51,9 @@ class DeviceArray:
         if not isinstance(self._memory, Buffer):
             return self._memory.copy()
         assert self._device is not None
+        data = self._device.download(self._memory)  # first, so that one wait serves both
         require_valid(self)
-        return self._device.download(self._memory).view(self._dtype).reshape(self._shape)
+        return data.view(self._dtype).reshape(self._shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         if copy is False:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import builtins
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
+from pumice.array.core.blocks import Block
 from pumice.array.core.dtypes import kind
 from pumice.array.core.orders import Order
 from pumice.array.lazy import execution, tracing
@@ -19,7 +20,6 @@ from pumice.core.dtypes import DType, NDArray
 from pumice.core.errors import ArgumentError, InputError, TracingError
 from pumice.runtime.arrays import Data, Lazy
 
-Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
 _Unary: TypeAlias = Callable[["Array"], "Array"]
 _Binary: TypeAlias = Callable[["Array", Any], "Array"]
 _Method: TypeAlias = Callable[..., "Array"]
@@ -35,8 +35,8 @@ class ArrayView:
     offset: int
     strides: Dims
     """In elements of `base`, as NumPy would lay them out."""
-    box: Box | None = None
-    """Where it starts along each axis of `base` and how far it goes, if it is such a block."""
+    box: Block | None = None
+    """The dense block of `base` that it is, if it is one."""
     is_writable: bool = True
     part: int | None = None
     """Which part it shows of complex numbers."""

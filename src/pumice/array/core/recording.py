@@ -6,6 +6,7 @@ be None, and lists or tuples of operands. Keywords are compiled in, and `build` 
 object each time. Mistakes in shapes and dtypes show at once.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, lru_cache
@@ -67,13 +68,13 @@ def array_of(node: Node, is_update: bool = False) -> Array:
     array = Array(node)
     if trace := tracing.active.get():
         trace.made.append((weakref.ref(array), False))
-    if node.weight > bounding.HEAVY and not is_update:
+    if node.due <= node.serial and not is_update:
         bounding.bound(node)
     return array
 
 
 def picks_of(node: Node, results: Sequence[tuple[Dims, DType]]) -> tuple[Array, ...]:
-    weight, node.weight = node.weight, 0
+    due, node.due = node.due, math.inf
     arrays = tuple(
         array_of(Node(shape, dtype, AUTO, _pick(position), (node,), is_light=False))
         for position, (shape, dtype) in enumerate(results)
@@ -81,8 +82,8 @@ def picks_of(node: Node, results: Sequence[tuple[Dims, DType]]) -> tuple[Array, 
     picks = [array._node for array in arrays if array._node.op]
     node.picks = [weakref.ref(pick) for pick in picks]
     for pick in (node, *picks):
-        pick.weight = weight
-    if picks and weight > bounding.HEAVY:
+        pick.due = due
+    if picks and due <= picks[0].serial:
         bounding.bound(picks[0])
     if picks:
         bounding.watch(min(picks, key=lambda pick: pick.count))

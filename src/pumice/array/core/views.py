@@ -16,11 +16,12 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from pumice import ops
-from pumice.array.core import orders
+from pumice.array.core import blocks, orders
+from pumice.array.core.blocks import Block
 from pumice.array.core.conversion import astype
-from pumice.array.core.ndarray import Array, ArrayView, Box
+from pumice.array.core.ndarray import Array, ArrayView
 from pumice.array.core.rearranging import permuted, reshaped, unpermuted
-from pumice.array.core.recording import Offset, record
+from pumice.array.core.recording import Offset, array_of, record
 from pumice.array.lazy import execution, running, tracing
 from pumice.array.lazy.tape import AUTO, Dims, Node, common_device
 from pumice.core import sizes
@@ -28,8 +29,7 @@ from pumice.core.dtypes import INT32, INT64, NDArray
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.core.interrupts import deferred
 from pumice.core.sizes import Shape, Size
-from pumice.graph import primitives as p
-from pumice.graph.value import Value, apply
+from pumice.graph.value import Value
 from pumice.ops.complex.tensor import AnyValue, Complex, by_parts
 from pumice.ops.indexing import flatten, scatter
 
@@ -57,10 +57,7 @@ def _written(view: ArrayView, value: Array) -> Array:
     elif value.size == view.base.size:
         whole = reshaped(value, view.base.shape)
     else:
-        starts, lengths = view.box
-        whole = record(
-            _assign_block, _whole(view), value, [*map(Offset, starts)], lengths, is_update=True
-        )
+        whole = array_of(blocks.written(_whole(view).node, view.box, value.node), is_update=True)
     return whole if view.part is None else record(_with_part, view.base, whole, part=view.part)
 
 
@@ -90,7 +87,7 @@ def view_of(
     offset: int,
     strides: Dims,
     *,
-    box: Box | None = None,
+    box: Block | None = None,
     is_writable: bool = True,
     permutes: bool = False,
 ) -> Array:
@@ -123,7 +120,7 @@ def shifted(result: Array, first: Array, shift: Array) -> Array:
 def part_of(x: Array, part: int) -> Array:
     """The real or the imaginary parts of `x`, as a view."""
     result = record(_part, x, part=part)
-    view = x._view or ArrayView(x, x._node.serial, *layout(x), ((0,) * x.ndim, x.shape))
+    view = x._view or ArrayView(x, x._node.serial, *layout(x), blocks.whole(x.shape))
     result._view = replace(view, seen=view.base._node.serial, part=part)
     return result._like(x)._in_order(x._order)
 
@@ -257,12 +254,5 @@ def _assign(base: AnyValue, value: AnyValue, *place: Any) -> AnyValue:
 
     def put(old: Value, new: Value) -> Value:
         return ops.reshape(scatter(flatten(old), [places], new), old.shape)
-
-    return by_parts(put, base, value)
-
-
-def _assign_block(base: AnyValue, value: AnyValue, starts: Shape, lengths: Shape) -> AnyValue:
-    def put(old: Value, new: Value) -> Value:
-        return apply(p.UpdateSlice(starts), old, ops.reshape(new, lengths))
 
     return by_parts(put, base, value)

@@ -3,14 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pumice import ops
-from pumice.array.core import views
-from pumice.array.core.arguments import common_shape, integer
+from pumice.array.core import blocks, views
+from pumice.array.core.arguments import common_shape
+from pumice.array.core.blocks import ALL
 from pumice.array.core.conversion import astype, spread, to_array
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import array_of, record
@@ -18,18 +18,14 @@ from pumice.array.functions.creation import arange, copy
 from pumice.array.functions.manipulation import permute_dims, reshape
 from pumice.array.functions.searching import nonzero, where
 from pumice.array.lazy import bounding, tracing
-from pumice.array.lazy.tape import Dims, Node, TapeOp
+from pumice.array.lazy.tape import Dims
 from pumice.core import sizes
 from pumice.core.dtypes import BOOL, INT64
 from pumice.core.errors import ArgumentError, InputError, OutOfRangeError, ShapeError
-from pumice.core.sizes import LEAST_SYMBOLIC, Size
-from pumice.graph import primitives as p
-from pumice.graph.value import Value, apply
+from pumice.graph.value import Value
 from pumice.ops.complex.tensor import AnyValue, by_parts
 from pumice.ops.indexing import flat_positions, scatter
 from pumice.ops.sorting import argsort
-
-_ALL = slice(None)
 
 
 class _Picking(NamedTuple):
@@ -46,7 +42,7 @@ class _Picking(NamedTuple):
 def get(x: Array, key: Any) -> Array:
     items, has_arrays = _items(x, key)
     if not has_arrays:
-        return _basic(x, items, is_view=len(items) != x.ndim or _spans(items))
+        return _basic(x, items, is_view=len(items) != len(x._node.shape) or _spans(items))
     view, axis, indices, *_ = _picking(x, items)
     result = record(_index, view, indices, axis=axis)
     if not result.ndim and not any(item is Ellipsis for item in items):
@@ -96,12 +92,10 @@ def _through_array(change: Callable[[Array, Any, Any], None], x: Array, *argumen
 
 def _put(x: Array, key: Any, value: Any) -> None:
     items, has_arrays = _items(x, key)
-    value = to_array(value, x.dtype, device=None if isinstance(value, Array) else x.device)
+    if type(value) is not Array or value._node.dtype != x._node.dtype:
+        value = to_array(value, x.dtype, device=None if isinstance(value, Array) else x.device)
     if not has_arrays:
-        whole = all(item is Ellipsis or item == _ALL for item in items)
-        target = x if whole else _basic(x, items, is_view=True)
-        if not views.is_same_place(target, value):  # as after `x[1:] += 1`
-            views.assign(target, record(spread, _fitted(value, target.shape), target.shape))
+        _put_basic(x, items, value)
     elif len(items) == 1 and items[0].dtype == BOOL and value.size == 1:
         mask = items[0]
         _require_mask(mask, x.shape, 0)
@@ -120,8 +114,21 @@ def _put(x: Array, key: Any, value: Any) -> None:
             views.assign_all([(view, result)], waits=True)  # an error leaves x whole
 
 
+def _put_basic(x: Array, items: Sequence[Any], value: Array) -> None:
+    if x._view is None and views.base_of(value) is not x:  # the usual case, which needs no view
+        block = blocks.select(x._node.shape, views.layout(x)[1], items)
+        if block.is_dense and 0 < math.prod(block.shape) < x._node.count:
+            node = blocks.written(x._node, block, _fitted(value, block.shape).node)
+            return views.assign(x, array_of(node, is_update=True))
+    whole = all(item is Ellipsis or item == ALL for item in items)
+    target = x if whole else _basic(x, items, is_view=True)
+    if not views.is_same_place(target, value):  # as after `x[1:] += 1`
+        views.assign(target, record(spread, _fitted(value, target.shape), target.shape))
+
+
 def _fitted(value: Array, shape: Dims) -> Array:
-    given = value.shape
+    if (given := value._node.shape) == shape or not given:
+        return value
     while value.ndim > len(shape) and value.shape[0] == 1:
         value = value[0, ...]
     pairs = zip(value.shape[::-1], shape[::-1], strict=False)
@@ -137,6 +144,8 @@ def _spans(items: Sequence[Any]) -> bool:
 
 def _items(x: Array, key: Any) -> tuple[list[Any], bool]:
     """The parts of `key`, and whether any is an array."""
+    if type(key) is int and x._node.shape:
+        return [key], False
     items, has_arrays, axes, ellipses = [], False, 0, 0
     for item in key if isinstance(key, tuple) else (key,):
         if type(item) is int or type(item) is slice:
@@ -182,88 +191,15 @@ def _axes_taken(item: Any) -> int:
     return item.ndim if type(item) is Array and item.dtype == BOOL else 1
 
 
-def _out_of_bounds(index: int, axis: int, size: int) -> OutOfRangeError:
-    return OutOfRangeError(f"index {index} is out of bounds for axis {axis} with size {size}")
-
-
 def _basic(x: Array, items: Sequence[Any], *, is_view: bool) -> Array:
-    node, (offset, old_strides) = x.node, views.layout(x)
-    sizes, is_block = node.shape, True
-    shape: list[int] = []
-    strides: list[int] = []
-    starts, lengths = [0] * len(sizes), list(sizes)
-    plan: list[int | str] = []
-    """For each axis of `x` and each new one: a step, or what else becomes of it."""
-    numbers: list[int] = []
-    axis = 0
-    for item in items:
-        if type(item) is int:
-            if not -sizes[axis] <= item < sizes[axis]:
-                raise _out_of_bounds(item, axis, sizes[axis])
-            starts[axis], lengths[axis] = (start := item % sizes[axis]), 1
-            offset += start * old_strides[axis]
-            plan.append("one")
-            numbers.append(start + LEAST_SYMBOLIC)
-            axis += 1
-        elif item is None:
-            shape.append(1)
-            strides.append(0)
-            plan.append("new")
-        elif item is Ellipsis or item == _ALL:
-            count = len(sizes) - sum(map(_axes_taken, items)) if item is Ellipsis else 1
-            shape += sizes[axis : axis + count]
-            strides += old_strides[axis : axis + count]
-            plan += ["all"] * count
-            axis += count
-        else:
-            start, step, length = _range(item, sizes[axis])
-            starts[axis], lengths[axis] = start, length
-            offset += start * old_strides[axis]
-            is_block &= step == 1
-            shape.append(length)
-            strides.append(step * old_strides[axis])
-            plan.append(step)
-            numbers += start + LEAST_SYMBOLIC, length
-            axis += 1
-    op, dims = _slicing(tuple(plan)), (*shape, *sizes[axis:])
-    result = array_of(Node(dims, node.dtype, node.device, op, (node,), tuple(numbers)))
+    node, (offset, strides) = x.node, views.layout(x)
+    block = blocks.select(node.shape, strides, items)
+    result = array_of(blocks.read(node, block))
     bounding.watch(result._node)
     if not is_view:
         return result
-    box = (starts, lengths) if is_block else None
-    return views.view_of(x, result._as_array(), offset, (*strides, *old_strides[axis:]), box=box)
-
-
-def _range(item: slice, size: int) -> tuple[int, int, int]:
-    """Where it starts, its step and its length."""
-    try:
-        start, stop, step = item.indices(size)
-    except (TypeError, ValueError):
-        for bound in (item.start, item.stop, item.step):
-            integer("a slice", 0 if bound is None else bound)
-        raise InputError("a slice's step cannot be zero") from None
-    length = len(range(start, stop, step))
-    return start, step if length > 1 else 1, length
-
-
-@lru_cache(maxsize=4096)
-def _slicing(plan: tuple[int | str, ...]) -> TapeOp:
-    """Its sizes are the starts, raised so that none is compiled in, and the slices' lengths."""
-
-    def cut(part: Value, numbers: Sequence[Size]) -> Value:
-        remaining, shape, axis = iter(numbers), [], 0
-        for step in plan:
-            if step not in ("new", "all"):
-                start = next(remaining) - LEAST_SYMBOLIC
-                stride, length = (1, 1) if step == "one" else (int(step), next(remaining))
-                part = apply(p.Slice(axis, start, stride, length), part)
-            shape += [] if step == "one" else [1 if step == "new" else part.shape[axis]]
-            axis += step != "new"
-        return ops.reshape(part, (*shape, *part.shape[axis:]))
-
-    return TapeOp(
-        "index", lambda inputs, numbers: by_parts(partial(cut, numbers=numbers), inputs[0])
-    )
+    box = block if block.is_dense else None
+    return views.view_of(x, result._as_array(), offset + block.offset, block.strides, box=box)
 
 
 def _require_mask(mask: Array, shape: Dims, axis: int) -> None:
@@ -281,19 +217,19 @@ def _picking(x: Array, items: Sequence[Any]) -> _Picking:
     for place, item in enumerate(items):
         if type(item) is not Array and type(item) is not int:
             count = x.ndim - sum(map(_axes_taken, items)) if item is Ellipsis else 1
-            basic += [_ALL if item is Ellipsis else item] * count
+            basic += [ALL if item is Ellipsis else item] * count
             axis += 0 if item is None else count
             continue
         places.append(place)
         index = to_array(item)
         if index.dtype != BOOL:
             is_checked &= _check(index, axis, x.shape[axis])
-            picked[len(basic)], basic, axis = index, [*basic, _ALL], axis + 1
+            picked[len(basic)], basic, axis = index, [*basic, ALL], axis + 1
         else:
             _require_mask(index, x.shape, axis)
             found = nonzero(index if index.ndim else index[None])
             picked.update(enumerate(found, len(basic)))
-            basic += [_ALL] * index.ndim if index.ndim else [None]
+            basic += [ALL] * index.ndim if index.ndim else [None]
             axis += index.ndim
             is_distinct = True
     try:
@@ -301,7 +237,7 @@ def _picking(x: Array, items: Sequence[Any]) -> _Picking:
     except ShapeError as error:
         raise OutOfRangeError(str(error)) from None
     is_distinct = math.prod(shape) < 2 or (is_distinct and len(places) == 1)
-    view = x if all(item == _ALL for item in basic) else _basic(x, basic, is_view=True)
+    view = x if all(item == ALL for item in basic) else _basic(x, basic, is_view=True)
     axis = min(picked)
     if places[-1] - places[0] >= len(places):  # apart, their axes come first
         others = [other for other in range(view.ndim) if other not in picked]
@@ -316,7 +252,7 @@ def _check(index: Array, axis: int, size: int) -> bool:
         return False
     for extreme in (int(data.min()), int(data.max())) if data.size else ():
         if not -size <= extreme < size:
-            raise _out_of_bounds(extreme, axis, size)
+            raise blocks.out_of_bounds(extreme, axis, size)
     return True
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
-from pumice.array.core import orders
+from pumice.array.core import blocks, orders
 from pumice.array.core.arguments import (
     axes_of,
     axis_of,
@@ -66,7 +66,7 @@ def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Array:
         return result._like(x)
     offset, strides = layout(x)
     if (new := _restrided(x.shape, strides, shape)) is not None:
-        return view_of(x, result, offset, new, box=None if x._order else ((0,) * x.ndim, x.shape))
+        return view_of(x, result, offset, new, box=None if x._order else blocks.whole(x.shape))
     if copy is False:
         raise InputError("reshape: these elements have no view of that shape, but copy=False")
     return result

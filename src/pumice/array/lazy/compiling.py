@@ -1,12 +1,12 @@
 """Turns a structure into a compiled function that holds for all sizes and all Python numbers.
 
-Numbers of one dtype travel together in one input. A size that is no array's own, such as where a
-slice starts, is the second axis of an empty input.
+Numbers of one dtype travel together in one input. So do the sizes that are no array's own, such as
+where a slice starts.
 """
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from pumice.core.dtypes import BOOL, INT32, DType
 from pumice.core.sizes import LEAST_SYMBOLIC, Scope, Shape
 from pumice.execution import CompiledFunction, Parameter, executor
 from pumice.execution.executor.interface import Executor
+from pumice.execution.trace.tracing import Sizes
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
 from pumice.ops.complex.tensor import AnyValue, Complex, part_dtype
@@ -83,7 +84,7 @@ class Compiled:
     def bind(self, data: Sequence[Data], sizes: Dims) -> tuple[CompiledFunction, list[Data]]:
         inputs = [data[position] for position in self.arrays]
         inputs += [np.array([data[i] for i in positions]) for positions in self._numbers.values()]
-        inputs += [np.empty((0, size), BOOL) for size in sizes]
+        inputs.append(cast(Data, Sizes(sizes)))
         function, executor = self._function, executor_of(self.device)
         if function is None or function.executor is not executor:
             function = self._function = CompiledFunction(
@@ -91,14 +92,14 @@ class Compiled:
             )
         return function, inputs
 
-    def _build_whole(self, _: object, inputs: Sequence[Value]) -> list[Value]:
+    def _build_whole(self, _: object, inputs: Sequence[Any]) -> list[Value]:
         outputs = self._build(inputs)
         if not self.is_step:
             return outputs
         olds = {new - 1: inputs[old] for new, old in self.updates.items()}
         return guarded(outputs, olds, inputs[len(self.arrays) - 1])
 
-    def _build(self, inputs: Sequence[Value]) -> list[Value]:
+    def _build(self, inputs: Sequence[Any]) -> list[Value]:
         remaining = iter(inputs)
         values = dict(zip(self.arrays, remaining, strict=False))
         for positions, numbers in zip(self._numbers.values(), remaining, strict=False):
@@ -108,16 +109,14 @@ class Compiled:
             Complex.of(values[position]) if leaf.dtype.kind == "c" else values[position]
             for position, leaf in enumerate(self._leaves)
         ]
-        results = self._structure.build(
-            leaves[: len(leaves) - self.is_step], [empty.shape[1] for empty in remaining]
-        )
+        results = self._structure.build(leaves[: len(leaves) - self.is_step], inputs[-1])
         return [x.pairs if isinstance(x, Complex) else x for x in results]
 
     def _parameters(self, inputs: Sequence[Data]) -> list[Parameter]:
         """Sizes that have to be equal get one name, so that kernels know them to be."""
         open_axes = [range(self._leaves[position].rank or 0) for position in self.arrays]
         open_axes += [range(0)] * len(self._numbers)
-        open_axes += [range(1, 2)] * (len(inputs) - len(open_axes))
+        open_axes += [range(len(inputs[-1].shape))]
         scope, declared, values = Scope(), [], []
         for position, (x, axes) in enumerate(zip(inputs, open_axes, strict=True)):
             named = [f"{position}.{i}" if i in axes else n for i, n in enumerate(x.shape)]
@@ -128,7 +127,10 @@ class Compiled:
                 scope.named(name) if isinstance(name, str) and size >= LEAST_SYMBOLIC else size
                 for name, size in pairs
             )
-            values.append(apply(p.Input(position, shape, part_dtype(x.dtype))))
+            is_array = position < len(inputs) - 1
+            values.append(
+                apply(p.Input(position, shape, part_dtype(x.dtype))) if is_array else shape
+            )
         self._build(values)
         same = _same_sizes(scope)
         return [

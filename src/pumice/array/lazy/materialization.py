@@ -18,6 +18,8 @@ def to_store(
 ) -> list[Node]:
     """`held` has the ids of the nodes that something else holds."""
     stored = dict.fromkeys(roots)
+    if all(node in stored for node in steps if id(node) in held):
+        return list(stored)
 
     def is_held(node: Node) -> bool:
         return not node.picks and id(node) in held

@@ -20,6 +20,8 @@ from pumice.runtime.device import Buffer
 
 AUTO = "auto"
 MEBIBYTE = 1 << 20
+LEAST_CUT = 160
+"""The nodes and sizes from which a chain of work may be cut. See `bounding`."""
 Dims: TypeAlias = tuple[int, ...]
 Owner: TypeAlias = Any
 """The `Array` whose value a node is. That class is defined above this folder."""
@@ -43,8 +45,8 @@ class Node:
     """
 
     __slots__ = (
-        *("__weakref__", "count", "data", "device", "dtype", "inputs", "is_light"),
-        *("op", "owner", "picks", "ran", "serial", "shape", "sizes", "weight", "work"),
+        *("__weakref__", "count", "data", "device", "dtype", "due", "inputs", "is_light"),
+        *("op", "owner", "picks", "ran", "serial", "shape", "sizes", "work"),
     )
 
     def __init__(
@@ -69,19 +71,22 @@ class Node:
         self.picks: Sequence[weakref.ref[Node]] = ()
         """For an operation with several results, the nodes of those."""
         self.ran: Any = None
-        self.serial = next(serials)
-        weight = 1 + len(sizes)
+        self.serial = serial = next(serials)
+        due: float = serial + LEAST_CUT
+        for _ in sizes:
+            next(serials)
         for node in inputs:
-            weight += node.weight
+            if node.due < due:
+                due = node.due
             if node.device != device:
                 device = common_device(op.name if op else "", device, node.device)
         self.device: str = device
-        self.weight: int = weight
-        """A bound on the nodes and the mebibytes that it keeps alive."""
+        self.due: float = due
+        """The serial number from which the work behind it may be long, or keep much data alive."""
 
     def settle(self, data: Data) -> Node:
         self.data, self.op, self.inputs, self.sizes = data, None, (), ()
-        self.weight = 1 + self.nbytes // MEBIBYTE
+        self.due = math.inf if self.count * self.dtype.itemsize < MEBIBYTE else -math.inf
         if type(data) is DeviceArray and isinstance(memory := data._memory, Buffer):
             memory.nodes += 1
         return self

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -42,6 +42,13 @@ from pumice.graph.value import (
 from pumice.runtime.arrays import Data
 
 _LONGEST_MASK = 1 << 16
+
+
+class Sizes(NamedTuple):
+    """An argument that has no data. The function gets its shape, which may have any length."""
+
+    shape: tuple[int, ...]
+    dtype: DType = INT64
 
 
 @dataclass(frozen=True)
@@ -142,11 +149,13 @@ class Trace:
         arrays = self.progress.data[: len(parameters)]
         pattern, bindings = name_sizes(parameters, tuple(array.shape for array in arrays))
         self._begin(pattern, bindings)
-        inputs = []
-        for parameter, shape in zip(parameters, pattern, strict=True):
+        inputs: list[Any] = []
+        for parameter, array, named in zip(parameters, arrays, pattern, strict=True):
+            shape, has_data = self._sizes(named), not isinstance(array, Sizes)
             with originating(f"input {parameter.name!r}"):
-                inputs.append(self._slot(self._sizes(shape), parameter.dtype))
-        self._on_host.update(inputs)
+                slot = self._slot(shape if has_data else (), parameter.dtype)
+            inputs.append(slot if has_data else shape)
+        self._on_host.update(self._slots)
         with host.tracing(self):
             outputs = build(inputs)
         outputs = substitute(outputs, self._stored)
