@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from pumice.array.core.arguments import axis_of, common_shape, integer, require_kind, shape_of
-from pumice.array.core.conversion import astype, to_array
-from pumice.array.core.dtypes import NUMBERS, checked
+from pumice.array.core.conversion import WEAK, astype, to_array
+from pumice.array.core.dtypes import checked
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
 from pumice.array.functions.checking import unless
@@ -19,7 +19,6 @@ from pumice.array.functions.elementwise import add, multiply
 from pumice.array.functions.searching import take
 from pumice.array.functions.sorting import argsort
 from pumice.array.lazy import offload, tracing
-from pumice.array.lazy.floats import FloatTracer
 from pumice.array.lazy.tape import Dims
 from pumice.array.transforms.draws import Counter
 from pumice.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
@@ -53,7 +52,7 @@ def _high_product(a: Any, b: Any) -> Any:
 
 
 def _parameter(x: Any, dtype: DType) -> Any:
-    return x if type(x) in NUMBERS or type(x) is FloatTracer else to_array(x, dtype)
+    return x if type(x) in WEAK else to_array(x, dtype)
 
 
 def _shape(name: str, size: Any, *parameters: Any) -> Dims:

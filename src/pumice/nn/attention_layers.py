@@ -139,7 +139,7 @@ class MultiHeadAttention(Module):
         x = xp.asarray(x)
         context = x if context is None else xp.asarray(context)
         checks.require_shape(self, x, "batch", "length", self.query.weight.shape[1])
-        checks.require_shape(self, context, len(x), "length", self.key.weight.shape[1])
+        checks.require_shape(self, context, x.shape[0], "length", self.key.weight.shape[1])
         if mask is not None:
             mask = xp.asarray(mask)
             checks.require_shape(

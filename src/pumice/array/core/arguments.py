@@ -23,11 +23,15 @@ def integer(name: str, number: Any) -> int:
         raise ArgumentError(f"{name}: expected an integer, got {number!r}") from None
 
 
+def size_of(name: str, number: Any) -> int:
+    """As `integer`, but it does not fix a traced size."""
+    return number if number.__class__ is int else integer(name, number)
+
+
 def integers(name: str, numbers: Any) -> Dims:
-    """One, or several."""
-    if hasattr(numbers, "__iter__") and getattr(numbers, "ndim", 1) > 0:
-        return tuple([x if type(x) is int else integer(name, x) for x in numbers])
-    return (integer(name, numbers),)
+    """One, or several. A traced size stays one."""
+    is_several = hasattr(numbers, "__iter__") and getattr(numbers, "ndim", 1) > 0
+    return tuple([size_of(name, x) for x in (numbers if is_several else [numbers])])
 
 
 def one_of(name: str, what: str, given: Any, options: Collection[str | None]) -> None:
@@ -38,7 +42,7 @@ def one_of(name: str, what: str, given: Any, options: Collection[str | None]) ->
 
 def shape_of(name: str, shape: Any) -> Dims:
     sizes = integers(name, shape)
-    if min(sizes, default=0) < 0:
+    if any(size < 0 for size in sizes):
         raise ShapeError(f"{name}: a shape cannot be negative, got {sizes}")
     if len(sizes) > MOST_AXES or math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
         raise ShapeError(f"{name}: an array of shape {sizes} is too large")

@@ -5,7 +5,8 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from pumice import ops
-from pumice.array.core.arguments import integer
+from pumice.array.core.arguments import integer, size_of
+from pumice.array.lazy.sizes import open_tape
 from pumice.array.lazy.tape import Dims, Node, TapeOp
 from pumice.core.errors import InputError, OutOfRangeError
 from pumice.core.sizes import LEAST_SYMBOLIC, Shape, Size
@@ -80,6 +81,8 @@ def select(shape: Dims, strides: Dims, items: Sequence[Any]) -> Block:
 
 def _range(item: slice, size: int) -> tuple[int, int, int]:
     """Where it starts, its step and its length."""
+    if open_tape() and (item.step is None or integer("a slice", item.step) != 0):
+        return _open_range(item, size)
     try:
         start, stop, step = item.indices(size)
     except (TypeError, ValueError):
@@ -88,6 +91,23 @@ def _range(item: slice, size: int) -> tuple[int, int, int]:
         raise InputError("a slice's step cannot be zero") from None
     length = len(range(start, stop, step))
     return start, step if length > 1 else 1, length
+
+
+def _open_range(item: slice, size: int) -> tuple[int, int, int]:
+    """As `slice.indices`, which would fix a traced size."""
+    step = 1 if item.step is None else integer("a slice", item.step)
+    least, most = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: Any, default: int) -> int:
+        if bound is None:
+            return default
+        bound = size_of("a slice", bound)
+        return max(bound + size, least) if bound < 0 else min(bound, most)
+
+    first, last = (least, most) if step > 0 else (most, least)
+    start, stop = clamped(item.start, first), clamped(item.stop, last)
+    length = max((stop - start + step - (1 if step > 0 else -1)) // step, 0)
+    return start, step if step == 1 or length > 1 else 1, length
 
 
 def read(x: Node, block: Block) -> Node:

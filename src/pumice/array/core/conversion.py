@@ -24,8 +24,9 @@ from pumice.array.core.rearranging import concatenated, require_stackable, resha
 from pumice.array.core.recording import array_of, record
 from pumice.array.lazy import execution, offload, running, tracing
 from pumice.array.lazy.floats import FloatTracer
+from pumice.array.lazy.sizes import SizeTracer
 from pumice.array.lazy.tape import AUTO, Node, as_stored, leaf
-from pumice.core.dtypes import DType, NDArray
+from pumice.core.dtypes import INT64, DType, NDArray
 from pumice.core.errors import ArgumentError, InputError, NumberError
 from pumice.core.sizes import Shape
 from pumice.ops.complex.tensor import AnyValue, as_dtype, by_parts
@@ -45,7 +46,7 @@ class Coded:
 
 
 ArrayLike: TypeAlias = Coded | Array | DeviceArray | NDArray | np.generic | complex | Sequence[Any]
-WEAK: dict[type, Any] = {**{kind: kind() for kind in NUMBERS}, FloatTracer: 0.0}
+WEAK: dict[type, Any] = {**{kind: kind() for kind in NUMBERS}, FloatTracer: 0.0, SizeTracer: 0}
 """The types that have no dtype of their own, each with its zero."""
 OPERANDS = (
     Array,
@@ -83,6 +84,8 @@ def to_array(
     if isinstance(obj, FloatTracer):
         own = dtype if is_narrow() and dtype is not None else default_float()
         return to_array(Array(obj.node(own)), dtype, device=device)
+    if type(obj) is SizeTracer:
+        return to_array(Array(number(obj, INT64 if dtype is None else dtype)), device=device)
     if isinstance(obj, list | tuple) and _holds_arrays(obj):
         return _stacked(obj, dtype, device)
     array = _on_host(obj, dtype)
@@ -152,9 +155,9 @@ def from_host_work(array: NDArray, device: str, reason: str) -> Array:
 
 def number(value: Any, dtype: DType) -> Node:
     """A Python number as `dtype`. It is data, so another one compiles nothing."""
-    if type(value) is FloatTracer:
-        return value.node(dtype)
     try:
+        if type(value) is FloatTracer or type(value) is SizeTracer:
+            return value.node(dtype)
         return leaf(np.array(value, dtype))
     except OverflowError as error:
         raise NumberError(str(error)) from None

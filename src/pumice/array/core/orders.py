@@ -4,11 +4,11 @@ Our data is always in row-major order. But NumPy's order decides whether `reshap
 a view or a copy, and so what an assignment to their result changes.
 """
 
-from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
 
+from pumice.array.lazy.sizes import by_shapes
 from pumice.array.lazy.tape import Dims
 from pumice.core.dtypes import NDArray
 
@@ -16,14 +16,14 @@ Order: TypeAlias = Dims | None
 """None is row-major."""
 
 
-@lru_cache(maxsize=4096)
+@by_shapes
 def of_strides(shape: Dims, strides: Dims) -> Order:
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
     moving = [axis for axis in order if shape[axis] > 1 and strides[axis]]
     return None if moving == sorted(moving) else tuple(order)
 
 
-@lru_cache(maxsize=4096)
+@by_shapes
 def strides_of(shape: Dims, order: Order) -> Dims:
     strides, stride = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
@@ -33,11 +33,11 @@ def strides_of(shape: Dims, order: Order) -> Dims:
 
 
 def _miniature(shape: Dims, order: Order) -> NDArray:
-    small = tuple(min(size, 2) for size in shape)
+    small = tuple(2 if size >= 2 else size for size in shape)
     return np.ndarray(small, bool, np.zeros(small, bool), strides=strides_of(small, order))
 
 
-@lru_cache(maxsize=4096)
+@by_shapes
 def of_elementwise(*operands: tuple[Dims, Order]) -> Order:
     """From the shape and the order of each operand."""
     small = [_miniature(*operand) for operand in operands]
@@ -45,7 +45,7 @@ def of_elementwise(*operands: tuple[Dims, Order]) -> Order:
     return of_strides(result.shape, result.strides)
 
 
-@lru_cache(maxsize=4096)
+@by_shapes
 def of_joined(axis: int, *operands: tuple[Dims, Order]) -> Order:
     result = np.concatenate([_miniature(*operand) for operand in operands], axis)
     return of_strides(result.shape, result.strides)

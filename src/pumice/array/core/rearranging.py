@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 from pumice import ops
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
 from pumice.array.lazy import execution, tracing
+from pumice.array.lazy.sizes import by_shapes
 from pumice.array.lazy.tape import Dims
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Shape
@@ -34,7 +34,7 @@ def _regroup(x: AnyValue, known: Shape, *, groups: Groups) -> AnyValue:
     return _reshape(x, tuple(shape))
 
 
-@lru_cache(maxsize=4096)
+@by_shapes
 def _grouped(old_shape: Dims, shape: Dims) -> tuple[Dims, Groups]:
     groups, known, old, new = [], list[int](), 0, 0
     while new < len(shape):

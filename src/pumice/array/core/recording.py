@@ -9,6 +9,7 @@ object each time. Mistakes in shapes and dtypes show at once.
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
@@ -16,14 +17,19 @@ import numpy as np
 
 from pumice.array.core.ndarray import Array
 from pumice.array.lazy import bounding, compiling, tracing
-from pumice.array.lazy.inference import infer
+from pumice.array.lazy.floats import concrete
+from pumice.array.lazy.inference import infer, inferred
+from pumice.array.lazy.sizes import open_tape
 from pumice.array.lazy.tape import AUTO, Dims, Node, TapeOp, leaf
 from pumice.core.dtypes import BOOL, DType
 from pumice.core.sizes import LEAST_SYMBOLIC, Size
 
 
-class Offset(int):
+@dataclass(slots=True)
+class Offset:
     """A position or a count of either sign. Unlike a size, it is not compiled in when 0 or 1."""
+
+    number: int
 
 
 def record(
@@ -57,9 +63,9 @@ def record_many(
     return picks_of(Node((), BOOL, AUTO, op, inputs, sizes, work, is_light=False), results)
 
 
-def tracer(like: Array) -> Array:
+def tracer(like: Array, shape: Dims | None = None) -> Array:
     """For an argument of a function that is being traced."""
-    return Array(Node(like.shape, like.dtype, like.device))._like(like)
+    return Array(Node(shape or like.shape, like.dtype, like.device))._like(like)
 
 
 def array_of(node: Node, is_update: bool = False) -> Array:
@@ -85,7 +91,7 @@ def picks_of(node: Node, results: Sequence[tuple[Dims, DType]]) -> tuple[Array, 
         pick.due = due
     if picks and due <= picks[0].serial:
         bounding.bound(picks[0])
-    if picks:
+    if picks and tracing.active.get() is None:
         bounding.watch(min(picks, key=lambda pick: pick.count))
     return arrays
 
@@ -101,6 +107,8 @@ def flatten(
     inputs: list[Node] = []
     sizes: list[int] = []
     layout = _layout(operands, inputs, sizes)
+    if static and open_tape():
+        static = {key: concrete(x) for key, x in static.items()}
     return _op(build, name, layout, *static.items()), tuple(inputs), tuple(sizes)
 
 
@@ -110,10 +118,13 @@ def _layout(operands: Sequence[Any], inputs: list[Node], sizes: list[int]) -> tu
         if type(x) is Array:
             inputs.append(x.node)
             layout.append("array")
-        elif isinstance(x, int):
-            is_size = type(x) is int and x >= 0
-            sizes.append(x if is_size else abs(x) + LEAST_SYMBOLIC)
-            layout.append("size" if is_size else "offset" if x >= 0 else "negative")
+        elif x.__class__ is int and x >= 0:
+            sizes.append(x)
+            layout.append("size")
+        elif isinstance(x, int | Offset):
+            number = x.number if isinstance(x, Offset) else x
+            sizes.append(abs(number) + LEAST_SYMBOLIC)
+            layout.append("offset" if number >= 0 else "negative")
         else:
             layout.append(None if x is None else _layout(x, inputs, sizes))
     return tuple(layout)
@@ -132,7 +143,7 @@ def _op(
 def forget_programs() -> None:
     """Empty the caches, which keep alive each function that was recorded, and its constants."""
     _op.cache_clear()
-    infer.cache_clear()
+    inferred.cache_clear()
     compiling.forget()
 
 

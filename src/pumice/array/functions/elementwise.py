@@ -135,10 +135,10 @@ def _comparison(name: str, like: np.ufunc) -> Binary:
         try:
             return compare(x1, x2)
         except NumberError:  # an integer beyond the dtype compares alike with all its values
-            array = to_array(x2 if type(x1) is int else x1)
+            array = to_array(x2 if x1.__class__ is int else x1)
             if array.dtype.kind not in "biu":
                 raise
-            answer = like(x1, 0) if type(x1) is int else like(0, x2)
+            answer = like(x1, 0) if x1.__class__ is int else like(0, x2)
             return scalar(full_like(array, bool(answer), BOOL))
 
     function.__name__, function.__doc__ = name, compare.__doc__

@@ -127,7 +127,7 @@ def _put_basic(x: Array, items: Sequence[Any], value: Array) -> None:
 
 
 def _fitted(value: Array, shape: Dims) -> Array:
-    if (given := value._node.shape) == shape or not given:
+    if not (given := value._node.shape) or (len(given) == len(shape) and given == shape):
         return value
     while value.ndim > len(shape) and value.shape[0] == 1:
         value = value[0, ...]
@@ -139,7 +139,7 @@ def _fitted(value: Array, shape: Dims) -> Array:
 
 def _spans(items: Sequence[Any]) -> bool:
     """Integers alone give a number, which NumPy copies."""
-    return not {int}.issuperset(map(type, items))
+    return any(item.__class__ is not int for item in items)
 
 
 def _items(x: Array, key: Any) -> tuple[list[Any], bool]:
@@ -148,7 +148,7 @@ def _items(x: Array, key: Any) -> tuple[list[Any], bool]:
         return [key], False
     items, has_arrays, axes, ellipses = [], False, 0, 0
     for item in key if isinstance(key, tuple) else (key,):
-        if type(item) is int or type(item) is slice:
+        if item.__class__ is int or type(item) is slice:
             axes += 1
         elif item is Ellipsis:
             ellipses += 1
@@ -215,7 +215,7 @@ def _picking(x: Array, items: Sequence[Any]) -> _Picking:
     """By the axis of the view."""
     places, axis, is_checked, is_distinct = [], 0, True, False
     for place, item in enumerate(items):
-        if type(item) is not Array and type(item) is not int:
+        if type(item) is not Array and item.__class__ is not int:
             count = x.ndim - sum(map(_axes_taken, items)) if item is Ellipsis else 1
             basic += [ALL if item is Ellipsis else item] * count
             axis += 0 if item is None else count

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -24,6 +23,7 @@ from pumice.array.core.views import layout, view_of
 from pumice.array.functions import creation
 from pumice.array.functions.creation import positions
 from pumice.array.functions.info import ndim
+from pumice.array.lazy.sizes import by_shapes
 from pumice.array.lazy.tape import Dims
 from pumice.core.dtypes import INT32
 from pumice.core.errors import InputError, ShapeError
@@ -31,7 +31,7 @@ from pumice.core.errors import InputError, ShapeError
 _ALL = slice(None)
 
 
-@lru_cache(maxsize=4096)
+@by_shapes
 def _restrided(shape: Dims, strides: Dims, wanted: Dims) -> Dims | None:
     """The strides that give `wanted` over the same memory, if there are any."""
     axes = [axis for axis in zip(shape, strides, strict=True) if axis[0] != 1]
@@ -47,11 +47,11 @@ def _restrided(shape: Dims, strides: Dims, wanted: Dims) -> Dims | None:
     return tuple(result[::-1])
 
 
-@lru_cache(maxsize=4096)
+@by_shapes
 def _completed(old: Dims, given: Dims) -> Dims:
     size, known = math.prod(old), math.prod(n for n in given if n != -1)
     shape = tuple([size // known if n == -1 and known else n for n in given])
-    if given.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != size:
+    if given.count(-1) > 1 or any(n < 0 for n in shape) or math.prod(shape) != size:
         raise ShapeError(f"reshape: an array of shape {old} cannot take shape {given}")
     return shape_of("reshape", shape)
 

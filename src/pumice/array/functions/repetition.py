@@ -44,7 +44,7 @@ def repeat(x: ArrayLike, /, repeats: Any, axis: int | None = None) -> Array:
     """An array of counts is read back, since it decides the shape."""
     x = ravel(x) if axis is None else to_array(x)
     axis = axis_of("repeat", axis or 0, x.ndim)
-    if type(repeats) is int:
+    if repeats.__class__ is int:
         return _repeated(x, axis, axis + 1, *shape_of("repeat", repeats))
     counts = to_array(repeats)
     require_kind("repeat", counts.dtype if counts.size else INT64, "biu")

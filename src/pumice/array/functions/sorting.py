@@ -142,7 +142,7 @@ def unique(
 
 
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Array:
-    wanted, table = comparable(*(to_array(x) if type(x) is int else x for x in (x1, x2)))
+    wanted, table = comparable(*(to_array(x) if x.__class__ is int else x for x in (x1, x2)))
     if not table.size:
         return full_like(wanted, invert, BOOL)
     table = sort(table, None)

@@ -36,7 +36,7 @@ class _Loop(NamedTuple):
     op: TapeOp
     operands: Sequence[DType]
     dtype: DType
-    work: float
+    work: int
     """For each element."""
     narrow: "_Loop | None" = None
     """The one to take when the default float is float32, if that is another."""
@@ -74,7 +74,7 @@ def _built(
     op = TapeOp(name, lambda inputs, _: formulas.rounded(formula(*map(as_dtype, inputs, wanted))))
     taken = [new if isinstance(old, str) else old for old, new in zip(given, wanted, strict=True)]
     outcome = infer(op, tuple(((2,), dtype) for dtype in taken), ())
-    return _Loop(op, wanted, outcome.results[0][1], outcome.work / 2)
+    return _Loop(op, wanted, outcome.results[0][1], outcome.work // 2)
 
 
 def _named(function: Callable[..., Array], name: str, like: np.ufunc) -> Any:
@@ -114,7 +114,7 @@ def binary(name: str, like: np.ufunc) -> Binary:
         op, operands, dtype, work, _ = loop.narrow if loop.narrow and is_narrow() else loop
         a, b = a or number(x1, operands[0]), b or number(x2, operands[1])
         shape = a.shape or b.shape
-        if b.shape and b.shape != shape:
+        if b.shape and (len(b.shape) != len(shape) or b.shape != shape):  # ranks first: no guard
             shape = common_shape(name, a.shape, b.shape)
         node = Node(shape, dtype, AUTO, op, (a, b))
         node.work = work * node.count

@@ -23,7 +23,7 @@ from pumice.array.kernels import tuning
 from pumice.array.kernels.signatures import declarations, grid_of, group_of
 from pumice.array.lazy import offload, tracing
 from pumice.array.lazy.compiling import executor_of
-from pumice.array.lazy.floats import FloatTracer
+from pumice.array.lazy.floats import FloatTracer, concrete
 from pumice.array.lazy.tape import AUTO, common_device
 from pumice.array.transforms.guards import PythonGuard
 from pumice.array.transforms.reads import reachable
@@ -152,7 +152,7 @@ class KernelFunction:
         parameters, constants = [], []
         for name, (role, _) in self._declared.items():
             if role is None:
-                value = given[name].concrete() if type(given[name]) is FloatTracer else given[name]
+                value = concrete(given[name])
                 if not isinstance(value, Hashable):
                     raise ArgumentError(f"{self._name}: `{name}` is a constant, and needs a hash")
                 constants.append((name, repr(value), value))  # 1, 1.0 and True are equal

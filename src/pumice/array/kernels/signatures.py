@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice import lang as pl
-from pumice.array.core.arguments import integer
+from pumice.array.core.arguments import size_of
 from pumice.core import dtypes
 from pumice.core.dtypes import BOOL, INT32, DType
 from pumice.core.errors import ArgumentError, CompileError, InputError
@@ -71,7 +71,7 @@ def _declared(annotation: Any) -> Declared | None:
 
 def _extents(name: str, given: Any) -> Shape:
     items = given if isinstance(given, tuple | list) else (given,)
-    sizes = tuple(x if isinstance(x, Sym) else integer(name, x) for x in items)
+    sizes = tuple(x if isinstance(x, Sym) else size_of(name, x) for x in items)
     if not 1 <= len(sizes) <= AXES or any(size < 0 for size in sizes):
         raise InputError(f"`{name}` is one to three counts, got {given}")
     return sizes

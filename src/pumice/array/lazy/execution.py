@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 from pumice.array.lazy import offload, ownership, running, tracing
 from pumice.array.lazy.compiling import Compiled, compiled, executor_of, is_number, leaf_of
+from pumice.array.lazy.floats import concrete
 from pumice.array.lazy.materialization import to_store
 from pumice.array.lazy.programs import Structure, structure_of, walk
 from pumice.array.lazy.tape import AUTO, Node, common_device, from_stored
@@ -158,6 +159,7 @@ def _run(
         going = [*set(map(id, replaced.values()))] * 3  # here, in `olds`, and in its array
         return ownership.unneeded(leaves, steps, outputs, going)
 
+    sizes = concrete(sizes) if trace else sizes
     is_small = is_read and outputs[0].nbytes <= running.MOST_ON_HOST
     running.run(program, leaves, sizes, settle, None if trace else unneeded, reads_first=is_small)
     return known

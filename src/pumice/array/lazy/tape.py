@@ -57,7 +57,7 @@ class Node:
         op: TapeOp | None = None,
         inputs: tuple[Node, ...] = (),
         sizes: Dims = (),
-        work: float = 0,
+        work: int = 0,
         is_light: bool = True,
     ) -> None:
         self.shape, self.dtype, self.op, self.inputs, self.sizes = shape, dtype, op, inputs, sizes

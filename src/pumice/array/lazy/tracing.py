@@ -46,6 +46,8 @@ class TapeTrace:
     """What `grad` differentiates by."""
     repeats: bool = True
     """Whether the function stands for many calls."""
+    sizes: Any = None
+    """The `SizeTape` of the outermost, if that leaves any size open."""
 
     def is_leaf(self, node: Node) -> bool:
         return node.op is None or node.serial < self.start
@@ -68,7 +70,8 @@ def _has(array: Owner, node: Node) -> bool:
 
 @contextmanager
 def traced(*, repeats: bool = True) -> Iterator[TapeTrace]:
-    token = active.set(trace := TapeTrace(active.get(), repeats=repeats))
+    outer = active.get()
+    token = active.set(trace := TapeTrace(outer, repeats=repeats, sizes=outer and outer.sizes))
     try:
         yield trace
     finally:

@@ -15,7 +15,8 @@ from itertools import chain, starmap
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from pumice.array.lazy.floats import FloatTape, FloatTracer
+from pumice.array.core.ndarray import Array
+from pumice.array.lazy.floats import FloatTape, NumberTracer
 from pumice.array.transforms.accesses import PythonInstruction
 from pumice.array.transforms.guards import ATOMS, MISSING, content
 from pumice.array.transforms.reads import Place, parts
@@ -127,8 +128,13 @@ def substituted(changes: Sequence[Substitution], resume: Callable[..., Any]) -> 
 
 
 def type_of(x: Any) -> type:
-    """Takes the place of `type`, which would tell a tracer from a float."""
-    return x.__class__ if isinstance(x, FloatTracer) else type(x)
+    """Takes the place of `type`, which would tell a tracer from a number."""
+    return x.__class__ if isinstance(x, NumberTracer) else type(x)
+
+
+def length_of(x: Any) -> int:
+    """Takes the place of `len`, which gives only ints, and so would fix a traced size."""
+    return x.shape[0] if type(x) is Array and x.shape else len(x)
 
 
 def remove_tracers(tape: FloatTape, places: Iterable[Place], outside: dict[int, Any]) -> None:
@@ -141,8 +147,8 @@ def remove_tracers(tape: FloatTape, places: Iterable[Place], outside: dict[int, 
             put(place, new)
 
     def cleaned(x: Any, depth: int) -> Any:
-        if isinstance(x, FloatTracer):
-            return tape.values[x.position] if x.sums is tape else x
+        if isinstance(x, NumberTracer):
+            return x.traced if x.sums is tape else x
         if isinstance(x, (*ATOMS, ModuleType)) or depth > _DEEPEST:
             return x
         if id(x) in done:

@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from pumice.array.lazy.floats import FloatTape, FloatTracer, is_traceable
+from pumice.array.lazy.floats import FloatTape, FloatTracer, NumberTracer, is_traceable
+from pumice.array.lazy.sizes import open_tape
 from pumice.array.transforms import trees
 from pumice.array.transforms.accesses import Access, Name, PathStep, Use, accesses, resolved
 from pumice.array.transforms.generators import entropy_caller, is_generator
@@ -45,6 +46,7 @@ from pumice.array.transforms.reads import (
 )
 from pumice.array.transforms.substitution import (
     Substitution,
+    length_of,
     local,
     remove_tracers,
     substituted,
@@ -150,7 +152,7 @@ class Watcher:
         for place in (roots := self._roots(frame, name)):
             self.reads.note(place, name.name)
         get, owner, key = roots[0] if roots else (local, frame, name.name)
-        if isinstance(value := get(owner, key, MISSING), FloatTracer):
+        if isinstance(value := get(owner, key, MISSING), NumberTracer):
             return value.concrete()
         self.reads.open(value, name.name)
         return value
@@ -208,7 +210,7 @@ class Watcher:
 
         new = None
         if not rest and self._needs_values(frame):
-            new = value.concrete() if isinstance(value, FloatTracer) else None
+            new = value.concrete() if isinstance(value, NumberTracer) else None
         elif not rest and self._tape and is_used and is_certain:
             new = self._traced(value, read, access, label)
         change = None if new is None else substitution(trail, access.loads, new, take_value)
@@ -224,6 +226,8 @@ class Watcher:
         is_called = callee is map or (access.loads[0].is_called and access.arguments != 3)
         if value is type and is_called:
             return value, substitution([place], access.loads, type_of, lambda: None)
+        if value is len and is_called and open_tape():
+            return value, substitution([place], access.loads, length_of, lambda: None)
         return value, None
 
     def _needs_values(self, frame: FrameType | None) -> bool:
@@ -312,7 +316,7 @@ class Watcher:
             for name, is_used in [*self._loose, *names]:
                 self._spread(name, is_used)
         for read in reads.overwritten():
-            if read.is_used and isinstance(value := read.current(), FloatTracer):
+            if read.is_used and isinstance(value := read.current(), NumberTracer):
                 value.concrete()  # with other floats, it might be advanced
 
     def remove_tracers(self, tape: FloatTape) -> None:
