@@ -16,6 +16,8 @@ module_collection_mode = "pyz+py"
 datas = collect_data_files("pumice")
 hiddenimports = [
     *(f"pumice.{name}" for name in pumice._LATE.values()),
+    "pumice.onnx.backend",
+    "pumice.onnx.custom",
     *collect_submodules("pumice.onnx.operators", on_error="raise"),
 ]
 

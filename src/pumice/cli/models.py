@@ -46,7 +46,7 @@ def open_session(
     memory_limit: int | None = None,
 ) -> "InferenceSession":
     from pumice.onnx import InferenceSession
-    from pumice.onnx.tensors import MissingWeightsError
+    from pumice.onnx.contents import MissingWeightsError
 
     path = _download(model) if model.startswith(_HUB) else Path(model)
     fetched = {model}

@@ -33,6 +33,7 @@ NARROW: tuple[DType, ...] = tuple(
     )
 )
 """For storage only, one to a byte: they can be moved and bitcast, but not computed with."""
+BY_NAME = {dtype.name: dtype for dtype in (*ALL, *NARROW)}
 
 
 def is_float(dtype: DType) -> bool:

@@ -61,7 +61,7 @@ def run(
         is_padded=fixed is not None,
         block_count=_block_count(inputs),
         seed=session._seed,
-        first_call=(next(session._calls) + 1) * _STRIDE if session._model.graph.is_random else 0,
+        first_call=(next(session._calls) + 1) * _STRIDE if session._model.is_random else 0,
     )
     name, graph = _graph(job, serialize(session), constants, list(inputs.values()))
     make = _bag if are_bags else partial(_array, inputs=list(inputs.values()))

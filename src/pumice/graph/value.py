@@ -200,7 +200,10 @@ def compute(value: Value, inputs: Sequence[NDArray], resolve: p.Resolve) -> NDAr
     """Evaluate one node. Views of one input leave 16-bit floats as they are."""
     if len(inputs) > 1 or not isinstance(value.primitive, p.View):
         first = isinstance(value.primitive, p.Gather)
-        widened = (x.astype(dtypes.working(x.dtype), copy=False) for x in inputs[first:])
+        # A weight may lie anywhere in its file, and NumPy sums unaligned data in another order.
+        widened = (
+            x.astype(dtypes.working(x.dtype), copy=not x.flags.aligned) for x in inputs[first:]
+        )
         inputs = [*inputs[:first], *widened]
     with np.errstate(all="ignore"):
         return np.asarray(value.primitive.evaluate(inputs, resolve))

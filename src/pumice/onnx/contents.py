@@ -13,10 +13,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from pumice.core.errors import ModelError
+from pumice.core.dtypes import NDArray
+from pumice.core.errors import MissingFileError, ModelError
 from pumice.runtime import workers
 
 Checksums: TypeAlias = tuple[int, ...]
+Span: TypeAlias = tuple[int, int]
+"""An offset and a length, in bytes."""
 
 _PIECE = 4 << 20  # bytes for each checksum, so that threads can share a tensor
 _LEAST_MAPPED = 16 << 20  # a map holds its file open, and a model may have a file for each tensor
@@ -49,14 +52,12 @@ class WeightFile:
     """A small one is read, and nothing that happens to it afterwards matters. See `MappedFile`."""
 
     def __init__(self, data: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> None:
-        self.data, self._pieces = data, list[slice]()
-
-    def use(self, start: int, stop: int) -> None:
+        self.data = data
+        self.spans: dict[Span, None] = {}
         """Only the bytes that tensors lie in count as its contents."""
-        self._pieces += _pieces(start, stop)
 
     def checksums(self) -> Checksums:
-        return _of_pieces(self._checksum, self._pieces)
+        return _of_pieces(self._checksum, [x for at, n in self.spans for x in _pieces(at, at + n)])
 
     def _checksum(self, piece: slice) -> int:
         return zlib.crc32(self.data[piece].data)
@@ -87,7 +88,7 @@ class MappedFile(WeightFile):
         if stamp == self._stamp:
             return
         is_settled = abs(time.time_ns() - status.st_ctime_ns) > _TICK
-        is_whole = all(piece.stop <= status.st_size for piece in self._pieces)
+        is_whole = all(at + length <= status.st_size for at, length in self.spans)
         now = super().checksums() if is_whole else None
         if now is None or self._opened not in (None, now):
             raise ModelError(f"{str(self._path)!r} has changed: load the model again")
@@ -101,6 +102,78 @@ class MappedFile(WeightFile):
         return checksum
 
 
-def open_weights(path: Path) -> WeightFile:
-    is_small = path.stat().st_size < _LEAST_MAPPED
-    return WeightFile(np.fromfile(path, np.uint8)) if is_small else MappedFile(path)
+class MissingWeightsError(MissingFileError):
+    location = ""
+    """Relative to the model's folder."""
+
+
+class WeightFiles:
+    """The files beside a model."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._files: dict[str, WeightFile] = {}
+        self._mapped: dict[str, MappedFile] = {}
+
+    @property
+    def are_used(self) -> bool:
+        return bool(self._files)
+
+    def checksums(self) -> dict[str, Checksums]:
+        return {location: file.checksums() for location, file in self._files.items()}
+
+    def verify(self) -> None:
+        """Raise unless the mapped files hold what they did at the first call of this."""
+        for file in self._mapped.values():
+            file.verify()
+
+    def verifier(self, location: str) -> Callable[[], None] | None:
+        """Like `verify`, for one file."""
+        file = self._mapped.get(location)
+        return file.verify if file else None
+
+    def spans(self) -> dict[str, list[Span]]:
+        """All that has been read from each file."""
+        return {location: list(file.spans) for location, file in self._files.items()}
+
+    def find(self, array: NDArray) -> tuple[str, int] | None:
+        """The file and the offset of an array that is a view of one."""
+        for location, file in self._files.items():
+            if np.may_share_memory(array, file.data):
+                return location, array.ctypes.data - file.data.ctypes.data
+        return None
+
+    def open(self, location: str) -> WeightFile:
+        if location not in self._files:
+            path = _locate(location, self._folder)
+            if path.stat().st_size < _LEAST_MAPPED:
+                self._files[location] = WeightFile(np.fromfile(path, np.uint8))
+            else:
+                self._files[location] = self._mapped[location] = MappedFile(path)
+        return self._files[location]
+
+    def read(self, location: str, offset: int, length: int) -> NDArray:
+        file = self.open(location)
+        if offset < 0 or offset + length > file.data.size:
+            raise ValueError(
+                f"{location!r} is too short: an unfinished download, or a Git LFS pointer"
+            )
+        file.spans[offset, length] = None
+        return file.data[offset : offset + length]
+
+
+def _locate(location: str, folder: Path | None) -> Path:
+    if folder is None:
+        raise ModelError(
+            f"the weights are in another file, {location!r}: load the model by its path"
+        )
+    # The name is judged, not where it leads: a hub's cache links each file to a store elsewhere.
+    relative = Path(os.path.normpath(location))
+    if relative.anchor or ".." in relative.parts:
+        raise ModelError(f"the weights' file {location!r} lies outside the model's folder")
+    path = folder / relative
+    if not os.path.isfile(path):
+        error = MissingWeightsError(f"the model's weights are in {str(path)!r}, which is missing")
+        error.location = relative.as_posix()
+        raise error
+    return path

@@ -21,8 +21,9 @@ from pumice.core.sizes import Sym
 from pumice.graph.host import host_array
 from pumice.graph.value import Value, constant, full
 from pumice.onnx import registry, translate
+from pumice.onnx.contents import WeightFiles
 from pumice.onnx.loading.graphs import GraphReader
-from pumice.onnx.tensors import WeightFiles, dtype_of
+from pumice.onnx.tensors import dtype_of
 from pumice.ops.launching import GraphTensor
 from pumice.ops.random import Stream
 

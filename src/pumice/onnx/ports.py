@@ -1,26 +1,30 @@
 """A model's inputs and outputs: what it declares of them, and what a caller may give."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from operator import itemgetter
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
-import onnx
 
 from pumice.core import dtypes
-from pumice.core.errors import InputError, ModelError, UnsupportedError
+from pumice.core.errors import InputError
 from pumice.execution import Parameter
-from pumice.onnx.names import prose, text
-from pumice.onnx.tensors import dtype_of, type_name
+from pumice.onnx.feeds import NOTHING, TENSOR, Count
 from pumice.runtime.arrays import Data, DeviceArray, Lazy
 
-T = TypeVar("T")
-Count: TypeAlias = int
-"""How a value is made of tensors: the length of a sequence, or one of these two."""
-TENSOR, NOTHING = -1, -2
+_SPELLINGS = {
+    "float32": "float",
+    "float64": "double",
+    "float8_e8m0fnu": "float8e8m0",
+    "float4_e2m1fn": "float4e2m1",
+}
+
+
+def type_name(dtype: dtypes.DType) -> str:
+    """As onnxruntime spells it: "tensor(float)"."""
+    return f"tensor({_SPELLINGS.get(dtype.name) or dtype.name.replace('_', '')})"
 
 
 @dataclass(frozen=True)
@@ -103,35 +107,3 @@ class Port(Parameter):
             return array
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"input {self.name!r} is not an array: {error}") from None
-
-
-def tensor_count(count: Count) -> int:
-    return {TENSOR: 1, NOTHING: 0}.get(count, count)
-
-
-def gathered(counts: Sequence[Count], tensors: Iterator[T]) -> list[T | list[T] | None]:
-    return [
-        None if n == NOTHING else next(tensors) if n == TENSOR else list(islice(tensors, n))
-        for n in counts
-    ]
-
-
-def read_port(info: onnx.ValueInfoProto) -> Port:
-    type_ = info.type
-    if is_optional := type_.HasField("optional_type"):
-        type_ = type_.optional_type.elem_type
-    if is_sequence := type_.HasField("sequence_type"):
-        type_ = type_.sequence_type.elem_type
-    if not type_.HasField("tensor_type"):
-        if (kind := type_.WhichOneof("value")) is None:
-            raise ModelError(f"{info.name!r} has no type, and ONNX cannot infer one")
-        raise UnsupportedError(f"{info.name!r} holds a {kind.removesuffix('_type')}, not tensors")
-    tensor = type_.tensor_type
-
-    def size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return int(dim.dim_value)
-        return None if dim.dim_param in ("", "?") else prose(dim.dim_param)
-
-    shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Port(text(info.name), dtype_of(tensor.elem_type), shape, is_sequence, is_optional)

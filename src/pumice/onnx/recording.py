@@ -17,8 +17,9 @@ from pumice.core.errors import InputError, TracingError, UnsupportedError
 from pumice.graph import host
 from pumice.graph import primitives as p
 from pumice.graph.value import Value
-from pumice.onnx.loading.loader import Model
-from pumice.onnx.ports import TENSOR, Port
+from pumice.onnx.feeds import TENSOR
+from pumice.onnx.loading.model import Model
+from pumice.onnx.ports import Port
 from pumice.onnx.translate import translate
 from pumice.ops.shaping import stack
 
@@ -79,7 +80,7 @@ class ModelRecorder:
             checked(port.dtype)
         arrays = [xp.asarray(port.traced(x), device=self._device) for port, x in given.items()]
         # Plain calls count their draws up, and these down.
-        words = [*self._draws.key, ~self._draws.take(1)[0]] if self._model.graph.is_random else []
+        words = [*self._draws.key, ~self._draws.take(1)[0]] if self._model.is_random else []
         self._model.files.verify()
         static: dict[str, Any] = {"ports": tuple(given), "selection": selection}
         return list(record_many(self._build, arrays, words, name="model", **static))

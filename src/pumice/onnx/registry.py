@@ -4,7 +4,7 @@ keyword-only ones the attributes."""
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -24,6 +24,11 @@ class Handler:
     function: Callable[..., Any]
     since: int
     until: float
+
+    @property
+    def is_built_in(self) -> bool:
+        module: str = getattr(self.function, "func", self.function).__module__
+        return module.startswith(("pumice.onnx.operators.", "pumice.ops."))
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -47,5 +52,13 @@ def operator(name: str, *, since: int = 1, until: float = math.inf) -> Callable[
     return register
 
 
-def find(name: str, opset: int) -> Handler | None:
-    return next((h for h in HANDLERS.get(name, ()) if h.since <= opset <= h.until), None)
+def find(name: str, opset: int, *, built_in: bool = False) -> Handler | None:
+    """With `built_in`, those that users have added are passed over."""
+    fitting = (h for h in HANDLERS.get(name, ()) if h.since <= opset <= h.until)
+    return next((h for h in fitting if not built_in or h.is_built_in), None)
+
+
+def may_reach_users(names: Container[str]) -> bool:
+    """Whether these operators may run a user's handler. Functions use any of ONNX's own."""
+    reached = (xs for name, xs in HANDLERS.items() if "." not in name or name in names)
+    return any(not handler.is_built_in for handlers in reached for handler in handlers)

@@ -1,21 +1,19 @@
 """The devices of a session. A replica is one whole copy of its model, on one device or split."""
 
+from __future__ import annotations
+
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from pumice.compiler.options import Options
 from pumice.core.errors import InputError
-from pumice.execution import CompiledFunction, executor
-from pumice.execution.executor.interface import Executor
-from pumice.execution.partition.placement import rate
-from pumice.execution.partition.stages import SplitExecutor
-from pumice.runtime import discovery
 from pumice.runtime.arrays import DeviceArray
 from pumice.runtime.device import DeviceInfo
+
+if TYPE_CHECKING:
+    from pumice.execution import CompiledFunction
+    from pumice.execution.executor.interface import Executor
 
 
 @dataclass(eq=False)
@@ -35,32 +33,6 @@ def device_names(device: Any) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"device must be an id or a list of ids, got {device!r}")
     return names
-
-
-def _limits(given: Any, devices: Sequence[DeviceInfo]) -> list[int | None]:
-    ids = [device.id for device in devices]
-    by_id = given if isinstance(given, Mapping) else dict.fromkeys(ids, given)
-    for name, limit in by_id.items():
-        if name not in ids:
-            raise InputError(f"memory_limit names {name!r}, but the session has {', '.join(ids)}")
-        is_number = isinstance(limit, int | float | np.integer) and not isinstance(limit, bool)
-        if limit is not None and not (is_number and 1 <= limit < 2**63):
-            raise InputError(f"memory_limit must be a positive number of bytes, got {limit!r}")
-    return [None if by_id.get(name) is None else int(by_id[name]) for name in ids]
-
-
-def open_replicas(
-    devices: Sequence[DeviceInfo], options: Options, memory_limit: Any, replicate: bool
-) -> list[Replica]:
-    if not isinstance(replicate, bool | np.bool_):
-        raise InputError(f"replicate must be True or False, got {replicate!r}")
-    if len(set(devices)) < len(devices):
-        raise InputError(f"a device is named twice among {', '.join(x.id for x in devices)}")
-    pairs = zip(devices, _limits(memory_limit, devices), strict=True)
-    executors = [executor(discovery.open_device(info), options, limit) for info, limit in pairs]
-    if len(executors) > 1 and not replicate:
-        return [Replica(SplitExecutor(executors))]
-    return [Replica(x, rate(x.device.features if x.device else None)) for x in executors]
 
 
 _choosing = threading.Lock()

@@ -1,9 +1,13 @@
-"""`InferenceSession`: a loaded model, on its devices."""
+"""`InferenceSession`: a loaded model, on its devices.
+
+This module imports little, so that a session can start the driver before the compiler is imported.
+"""
+
+from __future__ import annotations
 
 import copy
 import itertools
 import os
-import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import cached_property, partial
@@ -14,24 +18,23 @@ import numpy as np
 from pumice.compiler.options import Options, Precision
 from pumice.core.errors import InputError, UnsupportedError
 from pumice.core.gates import Gate
-from pumice.execution import CompiledFunction, Parameter, Report
-from pumice.execution.executor.profiling import Ceilings, Timing, TimingExecutor, measure_ceilings
 from pumice.onnx import replicas
-from pumice.onnx.caching import trace_store
-from pumice.onnx.loading.loader import Metadata, Model, load
+from pumice.onnx.feeds import Count, entropy, gathered
 from pumice.onnx.origins import Fingerprint, Origin
-from pumice.onnx.ports import Count, NodeArg, Port, gathered, tensor_count
 from pumice.onnx.replicas import Replica
-from pumice.onnx.translate import ENTROPY, entropy, translate
 from pumice.runtime import discovery
 from pumice.runtime.arrays import Data, Lazy, held, wait_for
 from pumice.runtime.device import DeviceInfo
 
 if TYPE_CHECKING:
     from pumice.array.core.ndarray import Array
+    from pumice.execution import CompiledFunction, Report
+    from pumice.execution.executor.profiling import Ceilings, Timing
+    from pumice.onnx.loading.model import Metadata, Model
+    from pumice.onnx.ports import NodeArg, Port
     from pumice.onnx.recording import ModelRecorder
 
-_Kind = tuple[tuple[Port, ...], tuple[Count, ...]]
+_Kind = tuple[tuple["Port", ...], tuple[Count, ...]]
 """Of a feed: the initialisers that it overrides, and the lengths of its sequences."""
 
 _MOST_FUNCTIONS = 16
@@ -64,16 +67,17 @@ class InferenceSession:
         self._options = Options(precision, optimize, tune)
         if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
             raise InputError(f"a seed is an integer from 0 to 2**64 - 1, got {seed!r}")
-        self._seed = secrets.randbits(64) if seed is None else int(seed)
+        self._seed = int.from_bytes(os.urandom(8)) if seed is None else int(seed)
         self._calls, names = itertools.count(), replicas.device_names(device)
         with discovery.opening(names[0]):
+            from pumice.onnx.compiling import open_replicas
+            from pumice.onnx.loading.loader import load
+
             loaded = load(model)
         self._open: tuple[Model, Origin] | None = loaded, Origin(model, loaded)
         self._devices = tuple(discovery.resolve(name, warn=True) for name in names)
         self._names = tuple(output.name for output in self._model.outputs)
-        self._replicas = replicas.open_replicas(
-            self._devices, self._options, memory_limit, replicate
-        )
+        self._replicas = open_replicas(self._devices, self._options, memory_limit, replicate)
         self._has_cpu = discovery.CPU in self._devices
         self._is_split = len(self._replicas) < len(self._devices)
         # DLPack lends the memory of an array that names a CUDA device, which NumPy cannot take.
@@ -146,14 +150,14 @@ class InferenceSession:
         return [port.describe() for port in self._model.overridable]
 
     def get_modelmeta(self) -> Metadata:
-        return copy.deepcopy(self._model.metadata)
+        return copy.deepcopy(self._model.outline.metadata)
 
-    def get_weights(self) -> "dict[str, Array]":
+    def get_weights(self) -> dict[str, Array]:
         """Copies of its float initialisers, but for scalars, statistics and scales. See `run`."""
         return self._recorder.weights()
 
     @cached_property
-    def _recorder(self) -> "ModelRecorder":
+    def _recorder(self) -> ModelRecorder:
         from pumice.onnx.recording import ModelRecorder
 
         return ModelRecorder(self._model, self.device.id, self._seed, owner=self)
@@ -248,6 +252,8 @@ class InferenceSession:
         return self._function(self._replicas[0], *kind).report(self._names, arrays)
 
     def _profile(self, input_feed: Mapping[str, Any]) -> tuple[list[Timing], Ceilings]:
+        from pumice.execution.executor.profiling import TimingExecutor, measure_ceilings
+
         if (device := self._replicas[0].executor.device) is None:
             what = "cpu" if len(self._devices) == 1 else "a split model"
             raise UnsupportedError(f"{what} has no kernels to profile: choose a GPU with --device")
@@ -259,11 +265,11 @@ class InferenceSession:
         clone.run(None, input_feed)
         return timer.timings, reach
 
-    def _drawing(self, seed: int, call: int) -> "InferenceSession":
+    def _drawing(self, seed: int, call: int) -> InferenceSession:
         """The same session, whose next call draws what that call of a session with `seed` does."""
         return self._clone(_seed=seed, _calls=itertools.count(call))
 
-    def _clone(self, **fields: Any) -> "InferenceSession":
+    def _clone(self, **fields: Any) -> InferenceSession:
         """It shares all other fields. `copy.copy` would open the model again."""
         clone = object.__new__(InferenceSession)
         vars(clone).update(vars(self), **fields)
@@ -298,7 +304,7 @@ class InferenceSession:
         counts = tuple([port.take(feed.get(port.name), arrays) for port in ports])
         if self._has_cpu:  # it computes straight from mapped files
             model.files.verify()
-        if model.graph.is_random:
+        if model.is_random:
             arrays.append(entropy(self._seed, next(self._calls)))
         return arrays, (ports[len(model.inputs) :], counts)
 
@@ -307,14 +313,9 @@ class InferenceSession:
     ) -> CompiledFunction:
         if function := replica.functions.get((overridden, counts)):
             return function
-        model = self._model
-        given = dict(zip((*model.inputs, *overridden), counts, strict=True))
-        parameters: list[Parameter] = [x for x, n in given.items() for _ in range(tensor_count(n))]
-        parameters += [ENTROPY] * model.graph.is_random
-        names, executor = tuple(port.name for port in overridden), replica.executor
-        store = trace_store(model, self._parts[1], executor, (names, counts))
-        build = partial(translate, model, given)
-        function = CompiledFunction(build, parameters, executor, store=store)
+        from pumice.onnx.compiling import compiled
+
+        function = compiled(*self._parts, replica.executor, overridden, counts)
         # A new dict, since other threads read this one.
         recent = list(replica.functions.items())[1 - _MOST_FUNCTIONS :]
         replica.functions = {**dict(recent), (overridden, counts): function}

@@ -6,27 +6,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from pumice import ops
-from pumice.core.dtypes import INT64, UINT32, NDArray, is_16_bit_float
+from pumice.core.dtypes import INT64, UINT32, is_16_bit_float
 from pumice.core.errors import Error, ModelError, OutOfMemoryError, UnsupportedError
-from pumice.execution import Parameter
 from pumice.graph.host import keeping
 from pumice.graph.value import Value, originating
 from pumice.onnx import registry
 from pumice.onnx.containers import Nothing, Object, Tensors, tensors_in
 from pumice.onnx.decisions import decides, decisive_tensors
+from pumice.onnx.feeds import NOTHING, TENSOR, Count, gathered
 from pumice.onnx.loading import limits
 from pumice.onnx.loading.graphs import OnnxGraph, OnnxNode
-from pumice.onnx.loading.loader import Model
-from pumice.onnx.ports import NOTHING, TENSOR, Count, Port, gathered
+from pumice.onnx.loading.model import Model
+from pumice.onnx.ports import Port
 from pumice.ops.indexing import unstack
 from pumice.ops.random import Stream
 from pumice.ops.rounding import as_stored
-
-ENTROPY = Parameter("entropy", UINT32, (4,))
-"""The last input of a model that draws random numbers."""
 
 _MALFORMED = (
     AttributeError,
@@ -39,10 +34,6 @@ _MALFORMED = (
 )
 
 
-def entropy(seed: int, call: int) -> NDArray:
-    return np.array([seed & 0xFFFFFFFF, seed >> 32, call & 0xFFFFFFFF, 0], UINT32)
-
-
 def translate(
     model: Model, given: Mapping[Port, Count], selection: tuple[str, ...], inputs: list[Value]
 ) -> list[Value]:
@@ -51,7 +42,7 @@ def translate(
     If the model has outputs other than tensors, the `Count` of each follows.
     """
     stream = None
-    if model.graph.is_random:
+    if model.is_random:
         low, high, call, _ = unstack(inputs[-1])
         stream = Stream((low, high), call, ops.constant(0, UINT32))
     feeds: dict[str, Object] = {

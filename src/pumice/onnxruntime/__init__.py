@@ -2,7 +2,7 @@
 
 from functools import partial as _partial
 
-from pumice.onnx.loading.loader import Metadata as ModelMetadata
+from pumice.onnx.loading.model import Metadata as ModelMetadata
 from pumice.onnx.ports import NodeArg
 from pumice.onnxruntime import capi
 from pumice.onnxruntime.binding import IOBinding

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import pumice.onnx
 from pumice.core import stopping
-from pumice.onnx.loading.loader import Metadata
+from pumice.onnx.loading.model import Metadata
 from pumice.onnx.ports import NodeArg
 from pumice.onnxruntime import errors, options, routing
 from pumice.onnxruntime.binding import IOBinding

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 from pumice.core.dtypes import DType, NDArray
-from pumice.onnx.tensors import dtype_of, type_name
+from pumice.onnx.ports import type_name
+from pumice.onnx.tensors import dtype_of
 from pumice.onnxruntime import errors
 from pumice.onnxruntime.routing import device_for
 from pumice.runtime import discovery

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import platformdirs
 
-FOLDERS = ("plans", "kernels", "pipelines", "tuning", "calibrations")
+FOLDERS = ("outlines", "plans", "kernels", "pipelines", "tuning", "calibrations")
 MOST_BYTES = 1 << 30
 
 _TRIMMED_BYTES = 768 << 20

@@ -4,8 +4,8 @@ Each distinct object is a row of a table: the number of its kind, then those of 
 """
 
 import base64
+import importlib
 import json
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, is_dataclass
 from enum import Enum
@@ -20,7 +20,6 @@ from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, constant, in_order, originating
 
 _MOST_COMPUTED = 1 << 20  # the bytes of one constant that is not the model's own
-_DTYPES = {x.name: x for x in (*dtypes.ALL, *dtypes.NARROW)}
 _PACKAGES = tuple(
     f"pumice.{x}." for x in ("compiler", "core", "execution", "graph", "kernels", "lang", "ops")
 )
@@ -86,7 +85,7 @@ class _Writer:
             return "bytes", [base64.b64encode(item).decode()]
         if kind is Scope:
             return "scope", [item.bindings]
-        if isinstance(item, np.dtype) and item.name in _DTYPES:
+        if isinstance(item, np.dtype) and item.name in dtypes.BY_NAME:
             return "dtype", [item.name]
         if isinstance(item, type) and issubclass(item, Error):
             return "error", [_name(item)]
@@ -119,7 +118,9 @@ def dump(root: Any, constants: Sequence[Value]) -> bytes:
 def _class(name: str) -> Any:
     """Only one of Pumice's that holds data."""
     module, _, own = name.partition(":")
-    kind = getattr(sys.modules.get(module), own, None) if module.startswith(_PACKAGES) else None
+    if not module.startswith(_PACKAGES):
+        raise NotPlainError
+    kind = getattr(importlib.import_module(module), own, None)
     if not (
         isinstance(kind, type) and (is_dataclass(kind) or issubclass(kind, tuple | Enum | Error))
     ):
@@ -157,7 +158,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "dict": lambda *items: dict(items),
     "bytes": base64.b64decode,
     "scope": _scope,
-    "dtype": _DTYPES.__getitem__,
+    "dtype": dtypes.BY_NAME.__getitem__,
     "error": _class,
     "constant": _constant,
     "derived": _derived,

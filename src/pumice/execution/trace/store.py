@@ -47,7 +47,7 @@ class TraceStore:
         loaded = set(self._loaded.values())
         for key in self._keys(before, way):
             if key not in loaded and (data := cache.read(_FOLDER, key)):
-                with suppress(NotPlainError):  # this process has not imported one of its classes
+                with suppress(NotPlainError):
                     segments, plans = restore(data, self._constants)
                     for (_, segment), plan in zip(segments, plans, strict=True):
                         if plan is not None:

@@ -6,7 +6,7 @@ import copy
 import graphlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,15 +15,16 @@ from onnx import AttributeProto
 
 from pumice.core.errors import ModelError, UnsupportedError
 from pumice.core.text import printable
-from pumice.graph.value import Value, constant
+from pumice.graph.value import SMALL, Value, constant
 from pumice.onnx import (
     operators,  # noqa
     registry,
 )
 from pumice.onnx.attributes import misfit
+from pumice.onnx.contents import WeightFiles
 from pumice.onnx.loading import functions
 from pumice.onnx.names import text
-from pumice.onnx.tensors import WeightFiles, read_sparse, read_tensor
+from pumice.onnx.tensors import location_of, read_sparse, read_tensor
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,11 @@ def _changed_since(operator: str, opset: int) -> bool:
 class GraphReader:
     opsets: Mapping[str, int]
     files: WeightFiles
+    stand_ins: Iterator[Value] | None = None
+    """For a model that was opened from its outline, the weights that it has had since."""
+    weights: list[Value] = field(default_factory=list)
+    """The large constants that it has read, in order."""
+    operators: Counter[str] = field(default_factory=Counter)
 
     @property
     def opset(self) -> int:
@@ -96,7 +102,9 @@ class GraphReader:
 
     def _handler(self, node: onnx.NodeProto) -> registry.Handler | None:
         name = registry.qualified(node.domain, node.op_type)
-        return registry.find(name, self.opsets.get(node.domain, 1))
+        # The model reached no user's handler when it was opened, and later ones do not count.
+        built_in = self.stand_ins is not None
+        return registry.find(name, self.opsets.get(node.domain, 1), built_in=built_in)
 
     def read(self, graph: onnx.GraphProto) -> OnnxGraph:
         self._require_operators(functions.all_nodes(graph.node))
@@ -106,6 +114,7 @@ class GraphReader:
         missing: dict[str, str] = {}
         for node in nodes:
             name = registry.qualified(text(node.domain), text(node.op_type))
+            self.operators[name] += 1
             is_default = node.domain in registry.DEFAULT_DOMAINS
             if is_default and not self.opset:
                 raise ModelError("it does not say which opset it uses")
@@ -133,7 +142,7 @@ class GraphReader:
                     raise ModelError(f"{name!r} is defined {times} times")
         initializers = {t.name: self._constant(t) for t in graph.initializer}
         for sparse in graph.sparse_initializer:
-            initializers[sparse.values.name] = constant(read_sparse(sparse, self.files))
+            initializers[sparse.values.name] = self._constant(sparse)
         inputs = tuple(info.name for info in graph.input if info.name not in initializers)
         outputs = tuple(info.name for info in graph.output)
 
@@ -155,8 +164,20 @@ class GraphReader:
         types = {x.name: copy.deepcopy(x.type) for x in (*graph.output, *graph.input)}
         return OnnxGraph(inputs, outputs, initializers, _sorted(nodes, makers), captures, types)
 
-    def _constant(self, tensor: onnx.TensorProto) -> Value:
-        return constant(read_tensor(tensor, self.files), verify=self.files.verifier(tensor))
+    def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            array, verify = read_sparse(tensor, self.files), None
+        else:
+            array = read_tensor(tensor, self.files)
+            verify = self.files.verifier(location_of(tensor))
+        value = constant(array, verify=verify)
+        if array.size > SMALL:
+            if self.stand_ins is not None:
+                # Plans and their buffers know the old node. It lets go of the model's file.
+                primitive, value = value.primitive, next(self.stand_ins)
+                value.primitive = primitive
+            self.weights.append(value)
+        return value
 
     def _node(self, node: onnx.NodeProto, scopes: Sequence[Container[str]]) -> OnnxNode:
         label = f"{node.op_type} {_label(node)}"
@@ -200,7 +221,7 @@ class GraphReader:
             case AttributeProto.TENSOR:
                 return self._constant(attribute.t)
             case AttributeProto.SPARSE_TENSOR:
-                return constant(read_sparse(attribute.sparse_tensor, self.files))
+                return self._constant(attribute.sparse_tensor)
             case AttributeProto.TYPE_PROTO:
                 return onnx.TypeProto.FromString(attribute.tp.SerializeToString())
             case AttributeProto.GRAPH:

@@ -15,6 +15,11 @@ _WAYS_TO_NODES = {
     "attribute": {6: "graph"},
 }
 """For each kind of message, the kinds in its fields, by their numbers in onnx.proto."""
+_WAYS_TO_DATA = _WAYS_TO_NODES | {
+    "graph": {1: "node", 5: "tensor"},
+    "attribute": {5: "tensor", 6: "graph"},
+    "tensor": {4: "data", 9: "data", 10: "data"},  # floats, raw bytes, doubles
+}
 
 
 def has_more_nodes(data: memoryview, most: int) -> bool:
@@ -31,6 +36,20 @@ def has_more_nodes(data: memoryview, most: int) -> bool:
                 if kind and (kind != "node" or stop - start >= _LEAST_ENTERED):
                     pending.append((kind, message[start:stop]))
     return False
+
+
+def tensor_starts(data: memoryview, least: int) -> Iterator[int]:
+    """The offsets of the tensors' data, where that has `least` bytes and needs no decoding."""
+    pending = [("model", 0, len(data))]
+    with contextlib.suppress(IndexError, KeyError):
+        while pending:
+            outer, first, end = pending.pop()
+            if outer == "data":
+                yield first
+                continue
+            for number, start, stop in _delimited_fields(data[first:end]):
+                if stop - start >= least and (kind := _WAYS_TO_DATA[outer].get(number)):
+                    pending.append((kind, first + start, first + stop))
 
 
 def _delimited_fields(message: memoryview) -> Iterator[tuple[int, int, int]]:

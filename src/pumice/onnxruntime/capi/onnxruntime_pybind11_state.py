@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from pumice.onnx.loading.loader import Metadata as ModelMetadata
+from pumice.onnx.loading.model import Metadata as ModelMetadata
 from pumice.onnx.ports import NodeArg
 from pumice.onnxruntime.environment import get_device, set_default_logger_severity, set_seed
 from pumice.onnxruntime.errors import (
