@@ -87,6 +87,8 @@ class Expr:
         return collect((*self.terms, *terms(other)))
 
     def __mul__(self, other: Term) -> Term:
+        if isinstance(other, int) and other:  # the order of the terms stays
+            return self if other == 1 else Expr(tuple([(a, i * other) for a, i in self.terms]))
         return collect((_ordered((*a, *b)), i * j) for a, i in self.terms for b, j in terms(other))
 
     def __neg__(self) -> Term:

@@ -2,12 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Context, Decimal
 from typing import Any
 
 import numpy as np
-from numpy.polynomial.polynomial import polyval
 
 from pumice.core import polynomials
 from pumice.core.dtypes import NDArray
@@ -16,6 +15,10 @@ _ERF_STEPS, _ERF_END = 256, 6
 _LOG_STEPS = 1024
 _STIRLING_OFFSET = 0.4189385332046727, 1.673e-17  # (log(2π) - 1) / 2, in two parts
 _FACTORIALS = np.array([float(math.factorial(n)) for n in range(171)])
+
+
+def _polynomial(x: NDArray, coefficients: Sequence[float]) -> Any:
+    return np.polynomial.polynomial.polyval(x, coefficients)  # NumPy imports it on first use
 
 
 @functools.cache
@@ -80,7 +83,7 @@ def logaddexp(a: NDArray, b: NDArray) -> NDArray:
 def erfc(x: NDArray) -> NDArray:
     a = np.minimum(np.abs(x), 28)
     ratio, (divisor, lost), (high, low) = a / (a + 3), _sum(2 * a, 1), _halves(a)
-    excess = ratio * polyval(ratio - 0.5, polynomials.ERFC[8]) - lost / divisor
+    excess = ratio * _polynomial(ratio - 0.5, polynomials.ERFC[8]) - lost / divisor
     # exp(-a²) is exp(-high²) (1 + rest).
     rest = np.expm1(-low * (a + high))
     tail = np.exp(-high * high) * ((1 + (excess + rest * (1 + excess))) / divisor)
@@ -125,14 +128,14 @@ def _log_gamma(x: NDArray) -> tuple[NDArray, NDArray]:
     log_z, log_low = _log(z)
     (a, a_low), (b, b_low) = _halves(z - 0.5), _halves(log_z - 1)
     b_low = b_low + (log_low + shifted / z)
-    series = polyval(1 / z - 0.5, polynomials.STIRLING[8]) / z
+    series = _polynomial(1 / z - 0.5, polynomials.STIRLING[8]) / z
     high, low = _sum(a * b, _STIRLING_OFFSET[0])
     high, more = _sum(high, series)
     low = low + more + ((a_low + shifted) * (b + b_low) + a * b_low) + _STIRLING_OFFSET[1]
 
     distance = np.abs(x - np.rint(x))
     square = distance * distance
-    sinc = square * (square * polyval(square, polynomials.SINC[8]) - math.pi**2 / 6)
+    sinc = square * (square * _polynomial(square, polynomials.SINC[8]) - math.pi**2 / 6)
     divisor, divisor_low = _log(np.where(x < 0, distance, np.minimum(x, 1)))
     sign = np.where(x < 0, -1, 1)
     high, more = _sum(sign * high, -divisor)
@@ -153,6 +156,6 @@ def gamma(x: NDArray) -> NDArray:
 
 @_in_float64
 def lgamma(x: NDArray) -> NDArray:
-    near = (x - 1) * (x - 2) * polyval(x - 1.5, polynomials.LGAMMA[8]) + 0.0
+    near = (x - 1) * (x - 2) * _polynomial(x - 1.5, polynomials.LGAMMA[8]) + 0.0
     result = np.where((x > 0.625) & (x < 2.625), near, _log_gamma(x)[0])
     return np.where(np.isinf(x) | ((x <= 0) & (x == np.floor(x))), np.inf, result)

@@ -4,13 +4,14 @@ Its kernels then divide by constants, and know which of their accesses are align
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
 from typing import Any, cast
 
 from pumice.core import algebra
 from pumice.core.algebra import Expr, Symbol, Term
+from pumice.core.fields import field_names
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Load
 from pumice.kernels.map import MapTemplate
@@ -23,18 +24,17 @@ LEAST_ALIGNED = 1 << 24  # points of a domain that repay a second kernel
 
 @lru_cache(maxsize=4096)
 def symbols(template: Template) -> tuple[str, ...]:
-    return tuple(sorted(set(_names(template, set()))))
-
-
-def _names(item: Any, seen: set[int]) -> Iterator[str]:
-    if isinstance(item, Symbol):
-        yield item.name
-    elif id(item) not in seen and (isinstance(item, tuple) or is_dataclass(item)):
-        seen.add(id(item))
-        for part in (
-            item if isinstance(item, tuple) else [getattr(item, f.name) for f in fields(item)]
-        ):
-            yield from _names(part, seen)
+    found, seen, pending = set[str](), set[int](), list[Any]([template])
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Symbol):
+            found.add(item.name)
+        elif isinstance(item, tuple):
+            pending += item
+        elif (names := field_names(type(item))) and id(item) not in seen:
+            seen.add(id(item))
+            pending += [getattr(item, name) for name in names]
+    return tuple(sorted(found))
 
 
 def specialized(template: Template, sizes: Mapping[str | int, Term]) -> Template:

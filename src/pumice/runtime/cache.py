@@ -7,9 +7,9 @@ import hashlib
 import os
 import re
 import stat
-import tempfile
 import time
 from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +40,12 @@ def digest(data: bytes) -> str:
 
 def root() -> Path:
     chosen = os.environ.get("PUMICE_CACHE_DIR") or platformdirs.user_cache_dir("pumice", False)
-    return Path(os.path.realpath(os.path.expanduser(chosen)))
+    return _resolved(Path(os.path.expanduser(chosen)).absolute())
+
+
+@lru_cache(maxsize=1)
+def _resolved(path: Path) -> Path:
+    return Path(os.path.realpath(path))
 
 
 def read(folder: str, key: bytes) -> bytes | None:
@@ -95,21 +100,23 @@ def _trim() -> None:
 
 def _replace(path: Path, contents: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.", suffix=".draft")
+    draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}.draft")
     try:
-        with os.fdopen(handle, "wb") as file:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
             file.write(contents)
         os.replace(draft, path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def _folder(name: str) -> Path:
     assert name in FOLDERS, "any other would never be trimmed"
     path = root() / name
-    if Path(os.path.realpath(path)) != path:  # `is_symlink` misses Windows' junctions
-        raise NotADirectoryError(f"{path} is a link")
-    return path
+    try:
+        os.readlink(path)  # `is_symlink` misses Windows' junctions
+    except (OSError, ValueError):
+        return path
+    raise NotADirectoryError(f"{path} is a link")
 
 
 def _path(folder: str, key: bytes) -> Path:

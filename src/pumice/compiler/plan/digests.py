@@ -6,13 +6,13 @@ Nested sizes hold each level twice, so each data class is written once, under it
 import base64
 import json
 from collections.abc import Iterable
-from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from pumice.core.fields import field_names
 from pumice.runtime import cache
 
 
@@ -21,6 +21,11 @@ def _flatten(root: Any) -> tuple[Any, dict[str, Any]]:
     names: dict[int, str] = {}
 
     def encode(item: Any) -> Any:
+        if (fields := field_names(type(item))) is not None:
+            if id(item) not in names:
+                entry = [type(item).__name__, *[encode(getattr(item, name)) for name in fields]]
+                table[names.setdefault(id(item), cache.digest(str(entry).encode())[:32])] = entry
+            return {"entry": names[id(item)]}
         match item:
             case int() | str() | float() | None:
                 return item
@@ -34,11 +39,7 @@ def _flatten(root: Any) -> tuple[Any, dict[str, Any]]:
                 return {"bytes": base64.b64encode(item).decode()}
             case Enum():
                 return item.name
-        if id(item) not in names:
-            assert is_dataclass(item), item
-            entry = [type(item).__name__, *(encode(getattr(item, f.name)) for f in fields(item))]
-            table[names.setdefault(id(item), cache.digest(str(entry).encode())[:32])] = entry
-        return {"entry": names[id(item)]}
+        raise AssertionError(item)
 
     return encode(root), table
 

@@ -3,14 +3,16 @@
 import importlib.util
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pumice.core import dtypes
 from pumice.core.features import Features
 from pumice.runtime import architectures
 from pumice.runtime.device import DeviceInfo, Kind, labels
 from pumice.runtime.surveys import Survey, once
-from pumice.runtime.webgpu.device import WebGpuDevice
+
+if TYPE_CHECKING:
+    from pumice.runtime.webgpu.device import WebGpuDevice
 
 # The first that offers a card is taken. wgpu compiles for D3D12 with FXC, which has no subgroups.
 _BACK_ENDS = ("Metal", "Vulkan", "D3D12")
@@ -29,7 +31,9 @@ _LEAST_SUBGROUP = 4
 _DISPATCH_CLOCKS = 16000  # wgpu checks each one
 
 
-def _open(adapter: Any, info: DeviceInfo, features: Features) -> WebGpuDevice:
+def _open(adapter: Any, info: DeviceInfo, features: Features) -> "WebGpuDevice":
+    from pumice.runtime.webgpu.device import WebGpuDevice  # most processes never open one
+
     device = adapter.request_device_sync(
         required_features=sorted(_WANTED & adapter.features),
         required_limits={limit: adapter.limits[limit] for limit in _LIMITS},
@@ -38,8 +42,8 @@ def _open(adapter: Any, info: DeviceInfo, features: Features) -> WebGpuDevice:
 
 
 @once
-def survey() -> Survey[WebGpuDevice]:
-    found = Survey[WebGpuDevice]()
+def survey() -> "Survey[WebGpuDevice]":
+    found = Survey["WebGpuDevice"]()
     if importlib.util.find_spec("wgpu") is None:
         return found
     try:
