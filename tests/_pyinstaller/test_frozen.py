@@ -45,7 +45,7 @@ def compute(device):
 
 
 def operators():
-    pumice.InferenceSession
+    pumice.InferenceSession, pumice.onnx.backend, pumice.onnx.operator
     print(*sys.modules)
 
 

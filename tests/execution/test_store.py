@@ -12,6 +12,7 @@ import pytest
 import pumice
 from pumice.execution.executor import gpu
 from pumice.onnx import caching, registry
+from pumice.onnx.loading import outlines
 from tests.support import devices
 from tests.support.running import assert_close, model, normal, reference, session, traces
 
@@ -60,7 +61,7 @@ def test_all_that_a_plan_depends_on_is_in_its_key(monkeypatch):
     assert traced(layers(seed=1)) and traced(layers(shift=1))
     assert traced(layers(), precision="exact") and traced(layers(), optimize=False)
     assert traced(layers(), profile="small")
-    monkeypatch.setattr(caching, "_SOURCE", "another release")
+    monkeypatch.setattr(outlines, "SOURCE", "another release")
     assert traced(layers())
 
 

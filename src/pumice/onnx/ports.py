@@ -11,30 +11,9 @@ import numpy as np
 from pumice.core import dtypes
 from pumice.core.errors import InputError
 from pumice.execution import Parameter
+from pumice.onnx.descriptions import NodeArg, type_name
 from pumice.onnx.feeds import NOTHING, TENSOR, Count
 from pumice.runtime.arrays import Data, DeviceArray, Lazy
-
-_SPELLINGS = {
-    "float32": "float",
-    "float64": "double",
-    "float8_e8m0fnu": "float8e8m0",
-    "float4_e2m1fn": "float4e2m1",
-}
-
-
-def type_name(dtype: dtypes.DType) -> str:
-    """As onnxruntime spells it: "tensor(float)"."""
-    return f"tensor({_SPELLINGS.get(dtype.name) or dtype.name.replace('_', '')})"
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or an output, as onnxruntime describes one."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-    """A size that varies is its name, or None. A shape of unknown rank is empty."""
 
 
 @dataclass(frozen=True)

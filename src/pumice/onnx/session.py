@@ -19,6 +19,7 @@ from pumice.compiler.options import Options, Precision
 from pumice.core.errors import InputError, UnsupportedError
 from pumice.core.gates import Gate
 from pumice.onnx import replicas
+from pumice.onnx.descriptions import Metadata, NodeArg
 from pumice.onnx.feeds import Count, entropy, gathered
 from pumice.onnx.origins import Fingerprint, Origin
 from pumice.onnx.replicas import Replica
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
     from pumice.array.core.ndarray import Array
     from pumice.execution import CompiledFunction, Report
     from pumice.execution.executor.profiling import Ceilings, Timing
-    from pumice.onnx.loading.model import Metadata, Model
-    from pumice.onnx.ports import NodeArg, Port
+    from pumice.onnx.loading.model import Model
+    from pumice.onnx.ports import Port
     from pumice.onnx.recording import ModelRecorder
 
 _Kind = tuple[tuple["Port", ...], tuple[Count, ...]]

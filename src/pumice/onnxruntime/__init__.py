@@ -2,8 +2,8 @@
 
 from functools import partial as _partial
 
-from pumice.onnx.loading.model import Metadata as ModelMetadata
-from pumice.onnx.ports import NodeArg
+from pumice.onnx.descriptions import Metadata as ModelMetadata
+from pumice.onnx.descriptions import NodeArg
 from pumice.onnxruntime import capi
 from pumice.onnxruntime.binding import IOBinding
 from pumice.onnxruntime.environment import (

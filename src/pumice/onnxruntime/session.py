@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 
 import pumice.onnx
 from pumice.core import stopping
-from pumice.onnx.loading.model import Metadata
-from pumice.onnx.ports import NodeArg
+from pumice.onnx.descriptions import Metadata, NodeArg
 from pumice.onnxruntime import errors, options, routing
 from pumice.onnxruntime.binding import IOBinding
 from pumice.onnxruntime.options import RunOptions, SessionOptions

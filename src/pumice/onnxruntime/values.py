@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from pumice.core.dtypes import DType, NDArray
-from pumice.onnx.ports import type_name
-from pumice.onnx.tensors import dtype_of
+from pumice.onnx.descriptions import type_name
 from pumice.onnxruntime import errors
 from pumice.onnxruntime.routing import device_for
 from pumice.runtime import discovery
@@ -53,7 +51,7 @@ class OrtValue:
     def ortvalue_from_numpy_with_onnx_type(
         cls, array: NDArray, /, onnx_element_type: int
     ) -> OrtValue:
-        return cls.ortvalue_from_numpy(array.view(dtype_of(onnx_element_type)))
+        return cls.ortvalue_from_numpy(array.view(as_dtype(int(onnx_element_type))))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -110,6 +108,8 @@ class OrtValue:
         return type_name(self._data.dtype)
 
     def element_type(self) -> int:
+        import onnx
+
         return int(onnx.helper.np_dtype_to_tensor_dtype(self._data.dtype))
 
     def tensor_size_in_bytes(self) -> int:
@@ -140,7 +140,11 @@ class OrtValue:
 
 def as_dtype(element_type: Any) -> DType:
     """From NumPy's name for it, or ONNX's number."""
-    return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+    if not isinstance(element_type, int):
+        return np.dtype(element_type)
+    from pumice.onnx.tensors import dtype_of  # with `onnx`, which a warm start does without
+
+    return dtype_of(element_type)
 
 
 def require_fit(value: OrtValue, shape: Sequence[int], dtype: DType, what: str) -> None:

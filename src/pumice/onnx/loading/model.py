@@ -4,29 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from pumice.graph.value import Value
 from pumice.onnx import registry
 from pumice.onnx.contents import Checksums, WeightFiles
+from pumice.onnx.descriptions import Metadata
 from pumice.onnx.ports import Port
 
 if TYPE_CHECKING:
     from pumice.onnx.loading.graphs import OnnxGraph
-
-
-@dataclass(frozen=True)
-class Metadata:
-    """What a model says about itself, under onnxruntime's names."""
-
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    custom_metadata_map: dict[str, str]
 
 
 class Outline(NamedTuple):

@@ -26,8 +26,9 @@ from pumice.core.source import source_digest
 from pumice.graph.value import SMALL, Value, at_hand, constant
 from pumice.onnx import registry
 from pumice.onnx.contents import Checksums, WeightFiles
+from pumice.onnx.descriptions import Metadata
 from pumice.onnx.loading import wire
-from pumice.onnx.loading.model import Metadata, Model, Outline
+from pumice.onnx.loading.model import Model, Outline
 from pumice.onnx.ports import Port
 from pumice.runtime import cache
 

@@ -12,9 +12,10 @@ from pumice.core.errors import (
 )
 from pumice.graph.value import Value
 from pumice.onnx.contents import WeightFiles
+from pumice.onnx.descriptions import Metadata
 from pumice.onnx.loading import functions, limits
 from pumice.onnx.loading.graphs import GraphReader, OnnxGraph
-from pumice.onnx.loading.model import Metadata, Outline
+from pumice.onnx.loading.model import Outline
 from pumice.onnx.loading.phases import with_exact_phases
 from pumice.onnx.names import prose, text
 from pumice.onnx.ports import Port

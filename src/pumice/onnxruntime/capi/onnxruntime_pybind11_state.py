@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from pumice.onnx.loading.model import Metadata as ModelMetadata
-from pumice.onnx.ports import NodeArg
+from pumice.onnx.descriptions import Metadata as ModelMetadata
+from pumice.onnx.descriptions import NodeArg
 from pumice.onnxruntime.environment import get_device, set_default_logger_severity, set_seed
 from pumice.onnxruntime.errors import (
     EngineError,

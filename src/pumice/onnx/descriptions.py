@@ -1,0 +1,40 @@
+"""A model and its ports, as onnxruntime describes them."""
+
+from dataclasses import dataclass
+
+from pumice.core import dtypes
+
+_SPELLINGS = {
+    "float32": "float",
+    "float64": "double",
+    "float8_e8m0fnu": "float8e8m0",
+    "float4_e2m1fn": "float4e2m1",
+}
+
+
+def type_name(dtype: dtypes.DType) -> str:
+    """As onnxruntime spells it: "tensor(float)"."""
+    return f"tensor({_SPELLINGS.get(dtype.name) or dtype.name.replace('_', '')})"
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output, as onnxruntime describes one."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+    """A size that varies is its name, or None. A shape of unknown rank is empty."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a model says about itself, under onnxruntime's names."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
