@@ -141,7 +141,8 @@ class OrtValue:
 def as_dtype(element_type: Any) -> DType:
     """From NumPy's name for it, or ONNX's number."""
     if not isinstance(element_type, int):
-        return np.dtype(element_type)
+        dtype: DType = np.dtype(element_type)
+        return dtype
     from pumice.onnx.tensors import dtype_of  # with `onnx`, which a warm start does without
 
     return dtype_of(element_type)
