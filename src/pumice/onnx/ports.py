@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pumice.core import dtypes
+from pumice.core.dtypes import DType
 from pumice.core.errors import InputError
 from pumice.execution import Parameter
 from pumice.onnx.descriptions import NodeArg, type_name
@@ -47,16 +48,16 @@ class Port(Parameter):
     def _checked(self, given: Any) -> Data:
         is_data = type(given) is np.ndarray or isinstance(given, DeviceArray)
         array: Data = given if is_data else self._as_array(given)
-        if not array.dtype.isnative:
-            array = np.asarray(array, array.dtype.newbyteorder("="))
-        self._require_fit(array)
+        if (dtype := array.dtype) is not self.dtype and not dtype.isnative:
+            dtype = (array := np.asarray(array, dtype.newbyteorder("="))).dtype
+        self._require_fit(array.shape, dtype)
         return array
 
     def traced(self, given: Any) -> Any:
         """As `take`, of one tensor, but what is lazy stays so."""
         if not isinstance(given, Lazy):
             return self._checked(given)
-        self._require_fit(given)
+        self._require_fit(given.shape, given.dtype)  # type: ignore[attr-defined]
         return given
 
     @cached_property
@@ -64,12 +65,11 @@ class Port(Parameter):
         axes = [axis for axis, size in enumerate(self.shape or ()) if isinstance(size, int)]
         return itemgetter(*axes) if axes else len
 
-    def _require_fit(self, array: Any) -> None:
-        shape, declared, fixed = array.shape, self.shape, self._fixed_sizes
+    def _require_fit(self, shape: tuple[int, ...], dtype: DType) -> None:
+        declared, fixed = self.shape, self._fixed_sizes
         fits = declared is None or (len(shape) == len(declared) and fixed(shape) == fixed(declared))
-        if array.dtype != self.dtype or not fits:
-            found = f"{array.dtype} {list(array.shape)}"
-            raise InputError(f"input {self.name!r} must be {self}, got {found}")
+        if not fits or (dtype is not self.dtype and dtype != self.dtype):
+            raise InputError(f"input {self.name!r} must be {self}, got {dtype} {list(shape)}")
 
     def _as_array(self, given: Any) -> Data:
         """Python's own numbers have no dtype, so they take the input's where it holds them."""

@@ -78,14 +78,14 @@ class Capacities:
             self._limits.append((self._positions[term], limit))
 
     @cached_property
-    def _evaluate(self) -> Callable[[Bindings], Sequence[int]]:
+    def compiled(self) -> Callable[[Bindings], Sequence[int]]:
         return algebra.compiled(tuple(self._positions))
 
     def evaluate(self, bindings: Bindings) -> Sequence[int] | None:
         """The value of each term, if all have room."""
         if bindings == self._bindings:
             return self.first
-        numbers = self._evaluate(bindings)
+        numbers = self.compiled(bindings)
         fits = all(map(operator.le, numbers, self.most))
         return numbers if fits and all(map(operator.ge, numbers, self._least)) else None
 

@@ -8,9 +8,10 @@ import functools
 import inspect
 import math
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from itertools import takewhile
 from traceback import walk_stack
@@ -21,11 +22,11 @@ from pumice.compiler.options import Options
 from pumice.compiler.plan.calls import Chosen, bytes_of, calls_of
 from pumice.compiler.plan.tuning import SHORT_LIST, Winners, fastest
 from pumice.compiler.plan.variants import Variants
-from pumice.core import algebra
+from pumice.core import algebra, pacing
 from pumice.core.algebra import Expr, Term
 from pumice.core.errors import CompileError, EmulationWarning, UnsupportedError
 from pumice.core.features import Features
-from pumice.core.sizes import Bindings
+from pumice.core.sizes import LEAST_SYMBOLIC, Bindings
 from pumice.kernels.costs import FEMTOSECOND
 from pumice.kernels.specialization import LEAST_ALIGNED, aligned, may_align, specialized, symbols
 from pumice.kernels.template import Option, Template
@@ -35,6 +36,7 @@ from pumice.runtime.device import Device
 FAR = 2**31
 """The bytes, or the count, from which a kernel needs wide indices."""
 _SIGNIFICANT_BITS = 3
+_FURTHEST = 32  # how many times larger a size may be expected to get
 _COUNT_LIMIT = 2**32 - 2**20
 """Kernels count in 32 bits, and their last threads a little further.
 
@@ -98,6 +100,34 @@ class Chooser:
     def ceiling(self, bindings: Bindings) -> Bindings:
         """The largest sizes of their bucket."""
         return {**bindings, **{name: _rounded_up(bindings[name]) for name in self._rounded}}
+
+    def ahead(self, bindings: Bindings) -> Iterator[Bindings]:
+        """The largest sizes of each bucket that it meets if sizes go on changing as they have."""
+        first = self._first_sizes or bindings
+        changes = {name: size - first[name] for name, size in bindings.items()}
+        lead = max(sorted(self._deciding), key=lambda name: abs(changes[name]), default=None)
+        if self._is_exact or lead is None or not changes[lead]:
+            return
+        rates = {name: Fraction(change, changes[lead]) for name, change in changes.items()}
+        growing = [name for name in self._deciding if changes[name]]
+        if not all(name in self._rounded and rates[name] > 0 for name in growing):
+            return
+
+        def at(size: int) -> Bindings:
+            return {
+                x: n + math.floor(rates[x] * (size - bindings[lead])) for x, n in bindings.items()
+            }
+
+        size = max(LEAST_SYMBOLIC, min(first[lead], bindings[lead]) // 2)
+        while size <= _FURTHEST * max(first[lead], bindings[lead]):
+            ceiling = self.ceiling(sizes := at(size))
+            size += min((ceiling[name] - sizes[name]) // rates[name] for name in growing)
+            sizes = at(size)
+            if any(algebra.evaluate(term, sizes) >= n for term, n in self.limits.items()):
+                return
+            if all(n >= LEAST_SYMBOLIC or n == bindings[name] for name, n in sizes.items()):
+                yield sizes
+            size += 1
 
     def choose(self, bindings: Bindings, largest: int, *, may_substitute: bool) -> Choices:
         """`largest` is the size of the largest tensor, in bytes.
@@ -200,7 +230,7 @@ class Chooser:
         except UnsupportedError as error:
             origin = step.nodes[-1].origin
             raise UnsupportedError(f"{origin}: on {self._device.info.id}, {error}") from None
-        if any(recipe.emulates_float64 for recipe, _ in pick.kernels):
+        if any(x.emulates_float64 for x, _ in pick.kernels) and not pacing.in_background():
             extents = (algebra.evaluate(x, bindings) for x in step.template.formula.extents)
             if math.prod(extents) >= _MUCH_EMULATED:
                 _warn_of_emulation(self._device.info.id)

@@ -14,7 +14,7 @@ from pumice.compiler.plan.choosing import Choices
 from pumice.compiler.plan.levels import LevelBuilder, Task, Transfer
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.variants import Variant
-from pumice.core import algebra
+from pumice.core import algebra, pacing
 from pumice.core.algebra import Term
 from pumice.core.errors import UnsupportedError
 from pumice.core.sizes import Bindings, term, terms
@@ -181,6 +181,7 @@ class Schedule:
         """`numbers` gives our tensor for each of the plan's. Returns the first level after all."""
         end = floor
         for step, slots in zip(plan.steps, plan.slots, strict=True):
+            pacing.give_way()
             tensors = [numbers[slot] for slot in slots]
             if isinstance(step, Loop):
                 end = max(end, self._add_loop(step, plan.bodies[step], tensors, floor))

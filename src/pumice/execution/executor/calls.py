@@ -103,11 +103,11 @@ class Call:
         """Find all its `buffers`, and fill those of the host."""
         self._replay, layout, schedule = replay, replay.layout, replay.bucket.schedule
         self._staging = staging = workspace.staging(schedule)
-        self._views = views = layout.views(workspace, staging, self._on_host)
+        self._views = views = replay.bucket.placement.views(workspace, staging)
         self._given: dict[int, NDArray] = {}
         """The bytes of the results that need no copy."""
         self.buffers: dict[Block | int, Buffer] = views.blocks.copy()
-        for block, size in layout.released.items():
+        for block, size in replay.bucket.placement.released.items():
             self.buffers[block] = self._device.allocate(size, Place.DEVICE)
         if schedule.external:
             self._add_external(may_waste)
@@ -116,8 +116,9 @@ class Call:
         ):
             self.buffers[RESULTS], self._given = shared[0], layout.results_in(shared[1])
         staging.ticket = None
-        for position, target in views.inputs.items():
-            workers.copy(target, self._on_host[position])
+        for position, room in views.inputs.items():
+            given = self._on_host[position]
+            workers.copy(room[: given.size].reshape(given.shape), given)
         for _, flag in views.flags:
             flag[0] = 0
 
@@ -221,7 +222,7 @@ class Call:
                 results.append(result.copy() if tensor in plan.results[:position] else result)
             else:
                 results.append(result := np.empty(shape, value.dtype))
-                workers.copy(result.reshape(-1), self._views.outputs[tensor])
+                workers.copy(result.reshape(-1), self._views.outputs[tensor][: result.size])
         return results
 
     def _without_kernel(self, output: Value, stays: bool) -> Data:

@@ -2,8 +2,9 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -11,18 +12,22 @@ from pumice.compiler.options import Options
 from pumice.compiler.pipeline import Lowered, lowered
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.schedule import Residence, Schedule, choose
-from pumice.core.errors import OutOfMemoryError, TooLargeError
+from pumice.core import pacing
+from pumice.core.errors import Error, OutOfMemoryError, TooLargeError
 from pumice.core.gates import Gate
+from pumice.core.sizes import Bindings
 from pumice.execution.executor.calls import Call, Donation
 from pumice.execution.executor.replays import Bucket, Buffers, Replay, Replays
 from pumice.execution.executor.report import Report, report_gpu
 from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.execution.executor.weights import Weights
 from pumice.execution.executor.workspaces import Workspace
+from pumice.runtime import background, submits
 from pumice.runtime.arrays import Data
 from pumice.runtime.budgets import Budget, Need
 from pumice.runtime.device import Device, Place
 
+_LEAST_AHEAD = 8  # the steps from which a bucket is worth preparing before its first call
 _MOST_KEPT = 256 << 10  # the bytes of an arena that is not worth releasing after each call
 
 
@@ -142,14 +147,39 @@ class GpuExecutor:
         with self._lock:
             with self._weights.loading(plan) if self._is_ample(plan, bound) else nullcontext():
                 choices = choose(plan, bound.bindings, may_substitute=True)
-            if (bucket := self._replays.fitting(plan, bound, residence, choices)) is None:
+            if (bucket := self._replays.fitting(plan, bound.bindings, residence, choices)) is None:
                 padded = may_waste and plan.chooser.has_varied
                 schedule = Schedule(plan, bound.bindings, choices, residence, padded=padded)
                 self._admit(schedule, workspace)
                 self._weights.load(plan)
-                is_large = sum(schedule.blocks[Place.DEVICE].values()) > _MOST_KEPT
-                bucket = Bucket(schedule, residence, self.options.releases_workspace and is_large)
-            return self._replays.add(bound, bucket)
+                bucket = self._bucket(schedule, residence)
+            replay = self._replays.add(bound, bucket)
+        is_worthwhile = len(plan.steps) >= _LEAST_AHEAD and not isinstance(self.device, Budget)
+        if is_worthwhile and may_waste and replay.may_be_open and plan.chooser.has_varied:
+            references = weakref.ref(self), weakref.ref(bound.segment)
+            background.add(partial(_look_ahead, *references, bound.bindings, residence))
+        return replay
+
+    def _bucket(self, schedule: Schedule, residence: Residence) -> Bucket:
+        is_large = sum(schedule.blocks[Place.DEVICE].values()) > _MOST_KEPT
+        return Bucket(schedule, residence, self.options.releases_workspace and is_large)
+
+    def prepare_bucket(self, plan: Plan, bindings: Bindings, residence: Residence) -> None:
+        """Do ahead what the first call with such sizes would, but for allocating their tensors."""
+
+        def prepare() -> None:
+            if not (plan.is_loaded and self._replays.lacks(plan, bindings, residence)):
+                return
+            with self._lock:
+                choices = choose(plan, bindings, may_substitute=True)
+            if (bucket := self._replays.fitting(plan, bindings, residence, choices)) is None:
+                schedule = Schedule(plan, bindings, choices, residence, padded=True)
+                if not submits.is_short(schedule.seconds(bindings)):
+                    return
+                (bucket := self._bucket(schedule, residence)).warm(bindings)
+            self._replays.admit(bucket, bindings)
+
+        self._gate.beside_others(prepare)
 
     def _admit(self, schedule: Schedule, workspace: Workspace) -> None:
         """Raise, before anything is allocated, unless all that is still missing has room."""
@@ -175,6 +205,21 @@ class GpuExecutor:
             return False
         weights, tensors = sum(plan.weight_bytes.values()), sum(plan.measure(bound.bindings))
         return weights + 4 * max(tensors - weights, 0) <= min(self.device.room(), self._allowance())
+
+
+def _look_ahead(
+    owner: weakref.ref[GpuExecutor],
+    traced: weakref.ref[Segment],
+    bindings: Bindings,
+    residence: Residence,
+) -> None:
+    """A job keeps no session alive while it waits. An error shows if a call meets it too."""
+    if (executor := owner()) and (segment := traced()):
+        plan = executor.plan(segment)
+        with suppress(Error, ZeroDivisionError):
+            for sizes in filter(segment.admits, plan.chooser.ahead(bindings)):
+                pacing.give_way()
+                executor.prepare_bucket(plan, sizes, residence)
 
 
 def _need(schedule: Schedule) -> Need:

@@ -21,7 +21,7 @@ from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.schedule import Residence, Schedule
 from pumice.core.errors import OutOfMemoryError
 from pumice.core.sizes import Bindings
-from pumice.execution.executor.layouts import Layout
+from pumice.execution.executor.layouts import Layout, Placement
 from pumice.execution.executor.segments import BoundSegment
 from pumice.runtime import indirection, submits
 from pumice.runtime.device import Buffer, Copy, Dispatch, OpenRecording, Place, Recording
@@ -54,6 +54,7 @@ class Bucket:
 
     def __post_init__(self) -> None:
         tasks = (x for level in self.schedule.levels for x in level if isinstance(x, Task))
+        self.placement = Placement(self.schedule, self.releases)
         self.programs = {task.call.program for task in tasks}
         self.keys: list[Block | int] = [*self.schedule.arena.blocks, *self.schedule.external]
         """Those of the buffers that each call supplies."""
@@ -67,6 +68,12 @@ class Bucket:
             with suppress(OutOfMemoryError):  # for its block; a fixed recording needs none
                 self._open()
         return self.recording is not None
+
+    def warm(self, bindings: Bindings) -> None:
+        """Compile what evaluates a call's sizes, and open it."""
+        self.schedule.measure(bindings)
+        self.schedule.capacities.compiled(bindings)
+        self.opens()
 
     def _open(self) -> None:
         schedule = self.schedule
@@ -99,7 +106,7 @@ class Replay:
     """What the last wait for it took."""
 
     def __post_init__(self) -> None:
-        self.layout = Layout(self.bucket.schedule, self.bindings, self.bucket.releases)
+        self.layout = Layout(self.bucket.schedule, self.bindings)
 
 
 @dataclass
@@ -151,21 +158,36 @@ class Replays:
             return [x for x in found if x.schedule.plan is plan and x.residence == residence]
 
     def fitting(
-        self, plan: Plan, bound: BoundSegment, residence: Residence, choices: Choices
+        self, plan: Plan, bindings: Bindings, residence: Residence, choices: Choices
     ) -> Bucket | None:
         alike = (x for x in self._alike(plan, residence) if x.schedule.choices == choices)
-        fits = (x for x in alike if x.schedule.capacities.evaluate(bound.bindings) is not None)
+        fits = (x for x in alike if x.schedule.capacities.evaluate(bindings) is not None)
         return next(fits, None)
 
+    def lacks(self, plan: Plan, bindings: Bindings, residence: Residence) -> bool:
+        """Whether it has no schedule for this bucket, and much room for one."""
+        history = self._histories.get(plan)
+        has_room = 2 * len(self._buckets) < _MOST_SCHEDULES and 2 * self._levels < _MOST_LEVELS
+        key = residence, plan.chooser.bucket(bindings)
+        return history is not None and has_room and key not in history.buckets
+
     def add(self, bound: BoundSegment, bucket: Bucket) -> Replay:
-        schedule, bindings = bucket.schedule, bound.bindings
-        plan, numbers = schedule.plan, schedule.capacities.evaluate(bindings)
+        with self._lock:
+            return self._add(
+                bound, Replay(bucket, bound.bindings, *self.admit(bucket, bound.bindings))
+            )
+
+    def admit(self, bucket: Bucket, bindings: Bindings) -> tuple[Sequence[int], bool]:
+        """Let it serve sizes like these. Returns their numbers, and whether it may be open."""
+        schedule, plan = bucket.schedule, bucket.schedule.plan
+        numbers = schedule.capacities.evaluate(bindings)
         assert numbers is not None
         is_short = submits.is_short(schedule.seconds(plan.chooser.ceiling(bindings)))
         may_be_open = is_short and bool(bucket.programs) and not plan.bodies
         with self._lock:
             if bucket not in self._buckets:
                 self._buckets[bucket] = None
+                self._buckets.move_to_end(bucket, last=False)  # the first to go, until it is used
                 self._levels += len(schedule.levels)
             history = self._histories.setdefault(plan, _History())
             if len(history.buckets) == _MOST_BUCKETS:
@@ -174,7 +196,7 @@ class Replays:
             if schedule.capacities.are_within_limits(numbers) and not schedule.awaited:
                 key = (bucket.residence, plan.chooser.bucket(bindings))
                 history.buckets[key] = bucket, may_be_open
-            return self._add(bound, Replay(bucket, bindings, numbers, may_be_open))
+        return numbers, may_be_open
 
     def _add(self, bound: BoundSegment, replay: Replay) -> Replay:
         self._shapes[bound, replay.bucket.residence], self._last = replay, None

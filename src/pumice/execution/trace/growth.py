@@ -6,6 +6,7 @@ and the shorter tensors that share that buffer stay as they are.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -73,14 +74,18 @@ def grown(
     )
 
 
+@lru_cache(maxsize=16)  # a call's caches mostly have one shape
+def _shown(stored: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return (*stored[1 : axis + 1], stored[0], *stored[axis + 1 :])
+
+
 class GrowingArray(DeviceArray):
     """It takes row-major order once anything but its next extension needs its memory."""
 
     __slots__ = ("_axis", "_state", "_transpose")
 
     def __init__(self, stored: DeviceArray, axis: int, transpose: Transpose) -> None:
-        first, *rest = stored._shape
-        self._shape = (*rest[:axis], first, *rest[axis:])
+        self._shape = _shown(stored._shape, axis)
         self._dtype, self._device, self._check = stored._dtype, stored._device, stored._check
         self._axis, self._transpose = axis, transpose
         self._state = stored, True
