@@ -6,6 +6,7 @@ import pytest
 
 import pumice
 import pumice.array as xp
+import pumice.onnxruntime as ort
 from pumice.execution.executor import calls
 from pumice.runtime.device import Copy
 from pumice.runtime.verifier import accesses
@@ -121,3 +122,65 @@ def test_group_query_attention_appends_unless_a_sequence_is_shorter(padding):
         assert_close(y.numpy(), expected[0], 1e-5)
         assert_close(caches[0].numpy(), expected[1])
     assert (largest_write(loaded) < 2 * 900 * HEADS * WIDTH * 4) == (not padding)
+
+
+@pytest.fixture
+def stand_in(gpu, monkeypatch):
+    monkeypatch.setenv("PUMICE_DEVICE", gpu)
+
+
+def bound_to_shared_buffers(source, caches):
+    """A function that runs one token, the values of the caches, and our own session."""
+    loaded = ort.InferenceSession(source, providers=["CUDAExecutionProvider"])
+    values = [ort.OrtValue.ortvalue_from_numpy(x, "cuda") for x in caches]
+    binding = loaded.io_binding()
+    binding.bind_output("y")
+    for past, present, value in zip(
+        ("past", "past_values"), ("present", "values"), values, strict=True
+    ):
+        binding.bind_ortvalue_input(past, value)
+        binding.bind_ortvalue_output(present, value)
+
+    def run(feed):
+        for name, x in feed.items():
+            binding.bind_cpu_input(name, x)
+        loaded.run_with_iobinding(binding)
+        return binding.get_outputs()[0].numpy()
+
+    return run, values, loaded._sess
+
+
+def token(length, padding=0):
+    mask = np.ones((2, length), np.int64)
+    mask[1, :padding] = 0
+    return {"q": normal(2, 1, 48, seed=length), "x": normal(2, 1, 24, seed=length), "mask": mask}
+
+
+@pytest.mark.parametrize("padding", [0, 3])
+def test_a_buffer_that_is_bound_as_past_and_present_is_written_in_place(stand_in, padding):
+    source, caches = grouped_decoder(), [normal(2, HEADS, 900, WIDTH, seed=i) for i in (1, 2)]
+    for cache in caches:
+        cache[0, :, 9:] = cache[1, :, 9 - padding :] = np.nan
+    run, values, loaded = bound_to_shared_buffers(source, caches)
+    for length in range(10, 14):
+        feed = token(length, padding)
+        y, *caches = reference(source, feed | {"past": caches[0], "past_values": caches[1]})
+        assert_close(run(feed), y, 1e-5)
+        assert largest_write(loaded) < 900 * HEADS * WIDTH * 4
+    for value, cache in zip(values, caches, strict=True):
+        assert_close(value.numpy()[0, :, :13], cache[0, :, :13])
+        assert_close(value.numpy()[1, :, : 13 - padding], cache[1, :, : 13 - padding])
+
+
+def test_a_shared_buffer_is_whole_after_a_failed_run_and_for_another_holder(stand_in):
+    cache = normal(2, HEADS, 20, WIDTH)
+    run, values, _ = bound_to_shared_buffers(grouped_decoder(), [cache, cache])
+    with pytest.raises(Exception, match="out of range"):
+        run(token(5) | {"mask": np.full((2, 5), 9)})
+    np.testing.assert_array_equal(values[0].numpy(), cache)
+    other = ort.OrtValue.ortvalue_from_numpy(0 * cache, "cuda")
+    other.update_inplace(values[0])
+    run(token(5))
+    np.testing.assert_array_equal(other.numpy(), cache)
+    assert (values[1].numpy() != cache).any(axis=(0, 1, 3)).nonzero()[0].tolist() == [4]
+    assert (values[0].numpy() != cache)[:, :, 4].all()

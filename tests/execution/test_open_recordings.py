@@ -132,3 +132,31 @@ def test_compiled_terms_equal_the_interpreted():
             terms.append(made[random.integers(len(made))])
         values = dict(zip(("a", "b')\n"), random.integers(0, 99, 2).tolist(), strict=True))
         assert algebra.compiled(terms[-1])(values) == algebra.evaluate(terms[-1], values)
+
+
+def deep(x):
+    weights = ops.constant(normal(16, 16) / 4)
+    for _ in range(5):
+        x = ops.softmax(ops.matmul(x, weights), [1]) + x
+    return x
+
+
+@pytest.mark.parametrize("profile", ["gpu", "webgpu"])
+def test_the_next_buckets_are_prepared_ahead(profile):
+    compiled, expected = (Compiled(deep, x, symbolic=True) for x in (profile, "cpu"))
+    for length in (9, 14):
+        compiled(normal(length, 16))
+    background.settle()
+    with spying(Schedule, "__init__") as made, spying(Schedule, "commands") as recorded:
+        for length in (7, 300, 21, 130, 64, 65):
+            assert_close(compiled(x := normal(length, 16))[0], expected(x)[0], 1e-5)
+    assert made.call_count == recorded.call_count == 0
+
+
+def test_a_bucket_that_was_prepared_ahead_gives_the_same_bits():
+    ahead, plain = (Compiled(deep, "gpu", symbolic=True) for _ in range(2))
+    for length in (9, 14):
+        ahead(normal(length, 16))
+    background.settle()
+    x = normal(200, 16)
+    np.testing.assert_array_equal(ahead(x)[0], plain(x)[0])

@@ -7,37 +7,52 @@ from pumice.core import stopping
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfRangeError
 from pumice.graph import primitives as p
+from pumice.graph.overwriting import Overwriting
 from pumice.graph.value import Value, compute, in_order
 
 
 def evaluate(
-    outputs: Sequence[Value], known: Mapping[Value, NDArray], resolve: p.Resolve = int
+    outputs: Sequence[Value],
+    known: Mapping[Value, NDArray],
+    resolve: p.Resolve = int,
+    overwriting: Overwriting | None = None,
 ) -> list[NDArray]:
     """Results may be wider than their 16-bit dtype, and may be views of `known` or of constants."""
-    arrays = dict(evaluate_each(outputs, known, resolve))
+    arrays = dict(evaluate_each(outputs, known, resolve, overwriting))
     return [arrays[output] for output in outputs]
 
 
 def evaluate_each(
-    outputs: Sequence[Value], known: Mapping[Value, NDArray], resolve: p.Resolve = int
+    outputs: Sequence[Value],
+    known: Mapping[Value, NDArray],
+    resolve: p.Resolve = int,
+    overwriting: Overwriting | None = None,
 ) -> Iterator[tuple[Value, NDArray]]:
     """Each as soon as it is there. It is then kept only while another needs it."""
     order, wanted = in_order(outputs, known.__contains__), set(outputs)
     users = Counter([operand for value in order if value not in known for operand in value.inputs])
+    users.update(wanted if overwriting else ())  # they stay, so that no update writes over one
     arrays = dict(known)
     for value in order:
         stopping.poll()
         if value not in known:
+            result = None
+            if overwriting and isinstance(value.primitive, p.UpdateSlice):
+                is_last = users[value.inputs[0]] == 1
+                result = overwriting.update(value, arrays, resolve, is_last=is_last)
             try:
-                arrays[value] = compute(value, [arrays[x] for x in value.inputs], resolve)
+                operands = (arrays[x] for x in value.inputs)
+                arrays[value] = compute(value, [*operands], resolve) if result is None else result
             except OutOfRangeError as error:
                 raise OutOfRangeError(f"{value.origin}: {error}") from None
             for operand in value.inputs:
                 users[operand] -= 1
                 if not users[operand]:
                     del arrays[operand]
-        if value in wanted:
+        if value in wanted and not overwriting:
             yield value, arrays[value] if users[value] else arrays.pop(value)
+    if overwriting:
+        yield from ((value, arrays[value]) for value in wanted)
 
 
 def related(values: Sequence[Value]) -> list[list[Value]]:

@@ -1,6 +1,7 @@
 """A session's executors and functions. They need the compiler, which is slow to import."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from pumice.execution.executor.interface import Executor
 from pumice.execution.partition.placement import rate
 from pumice.execution.partition.stages import SplitExecutor
 from pumice.graph.value import Value
+from pumice.onnx import shared_buffers
 from pumice.onnx.caching import trace_store
 from pumice.onnx.feeds import Count, tensor_count
 from pumice.onnx.loading.model import Model
@@ -57,6 +59,7 @@ def compiled(
     executor: Executor,
     overridden: tuple[Port, ...],
     counts: tuple[Count, ...],
+    pairs: shared_buffers.Pairs,
 ) -> CompiledFunction:
     """The model for feeds that override these initialisers, and have sequences of these lengths."""
     given = dict(zip((*model.inputs, *overridden), counts, strict=True))
@@ -64,9 +67,11 @@ def compiled(
     def build(selection: tuple[str, ...], inputs: list[Value]) -> list[Value]:
         from pumice.onnx.translate import translate  # a stored plan needs no operator
 
-        return translate(model, given, selection, inputs)
+        whole = partial(translate, model, given, selection, inputs)
+        return shared_buffers.traced(whole, inputs, pairs) if pairs else whole()
 
     parameters: list[Parameter] = [x for x, n in given.items() for _ in range(tensor_count(n))]
     parameters += [_ENTROPY] * model.is_random
-    store = trace_store(model, origin, executor, (tuple(x.name for x in overridden), counts))
+    feed = tuple(x.name for x in overridden), counts, pairs
+    store = trace_store(model, origin, executor, feed)
     return CompiledFunction(build, parameters, executor, store=store)

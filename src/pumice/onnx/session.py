@@ -9,7 +9,7 @@ import copy
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from pumice.onnx.loading.model import Model
     from pumice.onnx.ports import Port
     from pumice.onnx.recording import ModelRecorder
+    from pumice.onnx.shared_buffers import Pairs
 
 _Kind = tuple[tuple["Port", ...], tuple[Count, ...]]
 """Of a feed: the initialisers that it overrides, and the lengths of its sequences."""
@@ -227,6 +228,9 @@ class InferenceSession:
                 results[position] = held(results[position], replica.executor.device)
             return results
 
+        return self._entered(call)
+
+    def _entered(self, call: Callable[[], list[Any]]) -> list[Any]:
         try:
             return self._gate.beside_others(call)
         finally:
@@ -247,6 +251,28 @@ class InferenceSession:
         selection, wanted = self._select(output_names), () if is_none else self._select(download)
         device_outputs = frozenset(i for i, name in enumerate(selection) if name not in wanted)
         return self._run(selection, input_feed, self._ports(input_feed), device_outputs)
+
+    def _run_over(
+        self, names: Sequence[str], feed: Mapping[str, Any], replaced: Mapping[str, str]
+    ) -> list[Data] | None:
+        """As `run_on_device`. Each output in `replaced` may be written over that input of `feed`.
+
+        It gives None, and does nothing, for a session that is not on one GPU or takes sequences.
+        """
+        selection, ports = self._select(names), self._ports(feed)
+        is_plain = self._model.gives_tensors and all(port.is_tensor for port in ports)
+        if not is_plain or self._has_cpu or len(self._devices) > 1:
+            return None
+        inputs = [port.name for port in ports]
+        pairs = tuple([(selection.index(new), inputs.index(old)) for new, old in replaced.items()])
+
+        def call() -> list[Data]:
+            arrays, kind = self._take(feed, ports)
+            function = self._function(self._replicas[0], *kind, pairs)
+            results = function.step(selection, arrays, dict(pairs))
+            return [held(x, function.executor.device) for x in results]
+
+        return self._entered(call)
 
     def _report(self, input_feed: Mapping[str, Any]) -> Report:
         arrays, kind = self._take(input_feed, self._ports(input_feed))
@@ -310,16 +336,20 @@ class InferenceSession:
         return arrays, (ports[len(model.inputs) :], counts)
 
     def _function(
-        self, replica: Replica, overridden: tuple[Port, ...], counts: tuple[Count, ...]
+        self,
+        replica: Replica,
+        overridden: tuple[Port, ...],
+        counts: tuple[Count, ...],
+        pairs: Pairs = (),
     ) -> CompiledFunction:
-        if function := replica.functions.get((overridden, counts)):
+        if function := replica.functions.get(key := (overridden, counts, pairs)):
             return function
         from pumice.onnx.compiling import compiled
 
-        function = compiled(*self._parts, replica.executor, overridden, counts)
+        function = compiled(*self._parts, replica.executor, overridden, counts, pairs)
         # A new dict, since other threads read this one.
         recent = list(replica.functions.items())[1 - _MOST_FUNCTIONS :]
-        replica.functions = {**dict(recent), (overridden, counts): function}
+        replica.functions = {**dict(recent), key: function}
         return function
 
     def _check_names(self, feed: Mapping[str, Any], ports: Sequence[Port]) -> None:

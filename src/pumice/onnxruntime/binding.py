@@ -2,14 +2,16 @@
 
 import ctypes
 import math
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from pumice.core.dtypes import NDArray
 from pumice.onnxruntime import errors
 from pumice.onnxruntime.values import HOST, Handle, OrtValue, as_dtype, require_fit
+from pumice.runtime import ownership
 
 
 class IOBinding:
@@ -88,7 +90,9 @@ class IOBinding:
             for name, target in self._outputs.items()
         }
         on_device = [name for name, place in places.items() if place != HOST]
-        results = self._session._run(list(places), self._inputs, run_options, on_device)
+        results = self._session._run(
+            list(places), self._inputs, run_options, on_device, self._replaced()
+        )
         for (name, target), data in zip(self._outputs.items(), results, strict=True):
             value = OrtValue(data, places[name])
             if isinstance(target, OrtValue):
@@ -96,6 +100,17 @@ class IOBinding:
                 target.update_inplace(value)
                 value = target
             self._results[name] = value
+
+    def _replaced(self) -> dict[str, str]:
+        """For each output whose value on a device is also one input's, the name of that input."""
+        uses = Counter(map(id, (*self._inputs.values(), *self._outputs.values())))
+        names = {id(x): name for name, x in self._inputs.items() if isinstance(x, OrtValue)}
+        shared = [
+            (new, x) for new, x in self._outputs.items() if id(x) in names and uses[id(x)] == 2
+        ]
+        data = [cast(OrtValue, x)._data for _, x in shared]
+        own = sorted(ownership.own_memory(data, range(len(data))))
+        return {shared[i][0]: names[id(shared[i][1])] for i in own}
 
 
 def _at(

@@ -185,6 +185,7 @@ class InferenceSession:
         feed: Mapping[str, Any],
         run_options: RunOptions | None,
         on_device: Sequence[str] = (),
+        replaced: Mapping[str, str] | None = None,
     ) -> list[Any]:
         checked = _checked(run_options, RunOptions)
         is_ours = self.__is_ours
@@ -192,25 +193,34 @@ class InferenceSession:
             feed = {name: _unwrapped(x, is_ours) for name, x in feed.items() if x is not None}
         try:
             if checked is None:
-                return self.__run(names, feed, on_device)
+                return self.__run(names, feed, on_device, replaced)
             if not is_ours:
                 with checked._for_real(routing.real()) as clone:
                     return list(self._sess.run(names, feed, clone))
             checked._require_running()
             with stopping.checking(checked._require_running):
-                return self.__run(names, feed, on_device)
+                return self.__run(names, feed, on_device, replaced)
         except Exception as error:
             self.__fail(error, is_ours=is_ours)
 
     def __run(
-        self, names: Sequence[str] | None, feed: Mapping[str, Any], on_device: Sequence[str]
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        on_device: Sequence[str],
+        replaced: Mapping[str, str] | None,
     ) -> list[Any]:
-        if on_device and self.__is_ours:
-            download = [name for name in names or () if name not in on_device]
-            results = list(self._sess.run_on_device(names, feed, download=download))
-            wait_for(results)  # as onnxruntime does, so that an error is raised here
-            return results
-        return list(self._sess.run(names, feed))
+        """It waits, as onnxruntime does, so that an error is raised here."""
+        if not (names and on_device and self.__is_ours):
+            return list(self._sess.run(names, feed))
+        if replaced and (results := self._sess._run_over(names, feed, replaced)):
+            pairs = zip(names, results, strict=True)
+            results = [x if name in on_device else x.numpy() for name, x in pairs]
+        else:
+            download = [name for name in names if name not in on_device]
+            results = self._sess.run_on_device(names, feed, download=download)
+        wait_for(results)
+        return list(results)
 
 
 def _checked(given: Any, kind: type) -> Any:

@@ -2,7 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import numpy as np
@@ -79,6 +79,33 @@ def test_an_assignment_allocates_no_copy(change, profile):
     assert max(sizes) < WHOLE / 2
 
 
+@pytest.mark.parametrize("change", [element, rows, swap, shift])
+def test_an_assignment_on_cpu_copies_nothing(change):
+    expected = normal(SIDE, SIDE)
+    a = xp.asarray(expected, device="cpu")
+    address = a.node.data.ctypes.data
+    for _ in range(2):
+        change(a), change(expected)
+        assert a.compute().node.data.ctypes.data == address
+    assert_close(np.asarray(a), expected)
+
+
+def test_an_interrupted_assignment_on_cpu_is_undone():
+    expected = normal(9, 9)
+    a = xp.asarray(expected, device="cpu")
+    for x in (a, expected):
+        for i in range(1, 9):
+            x[i] += x[i - 1]
+    for turn in range(0, 60, 3):
+        polls = [None] * turn + [KeyboardInterrupt]
+        with (
+            mock.patch("pumice.core.stopping.poll", side_effect=polls),
+            suppress(KeyboardInterrupt),
+        ):
+            a.compute()
+    assert_close(np.asarray(a), expected)
+
+
 HOLDERS = {
     "a copy": lambda a: a.copy(),
     "a reshaped copy": lambda a: a.copy().reshape(-1).compute(),
@@ -90,8 +117,8 @@ HOLDERS = {
 
 @pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
 @pytest.mark.parametrize("is_step", [False, True])
-def test_a_holder_sees_the_old_elements(gpu, hold, is_step):
-    a = xp.asarray(values := normal(SIDE, SIDE), device=gpu)
+def test_a_holder_sees_the_old_elements(device, hold, is_step):
+    a = xp.asarray(values := normal(SIDE, SIDE), device=device)
     held = hold(a)
     for _ in range(2):
         (pumice.jit(element) if is_step else element)(a)
@@ -99,8 +126,8 @@ def test_a_holder_sees_the_old_elements(gpu, hold, is_step):
     np.testing.assert_array_equal(np.asarray(held).ravel(), values.ravel()[: held.size])
 
 
-def test_an_update_of_a_reshaped_copy_leaves_its_source(gpu):
-    arrays = [xp.asarray(np.zeros(120, "f4"), device=gpu)]
+def test_an_update_of_a_reshaped_copy_leaves_its_source(device):
+    arrays = [xp.asarray(np.zeros(120, "f4"), device=device)]
     for value, shape in enumerate([(10, 12), (12, 10), (120,), (6, 20)], 1):
         arrays.append(x := arrays[-1].reshape(shape).copy())
         x[0] = value
@@ -223,9 +250,9 @@ def random_program(seed, module, device):
 
 
 @pytest.mark.parametrize("seeds", first(1, [range(n, n + 3) for n in range(0, 18, 3)]), ids=str)
-def test_random_programs_in_threads_equal_numpy(gpu, seeds):
+def test_random_programs_in_threads_equal_numpy(device, seeds):
     with ThreadPoolExecutor(3) as pool:
-        results = pool.map(lambda seed: random_program(seed, xp, gpu), seeds)
+        results = pool.map(lambda seed: random_program(seed, xp, device), seeds)
     for seed, found in zip(seeds, results, strict=True):
         for pair in zip(found, random_program(seed, np, None), strict=True):
             np.testing.assert_array_equal(*pair)

@@ -8,11 +8,11 @@ import numpy as np
 from pumice.array.core import orders, views
 from pumice.array.core.conversion import to_array
 from pumice.array.core.ndarray import Array
-from pumice.array.lazy import execution, offload, ownership
+from pumice.array.lazy import execution, offload
 from pumice.array.lazy.tape import Node
 from pumice.ir.types import VECTOR_BYTES
 from pumice.ops.complex.tensor import part_dtype
-from pumice.runtime import cuda
+from pumice.runtime import cuda, ownership
 from pumice.runtime.arrays import DeviceArray, copied, memory_of, on_device, require_valid
 from pumice.runtime.device import Buffer
 

@@ -13,7 +13,6 @@ import numpy as np
 from pumice import ops
 from pumice.array.lazy.programs import Structure
 from pumice.array.lazy.tape import Dims, Node
-from pumice.array.lazy.transactions import guarded
 from pumice.compiler.options import Options
 from pumice.core import algebra
 from pumice.core.dtypes import BOOL, INT32, DType
@@ -21,6 +20,7 @@ from pumice.core.sizes import LEAST_SYMBOLIC, Scope, Shape
 from pumice.execution import CompiledFunction, Parameter, executor
 from pumice.execution.executor.interface import Executor
 from pumice.execution.trace.tracing import Sizes
+from pumice.execution.trace.transactions import guarded
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
 from pumice.ops.complex.tensor import AnyValue, Complex, part_dtype

@@ -17,6 +17,8 @@ from pumice.execution.executor.segments import BoundSegment
 from pumice.runtime import discovery
 from pumice.runtime.arrays import Data, DeviceArray, concatenate
 
+_HOLDERS_OF_REPLACED = 3  # `replace`'s `olds`, `_run`'s `replaced`, and the array
+
 
 @dataclass(frozen=True)
 class Run:
@@ -156,7 +158,7 @@ def _run(
                 commit()
 
     def unneeded() -> list[bool]:
-        going = [*set(map(id, replaced.values()))] * 3  # here, in `olds`, and in its array
+        going = [*set(map(id, replaced.values()))] * _HOLDERS_OF_REPLACED
         return ownership.unneeded(leaves, steps, outputs, going)
 
     sizes = concrete(sizes) if trace else sizes

@@ -1,22 +1,24 @@
 """Runs a compiled structure on the data of its leaves. A step also replaces some of those."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pumice.array.lazy import ownership
 from pumice.array.lazy.compiling import Compiled, executor_of
 from pumice.array.lazy.tape import Dims, Node
+from pumice.core.dtypes import NDArray
 from pumice.core.interrupts import deferred
 from pumice.execution.executor.calls import Donation
+from pumice.execution.executor.cpu import CpuExecutor
 from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.segments import BoundSegment
 from pumice.execution.trace.progress import Progress
-from pumice.runtime import outcomes
+from pumice.graph.overwriting import Overwriting
+from pumice.runtime import outcomes, ownership
 from pumice.runtime.arrays import Data, DeviceArray, on_device, require_valid
 from pumice.runtime.device import DeviceInfo
 
@@ -27,6 +29,8 @@ lock = threading.RLock()
 """Over the nodes' fields, and over a run only if that writes over a leaf."""
 
 Commit = Callable[[list[Data], BoundSegment], None]
+Unneeded = Callable[[], Sequence[bool]]
+"""It tells for each leaf whether that dies once the results are taken."""
 
 
 @dataclass
@@ -72,31 +76,65 @@ def run(
     leaves: Sequence[Node],
     sizes: Dims,
     commit: Commit,
-    unneeded: Callable[[], Sequence[bool]] | None,
+    unneeded: Unneeded | None,
     *,
     reads_first: bool = False,
 ) -> None:
-    """`commit` takes the results. `unneeded` tells for each leaf whether it dies with that."""
+    """`commit` takes the results."""
     bound, progress = _bind(program, leaves, sizes)
-    executor, data, count = progress.executor, progress.data, len(bound.segment.outputs)
+    executor, data = progress.executor, progress.data
     if not isinstance(executor, GpuExecutor):
-        if program.replaces:
-            finish_steps()
-        results = executor.run(bound, data, frozenset(range(reads_first, count)))
+        _on_cpu(program, cast(CpuExecutor, executor), bound, data, commit, unneeded)
+    elif program.is_step or (unneeded and executor.plan(bound.segment).overwritten):
+        _in_place(program, executor, bound, data, commit, unneeded)
+    else:
+        staying = frozenset(range(reads_first, len(bound.segment.outputs)))
+        commit(executor.run(bound, data, staying), bound)
+
+
+def _dying(program: Compiled, positions: Iterable[int], unneeded: Unneeded | None) -> list[int]:
+    """Those of the inputs whose leaves die with this run."""
+    if not (unneeded and (arrays := [i for i in positions if i < len(program.arrays)])):
+        return []
+    dies = unneeded()
+    return [i for i in arrays if program.arrays[i] < len(dies) and dies[program.arrays[i]]]
+
+
+def _on_cpu(
+    program: Compiled,
+    executor: CpuExecutor,
+    bound: BoundSegment,
+    data: list[Data],
+    commit: Commit,
+    unneeded: Unneeded | None,
+) -> None:
+    if program.replaces:
+        finish_steps()
+    if not bound.segment.has_updates:
+        results = executor.run(bound, data, frozenset())
         with deferred():
             return commit(results, bound)
-    plan, everything = executor.plan(bound.segment), frozenset(range(count))
-    if not program.is_step and not (plan.overwritten and unneeded):
-        return commit(
-            executor.run(bound, data, everything - {0} if reads_first else everything), bound
-        )
+    with lock:
+        spent = ownership.own_host_memory(data, _dying(program, range(len(data)), unneeded))
+        with Overwriting(cast(NDArray, data[i]) for i in spent) as overwriting:
+            results = executor.run(bound, data, frozenset(), overwriting)
+            with deferred():
+                overwriting.keep()
+                commit(results, bound)
 
-    is_guarded = program.is_step and plan.results[0] is not None
-    steps = (
-        _begin_step(executor, data, len(program.arrays) - 1, is_guarded)
-        if program.is_step
-        else None
-    )
+
+def _in_place(
+    program: Compiled,
+    executor: GpuExecutor,
+    bound: BoundSegment,
+    data: list[Data],
+    commit: Commit,
+    unneeded: Unneeded | None,
+) -> None:
+    plan, everything = executor.plan(bound.segment), frozenset(range(len(bound.segment.outputs)))
+    is_guarded, steps = program.is_step and plan.results[0] is not None, None
+    if program.is_step:
+        steps = _begin_step(executor, data, len(program.arrays) - 1, is_guarded)
 
     def finish(results: list[Data]) -> None:
         if steps and is_guarded:
@@ -108,16 +146,9 @@ def run(
         with deferred():
             return finish(results)
     with lock:
-        dying = unneeded() if unneeded and plan.overwritten else ()
-        spent = [
-            i
-            for i in plan.overwritten
-            if i < len(program.arrays) and dying and dying[program.arrays[i]]
-        ]
+        spent = ownership.own_memory(data, _dying(program, plan.overwritten, unneeded))
         kept = (0, *program.updates) if is_guarded else ()
-        executor.run(
-            bound, data, everything, Donation(ownership.own_memory(data, spent), finish, kept)
-        )
+        executor.run(bound, data, everything, Donation(spent, finish, kept))
 
 
 def _begin_step(executor: GpuExecutor, data: list[Data], place: int, is_guarded: bool) -> _Steps:

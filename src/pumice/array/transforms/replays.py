@@ -16,7 +16,7 @@ from pumice.array.core.conversion import number, to_array
 from pumice.array.core.defaults import is_narrow
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import picks_of, tracer
-from pumice.array.lazy import execution, offload, ownership, running, tracing
+from pumice.array.lazy import execution, offload, running, tracing
 from pumice.array.lazy.compiling import Compiled, is_number
 from pumice.array.lazy.floats import NumberTracer
 from pumice.array.lazy.programs import as_op, structure_of, walk
@@ -30,6 +30,7 @@ from pumice.core.dtypes import BOOL, DType
 from pumice.core.errors import ArgumentError, TracingError
 from pumice.core.sizes import Bindings
 from pumice.execution.executor.segments import BoundSegment
+from pumice.runtime import ownership
 from pumice.runtime.arrays import Data, DeviceArray
 
 _LONGEST_COLLECTION = 5.0  # seconds

@@ -15,6 +15,7 @@ from pumice.execution.executor.estimates import LinearOrder
 from pumice.execution.executor.report import Report, report_cpu
 from pumice.execution.executor.segments import BoundSegment, Segment
 from pumice.graph.evaluation import evaluate_each
+from pumice.graph.overwriting import Overwriting
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
 from pumice.runtime.arrays import Data
@@ -47,6 +48,7 @@ class CpuExecutor:
         bound: BoundSegment,
         data: Sequence[Data],
         device_outputs: frozenset[int],
+        overwriting: Overwriting | None = None,
     ) -> list[Data]:
         if self._limit is not None and bound not in self._admitted:
             with self._lock:
@@ -57,7 +59,7 @@ class CpuExecutor:
             self._admitted.add(bound)
         with _host_memory():
             known = self._folded(bound.segment) | bound.feeds(data)
-            return [*bound.on_host(bound.segment.outputs, known)]
+            return [*bound.on_host(bound.segment.outputs, known, overwriting)]
 
     def _folded(self, segment: Segment) -> dict[Value, NDArray]:
         if (arrays := self._prepared.get(segment)) is None:

@@ -12,7 +12,10 @@ import numpy as np
 from pumice.core import algebra
 from pumice.core.dtypes import NDArray
 from pumice.core.sizes import LEAST_SYMBOLIC, Bindings, Guard, Size
+from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
+from pumice.graph.overwriting import Overwriting
+from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value
 from pumice.runtime.arrays import Data
 
@@ -82,6 +85,10 @@ class Segment:
     def _guarded(self) -> Callable[[Bindings], Sequence[int]]:
         return algebra.compiled(tuple(guard.expr for guard in self.guards))
 
+    @cached_property
+    def has_updates(self) -> bool:
+        return any(isinstance(x.primitive, p.UpdateSlice) for x in nodes(self.outputs))
+
     @property
     def is_on_host(self) -> bool:
         return isinstance(self.ending, Readback) and self.ending.on_host
@@ -102,11 +109,18 @@ class BoundSegment:
     def shape(self, value: Value) -> tuple[int, ...]:
         return tuple(map(self.resolve, value.shape))
 
-    def on_host(self, outputs: Sequence[Value], known: dict[Value, NDArray]) -> list[NDArray]:
-        """New arrays, computed by NumPy."""
-        results = evaluate(outputs, known, self.resolve)
+    def on_host(
+        self,
+        outputs: Sequence[Value],
+        known: dict[Value, NDArray],
+        overwriting: Overwriting | None = None,
+    ) -> list[NDArray]:
+        """Arrays of their own, computed by NumPy."""
+        results = zip(evaluate(outputs, known, self.resolve, overwriting), outputs, strict=True)
+        own = {x for x in outputs if overwriting.has_written(x)} if overwriting else ()
+        own = {x for x in own if outputs.count(x) == 1}
         with np.errstate(over="ignore"):
-            return [np.array(r, v.dtype, order="C") for r, v in zip(results, outputs, strict=True)]
+            return [np.array(r, x.dtype, order="C", copy=x not in own or None) for r, x in results]
 
     def feeds(self, data: Sequence[Data]) -> dict[Value, NDArray]:
         inputs = self.segment.inputs.items()

@@ -9,6 +9,7 @@ from typing import cast
 
 from pumice.compiler.options import Options
 from pumice.core.sizes import Bindings
+from pumice.execution.executor.calls import Donation
 from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.interface import Executor
 from pumice.execution.executor.report import Report, joined
@@ -70,6 +71,26 @@ class CompiledFunction:
         for i, axis in axes.items():
             results[i] = GrowingArray(held(results[i], device), axis, transpose)
         return results
+
+    def step(
+        self, selection: tuple[str, ...], arrays: Sequence[Data], replaced: Mapping[int, int]
+    ) -> list[Data]:
+        """For a function that is `guarded`, on one GPU. Its outputs all stay there.
+
+        `replaced` has an input that nothing else holds for some outputs, counted without the first.
+        """
+        bound = self.last_segment(selection, progress := Progress(self.executor, arrays))
+        executor = cast(GpuExecutor, self.executor)
+        plan = executor.plan(bound.segment)
+        is_guarded = plan.results[0] is not None
+        kept = {
+            1 + new: old
+            for new, old in replaced.items()
+            if plan.replaced.get(1 + new) == old and arrays[old].device == executor.info.id
+        }
+        spent = frozenset(kept.values() if is_guarded or not plan.has_checks else ())
+        donation = Donation(spent, lambda _: None, (0, *kept) if is_guarded else ())
+        return executor.run(bound, progress.data, frozenset(range(len(plan.outputs))), donation)[1:]
 
     @cached_property
     def _transposer(self) -> "_Transposer":

@@ -236,9 +236,12 @@ class UpdateSlice(Primitive):
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         result, update = inputs[0].copy(), inputs[1]
-        spans = zip(map(resolve, self.starts), update.shape, strict=True)
-        result[tuple(slice(start, start + length) for start, length in spans)] = update
+        result[self.block(update.shape, resolve)] = update
         return result
+
+    def block(self, shape: Sequence[int], resolve: Resolve) -> tuple[Any, ...]:
+        spans = zip(map(resolve, self.starts), shape, strict=True)
+        return (*[slice(start, start + length) for start, length in spans], ...)
 
     @property
     def name(self) -> str:

@@ -11,6 +11,7 @@ from pumice.onnx.operators.microsoft.attention import split_features
 from pumice.onnx.operators.nn import attention as standard
 from pumice.onnx.operators.nn.attention import require_together
 from pumice.onnx.registry import operator
+from pumice.onnx.shared_buffers import is_shared
 from pumice.ops import Value
 from pumice.ops.nn.attention import attention, join_heads, look_up, split_heads, write_cache
 
@@ -83,7 +84,8 @@ def group_query_attention(
 ) -> list[Value | None]:
     """`total_length` decides shapes, and `last_keys` (seqlens_k) stays on the device.
 
-    A cache grows to `total_length`, or keeps its size if it is larger.
+    A cache grows to `total_length`, or keeps its size if it is larger. Of one that shares its
+    buffer with its output, only the new elements are written.
     """
     if k_scale or v_scale or {k_quant_type, v_quant_type} != {"NONE"}:
         raise UnsupportedError("a quantised cache is not supported")
@@ -123,7 +125,11 @@ def group_query_attention(
             else ops.rotary_embedding(x, *angles, interleaved=rotary_interleaved > 0)
             for x in (queries, keys)
         )
-    if past_key and past_value and _only_appends(past_key, keys, last_keys, total):
+    in_place = all(x and is_shared(x) and x.shape[2] >= total for x in (past_key, past_value))
+    if past_key and past_value and in_place:
+        starts = ops.squeeze(key_start, [1])
+        caches = [write_cache(past_key, keys, starts), write_cache(past_value, values, starts)]
+    elif past_key and past_value and _only_appends(past_key, keys, last_keys, total):
         caches = [ops.concat([past_key, keys], 2), ops.concat([past_value, values], 2)]
     else:
         pairs = (past_key, keys), (past_value, values)
@@ -140,6 +146,9 @@ def group_query_attention(
         head_sink = ops.reshape(head_sink, (num_heads, 1, 1))
     sink = head_sink or (ops.constant(0, q.dtype) if smooth_softmax == 1 else None)
     keys, values = (_first(cache, 2, total) for cache in caches)
+    if in_place:  # a NaN that was left in the buffer would survive a weight of 0
+        is_filled = ops.positions(total, 2, 4) < ops.expand_dims(counts, [1, 2])
+        keys, values = (ops.where(is_filled, x, 0) for x in (keys, values))
     done = attention(queries, keys, values, masks, scale=scale or None, softcap=softcap, sink=sink)
     scores = ops.where(ops.elementwise("equal", done.masked, -math.inf), 0, done.masked)
     shown = (None, scores, done.weights)[qk_output]

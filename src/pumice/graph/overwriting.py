@@ -1,0 +1,59 @@
+"""Lets NumPy's evaluation of an update write over its operand, and undoes that after an error."""
+
+from collections.abc import Iterable
+from typing import Any, cast
+
+import numpy as np
+
+from pumice.core import dtypes
+from pumice.core.dtypes import NDArray
+from pumice.core.interrupts import deferred
+from pumice.graph import primitives as p
+from pumice.graph.value import Value
+
+
+class Overwriting:
+    """Unless it is told to `keep` them, the given arrays are as they were when its block ends."""
+
+    def __init__(self, given: Iterable[NDArray]) -> None:
+        """Nothing else may hold them."""
+        self._given = {id(array): array for array in given}
+        self._copies: set[Value] = set()
+        """The updates that have made an array of their own."""
+        self._olds: list[tuple[NDArray, NDArray]] = []
+
+    def __enter__(self) -> "Overwriting":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        with deferred():
+            while self._olds:
+                part, old = self._olds.pop()
+                part[...] = old
+
+    def keep(self) -> None:
+        self._olds.clear()
+
+    def has_written(self, value: Value) -> bool:
+        """Whether its array belongs to nothing else."""
+        return value in self._copies
+
+    def update(
+        self, value: Value, arrays: dict[Value, NDArray], resolve: p.Resolve, *, is_last: bool
+    ) -> NDArray | None:
+        """None if it has to copy. `arrays` has all that is still needed, and keeps those values."""
+        old, new = value.inputs
+        self._copies.add(value)
+        array, is_given = arrays[old], id(arrays[old]) in self._given
+        if not (is_last and (is_given or old in self._copies)):
+            return None
+        views = {x: y for x, y in arrays.items() if x is not old and np.may_share_memory(array, y)}
+        is_narrow = array.dtype != dtypes.working(array.dtype)
+        if is_narrow or sum(view.size for view in views.values()) >= array.size:
+            return None
+        arrays.update({x: view.copy() for x, view in views.items()})
+        part = array[cast(p.UpdateSlice, value.primitive).block(arrays[new].shape, resolve)]
+        if is_given:
+            self._olds.append((part, part.copy()))
+        part[...] = arrays[new]
+        return array
