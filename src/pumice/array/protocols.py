@@ -22,6 +22,7 @@ from pumice.array.functions.indexing import add_at
 from pumice.array.functions.manipulation import broadcast_shapes, broadcast_to, reshape
 from pumice.array.functions.reductions import running
 from pumice.array.functions.ufuncs import COMPARISONS
+from pumice.array.lazy.floats import NumberTracer
 from pumice.core.dtypes import INT64, DType
 from pumice.core.errors import ArgumentError, InputError, MissingFunctionError, ShapeError
 
@@ -126,7 +127,7 @@ def call_function(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Any:
-    if not all(kind in (Array, np.ndarray) for kind in types):
+    if not all(kind in (Array, np.ndarray) or issubclass(kind, NumberTracer) for kind in types):
         return NotImplemented
     name, label = function.__name__, f"{function.__module__}.{function.__name__}"
     if function.__module__ not in ("numpy", "numpy.linalg", "numpy.fft"):

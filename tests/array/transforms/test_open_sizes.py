@@ -2,7 +2,10 @@
 
 import json
 import math
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,6 +86,13 @@ def in_a_thread(x):
     return found[0]
 
 
+def as_json(x):
+    try:
+        return json.dumps(x.shape)
+    except TypeError:
+        return ""
+
+
 NEEDS = {
     "branch": lambda x: 1 if len(x) > 8 else 2,
     "parity": lambda x: len(x) % 2 and 5,
@@ -91,6 +101,7 @@ NEEDS = {
     "member": lambda x: x.shape in {(6, 6), (18, 6)},
     "text": lambda x: len(f"{x.shape}"),
     "json": lambda x: len(json.dumps(x.shape)),
+    "caught": lambda x: len(as_json(x)),
     "numpy": lambda x: int(np.arange(len(x)).sum() + np.prod(x.shape)),
     "math": lambda x: math.floor(math.log2(len(x))) + math.isqrt(x.size),
     "bits": lambda x: (1 << len(x).bit_length()) | len(x) & 3,
@@ -160,6 +171,67 @@ def test_sizes_leave_a_trace_as_ints():
         assert (shape, half, type(shape[0]), type(half)) == ((n,), n / 2, int, float)
     assert json.dumps([log[1], kept["ones"].shape]) == json.dumps([[7], [log[-1][0] - 1]])
     assert float(kept["ones"].sum()) == log[-1][0] - 1
+
+
+HIDDEN = {
+    "attribute": (lambda x: SimpleNamespace(n=len(x)), lambda result: result.n),
+    "slice": (lambda x: slice(len(x)), lambda result: result.stop),
+    "closure": (lambda x: (lambda n: lambda: n)(len(x)), lambda result: result()),
+    "array": (lambda x: SimpleNamespace(a=xp.ones(len(x))), lambda result: result.a.shape[0]),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_result_that_is_no_tree_may_hold_a_size(name):
+    hide, find = HIDDEN[name]
+    function = pumice.jit(hide)
+    found = [find(function(xp.ones(n))) for n in LENGTHS]
+    assert json.dumps(found) == json.dumps(LENGTHS)
+
+
+def test_a_result_that_is_no_tree_may_hold_a_float():
+    function = pumice.jit(lambda rate: SimpleNamespace(rate=2 * rate))
+    assert [function(rate).rate for rate in (1.0, 2.0)] == [2, 4]
+
+
+def test_a_size_that_outlives_its_trace_is_a_constant_of_the_next():
+    kept = []
+    keep = pumice.jit(lambda x: kept.append(slice(len(x))))
+    keep(xp.ones(3)), keep(xp.ones(4))
+    four = kept[-1].stop
+    function = pumice.jit(lambda x: xp.zeros(four + len(x)))
+    assert [function(xp.ones(n)).shape for n in LENGTHS] == [(4 + n,) for n in LENGTHS]
+
+
+def test_a_function_of_numpy_takes_an_array_beside_a_traced_float():
+    function = pumice.jit(lambda x, fill: np.where(x > 0, x, fill))
+    assert [function(xp.arange(2), fill).tolist() for fill in (5.0, 6.0)] == [[5, 1], [6, 1]]
+
+
+def test_a_bound_beyond_a_narrow_dtype_clips_nothing():
+    function, traces = counted(lambda x: xp.clip(x, -len(x), 100 * len(x)))
+    for n in LENGTHS:
+        assert function(xp.full(n, 255, xp.uint8)).tolist() == [255] * n
+    assert len(traces) == 2
+
+
+def test_threads_may_call_a_function_that_assigns_with_new_sizes():
+    total = xp.zeros(3)
+
+    @pumice.jit
+    def add(x):
+        total[...] += sum(range(len(x)))  # each size is traced
+        return xp.sum(x * 2)
+
+    lengths, interval = range(2, 26), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(lambda n: float(add(xp.ones(n))), lengths))
+    finally:
+        sys.setswitchinterval(interval)
+    assert found == [2 * n for n in lengths]
+    assert total.tolist() == [sum(sum(range(n)) for n in lengths)] * 3
 
 
 def test_random_numbers_are_those_of_plain_code():

@@ -230,8 +230,8 @@ def clip(x: ArrayLike, /, min: Any = None, max: Any = None) -> Array:
     result = x = to_array(x)
     if x.dtype.kind in "iu":  # a bound beyond the dtype bounds nothing
         limits = np.iinfo(x.dtype)
-        min = None if type(min) is int and min <= limits.min else min
-        max = None if type(max) is int and max >= limits.max else max
+        min = None if min.__class__ is int and min <= limits.min else min
+        max = None if max.__class__ is int and max >= limits.max else max
     result = result if min is None else maximum(result, min)
     result = result if max is None else minimum(result, max)
     return scalar(duplicate(x)) if result is x else result

@@ -6,6 +6,7 @@ other use, hashing included, fixes the size. So code that knows nothing of them 
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial, wraps
@@ -74,10 +75,11 @@ def _exact(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[.
     """With another int the result is a polynomial, or a guard. With a float it is on the tape."""
 
     def method(self: SizeTracer, other: Any, *, swap: bool = False) -> Any:
-        if other.__class__ is not int:
+        if other.__class__ is not int and type(other) is not bool:
             return on_tape[swap](self, other)
-        operands = symbolic(self), symbolic(other)
-        return self.sums.traced(function(*(operands[::-1] if swap else operands)))
+        operands = symbolic(self), symbolic(+other)
+        owner: Any = other if type(operands[1]) is Sym else self  # one may be of an old trace
+        return owner.sums.traced(function(*(operands[::-1] if swap else operands)))
 
     def reflected(self: SizeTracer, other: Any) -> Any:
         return method(self, other, swap=True)
@@ -123,12 +125,22 @@ class SizeTracer(NumberTracer):
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def bit_length(self) -> int:
+        """One trace serves all sizes that have as many bits."""
+        return next(bits for bits in itertools.count() if abs(self) < 1 << bits)
+
     def __pow__(self, other: Any, modulus: Any = None) -> Any:
         if modulus is not None:
             return pow(self.concrete(), other, modulus)
         if type(other) is int and 0 <= other <= _MOST_POWER:
             return self.sums.traced(sizes.product([symbolic(self)] * other))
         return super().__pow__(other)
+
+    def __round__(self, digits: Any = None) -> Any:
+        return self if digits is None else round(self.concrete(), digits)
 
     def __invert__(self) -> Any:
         return -1 - self

@@ -19,6 +19,7 @@ R = TypeVar("R")
 _MOST_REPLAYS = 256
 _MOST_ALIKE = 16
 _MANY_TRACES = 10
+_LONGEST_WAIT = 5.0  # seconds
 
 
 class _Family:
@@ -73,7 +74,7 @@ def _warn_of_traces(function: Callable[..., Any], last: Replay, alike: Sequence[
     warnings.warn(
         f"jit: {getattr(function, '__name__', 'the function')} has been traced {_MANY_TRACES} "
         f"times for the same shapes, because {reason}; make that a Pumice array",
-        stacklevel=4,
+        stacklevel=5,
     )
 
 
@@ -87,7 +88,8 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     replays: dict[Hashable, list[Replay]] = {}
     families: dict[Hashable, _Family] = {}
     traces = Counter[Hashable]()
-    lock = threading.Lock()
+    lock, turn = threading.Lock(), threading.RLock()
+    writes_outside: bool | None = None  # until a trace tells
 
     def keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
         with lock:
@@ -96,7 +98,9 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
                 del table[next(iter(table))]
 
     def traced(call: JitCall, family: _Family, alike: list[Replay]) -> Replay:
+        nonlocal writes_outside
         replay = family.trace(function, call)
+        writes_outside = writes_outside or replay.writes_outside
         if replay.is_reusable:
             keep(replays, call.key, [replay, *alike[: _MOST_ALIKE - 1]])
             keep(families, call.kind, family)
@@ -106,11 +110,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
             _warn_of_traces(function, replay, alike)
         return replay
 
-    @functools.wraps(function)
-    def replayed(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if tracing.active.get() is not None:
-            return function(*args, **kwargs)
-        call = take_apart((args, kwargs))
+    def run(call: JitCall) -> Any:
         for replay in (alike := replays.get(call.key, [])):
             if (fitted := replay.fitted(call)) is not None:
                 return fitted[0](call, fitted[1])
@@ -121,5 +121,21 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
             return fitted[0](call, fitted[1])
         replay = traced(call, family, alike)
         return replay(call, replay.tape.values)
+
+    @functools.wraps(function)
+    def replayed(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if tracing.active.get() is not None:
+            return function(*args, **kwargs)
+        call = take_apart((args, kwargs))
+        if writes_outside is False:
+            return run(call)
+        # While it is traced, the arrays that it assigns to hold tracers. The wait for a first
+        # trace is bounded, because that may itself be waiting for this thread.
+        try:
+            turn.acquire(timeout=-1 if writes_outside else _LONGEST_WAIT)
+            return run(call)
+        finally:
+            with suppress(RuntimeError):  # it has not got the lock
+                turn.release()
 
     return replayed

@@ -270,6 +270,8 @@ class Reads:
         trail, label = [root], access.root.name if access.root else ""
         value, is_used = root[0](root[1], root[2], MISSING), not access.is_idle
         for step in access.steps:
+            if type(value) is Array:  # it has no places, and its index may stay a tracer
+                break
             key = resolved(step.key, index)
             place = None if value is MISSING else place_of(value, PathStep(step.is_attribute, key))
             if place is None:

@@ -109,11 +109,14 @@ class Replay:
                 try:
                     with watching("jit", watcher, [function, *(x for _, x in self._objects)]):
                         inputs, outputs = self._run(function, call, trace)
+                    watcher.fix_hidden([x for x in self._results if type(x) is not _Found], trace)
                 finally:
                     tape.trace = None
                     watcher.remove_tracers(tape)
                     may_retry = bool(watcher.floats or axes) and not watcher.reads.iterators
                     numbers = [x for x in watcher.reads.overwritten() if _is_number(x.value)]
+            if axes and may_retry and watcher.needs_ints:
+                raise NeedsRealNumbers
             self._written = [array for array, _ in trace.written]
             self._guards, self._is_urgent = trace.guards, trace.is_urgent
             watcher.reads.join_aliases()
@@ -154,6 +157,11 @@ class Replay:
         self._structure, self._written_ids = structure, set(map(id, self._written))
         self._take(self.sizes.bindings)
         self.sizes.settle(trace)
+
+    @property
+    def writes_outside(self) -> bool:
+        """Whether it assigns to an array that it closes over."""
+        return bool(self._written)
 
     def _take(self, bindings: Bindings) -> None:
         (self._sizes, shapes), self._work = self.sizes.evaluate(bindings)

@@ -12,13 +12,15 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from pumice.array.core.ndarray import Array
 from pumice.array.lazy.floats import FloatTape, FloatTracer, NumberTracer, is_traceable
-from pumice.array.lazy.sizes import open_tape
+from pumice.array.lazy.sizes import SizeTracer, open_tape
+from pumice.array.lazy.tracing import TapeTrace
 from pumice.array.transforms import trees
 from pumice.array.transforms.accesses import Access, Name, PathStep, Use, accesses, resolved
 from pumice.array.transforms.generators import entropy_caller, is_generator
@@ -92,6 +94,8 @@ class Watcher:
         """The reads that are inputs, each with its position on the tape."""
         self.is_complete = True
         """False if a debugger took over."""
+        self.needs_ints = False
+        """Whether the function may have told a traced size from an int, or hidden one."""
         self._inner: set[CodeType] = set()
         self._kinds: dict[type, list[type]] = {}
         self._methods: set[tuple[CodeType, type]] = set()
@@ -148,12 +152,13 @@ class Watcher:
         value = local(frame, root.name, MISSING)
         return [(content, x, None) for x in cells.values() if content(x, None, MISSING) is value]
 
-    def _index(self, frame: FrameType, name: Name) -> Any:
+    def _index(self, frame: FrameType, name: Name, *, is_key: bool = True) -> Any:
+        """Unless it `is_key` of a place that is guarded, a tracer stays one."""
         for place in (roots := self._roots(frame, name)):
             self.reads.note(place, name.name)
         get, owner, key = roots[0] if roots else (local, frame, name.name)
         if isinstance(value := get(owner, key, MISSING), NumberTracer):
-            return value.concrete()
+            return value.concrete() if is_key else value
         self.reads.open(value, name.name)
         return value
 
@@ -179,7 +184,10 @@ class Watcher:
         found, is_certain = self._follow(frame, access)
         trail, value, label, is_outside = found
         place, rest = trail[-1], access.steps[len(trail) - 1 :]
-        keys = [resolved(x.key, partial(self._index, frame)) for x in rest]
+        keys = [
+            resolved(x.key, partial(self._index, frame, is_key=not i and type(value) is not Array))
+            for i, x in enumerate(rest)
+        ]
         for step in (x for x in rest[1:] if x.is_attribute):
             self._spread(step.key, is_used)
         if access.use in (Use.STORE, Use.UPDATE) and not rest:
@@ -319,6 +327,24 @@ class Watcher:
             if read.is_used and isinstance(value := read.current(), NumberTracer):
                 value.concrete()  # with other floats, it might be advanced
 
+    def fix_hidden(self, results: Iterable[Any], trace: TapeTrace) -> None:
+        """A result that is no tree is returned as it is, with any tracers that lie within it."""
+        pending = [x for x in results if not isinstance(x, Array | NumberTracer)]
+        seen = set(self.reads.outside)
+        while pending:
+            if id(x := pending.pop()) in seen or issubclass(type(x), type | ModuleType):
+                continue
+            seen.add(id(x))
+            if issubclass(type(x), NumberTracer):
+                self.needs_ints |= type(x) is SizeTracer
+                x.concrete()
+            elif type(x) is Array:
+                self.needs_ints |= not trace.closes_over(x)
+            elif type(x) is FunctionType:
+                pending += x.__closure__, x.__defaults__, x.__kwdefaults__, x.__dict__
+            else:
+                pending += gc.get_referents(x)
+
     def remove_tracers(self, tape: FloatTape) -> None:
         if tape.has_tracers():
             remove_tracers(tape, self._stores, self.reads.outside)
@@ -382,6 +408,9 @@ class _FrameHook:
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event != "opcode":
+            if event == "exception" and issubclass(argument[0], TypeError):  # it may catch that
+                for watcher in _watchers.get():
+                    watcher.needs_ints = True
             if self._theirs is not None:
                 self._theirs = self._theirs(frame, event, argument) or self._theirs
             return self
