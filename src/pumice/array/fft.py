@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pumice import ops
-from pumice.array.core.arguments import axes_of, axis_of, integer, integers, require_kind
+from pumice.array.core.arguments import axes_of, axis_of, integer, integers, require_kind, size_of
 from pumice.array.core.conversion import ArrayLike, astype, duplicate, to_array
 from pumice.array.core.defaults import default_float, keeps_float64
 from pumice.array.core.dtypes import COMPLEX64, checked, inexact, result_type
@@ -203,7 +203,7 @@ def irfft2(
 
 @keeps_float64
 def _frequencies(name: str, n: Any, d: Any, dtype: Any, device: Any, *, half: bool) -> Array:
-    n, dtype = integer(name, n), default_float() if dtype is None else checked(dtype)
+    n, dtype = size_of(name, n), default_float() if dtype is None else checked(dtype)
     require_kind(name, dtype, "f")
     if n < 1:
         raise ShapeError(f"{name}: a transform cannot have a length of {n}")

@@ -9,7 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pumice.array.core.arguments import axis_of, common_shape, integer, require_kind, shape_of
+from pumice.array.core.arguments import (
+    axis_of,
+    common_shape,
+    integer,
+    require_kind,
+    shape_of,
+    size_of,
+)
 from pumice.array.core.conversion import WEAK, astype, to_array
 from pumice.array.core.dtypes import checked
 from pumice.array.core.ndarray import Array
@@ -44,11 +51,12 @@ def _random(words: tuple[Value, ...], shape: Shape, *, kind: Kind, dtype: DType)
     return apply(p.Random(kind, shape, dtype), *words)
 
 
-def _high_product(a: Any, b: Any) -> Any:
+def _high_product(a: Any, b: int) -> Any:
     """The upper 64 bits."""
-    first = (a >> 32) * (b & _HALF) + ((a & _HALF) * (b & _HALF) >> 32)
-    second = (a & _HALF) * (b >> 32) + (first & _HALF)
-    return (a >> 32) * (b >> 32) + (first >> 32) + (second >> 32)
+    high, low = divmod(b, 2**32)
+    first = (a >> 32) * low + ((a & _HALF) * low >> 32)
+    second = (a & _HALF) * high + (first & _HALF)
+    return (a >> 32) * high + (first >> 32) + (second >> 32)
 
 
 def _parameter(x: Any, dtype: DType) -> Any:
@@ -148,7 +156,7 @@ class Generator:
     ) -> Array:
         """From `low` to below `high`, or from 0 to below `low`. The bias is under 2**-32."""
         require_kind("integers", dtype := checked(dtype), "iu")
-        low, high = (integer("integers", x) for x in ((0, low) if high is None else (low, high)))
+        low, high = (size_of("integers", x) for x in ((0, low) if high is None else (low, high)))
         span, limits = high + bool(endpoint) - low, np.iinfo(dtype)
         if span < 1 or low < limits.min or low + span - 1 > limits.max:
             raise InputError(f"integers: {dtype} has no range from {low} to {high}")

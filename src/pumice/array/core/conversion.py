@@ -35,6 +35,8 @@ from pumice.runtime.arrays import DeviceArray, unshared
 
 P = ParamSpec("P")
 
+_FEW_NUMBERS = 16
+
 
 class Coded:
     """The base of `Quantized`."""
@@ -105,7 +107,8 @@ def to_array(
 
 @keeps_float64
 def _stacked(parts: Sequence[Any], dtype: DType | None, device: str) -> Array:
-    require_stackable(arrays := [to_array(part, dtype, device=device) for part in parts])
+    moved = None if device == AUTO and tracing.active.get() else device  # a tracer cannot move
+    require_stackable(arrays := [to_array(part, dtype, device=moved) for part in parts])
     return concatenated(promoted(*(reshaped(x, (1, *x.shape)) for x in arrays)), 0)
 
 
@@ -122,12 +125,13 @@ def _unchanged(array: NDArray) -> Callable[[], bool]:
     return lambda: (found := find()) is None or found.tobytes() == contents
 
 
-def _holds_arrays(items: Sequence[Any]) -> bool:
-    kinds = set(map(type, items))
-    if Array in kinds or FloatTracer in kinds:
+def _holds_arrays(items: Sequence[Any], copies: int = 1) -> bool:
+    """A traced size counts as one among few numbers. Among many it is better fixed."""
+    kinds, count = set(map(type, items)), copies * len(items)
+    if Array in kinds or FloatTracer in kinds or (SizeTracer in kinds and count <= _FEW_NUMBERS):
         return True
     is_nested = list in kinds or tuple in kinds
-    return is_nested and any(isinstance(x, list | tuple) and _holds_arrays(x) for x in items)
+    return is_nested and any(isinstance(x, list | tuple) and _holds_arrays(x, count) for x in items)
 
 
 def _on_host(obj: Any, dtype: DType | None) -> NDArray:

@@ -98,7 +98,7 @@ def holds_wide(x: Any) -> bool:
     """
     if isinstance(x, list | tuple):
         return not _PLAIN.issuperset(map(type, x)) and any(map(holds_wide, x))
-    if type(x) in _PLAIN or isinstance(x, float | np.generic) or x is float or x is complex:
+    if type(x) in _PLAIN or isinstance(x, int | float | np.generic) or x is float or x is complex:
         return False
     if isinstance(x, str):  # NumPy would also read einsum's subscripts as a dtype
         return x in _WIDE_NAMES

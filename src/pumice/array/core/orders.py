@@ -32,8 +32,13 @@ def strides_of(shape: Dims, order: Order) -> Dims:
     return tuple(strides)
 
 
+def shrunk(shape: Dims) -> Dims:
+    """A shape of ints up to 2, which gives the same orders."""
+    return tuple([2 if size >= 2 else 1 if size else 0 for size in shape])
+
+
 def _miniature(shape: Dims, order: Order) -> NDArray:
-    small = tuple(2 if size >= 2 else size for size in shape)
+    small = shrunk(shape)
     return np.ndarray(small, bool, np.zeros(small, bool), strides=strides_of(small, order))
 
 

@@ -87,5 +87,6 @@ def concatenated(parts: Sequence[Array], axis: int) -> Array:
 
 
 def require_stackable(parts: Sequence[Array]) -> None:
-    if len(shapes := dict.fromkeys(x.shape for x in parts)) != 1:
-        raise ShapeError(f"stack: the arrays must have one shape, and have {list(shapes)}")
+    if not parts or any(x.shape != parts[0].shape for x in parts):
+        shapes = list(dict.fromkeys(x.shape for x in parts))
+        raise ShapeError(f"stack: the arrays must have one shape, and have {shapes}")

@@ -11,6 +11,7 @@ from pumice.array.core.arguments import require_kind
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
 from pumice.array.lazy import tracing
+from pumice.array.lazy.sizes import open_tape
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import Error, InputError, TracingError
 from pumice.graph.value import Value
@@ -59,6 +60,23 @@ def unless(test: Callable[[Array], Array], x: Array, error: Error) -> Array:
     if test(x).any():
         raise error
     return x
+
+
+def _as_objects(numbers: Any) -> NDArray | None:
+    """None unless it is ints, nested evenly in tuples and lists."""
+    if numbers.__class__ is int:
+        one = np.empty((), object)
+        one[()] = numbers
+        return one
+    parts: list[Any] = [*map(_as_objects, numbers)] if type(numbers) in (tuple, list) else []
+    is_even = all(x is not None and x.shape == parts[0].shape for x in parts)
+    return np.stack(parts) if parts and is_even else None
+
+
+def sizes_on_host(name: str, numbers: Any, kinds: str = "biuf") -> NDArray:
+    """As `on_host`. In a trace with open sizes, ints are an array of objects, to keep those."""
+    objects = _as_objects(numbers) if open_tape() else None
+    return on_host(name, numbers, kinds) if objects is None else objects
 
 
 def on_host(name: str, numbers: Any, kinds: str = "biuf") -> NDArray:

@@ -96,7 +96,8 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None, optimize: Any 
 
 def _view_unless_summed(subscripts: str, x: Array, result: Array) -> Array:
     (labels,), output = parse(subscripts, [x.shape])
-    if len(set(zip(labels, x.shape, strict=True))) > len(set(labels)):
+    sizes = dict(zip(labels, x.shape, strict=True))
+    if tuple([sizes[label] for label in labels]) != x.shape:
         raise ShapeError(f"einsum: {subscripts!r} takes a diagonal of unequal axes of {x.shape}")
     if len(output) < len(set(labels)):
         return result

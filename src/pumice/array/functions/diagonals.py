@@ -3,7 +3,7 @@
 from typing import Any
 
 from pumice import ops
-from pumice.array.core.arguments import integer, shape_of
+from pumice.array.core.arguments import shape_of, size_of
 from pumice.array.core.conversion import ArrayLike, astype
 from pumice.array.core.defaults import default_float
 from pumice.array.core.ndarray import Array
@@ -26,7 +26,7 @@ def _above(name: str, shape: tuple[int, ...], k: Any, device: str) -> Array:
     if len(shape) < 2:
         raise ShapeError(f"{name}: an array of shape {shape} has no triangle")
     rows, columns = shape[-2:]
-    k = Offset(min(max(integer(name, k), -rows), columns))
+    k = Offset(min(max(size_of(name, k), -rows), columns))
     return record(_diagonals, rows, columns, k, device=device)
 
 
@@ -54,7 +54,7 @@ def triu(x: ArrayLike, /, k: int = 0) -> Array:
 
 def diag(x: ArrayLike, /, k: int = 0) -> Array:
     """The diagonal of a matrix, or the matrix with that diagonal."""
-    x, k = asarray(x), integer("diag", k)
+    x, k = asarray(x), size_of("diag", k)
     if x.ndim not in (1, 2):
         raise ShapeError(f"diag: an array of shape {x.shape} is no vector and no matrix")
     if x.ndim == 2:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.array.core.arguments import integer
+from pumice.array.core.arguments import size_of
 from pumice.array.core.conversion import WEAK, astype
 from pumice.array.core.defaults import as_numpy, is_narrow, keeps_float64, narrowed
 from pumice.array.core.dtypes import COMPLEX128, checked, result_type
@@ -32,7 +32,7 @@ def linspace(
     device: Any = None,
 ) -> Array:
     """It is computed in the default float."""
-    num, device = integer("linspace", num), offload.label(device)
+    num, device = size_of("linspace", num), offload.label(device)
     if is_narrow() and dtype is not None and checked(dtype).kind in "iu":
         return _whole_points(start, stop, num, endpoint, checked(dtype), device)
     own = result_type(*(x if type(x) in WEAK else asarray(x) for x in (start, stop)), 1.0)

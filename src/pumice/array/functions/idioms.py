@@ -15,6 +15,7 @@ from pumice.array.functions.creation import arange, asarray
 from pumice.array.functions.info import ndim
 from pumice.array.functions.manipulation import atleast_1d, atleast_2d, concat, flip, ravel, reshape
 from pumice.array.functions.sorting import argsort, sort
+from pumice.array.lazy.sizes import open_tape
 from pumice.core.dtypes import INT64
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 
@@ -70,7 +71,8 @@ def argpartition(x: ArrayLike, /, kth: Any, axis: int | None = -1) -> Array:
 def unravel_index(indices: ArrayLike, /, shape: Any) -> tuple[Array, ...]:
     flat, sizes = asarray(indices), shape_of("unravel_index", shape)
     require_kind("unravel_index", flat.dtype, "iu")
-    error = InputError(f"unravel_index: an index is out of bounds for shape {sizes}")
+    shown = "the shape" if open_tape() else f"shape {sizes}"  # printing a traced size fixes it
+    error = InputError(f"unravel_index: an index is out of bounds for {shown}")
     flat = astype(unless(lambda x: (x < 0) | (x >= math.prod(sizes)), flat, error), INT64)
     return tuple(flat // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes))
 

@@ -10,9 +10,9 @@ from pumice.array.core.arguments import (
     axes_of,
     axis_of,
     common_shape,
-    integer,
     integers,
     shape_of,
+    size_of,
 )
 from pumice.array.core.conversion import ArrayLike, astype, promoted, spread, to_array
 from pumice.array.core.defaults import keeps_float64
@@ -162,7 +162,7 @@ def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -
     """The diagonals lie along the last axis."""
     if (x := to_array(x)).ndim < 2:
         raise ShapeError(f"diagonal: an array of shape {x.shape} is no matrix")
-    k = integer("diagonal", offset)
+    k = size_of("diagonal", offset)
     x = moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-k, 0) :, max(k, 0) :]
     places, (start, strides) = positions(min(x.shape[-2:]), INT32, x.device), layout(x)
     strides = (*strides[:-2], sum(strides[-2:]))
@@ -215,7 +215,8 @@ def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Array:
     parts = promoted(*parts) if dtype is None else [astype(x, dtype, copy=False) for x in parts]
     result = concatenated(parts, axis)
     if any(x._order for x in parts):
-        result._order = orders.of_joined(axis, *dict.fromkeys((x.shape, x._order) for x in parts))
+        kinds = dict.fromkeys((orders.shrunk(x.shape), x._order) for x in parts)
+        result._order = orders.of_joined(axis, *kinds)
     return result
 
 

@@ -12,7 +12,7 @@ from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record
 from pumice.array.functions import elementwise, reductions
-from pumice.array.functions.checking import on_host
+from pumice.array.functions.checking import sizes_on_host
 from pumice.array.functions.creation import asarray
 from pumice.array.functions.grids import linspace
 from pumice.array.functions.manipulation import along, broadcast_to, concat, moveaxis
@@ -54,8 +54,8 @@ def _as_pairs(what: str, x: Any, rank: int) -> Any:
 
 
 def _lengths(what: str, given: Any, rank: int) -> list[tuple[int, int]]:
-    numbers = on_host("pad", given)
-    if numbers.dtype.kind not in "iu":
+    numbers = sizes_on_host("pad", given)
+    if numbers.dtype.kind not in "iuO":
         raise ArgumentError(f"pad: {what} must be integers, not {numbers.dtype}")
     if (numbers < 0).any():
         raise InputError(f"pad: {what} cannot be {numbers.min()}")

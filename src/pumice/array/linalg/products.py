@@ -45,6 +45,10 @@ def matrix_power(a: ArrayLike, n: int) -> Array:
     return result
 
 
+def _shapes(arrays: Sequence[Array]) -> str:
+    return ", ".join(str(x.shape) for x in arrays)
+
+
 @keeps_float64
 def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     """The product of matrices, in the cheapest order. The first and the last may be vectors."""
@@ -54,11 +58,10 @@ def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     if len(chain) == 2:
         return contractions.dot(*chain)
     first, *middle, last = chain
-    shapes = ", ".join(str(x.shape) for x in chain)
     if first.ndim not in (1, 2) or last.ndim not in (1, 2) or any(x.ndim != 2 for x in middle):
-        raise LinAlgError(f"multi_dot: arrays of shapes {shapes} are no chain of matrices")
+        raise LinAlgError(f"multi_dot: arrays of shapes {_shapes(chain)} are no chain of matrices")
     if [x.shape[-1] for x in chain[:-1]] != [x.shape[0] for x in chain[1:]]:
-        raise ShapeError(f"multi_dot: cannot multiply arrays of shapes {shapes}")
+        raise ShapeError(f"multi_dot: cannot multiply arrays of shapes {_shapes(chain)}")
     height, width = first.shape[0] if first.ndim == 2 else 1, last.shape[1] if last.ndim == 2 else 1
     edges = [height, *(x.shape[0] for x in chain[1:]), width]
 

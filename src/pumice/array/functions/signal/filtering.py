@@ -109,7 +109,7 @@ def _recursive(name: str, b: NDArray, a: NDArray, x: Array, delays: Array | None
         block = len(blocks.response)
         powers = blocks.powers(max((x.shape[1] // block).bit_length(), 2))
     if delays is None:
-        first = zeros_like(x, shape=(len(x), len(a) - 1))
+        first = zeros_like(x, shape=(x.shape[0], len(a) - 1))
     else:
         first = delays @ _like(x, blocks.from_delays)
     # A block's matmul would carry a NaN back in time, through the zeros of its matrix.
@@ -154,7 +154,9 @@ def _filtered(
         y = _recursive(name, b, a, x, delays)
     if delays is None or not order:
         return y, delays
-    final = _widened(delays[:, length:], order) + _overhang(name, b, x)
+    final = _overhang(name, b, x)
+    if length < order:
+        final = _widened(delays[:, length:], order) + final
     return y, final - _widened(_overhang(name, a, y), order) if len(a) > 1 else final
 
 

@@ -14,6 +14,7 @@ from pumice.array.core.recording import record
 from pumice.array.functions import elementwise
 from pumice.array.functions.creation import arange, asarray, ones
 from pumice.array.functions.elementwise import cos, divide, maximum
+from pumice.array.lazy.sizes import SizeTracer
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, FLOAT64
 from pumice.core.errors import InputError
@@ -58,7 +59,7 @@ def _window(name: str, length: Any, dtype: Any, device: Any, at: Callable[[Array
     """`at` is an even function, over -1 to 1."""
     dtype = default_float() if dtype is None else checked(dtype)
     require_kind(name, dtype, "f")
-    if not math.isfinite(length := float(length)):
+    if type(length) is not SizeTracer and not math.isfinite(length := float(length)):
         raise InputError(f"{name}: the length cannot be {length}")
     if length <= 1:
         return ones(int(length == 1), dtype, device=device)

@@ -88,10 +88,10 @@ def _variables(name: str, m: Any, y: Any, rowvar: bool, dtype: Any) -> Array:
         raise ArgumentError(f"{name} is not defined for {dtype}")
     # NumPy takes a `y` of one row as a variable, whatever `rowvar` says.
     rows = [
-        x.T if not rowvar and x.ndim == 2 and (i == 0 or len(x) != 1) else atleast_2d(x)
+        x.T if not rowvar and x.ndim == 2 and (i == 0 or x.shape[0] != 1) else atleast_2d(x)
         for i, x in enumerate(parts)
     ]
-    if len({x.shape[1] for x in rows}) > 1:
+    if rows[0].shape[1] != rows[-1].shape[1]:
         raise ShapeError(
             f"{name}: there are {rows[0].shape[1]} and {rows[1].shape[1]} observations"
         )
