@@ -21,6 +21,7 @@ from pumice.graph.value import Value
 from pumice.ops.borders import extend
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+_LONGEST = 2**40  # samples
 
 
 def _windowed(y: Value, weights: Value, *, n_fft: int, hop: int, margin: int, mode: Any) -> Value:
@@ -152,7 +153,10 @@ def istft(
     if bins != n_fft // 2 + 1:
         raise ShapeError(f"istft: n_fft={n_fft} has {n_fft // 2 + 1} frequencies, not {bins}")
     covered = n_fft + hop * (count - 1) - margin
-    length = covered - margin if length is None else checks.count("istft", "length", length, 2**40)
+    if length is None:
+        length = covered - margin
+    elif length.__class__ is not int or not 1 <= length <= _LONGEST:  # a traced size stays open
+        length = checks.count("istft", "length", length, _LONGEST)
     pieces = xp.fft.irfft(spectra.mT, n_fft)
     weights = _invertible_weights(framing, pieces.dtype, pieces.device)
     spare = max(length - covered, LEAST_SYMBOLIC)  # always padded, so that it is one program

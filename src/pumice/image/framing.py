@@ -7,11 +7,11 @@ import numpy as np
 
 from pumice import array as xp
 from pumice import ops
-from pumice.array.core.arguments import integer, one_of
+from pumice.array.core.arguments import integers, one_of
 from pumice.array.core.conversion import ArrayLike
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import Offset, record
-from pumice.array.functions.checking import on_host
+from pumice.array.functions.checking import sizes_on_host
 from pumice.core.errors import InputError, ShapeError
 from pumice.core.sizes import Size
 from pumice.graph import primitives as p
@@ -30,7 +30,8 @@ def crop(
 ) -> Array:
     """The rectangle must lie inside the image."""
     x, axes = images("crop", x, layout)
-    start, size = (integer("crop", top), integer("crop", left)), size_of("crop", (height, width))
+    top, left = integers("crop", (top, left))
+    start, size = (top, left), size_of("crop", (height, width))
     whole = axes.size(x.shape)
     if any(not 0 <= start[i] <= whole[i] - size[i] for i in (0, 1)):
         raise ShapeError(f"crop: a size of {size} from {start} leaves an image of size {whole}")
@@ -42,9 +43,14 @@ def center_crop(x: ArrayLike, size: Sequence[int], *, layout: Layout = "HWC") ->
     x, axes = images("center_crop", x, layout)
     size, (height, width) = size_of("center_crop", size), axes.size(x.shape)
     inner = min(size[0], height), min(size[1], width)
-    start = round((height - inner[0]) / 2), round((width - inner[1]) / 2)
+    start = _half(height - inner[0]), _half(width - inner[1])
     part = _cut("center_crop", x, axes, start, inner)
     return part if inner == size else _centered("center_crop", part, axes, size, 0)
+
+
+def _half(n: int) -> int:
+    """`round(n / 2)`, which goes to the even neighbour, in the arithmetic of sizes."""
+    return (n + n // 2 % 2) // 2
 
 
 def _cut(name: str, x: Array, axes: Axes, start: Pair, size: Pair) -> Array:
@@ -75,14 +81,14 @@ def pad(
 ) -> Array:
     """`widths` is one number, (vertical, horizontal), or ((top, bottom), (left, right))."""
     x, axes = images("pad", x, layout)
-    table = on_host("pad", widths, "iu")
-    if table.shape not in ((), (2,), (2, 2)) or table.min() < 0 or table.max() > LONGEST_SIDE:
+    table = sizes_on_host("pad", widths, "iu")
+    if table.shape not in ((), (2,), (2, 2)) or ((table < 0) | (table > LONGEST_SIDE)).any():
         raise InputError(
             "pad: widths is one number, (vertical, horizontal) or ((top, bottom), (left, right)), "
             f"each from 0 to {LONGEST_SIDE}, not {widths!r}"
         )
     pairs = np.broadcast_to(table[:, None] if table.ndim == 1 else table, (2, 2)).tolist()
-    size_of("pad", np.add(axes.size(x.shape), np.sum(pairs, 1)).tolist())
+    size_of("pad", [n + sum(pair) for n, pair in zip(axes.size(x.shape), pairs, strict=True)])
     if (rule := border_of("pad", border)) is None:
         return _surround("pad", x, axes, pairs, fill)
     return record(_extended, x, pairs, axes=axes, border=rule, name="pad")

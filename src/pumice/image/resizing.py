@@ -72,7 +72,8 @@ def upsample(
 
 
 def _scaled(name: str, size: Pair, scale: float | Sequence[float]) -> Pair:
-    down, across = positive_pair(name, "scale", scale)
+    # With a whole factor as an int, a traced size stays open.
+    down, across = (x if x % 1 else int(x) for x in positive_pair(name, "scale", scale))
     height, width = size[0] * down, size[1] * across
     if height > LONGEST_SIDE or width > LONGEST_SIDE:
         raise InputError(f"{name}: a scale of {scale} makes a side longer than {LONGEST_SIDE}")

@@ -83,4 +83,4 @@ def log_softmax(x: Any, /, axis: int = -1) -> Array:
 def flatten(x: Any, /) -> Array:
     """[batch, all the rest]."""
     checks.require_shape("flatten", x := xp.asarray(x), "batch", "...")
-    return xp.reshape(x, (len(x), math.prod(x.shape[1:])))
+    return xp.reshape(x, (x.shape[0], math.prod(x.shape[1:])))

@@ -3,7 +3,6 @@
 An int stands for all of those axes.
 """
 
-import math
 from fractions import Fraction
 from typing import Any
 
@@ -140,7 +139,8 @@ class Upsample(Module):
             given = self.scale if isinstance(self.scale, tuple) else (self.scale,) * rank
             numbers = (checks.real(self, "scale", number) for number in given)
             scales = tuple(Fraction(number).limit_denominator(1 << 12) for number in numbers)
-            sizes = [math.floor(a * b) for a, b in zip(scales, x.shape[2:], strict=False)]
+            pairs = zip(scales, x.shape[2:], strict=False)
+            sizes = [size * scale.numerator // scale.denominator for scale, size in pairs]
             if len(scales) != rank or 0 in sizes:
                 raise ShapeError(f"Upsample: a scale of {self.scale} does not fit {list(x.shape)}")
         how: dict[str, Any] = {"mode": self.mode, "corners": bool(self.align_corners)}

@@ -92,7 +92,7 @@ class _Recurrent(Module):
         """
         name, like = type(self).__name__, vars(self)["weight_ih_l0"]
         checks.require_shape(self, x := checks.floats(self, x, like), "batch", "steps", self.inputs)
-        shape = (self.layers * (1 + self.bidirectional), len(x), self.width)
+        shape = (self.layers * (1 + self.bidirectional), x.shape[0], self.width)
         if state is None:
             given = [xp.zeros(shape, x.dtype)] * self._states
         elif self._states == 1 or (isinstance(state, tuple | list) and len(state) == 2):
@@ -105,7 +105,7 @@ class _Recurrent(Module):
             checks.require_shape(f"{name}'s state", part, *shape)
         if lengths is not None:
             require_kind(f"{name}'s lengths", (lengths := xp.asarray(lengths)).dtype, "iu")
-            checks.require_shape(f"{name}'s lengths", lengths, len(x))
+            checks.require_shape(f"{name}'s lengths", lengths, x.shape[0])
 
         finals: list[Sequence[Array]] = []
         for layer in range(self.layers):
