@@ -48,7 +48,7 @@ def largest_write(loaded):
     commands = [x for level in loaded._replicas[0].executor.device.levels for x in level]
 
     def written(command):
-        if not isinstance(command, Copy) and command.program.kernel.name == "update":
+        if not isinstance(command, Copy) and command.program.kernel.name in ("update", "scatter"):
             return 16 * command.groups * command.program.kernel.threads
         return max(region.size for region, writes in accesses(command) if writes)
 
@@ -182,5 +182,5 @@ def test_a_shared_buffer_is_whole_after_a_failed_run_and_for_another_holder(stan
     other.update_inplace(values[0])
     run(token(5))
     np.testing.assert_array_equal(other.numpy(), cache)
-    assert (values[1].numpy() != cache).any(axis=(0, 1, 3)).nonzero()[0].tolist() == [4]
-    assert (values[0].numpy() != cache)[:, :, 4].all()
+    for value in values:
+        assert (value.numpy() != cache).any(axis=(0, 1, 3)).nonzero()[0].tolist() == [4]

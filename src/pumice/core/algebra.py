@@ -10,8 +10,10 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
+
+from pumice.core.caching import cached_property
 
 
 class _Atom:

@@ -7,7 +7,7 @@ from pumice.core import stopping
 from pumice.core.dtypes import NDArray
 from pumice.core.errors import OutOfRangeError
 from pumice.graph import primitives as p
-from pumice.graph.overwriting import Overwriting
+from pumice.graph.overwriting import Overwriting, readers_first
 from pumice.graph.value import Value, compute, in_order
 
 
@@ -30,6 +30,7 @@ def evaluate_each(
 ) -> Iterator[tuple[Value, NDArray]]:
     """Each as soon as it is there. It is then kept only while another needs it."""
     order, wanted = in_order(outputs, known.__contains__), set(outputs)
+    order = readers_first(order) if overwriting else order
     users = Counter([operand for value in order if value not in known for operand in value.inputs])
     users.update(wanted if overwriting else ())  # they stay, so that no update writes over one
     arrays = dict(known)

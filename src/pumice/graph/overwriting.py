@@ -1,6 +1,6 @@
 """Lets NumPy's evaluation of an update write over its operand, and undoes that after an error."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -10,6 +10,15 @@ from pumice.core.dtypes import NDArray
 from pumice.core.interrupts import deferred
 from pumice.graph import primitives as p
 from pumice.graph.value import Value
+
+
+def readers_first(order: Sequence[Value]) -> list[Value]:
+    """An order in which each update comes after all else that can be computed by then."""
+    rounds: dict[Value, int] = {}
+    for value in order:
+        after = max([rounds.get(x, 0) + rounds.get(x, 0) % 2 for x in value.inputs], default=0)
+        rounds[value] = after + isinstance(value.primitive, p.UpdateSlice)
+    return sorted(order, key=rounds.__getitem__)
 
 
 class Overwriting:

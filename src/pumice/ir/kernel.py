@@ -6,9 +6,9 @@ import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from pumice.core.caching import cached_property
 from pumice.core.dtypes import DType
 from pumice.ir.types import Matrix, Type, bytes_of, dtype_of
 

@@ -6,12 +6,12 @@ A formula is a list of steps over a domain of indices. Steps name earlier ones b
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from types import UnionType
 from typing import TypeAlias
 
 from pumice.core import algebra
 from pumice.core.algebra import Index, Quotient, Remainder, Term
+from pumice.core.caching import cached_property
 from pumice.core.dtypes import FLOAT64, DType
 from pumice.core.features import Features
 

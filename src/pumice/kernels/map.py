@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
+from pumice.core.caching import cached_property
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Load, Write

@@ -7,10 +7,11 @@ be split over workgroups. With more, it is a softmax or a norm.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial, reduce
+from functools import cache, partial, reduce
 
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
+from pumice.core.caching import cached_property
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Accumulator, Formula, Write

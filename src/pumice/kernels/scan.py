@@ -7,11 +7,12 @@ starts each part from the total of those before it. Either way the work is linea
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import accumulate
 
 from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
+from pumice.core.caching import cached_property
 from pumice.core.dtypes import UINT32
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings

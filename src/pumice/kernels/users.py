@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pumice.core import algebra, dtypes
 from pumice.core.algebra import Index, Symbol, Term
+from pumice.core.caching import cached_property
 from pumice.core.dtypes import FLOAT32, FLOAT64, UINT32, DType, NDArray
 from pumice.core.errors import KernelError, OutOfRangeError
 from pumice.core.features import Features

@@ -38,3 +38,13 @@ class Metadata:
     graph_description: str
     version: int
     custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class SharedBuffer:
+    """An input whose place an output takes."""
+
+    input: str
+    output: str
+    is_own: bool
+    """Whether nothing else holds its memory, so that the run may write there."""

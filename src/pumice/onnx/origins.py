@@ -2,10 +2,10 @@
 
 import os
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from pumice.core.caching import cached_property
 from pumice.core.errors import ModelError
 from pumice.onnx.contents import Checksums, checksums
 

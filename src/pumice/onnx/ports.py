@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from pumice.core import dtypes
+from pumice.core.caching import cached_property
 from pumice.core.dtypes import DType
 from pumice.core.errors import InputError
 from pumice.execution import Parameter

@@ -6,8 +6,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
+
+from pumice.core.caching import cached_property
 
 OLDEST_OPSET = 7
 OUTPUT_COUNT = "outputs"

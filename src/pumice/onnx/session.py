@@ -10,16 +10,17 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from pumice.compiler.options import Options, Precision
+from pumice.core.caching import cached_property
 from pumice.core.errors import InputError, UnsupportedError
 from pumice.core.gates import Gate
 from pumice.onnx import replicas
-from pumice.onnx.descriptions import Metadata, NodeArg
+from pumice.onnx.descriptions import Metadata, NodeArg, SharedBuffer
 from pumice.onnx.feeds import Count, entropy, gathered
 from pumice.onnx.origins import Fingerprint, Origin
 from pumice.onnx.replicas import Replica
@@ -253,9 +254,9 @@ class InferenceSession:
         return self._run(selection, input_feed, self._ports(input_feed), device_outputs)
 
     def _run_over(
-        self, names: Sequence[str], feed: Mapping[str, Any], replaced: Mapping[str, str]
+        self, names: Sequence[str], feed: Mapping[str, Any], shared: Sequence[SharedBuffer]
     ) -> list[Data] | None:
-        """As `run_on_device`. Each output in `replaced` may be written over that input of `feed`.
+        """As `run_on_device`. A failed run leaves the `shared` buffers as they were.
 
         It gives None, and does nothing, for a session that is not on one GPU or takes sequences.
         """
@@ -264,12 +265,13 @@ class InferenceSession:
         if not is_plain or self._has_cpu or len(self._devices) > 1:
             return None
         inputs = [port.name for port in ports]
-        pairs = tuple([(selection.index(new), inputs.index(old)) for new, old in replaced.items()])
+        pairs = tuple([(selection.index(x.output), inputs.index(x.input)) for x in shared])
+        own = {new: old for (new, old), x in zip(pairs, shared, strict=True) if x.is_own}
 
         def call() -> list[Data]:
             arrays, kind = self._take(feed, ports)
             function = self._function(self._replicas[0], *kind, pairs)
-            results = function.step(selection, arrays, dict(pairs))
+            results = function.step(selection, arrays, own)
             return [held(x, function.executor.device) for x in results]
 
         return self._entered(call)

@@ -4,11 +4,12 @@ import ctypes
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from pumice.core.dtypes import NDArray
+from pumice.onnx.descriptions import SharedBuffer
 from pumice.onnxruntime import errors
 from pumice.onnxruntime.values import HOST, Handle, OrtValue, as_dtype, require_fit
 from pumice.runtime import ownership
@@ -91,7 +92,7 @@ class IOBinding:
         }
         on_device = [name for name, place in places.items() if place != HOST]
         results = self._session._run(
-            list(places), self._inputs, run_options, on_device, self._replaced()
+            list(places), self._inputs, run_options, on_device, self._shared()
         )
         for (name, target), data in zip(self._outputs.items(), results, strict=True):
             value = OrtValue(data, places[name])
@@ -101,16 +102,20 @@ class IOBinding:
                 value = target
             self._results[name] = value
 
-    def _replaced(self) -> dict[str, str]:
-        """For each output whose value on a device is also one input's, the name of that input."""
+    def _shared(self) -> list[SharedBuffer]:
+        """The values on a device that are bound as one input and as one output."""
         uses = Counter(map(id, (*self._inputs.values(), *self._outputs.values())))
-        names = {id(x): name for name, x in self._inputs.items() if isinstance(x, OrtValue)}
-        shared = [
-            (new, x) for new, x in self._outputs.items() if id(x) in names and uses[id(x)] == 2
+        names = {id(x): name for name, x in self._inputs.items()}
+        both = [
+            (name, x)
+            for name, x in self._outputs.items()
+            if isinstance(x, OrtValue)
+            and x.device_name() != HOST
+            and id(x) in names
+            and uses[id(x)] == 2
         ]
-        data = [cast(OrtValue, x)._data for _, x in shared]
-        own = sorted(ownership.own_memory(data, range(len(data))))
-        return {shared[i][0]: names[id(shared[i][1])] for i in own}
+        own = ownership.own_memory([x._data for _, x in both], range(len(both)))
+        return [SharedBuffer(names[id(x)], name, i in own) for i, (name, x) in enumerate(both)]
 
 
 def _at(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable
-from functools import cached_property, lru_cache, partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from pumice.array.lazy import tracing
 from pumice.array.lazy.floats import FloatTape, FloatTracer, NumberTracer, both_ways, concrete
 from pumice.array.lazy.tape import Node
 from pumice.core import algebra, sizes
+from pumice.core.caching import cached_property
 from pumice.core.dtypes import DType
 from pumice.core.sizes import Scope, Sym
 

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from operator import attrgetter, methodcaller
 from types import (
     CellType,
@@ -42,6 +42,7 @@ from pumice.array.transforms.guards import (
     referents,
 )
 from pumice.array.transforms.parameters import Holder
+from pumice.core.caching import cached_property
 
 Place = tuple[Getter, Any, Any]
 """How to read it, its owner and its key."""

@@ -6,11 +6,11 @@ A decoder's hundreds of dispatches depend on a few dozen terms. A call evaluates
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 
 from pumice.compiler.plan.choosing import FAR
 from pumice.core import algebra
 from pumice.core.algebra import Term
+from pumice.core.caching import cached_property
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 

@@ -1,7 +1,6 @@
 """A lowered graph on a GPU: its tensors by number, its weights and its kernels."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import cast
 
 from pumice.compiler.lower.formulas import Flag, StoredTensor
@@ -13,6 +12,7 @@ from pumice.compiler.plan.calls import bytes_of
 from pumice.compiler.plan.choosing import Chooser
 from pumice.core import algebra
 from pumice.core.algebra import Term
+from pumice.core.caching import cached_property
 from pumice.core.errors import TooLargeError
 from pumice.core.sizes import Bindings, terms
 from pumice.core.text import format_bytes

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
 from pumice.compiler.lower.formulas import StoredTensor
@@ -16,6 +16,7 @@ from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.variants import Variant
 from pumice.core import algebra, pacing
 from pumice.core.algebra import Term
+from pumice.core.caching import cached_property
 from pumice.core.errors import UnsupportedError
 from pumice.core.sizes import Bindings, term, terms
 from pumice.graph.value import Value

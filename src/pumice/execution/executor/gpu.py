@@ -176,7 +176,8 @@ class GpuExecutor:
                 schedule = Schedule(plan, bindings, choices, residence, padded=True)
                 if not submits.is_short(schedule.seconds(bindings)):
                     return
-                (bucket := self._bucket(schedule, residence)).warm(bindings)
+                bucket = self._bucket(schedule, residence)
+            bucket.warm(bindings)
             self._replays.admit(bucket, bindings)
 
         self._gate.beside_others(prepare)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pumice.core import algebra
+from pumice.core.caching import cached_property
 from pumice.core.dtypes import NDArray
 from pumice.core.sizes import LEAST_SYMBOLIC, Bindings, Guard, Size
 from pumice.graph import primitives as p

@@ -3,11 +3,12 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import cast
 
 from pumice.compiler.options import Options
+from pumice.core.caching import cached_property
 from pumice.core.sizes import Bindings
 from pumice.execution.executor.calls import Donation
 from pumice.execution.executor.gpu import GpuExecutor

@@ -8,13 +8,14 @@ the domain, rows are queries, columns are keys, and K counts the features of bot
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import product
 from operator import add
 from typing import Literal, NamedTuple
 
 from pumice.core import algebra
 from pumice.core.algebra import ceil_divide
+from pumice.core.caching import cached_property
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings

@@ -1,9 +1,9 @@
 """The operands of tiled templates, whose domain is (batch, row, column, K)."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from pumice.core.algebra import Term, ceil_divide
+from pumice.core.caching import cached_property
 from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.ir.types import VECTOR_BYTES

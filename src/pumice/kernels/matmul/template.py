@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from operator import itemgetter
 
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
+from pumice.core.caching import cached_property
 from pumice.core.dtypes import FLOAT16, DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings

@@ -7,12 +7,13 @@ import graphlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import onnx
 from onnx import AttributeProto
 
+from pumice.core.caching import cached_property
 from pumice.core.errors import ModelError, UnsupportedError
 from pumice.core.text import printable
 from pumice.graph.value import SMALL, Value, constant

@@ -2,10 +2,10 @@
 
 import mmap
 import sys
-from functools import cached_property
 from typing import Any
 
 from pumice.core import dtypes
+from pumice.core.caching import cached_property
 from pumice.core.errors import UnsupportedError
 from pumice.core.features import MOST_BYTES, Features, MatrixShape
 from pumice.core.performance import Performance
