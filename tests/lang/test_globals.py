@@ -94,7 +94,7 @@ def test_a_closure_variable_that_returns_to_a_value_compiles_nothing(gpu):
     def fill(out: pl.Output):
         out[0] = value
 
-    out = xp.zeros(1, device=gpu)
+    out = xp.zeros(1, device=gpu).compute()
     for value in (1, 2):
         fill.launch(out, threads=1)
         assert out.tolist() == [value]

@@ -222,6 +222,42 @@ def test_a_step_whose_kernel_fails_changes_nothing(gpu):
         total[...] += 1
         mark.launch(total, at, threads=1)
 
+    step(on(gpu, 200))
     with pytest.raises(IndexError):
-        step(on(gpu, 200))
+        pumice.synchronize()
     assert not np.asarray(total).any()
+
+
+@pumice.kernel
+def increment(places: pl.Tensor, out: pl.Output):
+    i = pl.global_id(0)
+    if i < places.shape[0]:
+        out[places[i]] += 1
+
+
+@pytest.mark.parametrize("under_jit", [False, True])
+def test_a_checked_launch_does_not_wait_and_a_failed_one_changes_nothing(late, under_jit):
+    timeline = devices.real(late.partition(":")[0].replace("vulkan", "gpu")).timeline
+    out = on(late, np.arange(100, dtype=np.int32))
+
+    def launch(places):
+        increment.launch(places, out, threads=2)
+
+    launch = pumice.jit(launch) if under_jit else launch
+    good, bad = np.int32([1, 2]), np.int32([3, 100])
+    for places in (good, good, bad):
+        launch(places)
+        assert not timeline.has_passed(timeline.submitted)
+    launch(good)
+    with pytest.raises(IndexError, match=r"out of bounds for `out`(.|\n)*out\[places\[i\]\] \+= 1"):
+        np.asarray(out)
+    assert np.asarray(out)[:5].tolist() == [0, 3, 4, 3, 4]
+    launch(good)
+    assert np.asarray(out)[:5].tolist() == [0, 4, 5, 3, 4]
+
+
+def test_a_launch_into_new_zeros_raises_when_they_are_read(late):
+    out = xp.zeros(9, xp.int32, device=late)
+    increment.launch(np.int32([9]), out, threads=1)
+    with pytest.raises(IndexError, match="out of bounds for `out`"):
+        np.asarray(out)

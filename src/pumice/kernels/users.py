@@ -114,8 +114,8 @@ class UserKernel:
             steps += Load(slot, algebra.ravel(axes, shape), None), Load(slot, flat[0], None)
         groups = tuple(_named(f"groups {axis}") for axis in range(AXES))
         formula = Formula((), (*(x.dtype for x in self.parameters), UINT32), tuple(steps))
-        flag = len(self.parameters) if is_checked else None
-        return UserTemplate(formula, self, tuple(operands), groups, flag)
+        flags = (len(self.parameters),) if is_checked else ()
+        return UserTemplate(formula, self, tuple(operands), groups, flags)
 
     @cached_property
     def _interpreted(self) -> KernelPass:
@@ -162,7 +162,8 @@ class UserTemplate:
     kernel: UserKernel
     operands: tuple[KernelOperand, ...]
     groups: tuple[Term, ...]
-    flag: int | None
+    flags: tuple[int, ...]
+    """The slots that a failed check writes to."""
 
     @property
     def name(self) -> str:
@@ -180,7 +181,7 @@ class UserTemplate:
         return [launch(self.name, math.prod(kernel.group), groups, device, self._body, **options)]
 
     def _body(self, _: IrValue) -> None:
-        kernel, fault = self.kernel, None if self.flag is None else pl.local(UINT32)
+        kernel, fault = self.kernel, pl.local(UINT32) if self.flags else None
         if fault:
             fault[0] = 0
 
@@ -209,7 +210,8 @@ class UserTemplate:
     @pl.function
     def _report(self, site: IrValue) -> None:
         if site != 0:
-            pl.tensor(self.flag, UINT32).store(0, [site])
+            for flag in self.flags:
+                pl.tensor(flag, UINT32).store(0, [site])
 
     def _argument(self, parameter: KernelParameter, operand: KernelOperand) -> Any:
         extents = [*map(pl.size, operand.shape)]

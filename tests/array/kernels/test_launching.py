@@ -214,7 +214,7 @@ def searches_in_vain(x, out, i):
 
 def test_a_fault_ends_a_loop(device):
     with pytest.raises(IndexError):
-        launched(searches_in_vain, device)
+        np.asarray(launched(searches_in_vain, device))
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_a_fault_ends_a_loop(device):
 )
 def test_an_index_out_of_bounds_is_reported_with_its_line(device, body, words):
     with pytest.raises(IndexError, match=words) as caught:
-        launched(body, device).compute()
+        np.asarray(launched(body, device))
     assert f"{__file__}:{body.__code__.co_firstlineno + 1}\n    out[i" in str(caught.value)
 
 

@@ -59,6 +59,13 @@ def is_unset(x: Array) -> bool:
     return x.node.op is not None and x.node.op.name == "empty"
 
 
+def is_filled(x: Array) -> bool:
+    """Whether it only repeats one number, as a new array of zeros does, and is not yet computed."""
+    node = x.node
+    is_spread = node.op is not None and node.op.name in ("spread", "empty")
+    return is_spread and x._view is None and not node.inputs[0].shape
+
+
 def _ordered_as(x: Array, result: Array) -> Array:
     return result._in_order(x._order if result.ndim == x.ndim else None)
 

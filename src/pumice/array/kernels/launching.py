@@ -17,11 +17,11 @@ from pumice.array.core import views
 from pumice.array.core.conversion import WEAK, astype, number, to_array
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record_many
-from pumice.array.functions.creation import is_unset
+from pumice.array.functions.creation import is_filled, is_unset
 from pumice.array.functions.info import size
 from pumice.array.kernels import tuning
 from pumice.array.kernels.signatures import declarations, grid_of, group_of
-from pumice.array.lazy import offload, tracing
+from pumice.array.lazy import execution, offload, tracing
 from pumice.array.lazy.compiling import executor_of
 from pumice.array.lazy.floats import FloatTracer, concrete
 from pumice.array.lazy.tape import AUTO, common_device
@@ -196,9 +196,14 @@ class KernelFunction:
         results = record_many(
             launch, inputs, outputs, groups, kernel=version, unset=unset, name=self._name
         )
-        # An index out of bounds must leave the outputs whole.
-        if results and (is_shared or (version.is_checked and not all(unset))):
-            views.checked(max(results, key=size))
+        is_ours = all(given[name] is x for name, x in zip(names, outputs, strict=True))
+        if version.is_checked and is_ours and not all(map(is_filled, outputs)):
+            # As a step, so that an index out of bounds leaves the outputs whole.
+            return views.assign_all([*zip(outputs, results, strict=True)])
+        if not is_ours:
+            execution.compute_checked([x.node for x in results])
+        elif results and (is_shared or (version.is_checked and not all(unset))):
+            max(results, key=size).compute()
         for name, result in zip(names, results, strict=True):
             if isinstance(given[name], np.ndarray):
                 given[name][...] = np.asarray(result)

@@ -26,7 +26,7 @@ from pumice.graph.value import Value, apply
 from pumice.ops.complex.tensor import AnyValue, Complex, part_dtype
 from pumice.runtime import discovery
 from pumice.runtime.arrays import Data
-from pumice.runtime.device import DeviceInfo
+from pumice.runtime.device import Device, DeviceInfo
 
 _MOST_FUNCTIONS = 512
 
@@ -97,7 +97,8 @@ class Compiled:
         if not self.is_step:
             return outputs
         olds = {new - 1: inputs[old] for new, old in self.updates.items()}
-        return guarded(outputs, olds, inputs[len(self.arrays) - 1])
+        features = cast(Device, executor_of(self.device).device).features
+        return guarded(outputs, olds, inputs[len(self.arrays) - 1], features.max_bindings)
 
     def _build(self, inputs: Sequence[Any]) -> list[Value]:
         remaining = iter(inputs)

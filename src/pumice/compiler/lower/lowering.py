@@ -207,10 +207,11 @@ class _Lowering:
             )
             positions = tuple(axes), tuple(axes) if x.is_empty else unravel(flat, shape)
             operands.append(KernelOperand(shape, tuple(writer.load(x, at) for at in positions)))
-        flag = writer.slot(Flag(anchor, self.group.number)) if kernel.is_checked else None
+        flags = (writer.slot(Flag(anchor, self.group.number)),) if kernel.is_checked else ()
+        reports = tuple(writer.slot(StoredTensor(x, x.dtype)) for _, x in outputs)
         threads = Index("thread", sizes.term(sizes.product((*launch.groups, *kernel.group))))
         return UserTemplate(
-            writer.finish([threads]), kernel, tuple(operands), terms(launch.groups), flag
+            writer.finish([threads]), kernel, tuple(operands), terms(launch.groups), flags + reports
         )
 
     def _map(self, source: Value) -> MapTemplate:

@@ -6,31 +6,40 @@ A step writes in place and does not wait for its checks. So the device has to de
 import functools
 import operator
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from pumice import ops
-from pumice.core.dtypes import INT32, INT64, UINT64
+from pumice.core.dtypes import INT32, INT64, UINT32, UINT64
 from pumice.core.errors import OutOfRangeError
 from pumice.graph import primitives as p
-from pumice.graph.loops import Repeat
+from pumice.graph.loops import Pick, Repeat
 from pumice.graph.rewrite import nodes, rewrite
 from pumice.graph.value import Value, apply, at_hand, keeps_order, originating
 from pumice.ops.assertions import Assertion, checking
 from pumice.ops.indexing import block
 
 
-def guarded(outputs: Sequence[Value], olds: Mapping[int, Value], halted: Value) -> list[Value]:
+def guarded(
+    outputs: Sequence[Value], olds: Mapping[int, Value], halted: Value, max_bindings: int = 0
+) -> list[Value]:
     """Whether steps are halted after this one, and then `outputs`, of which some replace `olds`.
 
     The first is `halted` itself if there is nothing to check, or if a check cannot be made ahead.
     """
     order = nodes(outputs)
-    if any(map(_hides_checks, order)):
-        return [halted, *outputs]
+    if launches := [x for x in order if _hides_checks(x)]:
+        written = {
+            x for i, old in olds.items() for x in _updates_of(old, outputs[i]) or [outputs[i]]
+        }
+        if not all(_may_report(x, max_bindings) for x in launches) or written & {*nodes(launches)}:
+            return [halted, *outputs]
+        order = nodes(outputs := rewrite(outputs, _reporting))
+    reports = [_report_of(x) for x in order if _hides_checks(x)]
     verdicts = {x: _fails(x) for x in order if _is_check(x)}
     verdicts = {x: bad for x, bad in verdicts.items() if at_hand(bad) is None or at_hand(bad)}
-    if not verdicts:
+    if not verdicts and not reports:
         return [halted, *outputs]
-    failed = functools.reduce(operator.or_, dict.fromkeys(verdicts.values()), halted)
+    failed = functools.reduce(operator.or_, dict.fromkeys([*verdicts.values(), *reports]), halted)
     chains = {position: _updates_of(old, outputs[position]) for position, old in olds.items()}
     partial = {update for chain in chains.values() for update in chain or ()}
 
@@ -68,6 +77,27 @@ def _hides_checks(value: Value) -> bool:
     if isinstance(value.primitive, Repeat):
         return any(_is_check(x) or _hides_checks(x) for x in nodes(value.primitive.results))
     return isinstance(value.primitive, p.Launch) and value.primitive.kernel.is_checked
+
+
+def _may_report(value: Value, max_bindings: int) -> bool:
+    """Whether it is a user's kernel, with room for its flag and one more buffer."""
+    if not isinstance(launch := value.primitive, p.Launch):
+        return False
+    return len(launch.split(value.inputs)[0]) + len(launch.results) + 2 <= max_bindings
+
+
+def _reporting(value: Value, inputs: list[Value]) -> Value | None:
+    if not (isinstance(launch := value.primitive, p.Launch) and launch.kernel.is_checked):
+        return None
+    results = (*launch.results, p.LaunchOutput((1,), UINT32, keeps=True))
+    return apply(
+        p.Launch(launch.kernel, launch.groups, results), *inputs, ops.full((1,), 0, UINT32)
+    )
+
+
+def _report_of(launch: Value) -> Value:
+    last = len(cast(p.Launch, launch.primitive).results) - 1
+    return ops.reshape(apply(Pick(last, (1,), UINT32), launch), ()) > 0
 
 
 def _indexing(check: Value) -> tuple[int, Value | None, Sequence[Value]]:

@@ -38,7 +38,10 @@ class LaunchOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch(Primitive):
-    """Its inputs are the kernel's, then the old contents. `Pick` reaches its results."""
+    """Its inputs are the kernel's, then the old contents. `Pick` reaches its results.
+
+    It may have one result more than the kernel has outputs. A failed check then writes to that too.
+    """
 
     foldable = False
     kernel: Launchable
