@@ -54,7 +54,8 @@ def _new_lengths(options, batch):
     first, repeated = np.transpose(times)
     median, most, worst = np.percentile(first - repeated, (50, 90, 100)) * 1e3
     figure = f"{median:.1f} ms more (90%: {most:.1f}, worst: {worst:.1f})"
-    ratio = f"{np.median(first / repeated):.2f} times a repeat"
+    total = first.sum() / repeated.sum()
+    ratio = f"{np.median(first / repeated):.2f} times a repeat ({total:.2f} in all)"
     return [f"{ratio}; {figure}; {compiled} kernels compiled"]
 
 

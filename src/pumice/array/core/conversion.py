@@ -94,8 +94,9 @@ def to_array(
     trace = tracing.outermost() if isinstance(obj, np.ndarray) else None
     if trace and id(obj) not in trace.compared:
         trace.guards.append(_unchanged(obj))
-    home = offload.first_home(device, array.nbytes)
-    if home.kind == "cpu" or array.nbytes <= running.MOST_ON_HOST:
+    is_small = array.nbytes <= running.MOST_ON_HOST
+    home = discovery.CPU if is_small else offload.first_home(device, array.nbytes)
+    if home.kind == "cpu":
         result = Array(leaf(array.copy(), device))
     else:
         stored = running.move(as_stored(array), home)

@@ -104,8 +104,8 @@ def _work_behind(roots: list[Node]) -> tuple[list[Node], list[Node], list[Node]]
     leaves, steps = walk(roots)
     if picks := [x for node in steps for pick in node.picks if (x := pick()) and x.op]:
         needed = set(steps)
-        siblings = [x for x in picks if x not in needed]
-        leaves, steps = walk(roots := list(dict.fromkeys([*roots, *siblings])))
+        if siblings := [x for x in picks if x not in needed]:
+            leaves, steps = walk(roots := list(dict.fromkeys([*roots, *siblings])))
     if any(leaf.data is None for leaf in leaves):
         raise TracingError(
             "under `jit`, `loop` or `cond` this array has no value, but Python needs one: for "

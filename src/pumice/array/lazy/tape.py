@@ -78,8 +78,10 @@ class Node:
         for node in inputs:
             if node.due < due:
                 due = node.due
-            if node.device != device:
-                device = common_device(op.name if op else "", device, node.device)
+            if (other := node.device) != device and other != AUTO:
+                device = (
+                    other if device == AUTO else common_device(op.name if op else "", device, other)
+                )
         self.device: str = device
         self.due: float = due
         """The serial number from which the work behind it may be long, or keep much data alive."""
