@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -65,7 +65,7 @@ def _bind(program: Compiled, leaves: Sequence[Node], sizes: Dims) -> tuple[Bound
         for leaf in leaves:
             if leaf.shape and not (type(leaf.data) is DeviceArray and leaf.data._device is home):
                 leaf.data = move(cast(Data, leaf.data), device)
-    data = [cast(Data, leaf.data) for leaf in leaves]
+    data: list[Any] = [leaf.data for leaf in leaves]
     function, inputs = program.bind(data + [np.array(False)] * program.is_step, sizes)
     progress = Progress(function.executor, inputs)
     return function.last_segment((), progress), progress
@@ -94,10 +94,11 @@ def run(
 
 def _dying(program: Compiled, positions: Iterable[int], unneeded: Unneeded | None) -> list[int]:
     """Those of the inputs whose leaves die with this run."""
-    if not (unneeded and (arrays := [i for i in positions if i < len(program.arrays)])):
+    count = len(program.arrays) - program.is_step
+    if not (unneeded and (arrays := [i for i in positions if i < count])):
         return []
     dies = unneeded()
-    return [i for i in arrays if program.arrays[i] < len(dies) and dies[program.arrays[i]]]
+    return [i for i in arrays if dies[program.arrays[i]]]
 
 
 def _on_cpu(
@@ -161,7 +162,7 @@ def _begin_step(executor: GpuExecutor, data: list[Data], place: int, is_guarded:
     if before and (not is_guarded or steps.reports != outcomes.Fault.reports):
         before.wait()
     steps.reports = outcomes.Fault.reports
-    for outcome in {check[0] for x in data if (check := getattr(x, "_check", None))}:
+    for outcome in {x._check[0] for x in data if isinstance(x, DeviceArray) and x._check}:
         if not (is_guarded and outcome.is_step and outcome.thread is thread):
             outcome.wait()
     executor.device.timeline.poll()

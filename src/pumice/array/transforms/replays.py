@@ -34,6 +34,7 @@ from pumice.runtime import ownership
 from pumice.runtime.arrays import Data, DeviceArray
 
 _LONGEST_COLLECTION = 5.0  # seconds
+_view_of = operator.attrgetter("_view")
 _DATA = (Array, np.ndarray, np.inexact, DeviceArray)
 
 
@@ -269,7 +270,7 @@ class Replay:
 
     def _operands(self, call: JitCall, floats: Sequence[Any]) -> list[Node]:
         inputs, closed_over = (
-            [x if isinstance(x, Node) else x.node for x in arrays]
+            [x if isinstance(x, Node) else x.node if x._view else x._node for x in arrays]
             for arrays in (call.arrays, self._closed_over)
         )
         execution.compute([*inputs, *closed_over])  # so that each call is the same program
@@ -295,7 +296,7 @@ class Replay:
         assigned = [call.arrays[i] for i in self._assigned]
         self._require_apart(call.arrays)
         targets, first = assigned + self._written, self._first_assigned
-        if any(x._view is not None for x in targets):
+        if any(map(_view_of, targets)):
             arrays = self._record(call, floats)
             views.assign_all([*zip(targets, arrays[first:], strict=True)])
             return arrays[:first]
@@ -313,25 +314,28 @@ class Replay:
                 node.ran = run
 
         def unneeded() -> list[bool]:
-            olds = {id(x._node) for x in targets}
-            found = zip(map(id, leaves), ownership.others(leaves), strict=True)
-            return [key in olds and count == 1 for key, count in found]
+            counts, dies = ownership.others(leaves), [False] * len(leaves)
+            for old in olds:
+                dies[old] = counts[old] == 1
+            return dies
 
         with views.assigning:
-            leaves, program, choice, label = self._program(self._operands(call, floats), targets)
+            leaves, olds, program, choice, label = self._program(
+                self._operands(call, floats), targets
+            )
             running.run(program, leaves, self._sizes, commit, unneeded)
         return [*map(Array, nodes)]
 
     def _program(
         self, operands: list[Node], targets: Sequence[Array]
-    ) -> tuple[list[Node], Compiled, offload.DeviceChoice, str]:
+    ) -> tuple[list[Node], list[int], Compiled, offload.DeviceChoice, str]:
         """A target that is never read joins the leaves too, since a failed step keeps it."""
         places = {node: position for position, node in enumerate(operands)}
         if unread := [x._node for x in targets if x._node not in places]:
             execution.compute(unread)
             places.update((node, position) for position, node in enumerate(unread, len(operands)))
         olds, leaves = [places[x._node] for x in targets], operands + unread
-        key = olds, [*map(is_number, leaves)]
+        key = olds, [x for x, leaf in enumerate(leaves) if not leaf.shape and is_number(leaf)]
         if self._last_step is None or self._last_step[0] != key:
             whole = self._node(operands)
             outputs = [Node(shape, dtype, whole.device) for shape, dtype in self._typed]
@@ -340,7 +344,7 @@ class Replay:
             updates = tuple(enumerate(olds, self._first_assigned))
             program = execution.program_for(choice, structure, leaves, updates)
             self._last_step = key, program, choice, whole.device
-        return leaves, *self._last_step[1:]
+        return leaves, olds, *self._last_step[1:]
 
     def _require_apart(self, arguments: Sequence[Array]) -> None:
         bases = [id(views.base_of(x)) for x in arguments]

@@ -131,6 +131,9 @@ class VulkanDevice:
 
     def submit(self, levels: Iterable[Level]) -> int:
         self.health.require()
+        match levels:
+            case [[Copy() as copy]] if copy.source.size <= STAGING_BYTES:
+                return self._recorder.submit_copy(copy)
         return stream(self, levels, partial(VulkanSubmit, self._recorder, replays=False))
 
     def stopwatch(self, commands: Sequence[Dispatch | Copy]) -> Stopwatch:

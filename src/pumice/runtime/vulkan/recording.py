@@ -70,21 +70,32 @@ class VulkanRecorder:
     def around(
         self,
         slot: int,
-        body: Any,
+        body: Any | None,
         before: Callable[[Any], None],
         after: Callable[[Any], None] | None,
     ) -> Any:
-        """What submits `body` between command buffers that belong to this slot of the timeline."""
+        """What submits any `body` between command buffers that belong to this timeline slot."""
         with deferred(), self._lock:
             if slot not in self._slots:
-                buffers = [self._new_buffer(), body, self._new_buffer()]
+                buffers = [self._new_buffer(), NULL, self._new_buffer()]
                 self._slots[slot] = _submit_info(self._new, buffers)
             info = self._slots[slot]
-            info.pCommandBuffers[1], info.commandBufferCount = body, 3 if after else 2
+            info.pCommandBuffers[1] = body or NULL
+            info.commandBufferCount = 1 + bool(body) + bool(after)
             self._write(info.pCommandBuffers[0], before, _ONCE)
             if after:
                 self._write(info.pCommandBuffers[2], after, _ONCE)
         return info
+
+    def submit_copy(self, copy: Copy) -> int:
+        """Each upload and download is one, so it gets no recording of its own."""
+
+        def write(buffer: Any) -> None:
+            self.copy(buffer, copy)
+            self.barrier(buffer, for_host=True)
+
+        ranges = self.mapped(copy[:2])
+        return self.queue.submit(lambda slot: self.around(slot, None, write, None), copy, ranges)
 
     def _write(self, buffer: Any, write: Callable[[Any], None], usage: int) -> None:
         check(self.queue.api.vkBeginCommandBuffer(buffer, self._beginnings[usage]), "recording")
