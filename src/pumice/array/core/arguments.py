@@ -30,8 +30,9 @@ def size_of(name: str, number: Any) -> int:
 
 def integers(name: str, numbers: Any) -> Dims:
     """One, or several. A traced size stays one."""
-    is_several = hasattr(numbers, "__iter__") and getattr(numbers, "ndim", 1) > 0
-    return tuple([size_of(name, x) for x in (numbers if is_several else [numbers])])
+    if hasattr(numbers, "__iter__") and getattr(numbers, "ndim", 1) > 0:
+        return tuple([x if x.__class__ is int else integer(name, x) for x in numbers])
+    return (size_of(name, numbers),)
 
 
 def one_of(name: str, what: str, given: Any, options: Collection[str | None]) -> None:

@@ -1,8 +1,9 @@
 """Basic indexing, by integers and slices. Reading or writing such a block is one node."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from pumice import ops
 from pumice.array.core.arguments import integer, size_of
@@ -20,7 +21,8 @@ _Plan: TypeAlias = tuple[int | str, ...]
 """For each axis and each new one: a slice's step, or "one", "all" or "new"."""
 
 
-class Block(NamedTuple):
+@dataclass(slots=True)
+class Block:
     plan: _Plan
     sizes: Dims
     """The starts, raised so that none is compiled in, and the slices' lengths."""

@@ -42,7 +42,8 @@ class _Picking(NamedTuple):
 def get(x: Array, key: Any) -> Array:
     items, has_arrays = _items(x, key)
     if not has_arrays:
-        return _basic(x, items, is_view=len(items) != len(x._node.shape) or _spans(items))
+        is_view = type(key) is slice or len(items) != len(x._node.shape) or _spans(items)
+        return _basic(x, items, is_view=is_view)
     view, axis, indices, *_ = _picking(x, items)
     result = record(_index, view, indices, axis=axis)
     if not result.ndim and not any(item is Ellipsis for item in items):
@@ -139,12 +140,12 @@ def _fitted(value: Array, shape: Dims) -> Array:
 
 def _spans(items: Sequence[Any]) -> bool:
     """Integers alone give a number, which NumPy copies."""
-    return any(item.__class__ is not int for item in items)
+    return not {int}.issuperset([item.__class__ for item in items])
 
 
 def _items(x: Array, key: Any) -> tuple[list[Any], bool]:
     """The parts of `key`, and whether any is an array."""
-    if type(key) is int and x._node.shape:
+    if type(key) in (int, slice) and x._node.shape:
         return [key], False
     items, has_arrays, axes, ellipses = [], False, 0, 0
     for item in key if isinstance(key, tuple) else (key,):

@@ -72,10 +72,12 @@ class Node:
         """For an operation with several results, the nodes of those."""
         self.ran: Any = None
         self.serial = serial = next(serials)
-        due: float = serial + LEAST_CUT
+        due = math.inf
         for _ in sizes:
             next(serials)
         for node in inputs:
+            if node.op and due > serial + LEAST_CUT:  # a lone operation is never due by age
+                due = serial + LEAST_CUT
             if node.due < due:
                 due = node.due
             if (other := node.device) != device and other != AUTO:

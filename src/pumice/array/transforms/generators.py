@@ -29,6 +29,8 @@ def is_generator(x: Any) -> bool:
 def _state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return None if isinstance(generator, _SYSTEM) else generator.getstate()
+    if isinstance(generator, np.random.RandomState):  # the global one, which is slow to pickle
+        return pickle.dumps(generator.get_state(legacy=False))
     if isinstance(generator, _KINDS):
         return pickle.dumps(generator)
     return generator.get_state().numpy().tobytes()

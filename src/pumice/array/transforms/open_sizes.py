@@ -87,6 +87,6 @@ class OpenSizes:
                 node.shape, node.sizes, node.count, node.work = concrete(fields)
         for x in arrays:
             if view := x._view:
-                view.offset, view.strides, view.box = concrete(
-                    (view.offset, view.strides, view.box)
-                )
+                view.offset, view.strides = concrete((view.offset, view.strides))
+                if box := view.box:
+                    box.sizes = concrete(box.sizes)
