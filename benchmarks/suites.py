@@ -11,6 +11,7 @@ NAMES = (
     "decoding",
     "products",
     "bandwidth",
+    "reductions",
     "startup",
     "overheads",
     "operators",

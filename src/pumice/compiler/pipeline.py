@@ -13,6 +13,7 @@ from pumice.compiler.passes.attention import fuse_attention
 from pumice.compiler.passes.expansions import expand
 from pumice.compiler.passes.layout import sink_permutations
 from pumice.compiler.passes.patterns import fold_channel_scales
+from pumice.compiler.passes.reductions import split_reductions
 from pumice.compiler.passes.siblings import merge_siblings
 from pumice.core.features import Features
 from pumice.graph import primitives as p
@@ -59,7 +60,7 @@ def lowered(
     """`updates` has the position of the input that each of some outputs replaces."""
     if options.optimize:
         outputs = sink_permutations(fuse_attention(outputs, device))
-        outputs = fold_channel_scales(outputs)
+        outputs = fold_channel_scales(split_reductions(outputs))
         outputs = merge_siblings(outputs, narrows=options.precision == "half")
     outputs = expand(outputs)
     if all_on_device:

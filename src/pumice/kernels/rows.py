@@ -8,6 +8,7 @@ be split over workgroups. With more, it is a softmax or a norm.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
+from itertools import product
 
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
@@ -39,6 +40,8 @@ _MOST_UNROLLED = 9
 _WIDEST = 32  # weights of 4 bits, in 16 bytes
 _THREADS, _NARROW_THREADS = 8192, 512  # for a multiprocessor, where rows are few
 _IN_FLIGHT = 4  # the vectors that a thread asks for at once, in a long row
+_FEW_ROWS, _LONG = 12, 1 << 14  # side by side in memory, they would leave most of a subgroup idle
+_MANY_ROWS = 256  # for a multiprocessor. Short ones then take few threads each.
 _SHORT = 17  # a thread's sum of fewer numbers is as good as a pairwise one
 _SPLIT_STEPS = 16  # a part gives each thread at least this many steps
 
@@ -123,10 +126,12 @@ class RowsTemplate:
     def _is_narrow(self) -> bool:
         return self.widths[ELEMENT] > 8
 
-    def _teams(self, device: Features, length: int) -> Teams:
+    def _teams(self, device: Features, count: int, length: int) -> Teams:
+        """For `count` rows of `length`, both in vectors."""
         most, (rows, steps), together = min(256, device.max_threads), self.steps, 1
         if self.axis == ROW:
-            across = min(32, _power_of_two(rows)) if isinstance(rows, int) else 32
+            across = 4 if count <= _FEW_ROWS and length > _LONG else 32
+            across = min(32, _power_of_two(rows)) if isinstance(rows, int) else across
             lanes = 1 if length <= 32 else most // across
         elif self.element_writes and length > 32 * 8:
             # A row that is passed over several times should stay in registers.
@@ -140,25 +145,32 @@ class RowsTemplate:
             lanes = most if steps > 4096 else max(32, lanes)
         elif length > 1024:
             lanes = most
+        elif isinstance(steps, int):
+            lanes = min(32, _power_of_two(steps // 4 + 1))
+        elif length <= 64 and count >= _MANY_ROWS * device.performance.cores:
+            lanes = 1 if length <= 8 else 4
         else:
-            lanes = min(32, _power_of_two(steps // 4 + 1)) if isinstance(steps, int) else 32
+            lanes = 32
         return Teams(lanes, max(lanes, most // 2), rows=together)
 
     def _can_split(self, teams: Teams, length: int) -> bool:
         return self._is_plain and teams.rows == 1 and length >= 4 * _SPLIT_STEPS * teams.lanes
 
     def variants(self, device: Features) -> Sequence[Teams]:
-        length = self.steps[ELEMENT]
+        counts, lengths = (
+            [size] if isinstance(size, int) else samples
+            for size, samples in zip(self.steps, ([2**31, 1], [1, 64, 8192, 2**31]), strict=True)
+        )
         found: dict[Teams, None] = {}
-        for sample in [length] if isinstance(length, int) else [1, 8192, 2**31]:
-            found[teams := self._teams(device, sample)] = None
-            if self._can_split(teams, sample):
+        for count, length in product(counts, lengths):
+            found[teams := self._teams(device, count, length)] = None
+            if self._can_split(teams, length):
                 found[replace(teams, split=True)] = None
         return list(found)
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         rows, length = (algebra.evaluate(steps, sizes) for steps in self.steps)
-        teams = self._teams(device, length)
+        teams = self._teams(device, rows, length)
         wanted = 8 * device.performance.cores // -(-rows // teams.count)
         options = [Option(teams)]
         if wanted >= 4 and self._can_split(teams, length):

@@ -33,6 +33,7 @@ _MOST_REPEATED = 4  # operations that several consumers may each compute
 _MOST_RESHAPES = 4  # each can multiply the size of an index expression
 _RECENT = 4  # the groups among which a reduction looks for its like
 _LONGEST_ROW = 16384  # a longer row is not left to one workgroup, unless there are many
+_LONGEST_COLUMN = 1024  # the same, where rows lie side by side in memory
 
 
 def base(value: Value) -> Value:
@@ -444,6 +445,9 @@ class _Fuser:
         rows = sizes.product(group.anchor.shape)
         if self.general and isinstance(rows, int) and not isinstance(length, int):
             return False  # it may grow long, and should need no other kernels then
+        last = max(axis for axis, size in enumerate(sizes.terms(shape)) if size != 1)
+        if last not in group.anchor.primitive.axes:  # a workgroup then takes many rows at once
+            return length <= _LONGEST_COLUMN or rows >= 256 * self.device.performance.cores
         return length <= _LONGEST_ROW or rows >= 4 * self.device.performance.cores
 
 

@@ -7,40 +7,118 @@ channels-last too.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple, cast
 
+from pumice.core import algebra
 from pumice.core.sizes import Shape, term, terms
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes, rewrite
-from pumice.graph.value import Value, apply, permute, reshape
+from pumice.graph.value import Value, apply, broadcast_to, permute, reshape
+
+_POINTWISE = p.Elementwise | p.Cast | p.Bitcast
+_MOST_PIECES = 8
+
+
+class _Merged(NamedTuple):
+    """A permutation that lies under a reshape, which merges axes that are apart in memory."""
+
+    permuted: Value
+    owners: tuple[int, ...]
+    """For each of its axes, the one that it is merged into."""
 
 
 def sink_permutations(outputs: Sequence[Value]) -> list[Value]:
     depths: dict[Value, int] = {}
-    for value in nodes(outputs):
+    for value in (order := nodes(outputs)):
         step = not isinstance(value.primitive, p.View)
         depths[value] = step + max((depths.get(operand, 0) for operand in value.inputs), default=0)
-    caches = set(filter(_extends_an_input, outputs))
+    caches, reduced = set(filter(_extends_an_input, outputs)), _reduced(order)
+    merged: dict[Value, _Merged] = {}
+
+    def reshaped(value: Value, x: Value) -> Value | None:
+        """A group norm's reshape splits and merges axes. Its steps are done on the pieces."""
+        axes = cast(p.Permute, x.primitive).axes
+        result = _merged_beneath(x.inputs[0], axes, value.shape)
+        if result or value not in reduced or not (pieces := _in_pieces(x, value.shape)):
+            return result
+        merged[result := reshape(pieces.permuted, value.shape)] = pieces
+        return result
 
     def sink(value: Value, inputs: list[Value]) -> Value | None:
         # The operand that is computed last sets the layout, since this node will fuse with it.
         ranks = [
-            (depths[old], isinstance(new.primitive, p.Permute), -position)
+            (depths[old], isinstance(new.primitive, p.Permute) or new in merged, -position)
             for position, (old, new) in enumerate(zip(value.inputs, inputs, strict=True))
             if new.footprint is None and not isinstance(new.primitive, p.Broadcast)
         ]
-        lead = inputs[-max(ranks)[2]].primitive if ranks else None
-        if not isinstance(lead, p.Permute) or value in caches:
+        if not ranks or value in caches:
             return None
-        if isinstance(value.primitive, p.Reshape):
-            return _merged_beneath(inputs[0].inputs[0], lead.axes, value.shape)
-        moved = _beneath(value.primitive, lead.axes)
-        if moved is None:
+        lead, primitive = inputs[-max(ranks)[2]], value.primitive
+        lead, owners = merged.get(lead) or (lead, ())
+        if not isinstance(lead.primitive, p.Permute):
             return None
-        inverse = _inverse(lead.axes)
-        result = apply(moved, *(permute(x, inverse) if x.ndim else x for x in inputs))
-        return permute(result, (*lead.axes, *range(len(inverse), result.ndim)))
+        if isinstance(primitive, p.Reshape):
+            return reshaped(value, lead)
+        if not owners:
+            return _sunk(primitive, inputs, lead.primitive.axes)
+        if isinstance(primitive, p.Reduce):
+            axes = tuple(i for i, owner in enumerate(owners) if owner in primitive.axes)
+            primitive = replace(primitive, axes=axes)
+        elif not isinstance(primitive, _POINTWISE):
+            return None
+        operands = [_split(x, lead.shape, owners) for x in inputs]
+        permuted = cast(Value, _sunk(primitive, operands, lead.primitive.axes))
+        result = reshape(permuted, value.shape)
+        if not isinstance(primitive, p.Reduce):
+            merged[result] = _Merged(permuted, owners)
+        return result
 
     return rewrite(outputs, sink)
+
+
+def _sunk(primitive: p.Primitive, inputs: Sequence[Value], axes: Sequence[int]) -> Value | None:
+    if (moved := _beneath(primitive, axes)) is None:
+        return None
+    inverse = _inverse(axes)
+    result = apply(moved, *(permute(x, inverse) if x.ndim else x for x in inputs))
+    return permute(result, (*axes, *range(len(inverse), result.ndim)))
+
+
+def _reduced(order: Sequence[Value]) -> set[Value]:
+    """The nodes that lead to a reduction through pointwise steps alone."""
+    found: set[Value] = set()
+    for value in reversed(order):
+        is_step = value in found and isinstance(value.primitive, _POINTWISE)
+        found.update(value.inputs if is_step or isinstance(value.primitive, p.Reduce) else ())
+    return found
+
+
+def _in_pieces(x: Value, shape: Shape) -> _Merged | None:
+    """The permutation `x`, with its axes split until each lies within one axis of `shape`."""
+    axes = cast(p.Permute, x.primitive).axes
+    olds, news, pieces = list(zip(axes, x.shape, strict=True)), list(enumerate(shape)), []
+    while olds and news:
+        (axis, old), (owner, new) = olds.pop(0), news.pop(0)
+        size = old if algebra.is_multiple(term(new), term(old)) else new
+        if not algebra.is_multiple(term(old), term(size)):
+            return None
+        pieces.append((axis, owner, size))
+        olds[:0] = [(axis, old // size)] * (term(old) != term(size))
+        news[:0] = [(owner, new // size)] * (term(new) != term(size))
+    if len(pieces) > _MOST_PIECES or any(term(size) != 1 for _, size in (*olds, *news)):
+        return None
+    order = sorted(range(len(pieces)), key=lambda i: pieces[i][0])
+    beneath = reshape(x.inputs[0], tuple(pieces[i][2] for i in order))
+    return _Merged(permute(beneath, _inverse(order)), tuple(owner for _, owner, _ in pieces))
+
+
+def _split(x: Value, shape: Shape, owners: Sequence[int]) -> Value:
+    """`x` reshaped to the pieces in `shape`. A broadcast stays one."""
+    if not isinstance(x.primitive, p.Broadcast):
+        return reshape(x, shape)
+    own = terms(x.inputs[0].shape)
+    kept = tuple(1 if own[owner] == 1 else size for owner, size in zip(owners, shape, strict=True))
+    return broadcast_to(reshape(x.inputs[0], kept), shape)
 
 
 def _extends_an_input(output: Value) -> bool:
