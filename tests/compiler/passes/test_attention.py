@@ -88,7 +88,7 @@ def test_masked_and_undefined_rows_are_as_they_are_unfused(form, dtype, cores):
     }
     compiled = Compiled(form, "gpu", precision="exact", features={"cores": cores})
     assert_close(compiled(*arrays), exact(*arrays, after[form]))
-    assert compiled.kernels(*arrays)[:-1] == ["attention", "combine"][: 1 + (cores > 1)]
+    assert compiled.kernels(*arrays)[1:-1] == ["attention", "combine"][: 1 + (cores > 1)]
 
 
 @pytest.mark.parametrize("cores", [1, 99])
@@ -201,3 +201,51 @@ def test_what_only_looks_like_it_is_right(form):
     results, expected = (Compiled(lambda *x: [*form(*x), x[0]], p)(*arrays) for p in ("gpu", "cpu"))
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted)
+
+
+ROWS, KEYS = np.ogrid[:150, :700]
+MASKS = {
+    "causal": KEYS <= ROWS + 300,
+    "window": (KEYS <= ROWS + 300) & (KEYS > ROWS + 200),
+    "lengths": KEYS < 450,
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize(
+    ("profile", "dtype", "form", "lowest"),
+    [
+        ("gpu", "float16", eager, -65504),
+        ("subgroup", "float32", guarded, np.finfo(np.float32).min),
+        ("webgpu", "float32", operator, -np.inf),
+    ],
+)
+def test_blocks_that_a_mask_hides_are_skipped(name, profile, dtype, form, lowest):
+    """The NaN among the hidden values would show if they were weighed, even by 0."""
+    q, k, v, _ = operands(150, 700, 16, dtype, (1, 2))
+    mask = np.where(MASKS[name], 0, lowest).astype(dtype)[None, None]
+    expected = exact(q, k, v, mask)
+    v[:, :, 520:] = np.nan
+    for blocks in variants_of(FlashAttentionTemplate, Compiled(form, profile), [q, k, v, mask]):
+        with mock.patch.object(FlashAttentionTemplate, "options", return_value=[Option(blocks, 3)]):
+            result = Compiled(form, profile)(q, k, v, mask)
+        assert_close(result, expected, 1e-5 if "bfloat16" in str(blocks) else None)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_masks_of_shared_heads_at_open_lengths(seed):
+    rng = np.random.default_rng(seed)
+
+    def layers(q, k, v, allowed, bias):
+        q, k, v = (ops.reshape(x, (2, int(x.shape[1]), x.shape[2], 8)) for x in (q, k, v))
+        first = attention(q, k, v, [allowed, bias], scale=0.25, softcap=20).result
+        return attention(first, k, v, [allowed, bias], scale=0.25).result
+
+    compiled, plain = Compiled(layers, "gpu", symbolic=True), Compiled(layers, "cpu")
+    rows, keys = rng.integers(5, 90), rng.integers(20, 400)
+    low, high = np.sort(rng.integers(0, keys + 1, (2, 2, 1, rows, 1)), axis=0)
+    allowed = (np.arange(keys) >= low // 2) & (np.arange(keys) < high)
+    bias = np.where(rng.random((2, 1, 1, keys)) < 0.5, -1e9, 0).astype(np.float32)
+    arrays = normal(2, 4, rows, 8), *(normal(2, 2, keys, 8, seed=i) for i in (1, 2)), allowed, bias
+    assert_close(compiled(*arrays), plain(*arrays), 1e-5)
+    assert compiled.kernels(*arrays).count("rows") == 1  # the ranges, for both layers

@@ -364,6 +364,11 @@ class _Lowering:
         *outer, head = batch = unravel(b, tuple(leading))
         places = ((queries, m, k), (keys, k, n), (values, n, k))
         q, key, value = (writer.load(x, (*batch, i, j), operand=True) for x, i, j in places)
+        ends = further[-2:] if attention.has_ranges else []
+        ranges, further = (
+            tuple(writer.load(x, (*batch, m, 0)) for x in ends),
+            further[: len(further) - len(ends)],
+        )
         score = self.steps[anchor] = writer.add(f.Accumulator(0))
         known = [score, *(writer.load(x, (*batch, m, n)) for x in further)]
         for primitive, operands in attention.score:
@@ -374,7 +379,14 @@ class _Lowering:
         rounds = method is Method.FP16 and self.storage.is_half(anchor.dtype)
         weighing = Method.FP16 if rounds else Method.BF16X3
         return FlashAttentionTemplate(
-            writer.finish(domain), (q, key, value), score, writes, method, weighing, attention.zeros
+            writer.finish(domain),
+            (q, key, value),
+            score,
+            writes,
+            method,
+            weighing,
+            attention.zeros,
+            ranges,
         )
 
     def _matmul(self, anchor: Value) -> MatmulTemplate | RowsTemplate:

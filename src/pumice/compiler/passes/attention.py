@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from pumice.compiler.lower.fusion import base, is_scalar, is_thin
+from pumice.compiler.passes.masks import key_ranges
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32, DType
 from pumice.core.features import Features
@@ -17,6 +18,7 @@ from pumice.kernels.attention.block_shapes import can_fuse
 
 _MOST_STEPS = 12
 _MOST_TERMS = 3
+_OTHER_BUFFERS = 5  # the three operands, the result and the scratch of a split
 
 
 @dataclass
@@ -136,7 +138,7 @@ def fuse_attention(outputs: Sequence[Value], device: Features) -> list[Value]:
 
     def rule(value: Value, inputs: list[Value]) -> Value | None:
         replaced.update(zip(value.inputs, inputs, strict=True))
-        return _attention(matches[value], value, replaced) if value in matches else None
+        return _attention(matches[value], value, replaced, device) if value in matches else None
 
     return rewrite(outputs, rule) if matches else list(outputs)
 
@@ -173,7 +175,9 @@ def _terms(match: _Match) -> list[Value]:
     return list(dict.fromkeys(x for x in operands if x not in match.inner))
 
 
-def _attention(match: _Match, weighted: Value, replaced: dict[Value, Value]) -> Value:
+def _attention(
+    match: _Match, weighted: Value, replaced: dict[Value, Value], device: Features
+) -> Value:
     assert match.matmul is not None
     queries, keys = (replaced[x] for x in match.matmul.inputs)
     values, extra = _narrowest(replaced[weighted.inputs[1]]), _terms(match)
@@ -185,13 +189,17 @@ def _attention(match: _Match, weighted: Value, replaced: dict[Value, Value]) -> 
     *batch, rows, count = match.matmul.shape
     batch = batch or [1]
     depth = values.shape[-1]
+    buffers = _OTHER_BUFFERS + sum(not is_scalar(_unrepeated(x)) for x in extra)
     with originating(match.matmul.origin):
+        has_room = buffers + 2 <= device.max_bindings
+        ranges = (has_room and key_ranges(match.steps, match.inner, replaced)) or ()
         result = apply(
-            p.Attention(steps, match.zeros, weighted.dtype),
+            p.Attention(steps, match.zeros, weighted.dtype, bool(ranges)),
             reshape(queries, (*batch, rows, depth)),
             reshape(keys, (*batch, depth, count)),
             reshape(values, (*batch, count, depth)),
             *(reshape(replaced[x], (*batch, rows, count)) for x in extra),
+            *(reshape(x, (*batch, rows, 1)) for x in ranges),
         )
     last = result.ndim - 1
     return reshape(permute(result, (*range(last - 2), last - 1, last - 2, last)), weighted.shape)

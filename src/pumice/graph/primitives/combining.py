@@ -158,6 +158,8 @@ class Attention(Primitive):
     """The rows whose weights are 0: those with no score above -inf, or all that would be NaN."""
     dtype: DType
     """That of the weights, and of the result."""
+    has_ranges: bool = False
+    """Whether its last two inputs are columns: a row has no weight outside that range of keys."""
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         *batch, heads, rows, _ = inputs[0].shape
@@ -165,7 +167,7 @@ class Attention(Primitive):
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         queries, keys, values, *further = inputs
-        known = [queries @ keys, *further]
+        known = [queries @ keys, *further[: -2 if self.has_ranges else None]]
         for primitive, operands in self.score:
             known.append(primitive.evaluate([known[i] for i in operands], resolve))
         scores = known[-1 if self.score else 0]

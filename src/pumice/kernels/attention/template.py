@@ -46,6 +46,7 @@ Where = tuple[Position, Position, Position]
 
 _LEAST_PART = 4  # blocks of keys
 _COMBINE_THREADS = 128
+_RANGES_AT_ONCE = 8
 
 
 class _Running(NamedTuple):
@@ -86,6 +87,8 @@ class FlashAttentionTemplate:
     """That of the weights, which may need limbs where the other operands are float16."""
     zeros: Literal["", "masked", "undefined"]
     """The rows whose weights are 0: those with no score above -inf, or all that would be NaN."""
+    ranges: tuple[int, ...] = ()
+    """If there are masks, the first key that they leave a query, and the end of those keys."""
     name: str = "attention"
 
     @cached_property
@@ -175,6 +178,9 @@ class FlashAttentionTemplate:
         tiles = pl.size(ceil_divide(rows, blocks.queries))
         parts = pl.size(PARTS) if blocks.split else 1
         part, tile, batch = group % parts, group // parts % tiles, group // parts // tiles
+        tile = (
+            tiles - 1 - tile if self.ranges else tile
+        )  # causal ones take longest, so they go first
         own = blocks.queries * scores.team // blocks.threads
         counts = (own, own, blocks.queries * blocks.head_size // blocks.threads)
         running = _Running(*(pl.local(FLOAT32, count) for count in counts))
@@ -185,6 +191,8 @@ class FlashAttentionTemplate:
 
         count = pl.size(ceil_divide(columns, blocks.keys))
         first, stop = [(part + i) * count // parts for i in (0, 1)] if blocks.split else (0, count)
+        if self.ranges:
+            first, stop = self._unmasked(blocks, (batch, tile, first), stop)
 
         def weigh(block: Position) -> list[IrValue]:
             where = (batch, tile, block)
@@ -199,6 +207,25 @@ class FlashAttentionTemplate:
         run = self._whole if blocks.slices == 1 else partial(self._in_slices, blocks)
         run(_MainLoop(batch, tile, first, stop, queries, keys, values, scores, weigh, take))
         self._finish(blocks, (batch, tile, part), weighted, running)
+
+    @pl.function
+    def _unmasked(
+        self, blocks: BlockShape, where: Where, stop: Position
+    ) -> tuple[IrValue, IrValue]:
+        """Of the blocks from `where` to before `stop`, those that the tile's queries need."""
+        (batch, tile, first), (_, rows, columns, _) = where, self.formula.extents
+        edges = (False, is_ragged(rows, blocks.queries), False, False)
+        least, most = pl.index(pl.size(columns - 1)), pl.index(0)
+        for start in rolled(0, blocks.queries, _RANGES_AT_ONCE):
+            for row in pl.static(range(_RANGES_AT_ONCE)):
+                span = Span((batch, tile * blocks.queries + start + row, 0, 0), ROW, 1, edges)
+                lanes = Lanes(self.formula, span)
+                low, high = (lanes.values(x)[0].cast(UINT32) for x in self.ranges)
+                least = pl.select(lanes.masks[0] & (low < least), low, least)
+                most = pl.select(lanes.masks[0] & (high > most), high, most)
+        least, most = least // blocks.keys, (most + blocks.keys - 1) // blocks.keys
+        first, stop = pl.index(first), pl.index(stop)
+        return pl.select(least > first, least, first), pl.select(most < stop, most, stop)
 
     @pl.function
     def _whole(self, loop: _MainLoop) -> None:
