@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -74,6 +75,25 @@ def test_a_loop_over_new_data_does_not_keep_it_all(unchecked):
             most = max(most, pumice.stats()["device_bytes"])
     assert most - pumice.stats()["device_bytes"] + changes["device_bytes"] < 300 << 20
     assert float(total[0]) == 80
+
+
+def test_a_loop_that_only_assigns_builds_no_long_graph():
+    x = xp.zeros((2, 600), device="cpu")
+    for i in range(600):
+        x[:, i] = i
+    assert len(walk([x.node])[1]) < 256
+    assert x[1].tolist() == [*range(600)]
+
+
+@pytest.mark.parametrize("kind", [dict, lambda: xp.zeros(150, device="cpu")], ids=["dict", "array"])
+def test_a_history_of_numbers_does_not_keep_its_data(kind):
+    history, sources = kind(), []
+    for i in range(150):
+        x = xp.asarray(np.full(1 << 18, float(i)), device="cpu")
+        history[i] = x.mean() if isinstance(history, xp.Array) else 2 * x.mean() / 2
+        sources.append(weakref.ref(x.node))
+    assert sum(source() is not None for source in sources) < 70
+    assert [float(history[i]) for i in range(150)] == [*range(150)]
 
 
 def test_memory_returns_when_arrays_die(unchecked):

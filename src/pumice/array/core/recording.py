@@ -43,7 +43,7 @@ def record(
 ) -> Array:
     """`name` labels it in errors and reports, in the place of that of `build`.
 
-    A long chain is not cut at an update, whose old elements are still held and would be copied.
+    A long chain is not cut at an update until it is assigned, since that would copy its operand.
     """
     op, inputs, sizes = flatten(build, operands, static, name)
     results, work, is_light = infer(op, tuple([(x.shape, x.dtype) for x in inputs]), sizes)

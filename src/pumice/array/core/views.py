@@ -22,7 +22,7 @@ from pumice.array.core.conversion import astype
 from pumice.array.core.ndarray import Array, ArrayView
 from pumice.array.core.rearranging import permuted, reshaped, unpermuted
 from pumice.array.core.recording import Offset, array_of, record
-from pumice.array.lazy import execution, running, tracing
+from pumice.array.lazy import bounding, execution, running, tracing
 from pumice.array.lazy.tape import AUTO, Dims, Node, common_device
 from pumice.core import sizes
 from pumice.core.dtypes import INT32, INT64, NDArray
@@ -151,11 +151,15 @@ def base_of(x: Array) -> Array:
     return x if x._view is None else x._view.base
 
 
+def require_writable(x: Array) -> None:
+    if x._view is not None and not x._view.is_writable:
+        raise InputError("this view is read-only, as a broadcast array is: assign to a copy of it")
+
+
 def assign(x: Array, value: Array) -> None:
     """`value` has the shape and the dtype of `x`, and is used up."""
     view, trace = x._view, tracing.active.get()
-    if view is not None and not view.is_writable:
-        raise InputError("this view is read-only, as a broadcast array is: assign to a copy of it")
+    require_writable(x)
     if not x.size:
         return
     base = base_of(x)
@@ -172,6 +176,8 @@ def assign(x: Array, value: Array) -> None:
         if view is not None and (trace is None or x._node.serial > trace.start):
             x._own(value.node)
             view.seen = node.serial
+    if node.due <= node.serial and node.op is not None:
+        bounding.bound(node)  # only now, so that nothing holds the old elements
 
 
 def checked(x: Array) -> Array:

@@ -77,9 +77,12 @@ def watch(node: Node) -> None:
     excess = min(2, excess, len(_watched) - _MOST_SPARE_BYTES // max(map(_nbytes, large)))
     for _ in range(excess):
         try:
-            if not (old := _watched.popleft()()) or old.holder is None or old.data is not None:
+            old = _watched.popleft()()
+            if not old or old.data is not None or (old.shape and old.holder is None):
                 continue
-            if all(x.holder is not None for x in _large_inputs(old)):
+            # A number that only other work holds may be part of a chain that is still to be cut.
+            is_early = old.holder is None and node.serial - old.serial < _ALWAYS_CUT
+            if is_early or all(x.holder is not None for x in _large_inputs(old)):
                 _watched.append(weakref.ref(old))
             else:
                 compute([old])
