@@ -30,7 +30,8 @@ def evaluate_each(
 ) -> Iterator[tuple[Value, NDArray]]:
     """Each as soon as it is there. It is then kept only while another needs it."""
     order, wanted = in_order(outputs, known.__contains__), set(outputs)
-    order = readers_first(order) if overwriting else order
+    if overwriting:
+        order = in_order([*readers_first(order), *outputs], known.__contains__)
     users = Counter([operand for value in order if value not in known for operand in value.inputs])
     users.update(wanted if overwriting else ())  # they stay, so that no update writes over one
     arrays = dict(known)

@@ -13,20 +13,30 @@ from pumice.graph.value import Value
 
 
 def readers_first(order: Sequence[Value]) -> list[Value]:
-    """An order in which each update comes after all else that can be computed by then."""
+    """The updates and the other readers of their operands, which come first where they can.
+
+    All else is best computed only when it is needed, or every update's value would be held at once.
+    """
+    updated = {x.inputs[0] for x in order if isinstance(x.primitive, p.UpdateSlice)}
     rounds: dict[Value, int] = {}
+    readers = []
     for value in order:
         after = max([rounds.get(x, 0) + rounds.get(x, 0) % 2 for x in value.inputs], default=0)
         rounds[value] = after + isinstance(value.primitive, p.UpdateSlice)
-    return sorted(order, key=rounds.__getitem__)
+        if not updated.isdisjoint(value.inputs):
+            readers.append(value)
+            if isinstance(value.primitive, p.View):
+                updated.add(value)
+    return sorted(readers, key=rounds.__getitem__)
 
 
 class Overwriting:
     """Unless it is told to `keep` them, the given arrays are as they were when its block ends."""
 
     def __init__(self, given: Iterable[NDArray]) -> None:
-        """Nothing else may hold them."""
-        self._given = {id(array): array for array in given}
+        """Nothing else may hold them but the caller, which keeps them alive."""
+        self._room = {id(array): array.size for array in given}
+        """For each, how many more old elements may be kept. Beyond that a copy is cheaper."""
         self._copies: set[Value] = set()
         """The updates that have made an array of their own."""
         self._olds: list[tuple[NDArray, NDArray]] = []
@@ -53,16 +63,26 @@ class Overwriting:
         """None if it has to copy. `arrays` has all that is still needed, and keeps those values."""
         old, new = value.inputs
         self._copies.add(value)
-        array, is_given = arrays[old], id(arrays[old]) in self._given
+        array, is_given = arrays[old], id(arrays[old]) in self._room
         if not (is_last and (is_given or old in self._copies)):
             return None
-        views = {x: y for x, y in arrays.items() if x is not old and np.may_share_memory(array, y)}
+        views = {x: y for x, y in arrays.items() if x is not old and _shows(y, array)}
         is_narrow = array.dtype != dtypes.working(array.dtype)
-        if is_narrow or sum(view.size for view in views.values()) >= array.size:
+        sizes = (array.size if view.dtype == object else view.size for view in views.values())
+        if is_narrow or sum(sizes) >= array.size:
             return None
-        arrays.update({x: view.copy() for x, view in views.items()})
         part = array[cast(p.UpdateSlice, value.primitive).block(arrays[new].shape, resolve)]
         if is_given:
+            if part.size > self._room[id(array)]:
+                return None
+            self._room[id(array)] -= part.size
             self._olds.append((part, part.copy()))
+        arrays.update({x: view.copy() for x, view in views.items()})
         part[...] = arrays[new]
         return array
+
+
+def _shows(result: NDArray, array: NDArray) -> bool:
+    """A loop's results lie in an array of objects, and a state may be what the loop was given."""
+    parts = result.flat if result.dtype == object else [result]
+    return any(isinstance(x, np.ndarray) and np.may_share_memory(x, array) for x in parts)

@@ -1,6 +1,8 @@
 """An assignment writes only its own elements, and whoever holds the old array still sees it."""
 
 import gc
+import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from unittest import mock
@@ -11,6 +13,7 @@ import pytest
 import pumice
 import pumice.array as xp
 from pumice import nn
+from pumice.array.lazy import running
 from tests.support import arrays, devices
 from tests.support.running import assert_close, model, normal
 from tests.support.sweeps import first
@@ -104,6 +107,57 @@ def test_an_interrupted_assignment_on_cpu_is_undone():
         ):
             a.compute()
     assert_close(np.asarray(a), expected)
+
+
+def sweep(a, x, i):
+    a[1:] = a[:-1] * 0.5
+
+
+def refill(a, x, i):
+    a[1:] = x * i
+
+
+@pytest.mark.parametrize("change", [sweep, refill])
+def test_many_large_assignments_on_cpu_need_little_memory(change):
+    expected, x = normal(1 << 18), normal((1 << 18) - 1)
+    a, ours = (xp.asarray(y, device="cpu") for y in (expected, x))
+    for i in range(25):
+        change(expected, x, i)
+    tracemalloc.start()
+    try:
+        for i in range(25):
+            change(a, ours, i)
+        a.compute()
+        assert tracemalloc.get_traced_memory()[1] < 8 * a.nbytes
+    finally:
+        tracemalloc.stop()
+    assert_close(np.asarray(a), expected)
+
+
+def test_a_state_that_a_loop_passes_on_keeps_its_elements_on_cpu():
+    a = xp.asarray(np.arange(8.0), device="cpu")
+    same, count = pumice.loop(2, lambda _, x: (x[0], x[1] + 1), (a, xp.zeros(8, device="cpu")))
+    a[0] = count[0]
+    total = a + same
+    del a, same, count
+    assert total.tolist()[:2] == [2, 2]
+
+
+def test_an_assignment_on_cpu_that_copies_holds_up_no_other_thread():
+    a = xp.asarray(normal(9), device="cpu")
+    held, is_free = a.copy(), []
+    a[0] = 1
+
+    def try_lock():
+        is_free.append(running.lock.acquire(blocking=False) and not running.lock.release())
+
+    def poll():
+        (thread := threading.Thread(target=try_lock)).start()
+        thread.join()
+
+    with mock.patch("pumice.core.stopping.poll", poll):
+        a.compute()
+    assert is_free and all(is_free) and held[0] != 1
 
 
 HOLDERS = {

@@ -115,13 +115,18 @@ def _on_cpu(
         results = executor.run(bound, data, frozenset())
         with deferred():
             return commit(results, bound)
-    with lock:
-        spent = ownership.own_host_memory(data, _dying(program, range(len(data)), unneeded))
+
+    def run_over(spent: Iterable[int]) -> None:
         with Overwriting(cast(NDArray, data[i]) for i in spent) as overwriting:
             results = executor.run(bound, data, frozenset(), overwriting)
             with deferred():
                 overwriting.keep()
                 commit(results, bound)
+
+    with lock:
+        if spent := ownership.own_host_memory(data, _dying(program, range(len(data)), unneeded)):
+            return run_over(spent)
+    run_over(())
 
 
 def _in_place(
