@@ -401,3 +401,17 @@ def test_a_bad_launch_raises_and_changes_nothing(error, words, launch):
     with pytest.raises(error, match=words) as caught:
         launch(x)
     assert isinstance(caught.value, pumice.Error) and x.tolist() == [1, 1, 1]
+
+
+@pumice.kernel
+def clear_both(a: pl.Output, b: pl.Output):
+    a[0] = 0
+    b[0] = 0
+
+
+@pytest.mark.parametrize("module", [xp, np])
+def test_a_read_only_output_leaves_the_others_unchanged(device, module):
+    x = xp.asarray([1.0, 2.0], device=device)
+    with pytest.raises(pumice.InputError, match="read-only"):
+        clear_both.launch(x, module.broadcast_to(module.ones(1), (2,)), threads=1)
+    assert x.tolist() == [1, 2]

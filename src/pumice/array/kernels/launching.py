@@ -187,6 +187,9 @@ class KernelFunction:
         for i, (name, x) in enumerate(zip(names, outputs, strict=True)):
             if not isinstance(given[name], Array | np.ndarray):
                 raise ArgumentError(f"{self._name}: `{name}` is written to, and must be an array")
+            if isinstance(given[name], np.ndarray) and not given[name].flags.writeable:
+                raise InputError(f"{self._name}: `{name}` is written to, but is read-only")
+            views.require_writable(x)
             if any(views.overlap(x, other) for other in outputs[:i]):
                 raise InputError(f"{self._name}: `{name}` overlaps another output")
         version, _, is_shared = self._version_for(given, arrays, group)
