@@ -184,3 +184,25 @@ def test_a_shared_buffer_is_whole_after_a_failed_run_and_for_another_holder(stan
     np.testing.assert_array_equal(other.numpy(), cache)
     for value in values:
         assert (value.numpy() != cache).any(axis=(0, 1, 3)).nonzero()[0].tolist() == [4]
+
+
+@pytest.mark.parametrize("misfit", ["shape", "dtype", "shared dtype"])
+def test_a_shared_buffer_is_whole_after_an_output_did_not_fit(stand_in, misfit):
+    source = model(
+        """(float[t,8] past, float[t,8] other, int64[1,1] at, float[1,8] x)
+        => (float[t,8] present, int32[t,8] y) {
+        present = ScatterND(past, at, x)  sum = Add(present, other)  y = Cast<to = 6>(sum) }"""
+    )
+    loaded = ort.InferenceSession(source, providers=["CUDAExecutionProvider"])
+    cache, binding = normal(20, 8), loaded.io_binding()
+    wrong = np.zeros((3, 8), np.int32) if misfit == "shape" else cache
+    value, other, y = (ort.OrtValue.ortvalue_from_numpy(x, "cuda") for x in (cache, cache, wrong))
+    binding.bind_ortvalue_input("past", value)
+    binding.bind_ortvalue_input("other", other)
+    binding.bind_cpu_input("at", np.int64([[1]]))
+    binding.bind_cpu_input("x", normal(1, 8, seed=1))
+    binding.bind_ortvalue_output("present", value)
+    binding.bind_ortvalue_output("y", other if misfit == "shared dtype" else y)
+    with pytest.raises(Exception, match="the buffer of output 'y' holds"):
+        loaded.run_with_iobinding(binding)
+    np.testing.assert_array_equal(value.numpy(), cache)

@@ -1,6 +1,7 @@
 """A model and its ports, as onnxruntime describes them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pumice.core import dtypes
 
@@ -40,11 +41,13 @@ class Metadata:
     custom_metadata_map: dict[str, str]
 
 
-@dataclass(frozen=True)
-class SharedBuffer:
-    """An input whose place an output takes."""
+class BoundOutput(NamedTuple):
+    """An output that has to fit a given tensor."""
 
-    input: str
-    output: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: dtypes.DType
+    input: str | None
+    """The input that the tensor is too, if there is one."""
     is_own: bool
     """Whether nothing else holds its memory, so that the run may write there."""

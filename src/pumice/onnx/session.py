@@ -20,7 +20,7 @@ from pumice.core.caching import cached_property
 from pumice.core.errors import InputError, UnsupportedError
 from pumice.core.gates import Gate
 from pumice.onnx import replicas
-from pumice.onnx.descriptions import Metadata, NodeArg, SharedBuffer
+from pumice.onnx.descriptions import BoundOutput, Metadata, NodeArg
 from pumice.onnx.feeds import Count, entropy, gathered
 from pumice.onnx.origins import Fingerprint, Origin
 from pumice.onnx.replicas import Replica
@@ -254,9 +254,9 @@ class InferenceSession:
         return self._run(selection, input_feed, self._ports(input_feed), device_outputs)
 
     def _run_over(
-        self, names: Sequence[str], feed: Mapping[str, Any], shared: Sequence[SharedBuffer]
+        self, names: Sequence[str], feed: Mapping[str, Any], bound: Sequence[BoundOutput]
     ) -> list[Data] | None:
-        """As `run_on_device`. A failed run leaves the `shared` buffers as they were.
+        """As `run_on_device`. Inputs stay as they were if it fails, or an output does not fit.
 
         It gives None, and does nothing, for a session that is not on one GPU or takes sequences.
         """
@@ -265,13 +265,15 @@ class InferenceSession:
         if not is_plain or self._has_cpu or len(self._devices) > 1:
             return None
         inputs = [port.name for port in ports]
-        pairs = tuple([(selection.index(x.output), inputs.index(x.input)) for x in shared])
-        own = {new: old for (new, old), x in zip(pairs, shared, strict=True) if x.is_own}
+        targets = {selection.index(x.name): x for x in bound}
+        pairs = tuple([(i, inputs.index(x.input)) for i, x in targets.items() if x.input])
+        own = {new: old for new, old in pairs if targets[new].is_own}
+        expected = {i: (x.shape, x.dtype) for i, x in targets.items()}
 
         def call() -> list[Data]:
             arrays, kind = self._take(feed, ports)
             function = self._function(self._replicas[0], *kind, pairs)
-            results = function.step(selection, arrays, own)
+            results = function.step(selection, arrays, own, expected)
             return [held(x, function.executor.device) for x in results]
 
         return self._entered(call)

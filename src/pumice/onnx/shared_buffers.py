@@ -31,5 +31,9 @@ def traced(build: Callable[[], list[Value]], inputs: Sequence[Value], pairs: Pai
         outputs = build()
     finally:
         _shared.reset(token)
-    alike = [(i, inputs[j]) for i, j in pairs if terms(outputs[i].shape) == terms(inputs[j].shape)]
-    return guarded(outputs, dict(alike), constant(np.array(False)))
+    olds = {i: inputs[j] for i, j in pairs if _is_alike(outputs[i], inputs[j])}
+    return guarded(outputs, olds, constant(np.array(False)))
+
+
+def _is_alike(a: Value, b: Value) -> bool:
+    return a.dtype == b.dtype and terms(a.shape) == terms(b.shape)

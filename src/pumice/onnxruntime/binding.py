@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pumice.core.dtypes import NDArray
-from pumice.onnx.descriptions import SharedBuffer
+from pumice.onnx.descriptions import BoundOutput
 from pumice.onnxruntime import errors
 from pumice.onnxruntime.values import HOST, Handle, OrtValue, as_dtype, require_fit
 from pumice.runtime import ownership
@@ -92,30 +92,33 @@ class IOBinding:
         }
         on_device = [name for name, place in places.items() if place != HOST]
         results = self._session._run(
-            list(places), self._inputs, run_options, on_device, self._shared()
+            list(places), self._inputs, run_options, on_device, self._bound()
         )
-        for (name, target), data in zip(self._outputs.items(), results, strict=True):
-            value = OrtValue(data, places[name])
+        pairs = list(zip(self._outputs.items(), results, strict=True))
+        for (name, target), data in pairs:  # first, so that an error changes none of them
             if isinstance(target, OrtValue):
                 require_fit(target, data.shape, data.dtype, f"the buffer of output {name!r}")
+        for (name, target), data in pairs:
+            value = OrtValue(data, places[name])
+            if isinstance(target, OrtValue):
                 target.update_inplace(value)
                 value = target
             self._results[name] = value
 
-    def _shared(self) -> list[SharedBuffer]:
-        """The values on a device that are bound as one input and as one output."""
-        uses = Counter(map(id, (*self._inputs.values(), *self._outputs.values())))
-        names = {id(x): name for name, x in self._inputs.items()}
-        both = [
-            (name, x)
-            for name, x in self._outputs.items()
-            if isinstance(x, OrtValue)
-            and x.device_name() != HOST
-            and id(x) in names
-            and uses[id(x)] == 2
+    def _bound(self) -> list[BoundOutput]:
+        """The outputs that have a value to fill. One on a device may also be one input's."""
+        values = {name: x for name, x in self._outputs.items() if isinstance(x, OrtValue)}
+        uses = Counter(map(id, (*self._inputs.values(), *values.values())))
+        inputs = {
+            id(x): name
+            for name, x in self._inputs.items()
+            if uses[id(x)] == 2 and isinstance(x, OrtValue) and x.device_name() != HOST
+        }
+        own = ownership.own_memory([x._data for x in values.values()], range(len(values)))
+        return [
+            BoundOutput(name, x._data.shape, x._data.dtype, inputs.get(id(x)), i in own)
+            for i, (name, x) in enumerate(values.items())
         ]
-        own = ownership.own_memory([x._data for _, x in both], range(len(both)))
-        return [SharedBuffer(names[id(x)], name, i in own) for i, (name, x) in enumerate(both)]
 
 
 def _at(

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import pumice.onnx
 from pumice.core import stopping
-from pumice.onnx.descriptions import Metadata, NodeArg, SharedBuffer
+from pumice.onnx.descriptions import BoundOutput, Metadata, NodeArg
 from pumice.onnxruntime import errors, options, routing
 from pumice.onnxruntime.binding import IOBinding
 from pumice.onnxruntime.options import RunOptions, SessionOptions
@@ -185,7 +185,7 @@ class InferenceSession:
         feed: Mapping[str, Any],
         run_options: RunOptions | None,
         on_device: Sequence[str] = (),
-        shared: Sequence[SharedBuffer] = (),
+        bound: Sequence[BoundOutput] = (),
     ) -> list[Any]:
         checked = _checked(run_options, RunOptions)
         is_ours = self.__is_ours
@@ -193,13 +193,13 @@ class InferenceSession:
             feed = {name: _unwrapped(x, is_ours) for name, x in feed.items() if x is not None}
         try:
             if checked is None:
-                return self.__run(names, feed, on_device, shared)
+                return self.__run(names, feed, on_device, bound)
             if not is_ours:
                 with checked._for_real(routing.real()) as clone:
                     return list(self._sess.run(names, feed, clone))
             checked._require_running()
             with stopping.checking(checked._require_running):
-                return self.__run(names, feed, on_device, shared)
+                return self.__run(names, feed, on_device, bound)
         except Exception as error:
             self.__fail(error, is_ours=is_ours)
 
@@ -208,12 +208,12 @@ class InferenceSession:
         names: Sequence[str] | None,
         feed: Mapping[str, Any],
         on_device: Sequence[str],
-        shared: Sequence[SharedBuffer],
+        bound: Sequence[BoundOutput],
     ) -> list[Any]:
         """It waits, as onnxruntime does, so that an error is raised here."""
         if not (names and on_device and self.__is_ours):
             return list(self._sess.run(names, feed))
-        if shared and (results := self._sess._run_over(names, feed, shared)):
+        if any(x.input for x in bound) and (results := self._sess._run_over(names, feed, bound)):
             pairs = zip(names, results, strict=True)
             results = [x if name in on_device else x.numpy() for name, x in pairs]
         else:

@@ -9,6 +9,7 @@ from typing import cast
 
 from pumice.compiler.options import Options
 from pumice.core.caching import cached_property
+from pumice.core.dtypes import DType
 from pumice.core.sizes import Bindings
 from pumice.execution.executor.calls import Donation
 from pumice.execution.executor.gpu import GpuExecutor
@@ -74,11 +75,16 @@ class CompiledFunction:
         return results
 
     def step(
-        self, selection: tuple[str, ...], arrays: Sequence[Data], replaced: Mapping[int, int]
+        self,
+        selection: tuple[str, ...],
+        arrays: Sequence[Data],
+        replaced: Mapping[int, int],
+        expected: Mapping[int, tuple[tuple[int, ...], DType]],
     ) -> list[Data]:
         """For a function that is `guarded`, on one GPU. Its outputs all stay there.
 
         `replaced` has an input that nothing else holds for some outputs, counted without the first.
+        It writes over none if an output lacks its `expected` shape and dtype.
         """
         bound = self.last_segment(selection, progress := Progress(self.executor, arrays))
         executor = cast(GpuExecutor, self.executor)
@@ -89,6 +95,9 @@ class CompiledFunction:
             for new, old in replaced.items()
             if plan.replaced.get(1 + new) == old and arrays[old].device == executor.info.id
         }
+        others = ((plan.outputs[1 + i], kind) for i, kind in expected.items() if 1 + i not in kept)
+        if any((bound.shape(x), x.dtype) != kind for x, kind in others):
+            kept = {}
         spent = frozenset(kept.values() if is_guarded or not plan.has_checks else ())
         donation = Donation(spent, lambda _: None, (0, *kept) if is_guarded else ())
         return executor.run(bound, progress.data, frozenset(range(len(plan.outputs))), donation)[1:]
