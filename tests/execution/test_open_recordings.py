@@ -9,11 +9,12 @@ import pumice
 import pumice.array as xp
 from pumice import ops
 from pumice.compiler.plan.schedule import Schedule
-from pumice.core import algebra
+from pumice.core import algebra, pacing
 from pumice.core.algebra import Symbol
 from pumice.execution.executor import replays
+from pumice.execution.executor.gpu import GpuExecutor
 from pumice.ops.sorting import argsort
-from pumice.runtime import background, indirection
+from pumice.runtime import background, indirection, submits
 from tests.support import arrays, devices
 from tests.support.running import Compiled, assert_close, counted, model, normal, reference
 
@@ -160,3 +161,32 @@ def test_a_bucket_that_was_prepared_ahead_gives_the_same_bits():
     background.settle()
     x = normal(200, 16)
     np.testing.assert_array_equal(ahead(x)[0], plain(x)[0])
+
+
+def test_an_urgent_job_waits_for_one_bucket_at_most():
+    compiled, turns, prepare = Compiled(deep, "gpu", symbolic=True), [], GpuExecutor.prepare_bucket
+
+    def noted(*arguments):
+        turns.append("bucket")
+        background.add(lambda: turns.append("urgent"), urgent=True)
+        return prepare(*arguments)
+
+    background.settle()
+    with mock.patch.object(GpuExecutor, "prepare_bucket", noted):
+        for length in (9, 14):
+            compiled(normal(length, 16))
+        background.settle()
+    assert turns[:4] == ["bucket", "urgent"] * 2
+
+
+def test_no_bucket_is_prepared_after_one_whose_work_is_long():
+    compiled = Compiled(deep, "gpu", symbolic=True)
+    background.settle()
+    with (
+        mock.patch.object(submits, "is_short", lambda _: not pacing.in_background()),
+        spying(Schedule, "__init__") as made,
+    ):
+        for length in (9, 14):
+            compiled(normal(length, 16))
+        background.settle()
+    assert made.call_count == 3

@@ -83,6 +83,25 @@ def test_a_forked_worker_is_told_what_to_do():
     assert "0.25 0.25 0.25 0.25" in done.stdout
 
 
+def test_a_worker_that_is_forked_while_a_bucket_is_prepared_can_close_the_session():
+    python("""
+        import signal
+        from pumice.execution.executor import gpu, replays
+        gpu._LEAST_AHEAD, inside, forked = 0, threading.Event(), threading.Event()
+        replays.Bucket.warm = lambda *_: (inside.set(), forked.wait(60))
+        session = pumice.InferenceSession(source)
+        for size in (9, 14):
+            session.run(None, {"x": np.zeros(size, np.float32)})
+        assert inside.wait(60)
+        if not (child := os.fork()):
+            signal.alarm(20)
+            session.close()
+            os._exit(0)
+        forked.set()
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
 def test_pipelines_are_cached_on_disk_and_damage_costs_only_time(tmp_path):
     script = "print(*pumice.InferenceSession(source).run(None, feeds)[0])"
     python(script, PUMICE_CACHE_DIR=str(tmp_path))

@@ -1,12 +1,14 @@
 """Runs segments on a GPU. It keeps their plans, their weights and their working memory."""
 
 import math
+import os
 import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from pumice.compiler.options import Options
 from pumice.compiler.pipeline import Lowered, lowered
@@ -37,6 +39,10 @@ class GpuExecutor:
         self._weights, self._replays = Weights(device), Replays()
         self._plans: WeakKeyDictionary[Segment, Plan] = WeakKeyDictionary()
         self._idle: list[Workspace] = []
+        self._make_locks()
+        _executors.add(self)
+
+    def _make_locks(self) -> None:
         self._lock, self._gate = threading.Lock(), Gate()
 
     def prepare(self, segment: Segment) -> None:
@@ -157,30 +163,34 @@ class GpuExecutor:
         is_worthwhile = len(plan.steps) >= _LEAST_AHEAD and not isinstance(self.device, Budget)
         if is_worthwhile and may_waste and replay.may_be_open and plan.chooser.has_varied:
             references = weakref.ref(self), weakref.ref(bound.segment)
-            background.add(partial(_look_ahead, *references, bound.bindings, residence))
+            background.add(_LookAhead(*references, bound.bindings, residence))
         return replay
 
     def _bucket(self, schedule: Schedule, residence: Residence) -> Bucket:
         is_large = sum(schedule.blocks[Place.DEVICE].values()) > _MOST_KEPT
         return Bucket(schedule, residence, self.options.releases_workspace and is_large)
 
-    def prepare_bucket(self, plan: Plan, bindings: Bindings, residence: Residence) -> None:
-        """Do ahead what the first call with such sizes would, but for allocating their tensors."""
+    def prepare_bucket(self, plan: Plan, bindings: Bindings, residence: Residence) -> bool:
+        """Do ahead what the first call with such sizes would, but for allocating their tensors.
 
-        def prepare() -> None:
+        It tells whether larger sizes may be worth that too.
+        """
+
+        def prepare() -> bool:
             if not (plan.is_loaded and self._replays.lacks(plan, bindings, residence)):
-                return
+                return plan.is_loaded
             with self._lock:
                 choices = choose(plan, bindings, may_substitute=True)
             if (bucket := self._replays.fitting(plan, bindings, residence, choices)) is None:
                 schedule = Schedule(plan, bindings, choices, residence, padded=True)
                 if not submits.is_short(schedule.seconds(bindings)):
-                    return
+                    return False
                 bucket = self._bucket(schedule, residence)
             bucket.warm(bindings)
             self._replays.admit(bucket, bindings)
+            return True
 
-        self._gate.beside_others(prepare)
+        return self._gate.beside_others(prepare)
 
     def _admit(self, schedule: Schedule, workspace: Workspace) -> None:
         """Raise, before anything is allocated, unless all that is still missing has room."""
@@ -208,21 +218,44 @@ class GpuExecutor:
         return weights + 4 * max(tensors - weights, 0) <= min(self.device.room(), self._allowance())
 
 
-def _look_ahead(
-    owner: weakref.ref[GpuExecutor],
-    traced: weakref.ref[Segment],
-    bindings: Bindings,
-    residence: Residence,
-) -> None:
-    """A job keeps no session alive while it waits. An error shows if a call meets it too."""
-    if (executor := owner()) and (segment := traced()):
+@dataclass
+class _LookAhead:
+    """A job that prepares one bucket in each turn, so that urgent jobs and exit need not wait.
+
+    It keeps no session alive between turns. An error shows if a call meets it too.
+    """
+
+    executor: weakref.ref[GpuExecutor]
+    segment: weakref.ref[Segment]
+    start: Bindings
+    residence: Residence
+    remaining: list[Bindings] | None = None
+
+    def __call__(self) -> None:
+        if not ((executor := self.executor()) and (segment := self.segment())):
+            return
         plan = executor.plan(segment)
         with suppress(Error, ZeroDivisionError):
-            for sizes in filter(segment.admits, plan.chooser.ahead(bindings)):
-                pacing.give_way()
-                executor.prepare_bucket(plan, sizes, residence)
+            if self.remaining is None:
+                self.remaining = [*filter(segment.admits, plan.chooser.ahead(self.start))]
+            pacing.give_way()
+            if self.remaining and executor.prepare_bucket(
+                plan, self.remaining.pop(0), self.residence
+            ):
+                background.add(self)
 
 
 def _need(schedule: Schedule) -> Need:
     working = sum(schedule.arena.blocks.values()) + schedule.output_bytes
     return Need(sum(schedule.plan.weight_bytes.values()), working)
+
+
+def _unlock_all() -> None:
+    """The background thread may have held their locks, and a forked process has no such thread."""
+    for executor in _executors:
+        executor._make_locks()
+
+
+_executors = WeakSet[GpuExecutor]()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_all)
