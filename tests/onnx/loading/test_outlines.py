@@ -192,3 +192,14 @@ def test_it_serves_the_cpu_and_arrays(device):
 def test_types_are_spelled_as_in_onnx(dtype):
     name = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype))
     assert type_name(dtype) == f"tensor({name.lower()})"
+
+
+def test_the_same_file_in_another_folder_takes_the_weights_there(tmp_path):
+    paths = []
+    for seed in range(2):
+        (place := tmp_path / str(seed)).mkdir()
+        paths.append(saved(place, layers(seed), external=True))
+    assert paths[0].read_bytes() == paths[1].read_bytes()
+    warm(paths[0])
+    check(loaded := session(paths[1], "gpu"), layers(1))
+    check(pickle.loads(pickle.dumps(loaded)), layers(1))
