@@ -1,8 +1,8 @@
 """The rows template: teams of threads fold rows, once or several times, and write the results.
 
 The domain is (row, element). With one pass and nothing written per element it is a plain
-reduction, a pooling, a depthwise convolution or a matrix-vector product, and long rows may then
-be split over workgroups. With more, it is a softmax or a norm.
+reduction, a pooling or a matrix-vector product, and long rows may then be split over workgroups.
+With more, it is a softmax or a norm.
 """
 
 from collections.abc import Callable, Hashable, Sequence

@@ -20,6 +20,7 @@ from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
 from pumice.graph.rewrite import substitute
 from pumice.graph.value import Value, apply, identity, in_order
+from pumice.kernels import depthwise
 from pumice.kernels import formula as f
 from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.fourier import FftTemplate
@@ -166,6 +167,8 @@ class _Lowering:
         match anchor.primitive:
             case p.Attention() as attention:
                 return self._attention(anchor, attention)
+            case p.Convolution() as conv if _has_small_groups(anchor, conv):
+                return self._depthwise(anchor, conv)
             case p.Matmul() | p.Convolution():
                 return self._matmul(anchor)
             case p.Reduce() as reduce:
@@ -389,6 +392,23 @@ class _Lowering:
             ranges,
         )
 
+    def _depthwise(self, anchor: Value, conv: p.Convolution) -> depthwise.DepthwiseTemplate:
+        (x, weights), window, writer = anchor.inputs, conv.window, self.writer
+        (*lines, columns, channels), (*rows, taps) = terms(anchor.shape), window.extents
+        depth, features = int(weights.shape[-2]), int(anchor.shape[-1]) // conv.groups
+        extents = {"line": algebra.product(lines), "column": columns, "row": algebra.product(rows)}
+        domain, (line, column, row, tap, k, n) = _axes(**extents, tap=taps, k=depth, n=channels)
+        place, offset = (*unravel(line, (*lines,)), column), (*unravel(row, (*rows,)), tap)
+        channel = algebra.divide(n, features)[0] * depth + k
+        picture = writer.load(apply(window, x), (*place, channel, *offset), operand=True)
+        weight = writer.load(weights, (*offset, k, n), operand=True)
+        self.steps[anchor] = writer.add(f.Accumulator(0))
+        writes = tuple(self._members(lambda _: ravel((*place, n), terms(anchor.shape))).values())
+        along = window.strides[-1], window.dilations[-1]
+        return depthwise.DepthwiseTemplate(
+            writer.finish(domain), picture, weight, writes, *along, features
+        )
+
     def _matmul(self, anchor: Value) -> MatmulTemplate | RowsTemplate:
         left, right = _as_matrices(anchor)
         (batch, rows, k_size), columns = terms(left.shape), sizes.term(right.shape[-1])
@@ -420,8 +440,7 @@ class _Lowering:
                 anchor, "add", self.writer.add(f.Apply("multiply", pair))
             )
             writes = tuple(self._members(lambda _: row).values())
-            name = "depthwise" if is_conv and batch != 1 else "matvec"
-            return RowsTemplate(self.writer.finish(domain), tuple(self.folds), writes, (), name)
+            return RowsTemplate(self.writer.finish(domain), tuple(self.folds), writes, (), "matvec")
 
         domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, k=k_size)
         pair = operands(b, m, n, k, k_major=method is not Method.REGISTERS)
@@ -431,6 +450,17 @@ class _Lowering:
         return MatmulTemplate(
             self.writer.finish(domain), *pair, writes, dtype, method, anchor.primitive.name
         )
+
+
+def _has_small_groups(anchor: Value, conv: p.Convolution) -> bool:
+    depth, features = terms(anchor.inputs[1].shape[-2:])
+    if not (isinstance(depth, int) and isinstance(features, int) and conv.window.extents):
+        return False
+    is_small = max(depth, features // conv.groups) <= depthwise.MOST_CHANNELS
+    is_short = conv.window.extents[-1] <= depthwise.MOST_TAPS
+    return (
+        conv.groups > 1 and is_small and is_short and dtypes.working(anchor.dtype) == dtypes.FLOAT32
+    )
 
 
 def _as_matrices(matmul: Value) -> tuple[Value, Value]:

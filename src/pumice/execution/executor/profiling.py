@@ -16,6 +16,7 @@ from pumice.execution.executor.segments import BoundSegment
 from pumice.kernels import ceilings
 from pumice.kernels import formula as f
 from pumice.kernels.attention.template import FlashAttentionTemplate
+from pumice.kernels.depthwise import DepthwiseTemplate
 from pumice.kernels.matmul.template import MatmulTemplate
 from pumice.kernels.rows import RowsTemplate
 from pumice.runtime.device import Copy, Device, Dispatch, Place, Region
@@ -120,7 +121,7 @@ def _kernel(
 def _operations(task: Task) -> int:
     """For each point of the domain. A function such as exp counts as one."""
     template = task.step.template
-    if isinstance(template, MatmulTemplate):
+    if isinstance(template, MatmulTemplate | DepthwiseTemplate):
         return 2
     if isinstance(template, FlashAttentionTemplate):
         return 4
