@@ -86,6 +86,16 @@ def _resnet():
     return model
 
 
+def _small_groups():
+    """The convolutions of MobileNet, ConvNeXt and ResNeXt, and a group norm."""
+    from torch import nn
+
+    layers = [nn.Conv2d(3, 128, 4, stride=4)]
+    for side, stride, groups in ((3, 1, 128), (7, 1, 128), (5, 2, 128), (3, 1, 32), (3, 2, 16)):
+        layers += nn.Conv2d(128, 128, side, stride, side // 2, groups=groups), nn.SiLU()
+    return nn.Sequential(*layers, nn.GroupNorm(32, 128), nn.Conv2d(128, 128, 1))
+
+
 def _bert(**sizes):
     import transformers
 
@@ -268,6 +278,7 @@ def _encoder(name, build):
 
 _MODELS = [
     _traced("resnet-50", _resnet, _pictures, [(1,), (2,), (16,)]),
+    _traced("small-groups", _small_groups, _pictures, [(1,), (16,)]),
     _encoder("bert-base", partial(_bert, num_hidden_layers=LAYERS)),
     _traced("vit-base", _vit, _pictures, [(1,), (2,), (16,)]),
     _traced("whisper-encoder", _whisper, _spectrograms, [(1,), (8,)]),
