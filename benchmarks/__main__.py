@@ -16,17 +16,17 @@ from pumice.runtime import discovery
 
 def _parser():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    add = parser.add_argument
+    add, models = parser.add_argument, (*inputs.NAMES, *inputs.UNTUNED)
     add("--suites", nargs="+", choices=suites.NAMES, default=suites.NAMES)
     add("--device", default="auto")
-    add("--beside", nargs="+", default=[], metavar="ID", help="also time the networks on these")
-    add("--models", nargs="+", choices=inputs.NAMES, default=inputs.NAMES)
+    add("--beside", nargs="+", default=[], metavar="ID", help="time models and attention here too")
+    add("--models", nargs="+", choices=models, default=models)
     add("--batches", nargs="+", type=int, default=[1, 32])
-    add("--alone", action="store_true", help="time the networks without peers")
-    add("--unmasked", action="store_true", help="time the networks only with all GPU features")
+    add("--alone", action="store_true", help="time the models without peers")
+    add("--unmasked", action="store_true", help="time the models only with all GPU features")
     add("--tune", action="store_true", help="also time the networks with tune=True")
     add("--patience", type=float, default=240, help="seconds to wait for a network or a row")
-    add("--size", type=int, default=4096, help="scales all but the networks, in 256s")
+    add("--size", type=int, default=4096, help="scales all suites but networks, in 256s")
     add("--tokens", type=int, default=128, help="how many GPT-2 generates")
     add("--voice", type=Path, help="a piper voice's .onnx file, for speech and startup")
     add("--mnist", type=Path, help="mnist-12.onnx of the ONNX Model Zoo, for startup")
@@ -71,7 +71,7 @@ def main():
         print(f"preparing took {time.perf_counter() - began:.0f} s", file=sys.stderr)
         for name in names:
             began, tables = time.perf_counter(), saved["tables"].setdefault(name, [])
-            patience = None if name == "networks" else options.patience  # it times its own workers
+            patience = None if name in suites.RACES else options.patience
             ended = name in ready and attempt(name, _print, team[name], tables, patience) is None
             if not ended or any(FAILED in row for table in tables for row in table):
                 failed.append(name)

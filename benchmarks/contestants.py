@@ -38,6 +38,10 @@ def pumice(case):
         yield column, partial(ready, column)
 
 
+def masked(case):
+    return ((column, ready) for column, ready in pumice(case) if column != PUMICE)
+
+
 def on(device):
     return f"{PUMICE}, {device}"
 
@@ -96,7 +100,7 @@ def _holding(lock):
 
 
 def pytorch(case):
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # every core has a model to compile
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # every core has a model to compile
     import torch
 
     from benchmarks import models
@@ -122,11 +126,12 @@ def pytorch(case):
     if not torch.cuda.is_available():
         return
     allow_tf32(False)
-    plain = models.build(case.model, case.dtype).cuda()
+    plain = case.build().cuda()
     torch.set_grad_enabled(False)
     hosts = [torch.from_numpy(array) for array in case.feeds().values()]
     # cuDNN times its kernels, so processes take turns. Another batch loads the libraries first.
-    autotuning = case.lock if case.model in inputs.CONVOLUTIONAL else None
+    convolutional = *inputs.CONVOLUTIONAL, *inputs.UNTUNED_CONVOLUTIONAL
+    autotuning = case.lock if case.model in convolutional else None
     plain(*(torch.cat([host, host[:1]]).cuda() for host in hosts))
     torch.backends.cudnn.benchmark = True
     fused = models.rearranged(plain)

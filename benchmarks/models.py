@@ -6,7 +6,8 @@ import warnings
 import numpy as np
 import torch
 
-from benchmarks.inputs import DECODERS, PAST, TEXT, feeds, pictures
+from benchmarks import diffusion, inputs
+from benchmarks.inputs import DECODERS, PAST, TEXT, feeds, pictures, scaled
 
 _SIZES = {
     "bert-base": {},
@@ -56,6 +57,36 @@ class Decoder(torch.nn.Module):
         return result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
 
+class Prompt(torch.nn.Module):
+    """Qwen3 without a cache, up to its last hidden states."""
+
+    def __init__(self, qwen3):
+        super().__init__()
+        self.qwen3 = qwen3
+
+    def forward(self, input_ids):
+        # Given no mask, fused attention is causal by its flag, and skips the blocks that it can.
+        mask, dtype = None, self.qwen3.dtype
+        if self.qwen3.config._attn_implementation == "eager":
+            places = torch.arange(input_ids.shape[1], device=input_ids.device)
+            mask = (places > places[:, None]).to(dtype)[None, None] * torch.finfo(dtype).min
+        masks = {"full_attention": mask}
+        return self.qwen3(input_ids, attention_mask=masks, use_cache=False).last_hidden_state
+
+
+class Features(torch.nn.Module):
+    def __init__(self, dinov2):
+        super().__init__()
+        self.dinov2 = dinov2
+
+    def forward(self, x):
+        # As in `Classifier`, this avoids a mask of zeros.
+        x = self.dinov2.embeddings(x)
+        for layer in self.dinov2.encoder.layer:
+            x = layer(x)
+        return self.dinov2.layernorm(x)
+
+
 def build(name, dtype):
     """Eager attention makes the export that onnxruntime runs fastest."""
     torch.manual_seed(0)
@@ -85,6 +116,54 @@ def build(name, dtype):
     with torch.no_grad():
         model(torch.from_numpy(pictures(np.random.default_rng(0), 8)))
     return model.eval().to(getattr(torch, dtype))
+
+
+def _qwen3(size):
+    import transformers
+
+    config = transformers.Qwen3Config(
+        vocab_size=scaled(inputs.QWEN3_VOCABULARY, size),
+        num_hidden_layers=scaled(8, size),
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=128,
+        attn_implementation="eager",
+    )
+    return Prompt(transformers.Qwen3Model(config))
+
+
+def _dinov2(size):
+    import transformers
+
+    sizes = {"image_size": inputs.dinov2_side(size), "num_hidden_layers": scaled(12, size)}
+    config = transformers.Dinov2Config(patch_size=14, attn_implementation="eager", **sizes)
+    return Features(transformers.Dinov2Model(config))
+
+
+def untuned(name, size):
+    """In float16. A small `size` narrows the diffusion models, and shortens the transformers."""
+    torch.manual_seed(0)
+    match name:
+        case "sd-vae":
+            model = diffusion.vae_decoder(scaled(128, size, 32, multiple=32))
+        case "sd-unet":
+            model = diffusion.UNet(scaled(320, size, 64, multiple=32))
+        case "qwen3":
+            model = _qwen3(size)
+        case "dinov2-base":
+            model = _dinov2(size)
+        case _:
+            model = build(name, "float32")
+    # An exporter drops biases of zero and scales of one. And ConvNeXt's layer scales start at 1e-6,
+    # which would hide any error in its blocks.
+    for key, parameter in model.requires_grad_(False).named_parameters():
+        if key.endswith(".layer_scale"):
+            parameter.uniform_(0.2, 0.4)
+        elif parameter.ndim == 1 and parameter.min() == parameter.max():
+            parameter += 0.05 * torch.randn_like(parameter)
+    return model.eval().half()
 
 
 def rearranged(model):
@@ -130,13 +209,18 @@ def export(name, dtype, path):
         return _export_decoder(name, path)
     example = feeds(name, dtype, 2)
     axes = {0: "batch", 1: "tokens"} if name in TEXT else {0: "batch"}
+    write(build(name, dtype), example, path, axes)
+
+
+def write(model, example, path, axes=None):
+    """All sizes are those of the feeds in `example`, but for the `axes` of each."""
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            build(name, dtype),
+            model,
             tuple(map(torch.from_numpy, example.values())),
             path,
             input_names=list(example),
-            dynamic_shapes=[axes] * len(example),
+            dynamic_shapes=axes and [axes] * len(example),
             dynamo=True,
             external_data=False,
             verbose=False,

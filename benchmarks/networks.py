@@ -39,23 +39,38 @@ class Case:
     def __str__(self):
         return f"{self.model}, {self.dtype}, batch {self.batch}"
 
+    @property
+    def tolerance(self):
+        return TOLERANCES[self.dtype]
+
     def feeds(self):
         return inputs.feeds(self.model, self.dtype, self.batch)
 
+    def build(self):
+        from benchmarks import models
 
-def _path(folder, model, dtype):
-    return Path(folder, f"{model}-{dtype}.onnx")
+        return models.build(self.model, self.dtype)
+
+
+def file(folder, model, dtype):
+    return str(Path(folder, f"{model}-{dtype}.onnx"))
+
+
+def written(path, write):
+    """Calls `write` if the file is missing. Another suite may be writing it at the same time."""
+    if not Path(path).exists():
+        write(draft := Path(path).with_suffix(f".{os.getpid()}.onnx"))
+        draft.replace(path)
+    return path
 
 
 def exported(folder, model, dtype):
-    path = _path(folder, model, dtype)
-    if not path.exists():
+    def write(draft):
         from benchmarks import models
 
-        draft = path.with_suffix(".draft.onnx")
         models.export(model, dtype, draft)
-        draft.replace(path)
-    return str(path)
+
+    return written(file(folder, model, dtype), write)
 
 
 def _expect(options, model, dtype):
@@ -84,7 +99,7 @@ def _contest(contestant, case, is_first):
             yield column, *outcome
 
 
-class _Race:
+class Race:
     """Runs contestants in waves: a wave gets ready in parallel, and is timed in turn."""
 
     def __init__(self, options):
@@ -97,11 +112,20 @@ class _Race:
     def waves(self, jobs):
         return [jobs[start : start + self.width] for start in range(0, len(jobs), self.width)]
 
-    def export(self):
-        for wave in self.waves(list(itertools.product(self.options.models, TOLERANCES))):
-            with workers.started((_expect, self.options, *file) for file in wave) as team:
-                for file, worker in zip(wave, team, strict=True):
-                    self.expected[file] = attempt(f"exporting {file}", worker.next, otherwise={})
+    def export(self, jobs):
+        """By model and dtype, a job writes the file and yields the right result for each batch."""
+        for wave in self.waves(list(jobs)):
+            with workers.started(jobs[key] for key in wave) as team:
+                for key, worker in zip(wave, team, strict=True):
+                    self.expected[key] = attempt(f"exporting {key}", worker.next, otherwise={})
+
+    def finish(self, jobs):
+        """Runs each pair of a contestant and a case, without a pause."""
+        for _ in itertools.chain.from_iterable(map(self.run, self.waves(jobs))):
+            pass
+
+    def seconds(self, case, column):
+        return self.best[case].get(column, (math.nan,))[0]
 
     def run(self, wave):
         """Pauses when the wave has been started, and again when it is ready."""
@@ -125,7 +149,7 @@ class _Race:
     def _time(self, worker, case):
         expected, best = self.expected[case.model, case.dtype][case.batch], self.best[case]
         for column, seconds, result in worker.rest(self.options.patience / 4):
-            tolerance = TF32_TOLERANCE if column == TF32 else TOLERANCES[case.dtype]
+            tolerance = TF32_TOLERANCE if column == TF32 else case.tolerance
             error = attempt(f"{column} on {case}", checked, result, expected, tolerance)
             if not math.isnan(error):
                 best[column] = min(best.get(column, (math.inf,)), (seconds, error))
@@ -168,15 +192,17 @@ def _tables(race, cases, masks, variants):
 
 
 def run(options):
-    race, lock = _Race(options), workers.context.Lock()
+    files = list(itertools.product((x for x in options.models if x in inputs.NAMES), TOLERANCES))
+    if not files:
+        yield
+        return
+    race, lock = Race(options), workers.context.Lock()
     masks = () if options.unmasked else tuple(sessions.MASKS)
     with tempfile.TemporaryDirectory() as scratch:
         shared = options.device, tuple(options.beside), masks, scratch, lock
         cases = [
-            Case(model, dtype, batch, str(_path(options.folder, model, dtype)), *shared)
-            for model, dtype, batch in itertools.product(
-                options.models, TOLERANCES, options.batches
-            )
+            Case(model, dtype, batch, file(options.folder, model, dtype), *shared)
+            for (model, dtype), batch in itertools.product(files, options.batches)
         ]
         groups = [[(contestants.pumice, case) for case in cases]]
         if options.beside:
@@ -191,7 +217,7 @@ def run(options):
         first, *others = (race.run(wave) for jobs in groups for wave in race.waves(jobs))
         if not options.alone:  # PyTorch needs no files, and compiles while they are written
             next(first)
-        race.export()
+        race.export({key: (_expect, options, *key) for key in files})
         if options.alone:
             next(first)
         next(first)

@@ -52,4 +52,5 @@ def reference(model):
     settings = ort.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = 2, 3
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    settings.add_session_config_entry("session.x64quantprecision", "1")  # AVX2's int8 saturates
     return ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"])

@@ -19,7 +19,11 @@ from benchmarks.timing import median_seconds
 from pumice import InferenceSession
 
 SPEECH_TOLERANCE = 1e-3
-NO_DRIVER_CACHE = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
+NO_DRIVER_CACHE = {
+    "__GL_SHADER_DISK_CACHE": "0",
+    "CUDA_CACHE_DISABLE": "1",
+    "MESA_SHADER_CACHE_DISABLE": "true",
+}
 # A whole program, since a worker has imported both runtimes before it can start a clock.
 _PROGRAM = """
 import pickle, sys, time
@@ -60,6 +64,16 @@ def _measure(device, path, feeds, expected, variables, goes_on=False):
         seconds, memory, result = worker.next(patience=120)
     checked(result, expected, TOLERANCES["float32"])
     return seconds, memory
+
+
+def cold_seconds(device, path, feeds, expected, tolerance, patience):
+    """From loading to the first result, with Pumice's cache and the driver's both empty."""
+    with tempfile.TemporaryDirectory() as cache:
+        variables = {"PUMICE_CACHE_DIR": cache} | NO_DRIVER_CACHE
+        with workers.started([(_process, device, path, feeds, variables, False)]) as (worker,):
+            seconds, _, result = worker.next(patience)
+    checked(result, expected, tolerance)
+    return seconds
 
 
 def _first_results(*arguments):

@@ -8,8 +8,11 @@ import importlib
 
 NAMES = (
     "networks",
+    "untuned",
+    "int8",
     "decoding",
     "products",
+    "attention",
     "bandwidth",
     "startup",
     "overheads",
@@ -21,6 +24,8 @@ NAMES = (
     "endurance",
     "scaling",
 )
+RACES = ("networks", "untuned", "int8")
+"""These set their own workers a time limit, and so may take long over a row."""
 
 
 def run(name, options):
