@@ -16,6 +16,7 @@ import secrets
 import statistics
 import sys
 import threading
+import time
 import weakref
 from collections import Counter, deque, namedtuple
 from contextlib import contextmanager
@@ -544,6 +545,26 @@ def test_threads_may_trace_at_once():
             trace()
     k = 3.0
     assert {float(jitted(xp.ones(()))) for jitted in functions} == {6}
+
+
+@pytest.mark.parametrize("is_busy", [True, False])
+def test_a_trace_waits_for_another_unless_that_waits_for_it(monkeypatch, is_busy):
+    monkeypatch.setattr("pumice.array.transforms.watching._LONGEST_WAIT", 0.5)
+    other = threading.Thread(target=lambda: pumice.jit(lambda x: x + 1)(xp.ones(())))
+    has_ended = []
+
+    def slow(x):
+        other.start()
+        end = time.monotonic() + 1.5
+        while is_busy and time.monotonic() < end:
+            pass
+        other.join(0 if is_busy else 60)
+        has_ended.append(not other.is_alive())
+        return x
+
+    pumice.jit(slow)(xp.ones(()))
+    other.join()
+    assert has_ended == [not is_busy]
 
 
 @pytest.mark.parametrize("default", [xp.float32, xp.float64])

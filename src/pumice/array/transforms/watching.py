@@ -65,12 +65,31 @@ _MOST_TRACED = 64
 """The longest list of floats whose items become tracers."""
 _LONGEST_WAIT = 5.0 if sys.version_info >= (3, 12) else 0.0  # seconds
 
-_turn = threading.RLock()
-"""From 3.12 on, CPython can crash if two threads trace opcodes at once.
-
-The wait for it is bounded, because the traced function may itself be waiting for this thread.
-"""
 _watchers: ContextVar[tuple["Watcher", ...]] = ContextVar("watchers", default=())
+
+
+class _Turn:
+    """From 3.12 on, CPython can crash if two threads trace opcodes at once.
+
+    A thread goes on without its turn only once no trace makes progress, since the traced function
+    may itself be waiting for that thread.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self.calls = threading.RLock(), 0
+
+    def take(self) -> None:
+        seen = -1
+        while seen != (seen := self.calls) and not self._lock.acquire(timeout=_LONGEST_WAIT):
+            if not _LONGEST_WAIT:
+                return
+
+    def give_back(self) -> None:
+        with suppress(RuntimeError):  # it has not got the lock
+            self._lock.release()
+
+
+_turn = _Turn()
 
 
 def _is_traceable_number(x: Any) -> bool:
@@ -360,6 +379,7 @@ class _Hook:
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> Any:
         theirs = None
+        _turn.calls += 1
         if self.previous is not None:
             theirs = self.previous(frame, event, argument)
             if sys.gettrace() is self.previous:  # coverage installs itself again at each call
@@ -414,6 +434,7 @@ class _FrameHook:
             if self._theirs is not None:
                 self._theirs = self._theirs(frame, event, argument) or self._theirs
             return self
+        _turn.calls += 1
         for access in self._paths.get(frame.f_lasti, ()):
             change = None
             for watcher in _watchers.get()[::-1]:
@@ -437,7 +458,7 @@ def watching(name: str, watcher: Watcher, given: Iterable[Any]) -> Iterator[None
     token = _watchers.set((*outer, watcher))
     try:
         if not outer:
-            _turn.acquire(timeout=_LONGEST_WAIT)
+            _turn.take()
             sys._getframe().f_trace_opcodes = True  # Python 3.12 looks for one at `settrace`
             sys.settrace(hook)
         yield
@@ -446,8 +467,7 @@ def watching(name: str, watcher: Watcher, given: Iterable[Any]) -> Iterator[None
         if not outer:
             if watcher.is_complete:
                 sys.settrace(hook.previous)
-            with suppress(RuntimeError):  # it has not got the lock
-                _turn.release()
+            _turn.give_back()
         _watchers.reset(token)
     watcher.finish()
     if watcher.reads.generators.has_drawn():
