@@ -567,6 +567,27 @@ def test_a_trace_waits_for_another_unless_that_waits_for_it(monkeypatch, is_busy
     assert has_ended == [not is_busy]
 
 
+def test_a_generator_that_was_traced_may_go_on_while_another_thread_traces():
+    def count():
+        yield 1
+        yield 2
+
+    def begin(x):
+        started.append(steps := count())
+        return x + next(steps)
+
+    def go_on(x):
+        other = threading.Thread(target=lambda: rest.extend(started[0]))
+        other.start()
+        other.join()
+        return x
+
+    started, rest = [], []
+    pumice.jit(begin)(xp.ones(()))
+    pumice.jit(go_on)(xp.ones(()))
+    assert rest == [2]
+
+
 @pytest.mark.parametrize("default", [xp.float32, xp.float64])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_numpy_scalars_and_arrays_replay(device, default, dtype):

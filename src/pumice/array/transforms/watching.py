@@ -64,12 +64,14 @@ _FLOATS = (float, np.floating)
 _MOST_TRACED = 64
 """The longest list of floats whose items become tracers."""
 _LONGEST_WAIT = 5.0 if sys.version_info >= (3, 12) else 0.0  # seconds
+_IS_3_12 = sys.version_info[:2] == (3, 12)
+"""It crashes if a frame with `f_trace_opcodes` runs untraced while another thread traces."""
 
 _watchers: ContextVar[tuple["Watcher", ...]] = ContextVar("watchers", default=())
 
 
 class _Turn:
-    """From 3.12 on, CPython can crash if two threads trace opcodes at once.
+    """From 3.12 on, CPython turns opcode events on and off for all threads at once.
 
     A thread goes on without its turn only once no trace makes progress, since the traced function
     may itself be waiting for that thread.
@@ -431,6 +433,8 @@ class _FrameHook:
             if event == "exception" and issubclass(argument[0], TypeError):  # it may catch that
                 for watcher in _watchers.get():
                     watcher.needs_ints = True
+            if event == "return" and _IS_3_12:  # a generator may go on after the trace
+                frame.f_trace_opcodes = False
             if self._theirs is not None:
                 self._theirs = self._theirs(frame, event, argument) or self._theirs
             return self
@@ -448,6 +452,10 @@ class _FrameHook:
         return substituted(changes, self) if changes else self
 
 
+def _ended_frame() -> FrameType:
+    return sys._getframe()
+
+
 @contextmanager
 def watching(name: str, watcher: Watcher, given: Iterable[Any]) -> Iterator[None]:
     """`given` are the function and its arguments. Raises if it draws from a host's generator."""
@@ -459,7 +467,8 @@ def watching(name: str, watcher: Watcher, given: Iterable[Any]) -> Iterator[None
     try:
         if not outer:
             _turn.take()
-            sys._getframe().f_trace_opcodes = True  # Python 3.12 looks for one at `settrace`
+            if _IS_3_12:  # `settrace` looks for such a frame, which must not be running
+                _ended_frame().f_trace_opcodes = True
             sys.settrace(hook)
         yield
     finally:
