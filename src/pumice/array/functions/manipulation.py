@@ -14,6 +14,7 @@ from pumice.array.core.arguments import (
     shape_of,
     size_of,
 )
+from pumice.array.core.blocks import ALL
 from pumice.array.core.conversion import ArrayLike, astype, promoted, spread, to_array
 from pumice.array.core.defaults import keeps_float64
 from pumice.array.core.ndarray import Array
@@ -27,8 +28,6 @@ from pumice.array.lazy.sizes import by_shapes
 from pumice.array.lazy.tape import Dims
 from pumice.core.dtypes import INT32
 from pumice.core.errors import InputError, ShapeError
-
-_ALL = slice(None)
 
 
 @by_shapes
@@ -81,7 +80,7 @@ def ravel(x: ArrayLike, /) -> Array:
 def expand_dims(x: ArrayLike, /, axis: Any = 0) -> Array:
     x, added = to_array(x), integers("expand_dims", axis)
     axes = axes_of("expand_dims", added, x.ndim + len(added))
-    return x[(*(None if i in axes else _ALL for i in range(x.ndim + len(axes))), ...)]
+    return x[(*(None if i in axes else ALL for i in range(x.ndim + len(axes))), ...)]
 
 
 def squeeze(x: ArrayLike, /, axis: Any = None) -> Array:
@@ -171,19 +170,19 @@ def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -
 
 def along(axis: int, item: Any) -> tuple[Any, ...]:
     """The key that takes `item` along `axis`."""
-    return (*[_ALL] * axis, item, ...)
+    return (*[ALL] * axis, item, ...)
 
 
 def flip(x: ArrayLike, /, axis: Any = None) -> Array:
     x = to_array(x)
     axes = axes_of("flip", axis, x.ndim)
-    return x[tuple(slice(None, None, -1) if i in axes else _ALL for i in range(x.ndim))]
+    return x[tuple(slice(None, None, -1) if i in axes else ALL for i in range(x.ndim))]
 
 
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     x = to_array(x)
     axis = axis_of("unstack", axis, x.ndim)
-    return tuple(x[(*[_ALL] * axis, i)] for i in range(x.shape[axis]))
+    return tuple(x[(*[ALL] * axis, i)] for i in range(x.shape[axis]))
 
 
 def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Array]:

@@ -22,6 +22,10 @@ _MANY_TRACES = 10
 _LONGEST_WAIT = 5.0  # seconds
 
 
+def _in_front(replay: Replay, others: Sequence[Replay]) -> list[Replay]:
+    return [replay, *others[: _MOST_ALIKE - 1]]
+
+
 class _Family:
     """The traces for arguments that differ only in their sizes.
 
@@ -49,7 +53,7 @@ class _Family:
                 replay = Replay(function, call, axes)
                 self._fixed |= replay.sizes.fixed
                 if replay.is_reusable:
-                    self._general = [replay, *self._general[: _MOST_ALIKE - 1]]
+                    self._general = _in_front(replay, self._general)
                 return replay
         replay = _exact_trace(function, call)
         self._fixed.update(axes)  # only now is it known that the tracers were at fault
@@ -102,7 +106,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
         replay = family.trace(function, call)
         writes_outside = writes_outside or replay.writes_outside
         if replay.is_reusable:
-            keep(replays, call.key, [replay, *alike[: _MOST_ALIKE - 1]])
+            keep(replays, call.key, _in_front(replay, alike))
             keep(families, call.kind, family)
         shapes = tuple([(x.shape, x.dtype, x.device) for x in call.arrays])
         keep(traces, shapes, count := traces[shapes] + 1)
@@ -117,7 +121,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
         family = families.get(call.kind) or _Family(call)
         if found := family.fitted(call):
             replay, fitted = found
-            keep(replays, call.key, [replay, *alike[: _MOST_ALIKE - 1]])
+            keep(replays, call.key, _in_front(replay, alike))
             return fitted[0](call, fitted[1])
         replay = traced(call, family, alike)
         return replay(call, replay.tape.values)

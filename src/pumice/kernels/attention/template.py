@@ -178,9 +178,8 @@ class FlashAttentionTemplate:
         tiles = pl.size(ceil_divide(rows, blocks.queries))
         parts = pl.size(PARTS) if blocks.split else 1
         part, tile, batch = group % parts, group // parts % tiles, group // parts // tiles
-        tile = (
-            tiles - 1 - tile if self.ranges else tile
-        )  # causal ones take longest, so they go first
+        # The last tiles of a causal attention take longest, so they go first.
+        tile = tiles - 1 - tile if self.ranges else tile
         own = blocks.queries * scores.team // blocks.threads
         counts = (own, own, blocks.queries * blocks.head_size // blocks.threads)
         running = _Running(*(pl.local(FLOAT32, count) for count in counts))
