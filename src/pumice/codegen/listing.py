@@ -23,7 +23,7 @@ def adapted(features: Features, target: str) -> Features:
         raise InputError(f"{target!r} is not one of the targets {', '.join(map(repr, _TARGETS))}")
     if target not in _EMITTERS:
         return features
-    features = replace(features, half_dots=False)
+    features = replace(features, half_dots=False, byte_dots=target != "hip")
     if target != "wgsl":
         features = replace(features, emulated=frozenset())
     if target == "cuda":

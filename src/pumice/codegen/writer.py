@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from pumice.core.pacing import give_way
 from pumice.ir.kernel import Block, Instruction, Kernel, Op
+from pumice.ir.types import VectorType
 
 SIGNS = {
     Op.ADD: "+",
@@ -66,9 +67,9 @@ class Writer:
                         self.block(instruction.blocks[0])
                 case Op.BREAK:
                     self.line(f"if ({self.name(operands[0])}) {{ break; }}")
-                case Op.PACK:
+                case Op.PACK if isinstance(instruction.type, VectorType):
                     self.lanes[instruction] = [self.name(lane) for lane in operands]
-                case Op.EXTRACT:
+                case Op.EXTRACT if isinstance(operands[0].type, VectorType):
                     self.lanes[instruction] = [self.lanes[operands[0]][instruction.attribute]]
                 case _:
                     self.lanes[instruction] = self.instruction(instruction)

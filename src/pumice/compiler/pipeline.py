@@ -9,8 +9,9 @@ from pumice.compiler.lower.fusion import base, fuse, is_stored
 from pumice.compiler.lower.lowering import Loop, Step, lower
 from pumice.compiler.lower.storage import Storage
 from pumice.compiler.options import Options
-from pumice.compiler.passes.attention import fuse_attention
+from pumice.compiler.passes.attention.fusing import fuse_attention
 from pumice.compiler.passes.expansions import expand
+from pumice.compiler.passes.integers import multiply_bytes
 from pumice.compiler.passes.layout import sink_permutations
 from pumice.compiler.passes.patterns import fold_channel_scales
 from pumice.compiler.passes.reductions import split_reductions
@@ -60,6 +61,7 @@ def lowered(
     """`updates` has the position of the input that each of some outputs replaces."""
     if options.optimize:
         outputs = sink_permutations(fuse_attention(outputs, device))
+        outputs = multiply_bytes(outputs, device)
         outputs = fold_channel_scales(split_reductions(outputs))
         outputs = merge_siblings(outputs, narrows=options.precision == "half")
     outputs = expand(outputs)

@@ -20,6 +20,12 @@ class MatrixShape:
     columns: int
     k_size: int
     threads: int
+    byte_k_size: int = 0
+    """That for operands of int8, whose sums are int32. It is 0 where there are none."""
+    converts: bool = False
+    """Whether sums become a left operand without a trip through shared memory."""
+    in_quads: bool = False
+    """Whether sums are known to lie as in PTX, where four neighbouring threads share a row."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,10 @@ class Features:
     """Whether float32 is added to a buffer in one atomic step."""
     half_dots: bool = False
     """Whether one instruction adds the dot product of two pairs of float16 to a float32."""
+    byte_dots: bool = False
+    """The same for two runs of four int8, and an int32."""
+    subgroup_barriers: bool = True
+    """Without them, a subgroup's threads run in lockstep, and a fence does as well."""
     checks_indices: bool = False
     """Whether each index is clamped, after which a driver cannot merge neighbouring loads."""
     far: bool = False

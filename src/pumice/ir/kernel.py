@@ -34,7 +34,7 @@ class Op(Enum):
     REMAINDER = auto()  # of unsigned integers
     NEGATE = auto()
     FMA = auto()
-    DOT = auto()  # two words of two float16 each, and a float32 to add their dot product to
+    DOT = auto()  # two words, and their total: a float32 for pairs of float16, an int32 for int8
     CLAMP = auto()  # value, least, greatest. NaN gives anything.
     SQRT = auto()
     EXP2 = auto()
@@ -50,10 +50,10 @@ class Op(Enum):
     LESS = auto()
     LESS_EQUAL = auto()
     SELECT = auto()  # condition, if true, if false
-    CAST = auto()
+    CAST = auto()  # also of a matrix of sums to a left operand, where the device `converts`
     BITCAST = auto()
-    PACK = auto()  # the lanes of a vector
-    EXTRACT = auto()  # vector; lane
+    PACK = auto()  # the lanes of a vector, or a thread's elements of a matrix of sums
+    EXTRACT = auto()  # such a vector or matrix; lane
     LEADING_ZEROS = auto()  # of a uint32 that is not 0
     CALL = auto()  # the arguments; a `Routine`
 
@@ -67,6 +67,7 @@ class Op(Enum):
     BARRIER = auto()  # ; scope. Orders shared memory.
     SHUFFLE = auto()  # value, the subgroup lane to take it from
     SHUFFLE_XOR = auto()  # value, bits to flip in the subgroup lane
+    ANY = auto()  # condition, over the subgroup. Only beside matrices.
 
     MATRIX_LOAD = auto()  # shared, index, stride; whether it is stored column by column
     MATRIX_STORE = auto()  # shared, index, stride, matrix
@@ -75,7 +76,7 @@ class Op(Enum):
     # These go on in the background, and only where there are warpgroups.
     COPY = auto()  # shared, index, and the operands of a load of 16 bytes
     AWAIT_COPIES = auto()  # ; how many batches may go on. It ends one.
-    WARPGROUP_PRODUCT = auto()  # local sums, shared, where left and right begin; a `WarpgroupMma`
+    WARPGROUP_PRODUCT = auto()  # local sums, shared, left, right; a `WarpgroupMma`
     AWAIT_MMA = auto()  # local sums; how many products may go on
 
 
@@ -98,14 +99,17 @@ class Routine:
 class WarpgroupMma(NamedTuple):
     """How four subgroups find 64 rows on the left, and all the columns of their sums on the right.
 
-    An operand's lines are cut into blocks of 8 vectors, which lie one block after the other.
-    Within one, vector v of line l is at 8l + (v xor l mod 8). An operand whose lines run along the
-    K has a single block.
+    An operand is the index at which it begins. Its lines are cut into blocks of 8 vectors, which
+    lie one block after the other. Within one, vector v of line l is at 8l + (v xor l mod 8). The
+    left one may also be a local array of matrices, one for each step.
     """
 
     dtype: DType
-    k_size: int
+    steps: int
+    """Along K, of two vectors each."""
+    left_lines: int
     left_k_major: bool
+    right_lines: int
     right_k_major: bool
 
 

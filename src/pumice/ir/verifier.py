@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pumice.core.dtypes import BOOL, FLOAT32, UINT32, UINT64
+from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT32, UINT64
 from pumice.core.errors import CompileError, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.pacing import give_way
@@ -106,11 +106,15 @@ def _is_well_typed(instruction: Instruction) -> bool:
             kinds = "biuf" if op is Op.EQUAL else "iuf"
             return _is_scalar(left, kinds) and same(left, right) and same(result, BOOL)
         case Op.DOT, [left, right, total]:
-            return _all(UINT32, left, right) and _all(FLOAT32, total, result)
+            is_total = same(total, FLOAT32) or same(total, INT32)
+            return _all(UINT32, left, right) and is_total and same(total, result)
         case Op.CALL, _:
             return _all(UINT32, *types) and same(result, instruction.attribute.result.type)
         case Op.SELECT, [condition, yes, no]:
             return same(condition, BOOL) and _is_scalar(result) and _all(result, yes, no)
+        case Op.CAST, [Matrix(_, rows, columns, MatrixRole.SUM)]:
+            left = Matrix(dtype_of(instruction.result), rows, columns, MatrixRole.LEFT)
+            return same(result, left) and bytes_of(left) == 2
         case Op.CAST, [source]:
             return _is_scalar(source, "iuf") and _is_scalar(result, "iuf") and source != result
         case Op.BITCAST, [np.dtype() as source]:
@@ -119,7 +123,10 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return isinstance(result, VectorType) and bytes_of(source) == bytes_of(result)
         case Op.PACK, _:
             fits = isinstance(result, VectorType) and result.width == len(types)
-            return fits and _all(dtype_of(instruction.result), *types)
+            is_sum = isinstance(result, Matrix) and result.role is MatrixRole.SUM
+            return (fits or is_sum) and _all(dtype_of(instruction.result), *types)
+        case Op.EXTRACT, [Matrix(dtype, _, _, MatrixRole.SUM)]:
+            return same(result, dtype)
         case Op.EXTRACT, [VectorType(dtype, width)]:
             return same(result, dtype) and 0 <= instruction.attribute < width
         case Op.LOAD, [_, index, *mask]:
@@ -132,7 +139,7 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return _is_scalar(result, "iu") and _all(result, *types)
         case Op.LOOP, []:
             return len(instruction.blocks) == 1
-        case Op.BREAK, [condition]:
+        case Op.BREAK | Op.ANY, [condition]:
             return same(condition, BOOL)
         case Op.ATOMIC, [Memory(element) as memory, index, *values]:
             name, is_buffer = instruction.attribute, operands[0].op is Op.BUFFER
@@ -156,7 +163,8 @@ def _is_well_typed(instruction: Instruction) -> bool:
             is_index = _is_scalar(source, "u") and operands[2].op is Op.BUFFER
             return fits and is_index and _all(BOOL, *mask)
         case Op.WARPGROUP_PRODUCT, [Memory(Matrix()), Memory(), left, right]:
-            return operands[1].op is Op.SHARED and _all(UINT32, left, right)
+            is_left = same(left, UINT32) or operands[2].op is Op.LOCAL
+            return operands[1].op is Op.SHARED and is_left and same(right, UINT32)
         case Op.AWAIT_MMA, [Memory(Matrix())]:
             return True
         case Op.CONSTANT | Op.THREAD | Op.GROUP | Op.BARRIER | Op.AWAIT_COPIES, []:

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
-from pumice.core.dtypes import FLOAT32
+from pumice.core.dtypes import DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
@@ -49,6 +49,7 @@ class DepthwiseTemplate:
     picture: int
     weight: int
     epilogue: tuple[Write, ...]
+    dtype: DType
     stride: int
     dilation: int
     """Both are along a line."""
@@ -93,7 +94,7 @@ class DepthwiseTemplate:
         place = line, first, index % vectors
         _, _, rows, taps, depth, _ = cast(tuple[int, ...], self.formula.extents)
         if line < lines:
-            sums, steps = pl.local(FLOAT32, run.pixels * width), depth // self._deep
+            sums, steps = pl.local(self.dtype, run.pixels * width), depth // self._deep
             fill_with_zeros(sums)
             for turn in inner(rows * steps, taps * run.pixels * width * self._deep):
                 self._add_row(run, place, turn // steps, turn % steps, sums)

@@ -18,13 +18,14 @@ from pumice.core.features import Features
 
 @dataclass(frozen=True)
 class Load:
-    """An element of a buffer; 0 where `mask` is false."""
+    """An element of a buffer. Where `mask` is false it is the step `fill`, or else 0."""
 
     slot: int
     offset: Term
     mask: int | None
     table: tuple[int, ...] = ()
     """The buffer's contents, if it is a few shifts or masks. Each lane may then know its own."""
+    fill: int | None = None
 
     @property
     def varies(self) -> bool:
@@ -132,7 +133,9 @@ def needs(step: FormulaStep | Write) -> list[int]:
     term: Term = 0
     direct: tuple[int | None, ...] = ()
     match step:
-        case Load(_, offset, mask) | Within(offset, _, mask):
+        case Load(_, offset, mask, _, fill):
+            term, direct = offset, (mask, fill)
+        case Within(offset, _, mask):
             term, direct = offset, (mask,)
         case Coordinate(offset):
             term = offset

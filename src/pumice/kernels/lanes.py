@@ -152,7 +152,12 @@ class Lanes:
         sources = [firsts.setdefault(key, lane) for lane, key in enumerate(keys)]
         loaded: dict[int, IrValue] = {}
         for lanes, index in self._accesses(tensor, parts, masks, list(firsts.values())):
-            loaded.update(zip(lanes, tensor.load(index, len(lanes), masks[lanes[0]]), strict=True))
+            first, fill = lanes[0], None
+            if step.fill is not None:
+                fill = pl.select(self.masks[first], self._values[step.fill][first], 0)
+            loaded.update(
+                zip(lanes, tensor.load(index, len(lanes), masks[first], fill), strict=True)
+            )
         return [loaded[lane] for lane in sources]
 
     def _tensor(self, slot: int) -> pl.GlobalTensor:

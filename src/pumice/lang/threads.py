@@ -8,7 +8,7 @@ from pumice.ir.types import ThreadScope
 from pumice.lang.frontend.decorators import function, static
 from pumice.lang.memory import shared, word
 from pumice.lang.tracing import builder, features
-from pumice.lang.value import IrValue, select
+from pumice.lang.value import IrValue, Position, select
 
 
 def thread_index() -> IrValue:
@@ -25,6 +25,10 @@ def barrier(scope: ThreadScope = ThreadScope.WORKGROUP) -> None:
 
 def shuffle_xor(value: IrValue, bits: int) -> IrValue:
     return IrValue(builder().emit(Op.SHUFFLE_XOR, value.dtype, value.instruction, word(bits)))
+
+
+def shuffle(value: IrValue, lane: Position) -> IrValue:
+    return IrValue(builder().emit(Op.SHUFFLE, value.dtype, value.instruction, word(lane)))
 
 
 def _distances(lanes: int, stride: int, *values: IrValue) -> tuple[list[int], list[int]]:

@@ -30,7 +30,7 @@ def _attention(*operands: Any, causal: bool, scale: float | None) -> Value:
     masks = [operands[3]]
     if causal:
         masks.append(ops.positions(columns, 1, 2) <= ops.positions(rows, 0, 2) + (columns - rows))
-    return steps.attention(queries, keys, values, masks, scale=scale).result
+    return steps.attention(queries, keys, values, masks, scale=scale, narrows=True).result
 
 
 def attention(

@@ -1,13 +1,19 @@
+import re
+from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from pumice import ops
-from pumice.core.dtypes import BFLOAT16
+from pumice.autodiff import gradients
+from pumice.core.dtypes import BFLOAT16, FLOAT32
 from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.template import Option
 from pumice.ops.nn.attention import attention, join_heads, split_heads
+from tests.support import devices
 from tests.support.running import Compiled, assert_close, normal, variants_of
 
 
@@ -201,6 +207,105 @@ def test_what_only_looks_like_it_is_right(form):
     results, expected = (Compiled(lambda *x: [*form(*x), x[0]], p)(*arrays) for p in ("gpu", "cpu"))
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted)
+
+
+def gradients_of(form):
+    def function(*arrays):
+        *operands, mask, weights = arrays
+
+        def loss(sources):
+            result = ops.convert(form(*sources, mask), FLOAT32)
+            return [ops.reduce("add", result * weights, range(4), keepdims=False)]
+
+        return gradients(loss, operands)[1]
+
+    return function
+
+
+def causal(q, k, v, _):
+    rows, keys = q.shape[2], k.shape[2]
+    mask = ops.positions(keys, 1, 2) <= ops.positions(rows, 0, 2) + (keys - rows)
+    return attention(q, k, v, [mask], scale=0.25, narrows=True).result
+
+
+def capped(q, k, v, mask):
+    return attention(q, k, v, [mask], scale=0.25, softcap=2).result
+
+
+@pytest.mark.parametrize(
+    ("profile", "dtype", "form", "groups"),
+    [
+        ("gpu", "float32", causal, 2),
+        ("gpu", "float32", capped, 1),
+        ("gpu", "float16", causal, 1),
+        ("cuda", "float16", causal, 2),
+        ("ampere", "float16", operator, 2),
+    ],
+)
+def test_gradients_store_no_scores(profile, dtype, form, groups):
+    q, k, v, mask = operands(70, 530, 8, dtype, (1, 2))
+    mask[:, :, 3], mask[..., 500:] = np.finfo(dtype).min, -np.inf
+    q[:, :, 3] = 0
+    arrays = q, k[:, :groups], v[:, :groups], mask, normal(1, 2, 70, 8)
+    tq, tk, tv, bias, weights = (torch.tensor(x, dtype=torch.float64) for x in arrays)
+    scores = tq.requires_grad_() @ tk.requires_grad_().mT / 4
+    scores = 2 * torch.tanh(scores / 2) if form is capped else scores
+    bias = torch.full((70, 530), -torch.inf).triu(461) if form is causal else bias
+    ((scores + bias).softmax(-1) @ tv.requires_grad_() * weights).sum().backward()
+    compiled = Compiled(gradients_of(form), profile)
+    for result, source in zip(compiled(*arrays), (tq, tk, tv), strict=True):
+        assert_close(result, source.grad.numpy())
+    operations = compiled.report(*arrays).operations
+    assert sum(x.kernel == "attention" for x in operations) == 4
+    stored = " ".join(result for x in operations for result in x.results)
+    assert not re.search("(70|140), 530|530, (70|140)", stored)
+
+
+@pytest.mark.parametrize(
+    ("profile", "dtype", "depth", "features"),
+    [
+        ("gpu", "float16", 40, 24),
+        ("registers", "float32", 300, 300),
+        ("cuda", "float16", 256, 256),
+        ("ampere", "float16", 192, 128),
+        ("ampere", "float16", 512, 512),
+    ],
+)
+def test_large_and_unequal_heads(profile, dtype, depth, features):
+    def fixed_heads(q, k, v):
+        q, k, v = (ops.reshape(x, (x.shape[0], int(x.shape[1]))) for x in (q, k, v))
+        return eager(q, k, v, 0.0)
+
+    arrays = (
+        normal(9, depth, dtype=dtype) / 4,
+        *(normal(70, n, dtype=dtype, seed=i) for i, n in enumerate((depth, features))),
+    )
+    compiled = Compiled(fixed_heads, profile, symbolic=True)
+    assert_close(compiled(*arrays), exact(*arrays))
+    assert compiled.kernels(*arrays) == ["attention"]
+
+
+@pytest.mark.parametrize("profile", ["subgroup", "cuda"])
+def test_one_query_of_each_shared_head_splits_the_keys(profile):
+    q, k, v, mask = operands(1, 900, 16, "float16", (1, 4))
+    arrays, compiled = (q, k[:, :2], v[:, :2], mask), Compiled(operator, profile)
+    assert_close(compiled(*arrays), exact(q, *(x.repeat(2, 1) for x in arrays[1:3]), mask))
+    assert "combine" in compiled.kernels(*arrays)
+
+
+@pytest.mark.parametrize(
+    ("profile", "dtype", "converts"),
+    [("cuda", "float16", True), ("ampere", "float32", True), ("gpu", "float16", False)],
+)
+def test_scores_that_keep_rising_in_every_variant(profile, dtype, converts):
+    """Each block's greatest is a little or much above the last's, so tops rise or lag."""
+    q, k, v, _ = operands(40, 400, 64, dtype, (1, 1))
+    arrays = q / 4, k, v, (np.arange(400) * np.linspace(0, 0.2, 40)[:, None]).astype(dtype)
+    matrix = replace(devices.real(profile).features.subgroup_matrix, converts=converts)
+    make = partial(Compiled, guarded, profile, features={"subgroup_matrix": matrix})
+    for blocks in variants_of(FlashAttentionTemplate, make(), arrays):
+        with mock.patch.object(FlashAttentionTemplate, "options", return_value=[Option(blocks, 2)]):
+            assert_close(make()(*arrays), exact(*arrays), 1e-5 if dtype == "float32" else None)
 
 
 ROWS, KEYS = np.ogrid[:150, :700]

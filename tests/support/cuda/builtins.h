@@ -8,6 +8,15 @@ INLINE void __syncthreads() { wait_for(1); }
 INLINE void __syncwarp() { wait_for(2); }
 INLINE u32 __shfl_sync(u32, u32 x, u32 lane) { return offer<u32>(exchange(&x, 4), lane % 32); }
 INLINE u32 __shfl_xor_sync(u32, u32 x, u32 flip) { return __shfl_sync(0, x, thread_now ^ flip); }
+static inline bool __any_sync(u32, u32 x) {
+  const char* lanes = exchange(&x, 4);
+  for (u32 lane = 0; lane < 32; ++lane) x |= offer<u32>(lanes, lane);
+  return x;
+}
+static inline i32 __dp4a(i32 a, i32 b, u32 total) {
+  for (u32 bit = 0; bit < 32; bit += 8) total += i8(a >> bit) * i8(b >> bit);
+  return total;
+}
 INLINE u32 __umulhi(u32 a, u32 b) { return u64(a) * b >> 32; }
 #define __fadd_rn(a, b) a + b
 #define __dadd_rn(a, b) a + b
@@ -28,6 +37,9 @@ UPDATE(atomicCAS, old == x ? y : old)
 INLINE f32 from_half(f16 x) { return bits<_Float16>(x); }
 INLINE f16 to_half(f32 x) { return bits<f16>(_Float16(x)); }
 INLINE f32 from_bfloat(u16 x) { return bits<f32>(u32(x) << 16); }
+INLINE u32 pair_float16(f32 low, f32 high) { return to_half(low) | u32(to_half(high)) << 16; }
+INLINE u32 to_bfloat(f32 x) { return x != x ? 0x7FFF : (bits<u32>(x) + 0x7FFF + (bits<u32>(x) >> 16 & 1)) >> 16; }
+INLINE u32 pair_bfloat16(f32 low, f32 high) { return to_bfloat(low) | to_bfloat(high) << 16; }
 INLINE f32 divide(f32 a, f32 b) { return a / b; }
 INLINE f32 root(f32 x) { return __builtin_sqrtf(x); }
 INLINE f32 power_of_two(f32 x) { return __builtin_exp2f(x); }
@@ -59,6 +71,17 @@ static inline void multiply_add(Words a, u32 b0, u32 b1, f32* c, f32 (*widened)(
       sum += f64(widened(left)) * widened(right);
     }
     c[i] = sum;
+  }
+}
+static inline void multiply_add_int8(Words a, u32 b0, u32 b1, i32* c) {
+  const u32 own[] = {a.at[0], a.at[1], a.at[2], a.at[3], b0, b1}, t = thread_now % 32;
+  const u32* lanes = (const u32*)exchange(own, sizeof own);
+  for (u32 i = 0; i < 4; ++i) {
+    const u32 row = t / 4 + i / 2 * 8, column = t % 4 * 2 + i % 2;
+    for (u32 word = 0; word < 8; ++word) {
+      const u32 left = lanes[(row % 8 * 4 + word % 4) * 8 + word / 4 * 2 + row / 8];
+      c[i] = __dp4a(left, lanes[(column * 4 + word % 4) * 8 + 4 + word / 4], c[i]);
+    }
   }
 }
 #define multiply_add_float16(...) multiply_add(__VA_ARGS__, from_half)

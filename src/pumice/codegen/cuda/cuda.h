@@ -10,6 +10,8 @@ INLINE void barrier() { __syncthreads(); }
 INLINE void subgroup_barrier() { __syncwarp(); }
 INLINE u32 shuffle(u32 x, u32 lane) { return __shfl_sync(~0u, x, lane); }
 INLINE u32 shuffle_xor(u32 x, u32 flip) { return __shfl_xor_sync(~0u, x, flip); }
+INLINE bool any(bool x) { return __any_sync(~0u, x); }
+INLINE i32 dot(u32 a, u32 b, i32 total) { return __dp4a(i32(a), i32(b), total); }
 INLINE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 INLINE f32 add(f32 a, f32 b) { return __fadd_rn(a, b); }
 INLINE f64 add(f64 a, f64 b) { return __dadd_rn(a, b); }

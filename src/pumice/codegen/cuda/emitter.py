@@ -27,7 +27,9 @@ from pumice.ir.types import (
 )
 
 ENTRY = "run"
-MATRIX = MatrixShape(rows=16, columns=16, k_size=16, threads=32)
+MATRIX = MatrixShape(
+    rows=16, columns=16, k_size=16, threads=32, byte_k_size=32, converts=True, in_quads=True
+)
 _SWIZZLE_BYTES = 1024  # a warpgroup's operands are swizzled by their addresses
 _CALLS = {
     Op.FMA: "fused",
@@ -38,6 +40,8 @@ _CALLS = {
     Op.FLOOR: "whole",
     Op.MULTIPLY_HIGH: "multiply_high",
     Op.THREAD: "thread",
+    Op.ANY: "any",
+    Op.DOT: "dot",
 }
 _WRAPPING = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.SHIFT_LEFT)
 
@@ -87,7 +91,7 @@ def _prelude(name: str) -> str:
 
 def _type(type_: Type) -> str:
     if isinstance(type_, Matrix):
-        return "Sums" if type_.role is MatrixRole.SUM else "Words"
+        return f"Sums<{_type(type_.dtype)}>" if type_.role is MatrixRole.SUM else "Words"
     if isinstance(type_, VectorType):
         return f"Lanes<{_type(type_.dtype)}, {type_.width}>"
     dtype = dtype_of(type_)
@@ -183,8 +187,10 @@ class _CudaEmitter(Writer):
             return f"copy({shared} + {index}, {', '.join([f'(Words*){buffer} + {source}', *mask])})"
         if instruction.op is Op.WARPGROUP_PRODUCT:
             sums, shared, left, right = operands
-            name = "warpgroup_product_{}<{}, {:d}, {:d}>".format(*how)
-            return f"{name}({sums}, {shared} + {left}, {shared} + {right})"
+            is_held = instruction.operands[2].op is Op.LOCAL
+            left = f"Held{{{left}}}" if is_held else f"{shared} + {left}"
+            name = "warpgroup_product_{}<{}, {}, {:d}, {}, {:d}>".format(*how)
+            return f"{name}({sums}, {left}, {shared} + {right})"
         return f"{instruction.op.name.lower()}<{how}>({', '.join(operands)})"
 
     def _expression(self, instruction: Instruction) -> str:
@@ -207,6 +213,8 @@ class _CudaEmitter(Writer):
                 listed = ", ".join(f"{own}({self.name(value)})" for value in values)
                 place = f"({own}*)&{self._element(memory, index, type_)}"
                 return f"atomic_{instruction.attribute}({place}, {listed})"
+            case Op.EXTRACT, [matrix]:
+                return f"{self.name(matrix)}.at[{instruction.attribute}]"
             case Op.BITCAST, [source]:
                 return f"bits<{name}>({self._whole(source)})"
             case Op.CAST, [source]:
@@ -222,7 +230,13 @@ class _CudaEmitter(Writer):
         operands = [*map(self.name, instruction.operands)]
         match instruction.op:
             case Op.CONSTANT:
-                return f"filled({_constant(instruction.attribute, type_.dtype)})"
+                return (
+                    f"filled<{_type(type_.dtype)}>({_constant(instruction.attribute, type_.dtype)})"
+                )
+            case Op.PACK:
+                return f"{{{{{', '.join(operands)}}}}}"
+            case Op.CAST:
+                return f"as_left_{type_.dtype}({operands[0]})"
             case Op.MATRIX_LOAD:
                 how = f"{type_.role is MatrixRole.LEFT}, {bool(instruction.attribute)}".lower()
                 return "load_matrix<{}>({} + {}, {})".format(how, *operands)

@@ -1,19 +1,21 @@
 #include "hopper.h"
 // An operand's start, the steps to its next block and to its next eight lines, and its swizzle. All count vectors.
-INLINE u64 descriptor(const Words* first, u32 depth) {
-  return shared_address(first) / 16 % 16384 | depth * 8 << 16 | 64ull << 32 | 1ull << 62;
+template <int lines, bool along> INLINE u64 operand(const Words* first, int step) {
+  const u64 descriptor = shared_address(first) / 16 % 16384 | lines * 8 << 16 | 64ull << 32 | 1ull << 62;
+  return descriptor + (along ? step / 4 * lines * 8 + step % 4 * 2 : step * 128);
 }
+struct Held { const Words* steps; };
+template <int, bool> INLINE Words operand(Held matrices, int step) { return matrices.steps[step]; }
 #define WARPGROUP_PRODUCT(dtype) \
-  template <int depth, bool left_along, bool right_along, int count> \
-  INLINE void warpgroup_product_##dtype(Sums (&sums)[count], const Words* left, const Words* right) { \
-    const u64 a = descriptor(left, depth), b = descriptor(right, depth); \
+  template <int steps, int left_lines, bool left_along, int right_lines, bool right_along, class Totals, class Left> \
+  INLINE void warpgroup_product_##dtype(Totals& sums, Left left, const Words* right) { \
     begin_mma(); \
-    _Pragma("unroll") for (int k = 0; k < depth / 16; ++k) \
-      start_##dtype<!left_along, !right_along>(sums, a + k * (left_along ? 2 : 128), b + k * (right_along ? 2 : 128)); \
+    _Pragma("unroll") for (int k = 0; k < steps; ++k) start_##dtype<!left_along, !right_along>( \
+      sums, operand<left_lines, left_along>(left, k), operand<right_lines, right_along>(right, k)); \
     end_mma(); \
   }
-WARPGROUP_PRODUCT(float16) WARPGROUP_PRODUCT(bfloat16)
-template <int pending, int count> INLINE void await_mma(Sums (&sums)[count]) {
+WARPGROUP_PRODUCT(float16) WARPGROUP_PRODUCT(bfloat16) WARPGROUP_PRODUCT(int8)
+template <int pending, class T, int count> INLINE void await_mma(Sums<T> (&sums)[count]) {
   await_batches<pending>();
 #pragma unroll
   for (int i = 0; i < 8 * count; ++i) pin(sums[i / 8].at[i % 8]);  // or they could be read too early

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from pumice.codegen.spirv.grammar import Capability, Decoration, Glsl, Opcode
+from pumice.codegen.spirv.grammar import Capability, Decoration, Glsl, Opcode, PackedFormat
 from pumice.codegen.spirv.module import SpirvFunction, is_packed
-from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32, DType
+from pumice.core.dtypes import FLOAT16, FLOAT32, INT32, UINT32, DType
 from pumice.ir.kernel import Instruction, Op
-from pumice.ir.types import VectorType, dtype_of
+from pumice.ir.types import Matrix, VectorType, dtype_of
 
 _OPCODES: dict[Op, dict[str, Opcode]] = {  # by the kinds of dtype that each one takes
     Op.ADD: {"iu": Opcode.IAdd, "f": Opcode.FAdd},
@@ -77,6 +77,12 @@ def compute(
         case Op.LEADING_ZEROS:
             highest = function.make(Opcode.ExtInst, result, glsl, Glsl.FindUMsb, *operands)
             return function.make(Opcode.ISub, result, module.number(31), highest)
+        case Op.DOT if dtype_of(instruction.result) == INT32:
+            module.require(Capability.DotProduct, "SPV_KHR_integer_dot_product")
+            module.require(Capability.DotProductInput4x8BitPacked)
+            packing = PackedFormat.PackedVectorFormat4x8Bit
+            dot = function.make(Opcode.SDot, result, *operands[:2], packing)
+            return function.make(Opcode.IAdd, result, dot, operands[2])
         case Op.DOT:
             capability = Capability.DotProductFloat16AccFloat32VALVE
             module.require(capability, "SPV_VALVE_mixed_float_dot_product")
@@ -85,6 +91,9 @@ def compute(
             return function.make(Opcode.FDot2MixAcc32VALVE, result, *pairs, operands[2])
         case op if op in _LIBRARY:
             return function.make(Opcode.ExtInst, result, glsl, _LIBRARY[op], *operands)
+        case Op.CAST if isinstance(source, Matrix):
+            module.require(Capability.CooperativeMatrixConversionsNV, "SPV_NV_cooperative_matrix2")
+            opcode = Opcode.FConvert
         case Op.CAST:
             kinds = dtype_of(source).kind + dtype_of(instruction.result).kind
             if kinds not in _CONVERSIONS:
@@ -128,6 +137,12 @@ def _resize(function: SpirvFunction, value: int, source: DType, target: DType) -
 
 def _pack(function: SpirvFunction, instruction: Instruction, lanes: list[int]) -> int:
     module, dtype = function.module, dtype_of(instruction.result)
+    if isinstance(instruction.result, Matrix):
+        type_ = module.type(instruction.result)
+        matrix = function.make(Opcode.CompositeConstruct, type_, lanes[0])
+        for i, lane in enumerate(lanes[1:], 1):
+            matrix = function.make(Opcode.CompositeInsert, type_, lane, matrix, i)
+        return matrix
     if is_packed(instruction.result):
         count = 4 // dtype.itemsize
         part, word = module.type(VectorType(dtype, count)), module.type(UINT32)

@@ -9,6 +9,7 @@ from pumice.codegen.spirv.grammar import (
     EntryPointMode,
     ExecutionModel,
     LoopControl,
+    MatrixOperands,
     MemoryAccess,
     MemoryModel,
     Opcode,
@@ -28,6 +29,12 @@ _SHUFFLES = {
     Op.SHUFFLE: Opcode.GroupNonUniformShuffle,
     Op.SHUFFLE_XOR: Opcode.GroupNonUniformShuffleXor,
 }
+_SIGNED = (
+    MatrixOperands.MatrixASignedComponentsKHR
+    | MatrixOperands.MatrixBSignedComponentsKHR
+    | MatrixOperands.MatrixCSignedComponentsKHR
+    | MatrixOperands.MatrixResultSignedComponentsKHR
+)
 _ATOMICS = {  # by the kinds of dtype that each one takes
     "add": {"iu": Opcode.AtomicIAdd, "f": Opcode.AtomicFAddEXT},
     "minimum": {"i": Opcode.AtomicSMin, "u": Opcode.AtomicUMin},
@@ -129,15 +136,26 @@ class _SpirvEmitter:
             case Op.BARRIER:
                 scope = module.number(SCOPES[instruction.attribute])
                 semantics = module.number(Semantics.AcquireRelease | Semantics.WorkgroupMemory)
-                function.do(Opcode.ControlBarrier, scope, scope, semantics)
+                if (
+                    instruction.attribute is ThreadScope.WORKGROUP
+                    or self.features.subgroup_barriers
+                ):
+                    function.do(Opcode.ControlBarrier, scope, scope, semantics)
+                else:
+                    function.do(Opcode.MemoryBarrier, scope, semantics)
             case Op.SHUFFLE | Op.SHUFFLE_XOR as op:
                 module.require(Capability.GroupNonUniformShuffle)
                 scope = module.number(SCOPES[ThreadScope.SUBGROUP])
                 return self._make(_SHUFFLES[op], instruction, scope, *operands)
+            case Op.ANY:
+                module.require(Capability.GroupNonUniformVote)
+                scope = module.number(SCOPES[ThreadScope.SUBGROUP])
+                return self._make(Opcode.GroupNonUniformAny, instruction, scope, *operands)
             case Op.MATRIX_LOAD | Op.MATRIX_STORE:
                 return self._shared_matrix(instruction, *operands[2:])
             case Op.MATRIX_PRODUCT:
-                return self._make(Opcode.CooperativeMatrixMulAddKHR, instruction, *operands)
+                signs = [_SIGNED] * (dtype_of(instruction.result).kind == "i")
+                return self._make(Opcode.CooperativeMatrixMulAddKHR, instruction, *operands, *signs)
             case Op.CALL:
                 called = self._routine(instruction.attribute, len(operands))
                 return self._make(Opcode.FunctionCall, instruction, called, *operands)

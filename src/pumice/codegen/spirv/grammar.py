@@ -39,6 +39,7 @@ class Opcode(IntEnum):
     MemberDecorate = 72
     CompositeConstruct = 80
     CompositeExtract = 81
+    CompositeInsert = 82
     ConvertFToU = 109
     ConvertFToS = 110
     ConvertSToF = 111
@@ -82,6 +83,7 @@ class Opcode(IntEnum):
     BitwiseAnd = 199
     Not = 200
     ControlBarrier = 224
+    MemoryBarrier = 225
     AtomicExchange = 229
     AtomicCompareExchange = 230
     AtomicIAdd = 234
@@ -100,8 +102,10 @@ class Opcode(IntEnum):
     BranchConditional = 250
     Return = 253
     ReturnValue = 254
+    GroupNonUniformAny = 335
     GroupNonUniformShuffle = 345
     GroupNonUniformShuffleXor = 346
+    SDot = 4450
     TypeCooperativeMatrixKHR = 4456
     CooperativeMatrixLoadKHR = 4457
     CooperativeMatrixStoreKHR = 4458
@@ -141,6 +145,7 @@ class Capability(IntEnum):
     Int16 = 22
     Int8 = 39
     GroupNonUniform = 61
+    GroupNonUniformVote = 62
     GroupNonUniformShuffle = 65
     StorageBuffer16BitAccess = 4433
     StorageBuffer8BitAccess = 4448
@@ -150,6 +155,9 @@ class Capability(IntEnum):
     BFloat16CooperativeMatrixKHR = 5118
     VulkanMemoryModel = 5345
     PhysicalStorageBufferAddresses = 5347
+    CooperativeMatrixConversionsNV = 5431
+    DotProductInput4x8BitPacked = 6018
+    DotProduct = 6019
     CooperativeMatrixKHR = 6022
     AtomicFloat32AddEXT = 6033
     DotProductFloat16AccFloat32VALVE = 6912
@@ -185,6 +193,13 @@ class LoopControl(IntEnum):
     DontUnroll = 2
 
 
+class MatrixOperands(IntEnum):
+    MatrixASignedComponentsKHR = 1
+    MatrixBSignedComponentsKHR = 2
+    MatrixCSignedComponentsKHR = 4
+    MatrixResultSignedComponentsKHR = 8
+
+
 class MatrixUse(IntEnum):
     MatrixAKHR = 0
     MatrixBKHR = 1
@@ -201,6 +216,10 @@ class MemoryAccess(IntEnum):
 class MemoryModel(IntEnum):
     GLSL450 = 1
     Vulkan = 3
+
+
+class PackedFormat(IntEnum):
+    PackedVectorFormat4x8Bit = 0
 
 
 class ScopeId(IntEnum):

@@ -101,6 +101,8 @@ def cast(text: str, source: DType, dtype: DType) -> str:
 def compute(op: Op, dtype: DType, operands: list[str]) -> str:
     """`dtype` is that of the last operand."""
     match op, operands:
+        case _ if op is Op.DOT:
+            return "dot4I8Packed({}, {}) + {}".format(*operands)
         case _ if op in _CALLS:
             return f"{_CALLS[op]}({', '.join(operands)})"
         case Op.SELECT, [condition, yes, no]:

@@ -1,7 +1,7 @@
 """Writes nodes of the graph, at symbolic positions, as the steps of a formula."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from pumice.compiler.lower.fusion import Group, base, is_scalar, is_stored
 from pumice.compiler.lower.storage import Storage
 from pumice.core import algebra, dtypes, variates
 from pumice.core.algebra import Index, Term, ravel, unravel
-from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType, NDArray
+from pumice.core.dtypes import FLOAT32, INT8, INT32, UINT8, UINT32, DType, NDArray
 from pumice.core.sizes import Size, Sym, term, terms
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
@@ -163,8 +163,11 @@ class FormulaWriter:
             return result
         padding, steps = self.load(fill, (), mask), list(self._steps)
         is_zero = isinstance(zero := steps[padding], f.Literal) and not any(zero.data)
-        if is_zero and isinstance(steps[result], f.Load):
-            return result
+        if isinstance(read := steps[result], f.Load) and read.fill is None:
+            if is_zero:
+                return result
+            if operand and value.dtype == INT8 and read.mask == inside and mask is None:
+                return self.add(replace(read, fill=padding))  # its bytes then stay in their words
         return self._where(inside, result, padding)
 
     def _concat(self, value: Value, axis: int, position: Position, mask: int | None) -> int:

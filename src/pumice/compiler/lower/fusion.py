@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pumice.compiler.lower import recurrences
 from pumice.compiler.options import Options
 from pumice.core import algebra, sizes
+from pumice.core.dtypes import FLOAT16, FLOAT32
 from pumice.core.features import Features
 from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
@@ -65,7 +66,8 @@ def is_matmul(value: Value) -> bool:
 
 def factors(matmul: Value) -> Sequence[Value]:
     """The inputs that are multiplied. Those of attention's scores follow them."""
-    return matmul.inputs[:3]
+    own = matmul.primitive
+    return own.split(matmul.inputs)[0] if isinstance(own, p.Attention) else matmul.inputs
 
 
 def is_thin(side: algebra.Term) -> bool:
@@ -89,6 +91,11 @@ def _scales(value: Value) -> dict[Value, Value]:
 
 def _is_elementwise(value: Value) -> bool:
     return isinstance(value.primitive, p.Elementwise | p.Cast | p.Bitcast)
+
+
+def _widens(value: Value) -> bool:
+    is_cast = isinstance(value.primitive, p.Cast)
+    return is_cast and (value.inputs[0].dtype, value.dtype) == (FLOAT16, FLOAT32)
 
 
 def _operations(value: Value) -> int:
@@ -144,13 +151,19 @@ class _Fuser:
         order = [v for v in nodes(outputs) if base(v) is v and not is_stored(v) and not v.folds]
         users: dict[Value, list[Value]] = defaultdict(list)
         for value in order:
-            for operand in value.inputs:
+            for operand in () if isinstance(value.primitive, p.RowStatistics) else value.inputs:
                 users[base(operand)].append(value)
         self.uses = {value: len(users[value]) + (value in self.outputs) for value in order}
         self.only_reduced: set[Value] = set()
         for value in reversed(order):
             if value not in self.outputs and all(map(self._only_reduces, users[value])):
                 self.only_reduced.add(value)
+        self.late_casts = {
+            value
+            for value in filter(_widens, order)
+            if any(x in self.only_reduced or not _is_elementwise(x) for x in users[value])
+        }
+        """Those whose results would be stored. Their narrower inputs are, in their place."""
         self.ends: dict[Value, Value] = {}
         """For each node, where all its uses have met again, if only elementwise ones lead there."""
         for value in reversed(order):
@@ -162,6 +175,7 @@ class _Fuser:
             for scaled, plain in _scales(value).items()
             if self.uses.get(scaled) == 1
         }
+        self.saving = {x.inputs[-1] for x in order if isinstance(x.primitive, p.RowStatistics)}
         self.decoded: set[Value] = set()
         self.overwritten: set[Value] = set()
         for value in order:
@@ -174,8 +188,8 @@ class _Fuser:
         return reduces or (_is_elementwise(user) and user in self.only_reduced)
 
     def _visit(self, value: Value) -> None:
-        if isinstance(value.primitive, Pick):
-            self.home[value] = self.home[value.inputs[0]]
+        if isinstance(value.primitive, Pick | p.RowStatistics):
+            self.home[value] = self.home[value.inputs[-1]]
             self.home[value].members.append(value)
             return
         self._read_before_updates(value)
@@ -335,6 +349,7 @@ class _Fuser:
     def _materialize(self, value: Value) -> None:
         self._fit(value)  # what it is made of may have been materialised since, as a buffer
         load = self._load([value])
+        load.reads |= self.saving & {value}  # which stands for its statistics
         group = Group(
             len(self.groups), value, [value], load.reads, load.size, {value: self.uses[value]}
         )
@@ -353,6 +368,8 @@ class _Fuser:
         if latest < 0 or isinstance(self.groups[latest].anchor.primitive, _CLOSED):
             return False
         group = self.groups[latest]
+        if value in self.late_casts and is_matmul(group.anchor):
+            return False
         found = {operand: self._member(group, operand) for operand in value.inputs}
         inside = [member for operand in value.inputs if (member := found[operand]) is not None]
         load = self._load(operand for operand in value.inputs if found[operand] is None)

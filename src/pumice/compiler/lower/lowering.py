@@ -1,5 +1,6 @@
 """Turns each fused group into a template with its formula."""
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -358,39 +359,59 @@ class _Lowering:
         )
 
     def _attention(self, anchor: Value, attention: p.Attention) -> FlashAttentionTemplate:
-        writer, (queries, keys, values, *further) = self.writer, anchor.inputs
-        *leading, rows, k_size = terms(queries.shape)
-        count = sizes.term(keys.shape[-1])
-        domain, (b, m, n, k) = _axes(
-            batch=algebra.product(leading), row=rows, column=count, k=k_size
-        )
+        writer, ((*factors, values), further, ends) = self.writer, attention.split(anchor.inputs)
+        *leading, rows, k_size = terms(factors[0].shape)
+        count, features = terms((factors[1].shape[-1], values.shape[-1]))
+        extents = {"row": rows, "column": count, "k": k_size, "feature": features}
+        domain, (b, m, n, k, feature) = _axes(batch=algebra.product(leading), **extents)
         *outer, head = batch = unravel(b, tuple(leading))
-        places = ((queries, m, k), (keys, k, n), (values, n, k))
-        q, key, value = (writer.load(x, (*batch, i, j), operand=True) for x, i, j in places)
-        ends = further[-2:] if attention.has_ranges else []
-        ranges, further = (
-            tuple(writer.load(x, (*batch, m, 0)) for x in ends),
-            further[: len(further) - len(ends)],
+        places = zip(
+            (*factors, values), [*[(m, k), (k, n)] * attention.products, (n, feature)], strict=True
         )
-        score = self.steps[anchor] = writer.add(f.Accumulator(0))
-        known = [score, *(writer.load(x, (*batch, m, n)) for x in further)]
-        for primitive, operands in attention.score:
-            known.append(score := writer.operation(primitive, [known[i] for i in operands]))
-        offset = ravel((*outer, m, head, k), terms(anchor.shape))
-        writes = tuple(self._members(lambda _: offset).values())
-        method = self.storage.method(queries.dtype, values.dtype)
+        *multiplied, value = (writer.load(x, (*batch, *at), operand=True) for x, at in places)
+        ranges = tuple(writer.load(x, (*batch, m, 0)) for x in ends)
+        leaves = [writer.add(f.Accumulator(i)) for i in range(attention.products)]
+        leaves += [writer.load(x, (*batch, m, n)) for x in further]
+
+        def written(score: p.Steps) -> int:
+            known = list(leaves)
+            for primitive, operands in score.steps:
+                known.append(writer.operation(primitive, [known[i] for i in operands]))
+            return known[score.result]
+
+        score, plain = (
+            written(attention.score),
+            written(attention.plain) if attention.plain else None,
+        )
+        saved = [x for x in self.group.members if isinstance(x.primitive, p.RowStatistics)]
+        self.steps |= dict.fromkeys([anchor, *saved], leaves[0])
+        writes = self._members(lambda _: ravel((*outer, m, head, feature), terms(anchor.shape)))
+        statistics = tuple(
+            writer.write(x, ravel((*batch, m, i), terms(x.shape)), writer.add(f.Accumulator(i)))
+            for x, i in itertools.product([x for x in saved if writes.pop(x, None)], (0, 1))
+        )
+        method = self.storage.method(*(x.dtype for x in (*factors, values)))
         rounds = method is Method.FP16 and self.storage.is_half(anchor.dtype)
-        weighing = Method.FP16 if rounds else Method.BF16X3
         return FlashAttentionTemplate(
             writer.finish(domain),
-            (q, key, value),
+            tuple(multiplied),
+            value,
             score,
-            writes,
+            plain,
+            tuple(writes.values()),
             method,
-            weighing,
+            Method.FP16 if rounds else Method.BF16X3,
             attention.zeros,
             ranges,
+            statistics,
         )
+
+    def _widened(self, pair: tuple[int, int], product: Value) -> tuple[int, int]:
+        """Its operands in the dtype of its sums."""
+        if product.dtype == product.inputs[0].dtype:
+            return pair
+        left, right = (self.writer.add(f.Convert(x, product.dtype, rounds=False)) for x in pair)
+        return left, right
 
     def _depthwise(self, anchor: Value, conv: p.Convolution) -> depthwise.DepthwiseTemplate:
         (x, weights), window, writer = anchor.inputs, conv.window, self.writer
@@ -402,11 +423,12 @@ class _Lowering:
         channel = algebra.divide(n, features)[0] * depth + k
         picture = writer.load(apply(window, x), (*place, channel, *offset), operand=True)
         weight = writer.load(weights, (*offset, k, n), operand=True)
+        pair = self._widened((picture, weight), anchor)
         self.steps[anchor] = writer.add(f.Accumulator(0))
         writes = tuple(self._members(lambda _: ravel((*place, n), terms(anchor.shape))).values())
         along = window.strides[-1], window.dilations[-1]
         return depthwise.DepthwiseTemplate(
-            writer.finish(domain), picture, weight, writes, *along, features
+            writer.finish(domain), *pair, writes, dtypes.working(anchor.dtype), *along, features
         )
 
     def _matmul(self, anchor: Value) -> MatmulTemplate | RowsTemplate:
@@ -416,7 +438,7 @@ class _Lowering:
         order = (1, 0, 2) if is_conv else (0, 1, 2)  # a convolution's groups lie inside its rows
         shape = tuple((batch, rows, columns)[axis] for axis in order)
         few_rows, few_columns = is_thin(rows), is_thin(columns)
-        method, dtype = self.storage.method(anchor.dtype), dtypes.working(anchor.dtype)
+        method, dtype = self.storage.method(left.dtype), dtypes.working(anchor.dtype)
 
         def operands(b: Term, m: Term, n: Term, k: Term, k_major: bool) -> tuple[int, int]:
             def load_left() -> int:
@@ -435,7 +457,7 @@ class _Lowering:
         if few_rows or few_columns or dtype.itemsize < 4 or dtype.kind == "u":
             domain, (row, k) = _axes(row=algebra.product(shape), element=k_size)
             b, m, n = (unravel(row, shape)[axis] for axis in order)
-            pair = operands(b, m, n, k, k_major=batch == 1)
+            pair = self._widened(operands(b, m, n, k, k_major=batch == 1), anchor)
             self.steps[anchor] = self._fold(
                 anchor, "add", self.writer.add(f.Apply("multiply", pair))
             )
@@ -459,7 +481,10 @@ def _has_small_groups(anchor: Value, conv: p.Convolution) -> bool:
     is_small = max(depth, features // conv.groups) <= depthwise.MOST_CHANNELS
     is_short = conv.window.extents[-1] <= depthwise.MOST_TAPS
     return (
-        conv.groups > 1 and is_small and is_short and dtypes.working(anchor.dtype) == dtypes.FLOAT32
+        conv.groups > 1
+        and is_small
+        and is_short
+        and dtypes.working(anchor.dtype) in (dtypes.FLOAT32, dtypes.INT32)
     )
 
 

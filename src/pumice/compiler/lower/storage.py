@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pumice.compiler.lower.fusion import Group, base, factors, is_matmul, source
 from pumice.compiler.options import Options
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import FLOAT16, FLOAT32, DType
+from pumice.core.dtypes import FLOAT16, FLOAT32, INT8, DType
 from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
 from pumice.graph.value import SMALL, Value
@@ -39,6 +39,8 @@ class Storage:
         """The fastest way to multiply these that keeps to the precision."""
         if all(map(self.is_half, operands)):
             return Method.FP16
+        if all(dtype == INT8 for dtype in operands):
+            return Method.INT8
         is_single = all(dtypes.working(dtype) == FLOAT32 for dtype in operands)
         return Method.BF16X3 if is_single and not self.is_exact else Method.REGISTERS
 

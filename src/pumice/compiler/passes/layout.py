@@ -144,7 +144,9 @@ def _merged_beneath(x: Value, axes: Sequence[int], shape: Shape) -> Value | None
         if size != wanted:
             return None
     order = _inverse(firsts)
-    return None if pending else permute(reshape(x, tuple(shape[i] for i in order)), _inverse(order))
+    if any(term(x.shape[axis]) != 1 for axis in pending):
+        return None
+    return permute(reshape(x, tuple(shape[i] for i in order)), _inverse(order))
 
 
 def _beneath(primitive: p.Primitive, axes: Sequence[int]) -> p.Primitive | None:

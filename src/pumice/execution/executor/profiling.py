@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.depthwise import DepthwiseTemplate
 from pumice.kernels.matmul.template import MatmulTemplate
 from pumice.kernels.rows import RowsTemplate
+from pumice.kernels.template import Template
 from pumice.runtime.device import Copy, Device, Dispatch, Place, Region
 
 _REPEATS = 9
@@ -114,17 +116,21 @@ def _kernel(
     # A gather or a slice touches no more of a tensor than one element for each point.
     sizes = zip(dispatch.regions, kernel.buffers, strict=True)
     moved = sum(min(region.size, points * dtype.itemsize) for region, dtype in sizes)
-    flops = points * _operations(task) if task.is_main else 0
+    flops = _operations(task, points) if task.is_main else 0
     return Timing(operation, seconds, moved, flops, kernel.uses_matrices)
 
 
-def _operations(task: Task) -> int:
-    """For each point of the domain. A function such as exp counts as one."""
-    template = task.step.template
+def _operations(task: Task, points: int) -> int:
+    if not isinstance(template := task.step.template, FlashAttentionTemplate):
+        return points * _per_point(template)
+    depth, features = cast(tuple[int, int], template.formula.extents[-2:])
+    return points // (depth * features) * (depth * len(template.factors) + 2 * features)
+
+
+def _per_point(template: Template) -> int:
+    """A function such as exp counts as one operation."""
     if isinstance(template, MatmulTemplate | DepthwiseTemplate):
         return 2
-    if isinstance(template, FlashAttentionTemplate):
-        return 4
     formula = template.formula
     if not isinstance(template, RowsTemplate):
         return sum(isinstance(step, f.Apply) for step in formula.steps)

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from pumice.graph.primitives.elementwise import Elementwise
 from pumice.graph.primitives.views import (
     Window,
 )
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -132,52 +134,99 @@ def _wrapped(total: NDArray, dtype: DType) -> NDArray:
 class Matmul(Primitive):
     """[..., m, k] by [..., k, n], with the same leading axes."""
 
+    widens: bool = False
+    """Whether its operands are int8 and its sums int32."""
+
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         left, right = inputs
         _, dtype = Elementwise("multiply").infer(inputs)
-        return (*left.shape[:-1], right.shape[-1]), dtype
+        return (*left.shape[:-1], right.shape[-1]), INT32 if self.widens else dtype
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         left, right = _for_blas(*inputs, depth=inputs[0].shape[-1])
-        return _wrapped(left @ right, inputs[0].dtype)
+        return _wrapped(left @ right, INT32 if self.widens else inputs[0].dtype)
 
 
 Zeros: TypeAlias = Literal["", "masked", "undefined"]
 
 
 @dataclass(frozen=True)
+class Steps:
+    """Elementwise work. Operands are counted over the products, the terms, and then the steps."""
+
+    steps: tuple[tuple[Primitive, tuple[int, ...]], ...]
+    result: int
+
+
+@dataclass(frozen=True)
 class Attention(Primitive):
     """`softmax(score(queries @ keys)) @ values`, with its rows before its last leading axis.
 
-    That is the order in which heads are joined. Further inputs have the shape of the scores.
+    That is the order in which heads are joined. Its inputs are the queries and the keys of each
+    product, the values, and then terms, which have the shape of the scores.
     """
 
-    score: tuple[tuple[Primitive, tuple[int, ...]], ...]
-    """Elementwise steps. Operands are counted over the product, the further inputs, the steps."""
-    zeros: Zeros
-    """The rows whose weights are 0: those with no score above -inf, or all that would be NaN."""
+    score: Steps
+    plain: Steps | None
+    """The same where no mask has an effect. It takes only terms that are one number."""
+    products: int
+    zeros: Zeros | None
+    """The rows whose weights are 0: those with no score above -inf, or all that would be NaN.
+
+    With None there is no softmax, and the scores are the weights.
+    """
     dtype: DType
     """That of the weights, and of the result."""
-    has_ranges: bool = False
-    """Whether its last two inputs are columns: a row has no weight outside that range of keys."""
+    has_ranges: bool
+    """Whether three columns follow the terms.
+
+    A row has weights from the first to before the last. Up to the second, its scores are `plain`.
+    """
+
+    def split(self, inputs: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """What is multiplied, the terms, and the ranges."""
+        start, stop = 2 * self.products + 1, len(inputs) - 3 * self.has_ranges
+        return inputs[:start], inputs[start:stop], inputs[stop:]
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         *batch, heads, rows, _ = inputs[0].shape
-        return (*batch, rows, heads, inputs[2].shape[-1]), self.dtype
+        return (*batch, rows, heads, inputs[2 * self.products].shape[-1]), self.dtype
+
+    def scores(self, inputs: Sequence[NDArray], resolve: Resolve) -> NDArray:
+        (*factors, _), terms, _ = self.split(inputs)
+        known = [*map(np.matmul, factors[::2], factors[1::2]), *terms]
+        for primitive, operands in self.score.steps:
+            known.append(primitive.evaluate([known[i] for i in operands], resolve))
+        return known[self.score.result]
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
-        queries, keys, values, *further = inputs
-        known = [queries @ keys, *further[: -2 if self.has_ranges else None]]
-        for primitive, operands in self.score:
-            known.append(primitive.evaluate([known[i] for i in operands], resolve))
-        scores = known[-1 if self.score else 0]
-        weights = np.exp(scores - (top := scores.max(-1, keepdims=True)))
-        weights /= weights.sum(-1, keepdims=True)
+        weights = self.scores(inputs, resolve)
+        if self.zeros is not None:
+            weights = np.exp(weights - (top := weights.max(-1, keepdims=True)))
+            weights /= weights.sum(-1, keepdims=True)
         if self.zeros:
             weights = np.where(
                 top == -np.inf if self.zeros == "masked" else np.isnan(weights), 0, weights
             )
-        return (weights @ values).swapaxes(-2, -3)
+        return (weights @ inputs[2 * self.products]).swapaxes(-2, -3)
+
+
+@dataclass(frozen=True)
+class RowStatistics(Primitive):
+    """Two numbers for each row of `attention`, whose weights are `exp(score - first) * second`.
+
+    They are a log-sum-exp in two parts, which a huge bias cannot blur. A kernel may give any such
+    pair. Its inputs are those of the attention, and then that itself.
+    """
+
+    attention: Attention
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return (*inputs[0].shape[:-1], 2), dtypes.FLOAT32
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        top = (scores := self.attention.scores(inputs[:-1], resolve)).max(-1)
+        return np.stack([top, 1 / np.exp(scores - top[..., None]).sum(-1)], -1)
 
 
 @dataclass(frozen=True)
@@ -186,6 +235,8 @@ class Convolution(Primitive):
 
     window: Window
     groups: int
+    widens: bool = False
+    """As for a matmul."""
 
     @property
     def name(self) -> str:
@@ -194,7 +245,8 @@ class Convolution(Primitive):
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         x, weights = inputs
         _, dtype = Elementwise("multiply").infer(inputs)
-        return (x.shape[0], *self.window.counts(x.shape).values(), weights.shape[-1]), dtype
+        shape = (x.shape[0], *self.window.counts(x.shape).values(), weights.shape[-1])
+        return shape, INT32 if self.widens else dtype
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
         x, weights = _for_blas(*inputs, depth=inputs[1][..., 0].size)
@@ -209,4 +261,4 @@ class Convolution(Primitive):
             left = left.reshape(-1, self.groups, depth).swapaxes(0, 1)
             right = np.ascontiguousarray(right.reshape(depth, self.groups, -1).swapaxes(0, 1))
             total += (left @ right).swapaxes(0, 1).reshape(total.shape)
-        return _wrapped(total, inputs[0].dtype)
+        return _wrapped(total, INT32 if self.widens else inputs[0].dtype)

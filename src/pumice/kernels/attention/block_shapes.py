@@ -2,19 +2,38 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from pumice.core.features import Features
+from pumice.core.features import Features, MatrixShape
 from pumice.kernels.matmul import tile_shapes
-from pumice.lang.mma import registers, staging, subgroups
+from pumice.lang.mma import registers, rows, staging, subgroups
 from pumice.lang.mma.tiles import KTile, Method, Tiling
 
-_MOST_HEAD_SIZE = 128
-_ON_MATRICES = ((4, 4), (4, 2), (2, 4), (2, 2))  # queries and keys, counted in a matrix's columns
+# Queries and keys count a matrix's columns. The last number is a subgroup's rows of matrices.
+_ON_MATRICES = ((8, 4, 2), (8, 4, 1), (8, 2, 1), (4, 4, 1), (4, 2, 1), (2, 4, 1), (2, 2, 1))
+_ON_WARPGROUPS = ((128, 128), (128, 64), (64, 64))
 _ON_REGISTERS = ((64, 32), (32, 32), (16, 32), (32, 64))
-_SLICE = 32
-_SPARE_REGISTERS = 48  # for addresses, one step's operands, and the rows' tops and weights
+_WARPGROUP_SIZES = (64, 128, 256)
+_STEPS = (64, 32)
+_SLICING = 1.6  # what slices multiply the time by
+_SPARE_REGISTERS = 40  # for addresses and one step's operands
+
+
+class Operands(NamedTuple):
+    """What a block shape has to suit."""
+
+    method: Method
+    weighing: Method
+    head_size: int
+    value_size: int
+    k_major: tuple[bool, ...]
+    """Of the queries and the keys of each product, and then of the values."""
+
+    @property
+    def products(self) -> int:
+        return len(self.k_major) // 2
 
 
 @dataclass(frozen=True)
@@ -25,157 +44,191 @@ class BlockShape:
     queries: int
     keys: int
     head_size: int
+    features: int
+    """Those of the values that a workgroup sums. Others compute the same scores for the rest."""
     threads: int
     team: int = 0
     """The threads that share a row, on registers. More of them each hold fewer sums."""
-    slices: int = 1
-    """A head that crowds registers or shared memory goes through them in several."""
-    is_paired: bool = False
+    step: int = 0
+    """A head that crowds registers or shared memory goes through them in slices this wide."""
+    packing: int = 1
+    stages: int = 0
+    """Of the keys and the values, on warpgroups."""
+    holds_queries: bool = False
+    """In registers, and not in shared memory."""
     split: bool = False
     """Whether several workgroups share the keys, and a second kernel combines their sums."""
 
     def __str__(self) -> str:
         shape = f"{self.queries} queries by {self.keys} keys on {self.method.value}"
-        shape += f", {self.slices} slices" * (self.slices > 1) + ", paired" * self.is_paired
-        return shape + ", split" * self.split
+        shape += f", {self.features} features" * (self.features != self.head_size)
+        shape += f", {self.stages} stages" * bool(self.stages) + registers.PACKINGS[self.packing]
+        return shape + f", slices of {self.step}" * bool(self.step) + ", split" * self.split
 
     @property
-    def step(self) -> int:
-        """The features of queries and keys that are multiplied at a time."""
-        return self.head_size if self.slices == 1 else _SLICE
-
-    @property
-    def slice(self) -> int:
-        """The same, of values."""
-        return self.head_size // self.slices
+    def sums_apart(self) -> bool:
+        """Whether each block is summed from 0. One long sum is exact enough only for float16."""
+        return self.method is not Method.FP16 or self.step > 0
 
     def tiling(self, columns: int, k_size: int, device: Features) -> Tiling:
-        if self.method is Method.REGISTERS or device.subgroup_matrix is None:
+        if self.method is Method.REGISTERS or (shape := device.subgroup_matrix) is None:
             part = (registers.WIDTH, columns // self.team)
         else:
-            part = (device.subgroup_matrix.rows, columns)
-        return Tiling(self.method, self.queries, columns, k_size, self.threads, *part)
+            part = (self.queries * shape.threads // self.threads, columns)
+        return Tiling(self.method, self.queries, columns, k_size, self.threads, *part, self.stages)
 
-    def k_tiles(self, k_major: Sequence[bool]) -> list[KTile]:
-        """Those of the queries, the keys, the values and the weights."""
-        sizes = [(self.queries, self.step), (self.keys, self.step), (self.slice, self.keys)]
-        pairs = zip(sizes, k_major, strict=True)
-        is_narrow = self.is_paired and self.weighing is Method.FP16
-        weights = KTile(self.queries, self.keys, True, is_narrow)
-        return [*(KTile(*size, along, self.is_paired) for size, along in pairs), weights]
+    def k_tiles(self, k_major: tuple[bool, ...]) -> list[KTile]:
+        depth = self.step or self.head_size
+        sizes = [(self.queries, depth), (self.keys, depth)] * (len(k_major) // 2)
+        pairs = zip([*sizes, (self.step or self.features, self.keys)], k_major, strict=True)
+        return [KTile(*size, along, self.packing) for size, along in pairs]
+
+    @property
+    def weights(self) -> KTile:
+        packing = self.packing if self.weighing is Method.FP16 else 1
+        return KTile(self.queries, self.keys, True, packing)
+
+    def places(self, k_major: tuple[bool, ...]) -> list[range]:
+        """The bytes of shared memory that each K-tile takes. Held queries only pass through."""
+        found, k_tiles, end = {}, self.k_tiles(k_major), 0
+        queries = range(0, len(k_tiles) - 1, 2)
+        for i in sorted(range(len(k_tiles)), key=queries.__contains__):
+            start = 0 if i == 0 and self.holds_queries else end
+            stages = min(self.stages, 1) if i in queries else self.stages
+            end = start + staging.shared_tile_bytes(k_tiles[i], self.method, stages)
+            found[i] = range(start, end)
+        return [found[i] for i in sorted(found)]
+
+    def shelf_bytes(self, k_major: tuple[bool, ...], device: Features) -> int:
+        """For the K-tiles, and afterwards for the board through which sums leave."""
+        most = max(place.stop for place in self.places(k_major))
+        if self.method is Method.REGISTERS or (shape := device.subgroup_matrix) is None:
+            return most
+        return max(most, subgroups.board_bytes(self.threads, subgroups.least_strip(shape), shape))
 
 
-def _padded(head_size: int, unit: int) -> int:
-    return -(-head_size // unit) * unit
+def _padded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
-def _on_matrices(
-    device: Features, method: Method, weighing: Method, head_size: int
-) -> list[BlockShape]:
-    shape = device.subgroup_matrix
-    if shape is None or method is Method.REGISTERS or not tile_shapes.offers(device, method):
-        return []
+def _ways(blocks: BlockShape, value_size: int, unit: int) -> Iterator[BlockShape]:
+    """With all the values' features, with half of them and so on; each whole, and in slices."""
+    for count in (1 << bit for bit in range(max(value_size // _STEPS[0], 1).bit_length())):
+        features = -(-value_size // count)
+        yield replace(blocks, features=_padded(features, unit))
+        for step in _STEPS if blocks.method is Method.FP16 else [max(unit, _STEPS[-1])]:
+            head_size, features = _padded(blocks.head_size, step), _padded(features, step)
+            yield replace(blocks, head_size=head_size, features=features, step=step)
+
+
+def _on_warpgroups(operands: Operands) -> Iterator[BlockShape]:
+    head_size, features = (
+        next((x for x in _WARPGROUP_SIZES if x >= size), 0) for size in operands[2:4]
+    )
+    for queries, keys in _ON_WARPGROUPS if head_size and features else ():
+        yield BlockShape(*operands[:2], queries, keys, head_size, features, 2 * queries, stages=2)
+
+
+def _on_matrices(operands: Operands, shape: MatrixShape) -> Iterator[BlockShape]:
     unit = max(subgroups.least_strip(shape), shape.k_size)
-    padded = _padded(head_size, unit)
-    sizes = ((down * shape.columns, across * unit) for down, across in _ON_MATRICES)
-    return [
-        BlockShape(method, weighing, queries, keys, padded, queries // shape.rows * shape.threads)
-        for queries, keys in sizes
-    ]
+    head_size = _padded(operands.head_size, unit)
+    for down, across, own in _ON_MATRICES:
+        queries, keys = down * shape.columns, across * unit
+        threads = queries // (own * shape.rows) * shape.threads
+        blocks = BlockShape(*operands[:2], queries, keys, head_size, 0, threads)
+        for way in _ways(blocks, operands.value_size, unit):
+            yield from [replace(way, holds_queries=True)] * (not way.step)
+            yield way
 
 
-def _on_registers(
-    device: Features, method: Method, weighing: Method, head_size: int
-) -> list[BlockShape]:
-    is_paired = method is Method.FP16 and registers.pairs_float16(device)
-    weighing = weighing if is_paired and device.half_dots else Method.REGISTERS
-    found = []
+def _on_registers(operands: Operands, device: Features) -> Iterator[BlockShape]:
+    packing = registers.packing(operands.method, device)
+    weighing = operands.weighing if packing > 1 and device.half_dots else Method.REGISTERS
     for queries, keys in _ON_REGISTERS:
-        team = keys // registers.WIDTH
-        sizes = (queries, keys, _padded(head_size, keys), queries // registers.WIDTH * team, team)
-        found.append(BlockShape(Method.REGISTERS, weighing, *sizes, is_paired=is_paired))
-    return found
+        team, head_size = keys // registers.WIDTH, _padded(operands.head_size, keys)
+        sizes = (queries, keys, head_size, 0, queries // registers.WIDTH * team, team)
+        blocks = BlockShape(Method.REGISTERS, weighing, *sizes, packing=packing)
+        yield from _ways(blocks, operands.value_size, keys)
 
 
-def _sliced(blocks: BlockShape) -> BlockShape:
-    width = max(_SLICE, blocks.team * registers.WIDTH)
-    head_size = _padded(blocks.head_size, width)
-    return replace(blocks, head_size=head_size, slices=head_size // width)
-
-
-def board_bytes(blocks: BlockShape, device: Features) -> int:
-    if blocks.method is Method.REGISTERS or (shape := device.subgroup_matrix) is None:
-        return 0
-    return subgroups.board_bytes(blocks.threads, subgroups.least_strip(shape), shape)
-
-
-def _shared_bytes(blocks: BlockShape, k_major: Sequence[bool], device: Features) -> int:
-    last = blocks.method if blocks.method is Method.REGISTERS else blocks.weighing
-    shared_tiles = sum(
-        map(staging.shared_tile_bytes, blocks.k_tiles(k_major), [*[blocks.method] * 3, last])
-    )
+def _shared_bytes(blocks: BlockShape, operands: Operands, device: Features) -> int:
+    size = blocks.shelf_bytes(operands.k_major, device)
+    if blocks.method is not Method.REGISTERS and (shape := device.subgroup_matrix):
+        weights = rows.scattered_bytes(blocks.queries, blocks.keys, staging.limbs(blocks.weighing))
+        return size + rows.layout_bytes(blocks.threads, shape) + weights * (not shape.converts)
     # Without shuffles, each reduction over a row's team takes a number for each thread.
-    shuffles = (
-        device.subgroup_size >= max(blocks.team, 1) and blocks.threads % device.subgroup_size == 0
-    )
+    shuffles = device.subgroup_size >= blocks.team and blocks.threads % device.subgroup_size == 0
     reductions = 0 if shuffles else 2 * registers.WIDTH * 4 * blocks.threads
-    return shared_tiles + board_bytes(blocks, device) + reductions
+    return size + registers.shared_tile_bytes(blocks.weights) + reductions
 
 
-def _registers(blocks: BlockShape, device: Features) -> float:
-    """About what a thread needs: for the running sums, one matmul, and what it has fetched."""
-    each = 1 if blocks.method is Method.REGISTERS else device.performance.matrix_registers
-    sums = (
-        blocks.queries * (blocks.head_size + max(blocks.slice, blocks.keys) * each) / blocks.threads
-    )
-    if blocks.slices > 1:
-        return sums + _SPARE_REGISTERS
-    is_narrow = blocks.is_paired or blocks.method is Method.FP16
-    return (
-        sums + (2 * blocks.keys * blocks.head_size >> is_narrow) / blocks.threads + _SPARE_REGISTERS
-    )
+def _registers(blocks: BlockShape, operands: Operands, device: Features) -> float:
+    """About what a thread needs: for its sums, its queries, its rows, and what it has fetched."""
+    shape = None if blocks.method is Method.REGISTERS else device.subgroup_matrix
+    words = staging.ITEMSIZE.get(blocks.method, 4 // blocks.packing) / 4
+    apart = (blocks.step or blocks.features) * blocks.sums_apart
+    row: float = blocks.features + max(apart, blocks.keys * operands.products)
+    row += blocks.holds_queries * blocks.head_size * operands.products * words
+    if shape:
+        row += 0 if shape.in_quads else 2 * shape.columns
+        row += blocks.keys * staging.limbs(blocks.weighing) / 2 * bool(apart or blocks.stages)
+        row *= device.performance.matrix_registers
+    fetched = blocks.keys * max(blocks.head_size * operands.products, blocks.features) * words
+    fetched *= not (blocks.step or blocks.stages)
+    return (blocks.queries * row + fetched) / blocks.threads + _SPARE_REGISTERS
 
 
-def _fits(blocks: BlockShape, k_major: Sequence[bool], device: Features) -> bool:
-    needed = _shared_bytes(blocks, k_major, device)
-    return needed <= device.shared_bytes and blocks.threads <= device.max_threads
+def _fits(blocks: BlockShape, operands: Operands, device: Features) -> bool:
+    room = device.warpgroup_bytes if blocks.stages else device.shared_bytes
+    most = device.max_threads
+    if blocks.method is not Method.REGISTERS:
+        most = min(most, device.subgroup_size * device.max_subgroups)
+    return _shared_bytes(blocks, operands, device) <= room and blocks.threads <= most
 
 
-def _suits(blocks: BlockShape, k_major: Sequence[bool], device: Features) -> bool:
+def _suits(blocks: BlockShape, operands: Operands, device: Features) -> bool:
     """Whether it stays in registers, and leaves a core room for a second workgroup."""
-    own, needed = device.performance, _shared_bytes(blocks, k_major, device)
-    return _registers(blocks, device) <= own.registers and 2 * needed <= own.shared_bytes
+    own, needed = device.performance, _shared_bytes(blocks, operands, device)
+    has_room = blocks.stages > 0 or 2 * needed <= own.shared_bytes
+    return _registers(blocks, operands, device) <= own.registers and has_room
+
+
+def _work(blocks: BlockShape, operands: Operands) -> float:
+    """For each score. Warpgroups are about twice as fast."""
+    once = blocks.head_size * operands.products + blocks.features
+    total = once * -(-operands.value_size // blocks.features)
+    return total * (_SLICING if blocks.step else 0.5 if blocks.stages else 1)
 
 
 @functools.cache
-def can_fuse(device: Features, head_size: int) -> bool:
+def can_fuse(device: Features, products: int) -> bool:
     """Whether some blocks fit, however the operands lie."""
-    family = _on_registers(device, Method.REGISTERS, Method.REGISTERS, head_size)
-    least = _sliced(min(family, key=lambda blocks: blocks.queries))
-    layouts = itertools.product((False, True), repeat=3)
-    return head_size <= _MOST_HEAD_SIZE and all(_fits(least, layout, device) for layout in layouts)
+    layouts = itertools.product((False, True), repeat=2 * products + 1)
+    cases = (Operands(Method.REGISTERS, Method.REGISTERS, 64, 64, layout) for layout in layouts)
+    return all(any(_fits(x, case, device) for x in _on_registers(case, device)) for case in cases)
+
+
+def _best(family: Iterable[BlockShape], operands: Operands, device: Features) -> list[BlockShape]:
+    """For each number of queries, from the most: the least work, and then the first."""
+    best: dict[int, BlockShape] = {}
+    for blocks in sorted(family, key=lambda x: (x.team, _work(x, operands))):
+        if _fits(blocks, operands, device) and _suits(blocks, operands, device):
+            best.setdefault(blocks.queries, blocks)
+    return [best[queries] for queries in sorted(best, reverse=True)]
 
 
 @functools.cache
-def fitting(
-    device: Features, method: Method, weighing: Method, head_size: int, k_major: tuple[bool, ...]
-) -> list[list[BlockShape]]:
-    """Those on matrices and those on registers: for the most queries, and for the fewest.
-
-    Each has whole heads if it can, and then the most keys.
-    """
-    found = []
-    for family in (_on_matrices, _on_registers):
-        whole = family(device, method, weighing, head_size)
-        ways = sorted([*whole, *map(_sliced, whole)], key=lambda blocks: blocks.team)
-        possible = [x for x in ways if _fits(x, k_major, device)]
-        suited = [x for x in possible if _suits(x, k_major, device)]
-        if family is _on_matrices:  # they outrun the extra reads of slices
-            suited = [x for x in suited if x.slices == 1] or suited
-        best: dict[int, BlockShape] = {}
-        for blocks in suited:
-            best.setdefault(blocks.queries, blocks)
-        if not best and family is _on_registers:
-            best[0] = min(possible, key=lambda blocks: _registers(blocks, device))
-        found.append([best[n] for n in sorted(best, reverse=True) if n in (min(best), max(best))])
-    return found
+def fitting(device: Features, operands: Operands) -> tuple[list[BlockShape], list[BlockShape]]:
+    """Those on matrices, and those on registers. Each list ends with the fewest queries."""
+    matrices, shape = [], device.subgroup_matrix
+    if shape and operands.method is not Method.REGISTERS:
+        has_rings = device.warpgroup_bytes and operands.method is Method.FP16
+        family = [*(_on_warpgroups(operands) if has_rings else ()), *_on_matrices(operands, shape)]
+        matrices = _best(family * tile_shapes.offers(device, operands.method), operands, device)
+        # More queries share each read of the keys, but that does not repay more work.
+        works = [_work(blocks, operands) for blocks in matrices]
+        matrices = [x for i, x in enumerate(matrices) if works[i] == min(works[i:])]
+    family = [x for x in _on_registers(operands, device) if _fits(x, operands, device)]
+    exact = _best(family, operands, device)
+    leanest = min(family, key=lambda blocks: _registers(blocks, operands, device))
+    return matrices, [*dict.fromkeys(exact[:1] + exact[-1:])] or [leanest]

@@ -1,25 +1,25 @@
 """Flash attention: the scores, their softmax and the weighted sum of values, in one kernel.
 
-A workgroup takes a tile of queries through the keys, a block at a time. It keeps each row's
-greatest score so far, and rescales its sums when that grows, so no score goes through memory. In
-the domain, rows are queries, columns are keys, and K counts the features of both and of values.
+A workgroup takes a tile of queries through the keys, a block at a time, so no score goes through
+memory. In the domain, rows are queries, columns are keys, K counts the features of both, and the
+last axis those of the values. Without the softmax, the same kernel computes attention's gradients.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from itertools import product
-from operator import add
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 from pumice.core import algebra
-from pumice.core.algebra import ceil_divide
+from pumice.core.algebra import Term, ceil_divide
 from pumice.core.caching import cached_property
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT32
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.attention.block_shapes import BlockShape, board_bytes, fitting
+from pumice.kernels.attention.block_shapes import BlockShape, Operands, fitting
+from pumice.kernels.attention.main_loop import MainLoop, Where
+from pumice.kernels.attention.softmax import OnlineSoftmax, Zeros, greater, normaliser, shift_for
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.matmul import tile_shapes
@@ -34,96 +34,93 @@ from pumice.kernels.template import (
     scratch_out,
 )
 from pumice.lang import bare as pl
-from pumice.lang.frontend.decorators import rolled, switch
-from pumice.lang.math import arithmetic
+from pumice.lang.frontend.decorators import inner
 from pumice.lang.math.exponentials import fast_exp
-from pumice.lang.mma import registers, staging, subgroups
-from pumice.lang.mma.tiles import KTile, Method, Share, SharedTile, Sum, fill_with_zeros
-from pumice.lang.value import IrValue, Position
+from pumice.lang.mma.rows import Rows, Shares
+from pumice.lang.mma.tiles import Method
+from pumice.lang.value import Condition, IrValue, Position
 
-Where = tuple[Position, Position, Position]
-"""The batch, the tile of queries, and a block or a part of the keys."""
+FEATURE = 4
 
 _LEAST_PART = 4  # blocks of keys
+_BUSY = 8  # the subgroups that a split gives each core
 _COMBINE_THREADS = 128
-_RANGES_AT_ONCE = 8
+_SLACK = 5.0  # of float16 weights, which then reach 150
+_HEAD = 4  # the floats before a part's sums: its top and its total
+_NEVER = 2**32 - 1
 
 
-class _Running(NamedTuple):
-    """For a thread's rows: the top score, and its share of the sums of weights and of values."""
+class _Keys(NamedTuple):
+    """Those that a tile of queries needs, and those among them that no mask touches."""
 
-    tops: pl.ScratchArray
-    weights: pl.ScratchArray
-    values: pl.ScratchArray
-
-
-class _MainLoop(NamedTuple):
-    """A workgroup's way through the blocks of keys from `first` to before `stop`."""
-
-    batch: Position
-    tile: Position
     first: Position
     stop: Position
-    queries: SharedTile
-    keys: SharedTile
-    values: SharedTile
-    scores: Sum
-    weigh: Callable[[Position], list[IrValue]]
-    """Turns a block's scores into weights. Returns a factor for each row's sums so far."""
-    add: Callable[[Position, Sequence[IrValue]], None]
-    """Adds a slice of the weighted values to the running sums."""
+    first_plain: Position
+    stop_plain: Position
 
 
 @dataclass(frozen=True)
 class FlashAttentionTemplate:
     formula: Formula
-    operands: tuple[int, int, int]
-    """The queries, the keys and the values."""
+    factors: tuple[int, ...]
+    """The queries and the keys of each product."""
+    values: int
     score: int
-    """It takes a query's product with a key as its result, as `epilogue` takes the weighted sum."""
+    """It takes the products as its results, as `epilogue` takes the weighted sum."""
+    plain: int | None
+    """The same where no mask has an effect, if it then needs no position."""
     epilogue: tuple[Write, ...]
     method: Method
     weighing: Method
     """That of the weights, which may need limbs where the other operands are float16."""
-    zeros: Literal["", "masked", "undefined"]
-    """The rows whose weights are 0: those with no score above -inf, or all that would be NaN."""
+    zeros: Zeros | None
+    """None if there is no softmax, and the scores are the weights."""
     ranges: tuple[int, ...] = ()
-    """If there are masks, the first key that they leave a query, and the end of those keys."""
+    """A query's first key with any weight, the next that a mask touches, and the end."""
+    statistics: tuple[Write, ...] = ()
+    """They take a row's top, and the reciprocal of its total, as their results."""
     name: str = "attention"
 
     @cached_property
     def _operands(self) -> list[MatrixOperand]:
-        axes = ((ROW, K), (COLUMN, K), (K, COLUMN))
-        return [
-            MatrixOperand(self.formula, x, *pair)
-            for x, pair in zip(self.operands, axes, strict=True)
-        ]
+        axes = [(ROW, K), (COLUMN, K)] * (len(self.factors) // 2) + [(FEATURE, COLUMN)]
+        pairs = zip((*self.factors, self.values), axes, strict=True)
+        return [MatrixOperand(self.formula, x, *pair) for x, pair in pairs]
 
-    @property
-    def _k_major(self) -> tuple[bool, ...]:
-        return tuple(operand.k_major for operand in self._operands)
+    # Choosing
 
-    def _fitting(self, device: Features) -> list[list[BlockShape]]:
-        head_size = self.formula.extents[K]
-        assert isinstance(head_size, int)
-        return fitting(device, self.method, self.weighing, head_size, self._k_major)
+    def _fitting(self, device: Features) -> tuple[list[BlockShape], list[BlockShape]]:
+        sizes = cast(tuple[int, int], self.formula.extents[K:])
+        k_major = tuple(operand.k_major for operand in self._operands)
+        return fitting(device, Operands(self.method, self.weighing, *sizes, k_major))
 
     def variants(self, device: Features) -> Sequence[BlockShape]:
         matrices, exact = self._fitting(device)
-        found = list(matrices or exact)
-        if not algebra.is_below(self.formula.extents[COLUMN], 2 * _LEAST_PART * found[-1].keys):
-            found.append(replace(found[-1], split=True))
+        found, least = (matrices or exact)[:2], (matrices or exact)[-1]
+        is_short = algebra.is_below(self.formula.extents[COLUMN], 2 * _LEAST_PART * least.keys)
+        if self.zeros is not None and not is_short:
+            found.append(replace(least, split=True))
         return [*found, exact[-1]] if found[0].method is Method.BF16X3 else found
 
+    def _tiles(self, blocks: BlockShape) -> tuple[Term, Term, Term]:
+        """How many there are of each of `Where`, but for the parts."""
+        batch, rows, _, _, features = self.formula.extents
+        return batch, ceil_divide(rows, blocks.queries), ceil_divide(features, blocks.features)
+
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
-        extents = [algebra.evaluate(extent, sizes) for extent in self.formula.extents]
-        (batch, rows, keys, _), cores, ranked = extents, device.performance.cores, []
+        rows, keys = (algebra.evaluate(x, sizes) for x in self.formula.extents[ROW:K])
+        cores, ranked = device.performance.cores, []
+        busy = _BUSY * (device.subgroup_size or device.performance.subgroup_size)
         for blocks in self.variants(device):
-            groups = batch * -(-rows // blocks.queries)
-            parts = min(2 * cores // groups, keys // blocks.keys // _LEAST_PART)
+            groups = algebra.evaluate(algebra.product(self._tiles(blocks)), sizes)
+            room = cores * max(busy // blocks.threads, 2) // groups
+            parts = min(room, keys // blocks.keys // _LEAST_PART)
             work = (groups, blocks.queries, keys, blocks.head_size)
-            if tile_shapes.is_worthwhile(blocks.method, work) and (parts > 1 or not blocks.split):
-                is_wasteful = 2 * rows <= blocks.queries or 2 * groups < cores
+            is_idle = rows <= blocks.queries or 4 * groups <= cores * busy // blocks.threads
+            is_split_useful = parts > 1 and is_idle
+            if tile_shapes.is_worthwhile(blocks.method, work) and is_split_useful >= blocks.split:
+                is_wasteful = -rows % blocks.queries >= max(blocks.queries // 2, rows // 4)
+                is_wasteful |= groups < cores
                 is_slow = blocks.method is Method.REGISTERS
                 rank = (is_slow, not blocks.split, blocks.queries if is_wasteful else 0)
                 ranked.append((rank, Option(blocks, parts if blocks.split else 1)))
@@ -135,277 +132,222 @@ class FlashAttentionTemplate:
         """Equal for options that give the same bits: rows do not depend on one another."""
         blocks = option.variant
         assert isinstance(blocks, BlockShape)
-        return blocks.method, blocks.keys, blocks.head_size, blocks.team, option.parts
+        return replace(blocks, queries=0, threads=0, holds_queries=False), option.parts
 
     def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         assert isinstance(variant, BlockShape)
-        batch, rows, keys, head_size = self.formula.extents
-        tiles, parts = batch * ceil_divide(rows, variant.queries), PARTS if variant.split else 1
+        batch, rows, keys, _, features = self.formula.extents
+        tiles, parts = algebra.product(self._tiles(variant)), PARTS if variant.split else 1
         scores = tiles * ceil_divide(keys, variant.keys) * (variant.queries * variant.keys)
+        depth = variant.head_size * (len(self.factors) // 2) + variant.features
         body = partial(self._attend, variant)
         first = launch(self.name, variant.threads, tiles * parts, device, body)
-        first = replace(first, points=scores, multiply_adds=scores * (2 * variant.head_size))
+        first = replace(first, points=scores, multiply_adds=scores * depth)
         if not variant.split:
             return [first]
-        groups = ceil_divide(batch * rows * head_size, _COMBINE_THREADS)
+        groups = ceil_divide(batch * rows * features, _COMBINE_THREADS)
         second = launch(
             "combine", _COMBINE_THREADS, groups, device, partial(self._combine_partials, variant)
         )
-        return first, replace(second, points=batch * rows * head_size * parts)
+        return first, replace(second, points=batch * rows * features * parts)
 
-    def _stage(self, blocks: BlockShape) -> tuple[list[SharedTile], list[Sum]]:
-        device, k_tiles, method = pl.features(), blocks.k_tiles(self._k_major), blocks.method
-        sizes = ((blocks.keys, blocks.step), (blocks.slice, blocks.keys))
-        tiles = [blocks.tiling(*size, device) for size in sizes]
-        if method is Method.REGISTERS:
-            held = FLOAT16 if self.method is Method.FP16 else FLOAT32
-            sums: list[Sum] = [registers.RegisterSum(tiling, FLOAT32) for tiling in tiles]
-            fetched = [registers.shared_tile(k_tile, held) for k_tile in k_tiles[:3]]
-            return [*fetched, registers.RegisterSharedTile(k_tiles[3], held)], sums
+    # The kernels
 
-        def shared_tile(k_tile: KTile, own: Method) -> SharedTile:
-            shelf = subgroups.shelf(staging.shared_tile_bytes(k_tile, own))
-            kind = (staging.limb_dtype(method), staging.limbs(own))
-            return subgroups.MatrixSharedTile(k_tile, *kind, shelf)
-
-        board = subgroups.shelf(board_bytes(blocks, device))
-        shared_tiles = list(map(shared_tile, k_tiles, [method, method, method, blocks.weighing]))
-        return shared_tiles, [subgroups.SubgroupSum(tiling, board) for tiling in tiles]
+    def _locate(self, blocks: BlockShape, group: IrValue) -> Where:
+        _, tiles, slabs = map(pl.size, self._tiles(blocks))
+        parts = pl.size(PARTS) if blocks.split else 1
+        part, slab, rest = group % parts, group // parts % slabs, group // parts // slabs
+        # The last tiles of a causal attention take longest, so they go first.
+        tile = tiles - 1 - rest % tiles if self.ranges else rest % tiles
+        return Where(rest // tiles, tile, slab, part)
 
     def _attend(self, blocks: BlockShape, group: IrValue) -> None:
-        (queries, keys, values, weights), (scores, weighted) = self._stage(blocks)
-        _, rows, columns, _ = self.formula.extents
-        tiles = pl.size(ceil_divide(rows, blocks.queries))
-        parts = pl.size(PARTS) if blocks.split else 1
-        part, tile, batch = group % parts, group // parts % tiles, group // parts // tiles
-        # The last tiles of a causal attention take longest, so they go first.
-        tile = tiles - 1 - tile if self.ranges else tile
-        own = blocks.queries * scores.team // blocks.threads
-        counts = (own, own, blocks.queries * blocks.head_size // blocks.threads)
-        running = _Running(*(pl.local(FLOAT32, count) for count in counts))
-        fill_with_zeros(running.weights)
-        fill_with_zeros(running.values)
-        for i in range(own):
-            running.tops[i] = -math.inf
-
-        count = pl.size(ceil_divide(columns, blocks.keys))
-        first, stop = [(part + i) * count // parts for i in (0, 1)] if blocks.split else (0, count)
+        where, columns = self._locate(blocks, group), self.formula.extents[COLUMN]
+        loop = MainLoop(blocks, self._operands, self.method, where)
+        first: Position = 0
+        stop, keys = pl.size(ceil_divide(columns, blocks.keys)), None
+        if blocks.split:
+            first, stop = [(where.part + i) * stop // pl.size(PARTS) for i in (0, 1)]
         if self.ranges:
-            first, stop = self._unmasked(blocks, (batch, tile, first), stop)
+            keys = self._unmasked(blocks, where)
+            first = _later(pl.index(first), pl.index(keys.first // blocks.keys))
+            stop = _earlier(pl.index(stop), pl.index((keys.stop + blocks.keys - 1) // blocks.keys))
+        score = partial(self._scores, blocks, where, loop.scores, keys)
+        if self.zeros is None:
+            loop.run(first, stop, score)
+        else:
+            slack = _SLACK if blocks.method is Method.FP16 else 0.0
+            softmax = OnlineSoftmax(loop.result, self.zeros, slack, self._scale(blocks))
+            loop.run(first, stop, lambda block: softmax.weights(score(block)))
+            self._normalise(blocks, where, loop.result, softmax)
+        if blocks.split:
+            loop.sums.drain(partial(self._store_partial, blocks, where), 4)
+        else:
+            width = self.formula.store_width(self.epilogue, FEATURE)
+            loop.sums.drain(partial(self._finish, blocks, where), width)
 
-        def weigh(block: Position) -> list[IrValue]:
-            where = (batch, tile, block)
-            each = partial(self._weigh, blocks, where, scores.team, running, weights)
-            return [each(*numbered) for numbered in enumerate(scores.shares())]
-
-        def take(number: Position, factors: Sequence[IrValue]) -> None:
-            weighted.clear()
-            weighted.add(weights, values)
-            switch(number, blocks.slices, partial(_accumulate, running, factors, weighted.shares()))
-
-        run = self._whole if blocks.slices == 1 else partial(self._in_slices, blocks)
-        run(_MainLoop(batch, tile, first, stop, queries, keys, values, scores, weigh, take))
-        self._finish(blocks, (batch, tile, part), weighted, running)
-
-    @pl.function
-    def _unmasked(
-        self, blocks: BlockShape, where: Where, stop: Position
-    ) -> tuple[IrValue, IrValue]:
-        """Of the blocks from `where` to before `stop`, those that the tile's queries need."""
-        (batch, tile, first), (_, rows, columns, _) = where, self.formula.extents
-        edges = (False, is_ragged(rows, blocks.queries), False, False)
-        least, most = pl.index(pl.size(columns - 1)), pl.index(0)
-        for start in rolled(0, blocks.queries, _RANGES_AT_ONCE):
-            for row in pl.static(range(_RANGES_AT_ONCE)):
-                span = Span((batch, tile * blocks.queries + start + row, 0, 0), ROW, 1, edges)
-                lanes = Lanes(self.formula, span)
-                low, high = (lanes.values(x)[0].cast(UINT32) for x in self.ranges)
-                least = pl.select(lanes.masks[0] & (low < least), low, least)
-                most = pl.select(lanes.masks[0] & (high > most), high, most)
-        least, most = least // blocks.keys, (most + blocks.keys - 1) // blocks.keys
-        first, stop = pl.index(first), pl.index(stop)
-        return pl.select(least > first, least, first), pl.select(most < stop, most, stop)
+    def _edges(self, blocks: BlockShape, axis: int = ROW) -> list[bool]:
+        """Along the rows and `axis`, whether a tile may lie past the end."""
+        tile = {COLUMN: blocks.keys, FEATURE: blocks.features, ROW: blocks.queries}
+        extents = enumerate(self.formula.extents)
+        return [i in (ROW, axis) and is_ragged(extent, tile[i]) for i, extent in extents]
 
     @pl.function
-    def _whole(self, loop: _MainLoop) -> None:
-        """The queries stay in shared memory, and each block is fetched while the last is used."""
-        loop.queries.fetch(self._operands[0].reader(loop.queries, loop.batch, loop.tile, 0))
-        self._fetch(loop.keys, loop.values, loop.batch, loop.first)
-        loop.queries.commit()
-        for block in rolled(loop.first, loop.stop):
-            loop.keys.commit()
-            loop.values.commit()
-            pl.barrier()
-            if block + 1 < loop.stop:
-                self._fetch(loop.keys, loop.values, loop.batch, block + 1)
-            loop.scores.clear()
-            loop.scores.add(loop.queries, loop.keys)
-            factors = loop.weigh(block)
-            pl.barrier()
-            loop.add(0, factors)
-            pl.barrier()
+    def _unmasked(self, blocks: BlockShape, where: Where) -> _Keys:
+        """Each subgroup reads the ranges of all the tile's queries, and so needs no barrier."""
+        size, columns = pl.features().subgroup_size, self.formula.extents[COLUMN]
+        team = min(size, blocks.queries) if size and blocks.threads % size == 0 else 1
+        found = [pl.index(x) for x in (pl.size(columns - 1), 0, 0, _NEVER)]
+        folds = (_earlier, _later, _later, _earlier)
+        for turn in inner(blocks.queries // team):
+            row = where.queries * blocks.queries + turn * team + pl.thread_index() % team
+            lanes = Lanes(
+                self.formula, Span((where.batch, row, 0, 0, 0), ROW, 1, self._edges(blocks))
+            )
+            first, touched, stop = (lanes.values(x)[0].cast(UINT32) for x in self.ranges)
+            each = zip(folds, found, (first, stop, first, touched), strict=True)
+            found = [pl.select(lanes.masks[0], fold(old, new), old) for fold, old, new in each]
+        return _Keys(*(pl.reduce_lanes(*pair, team, 1) for pair in zip(found, folds, strict=True)))
 
     @pl.function
-    def _in_slices(self, blocks: BlockShape, loop: _MainLoop) -> None:
-        queries, keys, values = self._operands
-        for block in rolled(loop.first, loop.stop):
-            loop.scores.clear()
-            for number in rolled(0, blocks.head_size // blocks.step):
-                loop.queries.fill(queries.reader(loop.queries, loop.batch, loop.tile, number))
-                loop.keys.fill(keys.reader(loop.keys, loop.batch, block, number))
-                pl.barrier()
-                loop.scores.add(loop.queries, loop.keys)
-                pl.barrier()
-            factors = loop.weigh(block)
-            for number in rolled(0, blocks.slices):
-                loop.values.fill(values.reader(loop.values, loop.batch, number, block))
-                pl.barrier()
-                loop.add(number, factors)
-                pl.barrier()
-
-    def _fetch(
-        self, keys: SharedTile, values: SharedTile, batch: Position, block: Position
-    ) -> None:
-        keys.fetch(self._operands[1].reader(keys, batch, block, 0))
-        values.fetch(self._operands[2].reader(values, batch, 0, block))
-
-    def _weigh(
+    def _scores(
         self,
         blocks: BlockShape,
         where: Where,
-        team: int,
-        running: _Running,
-        shared_tile: SharedTile,
-        number: int,
-        share: Share,
-    ) -> IrValue:
-        """Put a row's weights in `shared_tile`. Returns the factor for the earlier sums."""
-        (batch, tile, block), (_, rows, columns, _) = where, self.formula.extents
-        edges = (False, is_ragged(rows, blocks.queries), is_ragged(columns, blocks.keys), False)
-        row, first = tile * blocks.queries + share.row, block * shared_tile.per_line
-        scores = []
-        for vector, products in share.vectors:
-            span = Span((batch, row, first + vector, 0), COLUMN, shared_tile.width, edges)
-            scores.append(Lanes(self.formula, span, [products]).values_or(self.score, -math.inf))
+        products: Sequence[Rows],
+        keys: _Keys | None,
+        block: Position,
+    ) -> Shares:
+        start, columns = pl.index(block) * blocks.keys, self.formula.extents[COLUMN]
+        is_plain: Condition = self.plain is not None
+        if is_plain and is_ragged(columns, blocks.keys):
+            is_plain = start + blocks.keys <= pl.size(columns)
+        if self.plain is not None and keys:
+            is_plain &= (start >= keys.first_plain) & (start + blocks.keys <= keys.stop_plain)
+        shares = [*zip(*(rows.values() for rows in products), strict=True)]
+        masked = partial(self._masked_scores, blocks, where, products[0], block, shares)
+        return [*map(self._plain_scores, shares)] if is_plain else masked()
 
-        before = running.tops[number]
-        top = reduce(_greater, (score for run in scores for score in run), before)
-        running.tops[number] = top = pl.reduce_lanes(top, _greater, team, 1)
-        shift = _shift(top)
-        factor = fast_exp(before - shift)
-        total = running.weights[number] * factor
-        for (vector, _), run in zip(share.vectors, scores, strict=True):
-            weights = [self._scaled(blocks, fast_exp(score - shift)) for score in run]
-            total += reduce(add, weights)
-            shared_tile.put(share.row, vector, list(map(self._defined, weights)))
-        running.weights[number] = total
-        return self._defined(factor)
+    def _plain_scores(self, products: Sequence[list[IrValue]]) -> list[IrValue]:
+        span = Span((0,) * 5, COLUMN, len(products[0]), (False,) * 5, is_whole=True)
+        return Lanes(self.formula, span, products).values(cast(int, self.plain))
 
-    def _scaled(self, blocks: BlockShape, weight: IrValue) -> IrValue:
-        """By a power of two, so that a row's weights sum to at most 1, and no sum overflows.
+    def _masked_scores(
+        self,
+        blocks: BlockShape,
+        where: Where,
+        rows: Rows,
+        block: Position,
+        shares: Sequence[Sequence[list[IrValue]]],
+    ) -> Shares:
+        width, edges, found = rows.width, self._edges(blocks, COLUMN), []
+        first, outside = block * (blocks.keys // width), 0 if self.zeros is None else -math.inf
+        for (row, vectors), products in zip(rows.places(), shares, strict=True):
+            row, scores = where.queries * blocks.queries + row, []
+            for i, vector in enumerate(vectors):
+                span = Span((where.batch, row, first + vector, 0, 0), COLUMN, width, edges)
+                own = [values[i * width :][:width] for values in products]
+                scores += Lanes(self.formula, span, own).values_or(self.score, outside)
+            found.append(scores)
+        return found
+
+    def _scale(self, blocks: BlockShape) -> IrValue | None:
+        """A power of two with which a row's weights sum to at most 1, so that no sum overflows.
 
         Float16 values are too small for that, and float16 weights would lose their last bits.
         """
         on_matrices = blocks.method is not Method.REGISTERS
         if self.method is Method.FP16 or (on_matrices and pl.features().limb_dtype == FLOAT16):
-            return weight
+            return None
         count = pl.index(pl.size(self.formula.extents[COLUMN])).cast(FLOAT32).bitcast(UINT32)
-        return weight * (0x7E800000 - (count & 0x7F800000)).bitcast(FLOAT32)
-
-    def _defined(self, weight: IrValue) -> IrValue:
-        """A row that will be 0 must not turn NaN on its way, unless a value is."""
-        return (
-            pl.select(arithmetic.isnan(weight), 0.0, weight)
-            if self.zeros == "undefined"
-            else weight
-        )
-
-    def _normaliser(self, total: IrValue) -> IrValue:
-        factor = arithmetic.divide(pl.constant(1.0, FLOAT32), total)
-        return pl.select(total == 0.0, 0.0, self._defined(factor)) if self.zeros else factor
+        return (0x7E800000 - (count & 0x7F800000)).bitcast(FLOAT32)
 
     @pl.function
-    def _finish(self, blocks: BlockShape, where: Where, weighted: Sum, running: _Running) -> None:
-        (batch, tile, part), (_, rows, _, head_size) = where, self.formula.extents
-        edges = (
-            False,
-            is_ragged(rows, blocks.queries),
-            False,
-            is_ragged(head_size, blocks.head_size),
-        )
-        shares = weighted.shares()  # only for their places
-        for number, share in enumerate(shares):
-            row = tile * blocks.queries + share.row
-            total = pl.reduce_lanes(running.weights[number], add, weighted.team, 1)
-            for limb, (i, (vector, lanes)) in product(
-                range(blocks.slices), enumerate(share.vectors)
+    def _normalise(
+        self, blocks: BlockShape, where: Where, result: Rows, softmax: OnlineSoftmax
+    ) -> None:
+        """A part leaves that to `_combine_partials`."""
+        totals = softmax.totals()
+        if not blocks.split:
+            result.scale([normaliser(total, self.zeros or "") for total in totals])
+        if blocks.split or self.statistics:
+            for (row, vectors), top, total in zip(
+                result.places(), softmax.tops, totals, strict=True
             ):
-                taken = (limb * len(shares) + number) * len(share.vectors) + i
-                sums = running.values.lanes(taken, len(lanes))
-                vector += limb * blocks.slice // len(lanes)
-                if not blocks.split:
-                    span = Span((batch, row, 0, vector), K, len(sums), edges)
-                    results = [x * self._normaliser(total) for x in sums]
-                    Lanes(self.formula, span, [results]).write(self.epilogue)
-                elif row < pl.size(rows):
-                    line = (batch * pl.size(rows) + row) * pl.size(PARTS) + part
-                    self._store_partial(blocks, line, vector, sums, [running.tops[number], total])
+                row = where.queries * blocks.queries + row
+                if (vectors[0] + where.features == 0) & (row < pl.size(self.formula.extents[ROW])):
+                    if blocks.split:
+                        self._partials(blocks).store(
+                            self._line(blocks, where, row) * 2, [top, total]
+                        )
+                    else:
+                        self._write_statistics(blocks, where.batch, row, top, total)
+
+    def _write_statistics(
+        self, blocks: BlockShape, batch: Position, row: Position, top: IrValue, total: IrValue
+    ) -> None:
+        factor, scale = normaliser(total, self.zeros or ""), self._scale(blocks)
+        results = [[top], [factor if scale is None else factor * scale]]
+        span = Span((batch, row, 0, 0, 0), ROW, 1, (False,) * 5)
+        Lanes(self.formula, span, results).write(self.statistics)
+
+    def _finish(
+        self, blocks: BlockShape, where: Where, row: Position, vector: Position, sums: list[IrValue]
+    ) -> None:
+        vector = where.features * (blocks.features // len(sums)) + vector
+        position = (where.batch, where.queries * blocks.queries + row, 0, 0, vector)
+        span = Span(position, FEATURE, len(sums), self._edges(blocks, FEATURE))
+        Lanes(self.formula, span, [sums]).write(self.epilogue)
+
+    # A split stores a line for each row and part
+
+    def _pitch(self, blocks: BlockShape) -> int:
+        return _HEAD + cast(int, self._tiles(blocks)[2]) * blocks.features
+
+    def _partials(self, blocks: BlockShape) -> pl.GlobalTensor:
+        lines = self.formula.extents[BATCH] * self.formula.extents[ROW] * PARTS
+        return scratch_out(FLOAT32, lines * self._pitch(blocks))
+
+    def _line(self, blocks: BlockShape, where: Where, row: Position) -> Position:
+        """Its start, in vectors of four."""
+        line = (where.batch * pl.size(self.formula.extents[ROW]) + row) * pl.size(
+            PARTS
+        ) + where.part
+        return line * (self._pitch(blocks) // 4)
 
     @pl.function
     def _store_partial(
-        self,
-        blocks: BlockShape,
-        line: Position,
-        vector: Position,
-        sums: list[IrValue],
-        scale: list[IrValue],
+        self, blocks: BlockShape, where: Where, row: Position, vector: Position, sums: list[IrValue]
     ) -> None:
-        """A line for each row and part: its top score and weight in four places, then its sums."""
-        lines = self.formula.extents[BATCH] * self.formula.extents[ROW] * PARTS
-        scratch, pitch = (
-            scratch_out(FLOAT32, lines * (4 + blocks.head_size)),
-            1 + blocks.head_size // 4,
-        )
-        first = line * pitch + 1 + vector * (len(sums) // 4)
-        for i in pl.static(range(len(sums) // 4)):
-            scratch.store(first + i, sums[4 * i : 4 * i + 4])
-        if vector == 0:
-            scratch.store(line * pitch * 2, scale)
+        row, first = where.queries * blocks.queries + row, where.features * (blocks.features // 4)
+        if row < pl.size(self.formula.extents[ROW]):
+            self._partials(blocks).store(self._line(blocks, where, row) + 1 + first + vector, sums)
 
     @pl.function
     def _combine_partials(self, blocks: BlockShape, group: IrValue) -> None:
-        batch, rows, _, head_size = map(pl.size, self.formula.extents)
+        batch, rows, _, _, features = map(pl.size, self.formula.extents)
         index, parts = group * _COMBINE_THREADS + pl.thread_index(), pl.size(PARTS)
-        row, feature = index // head_size, index % head_size
-        scratch, pitch = scratch_in(FLOAT32), 4 + blocks.head_size
+        row, feature = index // features, index % features
+        scratch, pitch = scratch_in(FLOAT32), self._pitch(blocks)
         if row < batch * rows:
             top, total, result = [pl.constant(x, FLOAT32) for x in (-math.inf, 0.0, 0.0)]
             for line in range(row * parts, (row + 1) * parts):
-                top = _greater(top, scratch.load(line * pitch)[0])
+                top = greater(top, scratch.load(line * pitch)[0])
             for line in range(row * parts, (row + 1) * parts):
                 own, weight = scratch.load(line * (pitch // 2), 2)
-                factor = fast_exp(own - _shift(top))
+                factor = fast_exp(own - shift_for(top))
                 total = pl.fma(weight, factor, total)
-                (partial_sum,) = scratch.load(line * pitch + 4 + feature)
-                result = pl.fma(partial_sum, self._defined(factor), result)
-            span = Span((row // rows, row % rows, 0, feature), K, 1, (False,) * 4)
-            Lanes(self.formula, span, [[result * self._normaliser(total)]]).write(self.epilogue)
+                result = pl.fma(scratch.load(line * pitch + _HEAD + feature)[0], factor, result)
+            span = Span((row // rows, row % rows, 0, 0, feature), FEATURE, 1, (False,) * 5)
+            result *= normaliser(total, self.zeros or "")
+            Lanes(self.formula, span, [[result]]).write(self.epilogue)
+            if self.statistics and feature == 0:
+                self._write_statistics(blocks, row // rows, row % rows, top, total)
 
 
-def _shift(top: IrValue) -> IrValue:
-    """What is taken from scores. While all are masked, their weights are 0 and not NaN."""
-    return pl.select(top == -math.inf, 0.0, top)
+def _earlier(a: IrValue, b: IrValue) -> IrValue:
+    return pl.select(b < a, b, a)
 
 
-def _greater(a: IrValue, b: IrValue) -> IrValue:
-    """A NaN may get lost here: its weight is NaN all the same."""
+def _later(a: IrValue, b: IrValue) -> IrValue:
     return pl.select(b > a, b, a)
-
-
-def _accumulate(
-    running: _Running, factors: Sequence[IrValue], shares: Sequence[Share], limb: int
-) -> None:
-    pairs = zip(factors, shares, strict=True)
-    news = [(factor, x) for factor, share in pairs for _, lanes in share.vectors for x in lanes]
-    for i, (factor, new) in enumerate(news, limb * len(news)):
-        running.values[i] = pl.fma(running.values[i], factor, new)

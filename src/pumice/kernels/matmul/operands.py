@@ -1,4 +1,4 @@
-"""The operands of tiled templates, whose domain is (batch, row, column, K)."""
+"""The operands of tiled templates, whose domain begins with (batch, row, column, K)."""
 
 from dataclasses import dataclass, replace
 
@@ -27,10 +27,12 @@ class MatrixOperand:
     root: int
     kept: int
     summed: int
+    of_bytes: bool = False
+    """Then it is staged along K however it lies, since no instruction transposes bytes."""
 
     @cached_property
     def k_major(self) -> bool:
-        return not self.formula.runs_along(self.root, self.kept)
+        return self.of_bytes or not self.formula.runs_along(self.root, self.kept)
 
     @property
     def _axes(self) -> tuple[int, int]:
@@ -76,7 +78,8 @@ class MatrixOperand:
     def _read(
         self, batch: Position, line: Position, vector: Position, width: int, tiles: tuple[int, int]
     ) -> list[IrValue]:
-        position, ragged = [batch, 0, 0, 0], [False] * 4
+        rank = len(self.formula.domain)
+        position, ragged = [batch, *[0] * (rank - 1)], [False] * rank
         for axis, at, tile in zip(self._axes, (line, vector), tiles, strict=True):
             position[axis], ragged[axis] = at, is_ragged(self.formula.extents[axis], tile)
         span = Span(position, self._axes[1], width, ragged)

@@ -8,7 +8,7 @@ from operator import itemgetter
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
 from pumice.core.caching import cached_property
-from pumice.core.dtypes import FLOAT16, DType
+from pumice.core.dtypes import FLOAT16, INT8, DType
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Formula, Write
@@ -63,10 +63,8 @@ class MatmulTemplate:
 
     @cached_property
     def _operands(self) -> tuple[MatrixOperand, MatrixOperand]:
-        formula = self.formula
-        return MatrixOperand(formula, self.left, ROW, K), MatrixOperand(
-            formula, self.right, COLUMN, K
-        )
+        make = partial(MatrixOperand, self.formula, summed=K, of_bytes=self.method is Method.INT8)
+        return make(self.left, ROW), make(self.right, COLUMN)
 
     @property
     def _k_major(self) -> tuple[bool, bool]:
@@ -74,7 +72,7 @@ class MatmulTemplate:
 
     @property
     def _held(self) -> DType:
-        return FLOAT16 if self.method is Method.FP16 else self.dtype
+        return {Method.FP16: FLOAT16, Method.INT8: INT8}.get(self.method, self.dtype)
 
     @property
     def _words(self) -> int:
@@ -100,11 +98,14 @@ class MatmulTemplate:
                 MatmulVariant(candidate, split=True) for candidate in found if candidate.splits
             ]
         if found[0].tiling.method is Method.BF16X3:
-            exact = tile_shapes.candidates(device, Method.REGISTERS, k_major)
-            choices.append(MatmulVariant(exact[-1]))
+            choices.append(self._without_matrices(device))
         if self._worth_packing:
             choices.append(MatmulVariant(found[0], packed=True))
         return choices
+
+    def _without_matrices(self, device: Features) -> MatmulVariant:
+        packing = 4 if self.method is Method.INT8 else 1
+        return MatmulVariant(tile_shapes.on_registers(device, packing, self._k_major)[-1])
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         extents = tuple(algebra.evaluate(extent, sizes) for extent in self.formula.extents)
@@ -123,19 +124,20 @@ class MatmulTemplate:
             )
         ]
         ranked = [option for _, option in sorted(costs, key=itemgetter(0))]
-        if self.method is Method.FP16 and device.subgroup_matrix:  # should no matrices compile
-            exact = tile_shapes.candidates(device, Method.REGISTERS, self._k_major)
-            ranked.append(Option(MatmulVariant(exact[-1])))
+        if self._held != self.dtype and device.subgroup_matrix:  # should no matrices compile
+            ranked.append(Option(self._without_matrices(device)))
         return ranked
 
     def rounding(self, option: Option, sizes: Bindings) -> Hashable:
         """Equal for options that give the same bits: every tile sums its K in order."""
         assert isinstance(option.variant, MatmulVariant)
+        if self.dtype.kind != "f":
+            return None
         tiling = option.variant.candidate.tiling
         # Padding adds +0 to a sum, which may have been -0.
         is_padded = algebra.evaluate(self.formula.extents[K], sizes) % tiling.k_size > 0
         k_tile = tiling.k_size if option.variant.split else 0
-        return tiling.method, tiling.stages > 1, is_padded, k_tile, option.parts
+        return tiling.method, tiling.stages > 0, is_padded, k_tile, option.parts
 
     def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         assert isinstance(variant, MatmulVariant)

@@ -9,7 +9,7 @@ from pumice.core.dtypes import FLOAT64
 from pumice.core.features import Features, MatrixShape
 from pumice.core.performance import Performance
 from pumice.lang.mma import registers, subgroups
-from pumice.lang.mma.staging import limbs, shared_bytes
+from pumice.lang.mma.staging import ITEMSIZE, limbs, shared_bytes
 from pumice.lang.mma.tiles import Method, Tiling
 
 
@@ -28,7 +28,7 @@ class Candidate:
     """Whether it is worth a second kernel that splits K over workgroups."""
 
 
-_REGISTERS, _FP16, _BF16X3 = Method.REGISTERS, Method.FP16, Method.BF16X3
+_REGISTERS, _FP16, _BF16X3, _INT8 = Method.REGISTERS, Method.FP16, Method.BF16X3, Method.INT8
 
 # The figures are a fit of `estimates` to an H100's times for 27 matmuls and convolutions, from
 # ResNet-50, MobileNetV2 and transformers. `_adapted` scales them to other devices.
@@ -52,6 +52,7 @@ _ON_WARPGROUPS = (  # fitted to seven matmuls
     Candidate(Tiling(_BF16X3, 128, 128, 32, 256, 16, 128, 3), 350, 1500, 30, 1, splits=True),
     Candidate(Tiling(_BF16X3, 64, 64, 32, 128, 16, 64, 3), 190, 1100, 60, 3, splits=True),
 )
+_DOT_RATE = 2  # of four-way dot products, where float32 has 1
 _FITTED_FP32 = 128  # the H100's rate of float32
 _SPARE_REGISTERS = 24  # for addresses and counters
 _REGISTER_FILE = 1 << 16  # what a workgroup can count on, for all its threads
@@ -61,7 +62,12 @@ _STORING_PARTIAL, _PACKING = (
     0.25,
 )  # clocks of one multiprocessor, for a partial sum and for a byte
 _COMBINING_PARTIAL = 200  # for each of many parts, which one thread reads in turn
-_SLOW_OPERAND = {_REGISTERS: 0.2, _FP16: 0.7, _BF16X3: 0.4}  # what each adds to a K-tile's time
+_SLOW_OPERAND = {
+    _REGISTERS: 0.2,
+    _FP16: 0.7,
+    _BF16X3: 0.4,
+    _INT8: 0.7,
+}  # what each adds to a K-tile's time
 _MOST_SUMS = 64  # the registers that a thread can spare for them
 _LEAST_IN_BF16X3 = 1 << 22
 _SPLIT_MARGIN = 1.05  # the last of many waves costs less than `estimates` says
@@ -77,7 +83,9 @@ class MatmulVariant:
     def __str__(self) -> str:
         tiling = self.candidate.tiling
         shape = f"{tiling.rows}x{tiling.columns}x{tiling.k_size} on {tiling.method.value}"
-        shape += f", {tiling.stages} stages" * (tiling.stages > 1) + ", paired" * tiling.is_paired
+        shape += (
+            f", {tiling.stages} stages" * bool(tiling.stages) + registers.PACKINGS[tiling.packing]
+        )
         return shape + ", split" * self.split + ", packed" * self.packed
 
     def parts(self, k_size: int) -> list[int]:
@@ -88,6 +96,8 @@ class MatmulVariant:
 def offers(device: Features, method: Method) -> bool:
     if method is _REGISTERS or device.subgroup_matrix is None:
         return method is _REGISTERS
+    if method is _INT8:
+        return device.subgroup_matrix.byte_k_size > 0
     repays = device.performance.matrices >= 3 * device.performance.fp32
     return method is _FP16 or (bool(device.limb_dtype) and repays)
 
@@ -106,39 +116,55 @@ def candidates(
     Each number takes `words` registers.
     """
     if not offers(device, method) or not (found := _on_matrices(device, method, k_major)):
-        is_paired = method is _FP16 and registers.pairs_float16(device)
-        found = _on_registers(device, k_major, words, is_paired)
+        return on_registers(device, registers.packing(method, device), k_major, words)
     return [_adapted(candidate, k_major, device) for candidate in found]
 
 
-def _on_registers(
-    device: Features, k_major: tuple[bool, bool], words: int, is_paired: bool
+@functools.cache
+def on_registers(
+    device: Features, packing: int, k_major: tuple[bool, bool], words: int = 1
 ) -> list[Candidate]:
     """The smallest is always among them. Emulated float64 takes too much code for any other."""
     has_room = functools.partial(_has_room, device=device, words=words)
     found = []
     for candidate in (x for x in _CANDIDATES if x.tiling.method is _REGISTERS):
-        k_size = candidate.tiling.k_size << is_paired
-        tiling = replace(candidate.tiling, k_size=k_size, is_paired=is_paired)
+        tiling = replace(
+            candidate.tiling, k_size=candidate.tiling.k_size * packing, packing=packing
+        )
         while shared_bytes(tiling, k_major) * words > device.shared_bytes or (
-            tiling.k_size > _LEAST_DEPTH << is_paired and not has_room(tiling)
+            tiling.k_size > _LEAST_DEPTH * packing and not has_room(tiling)
         ):
             tiling = _shallower(tiling)
-        found.append(replace(candidate, tiling=tiling))
+        found.append(_adapted(replace(candidate, tiling=tiling), k_major, device))
     *larger, smallest = found
     most = 0 if words > 1 and FLOAT64 in device.emulated else _MOST_SUMS
     return [*(x for x in larger if has_room(x.tiling) and _sums(x.tiling, words) <= most), smallest]
 
 
+def _of(method: Method, table: Sequence[Candidate]) -> list[Candidate]:
+    """A tile of int8 moves as many bytes as one of float16, and does twice the work with them."""
+    if method is not _INT8:
+        return [x for x in table if x.tiling.method is method]
+    return [
+        replace(
+            x,
+            tiling=replace(x.tiling, method=_INT8, k_size=2 * x.tiling.k_size),
+            rate=2 * x.rate,
+            fixed=2 * x.fixed,
+        )
+        for x in _of(_FP16, table)
+    ]
+
+
 def _on_matrices(device: Features, method: Method, k_major: tuple[bool, bool]) -> list[Candidate]:
     if method is _REGISTERS or (shape := device.subgroup_matrix) is None:
         return []
-    rings = [x for x in _ON_WARPGROUPS if device.warpgroup_bytes and x.tiling.method is method]
+    rings = _of(method, _ON_WARPGROUPS) if device.warpgroup_bytes else []
     found = {candidate.tiling: candidate for candidate in rings}
     most_rows = _SMALLEST_ON_WARPGROUPS - 1 if found else math.inf
     most_threads = min(device.max_threads, shape.threads * device.max_subgroups)
-    for candidate in _CANDIDATES:
-        if candidate.tiling.method is method and candidate.tiling.rows <= most_rows:
+    for candidate in _of(method, _CANDIDATES):
+        if candidate.tiling.rows <= most_rows:
             tiling = _scaled(candidate.tiling, shape)
             while shared_bytes(tiling, k_major) > device.shared_bytes:
                 tiling = _shallower(tiling)
@@ -154,10 +180,14 @@ def _sums(tiling: Tiling, words: int = 1) -> int:
     return tiling.rows * tiling.columns // tiling.threads * words * limbs(tiling.method)
 
 
+def _line_bytes(tiling: Tiling) -> int:
+    """Of a K-tile's row or column."""
+    return tiling.k_size * ITEMSIZE.get(tiling.method, 4 // tiling.packing)
+
+
 def _registers(tiling: Tiling, device: Features, words: int = 1) -> float:
     """About what a thread needs: for its sums, the operands of one step, and the next K-tile."""
-    is_narrow = tiling.is_paired or tiling.method is _FP16
-    k_tile = (tiling.rows + tiling.columns) * tiling.k_size * words // tiling.threads >> is_narrow
+    k_tile = (tiling.rows + tiling.columns) * _line_bytes(tiling) // 4 * words // tiling.threads
     if tiling.method is _REGISTERS or (shape := device.subgroup_matrix) is None:
         step = (tiling.part_rows + tiling.part_columns) * words
         return _sums(tiling, words) + step + k_tile + _SPARE_REGISTERS
@@ -178,7 +208,8 @@ def _shallower(tiling: Tiling) -> Tiling:
 def _leaner(tiling: Tiling, device: Features) -> Tiling:
     """The same tile on twice the subgroups, unless a deep K-tile is what crowds the registers."""
     own = device.performance
-    if _sums(tiling) * own.matrix_registers <= 0.6 * own.registers and tiling.k_size > 32:
+    is_deep = tiling.k_size > (64 if tiling.method is _INT8 else 32)
+    if _sums(tiling) * own.matrix_registers <= 0.6 * own.registers and is_deep:
         return _shallower(tiling)
     tiling = replace(tiling, threads=2 * tiling.threads)
     if tiling.part_rows > tiling.part_columns:
@@ -191,9 +222,11 @@ def _adapted(candidate: Candidate, k_major: tuple[bool, bool], device: Features)
     tiling, own = candidate.tiling, device.performance
     rate = candidate.rate * own.fp32 / _FITTED_FP32
     if tiling.method is not _REGISTERS:
-        rate = min(rate, own.matrices / (3 if tiling.method is _BF16X3 else 1))
-    elif tiling.is_paired and device.half_dots:
+        rate = min(rate, own.matrices * {_BF16X3: 1 / 3, _FP16: 1, _INT8: 2}[tiling.method])
+    elif tiling.packing == 2 and device.half_dots:
         rate *= own.fp16 / own.fp32
+    elif tiling.packing == 4 and device.byte_dots:
+        rate *= _DOT_RATE
     room = max(own.shared_bytes // shared_bytes(tiling, k_major), 1)
     return replace(candidate, rate=rate, occupancy=min(candidate.occupancy, room))
 
@@ -216,7 +249,7 @@ def _is_whole(tiling: Tiling, shape: MatrixShape, device: Features) -> bool:
     fits = subgroups.board_bytes(tiling.threads, strip, shape) <= device.shared_bytes
     return (
         fits
-        and tiling.k_size >= shape.k_size
+        and tiling.k_size >= (shape.byte_k_size if tiling.method is _INT8 else shape.k_size)
         and tiling.part_columns >= strip
         and tiling.part_rows >= shape.rows
     )
@@ -229,7 +262,7 @@ def _rereading(tiling: Tiling, rows: int, columns: int, device: Performance) -> 
     """
     down, across = -(-rows // tiling.rows), -(-columns // tiling.columns)
     lines = tiling.rows * (1 - 1 / across) + tiling.columns * (1 - 1 / down)
-    size = lines * tiling.k_size * (2 if tiling.is_paired or tiling.method is _FP16 else 4)
+    size = lines * _line_bytes(tiling)
     return size * math.sqrt(device.cores) * device.clock / device.bandwidth
 
 

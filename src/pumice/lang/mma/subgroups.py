@@ -1,21 +1,22 @@
-"""The tile matmul on subgroup matrices: of float16, or of float32 in two 16-bit limbs."""
+"""The tile matmul on subgroup matrices: of float16, of int8, or of float32 in two 16-bit limbs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 
 import ml_dtypes
 
-from pumice.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT32, DType
+from pumice.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT32, DType
 from pumice.core.features import MatrixShape
 from pumice.ir.kernel import Op
 from pumice.ir.types import VECTOR_BYTES, Matrix, MatrixRole, ThreadScope, VectorType
 from pumice.lang.frontend.decorators import function, inner, rolled, static, switch
 from pumice.lang.memory import ScratchArray, local, pack, rounded, shared, unpack, word
-from pumice.lang.mma.tiles import Drain, KTile, Share, SharedTile, Tiling, fill_with_zeros
+from pumice.lang.mma.tiles import Drain, KTile, Operand, SharedTile, Tiling, fill_with_zeros
 from pumice.lang.threads import barrier, thread_index
 from pumice.lang.tracing import builder, features
 from pumice.lang.value import IrValue, Position, apply, select
 
-WIDTH = 8
+_LEAST_RUN = 8  # sums that a thread takes from the board
 _WORDS = VectorType(UINT32, 4)
 _PRODUCT_WORK = 16  # the multiply-adds on registers that take as much code as one on matrices
 _NUDGE = 1 + 2**-8.5  # a third to two thirds of a bfloat16's step: that rounds, and keeps NaN
@@ -36,20 +37,20 @@ def shelf(size: int) -> Shelf:
     return Shelf(shared(_WORDS, size // VECTOR_BYTES))
 
 
-def shared_tile_bytes(k_tile: KTile, limbs: int) -> int:
+def shared_tile_bytes(k_tile: KTile, itemsize: int) -> int:
     """A line holds its limbs end to end, and one more vector against bank conflicts."""
-    return k_tile.lines * (limbs * k_tile.length // WIDTH + 1) * VECTOR_BYTES
+    return k_tile.lines * (k_tile.length * itemsize + VECTOR_BYTES)
 
 
 def _words(lanes: list[IrValue], dtype: DType) -> IrValue:
-    """Eight 16-bit floats. A bfloat16 is the upper half of its float32."""
-    if dtype == FLOAT16:
-        return pack([lane.cast(FLOAT16) for lane in lanes]).bitcast(_WORDS)
+    """A vector of `dtype`. A bfloat16 is the upper half of its float32."""
+    if dtype != BFLOAT16:
+        return pack([lane.cast(dtype) for lane in lanes]).bitcast(_WORDS)
     bits = [lane.bitcast(UINT32) for lane in lanes]
     return pack([a >> 16 | b & 0xFFFF0000 for a, b in zip(bits[::2], bits[1::2], strict=True)])
 
 
-def _split(x: IrValue, dtype: DType) -> tuple[IrValue, IrValue]:
+def split(x: IrValue, dtype: DType) -> tuple[IrValue, IrValue]:
     """Two 16-bit floats whose sum is nearly `x`.
 
     The first is finite. So an infinity is only in the second, which meets only the first limb of
@@ -63,11 +64,45 @@ def _split(x: IrValue, dtype: DType) -> tuple[IrValue, IrValue]:
     return high, (x - high) * _NUDGE
 
 
-class MatrixSharedTile(SharedTile):
-    """It holds each element as one or two `limbs` of `dtype`."""
+class Limbs(Operand):
+    """It holds each element as one or two `limbs` of the dtype `limb`."""
 
+    limb: DType
+    limbs: int
+
+    def left(self, first: Position, down: int, step: Position) -> list[IrValue]:
+        """For each limb, the `down`-th matrix from the row `first`, at the `step`-th K."""
+        raise NotImplementedError
+
+
+class HeldTile(Limbs):
+    """A subgroup's rows of a left operand, in its registers."""
+
+    def __init__(self, tiling: Tiling, dtype: DType, limbs: int) -> None:
+        shape, self.limb, self.limbs = matrix_shape(), dtype, limbs
+        self.down, self.steps = tiling.part_rows // shape.rows, tiling.k_size // shape.k_size
+        self.type = Matrix(dtype, shape.rows, shape.k_size, MatrixRole.LEFT)
+        self.arrays = [local(self.type, self.down * self.steps) for _ in range(limbs)]
+
+    @classmethod
+    def of(cls, tile: Limbs, tiling: Tiling, first: Position) -> "HeldTile":
+        """The rows of `tile` from `first` on."""
+        held = cls(tiling, tile.limb, tile.limbs)
+        for down, step in product(range(held.down), range(held.steps)):
+            held.hold(down, step, tile.left(first, down, step))
+        return held
+
+    def hold(self, down: int, step: int, limbs: list[IrValue]) -> None:
+        for array, matrix in zip(self.arrays, limbs, strict=True):
+            array[down * self.steps + step] = matrix
+
+    def left(self, first: Position, down: int, step: Position) -> list[IrValue]:
+        return [array[down * self.steps + step] for array in self.arrays]
+
+
+class MatrixSharedTile(SharedTile, Limbs):
     def __init__(self, k_tile: KTile, dtype: DType, limbs: int, place: Shelf) -> None:
-        super().__init__(k_tile, FLOAT16 if limbs == 1 else FLOAT32, WIDTH)
+        super().__init__(k_tile, dtype if limbs == 1 else FLOAT32, VECTOR_BYTES // dtype.itemsize)
         self.limb, self.limbs, self.place = dtype, limbs, place
         self._pitch = limbs * self.per_line + 1
 
@@ -75,44 +110,53 @@ class MatrixSharedTile(SharedTile):
         return line * self._pitch + vector + (self.place.start + limb * self.per_line)
 
     def put(self, line: Position, vector: Position, lanes: list[IrValue]) -> None:
-        limbs = [(x,) if self.limbs == 1 else _split(x, self.limb) for x in lanes]
+        limbs = [(x,) if self.limbs == 1 else split(x, self.limb) for x in lanes]
         for limb, part in enumerate(zip(*limbs, strict=True)):
             self._store(self._index(line, vector, limb), _words(list(part), self.limb))
 
     def _store(self, position: Position, words: IrValue) -> None:
         self.place.array[position] = words
 
-    def matrices(
-        self, role: MatrixRole, extent: int, offset: Position, k_size: Position
-    ) -> list[IrValue]:
-        """One for each limb, of `extent` rows or columns from `offset`."""
-        sizes = (extent, _shape().k_size) if role is MatrixRole.LEFT else (_shape().k_size, extent)
+    def left(self, first: Position, down: int, step: Position) -> list[IrValue]:
+        return self.matrices(MatrixRole.LEFT, first + down * matrix_shape().rows, step)
+
+    def matrices(self, role: MatrixRole, offset: Position, step: Position) -> list[IrValue]:
+        """One for each limb, of the rows or columns from `offset`, at the `step`-th K."""
+        shape = matrix_shape(self.limb)
+        is_left, k = role is MatrixRole.LEFT, step * shape.k_size
+        sizes = (shape.rows, shape.k_size) if is_left else (shape.k_size, shape.columns)
         type_ = Matrix(self.limb, *sizes, role)
-        line, within = (offset, k_size) if self.k_tile.k_major else (k_size, offset)
+        line, within = (offset, k) if self.k_tile.k_major else (k, offset)
         by_columns = self.k_tile.k_major == (role is MatrixRole.RIGHT)
 
         def load(limb: int) -> IrValue:
-            index = self._index(line, within // WIDTH, limb)
-            operands = (self.place.array.memory, word(index), word(self._pitch))
-            return IrValue(builder().emit(Op.MATRIX_LOAD, type_, *operands, attribute=by_columns))
+            index = self._index(line, within // self.width, limb)
+            return load_matrix(type_, self.place.array, index, self._pitch, by_columns=by_columns)
 
         return [load(limb) for limb in range(self.limbs)]
 
 
-def _shape() -> MatrixShape:
+def load_matrix(
+    type_: Matrix, array: ScratchArray, index: Position, pitch: int, *, by_columns: bool = False
+) -> IrValue:
+    operands = (array.memory, word(index), word(pitch))
+    return IrValue(builder().emit(Op.MATRIX_LOAD, type_, *operands, attribute=by_columns))
+
+
+def matrix_shape(dtype: DType = FLOAT16) -> MatrixShape:
     shape = features().subgroup_matrix
     assert shape is not None
-    return shape
+    return replace(shape, k_size=shape.byte_k_size) if dtype == INT8 else shape
 
 
-def _on_matrices(op: Op, *operands: IrValue) -> IrValue:
+def on_matrices(op: Op, *operands: IrValue) -> IrValue:
     instructions = [operand.instruction for operand in operands]
     return IrValue(builder().emit(op, instructions[-1].type, *instructions))
 
 
 def least_strip(shape: MatrixShape) -> int:
     """The fewest columns of a row of matrices that give each thread a whole vector."""
-    return max(shape.columns, WIDTH * shape.threads // shape.rows)
+    return max(shape.columns, _LEAST_RUN * shape.threads // shape.rows)
 
 
 def board_bytes(threads: int, strip: int, shape: MatrixShape) -> int:
@@ -122,68 +166,65 @@ def board_bytes(threads: int, strip: int, shape: MatrixShape) -> int:
 class SubgroupSum:
     """Each subgroup sums its part of the tile as a grid of the device's small matrices.
 
-    A matrix hides which thread holds which element. So sums leave through a board in shared
-    memory, in strips that are as wide as it has room for.
+    A thread's elements are no neighbours. So sums leave through a board in shared memory, in strips
+    that are as wide as it has room for.
     """
 
-    def __init__(self, tiling: Tiling, board: Shelf) -> None:
-        self._tiling, self._board, self._shape = tiling, board, _shape()
+    def __init__(self, tiling: Tiling, board: Shelf, dtype: DType = FLOAT32) -> None:
+        self.tiling, self._board, self._shape = tiling, board, matrix_shape()
         shape, room = self._shape, (board.array.length - board.start) * VECTOR_BYTES
         self._down = tiling.part_rows // shape.rows
         self._across = tiling.part_columns // shape.columns
         self._strip = tiling.part_columns & -tiling.part_columns
         while board_bytes(tiling.threads, self._strip, shape) > room:
             self._strip //= 2
-        self.team = self._strip // WIDTH
         subgroup, parts = thread_index() // shape.threads, tiling.columns // tiling.part_columns
-        self._row = subgroup // parts * tiling.part_rows
+        self.row = subgroup // parts * tiling.part_rows
         self._column = subgroup % parts * tiling.part_columns
         self._pitch = self._strip // 4 + 1
         self._start = subgroup * (shape.rows * self._pitch) + board.start
-        self._type = Matrix(FLOAT32, shape.rows, shape.columns, MatrixRole.SUM)
-        self._totals = local(self._type, self._down * self._across)
+        self._type = Matrix(dtype, shape.rows, shape.columns, MatrixRole.SUM)
+        self.totals = local(self._type, self._down * self._across)
 
     def clear(self) -> None:
-        fill_with_zeros(self._totals)
+        fill_with_zeros(self.totals)
 
     @staticmethod
-    def pairs(left: MatrixSharedTile, right: MatrixSharedTile) -> list[tuple[int, int]]:
+    def pairs(left: Limbs, right: Limbs) -> list[tuple[int, int]]:
         """The limbs that meet. The product of two second limbs is too small to matter."""
         return [(m, n) for m in range(left.limbs) for n in range(right.limbs) if m + n < 2]
 
     @function
-    def add(self, left: SharedTile, right: SharedTile) -> None:
-        assert isinstance(left, MatrixSharedTile) and isinstance(right, MatrixSharedTile)
-        shape, totals = self._shape, self._totals
-        rows = [self._row + i * shape.rows for i in range(self._down)]
-        work = self._totals.length * len(self.pairs(left, right)) * _PRODUCT_WORK
-        for step in inner(self._tiling.k_size // shape.k_size, work):
-            a = [
-                left.matrices(MatrixRole.LEFT, shape.rows, row, step * shape.k_size) for row in rows
-            ]
+    def add(self, left: Operand, right: Operand) -> None:
+        assert isinstance(left, Limbs) and isinstance(right, MatrixSharedTile)
+        shape, totals = matrix_shape(left.limb), self.totals
+        work = self.totals.length * len(self.pairs(left, right)) * _PRODUCT_WORK
+        steps = self.tiling.k_size // shape.k_size
+        for step in static(range(steps)) if isinstance(left, HeldTile) else inner(steps, work):
+            a = [left.left(self.row, i, step) for i in range(self._down)]
             for j in static(range(self._across)):
                 column = self._column + j * shape.columns
-                b = right.matrices(MatrixRole.RIGHT, shape.columns, column, step * shape.k_size)
+                b = right.matrices(MatrixRole.RIGHT, column, step)
                 for m, n, i in [
                     (*x, i) for x in self.pairs(left, right) for i in range(self._down)
                 ]:
                     at = i * self._across + j
-                    totals[at] = _on_matrices(Op.MATRIX_PRODUCT, a[i][m], b[n], totals[at])
+                    totals[at] = on_matrices(Op.MATRIX_PRODUCT, a[i][m], b[n], totals[at])
 
     def reserve(self) -> ScratchArray:
         """Room for `set_aside`."""
-        fill_with_zeros(aside := local(self._type, self._totals.length))
+        fill_with_zeros(aside := local(self._type, self.totals.length))
         return aside
 
     def set_aside(self, aside: ScratchArray) -> None:
         """Tensor cores round their sums towards zero, so a long sum drifts. This rounds well."""
         for i in range(aside.length):
-            aside[i] = _on_matrices(Op.ADD, aside[i], self._totals[i])
+            aside[i] = on_matrices(Op.ADD, aside[i], self.totals[i])
         self.clear()
 
     def take_back(self, aside: ScratchArray) -> None:
         for i in range(aside.length):
-            self._totals[i] = _on_matrices(Op.ADD, aside[i], self._totals[i])
+            self.totals[i] = on_matrices(Op.ADD, aside[i], self.totals[i])
 
     def _post(self, strip: Position) -> None:
         """Strips are counted along each row of matrices, and then down."""
@@ -193,11 +234,11 @@ class SubgroupSum:
             for j in range(count):
                 index = self._start + j * self._shape.columns // 4
                 place = (self._board.array.memory, word(index), word(self._pitch))
-                total = self._totals[number * count + j].instruction
+                total = self.totals[number * count + j].instruction
                 builder().emit(Op.MATRIX_STORE, None, *place, total)
 
         barrier(ThreadScope.SUBGROUP)
-        switch(strip, self._totals.length // count, store)
+        switch(strip, self.totals.length // count, store)
         barrier(ThreadScope.SUBGROUP)
 
     def _take(
@@ -212,28 +253,17 @@ class SubgroupSum:
         for bit in (2, 1) if width == 1 else ():
             pairs = zip(words[:bit], words[bit:], strict=True)
             words = [select((vector & bit) == 0, *pair) for pair in pairs]
-        row += self._row + down * shape.rows
+        row += self.row + down * shape.rows
         vector += self._column // width + strip * per_row
-        return row, vector, [x.bitcast(FLOAT32) for x in words]
+        return row, vector, [x.bitcast(self._type.dtype) for x in words]
 
     def _turns(self, width: int) -> int:
         return self._shape.rows * self._strip // width // self._shape.threads
 
     @function
     def drain(self, write: Drain, width: int) -> None:
-        strips, turns = self._tiling.part_columns // self._strip, self._turns(width)
+        strips, turns = self.tiling.part_columns // self._strip, self._turns(width)
         for i in inner(self._down * strips):
             self._post(i)
             for turn in rolled(0, turns):  # unrolled, GELU outgrows the instruction cache
                 write(*self._take(i // strips, i % strips, turn, width))
-
-    def shares(self) -> list[Share]:
-        found: dict[tuple[int, int], Share] = {}
-        strips = self._tiling.part_columns // self._strip
-        for down in range(self._down):
-            for strip in range(strips):
-                self._post(down * strips + strip)
-                for turn in range(self._turns(WIDTH)):
-                    row, vector, sums = self._take(down, strip, turn, WIDTH)
-                    found.setdefault((down, turn), Share(row, [])).vectors.append((vector, sums))
-        return list(found.values())

@@ -7,7 +7,7 @@ into a `Sum`.
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from pumice.core.dtypes import UINT32, DType
 from pumice.ir.types import VECTOR_BYTES, VectorType
@@ -30,6 +30,7 @@ class Method(Enum):
     FP16 = "float16 matrices"
     BF16X3 = "bfloat16 matrices"
     """Each float32 is the sum of two limbs, and three products of limbs stand for one."""
+    INT8 = "int8 matrices"
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ class Tiling:
     threads: int
     part_rows: int
     part_columns: int
-    stages: int = 1
-    """The K-tiles that a shared tile holds at once. There are several only on warpgroups."""
-    is_paired: bool = False
+    stages: int = 0
+    """On warpgroups, the K-tiles that a shared tile holds at once."""
+    packing: int = 1
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,8 @@ class KTile:
     k_size: int
     k_major: bool
     """Whether its lines run along K."""
-    is_paired: bool = False
-    """Whether each shared word holds two float16, neighbours along K. Only on registers."""
-
-    @property
-    def step(self) -> int:
-        return 2 if self.is_paired else 1
+    packing: int = 1
+    """On registers, the neighbours along K in each shared word: 2 float16, 4 int8, or 1."""
 
     @property
     def lines(self) -> int:
@@ -72,7 +69,11 @@ class KTile:
         return self.k_size if self.k_major else self.extent
 
 
-class SharedTile:
+class Operand:
+    """A K-tile where a `Sum` can multiply it: in shared memory, or in a subgroup's registers."""
+
+
+class SharedTile(Operand):
     """K-tiles of one operand on their way through shared memory.
 
     `fetch` reads a K-tile into registers while the last is still being multiplied, and `commit`
@@ -144,27 +145,13 @@ class SharedTile:
                 self.store(line, vector, [[x.cast(self.dtype) for x in run] for run in lines])
 
 
-class Share(NamedTuple):
-    """What one thread holds of a row of a tile."""
-
-    row: Position
-    vectors: list[tuple[Position, list[IrValue]]]
-
-
 class Sum(Protocol):
-    @property
-    def team(self) -> int:
-        """The neighbouring threads that have the `shares` of one row."""
-
     def clear(self) -> None: ...
 
-    def add(self, left: SharedTile, right: SharedTile) -> None: ...
+    def add(self, left: Operand, right: Operand) -> None: ...
 
     def drain(self, write: Drain, width: int) -> None:
         """Its vectors are `width` wide if it can choose. `write` is traced only once."""
-
-    def shares(self) -> list[Share]:
-        """Sums that differ only in their columns give a thread the same rows."""
 
 
 def fill_with_zeros(array: ScratchArray) -> None:

@@ -3,12 +3,12 @@
 The threads go on meanwhile, and fill later stages of the shared tiles, which form a ring.
 """
 
-from pumice.core.dtypes import FLOAT16, DType
+from pumice.core.dtypes import BFLOAT16, DType
 from pumice.ir.kernel import Op, WarpgroupMma
 from pumice.ir.types import VECTOR_BYTES
 from pumice.lang.memory import ScratchArray, word
-from pumice.lang.mma.subgroups import WIDTH, MatrixSharedTile, Shelf, SubgroupSum
-from pumice.lang.mma.tiles import Fetch, KTile, Method, SharedTile
+from pumice.lang.mma.subgroups import HeldTile, MatrixSharedTile, Shelf, SubgroupSum
+from pumice.lang.mma.tiles import Fetch, KTile, Method, Operand
 from pumice.lang.threads import thread_index
 from pumice.lang.tracing import builder
 from pumice.lang.value import IrValue, Position, index
@@ -17,8 +17,8 @@ _ROWS, _THREADS = 64, 128
 _BLOCK = 8  # vectors of a line
 
 
-def stage_bytes(k_tile: KTile, limbs: int) -> int:
-    return k_tile.lines * limbs * k_tile.length // WIDTH * VECTOR_BYTES
+def stage_bytes(k_tile: KTile, itemsize: int) -> int:
+    return k_tile.lines * k_tile.length * itemsize
 
 
 class RingSharedTile(MatrixSharedTile):
@@ -31,7 +31,7 @@ class RingSharedTile(MatrixSharedTile):
 
     def _start(self, limb: int) -> Position:
         blocks, rest = divmod(limb * self.per_line, _BLOCK)
-        size = stage_bytes(self.k_tile, self.limbs) // VECTOR_BYTES
+        size = stage_bytes(self.k_tile, self.limbs * self.limb.itemsize) // VECTOR_BYTES
         return self.stage * size + (self.place.start + blocks * self.k_tile.lines * _BLOCK + rest)
 
     def _index(self, line: Position, vector: Position, limb: int) -> Position:
@@ -50,14 +50,14 @@ class RingSharedTile(MatrixSharedTile):
     def _store(self, position: Position, words: IrValue) -> None:
         """What is stored as it was loaded need not pass through registers."""
         memory, source = self.place.array.memory, words.instruction.operands[0]
-        if self.limb == FLOAT16 and words.instruction.op is Op.BITCAST and source.op is Op.LOAD:
+        if self.limb != BFLOAT16 and words.instruction.op is Op.BITCAST and source.op is Op.LOAD:
             builder().emit(Op.COPY, None, memory, word(position), *source.operands)
         else:
             self.place.array[position] = words
 
     def corner(self, offset: Position, limb: int) -> Position:
         """The vector at which the rows or columns from `offset` begin."""
-        along = offset * _BLOCK if self.k_tile.k_major else offset // WIDTH * self.k_tile.lines
+        along = offset * _BLOCK if self.k_tile.k_major else offset // self.width * self.k_tile.lines
         return self._start(limb) + along
 
 
@@ -69,20 +69,22 @@ def await_commits(pending: int) -> None:
 class WarpgroupSum(SubgroupSum):
     """Each subgroup holds one row of matrices, across the whole tile."""
 
-    def add(self, left: SharedTile, right: SharedTile) -> None:
+    def add(self, left: Operand, right: Operand) -> None:
         """It only starts the matmul."""
-        assert isinstance(left, RingSharedTile) and isinstance(right, RingSharedTile)
-        how = WarpgroupMma(left.limb, left.k_tile.k_size, left.k_tile.k_major, right.k_tile.k_major)
-        row = thread_index() // _THREADS * _ROWS
+        assert isinstance(left, RingSharedTile | HeldTile) and isinstance(right, RingSharedTile)
+        k_tile, row = right.k_tile, thread_index() // _THREADS * _ROWS
+        own = k_tile if isinstance(left, HeldTile) else left.k_tile
+        steps = k_tile.k_size // (2 * right.width)
+        how = WarpgroupMma(left.limb, steps, own.lines, own.k_major, k_tile.lines, k_tile.k_major)
         for m, n in self.pairs(left, right):
-            corners = (word(left.corner(row, m)), word(right.corner(0, n)))
-            memories = (self._totals.memory, left.place.array.memory)
-            builder().emit(Op.WARPGROUP_PRODUCT, None, *memories, *corners, attribute=how)
+            a = left.arrays[m].memory if isinstance(left, HeldTile) else word(left.corner(row, m))
+            operands = (self.totals.memory, right.place.array.memory, a, word(right.corner(0, n)))
+            builder().emit(Op.WARPGROUP_PRODUCT, None, *operands, attribute=how)
 
     def settle(self, pending: int = 0) -> None:
         """Wait for all but the last `pending` calls of `add`."""
-        products = pending * (3 if self._tiling.method is Method.BF16X3 else 1)
-        builder().emit(Op.AWAIT_MMA, None, self._totals.memory, attribute=products)
+        products = pending * (3 if self.tiling.method is Method.BF16X3 else 1)
+        builder().emit(Op.AWAIT_MMA, None, self.totals.memory, attribute=products)
 
     def set_aside(self, aside: ScratchArray) -> None:
         self.settle()

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pumice.core import dtypes
-from pumice.core.dtypes import BOOL, INT32
+from pumice.core.dtypes import BOOL, FLOAT16, INT32
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
+from pumice.graph.custom_vjp import Values, with_vjp
 from pumice.graph.value import Value, broadcast_to, elementwise, permute, reshape
-from pumice.ops.arithmetic import convert, exp, maximum, remainder, where
+from pumice.ops.arithmetic import chain, convert, exp, maximum, remainder, where
 from pumice.ops.indexing import positions, scatter, take
 from pumice.ops.linalg.matmul import matmul, transpose
 from pumice.ops.nn.normalization import softmax
@@ -50,12 +51,14 @@ def attention(
     scale: float | None = None,
     softcap: float = 0,
     sink: Value | None = None,
+    narrows: bool = False,
 ) -> Attended:
+    """With `narrows`, the weights of float16 values may be rounded to that, as in PyTorch."""
     scores = attention_scores(queries, keys, scale)
     masked = capped = softcap * elementwise("tanh", scores / softcap) if softcap else scores
     for mask in filter(None, masks):
         masked = mask_scores(masked, mask)
-    result, weights = attend(masked, values, sink)
+    result, weights = attend(masked, values, sink, narrows=narrows)
     return Attended(result, scores, capped, masked, weights)
 
 
@@ -72,7 +75,9 @@ def mask_scores(scores: Value, mask: Value) -> Value:
     return scores + broadcast_to(convert(mask, scores.dtype), scores.shape)
 
 
-def attend(scores: Value, values: Value, sink: Value | None = None) -> tuple[Value, Value]:
+def attend(
+    scores: Value, values: Value, sink: Value | None = None, *, narrows: bool = False
+) -> tuple[Value, Value]:
     """`values` averaged by the softmax of `scores`, and that softmax.
 
     A wholly masked row gives zeros. `sink` is the score of one more key, whose value is 0.
@@ -86,7 +91,22 @@ def attend(scores: Value, values: Value, sink: Value | None = None) -> tuple[Val
         weights = exp(scores - shift)
         weights = weights / (reduce("add", weights, [-1]) + exp(sink - shift))
     weights = where(elementwise("equal", top, -math.inf), 0, weights)
-    return weigh(weights, values), weights
+    used = convert(weights, FLOAT16) if narrows and values.dtype == FLOAT16 else weights
+    result = weigh(used, values)
+    if sink is None and result.footprint is None:
+        (result,) = with_vjp([result], [scores, values, weights, used], _attend_vjp)
+    return result, weights
+
+
+def _attend_vjp(gradients: Values, results: Values, operands: Values) -> Values:
+    """The softmax's gradient has a sum along each row. This finds it without the row's weights."""
+    (g,), (result,), (_, values, weights, used) = gradients, results, operands
+    average = reduce("add", convert(g, weights.dtype) * convert(result, weights.dtype), [-1])
+    g, heads = convert(g, used.dtype), values.shape[1]
+    of_weights = _grouped_matmul(g, transpose(convert(values, used.dtype)))
+    of_values = matmul(transpose(_stacked(used, heads)), _stacked(g, heads))
+    of_scores = chain(weights, convert(of_weights, weights.dtype) - average)
+    return [of_scores, convert(of_values, values.dtype)]
 
 
 def weigh(weights: Value, values: Value) -> Value:
@@ -100,9 +120,12 @@ def _grouped_matmul(a: Value, b: Value) -> Value:
     """Each head of `b` serves a run of the heads of `a`, which become more rows of one matmul."""
     if a.ndim != 4 or b.ndim != 4 or a.shape[0] != b.shape[0] or a.shape[1] % b.shape[1] != 0:
         raise ShapeError(f"cannot share the heads of {describe(b.shape)} among {describe(a.shape)}")
-    batch, heads, rows, k = a.shape
-    stacked = reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, k))
-    return reshape(matmul(stacked, b), (batch, heads, rows, b.shape[-1]))
+    return reshape(matmul(_stacked(a, b.shape[1]), b), (*a.shape[:-1], b.shape[-1]))
+
+
+def _stacked(x: Value, groups: Size) -> Value:
+    batch, heads, rows, k = x.shape
+    return reshape(x, (batch, groups, heads // groups * rows, k))
 
 
 def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:

@@ -1,7 +1,7 @@
 """Numbers that are stored as `(code - zero) * scale`. Scales and zeros broadcast to the codes."""
 
 from pumice.core import dtypes
-from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
+from pumice.core.dtypes import FLOAT32, INT8, INT32, UINT8, UINT32, DType
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import Size
 from pumice.graph.custom_vjp import CustomVJP, Values, differentiating, with_vjp, without_gradient
@@ -149,6 +149,8 @@ def over_blocks(x: Value, axis: int, block: int, length: Size) -> Value:
 
 def centered(x: Value, zero: Value | None, dtype: DType = INT32) -> Value:
     """`x - zero`, as `dtype`."""
+    if x.dtype in (INT8, UINT8) and x.ndim > 1 and x.footprint and not _is_weight(x):
+        x = optimization_barrier(x)  # small weights too are multiplied as bytes
     x = convert(widen(x), dtype)
     return x if zero is None else x - broadcast_to(convert(widen(zero), dtype), x.shape)
 

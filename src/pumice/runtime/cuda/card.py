@@ -81,4 +81,5 @@ class Card:
             warpgroup_bytes=self._ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") * is_hopper,
             wide_atomics=True,
             float_atomics=True,
+            byte_dots=True,
         )

@@ -16,6 +16,8 @@ VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT = 2
 VK_COMPONENT_TYPE_BFLOAT16_KHR = 1000141000
 VK_COMPONENT_TYPE_FLOAT16_KHR = 0
 VK_COMPONENT_TYPE_FLOAT32_KHR = 1
+VK_COMPONENT_TYPE_SINT32_KHR = 5
+VK_COMPONENT_TYPE_SINT8_KHR = 3
 VK_DRIVER_ID_GOOGLE_SWIFTSHADER = 10
 VK_DRIVER_ID_MESA_LLVMPIPE = 13
 VK_DRIVER_ID_MOLTENVK = 14
@@ -56,6 +58,7 @@ VK_SCOPE_SUBGROUP_KHR = 3
 VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE = 2
 VK_SHADER_STAGE_COMPUTE_BIT = 32
 VK_SUBGROUP_FEATURE_SHUFFLE_BIT = 16
+VK_SUBGROUP_FEATURE_VOTE_BIT = 2
 
 RESULTS = {
     -1: "VK_ERROR_OUT_OF_HOST_MEMORY",
@@ -94,6 +97,7 @@ STRUCTURE_TYPES = {
     "VkMemoryAllocateInfo": 5,
     "VkMemoryBarrier": 46,
     "VkMemoryHostPointerPropertiesEXT": 1000178001,
+    "VkPhysicalDeviceCooperativeMatrix2FeaturesNV": 1000593000,
     "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": 1000506000,
     "VkPhysicalDeviceExternalBufferInfo": 1000071002,
     "VkPhysicalDeviceExternalMemoryHostPropertiesEXT": 1000178002,
@@ -106,6 +110,7 @@ STRUCTURE_TYPES = {
     "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT": 1000260000,
     "VkPhysicalDeviceShaderBfloat16FeaturesKHR": 1000141000,
     "VkPhysicalDeviceShaderCoreProperties2AMD": 1000227000,
+    "VkPhysicalDeviceShaderIntegerDotProductFeatures": 1000280000,
     "VkPhysicalDeviceShaderIntegerDotProductProperties": 1000280001,
     "VkPhysicalDeviceShaderMixedFloatDotProductFeaturesVALVE": 1000673000,
     "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": 1000154001,

@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+from math import prod
 from typing import Any
 
 from pumice.core import dtypes
@@ -44,6 +45,14 @@ _FEATURES = {  # each structure, its extension, and the members that we turn on 
         "VK_KHR_cooperative_matrix",
         ["cooperativeMatrix"],
     ),
+    "VkPhysicalDeviceCooperativeMatrix2FeaturesNV": (
+        "VK_NV_cooperative_matrix2",
+        ["cooperativeMatrixConversions"],
+    ),
+    "VkPhysicalDeviceShaderIntegerDotProductFeatures": (
+        "VK_KHR_shader_integer_dot_product",
+        ["shaderIntegerDotProduct"],
+    ),
     "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT": (
         "VK_EXT_shader_atomic_float",
         ["shaderBufferFloat32AtomicAdd"],
@@ -74,9 +83,10 @@ _PROPERTIES = {
     "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
     "VkPhysicalDeviceShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
 }
+_BYTES = {"shaderInt8", "storageBuffer8BitAccess"}
 _HALVES = {"shaderFloat16", "shaderInt16", "storageBuffer16BitAccess"}
 _EMULATED_WITHOUT = {
-    (dtypes.INT8, dtypes.UINT8): {"shaderInt8", "storageBuffer8BitAccess"},
+    (dtypes.INT8, dtypes.UINT8): _BYTES,
     (dtypes.INT16, dtypes.UINT16, dtypes.FLOAT16): _HALVES,
     (dtypes.INT64, dtypes.UINT64): {"shaderInt64"},
     (dtypes.FLOAT64,): {"shaderFloat64", "shaderInt64"},  # its maths works on bits
@@ -170,11 +180,7 @@ class PhysicalDevice:
         performance = self._performance(kind)
         subgroup = self._subgroup_size(performance.subgroup_size)
         team = subgroup if performance.matrices else 0
-        halves = self._subgroup_matrices(team, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
-        matrix = max(halves, key=lambda s: s.rows * s.columns * s.k_size, default=None)
-        has_bfloat16 = "shaderBFloat16CooperativeMatrix" in self.enabled and (
-            matrix in self._subgroup_matrices(team, vk.VK_COMPONENT_TYPE_BFLOAT16_KHR)
-        )
+        matrix, has_bfloat16 = self._subgroup_matrix(team)
         threads = [limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]]
         subgroups = max(threads)
         if subgroup and self.can_pin_subgroups:
@@ -194,11 +200,17 @@ class PhysicalDevice:
             rounds_float16=self._rounds_float16(),
             rounds_unsigned=not self._quirks.rounds_unsigned_twice,
             subgroup_size=subgroup,
+            subgroup_barriers=not self._quirks.counts_barriers,
             max_subgroups=subgroups,
             subgroup_matrix=matrix,
             wide_atomics={"shaderBufferInt64Atomics", "shaderSharedInt64Atomics"} <= self.enabled,
             float_atomics="shaderBufferFloat32AtomicAdd" in self.enabled,
             half_dots={_HALF_DOTS, *_HALVES} <= self.enabled,
+            byte_dots="shaderIntegerDotProduct" in self.enabled
+            and (
+                kind == "software"
+                or properties["integerDotProduct4x8BitPackedSignedAccelerated"] > 0
+            ),
             limb_dtype=dtypes.BFLOAT16 if has_bfloat16 else None,
         )
 
@@ -254,22 +266,34 @@ class PhysicalDevice:
         least, most = int(properties["minSubgroupSize"]), int(properties["maxSubgroupSize"])
         return max(least, min(natural, most)) if self.can_pin_subgroups or least == most else 0
 
-    def _subgroup_matrices(self, threads: int, operand: int) -> list[MatrixShape]:
+    def _subgroup_matrix(self, threads: int) -> tuple[MatrixShape | None, bool]:
+        """The largest for float16, and whether it also takes bfloat16."""
         needs = {"cooperativeMatrix", "vulkanMemoryModel", *_HALVES}
-        if not threads or not needs <= self.enabled:
-            return []
+        votes = self.properties["subgroupSupportedOperations"] & vk.VK_SUBGROUP_FEATURE_VOTE_BIT
+        if not (threads and votes and needs <= self.enabled):
+            return None, False
         offers = self._new.listing(
             self.api.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR,
             "VkCooperativeMatrixPropertiesKHR",
             self.handle,
         )
-        return [
-            MatrixShape(offer.MSize, offer.NSize, offer.KSize, threads)
-            for offer in offers
-            if _is_matmul(offer, operand)
-            and {offer.MSize, offer.NSize, offer.KSize} <= {8, 16}
-            and offer.MSize * offer.NSize >= 4 * threads
-        ]
+
+        def shapes(operand: int, total: int = vk.VK_COMPONENT_TYPE_FLOAT32_KHR) -> set[Any]:
+            return {(x.MSize, x.NSize, x.KSize) for x in offers if _is_matmul(x, operand, total)}
+
+        halves = sorted(shapes(vk.VK_COMPONENT_TYPE_FLOAT16_KHR), key=prod)
+        halves = [x for x in halves if {*x} <= {8, 16} and x[0] * x[1] >= 4 * threads >= 4 * x[0]]
+        if not halves:
+            return None, False
+        rows, columns, k_size = halves[-1]
+        of_bytes = shapes(vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR)
+        depths = [k for k in (32, 16) if (rows, columns, k) in of_bytes and self.enabled >= _BYTES]
+        converts = "cooperativeMatrixConversions" in self.enabled and columns == k_size
+        has_bfloat16 = "shaderBFloat16CooperativeMatrix" in self.enabled and (
+            halves[-1] in shapes(vk.VK_COMPONENT_TYPE_BFLOAT16_KHR)
+        )
+        matrix = MatrixShape(rows, columns, k_size, threads, max(depths, default=0), converts)
+        return matrix, has_bfloat16
 
     def free_bytes(self) -> list[int]:
         """Of each heap. Past its budget, a driver may page, and slow down the whole screen."""
@@ -286,9 +310,7 @@ class PhysicalDevice:
         return max(int(h.size) for h in heaps if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
 
 
-def _is_matmul(offer: Any, operand: int) -> bool:
-    single = vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+def _is_matmul(offer: Any, operand: int, total: int) -> bool:
     types = (offer.AType, offer.BType, offer.CType, offer.ResultType)
-    return bool(
-        offer.scope == vk.VK_SCOPE_SUBGROUP_KHR and types == (operand, operand, single, single)
-    )
+    is_plain = offer.scope == vk.VK_SCOPE_SUBGROUP_KHR and not offer.saturatingAccumulation
+    return is_plain and types == (operand, operand, total, total)

@@ -94,5 +94,6 @@ def _features(adapter: Any, kind: Kind) -> Features:
         rounds_float16=True,
         subgroup_size=subgroup * ("subgroup" in offered),
         wide_atomics="shader-int64-atomic-all-ops" in offered,
+        byte_dots=True,
         checks_indices=True,
     )
