@@ -1,6 +1,7 @@
-"""Makes Ctrl-C safe. Python raises it between any two instructions, also within a finaliser.
+"""Makes Ctrl-C safe, and any other signal whose handler raises, as that of a timeout does.
 
-Work that must not be torn is `deferred`, and resources are given back through `when_dead`.
+Python runs a handler between any two instructions, also within a finaliser. Work that must not be
+torn is `deferred`, and resources are given back through `when_dead`.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` makes enums, at five times the cost
@@ -11,31 +12,74 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from signal import SIGINT
 from types import FrameType
 from typing import Any
 
+_SIGNALS = range(1, min(_signal.NSIG, 32))  # the real-time ones would add a third to a block's cost
+
+_deferring: int | None = None
+"""The main thread, while it is in a block. The child of another thread's fork has a new one."""
+_handled: tuple[list[Any], list[int]] = [], []
+"""The handlers of `_SIGNALS` as they were last seen, and the signals that Python handles."""
+_arrived: dict[int, Callable[[], object]] = {}
+
 
 class deferred:
-    """A block within which Ctrl-C waits. It takes effect when the block ends."""
+    """A block within which Python's signal handlers wait. They run when the outermost ends."""
 
-    __slots__ = ("_arrived", "_handler")
+    __slots__ = ("_handlers",)
 
     def __enter__(self) -> None:
-        self._arrived: list[FrameType | None] = []
-        is_main = threading.get_ident() == threading.main_thread().ident
-        self._handler = _signal.getsignal(SIGINT) if is_main else None
-        if callable(self._handler):
-            _signal.signal(SIGINT, self._note)
+        global _deferring, _handled
+        self._handlers: dict[int, Any] = {}
+        thread = threading.get_ident()
+        if thread == _deferring or thread != threading.main_thread().ident:
+            return
+        if (seen := [*map(_signal.getsignal, _SIGNALS)]) != _handled[0]:
+            _handled = seen, [number for number in _SIGNALS if callable(seen[number - 1])]
+        try:
+            for number in _handled[1]:
+                self._handlers[number] = seen[number - 1]
+                _signal.signal(number, self._note)
+        except BaseException:  # from a handler that was still in its place
+            self._restore()
+            raise
+        if self._handlers:
+            _deferring = thread
 
-    def _note(self, _: int, frame: FrameType | None) -> None:
-        self._arrived.append(frame)
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        """Outside a block it passes the signal on, so it does no harm if it is left in place."""
+        handle = partial(self._handlers[number], number, frame)
+        if _deferring == threading.get_ident():
+            _arrived[number] = handle
+        else:
+            handle()
+
+    def _restore(self) -> None:
+        for number, handler in self._handlers.items():
+            _signal.signal(number, handler)
 
     def __exit__(self, *_: object) -> None:
-        if callable(self._handler):
-            _signal.signal(SIGINT, self._handler)
-            if self._arrived:
-                self._handler(SIGINT, self._arrived.pop())
+        global _deferring
+        if not self._handlers:
+            return
+        _deferring = None
+        try:
+            self._restore()
+        except BaseException:  # from a handler that is back in its place
+            self._restore()
+            raise
+        finally:
+            if _arrived:
+                _handle_arrived()
+
+
+def _handle_arrived() -> None:
+    try:
+        _arrived.pop(min(_arrived))()
+    finally:
+        if _arrived:
+            _handle_arrived()
 
 
 class _Watch(weakref.ref[Any]):

@@ -1,13 +1,16 @@
 """Lets NumPy's evaluation of an update write over its operand, and undoes that after an error."""
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import starmap
 from typing import Any, cast
 
 import numpy as np
 
 from pumice.core import dtypes
 from pumice.core.dtypes import NDArray
-from pumice.core.interrupts import deferred
 from pumice.graph import primitives as p
 from pumice.graph.value import Value
 
@@ -31,7 +34,7 @@ def readers_first(order: Sequence[Value]) -> list[Value]:
 
 
 class Overwriting:
-    """Unless it is told to `keep` them, the given arrays are as they were when its block ends."""
+    """`undo` makes the given arrays as they were, unless it has been told to `keep` them."""
 
     def __init__(self, given: Iterable[NDArray]) -> None:
         """Nothing else may hold them but the caller, which keeps them alive."""
@@ -39,19 +42,14 @@ class Overwriting:
         """For each, how many more old elements may be kept. Beyond that a copy is cheaper."""
         self._copies: set[Value] = set()
         """The updates that have made an array of their own."""
-        self._olds: list[tuple[NDArray, NDArray]] = []
-
-    def __enter__(self) -> "Overwriting":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        with deferred():
-            while self._olds:
-                part, old = self._olds.pop()
-                part[...] = old
+        self._olds: list[Any] = [None]
+        """Parts, each with the index of its whole and its old elements. None ends the undoing."""
+        restoring = starmap(operator.setitem, iter(self._olds.pop, None))
+        self.undo: Callable[[], object] = partial(deque, restoring, 0)
+        """It runs in C alone, so no signal's handler can come before it or tear it."""
 
     def keep(self) -> None:
-        self._olds.clear()
+        del self._olds[1:]
 
     def has_written(self, value: Value) -> bool:
         """Whether its array belongs to nothing else."""
@@ -76,7 +74,7 @@ class Overwriting:
             if part.size > self._room[id(array)]:
                 return None
             self._room[id(array)] -= part.size
-            self._olds.append((part, part.copy()))
+            self._olds.append((part, ..., part.copy()))
         arrays.update({x: view.copy() for x, view in views.items()})
         part[...] = arrays[new]
         return array

@@ -117,11 +117,14 @@ def _on_cpu(
             return commit(results, bound)
 
     def run_over(spent: Iterable[int]) -> None:
-        with Overwriting(cast(NDArray, data[i]) for i in spent) as overwriting:
+        overwriting = Overwriting(cast(NDArray, data[i]) for i in spent)
+        try:
             results = executor.run(bound, data, frozenset(), overwriting)
             with deferred():
                 overwriting.keep()
                 commit(results, bound)
+        finally:
+            overwriting.undo()
 
     with lock:
         if spent := ownership.own_host_memory(data, _dying(program, range(len(data)), unneeded)):
