@@ -233,6 +233,21 @@ def test_an_index_out_of_bounds_is_reported_with_its_line(device, body, words):
     assert f"{__file__}:{body.__code__.co_firstlineno + 1}\n    out[i" in str(caught.value)
 
 
+@pytest.mark.parametrize("make", [xp.empty, xp.zeros, np.zeros])
+def test_an_index_out_of_bounds_is_reported_although_the_outputs_are_empty(device, make):
+    @pumice.kernel
+    def keep_large(x: pl.Tensor, out: pl.Output):
+        if x[pl.global_id(0)] > 1:
+            out[0] = 1
+
+    x = xp.ones(64, xp.float32, device=device)
+    keep_large.launch(x, make(0), groups=1, group=64)
+    with pytest.raises(IndexError, match="`x`"):
+        keep_large.launch(x, make(0), groups=2, group=64)
+    with pytest.raises(IndexError, match="`out`"):
+        keep_large.launch(x * 2, make(0), groups=1, group=64)
+
+
 def test_the_interpreter_checks_bounds_even_if_the_kernel_does_not():
     with pytest.raises(IndexError, match=r"x\[i \+ 1\]"):
         launched(reads_past, checked=False).compute()

@@ -17,7 +17,7 @@ from pumice.array.core import views
 from pumice.array.core.conversion import WEAK, astype, number, to_array
 from pumice.array.core.ndarray import Array
 from pumice.array.core.recording import record_many
-from pumice.array.functions.creation import is_filled, is_unset
+from pumice.array.functions.creation import is_filled, is_unset, zeros
 from pumice.array.functions.info import size
 from pumice.array.kernels import tuning
 from pumice.array.kernels.signatures import declarations, grid_of, group_of
@@ -29,7 +29,7 @@ from pumice.array.transforms.guards import PythonGuard
 from pumice.array.transforms.reads import reachable
 from pumice.codegen.listing import adapted, listing
 from pumice.core import dtypes
-from pumice.core.dtypes import FLOAT32, FLOAT64, DType
+from pumice.core.dtypes import FLOAT32, FLOAT64, UINT32, DType
 from pumice.core.errors import ArgumentError, InputError, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Shape
@@ -196,9 +196,12 @@ class KernelFunction:
         _check(version, _device_of(arrays.values()))
         inputs = [arrays[name] for name in self._with(ParameterRole.INPUT, ParameterRole.NUMBER)]
         unset = tuple(map(is_unset, outputs))
-        results = record_many(
-            launch, inputs, outputs, groups, kernel=version, unset=unset, name=self._name
-        )
+        run = functools.partial(record_many, launch, inputs, kernel=version, name=self._name)
+        if version.is_checked and not any(x.size for x in outputs) and 0 not in groups:
+            # No output would ever need the run, so it gets a result that only its checks write to.
+            views.checked(run([*outputs, zeros(1, UINT32)], groups, unset=(*unset, False))[-1])
+            return
+        results = run(outputs, groups, unset=unset)
         is_ours = all(given[name] is x for name, x in zip(names, outputs, strict=True))
         if version.is_checked and is_ours and not all(map(is_filled, outputs)):
             # As a step, so that an index out of bounds leaves the outputs whole.
