@@ -50,11 +50,13 @@ class Array(Lazy):
     `pumice.array.asarray` makes one, and `numpy.asarray` copies one to the host.
     """
 
-    __slots__ = ("__weakref__", "_is_scalar", "_node", "_order", "_view")
+    __slots__ = ("__weakref__", "_born", "_is_scalar", "_node", "_order", "_view")
     __array_priority__ = 1.0  # above NumPy's: Dask picks the library for a matmul by it
 
     def __init__(self, node: Node) -> None:
         self._node, node.owner = node, weakref.ref(self)
+        self._born = node.serial
+        """It tells a trace whether the array is from outside."""
         self._view: ArrayView | None = None
         self._is_scalar = not node.shape
         """Whether NumPy would have a scalar here. Then `+=` rebinds, and it has no views."""
@@ -82,8 +84,10 @@ class Array(Lazy):
     @property
     def node(self) -> Node:
         """Internal: what it holds now. A view follows the array that it is a view of."""
-        node, view = self._node, self._view
-        return node if view is None or view.seen == view.base._node.serial else self._follow(view)
+        if (view := self._view) is not None and view.seen != view.base.node.serial:
+            return self._follow(view)
+        trace = tracing.active.get()
+        return self._node if trace is None else trace.node_of(self)
 
     @property
     def shape(self) -> Dims:
@@ -112,7 +116,7 @@ class Array(Lazy):
     @property
     def device(self) -> str:
         """An id from `pumice.devices()`, or "auto" where Pumice chooses for each piece of work."""
-        return (self._node if self._view is None else self.node).device
+        return self.node.device
 
     def compute(self) -> Array:
         """Start its work now, and leave the result where it is. A GPU is not waited for."""

@@ -7,7 +7,6 @@ and it reads the base again when that has changed.
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -40,9 +39,11 @@ _NOTHING = np.zeros(1, np.uint8)  # only addresses are taken from it
 
 def follow(array: Array, view: ArrayView) -> Node:
     """Read the base again, since it has changed."""
-    seen = view.base._node.serial
+    seen = view.base.node.serial
     node = record(_strided, _laid_out(view), array.shape, *_place(view)).node
-    if tracing.active.get() is None:
+    if trace := tracing.outermost():
+        trace.inspected.add(id(array))
+    else:
         array._own(node)
         view.seen = seen
     return node
@@ -98,9 +99,7 @@ def view_of(
     if (outer := x._view) is not None:
         base, box, part, shift = outer.base, None, outer.part, outer.shift
         is_writable &= outer.is_writable
-    result._view = ArrayView(
-        base, base._node.serial, offset, strides, box, is_writable, part, shift
-    )
+    result._view = ArrayView(base, base.node.serial, offset, strides, box, is_writable, part, shift)
     result._is_scalar = False
     if permutes or x._order:
         result._order = orders.of_strides(result.shape, strides)
@@ -121,7 +120,7 @@ def part_of(x: Array, part: int) -> Array:
     """The real or the imaginary parts of `x`, as a view."""
     result = record(_part, x, part=part)
     view = x._view or ArrayView(x, x._node.serial, *layout(x), blocks.whole(x.shape))
-    result._view = replace(view, seen=view.base._node.serial, part=part)
+    result._view = replace(view, seen=view.base.node.serial, part=part)
     return result._like(x)._in_order(x._order)
 
 
@@ -168,12 +167,11 @@ def assign(x: Array, value: Array) -> None:
     with assigning:
         node = (value if view is None else _written(view, value)).node
         node.device = common_device("assignment", base.device, node.device)
-        if trace is not None and base._node.serial < trace.start:
-            trace.changed.setdefault(id(base), (base, base._node))
-        elif trace is not None:
-            trace.made.append((weakref.ref(base), True))
-        base._own(node)
-        if view is not None and (trace is None or x._node.serial > trace.start):
+        if trace is None:
+            base._own(node)
+        else:
+            trace.assign(base, node)
+        if view is not None and not (trace and trace.closes_over(x)):
             x._own(value.node)
             view.seen = node.serial
     if node.due <= node.serial and node.op is not None:

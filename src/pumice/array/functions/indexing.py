@@ -119,7 +119,7 @@ def _put_basic(x: Array, items: Sequence[Any], value: Array) -> None:
     if x._view is None and views.base_of(value) is not x:  # the usual case, which needs no view
         block = blocks.select(x._node.shape, views.layout(x)[1], items)
         if block.is_dense and 0 < math.prod(block.shape) < x._node.count:
-            node = blocks.written(x._node, block, _fitted(value, block.shape).node)
+            node = blocks.written(x.node, block, _fitted(value, block.shape).node)
             return views.assign(x, array_of(node, is_update=True))
     whole = all(item is Ellipsis or item == ALL for item in items)
     target = x if whole else _basic(x, items, is_view=True)

@@ -24,9 +24,14 @@ class TapeTrace:
     start: int = field(default_factory=lambda: next(serials))
     """Nodes with a lower serial number were made before the function ran."""
     changed: dict[int, tuple[Owner, Node]] = field(default_factory=dict)
-    """The arrays that it closes over and has assigned to, each with the node that it had."""
-    written: list[tuple[Owner, Node]] = field(default_factory=list)
-    """Once it has ended: those arrays, as they were again, each with the node that it got."""
+    """The arrays that it closes over and has assigned to, each with the node that it has within.
+
+    The arrays themselves keep their nodes, since other threads may read them.
+    """
+    replaced: dict[Node, int] = field(default_factory=dict)
+    """The nodes that those keep, each with the serial number of the first assignment."""
+    holders: dict[Node, Owner] = field(default_factory=dict)
+    """The arrays that it has read these from. Another thread may give one a new node meanwhile."""
     draws: dict[Any, Any] = field(default_factory=dict)
     """The `Draws` that it has made from each random generator's `Counter`."""
     late: dict[Node, int] = field(default_factory=dict)
@@ -35,7 +40,7 @@ class TapeTrace:
     """Whether what its Python code has read from outside is still the same."""
     watched: set[int] = field(default_factory=set)
     inspected: set[int] = field(default_factory=set)
-    """The ids of the arrays whose values Python has seen."""
+    """The ids of the arrays whose values Python has seen, and of views read from their bases."""
     compared: Container[int] = ()
     """The ids of the NumPy arrays whose contents a guard has already."""
     is_urgent: bool = False
@@ -50,18 +55,37 @@ class TapeTrace:
     """The `SizeTape` of the outermost, if that leaves any size open."""
 
     def is_leaf(self, node: Node) -> bool:
-        return node.op is None or node.serial < self.start
+        return node.op is None or node.serial < self.start or node in self.holders
 
     def depend_on(self, nodes: Iterable[Node]) -> None:
         """Python has seen a value that was computed from `nodes`."""
-        before = {node: array for array, node in self.changed.values()}
         for node in nodes:
-            if node.serial < self.start and (array := before.get(node, node.holder)) is not None:
+            if (array := self.holder_of(node)) is not None:
                 self.guards.append(partial(_has, array, node))
                 self.inspected.add(id(array))
 
+    def holder_of(self, node: Node) -> Owner | None:
+        """The array from outside that this thread or another has read it from."""
+        return self.holders.get(node, node.holder if node.serial < self.start else None)
+
+    def node_of(self, array: Owner) -> Node:
+        if found := self.changed.get(id(array)):
+            return found[1]
+        node = self.outer.node_of(array) if self.outer else array._node
+        if self.closes_over(array):
+            self.holders[node] = array
+        return node
+
+    def assign(self, array: Owner, node: Node) -> None:
+        if self.closes_over(array):
+            self.replaced.setdefault(array._node, next(serials))
+            self.changed[id(array)] = array, node
+        else:
+            self.made.append((weakref.ref(array), True))
+            array._own(node)
+
     def closes_over(self, array: Owner) -> bool:
-        return array._node.serial < self.start or id(array) in self.changed
+        return bool(array._born < self.start)
 
 
 def _has(array: Owner, node: Node) -> bool:
@@ -76,9 +100,6 @@ def traced(*, repeats: bool = True) -> Iterator[TapeTrace]:
         yield trace
     finally:
         active.reset(token)
-        for array, node in trace.changed.values():
-            trace.written.append((array, array._node))
-            array._own(node)
         if trace.outer:
             trace.outer.made += trace.made
 

@@ -48,9 +48,7 @@ class Counter:
         with _lock:
             self._seed, self._used, self._high = seed, used, _word(used // _WORD)
             for word, value in zip(self.key, (seed % _WORD, seed // _WORD), strict=True):
-                node = number(value, UINT32)
-                node.serial = word._node.serial  # or a trace under way would take it for its own
-                word._own(node)
+                word._own(number(value, UINT32))
 
     def take(self, count: int) -> tuple[Array, Array]:
         """The low and the high word of the first of `count` draws. They all have that high one."""

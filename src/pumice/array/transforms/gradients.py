@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import Context
 from typing import Any
 
 import numpy as np
@@ -90,21 +91,26 @@ def _is_source(place: Member) -> bool:
 
 
 @contextmanager
-def _holding(arrays: Sequence[Array], sources: Sequence[Node]) -> Iterator[list[Node]]:
-    """A model's own arrays hold `sources` meanwhile, so that every way to reach them counts.
+def _holding(
+    trace: tracing.TapeTrace, arrays: Sequence[Array], sources: Sequence[Node]
+) -> Iterator[list[Node]]:
+    """A model's own arrays hold `sources` within `trace`, so that every way to reach them counts.
 
-    Afterwards the list has what each held at the end.
+    Those that are views stand alone meanwhile. Afterwards the list has what each held at the end.
     """
-    before, after = [(x._node, x._view) for x in arrays], list[Node]()
+    trace.changed.update((id(x), (x, source)) for x, source in zip(arrays, sources, strict=True))
+    after = list[Node]()
     with views.assigning if arrays else nullcontext():
+        shown = [(x, x._view) for x in arrays if x._view]
         try:
-            for x, source in zip(arrays, sources, strict=True):
-                x._node, x._view = source, None
+            for x, _ in shown:
+                Context().run(getattr, x, "node")  # outside any trace, it catches up with its base
+                x._view = None
             yield after
         finally:
-            after += [x._node for x in arrays]
-            for x, held in zip(arrays, before, strict=True):
-                x._node, x._view = held
+            for x, view in shown:
+                x._view = view
+    after += [trace.changed.pop(id(x))[1] for x in arrays]
 
 
 def _differentiate(
@@ -124,12 +130,15 @@ def _differentiate(
         trace.sources.update(sources)
         tracers = dict(zip(plain, copies[len(weights) :], strict=True))
         given = trees.unflatten(tree, (tracers.get(i, x.item) for i, x in enumerate(places)))
-        with _holding(weights, sources[: len(weights)]) as finals:
+        with _holding(trace, weights, sources[: len(weights)]) as finals:
             results, result_tree = _results(function(*given), has_aux)
             returned = [x.node for x in results if isinstance(x, Array)]
         finals += [x.node for x in tracers.values()]
     ends = zip(originals, sources, finals, strict=True)
-    written = [*trace.written, *((x, last) for x, first, last in ends if last is not first)]
+    written = [
+        *trace.changed.values(),
+        *((x, last) for x, first, last in ends if last is not first),
+    ]
     if any(x is plain[i] is not places[i].item for x, _ in written for i in plain):
         raise TracingError("grad: the function assigns to an argument that is no `Array`")
 

@@ -119,7 +119,7 @@ class Replay:
                     numbers = [x for x in watcher.reads.overwritten() if _is_number(x.value)]
             if axes and may_retry and watcher.needs_ints:
                 raise NeedsRealNumbers
-            self._written = [array for array, _ in trace.written]
+            self._written = [array for array, _ in trace.changed.values()]
             self._guards, self._is_urgent = trace.guards, trace.is_urgent
             watcher.reads.join_aliases()
             self.advanced = watcher.reads.advanced()
@@ -137,15 +137,16 @@ class Replay:
             for read in numbers:  # the next run advances them again
                 put((read.get, read.owner, read.key), read.value)
             raise NeedsRealNumbers from error
-        outputs += [node for _, node in trace.written]
+        outputs += [node for _, node in trace.changed.values()]
         ends, steps = walk(outputs, trace.is_leaf)
+        _require_current(trace, steps)
         self._draws = [(counter, x.count) for counter, x in trace.draws.items()]
         inputs += [word.node for x in trace.draws.values() for word in (x.low, x.high)]
         self._late = [(position, node.dtype) for node, position in trace.late.items()]
         self._numbers = [_input(self.tape.values[i], dtype) for i, dtype in self._late]
         known = set(inputs := [*inputs, *trace.late])
         closed_over = [node for node in ends if node not in known]
-        holders = [node.holder if node.serial < trace.start else None for node in closed_over]
+        holders = map(trace.holder_of, closed_over)
         self._closed_over = [
             a if b is None else b for a, b in zip(closed_over, holders, strict=True)
         ]
@@ -183,11 +184,8 @@ class Replay:
         reads = watcher.reads
         fixed = reads.fixed | trace.inspected
         arrays = [x for x in reads.outside.values() if type(x) is Array]
-        # A view that is out of date, or that is assigned to, is traced through its base.
-        shown = ((x, x._view) for x in arrays if x._view)
-        fixed |= {
-            id(x) for x, view in shown if self._written or view.seen != view.base._node.serial
-        }
+        if self._written:  # a view is assigned to through its base
+            fixed |= {id(x) for x in arrays if x._view}
         own = {id(x) for x in arrays if not trace.closes_over(x)}
         lasting = [x for x in reads.lasting() if id(x.value) not in own]
         return PythonGuard(lasting, list(watcher.floats), set(map(id, arrays)) - fixed)
@@ -396,6 +394,16 @@ def _collect() -> None:
         if witness() is None:
             return
         time.sleep(0.001)
+
+
+def _require_current(trace: tracing.TapeTrace, steps: Sequence[Node]) -> None:
+    """Only another thread can record work on what an array held before it was assigned to."""
+    olds = trace.replaced
+    if any(x in olds and step.serial > olds[x] for step in steps for x in step.inputs):
+        raise TracingError(
+            "jit: the function assigns to an array and uses what another thread then computes from "
+            "it, but that thread sees the old contents; compute it in the function's own thread"
+        )
 
 
 def _require_nothing_kept(trace: tracing.TapeTrace) -> None:
