@@ -26,7 +26,7 @@ from pumice.array.lazy.compiling import executor_of
 from pumice.array.lazy.floats import FloatTracer, concrete
 from pumice.array.lazy.tape import AUTO, common_device
 from pumice.array.transforms.guards import PythonGuard
-from pumice.array.transforms.reads import reachable
+from pumice.array.transforms.reachable import reachable
 from pumice.codegen.listing import adapted, listing
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, FLOAT64, UINT32, DType

@@ -2,30 +2,19 @@
 
 import inspect
 import io
-import mmap
-import sys
-import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter, methodcaller
-from types import (
-    CellType,
-    CodeType,
-    FunctionType,
-    MappingProxyType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pumice.array.core.ndarray import Array
-from pumice.array.transforms.accesses import Access, Name, PathStep, Use, accesses, resolved
+from pumice.array.transforms.accesses import Access, Name, PathStep, Use, resolved
 from pumice.array.transforms.generators import HostGenerators, is_generator
 from pumice.array.transforms.guards import (
     ATOMS,
@@ -33,121 +22,31 @@ from pumice.array.transforms.guards import (
     CONTAINERS,
     LENGTH,
     MISSING,
-    Getter,
-    PythonGuard,
     PythonRead,
     content,
     item,
     outline,
     referents,
 )
+from pumice.array.transforms.objects import (
+    Place,
+    is_library,
+    is_mixed_in,
+    is_of_library,
+    is_sealed,
+    is_users,
+    members_of,
+    nested,
+    own_names,
+    parts,
+    place_of,
+    receiver_of,
+    users_classes,
+)
 from pumice.array.transforms.parameters import Holder
-from pumice.core.caching import cached_property
-
-Place = tuple[Getter, Any, Any]
-"""How to read it, its owner and its key."""
 
 BY_NAME = (attrgetter, methodcaller)
-_LIBRARIES = {"pumice", "numpy", "ml_dtypes"}
-_STANDARD = inspect.__file__.removesuffix("inspect.py")
-_SEQUENCES = (list, tuple, deque)
-_PLAIN = (FunctionType, MemberDescriptorType, staticmethod, classmethod, CACHE)
-_CLOSED = (type, ModuleType, CodeType, Iterator, io.IOBase, mmap.mmap, np.ufunc, partial)
-_OF_FUNCTIONS = ("__code__", "__defaults__", "__kwdefaults__")
-
-
-def is_library(names: dict[str, Any]) -> bool:
-    """Whether a module's globals are those of Pumice, NumPy or Python, whose state is their own."""
-    package, file = str(names.get("__name__")).partition(".")[0], names.get("__file__")
-    is_standard = package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD))
-    return is_standard or package in _LIBRARIES
-
-
-def is_users(function: Any) -> bool:
-    function = function.__func__ if type(function) is MethodType else function
-    return type(function) is FunctionType and not is_library(function.__globals__)
-
-
-def nested(code: CodeType) -> list[CodeType]:
-    return [x for x in code.co_consts if isinstance(x, CodeType)]
-
-
-def _own_names(x: Any) -> dict[str, Any]:
-    """An instance's `__dict__`, if it has one."""
-    with suppress(AttributeError):
-        if type(own := object.__getattribute__(x, "__dict__")) is dict:
-            return own
-    return {}
-
-
-def _attributes(x: Any) -> dict[str, Any]:
-    slots = (vars(kind).items() for kind in type(x).__mro__ if "__slots__" in vars(kind))
-    names = [name for own in slots for name, y in own if type(y) is MemberDescriptorType]
-    return {**{name: getattr(x, name, None) for name in names}, **_own_names(x)}
-
-
-def is_of_library(x: Any) -> bool:
-    kind = x if isinstance(x, type) else type(x)
-    module = x if isinstance(x, ModuleType) else sys.modules.get(kind.__module__)
-    return module is not None and is_library(vars(module))
-
-
-def users_classes(x: Any) -> list[type]:
-    """Those that a class, or the class of an instance, is or derives from."""
-    kind = x if issubclass(type(x), type) else type(x)
-    return [base for base in kind.__mro__ if not is_of_library(base)]
-
-
-def is_foreign(x: Any) -> bool:
-    """Whether it is an object of Python's or NumPy's library, with state that unseen code reads."""
-    kind: Any = type(x)
-    if isinstance(x, (*CONTAINERS, *_CLOSED, np.ndarray, MappingProxyType)) or is_generator(x):
-        return False
-    if kind is CACHE:
-        return is_users(inspect.unwrap(x))
-    is_value = kind.__hash__ is not None and kind.__eq__ is not object.__eq__
-    if (is_value and not isinstance(x, weakref.ref | np.void)) or inspect.isroutine(x):
-        return False
-    return is_of_library(x) and not kind.__module__.startswith(("pumice.", "logging"))
-
-
-def place_of(owner: Any, step: PathStep) -> Place | None:
-    """None unless it can be read without running anyone's code."""
-    kind, key = type(owner), step.key
-    if not step.is_attribute:
-        read = getattr(kind, "__getitem__", None)
-        if read is dict.__getitem__ and isinstance(key, ATOMS):
-            return dict.get, owner, key
-        if kind is MappingProxyType and isinstance(key, ATOMS):
-            return MappingProxyType.get, owner, key
-        if kind is np.ndarray:
-            index = key if type(key) is tuple else (key,)
-            is_plain = len(index) == owner.ndim and all(type(x) is int for x in index)
-            is_plain = is_plain and not owner.dtype.names  # a record is a view
-        else:
-            is_plain = type(key) is int and any(read is x.__getitem__ for x in _SEQUENCES)
-        return (item, owner, key) if is_plain else None
-    if kind is ModuleType:
-        return dict.get, vars(owner), key
-    if issubclass(kind, tuple) and key in getattr(kind, "_fields", ()):
-        return item, owner, owner._fields.index(key)
-    if issubclass(kind, (*ATOMS, Array, np.ndarray)) or kind in CONTAINERS:
-        return None
-    found = inspect.getattr_static(owner, key, MISSING)
-    if found is MISSING:
-        return None if hasattr(kind, "__getattr__") else (getattr, owner, key)
-    if type(found) is cached_property and not isinstance(owner, type):
-        return dict.get, vars(owner), key
-    is_plain = type(found) in _PLAIN or (
-        type(found) is property and found is _inherited(owner, key)
-    )
-    return (getattr, owner, key) if is_plain or not hasattr(type(found), "__get__") else None
-
-
-def _inherited(kind: Any, name: str) -> Any:
-    """What a class defines or inherits, as opposed to what its metaclass does."""
-    bases = kind.__mro__ if isinstance(kind, type) else ()
-    return next((vars(x)[name] for x in bases if name in vars(x)), MISSING)
+OF_FUNCTIONS = ("__code__", "__defaults__", "__kwdefaults__")
 
 
 class Followed(NamedTuple):
@@ -216,7 +115,7 @@ class Reads:
                 return [content(cell, None, None) for cell in cells.values()]
             self._enclose(x.__code__, cells)
             self.note((getattr, x, "__code__"), x.__name__)
-            for name in (name for name in _OF_FUNCTIONS[1:] if getattr(x, name)):
+            for name in (name for name in OF_FUNCTIONS[1:] if getattr(x, name)):
                 self.note((getattr, x, name), label := f"{x.__name__}.{name}")
                 for place in [(outline, getattr(x, name), LENGTH), *parts(getattr(x, name))]:
                     self.note(place, label)
@@ -233,7 +132,7 @@ class Reads:
         elif isinstance(x, Holder):
             return [*vars(x).values()]
         elif inspect.isroutine(x):
-            self.admit(_receiver(x))
+            self.admit(receiver_of(x))
             return [getattr(x, "__func__", None)]
         return []
 
@@ -286,7 +185,7 @@ class Reads:
                     self.outside[id(place[1])] = place[1]
             elif place[0] is getattr and not is_outside and not is_of_library(value):
                 kind = value if isinstance(value, type) else type(value)
-                if key not in _own_names(value) and access.use is not Use.STORE:
+                if key not in own_names(value) and access.use is not Use.STORE:
                     self.note(place_of(kind, step) or place, label, is_used=is_used)
             trail.append(place)
             value = place[0](place[1], place[2], MISSING)
@@ -310,7 +209,7 @@ class Reads:
                 self.generators.use(x)
                 if not is_users(x):
                     pending.append((getattr(x, "__func__", None), objects))
-                    pending.append((_receiver(x), objects or _is_mixed_in(x)))
+                    pending.append((receiver_of(x), objects or is_mixed_in(x)))
                 continue
             if is_outside := id(x) in self.outside:
                 if (id(x), is_used, objects) in self._opened:
@@ -320,14 +219,14 @@ class Reads:
                 self._note_whole(x, label, is_used, objects) if is_outside else parts(x, objects)
             )
             if is_used or not isinstance(x, CONTAINERS):
-                members = _members(x)
+                members = members_of(x)
                 for member in members if is_outside else ():
                     self.admit(member)
                 values = [*(get(owner, key, None) for get, owner, key in places), *members]
                 pending += [(value, objects) for value in values]
 
     def _note_whole(self, x: Any, label: str, is_used: bool, objects: bool) -> list[Place]:
-        if isinstance(x, (*CONTAINERS, np.ndarray)) or _is_sealed(x):
+        if isinstance(x, (*CONTAINERS, np.ndarray)) or is_sealed(x):
             self.note((outline, x, None), label, is_used=is_used)
             if is_used:
                 self.compared.add(id(x))
@@ -337,7 +236,7 @@ class Reads:
             self._collecting.add(id(x))
         places = parts(x, objects) if is_used or not isinstance(x, list | tuple) else []
         if objects and (places or not is_of_library(x)):  # `hasattr` reads what is not there
-            for names in [_own_names(x), *map(vars, users_classes(x))]:
+            for names in [own_names(x), *map(vars, users_classes(x))]:
                 self.note((outline, names, None), label, is_used=is_used)
         for place in places:
             self.note(place, label, is_used=is_used, is_concrete=is_used)
@@ -413,122 +312,3 @@ def _is_alias(changed: PythonRead, now: Any, used: PythonRead) -> bool:
 
 def _bounds(key: Any) -> list[Any]:
     return [key.start, key.stop, key.step] if type(key) is slice else [key]
-
-
-def _receiver(routine: Any) -> Any:
-    receiver = getattr(routine, "__self__", None)
-    return None if isinstance(receiver, ModuleType) else receiver
-
-
-def _is_mixed_in(method: Any) -> bool:
-    """Whether a user's object has it from a class of Python's or NumPy's library."""
-    owner = _receiver(method)
-    if type(method) is not MethodType or is_of_library(owner) or isinstance(owner, type):
-        return False
-    return type(method.__func__) is FunctionType and not method.__module__.startswith("pumice.")
-
-
-def _is_sealed(x: Any) -> bool:
-    """Whether it is foreign and keeps its state outside attributes."""
-    return is_foreign(x) and (isinstance(x, (CACHE, weakref.ref)) or not _attributes(x))
-
-
-def _members(x: Any) -> list[Any]:
-    """What `x` holds in no place that can be read."""
-    if isinstance(x, dict | set | frozenset):
-        return list(x)
-    return referents(x) if _is_sealed(x) else []
-
-
-def parts(x: Any, objects: bool = False) -> list[Place]:
-    if isinstance(x, dict):
-        return [(dict.get, x, key) for key in list(x)]
-    if type(x) is MappingProxyType:
-        return [(MappingProxyType.get, x, key) for key in list(x)]
-    if isinstance(x, _SEQUENCES):
-        return [(item, x, position) for position in range(len(x))]
-    if isinstance(x, np.ndarray):
-        return [(item, x, index) for index in np.ndindex(x.shape)] if x.dtype == object else []
-    if inspect.isroutine(x):
-        return []
-    if is_foreign(x) or ((objects or is_dataclass(type(x))) and not is_of_library(x)):
-        names = _attributes(x)
-        for kind in users_classes(x):
-            names |= {name: y for name, y in vars(kind).items() if not inspect.isroutine(y)}
-        own = _own_names(x)  # a property may hide one
-        return [
-            place or (dict.get, own, name)
-            for name in names
-            if not name.startswith("__")
-            and ((place := place_of(x, PathStep(True, name))) or name in own)
-        ]
-    return []
-
-
-def reachable(*roots: Any) -> tuple[PythonGuard, bool]:
-    """A guard on all that `roots` and the functions they name could read, without running them.
-
-    With whether some of that lies in a module, a class, a cache or the globals of a plain function,
-    which a deep copy would share.
-    """
-    reads, scanned, is_shared = Reads(), set[int](), False
-    for root in roots:
-        reads.admit(root)
-        reads.open(root, "a constant", objects=True)
-    while fresh := [x for key, x in reads.outside.items() if key not in scanned]:
-        inlined = {id(_attributes(x).get("__wrapped__")) for x in reads.outside.values()}
-        for x in fresh:
-            scanned.add(id(x))
-            if type(x) is FunctionType and is_users(x):
-                cells = dict(zip(x.__code__.co_freevars, x.__closure__ or (), strict=True))
-                is_shared |= _scan(reads, x.__code__, x.__globals__, cells) and id(x) not in inlined
-            elif isinstance(x, type | ModuleType):
-                is_shared |= not is_of_library(x)
-            elif _is_sealed(x):
-                is_shared = True
-            elif not is_of_library(x):
-                for kind in users_classes(x):
-                    for y in vars(kind).values():
-                        if is_users(method := y.fget if type(y) is property else y):
-                            reads.admit(method)
-    values = (x for x in reads.found.values() if x.get is getattr and not callable(x.value))
-    is_shared |= any(x.key not in (*_OF_FUNCTIONS, *_attributes(x.owner)) for x in values)
-    return PythonGuard(reads.lasting()), is_shared
-
-
-def _scan(reads: Reads, code: CodeType, names: dict[str, Any], cells: dict[str, CellType]) -> bool:
-    """Whether it names any data outside."""
-    has_data = False
-
-    def scan(access: Access) -> Any:
-        nonlocal has_data
-        match access.root:
-            case ("global", name):
-                root: Place = dict.get, names, name
-            case ("globals", _):
-                root = item, (names,), 0
-            case ("cell", name) if name in cells:
-                root = content, cells[name], None
-            case _:
-                for step in access.steps:
-                    resolved(step.key, index)
-                return MISSING
-        trail, value, label, is_outside = reads.follow(access, root, index, is_outside=True)
-        for step in access.steps[len(trail) :]:
-            resolved(step.key, index)
-        if is_outside:
-            has_data |= value is not MISSING and not callable(value)
-            reads.note(trail[-1], label)
-            reads.open(_receiver(value) if is_users(value) else value, label, objects=True)
-        return value
-
-    def index(name: Name) -> Any:
-        return scan(Access(name, 0, 0))
-
-    for access in (x for alike in accesses(code).values() for x in alike):
-        if access.use is not Use.STORE or access.steps:
-            scan(access)
-    for inner in nested(code):
-        own = {x: cells[x] for x in inner.co_freevars if x in cells}
-        has_data |= _scan(reads, inner, names, own)
-    return has_data

@@ -19,7 +19,7 @@ from pumice.array.core.ndarray import Array
 from pumice.array.lazy.floats import FloatTape, NumberTracer
 from pumice.array.transforms.accesses import PythonInstruction
 from pumice.array.transforms.guards import ATOMS, MISSING, content
-from pumice.array.transforms.reads import Place, parts
+from pumice.array.transforms.objects import Place, parts
 
 Call = tuple[Any, ...]
 """A function and its arguments."""

@@ -34,11 +34,8 @@ from pumice.array.transforms.guards import (
     item,
     outline,
 )
-from pumice.array.transforms.reads import (
-    BY_NAME,
-    Followed,
+from pumice.array.transforms.objects import (
     Place,
-    Reads,
     is_foreign,
     is_library,
     is_users,
@@ -46,6 +43,7 @@ from pumice.array.transforms.reads import (
     place_of,
     users_classes,
 )
+from pumice.array.transforms.reads import BY_NAME, Followed, Reads
 from pumice.array.transforms.substitution import (
     Substitution,
     length_of,
