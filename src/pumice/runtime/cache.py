@@ -99,6 +99,7 @@ def _trim() -> None:
 
 
 def _replace(path: Path, contents: bytes) -> None:
+    """Not by `tempfile.mkstemp`, which on Windows keeps retrying in a read-only folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}.draft")
     try:
