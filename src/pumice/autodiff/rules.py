@@ -12,6 +12,7 @@ from pumice.core.errors import UnsupportedError
 from pumice.core.sizes import Size
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply, full, permute, reshape
+from pumice.ops.arithmetic import chain
 from pumice.ops.fourier import conjugate
 from pumice.ops.indexing import along_axis, block, scatter
 from pumice.ops.nn.probabilities import logits_of
@@ -50,6 +51,9 @@ def vjp(y: Value, g: Value, position: int) -> Value:
             return permute(g, [*map(axes.index, range(x.ndim))])
         case p.Broadcast():
             return ops.reduce("add", g, [i for i, n in enumerate(sizes.terms(x.shape)) if n == 1])
+        case p.Stretch(axis, times):
+            split = reshape(g, (*x.shape[: axis + 1], times, *x.shape[axis + 1 :]))
+            return ops.reduce("add", split, [axis + 1], keepdims=False)
         case p.Slice(axis, start, step, length):
             if step < 0:
                 g, start = flip(g, axis), start + (length - 1) * step
@@ -75,6 +79,8 @@ def vjp(y: Value, g: Value, position: int) -> Value:
             return apply(y.primitive, g, full(y.inputs[1].shape, 0, g.dtype))
         case p.UpdateSlice(starts):
             return block(g, starts, x.shape)
+        case p.Deviations(_, axes):
+            return chain(2 * g, x - ops.mean(x, axes))
         case p.Reduce() as primitive:
             return reductions.of_reduce(primitive, g, y, x)
         case p.Scan() as primitive:

@@ -14,7 +14,7 @@ from pumice.compiler.passes.expansions import expand
 from pumice.compiler.passes.integers import multiply_bytes
 from pumice.compiler.passes.layout import sink_permutations
 from pumice.compiler.passes.patterns import fold_channel_scales
-from pumice.compiler.passes.reductions import split_reductions
+from pumice.compiler.passes.reductions import fuse_variances, split_reductions
 from pumice.compiler.passes.siblings import merge_siblings
 from pumice.core.features import Features
 from pumice.graph import primitives as p
@@ -60,7 +60,9 @@ def lowered(
 ) -> Lowered:
     """`updates` has the position of the input that each of some outputs replaces."""
     if options.optimize:
-        outputs = sink_permutations(fuse_attention(outputs, device))
+        outputs = fuse_attention(outputs, device)
+        outputs = fuse_variances(outputs, is_exact=options.precision == "exact")
+        outputs = sink_permutations(outputs)
         outputs = multiply_bytes(outputs, device)
         outputs = fold_channel_scales(split_reductions(outputs))
         outputs = merge_siblings(outputs, narrows=options.precision == "half")

@@ -91,7 +91,7 @@ class Value:
     @property
     def folds(self) -> bool:
         """Whether this is a constant that is worth storing: one that repeats itself is not."""
-        if self.footprint is None or isinstance(self.primitive, p.Broadcast | p.Window):
+        if self.footprint is None or isinstance(self.primitive, p.Broadcast | p.Window | p.Stretch):
             return False
         return (sizes.fixed_count(self.shape) or 0) <= max(2 * self.footprint, SMALL)
 
@@ -235,7 +235,7 @@ def _fold(value: Value) -> Value | None:
             result = arrays[0]
         case p.Gather() if any(symbolic[1:]):
             return None
-        case p.Gather() | p.Concat() | p.Reshape() | p.Permute() | p.Slice():
+        case p.Gather() | p.Concat() | p.Reshape() | p.Permute() | p.Slice() | p.Stretch():
             result = primitive.evaluate(arrays, int)
         case _:
             return None

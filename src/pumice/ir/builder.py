@@ -45,17 +45,28 @@ class Builder:
         self._head: Block = []
         self._block: Block = []
         self._known: dict[tuple[Any, ...], Instruction] = {}
+        self._removable: set[Instruction] = set()
         self._constants: dict[tuple[Any, ...], Instruction] = {}
 
-    def finish(self) -> Kernel:
+    def finish(self, *results: Instruction) -> Kernel:
         return Kernel(
             self.name,
             self.threads,
             buffers=tuple(dtype_of(i.result) for i in self._head if i.op is Op.BUFFER),
             scalars=tuple(dtype_of(i.result) for i in self._head if i.op is Op.ARGUMENT),
-            body=self._head + self._block,
+            body=self._head + self._live(self._block, set(results)),
             is_strict=self.is_strict,
         )
+
+    def _live(self, block: Block, used: set[Instruction]) -> Block:
+        """Without the arithmetic that nothing uses. Vectors that only move leave much of that."""
+        kept = []
+        for instruction in reversed(block):
+            if instruction in used or instruction not in self._removable:
+                used.update(instruction.operands)
+                instruction.blocks = tuple([self._live(x, used) for x in instruction.blocks])
+                kept.append(instruction)
+        return kept[::-1]
 
     def emit(
         self, op: Op, type_: Type | None, *operands: Instruction, attribute: Any = None
@@ -70,15 +81,16 @@ class Builder:
         self, op: Op, type_: Type, *operands: Instruction, attribute: Any = None
     ) -> Instruction:
         """Add an instruction whose value depends on its operands alone."""
-        if folded := self._fold(op, type_, operands, attribute):
-            return folded
         key = (op, type(type_), type_, operands, attribute)
-        if (known := self._known.get(key)) is None:
-            known = self._known[key] = self.emit(op, type_, *operands, attribute=attribute)
+        if known := self._known.get(key) or self._fold(op, type_, operands, attribute):
+            return known
+        known = self._known[key] = self.emit(op, type_, *operands, attribute=attribute)
+        if op is not Op.LOAD:  # or a buffer might seem unused
+            self._removable.add(known)
         return known
 
     def constant(self, value: float, type_: Element) -> Instruction:
-        spelling = (type(type_), type_, repr(value))
+        spelling = (type(type_), type_, value if type(value) is int else repr(value))
         if spelling not in self._constants:
             dtype = dtype_of(type_)
             with np.errstate(over="ignore"):

@@ -68,7 +68,8 @@ def routine(function: Callable[..., Wide | Word]) -> Routine:
     result = function(*map(Wide, given[::2], given[1::2]))
     if isinstance(result, Wide):
         result = result.low.apply(Op.PACK, vector(UINT32, 2), result.high)
-    return Routine(f"double_{function.__name__}", builder.finish().body, result.instruction)
+    body = builder.finish(result.instruction).body
+    return Routine(f"double_{function.__name__}", body, result.instruction)
 
 
 def _held(dtype: DType) -> DType:

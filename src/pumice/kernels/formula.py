@@ -202,6 +202,16 @@ class Formula:
                 needed.update(needs(self.steps[position]))
         return sorted(needed)
 
+    def early_reads(self, writes: Sequence[Write]) -> list[int]:
+        """The loads behind `writes` whose places depend on no data."""
+
+        def is_early(position: int) -> bool:
+            *others, _ = self.behind(position)
+            return all(isinstance(self.steps[i], Within) for i in others)
+
+        found = self.behind(*(write.value for write in writes))
+        return [i for i in found if isinstance(self.steps[i], Load) and is_early(i)]
+
     def _main_read(self, root: int) -> Load | None:
         steps = (self.steps[position] for position in self.behind(root))
         reads = [step for step in steps if isinstance(step, Load)]

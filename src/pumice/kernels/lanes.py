@@ -1,6 +1,7 @@
 """Emits a formula for a run of neighbouring elements, with vector accesses where they are safe."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -52,6 +53,7 @@ class Lanes:
         self._run = Index("run", algebra.divide(extent, span.width)[0])
         self._coordinates = dict(zip(formula.domain, span.position, strict=True))
         self._coordinates[self._run] = span.position[span.axis]
+        self._depths = {index: i for i, index in enumerate(formula.domain)} | {self._run: span.axis}
         self._values = dict(known or {})
 
         inside: Condition = True
@@ -206,9 +208,14 @@ class Lanes:
     def _within(self, term: Term, extent: Term, masks: list[IrValue]) -> list[IrValue]:
         parts, lanes = self._spread(term), range(self._width)
         together = self._is_run(parts, lanes) and algebra.is_multiple(extent, self._width)
-        leaders = [0] * self._width if together else lanes
-        tests = [self._emit(parts[lane], lane) < pl.size(extent) for lane in leaders]
-        return [mask & test for mask, test in zip(masks, tests, strict=True)]
+        is_shared = len(set(parts)) == 1 and not _looked_up(term)
+        leaders = [0] * self._width if together or is_shared else lanes
+        tests = {
+            lane: self._emit(parts[lane], lane) < pl.size(extent) for lane in dict.fromkeys(leaders)
+        }
+        pairs = [(mask.instruction, lane) for mask, lane in zip(masks, leaders, strict=True)]
+        both = {pair: IrValue(pair[0]) & tests[pair[1]] for pair in dict.fromkeys(pairs)}
+        return [both[pair] for pair in pairs]
 
     def _accesses(
         self, tensor: pl.GlobalTensor, parts: list[Term], masks: list[IrValue], lanes: Sequence[int]
@@ -224,20 +231,18 @@ class Lanes:
 
     def _emit(self, term: Term, lane: int) -> IrValue:
         # Terms are summed axis by axis, the innermost loop's last, so that drivers hoist the rest.
-        sums: dict[int, Position] = {}
+        sums: dict[int, list[Position]] = defaultdict(list)
         for varying, size in algebra.by_position(term):
-            factors = (self._atom(atom, lane) for atom in varying)
-            k_size = self._depth(varying)
-            sums[k_size] = sums.get(k_size, 0) + reduce(operator.mul, factors, pl.size(size))
-        return pl.index(sum(sums[k_size] for k_size in sorted(sums)))
+            factors = [pl.size(size)] * (size != 1 or not varying)
+            factors += [self._atom(atom, lane) for atom in varying]
+            sums[self._depth(varying)].append(reduce(operator.mul, factors))
+        parts = [reduce(operator.add, sums[depth]) for depth in sorted(sums)]
+        return pl.index(reduce(operator.add, parts) if parts else 0)
 
     def _depth(self, varying: Monomial) -> int:
-        domain = self._formula.domain
-        indices = (
-            self._along if i == self._run else i for i in algebra.indices(algebra.of(*varying))
-        )
-        depths = [domain.index(i) if i in domain else len(domain) for i in indices]
-        return max(depths, default=len(domain) + 1)
+        beyond = len(self._formula.domain)
+        indices = (i for atom in varying for i in algebra.indices_of_atom(atom))
+        return max((self._depths.get(i, beyond) for i in indices), default=beyond + 1)
 
     def _atom(self, atom: Atom, lane: int) -> Position:
         assert not isinstance(atom, Symbol)

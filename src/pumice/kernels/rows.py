@@ -7,7 +7,7 @@ With more, it is a softmax or a norm.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial, reduce
+from functools import cache, partial
 from itertools import product
 
 from pumice.core import algebra
@@ -16,7 +16,6 @@ from pumice.core.caching import cached_property
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.formula import Accumulator, Formula, Write
-from pumice.kernels.functions import FUNCTIONS
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import (
     PARTS,
@@ -27,9 +26,10 @@ from pumice.kernels.template import (
     scratch_in,
     scratch_out,
 )
-from pumice.kernels.totals import CompensatedSum, Fold, Total
+from pumice.kernels.totals import CompensatedSum, Fold, State, Total, Variance, merged
 from pumice.lang import bare as pl
 from pumice.lang.frontend.decorators import inner, rolled
+from pumice.lang.threads import alternating_boards
 from pumice.lang.value import IrValue, Position
 
 ROW, ELEMENT = 0, 1
@@ -225,33 +225,33 @@ class RowsTemplate:
         folds: Sequence[Fold],
         traverse: Traversal,
         results: Sequence[Sequence[IrValue]],
-    ) -> list[list[IrValue]]:
+    ) -> list[list[State]]:
         """For each of `folds`, the total of each lane's row, or of each of a team's rows."""
-        width = self.widths[self.axis]
-        chains = width if teams.rows == 1 else 1
+        width, boards = self.widths[self.axis], alternating_boards()
+        chains, stride = width if teams.rows == 1 else 1, teams.count if self.axis == ROW else 1
         is_long = not algebra.is_below(self.steps[ELEMENT], _SHORT * teams.lanes)
-        running = [
-            CompensatedSum(fold, teams.rows * chains)
-            if fold.is_compensated and is_long
-            else Total(fold, teams.rows * chains, self.formula, self._is_narrow)
-            for fold in folds
-        ]
+
+        def start(fold: Fold) -> Variance | CompensatedSum | Total:
+            if fold.is_variance:
+                return Variance(fold, teams.rows, chains)
+            if fold.is_compensated and is_long:
+                return CompensatedSum(fold, teams.rows * chains)
+            return Total(fold, teams.rows * chains, self.formula, self._is_narrow)
 
         def visit(row: int, span: Span) -> None:
             lanes = Lanes(self.formula, span, results)
             for total in running:
                 total.add(lanes, row, chains)
 
-        def across(fold: Fold, totals: list[IrValue]) -> list[IrValue]:
-            combine = FUNCTIONS[fold.function]
-            if self.axis == ROW:
-                return [pl.reduce_lanes(x, combine, teams.lanes, teams.count) for x in totals]
-            if teams.rows > 1:
-                return [pl.reduce_lanes(x, combine, teams.lanes, 1) for x in totals]
-            return [pl.reduce_lanes(reduce(combine, totals), combine, teams.lanes, 1)] * width
+        def finish(fold: Fold, states: list[State]) -> list[State]:
+            across = partial(pl.reduce_lanes, lanes=teams.lanes, stride=stride, boards=boards)
+            if self.axis == ROW or teams.rows > 1:
+                return [merged(fold, [state], across) for state in states]
+            return [merged(fold, states, across)] * width
 
+        running = [*map(start, folds)]
         traverse(visit)
-        return [across(fold, total.values()) for fold, total in zip(folds, running, strict=True)]
+        return [finish(fold, total.states()) for fold, total in zip(folds, running, strict=True)]
 
     @pl.function
     def _whole(self, teams: Teams, group: IrValue) -> None:
@@ -260,8 +260,8 @@ class RowsTemplate:
         results: list[list[IrValue]] = [[] for _ in self.folds]
         for numbers in self._passes:
             found = self._fold(teams, [self.folds[i] for i in numbers], traverse, results)
-            for number, totals in zip(numbers, found, strict=True):
-                results[number] = totals
+            for number, states in zip(numbers, found, strict=True):
+                results[number] = [state[-1] for state in states]
         width = self.widths[ROW] * teams.rows
         edges = (is_ragged(self.steps[ROW], teams.count * teams.rows), False)
         if self.row_writes and lane == 0:
@@ -282,24 +282,31 @@ class RowsTemplate:
             self.formula.extents[ROW] * PARTS,
         )
         if lane == 0 and row < pl.size(self.steps[ROW]):
-            for number, totals in enumerate(found):
-                scratch = scratch_out(self.folds[number].dtype, count, f"parts {number}")
-                for i, total in enumerate(totals[:width]):
-                    scratch.store((row * width + i) * parts + part, [total])
+            for number, (fold, states) in enumerate(zip(self.folds, found, strict=True)):
+                scratch = scratch_out(fold.dtype, count * fold.parts, f"parts {number}")
+                for i, j in product(range(width), range(fold.parts)):
+                    scratch.store(
+                        ((row * width + i) * fold.parts + j) * parts + part, [states[i][j]]
+                    )
 
     @pl.function
     def _combined(self, teams: Teams, number: int, row: IrValue, lane: IrValue) -> IrValue:
         fold, parts = self.folds[number], pl.size(PARTS)
-        combine, total = FUNCTIONS[fold.function], pl.constant(fold.identity, fold.dtype)
+        total: State = [pl.constant(fold.identity, fold.dtype)] * fold.parts
         exact = CompensatedSum(fold, 1) if fold.is_compensated else None
         if row < pl.size(self.formula.extents[ROW]):
             for part in range(lane, parts, teams.lanes):
-                (x,) = scratch_in(fold.dtype, f"parts {number}").load(row * parts + part)
+                scratch = scratch_in(fold.dtype, f"parts {number}")
+                places = [
+                    (row * fold.parts + j) * parts + part for j in pl.static(range(fold.parts))
+                ]
+                state = [scratch.load(place)[0] for place in places]
                 if exact:
-                    exact.take(x)
+                    exact.take(state[0])
                 else:
-                    total = combine(total, x)
-        return pl.reduce_lanes(exact.values()[0] if exact else total, combine, teams.lanes, 1)
+                    total = merged(fold, [total, state])
+        across = partial(pl.reduce_lanes, lanes=teams.lanes, stride=1)
+        return merged(fold, exact.states() if exact else [total], across)[-1]
 
     @pl.function
     def _combine_parts(self, teams: Teams, group: IrValue) -> None:

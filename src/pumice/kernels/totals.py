@@ -1,9 +1,9 @@
 """A thread's running totals of one fold. There are several, so that they need not wait in turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from operator import mul
+from operator import add, mul
 
 from pumice.core.dtypes import DType
 from pumice.kernels.formula import Apply, Formula
@@ -22,6 +22,33 @@ class Fold:
     dtype: DType
     is_compensated: bool = False
     """Whether a thread that adds many floats also adds up their rounding errors."""
+    is_variance: bool = False
+    """Whether it sums the squared distances from the mean, in the place of the values."""
+
+    @property
+    def parts(self) -> int:
+        """The numbers in a `State`."""
+        return 3 if self.is_variance else 1
+
+
+State = Sequence[IrValue]
+"""What some elements fold to. It ends with their total. A variance's count and mean come first."""
+Across = Callable[[IrValue, Callable[[IrValue, IrValue], IrValue]], IrValue]
+"""Combines a value over the threads that share a row."""
+
+
+def merged(fold: Fold, states: Sequence[State], across: Across = lambda x, _: x) -> State:
+    if not fold.is_variance:
+        combine = FUNCTIONS[fold.function]
+        return [across(reduce(combine, (total for (total,) in states)), combine)]
+    count = across(reduce(add, (n for n, _, _ in states)), add)
+    mean = across(reduce(add, (n * own for n, own, _ in states)), add) * _share(count)
+    each = (pl.fma(n * (own - mean), own - mean, total) for n, own, total in states)
+    return count, mean, across(reduce(add, each), add)
+
+
+def _share(count: IrValue) -> IrValue:
+    return pl.select(count > 0.0, 1.0 / count, 0.0)
 
 
 def _registers(fold: Fold, count: int) -> pl.ScratchArray:
@@ -40,11 +67,11 @@ class Total:
 
     def add(self, lanes: Lanes, first: int, chains: int) -> None:
         """The lanes take turns among `chains` totals, from `first` on."""
-        for lane, add in enumerate(self._adders(lanes)):
-            self._running[first + lane % chains] = add(self._running[first + lane % chains])
+        for lane, adder in enumerate(self._adders(lanes)):
+            self._running[first + lane % chains] = adder(self._running[first + lane % chains])
 
-    def values(self) -> list[IrValue]:
-        return self._running.lanes(0, self._running.length)
+    def states(self) -> list[State]:
+        return [[total] for total in self._running.lanes(0, self._running.length)]
 
     def _factors(self, step: int) -> list[int]:
         call = self._formula.steps[step]
@@ -84,7 +111,31 @@ class CompensatedSum:
         self._running[chain] = new = old + x
         self._lost[chain] += (old - (new - (new - old))) + (x - (new - old))
 
-    def values(self) -> list[IrValue]:
+    def states(self) -> list[State]:
         """An infinite total has an error of NaN, which is left out."""
         pairs = zip(*(x.lanes(0, x.length) for x in (self._running, self._lost)), strict=True)
-        return [pl.select(isnan(error), total, total + error) for total, error in pairs]
+        return [[pl.select(isnan(error), total, total + error)] for total, error in pairs]
+
+
+class Variance:
+    """By Welford's method."""
+
+    def __init__(self, fold: Fold, rows: int, chains: int) -> None:
+        self._fold, self._chains, self._counts = fold, chains, _registers(fold, rows)
+        self._means, self._totals = (_registers(fold, rows * chains) for _ in range(2))
+
+    def add(self, lanes: Lanes, first: int, chains: int) -> None:
+        """Lanes lie past the end of their row all together, or not at all."""
+        values, inside = lanes.values(self._fold.value), lanes.masks[0]
+        for start in range(0, len(values), chains):
+            self._counts[first] = count = self._counts[first] + inside.cast(self._fold.dtype)
+            share = _share(count)
+            for chain, x in enumerate(values[start : start + chains], first):
+                step = pl.select(inside, x - self._means[chain], 0.0)
+                self._means[chain] = pl.fma(step, share, self._means[chain])
+                self._totals[chain] = pl.fma(step * (1.0 - share), step, self._totals[chain])
+
+    def states(self) -> list[State]:
+        counts = self._counts.lanes(0, self._counts.length)
+        chains = range(self._means.length)
+        return [[counts[i // self._chains], self._means[i], self._totals[i]] for i in chains]

@@ -1,12 +1,13 @@
 """Where a thread is, and how threads work together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import cycle
 
-from pumice.core.dtypes import UINT32
+from pumice.core.dtypes import UINT32, DType
 from pumice.ir.kernel import Op
 from pumice.ir.types import ThreadScope
 from pumice.lang.frontend.decorators import function, static
-from pumice.lang.memory import shared, word
+from pumice.lang.memory import ScratchArray, shared, word
 from pumice.lang.tracing import builder, features
 from pumice.lang.value import IrValue, Position, select
 
@@ -41,9 +42,23 @@ def _distances(lanes: int, stride: int, *values: IrValue) -> tuple[list[int], li
     return near, distances[len(near) :]
 
 
+def _board(dtype: DType) -> ScratchArray:
+    return shared(dtype, builder().threads)
+
+
+def alternating_boards() -> Callable[[DType], ScratchArray]:
+    """For calls of `reduce_lanes` in a row. The barrier of each protects the board of the last."""
+    turns: dict[DType, Iterator[ScratchArray]] = {}
+    return lambda dtype: next(turns.setdefault(dtype, cycle(map(_board, [dtype] * 2))))
+
+
 @function
 def reduce_lanes(
-    value: IrValue, combine: Callable[[IrValue, IrValue], IrValue], lanes: int, stride: int
+    value: IrValue,
+    combine: Callable[[IrValue, IrValue], IrValue],
+    lanes: int,
+    stride: int,
+    boards: Callable[[DType], ScratchArray] = _board,
 ) -> IrValue:
     """Combine `value` over each team of `lanes` threads that lie `stride` apart.
 
@@ -53,7 +68,7 @@ def reduce_lanes(
     for distance in static(near):
         value = combine(value, shuffle_xor(value, distance))
     if far:
-        thread, board = thread_index(), shared(value.dtype, builder().threads)
+        thread, board = thread_index(), boards(value.dtype)
         # Each trip through shared memory joins up to eight threads.
         for start in static(range(0, len(far), 3)):
             distance, count = far[start], 1 << len(far[start : start + 3])

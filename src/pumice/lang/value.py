@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
+import numpy as np
+
 from pumice.core.algebra import Term
 from pumice.core.dtypes import BOOL, FLOAT32, UINT32, DType
 from pumice.core.errors import CompileError
@@ -30,7 +32,8 @@ class IrValue:
 
     @property
     def dtype(self) -> DType:
-        return dtype_of(self.instruction.result)
+        type_ = self.instruction.type
+        return type_ if isinstance(type_, np.dtype) else dtype_of(self.instruction.result)
 
     def cast(self, dtype: DType) -> IrValue:
         if dtype == self.dtype:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from pumice.core import sizes
 from pumice.core.dtypes import INT64
 from pumice.core.errors import ShapeError
 from pumice.core.sizes import Size, describe
-from pumice.graph.value import Value, broadcast_to, permute, reshape
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, apply, broadcast_to, permute, reshape
 from pumice.ops.arithmetic import convert, where
 from pumice.ops.indexing import arange, gather, positions
 from pumice.ops.shaping import expand_dims, normalize_axis
@@ -13,10 +15,8 @@ from pumice.ops.shaping import expand_dims, normalize_axis
 
 def repeat(x: Value, times: Size, axis: int) -> Value:
     """Each element `times` times in a row."""
-    axis = normalize_axis(axis, x.ndim)
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    copies = broadcast_to(expand_dims(x, [axis + 1]), (*before, size, times, *after))
-    return reshape(copies, (*before, size * times, *after))
+    stretch = p.Stretch(normalize_axis(axis, x.ndim), times)
+    return x if sizes.term(times) == 1 else apply(stretch, x)
 
 
 def tile(x: Value, repeats: Sequence[Size]) -> Value:

@@ -1,15 +1,15 @@
 """Reductions over axes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import INT64
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.graph import primitives as p
-from pumice.graph.custom_vjp import stop_gradient
+from pumice.graph.custom_vjp import stop_gradient, with_vjp
 from pumice.graph.value import Value, apply, constant, elementwise, full, identity
-from pumice.ops.arithmetic import convert, exp, power, where
+from pumice.ops.arithmetic import convert, exp, maximum, power, where
 from pumice.ops.shaping import normalize_axes, squeeze
 
 
@@ -29,6 +29,26 @@ def mean(x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Value:
     total = reduce("add", wide, axes)
     result = convert(total / sizes.product(x.shape[axis] for axis in axes), x.dtype)
     return result if keepdims else squeeze(result, axes)
+
+
+def squared_deviations(x: Value, axes: Iterable[int], *, keepdims: bool = True) -> Value:
+    """The sum of the squared distances from the mean."""
+    axes = normalize_axes(axes, x.ndim)
+    folded = tuple(axis for axis in axes if sizes.term(x.shape[axis]) != 1)
+    if folded and not x.is_empty and dtypes.working(x.dtype) == dtypes.FLOAT32:
+        total = apply(p.Deviations("add", folded), x)
+    else:
+        total = deviations_in_two_passes(x, axes)
+    return total if keepdims else squeeze(total, axes)
+
+
+def deviations_in_two_passes(x: Value, axes: Sequence[int]) -> Value:
+    """Around the mean, less what the rounding of that mean has added."""
+    centered = x - mean(x, axes)
+    squared = reduce("add", centered * centered, axes)
+    excess = mean(centered, axes) * reduce("add", centered, axes)
+    total = where(excess < math.inf, maximum(squared - excess, 0), squared)
+    return with_vjp([total], [squared], lambda g, *_: g)[0]
 
 
 def sum_of_powers(x: Value, axes: Iterable[int], order: float, *, keepdims: bool = True) -> Value:

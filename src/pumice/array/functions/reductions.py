@@ -1,6 +1,7 @@
 """Reductions and cumulative sums and products."""
 
 import builtins
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +41,7 @@ from pumice.core.sizes import Size
 from pumice.graph.loops import repeat
 from pumice.graph.value import Value
 from pumice.ops.complex.tensor import AnyValue, Complex, by_parts, part_dtype
-from pumice.ops.complex.vjps import with_gradient_of
+from pumice.ops.reduction import squared_deviations
 from pumice.ops.scan import scan
 
 _WIDEST = {"b": INT64, "i": INT64, "u": UINT64}
@@ -166,16 +167,8 @@ def mean(x: ArrayLike, /, axis: Any = None, dtype: Any = None, *, keepdims: bool
     return converted(_ordered(result, x, axes, keepdims), dtype)
 
 
-def _variance(x: AnyValue, count: Value, freedom: Value, *, axes: Dims, keepdims: bool) -> Value:
-    """Around the mean, in a second pass, less what the rounding of that mean has added."""
-
-    def squares(part: Value) -> Value:
-        d = part - ops.reduce("add", part, axes) / count
-        plain, squared = (ops.reduce("add", y, axes, keepdims=keepdims) for y in (d, d * d))
-        excess = plain / count * plain
-        total = ops.where(excess < math.inf, ops.maximum(squared - excess, 0), squared)
-        return with_gradient_of(total, squared)
-
+def _variance(x: AnyValue, freedom: Value, *, axes: Dims, keepdims: bool) -> Value:
+    squares = functools.partial(squared_deviations, axes=axes, keepdims=keepdims)
     if isinstance(x, Value):
         return squares(x) / freedom
     real, imag = (squares(ops.broadcast_to(part, x.shape)) for part in x.parts)
@@ -190,9 +183,8 @@ def _spread(
         raise InputError(f"{name}: `correction` and `ddof` are the same; give one")
     x, dtype = _for_mean(x, dtype)
     axes = axes_of(name, axis, x.ndim)
-    count = count_of(x, axes)
-    counts = (_as_part(n, x) for n in (count, builtins.max(count - (correction or ddof), 0)))
-    result = record(_variance, x, *counts, axes=axes, keepdims=bool(keepdims), name=name)
+    freedom = _as_part(builtins.max(count_of(x, axes) - (correction or ddof), 0), x)
+    result = record(_variance, x, freedom, axes=axes, keepdims=bool(keepdims), name=name)
     return _ordered(result, x, axes, keepdims), part_dtype(dtype)
 
 

@@ -225,6 +225,8 @@ def _beneath(view: Value, position: Position) -> Position:
             inner = [position[axes.index(axis)] for axis in range(len(axes))]
         case p.Broadcast():
             inner = [0 if size == 1 else at for size, at in zip(shape, position, strict=True)]
+        case p.Stretch(axis, times):
+            inner[axis] = algebra.divide(inner[axis], term(times))[0]
         case p.Slice(axis, start, step):
             inner[axis] = term(start) + inner[axis] * step
         case p.Window(axes, _, strides, dilations):

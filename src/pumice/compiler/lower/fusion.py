@@ -32,8 +32,9 @@ _MOST_IN_GROUP = 160
 _MOST_IN_PASSES = 240  # each reduction of a kernel computes again all that comes before it
 _MOST_REPEATED = 4  # operations that several consumers may each compute
 _MOST_RESHAPES = 4  # each can multiply the size of an index expression
+_MOST_BESIDE = 1 << 14  # elements, which take less time to read than a dispatch
 _RECENT = 4  # the groups among which a reduction looks for its like
-_LONGEST_ROW = 16384  # a longer row is not left to one workgroup, unless there are many
+LONGEST_ROW = 16384  # a longer row is not left to one workgroup, unless there are many
 _LONGEST_COLUMN = 1024  # the same, where rows lie side by side in memory
 
 
@@ -208,7 +209,7 @@ class _Fuser:
                 base(value.inputs[1])
             ):
                 self._materialize(base(value.inputs[1]))
-        elif isinstance(value.primitive, p.Broadcast | p.Window | p.Gather):
+        elif isinstance(value.primitive, p.Broadcast | p.Stretch | p.Window | p.Gather):
             self._materialize_source(value.inputs[0], unless_below=2)
         if self.optimize and self._join(value):
             return
@@ -360,7 +361,7 @@ class _Fuser:
 
     def _join(self, value: Value) -> bool:
         is_reduce = isinstance(value.primitive, p.Reduce)
-        if not is_reduce and not _is_elementwise(value):
+        if isinstance(value.primitive, p.Deviations) or not (is_reduce or _is_elementwise(value)):
             return False
         if value in self.scales and base(self.scales[value]) in self.outputs:
             return False  # or both would be stored
@@ -407,15 +408,16 @@ class _Fuser:
         return True
 
     def _fold_beside(self, value: Value) -> bool:
-        """Join a recent reduction of the same tensor, so that it is read once."""
+        """Join a recent reduction of the same tensor, which is then read once, or a small one."""
         load, count = self._load(value.inputs), sizes.term(sizes.product(value.inputs[0].shape))
+        is_small = isinstance(count, int) and count <= _MOST_BESIDE
         for group in self.groups[load.latest + 1 :][-_RECENT:]:
             reads = group.reads | load.reads | {value}  # which stands for its scratch
             common = (sizes.term(sizes.product(x.shape)) for x in group.reads & load.reads)
             if (
                 isinstance(group.anchor.primitive, p.Reduce)
                 and self._folds_same_rows(group, value)
-                and any(algebra.is_multiple(size, count) for size in common)
+                and (is_small or any(algebra.is_multiple(size, count) for size in common))
                 and len(reads) + len(group.open_uses) < self.budget
                 and group.size + load.size < _MOST_IN_GROUP
             ):
@@ -465,7 +467,7 @@ class _Fuser:
         last = max(axis for axis, size in enumerate(sizes.terms(shape)) if size != 1)
         if last not in group.anchor.primitive.axes:  # a workgroup then takes many rows at once
             return length <= _LONGEST_COLUMN or rows >= 256 * self.device.performance.cores
-        return length <= _LONGEST_ROW or rows >= 4 * self.device.performance.cores
+        return length <= LONGEST_ROW or rows >= 4 * self.device.performance.cores
 
 
 def _same_shape(a: Value, b: Value) -> bool:

@@ -37,6 +37,8 @@ from pumice.kernels.users import KernelOperand, ParameterRole, UserKernel, UserT
 from pumice.lang.mma.tiles import Method
 from pumice.ops.nn.windows import patches
 
+_LEAST_TILED_WINDOW = 256
+
 
 @dataclass(frozen=True)
 class Step:
@@ -324,7 +326,8 @@ class _Lowering:
         dtype = dtypes.working(value.dtype)
         is_sum = value.primitive.name == "sum" and dtypes.is_float(dtype)
         is_compensated = is_sum and self.storage.is_exact
-        self.folds.append(Fold(function, step, identity(function, dtype), dtype, is_compensated))
+        fold = Fold(function, step, identity(function, dtype), dtype, is_compensated)
+        self.folds.append(replace(fold, is_variance=isinstance(value.primitive, p.Deviations)))
         return self.writer.add(f.Accumulator(len(self.folds) - 1))
 
     def _scan(self, anchor: Value, scan: p.Scan) -> ScanTemplate:
@@ -342,6 +345,10 @@ class _Lowering:
         for value in (anchor, *group.beside):
             function = cast(p.Reduce, value.primitive).function
             element = self.writer.load(value.inputs[0], position)
+            if isinstance(value.primitive, p.Deviations):  # a shift keeps a running mean precise
+                start = tuple(0 if i in reduce.axes else at for i, at in enumerate(position))
+                first = self.writer.load(value.inputs[0], start)
+                element = self.writer.add(f.Apply("subtract", (element, first)))
             self.steps[value] = self._fold(value, function, element)
         offset = ravel(position, terms(x.shape))
 
@@ -385,7 +392,8 @@ class _Lowering:
         )
         saved = [x for x in self.group.members if isinstance(x.primitive, p.RowStatistics)]
         self.steps |= dict.fromkeys([anchor, *saved], leaves[0])
-        writes = self._members(lambda _: ravel((*outer, m, head, feature), terms(anchor.shape)))
+        middle = (m, head) if attention.joins_heads else (head, m)
+        writes = self._members(lambda _: ravel((*outer, *middle, feature), terms(anchor.shape)))
         statistics = tuple(
             writer.write(x, ravel((*batch, m, i), terms(x.shape)), writer.add(f.Accumulator(i)))
             for x, i in itertools.product([x for x in saved if writes.pop(x, None)], (0, 1))
@@ -454,6 +462,9 @@ class _Lowering:
             # The larger one is read first, since the first read decides how threads are laid out.
             return (load_right(), load_left()) if few_rows else (load_left(), load_right())
 
+        if is_conv and batch == 1 and method in (Method.FP16, Method.INT8):
+            # Each column would read every window again, which takes longer than a padded tile.
+            few_columns &= columns == 1 or not algebra.is_below(_LEAST_TILED_WINDOW, k_size)
         if few_rows or few_columns or dtype.itemsize < 4 or dtype.kind == "u":
             domain, (row, k) = _axes(row=algebra.product(shape), element=k_size)
             b, m, n = (unravel(row, shape)[axis] for axis in order)

@@ -12,7 +12,7 @@ import numpy as np
 from pumice import ops
 from pumice.compiler.lower.fusion import base
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import INT8, INT32, INT64, UINT8
+from pumice.core.dtypes import FLOAT32, INT8, INT32, INT64, UINT8
 from pumice.core.features import Features
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
@@ -188,6 +188,13 @@ def _product(value: Value, a: _Coded, b: _Coded, signed: Mapping[Value, Value]) 
     return ops.convert(result, value.dtype)
 
 
+def _by_reciprocal(x: Value, divisor: Value) -> Value | None:
+    if not (divisor := _parameter(divisor)).folds:
+        return None
+    numbers = np.abs(evaluate([divisor], {})[0])
+    return x * (1 / divisor) if np.all((numbers > 2.0**-100) & (numbers < 2.0**100)) else None
+
+
 def _stored(order: Sequence[Value], products: Mapping[Value, tuple[_Coded, _Coded]]) -> set[Value]:
     """The codes that cross from one kernel to another. Each that reads them decodes them."""
     numbers = {value: i for i, value in enumerate(order)}
@@ -207,6 +214,8 @@ def multiply_bytes(outputs: Sequence[Value], device: Features) -> list[Value]:
         return list(outputs)
     stored = _stored(order, products)
     signed: dict[Value, Value] = {}
+    inexact = set[Value]()
+    """The epilogues of products whose scales are applied last, and so round differently anyway."""
 
     def rule(value: Value, inputs: list[Value]) -> Value | None:
         if value in stored:
@@ -216,7 +225,13 @@ def multiply_bytes(outputs: Sequence[Value], device: Features) -> list[Value]:
             signed[kept] = codes
             return kept
         if value in products and (pair := _operands(apply(value.primitive, *inputs), device)):
+            inexact.update([value] * any(coded.scale for coded in pair))
             return _product(value, *pair, signed)
-        return None
+        is_step = isinstance(value.primitive, p.Elementwise | p.Cast | p.Bitcast | p.Reshape)
+        if not is_step or inexact.isdisjoint(value.inputs):
+            return None
+        inexact.add(value)
+        is_division = value.primitive.name == "divide" and value.dtype == FLOAT32
+        return _by_reciprocal(*inputs) if is_division else None
 
     return rewrite(outputs, rule)

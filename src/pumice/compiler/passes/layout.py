@@ -39,8 +39,12 @@ def sink_permutations(outputs: Sequence[Value]) -> list[Value]:
         """A group norm's reshape splits and merges axes. Its steps are done on the pieces."""
         axes = cast(p.Permute, x.primitive).axes
         result = _merged_beneath(x.inputs[0], axes, value.shape)
-        if result or value not in reduced or not (pieces := _in_pieces(x, value.shape)):
+        if result or not (pieces := _in_pieces(x, value.shape)):
             return result
+        if pieces.owners == tuple(range(value.ndim)):  # it only splits
+            return pieces.permuted
+        if value not in reduced:
+            return None
         merged[result := reshape(pieces.permuted, value.shape)] = pieces
         return result
 
@@ -154,7 +158,7 @@ def _beneath(primitive: p.Primitive, axes: Sequence[int]) -> p.Primitive | None:
     match primitive:
         case p.Elementwise() | p.Cast() | p.Bitcast():
             return primitive
-        case p.Slice() | p.Concat() | p.Scan():
+        case p.Slice() | p.Stretch() | p.Concat() | p.Scan():
             return replace(primitive, axis=axes[primitive.axis])
         case p.Pad(widths):
             return p.Pad(tuple(widths[axis] for axis in _inverse(axes)))

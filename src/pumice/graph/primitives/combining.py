@@ -53,6 +53,20 @@ class Reduce(Primitive):
 
 
 @dataclass(frozen=True)
+class Deviations(Reduce):
+    """The sum of the squared distances from the mean. Its function is "add"."""
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        (x,) = inputs
+        count = math.prod(x.shape[axis] for axis in self.axes)
+        return (x.var(self.axes, dtypes.FLOAT64, keepdims=True) * count).astype(x.dtype)
+
+    @property
+    def name(self) -> str:
+        return "deviations"
+
+
+@dataclass(frozen=True)
 class Scan(Primitive):
     """The running total along `axis`, by one of `REDUCTIONS`.
 
@@ -160,10 +174,10 @@ class Steps:
 
 @dataclass(frozen=True)
 class Attention(Primitive):
-    """`softmax(score(queries @ keys)) @ values`, with its rows before its last leading axis.
+    """`softmax(score(queries @ keys)) @ values`.
 
-    That is the order in which heads are joined. Its inputs are the queries and the keys of each
-    product, the values, and then terms, which have the shape of the scores.
+    Its inputs are the queries and the keys of each product, the values, and then terms, which have
+    the shape of the scores.
     """
 
     score: Steps
@@ -182,6 +196,8 @@ class Attention(Primitive):
 
     A row has weights from the first to before the last. Up to the second, its scores are `plain`.
     """
+    joins_heads: bool
+    """Whether the result has its rows before its last leading axis."""
 
     def split(self, inputs: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
         """What is multiplied, the terms, and the ranges."""
@@ -190,7 +206,8 @@ class Attention(Primitive):
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         *batch, heads, rows, _ = inputs[0].shape
-        return (*batch, rows, heads, inputs[2 * self.products].shape[-1]), self.dtype
+        middle = (rows, heads) if self.joins_heads else (heads, rows)
+        return (*batch, *middle, inputs[2 * self.products].shape[-1]), self.dtype
 
     def scores(self, inputs: Sequence[NDArray], resolve: Resolve) -> NDArray:
         (*factors, _), terms, _ = self.split(inputs)
@@ -208,7 +225,8 @@ class Attention(Primitive):
             weights = np.where(
                 top == -np.inf if self.zeros == "masked" else np.isnan(weights), 0, weights
             )
-        return (weights @ inputs[2 * self.products]).swapaxes(-2, -3)
+        result = weights @ inputs[2 * self.products]
+        return result.swapaxes(-2, -3) if self.joins_heads else result
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,21 @@ class Broadcast(View):
 
 
 @dataclass(frozen=True)
+class Stretch(View):
+    """Repeats each element along `axis`."""
+
+    axis: int
+    times: Size
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        (x,) = inputs
+        return replaced(x.shape, {self.axis: x.shape[self.axis] * self.times}), x.dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return inputs[0].repeat(resolve(self.times), self.axis)
+
+
+@dataclass(frozen=True)
 class Slice(View):
     """`length` elements along `axis`, all of them inside it."""
 

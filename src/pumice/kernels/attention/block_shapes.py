@@ -13,11 +13,12 @@ from pumice.lang.mma.tiles import KTile, Method, Tiling
 
 # Queries and keys count a matrix's columns. The last number is a subgroup's rows of matrices.
 _ON_MATRICES = ((8, 4, 2), (8, 4, 1), (8, 2, 1), (4, 4, 1), (4, 2, 1), (2, 4, 1), (2, 2, 1))
-_ON_WARPGROUPS = ((128, 128), (128, 64), (64, 64))
+_ON_WARPGROUPS = ((128, 64), (64, 64))
 _ON_REGISTERS = ((64, 32), (32, 32), (16, 32), (32, 64))
 _WARPGROUP_SIZES = (64, 128, 256)
 _STEPS = (64, 32)
 _SLICING = 1.6  # what slices multiply the time by
+_REGISTER_FILE = 1 << 16
 _SPARE_REGISTERS = 40  # for addresses and one step's operands
 
 
@@ -170,7 +171,7 @@ def _registers(blocks: BlockShape, operands: Operands, device: Features) -> floa
     row: float = blocks.features + max(apart, blocks.keys * operands.products)
     row += blocks.holds_queries * blocks.head_size * operands.products * words
     if shape:
-        row += 0 if shape.in_quads else 2 * shape.columns
+        row += 0 if shape.in_quads else 3 * shape.columns
         row += blocks.keys * staging.limbs(blocks.weighing) / 2 * bool(apart or blocks.stages)
         row *= device.performance.matrix_registers
     fetched = blocks.keys * max(blocks.head_size * operands.products, blocks.features) * words
@@ -189,8 +190,10 @@ def _fits(blocks: BlockShape, operands: Operands, device: Features) -> bool:
 def _suits(blocks: BlockShape, operands: Operands, device: Features) -> bool:
     """Whether it stays in registers, and leaves a core room for a second workgroup."""
     own, needed = device.performance, _shared_bytes(blocks, operands, device)
-    has_room = blocks.stages > 0 or 2 * needed <= own.shared_bytes
-    return _registers(blocks, operands, device) <= own.registers and has_room
+    registers = _registers(blocks, operands, device)
+    if blocks.stages:  # a workgroup's softmax overlaps only with another's matmuls
+        return registers <= min(own.registers, _REGISTER_FILE / blocks.threads / 2)
+    return registers <= own.registers and 2 * needed <= own.shared_bytes
 
 
 def _work(blocks: BlockShape, operands: Operands) -> float:

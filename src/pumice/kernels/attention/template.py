@@ -46,17 +46,22 @@ _LEAST_PART = 4  # blocks of keys
 _BUSY = 8  # the subgroups that a split gives each core
 _COMBINE_THREADS = 128
 _SLACK = 5.0  # of float16 weights, which then reach 150
+_BAND = 16  # heads, whose keys the cache holds together
 _HEAD = 4  # the floats before a part's sums: its top and its total
 _NEVER = 2**32 - 1
 
 
 class _Keys(NamedTuple):
-    """Those that a tile of queries needs, and those among them that no mask touches."""
+    """Of a tile of queries."""
 
-    first: Position
-    stop: Position
-    first_plain: Position
-    stop_plain: Position
+    first: IrValue
+    stop: IrValue
+    """Of those that any needs."""
+    first_plain: IrValue
+    stop_plain: IrValue
+    """Of those that all need, and no mask touches."""
+    changed: IrValue
+    """Not 0 if a mask does more for some query than to hide the keys outside its range."""
 
 
 @dataclass(frozen=True)
@@ -154,12 +159,15 @@ class FlashAttentionTemplate:
     # The kernels
 
     def _locate(self, blocks: BlockShape, group: IrValue) -> Where:
-        _, tiles, slabs = map(pl.size, self._tiles(blocks))
+        batch, tiles, slabs = map(pl.size, self._tiles(blocks))
         parts = pl.size(PARTS) if blocks.split else 1
         part, slab, rest = group % parts, group // parts % slabs, group // parts // slabs
-        # The last tiles of a causal attention take longest, so they go first.
-        tile = tiles - 1 - rest % tiles if self.ranges else rest % tiles
-        return Where(rest // tiles, tile, slab, part)
+        if not self.ranges:
+            return Where(rest // tiles, rest % tiles, slab, part)
+        # The last tiles of a causal attention take longest, so in each band of heads they go first.
+        first, rest = rest // (tiles * _BAND) * _BAND, rest % (tiles * _BAND)
+        height = _earlier(pl.index(_BAND), batch - first)
+        return Where(first + rest % height, tiles - 1 - rest // height, slab, part)
 
     def _attend(self, blocks: BlockShape, group: IrValue) -> None:
         where, columns = self._locate(blocks, group), self.formula.extents[COLUMN]
@@ -170,8 +178,8 @@ class FlashAttentionTemplate:
             first, stop = [(where.part + i) * stop // pl.size(PARTS) for i in (0, 1)]
         if self.ranges:
             keys = self._unmasked(blocks, where)
-            first = _later(pl.index(first), pl.index(keys.first // blocks.keys))
-            stop = _earlier(pl.index(stop), pl.index((keys.stop + blocks.keys - 1) // blocks.keys))
+            first = _later(pl.index(first), keys.first // blocks.keys)
+            stop = _earlier(pl.index(stop), (keys.stop + blocks.keys - 1) // blocks.keys)
         score = partial(self._scores, blocks, where, loop.scores, keys)
         if self.zeros is None:
             loop.run(first, stop, score)
@@ -197,17 +205,20 @@ class FlashAttentionTemplate:
         """Each subgroup reads the ranges of all the tile's queries, and so needs no barrier."""
         size, columns = pl.features().subgroup_size, self.formula.extents[COLUMN]
         team = min(size, blocks.queries) if size and blocks.threads % size == 0 else 1
-        found = [pl.index(x) for x in (pl.size(columns - 1), 0, 0, _NEVER)]
-        folds = (_earlier, _later, _later, _earlier)
+        found = [pl.index(x) for x in (pl.size(columns - 1), 0, 0, _NEVER, 0)]
+        folds = (_earlier, _later, _later, _earlier, _later)
         for turn in inner(blocks.queries // team):
             row = where.queries * blocks.queries + turn * team + pl.thread_index() % team
-            lanes = Lanes(
-                self.formula, Span((where.batch, row, 0, 0, 0), ROW, 1, self._edges(blocks))
-            )
-            first, touched, stop = (lanes.values(x)[0].cast(UINT32) for x in self.ranges)
-            each = zip(folds, found, (first, stop, first, touched), strict=True)
-            found = [pl.select(lanes.masks[0], fold(old, new), old) for fold, old, new in each]
+            first, touched, stop, inside = self._range(blocks, where, row)
+            own = first, stop, first, _earlier(touched, stop), (touched < stop).cast(UINT32)
+            each = zip(folds, found, own, strict=True)
+            found = [pl.select(inside, fold(old, new), old) for fold, old, new in each]
         return _Keys(*(pl.reduce_lanes(*pair, team, 1) for pair in zip(found, folds, strict=True)))
+
+    def _range(self, blocks: BlockShape, where: Where, row: Position) -> list[IrValue]:
+        """A query's `ranges`, and whether it exists."""
+        lanes = Lanes(self.formula, Span((where.batch, row, 0, 0, 0), ROW, 1, self._edges(blocks)))
+        return [*(lanes.values(x)[0].cast(UINT32) for x in self.ranges), lanes.masks[0]]
 
     @pl.function
     def _scores(
@@ -218,15 +229,37 @@ class FlashAttentionTemplate:
         keys: _Keys | None,
         block: Position,
     ) -> Shares:
+        """Most blocks need no mask. Most others need only each query's range."""
         start, columns = pl.index(block) * blocks.keys, self.formula.extents[COLUMN]
-        is_plain: Condition = self.plain is not None
-        if is_plain and is_ragged(columns, blocks.keys):
-            is_plain = start + blocks.keys <= pl.size(columns)
-        if self.plain is not None and keys:
-            is_plain &= (start >= keys.first_plain) & (start + blocks.keys <= keys.stop_plain)
+        is_inside: Condition = True
+        if keys:
+            is_inside = (start >= keys.first_plain) & (start + blocks.keys <= keys.stop_plain)
+        elif is_ragged(columns, blocks.keys):
+            is_inside = start + blocks.keys <= pl.size(columns)
         shares = [*zip(*(rows.values() for rows in products), strict=True)]
         masked = partial(self._masked_scores, blocks, where, products[0], block, shares)
-        return [*map(self._plain_scores, shares)] if is_plain else masked()
+        if self.plain is None:
+            return masked()
+        scores = [*map(self._plain_scores, shares)]
+        if not is_inside:
+            clipped = partial(self._clipped, blocks, where, products[0], start, scores)
+            scores = masked() if keys and keys.changed != 0 else clipped()
+        return scores
+
+    def _clipped(
+        self, blocks: BlockShape, where: Where, rows: Rows, start: IrValue, scores: Shares
+    ) -> Shares:
+        width, found = rows.width, []
+        for (row, vectors), share in zip(rows.places(), scores, strict=True):
+            first, stop = pl.index(0), pl.size(self.formula.extents[COLUMN])
+            if self.ranges:
+                first, _, stop, _ = self._range(blocks, where, where.queries * blocks.queries + row)
+            keys = (
+                vector * width + i + (start - first) for vector in vectors for i in range(width)
+            )
+            pairs = zip(keys, share, strict=True)
+            found.append([pl.select(key < stop - first, x, -math.inf) for key, x in pairs])
+        return found
 
     def _plain_scores(self, products: Sequence[list[IrValue]]) -> list[IrValue]:
         span = Span((0,) * 5, COLUMN, len(products[0]), (False,) * 5, is_whole=True)

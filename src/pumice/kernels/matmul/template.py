@@ -27,7 +27,7 @@ from pumice.kernels.template import (
 )
 from pumice.lang import bare as pl
 from pumice.lang.mma import main_loop, staging
-from pumice.lang.mma.tiles import Method, SharedTile, Tiling
+from pumice.lang.mma.tiles import Method, SharedTile, Sum, Tiling
 from pumice.lang.value import IrValue, Position
 
 _BAND = 8  # tiles are walked in bands of this many rows, so that neighbours share the cache
@@ -194,9 +194,7 @@ class MatmulTemplate:
         if choice.split:
             total.drain(partial(self._store_partial, tile), 4)
         else:
-            total.drain(
-                partial(self._finish, tile), self.formula.store_width(self.epilogue, COLUMN)
-            )
+            self._finish(tile, total)
 
     def _fetch(
         self,
@@ -212,12 +210,28 @@ class MatmulTemplate:
                 operand.reader(shared_tile, tile.batch, number, k_tile, packed=packed)
             )
 
-    def _finish(self, tile: Tile, row: Position, vector: Position, sums: list[IrValue]) -> None:
-        tiling, width, (_, rows, columns, _) = tile.tiling, len(sums), self.formula.extents
-        row, vector = tile.row * tiling.rows + row, tile.column * (tiling.columns // width) + vector
+    def _finish(self, tile: Tile, total: Sum) -> None:
+        tiling, (_, rows, columns, _) = tile.tiling, self.formula.extents
         edges = (False, is_ragged(rows, tiling.rows), is_ragged(columns, tiling.columns), False)
-        span = Span((tile.batch, row, vector, 0), COLUMN, width, edges)
-        Lanes(self.formula, span, [sums]).write(self.epilogue)
+        width, reads = (
+            self.formula.store_width(self.epilogue, COLUMN),
+            self.formula.early_reads(self.epilogue),
+        )
+
+        def lanes(row: Position, vector: Position, count: int, *sums: list[IrValue]) -> Lanes:
+            row, first = tile.row * tiling.rows + row, tile.column * (tiling.columns // count)
+            return Lanes(
+                self.formula, Span((tile.batch, row, first + vector, 0), COLUMN, count, edges), sums
+            )
+
+        def prefetch(row: Position, vector: Position) -> list[IrValue]:
+            own = lanes(row, vector, width)
+            return [x for read in reads for x in own.values(read)]
+
+        def write(row: Position, vector: Position, sums: list[IrValue]) -> None:
+            lanes(row, vector, len(sums), sums).write(self.epilogue)
+
+        total.drain(write, width, prefetch if reads else None)
 
     @property
     def _scratch_pitch(self) -> Term:

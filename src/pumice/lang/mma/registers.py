@@ -7,7 +7,16 @@ from pumice.ir.kernel import Op
 from pumice.ir.types import VECTOR_BYTES, VectorType
 from pumice.lang.frontend.decorators import function, inner, static, switch
 from pumice.lang.memory import local, pack, shared, unpack
-from pumice.lang.mma.tiles import Drain, KTile, Method, Operand, SharedTile, Tiling, fill_with_zeros
+from pumice.lang.mma.tiles import (
+    Drain,
+    Fetch,
+    KTile,
+    Method,
+    Operand,
+    SharedTile,
+    Tiling,
+    fill_with_zeros,
+)
 from pumice.lang.threads import thread_index
 from pumice.lang.tracing import builder, features
 from pumice.lang.value import IrValue, Position, fma
@@ -143,7 +152,7 @@ class RegisterSum:
         return first + row % WIDTH, block * self.team + self._x
 
     @function
-    def drain(self, write: Drain, width: int) -> None:
+    def drain(self, write: Drain, width: int, prefetch: Fetch | None = None) -> None:
         blocks, sums = self.tiling.part_columns // WIDTH, local(self._dtype, WIDTH)
         fill_with_zeros(sums)
         count = self.tiling.part_rows * blocks

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import cast
 
 import ml_dtypes
 
@@ -11,12 +12,13 @@ from pumice.ir.kernel import Op
 from pumice.ir.types import VECTOR_BYTES, Matrix, MatrixRole, ThreadScope, VectorType
 from pumice.lang.frontend.decorators import function, inner, rolled, static, switch
 from pumice.lang.memory import ScratchArray, local, pack, rounded, shared, unpack, word
-from pumice.lang.mma.tiles import Drain, KTile, Operand, SharedTile, Tiling, fill_with_zeros
+from pumice.lang.mma.tiles import Drain, Fetch, KTile, Operand, SharedTile, Tiling, fill_with_zeros
 from pumice.lang.threads import barrier, thread_index
 from pumice.lang.tracing import builder, features
 from pumice.lang.value import IrValue, Position, apply, select
 
 _LEAST_RUN = 8  # sums that a thread takes from the board
+_IN_FLIGHT = 4  # the vectors of an epilogue whose reads overlap
 _WORDS = VectorType(UINT32, 4)
 _PRODUCT_WORK = 16  # the multiply-adds on registers that take as much code as one on matrices
 _NUDGE = 1 + 2**-8.5  # a third to two thirds of a bfloat16's step: that rounds, and keeps NaN
@@ -241,29 +243,36 @@ class SubgroupSum:
         switch(strip, self.totals.length // count, store)
         barrier(ThreadScope.SUBGROUP)
 
-    def _take(
-        self, down: Position, strip: Position, turn: Position, width: int
-    ) -> tuple[Position, Position, list[IrValue]]:
-        """This thread's `turn`-th vector of the strip that is posted."""
-        shape, per_row = self._shape, self._strip // width
-        index = turn * shape.threads + thread_index() % shape.threads
-        row, vector = index // per_row, index % per_row
+    def _spot(self, turn: Position, width: int) -> tuple[Position, Position]:
+        """The row and the vector that this thread takes from a strip, in its `turn`-th turn."""
+        threads, per_row = self._shape.threads, self._strip // width
+        lane = thread_index() % threads
+        if per_row <= threads:
+            return turn * (threads // per_row) + lane // per_row, lane % per_row
+        return turn // (per_row // threads), turn % (per_row // threads) * threads + lane
+
+    def _take(self, row: Position, vector: Position, width: int) -> list[IrValue]:
+        """From the strip that is posted."""
         first = self._start + row * self._pitch + vector * width // 4
         words = [x for i in range(-(-width // 4)) for x in unpack(self._board.array[first + i])]
         for bit in (2, 1) if width == 1 else ():
             pairs = zip(words[:bit], words[bit:], strict=True)
             words = [select((vector & bit) == 0, *pair) for pair in pairs]
-        row += self.row + down * shape.rows
-        vector += self._column // width + strip * per_row
-        return row, vector, [x.bitcast(self._type.dtype) for x in words]
-
-    def _turns(self, width: int) -> int:
-        return self._shape.rows * self._strip // width // self._shape.threads
+        return [x.bitcast(self._type.dtype) for x in words]
 
     @function
-    def drain(self, write: Drain, width: int) -> None:
-        strips, turns = self.tiling.part_columns // self._strip, self._turns(width)
-        for i in inner(self._down * strips):
+    def drain(self, write: Drain, width: int, prefetch: Fetch | None = None) -> None:
+        """Its loops stay rolled, or a GELU would outgrow the instruction cache."""
+        shape, strips = self._shape, self.tiling.part_columns // self._strip
+        turns = shape.rows * self._strip // width // shape.threads
+        together = min(turns, _IN_FLIGHT if prefetch else 1)
+        for i in rolled(0, self._down * strips):
             self._post(i)
-            for turn in rolled(0, turns):  # unrolled, GELU outgrows the instruction cache
-                write(*self._take(i // strips, i % strips, turn, width))
+            top = self.row + i // strips * shape.rows
+            left = self._column // width + i % strips * (self._strip // width)
+            for turn in rolled(0, turns, together):
+                spots = [self._spot(turn + n, width) for n in range(together)]
+                for row, vector in spots if prefetch else ():
+                    cast(Fetch, prefetch)(top + row, left + vector)
+                for row, vector in spots:
+                    write(top + row, left + vector, self._take(row, vector, width))

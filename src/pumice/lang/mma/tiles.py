@@ -150,8 +150,11 @@ class Sum(Protocol):
 
     def add(self, left: Operand, right: Operand) -> None: ...
 
-    def drain(self, write: Drain, width: int) -> None:
-        """Its vectors are `width` wide if it can choose. `write` is traced only once."""
+    def drain(self, write: Drain, width: int, prefetch: Fetch | None = None) -> None:
+        """Its vectors are `width` wide if it can choose.
+
+        It may call `prefetch` for several places before it writes any, so that their reads overlap.
+        """
 
 
 def fill_with_zeros(array: ScratchArray) -> None:

@@ -33,6 +33,7 @@ from pumice.ops.reduction import reduce
 from pumice.ops.shaping import expand_dims, slice_axis
 
 _WIDEST_WINDOW = 15
+_ROUNDING = 1.5 * 2**23  # a float32 that is added to it is rounded, into its last bits
 _NO_GRADIENT = (
     "a gradient cannot pass through quantisation: use floats there, or `stop_gradient` before it"
 )
@@ -172,6 +173,8 @@ def to_codes(steps: Value, zero: Value | None, dtype: DType, *, saturate: bool =
 
 
 def _nearest(steps: Value, zero: Value | None, dtype: DType, saturate: bool) -> Value:
+    if dtypes.is_integer(dtype) and dtype not in dtypes.NARROW and steps.dtype == FLOAT32:
+        return _nearest_integer(steps, zero, dtype)
     is_integer = narrow.is_integer(dtype)
     steps = elementwise("round", steps) if is_integer else steps
     if zero is not None:  # adding a zero would turn -0 into 0
@@ -182,6 +185,15 @@ def _nearest(steps: Value, zero: Value | None, dtype: DType, saturate: bool) -> 
     if dtype in dtypes.NARROW:
         return narrow.encode(steps, dtype, saturate=saturate)
     return cast(steps, dtype)
+
+
+def _nearest_integer(steps: Value, zero: Value | None, dtype: DType) -> Value:
+    """Of 8 or 16 bits. It ends most kernels of a quantised model, so it takes few instructions."""
+    offset = convert(widen(zero), INT32) if zero else constant(0, INT32)
+    least, greatest = (convert(n - offset, FLOAT32) for n in narrow.integer_limits(dtype))
+    steps = where(steps > least, steps, least)
+    steps = where(steps < greatest, steps, greatest)
+    return cast(bitcast(steps + _ROUNDING, INT32) + offset, dtype)
 
 
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
+from typing import cast
 
 import numpy as np
 
 from pumice import ops
 from pumice.compiler.lower.fusion import is_scalar, is_thin, source
 from pumice.compiler.passes.attention.expressions import Expression, expression
-from pumice.compiler.passes.attention.gradients import Reuse, reuses
+from pumice.compiler.passes.attention.gradients import Reuse, Users, reuses
 from pumice.compiler.passes.attention.masks import Ranges, masks_of, query_ranges
 from pumice.compiler.passes.attention.softmax import Match, find, is_float_cast, unrepeated
 from pumice.core import dtypes, sizes
@@ -25,6 +26,7 @@ from pumice.graph.value import (
     at_hand,
     broadcast_to,
     is_plain_view,
+    keeps_order,
     originating,
     permute,
     reshape,
@@ -59,7 +61,7 @@ def fuse_attention(outputs: Sequence[Value], device: Features) -> list[Value]:
     def rule(value: Value, inputs: list[Value]) -> Value | None:
         replaced.update(zip(value.inputs, inputs, strict=True))
         if match := matches.get(value):
-            fused[match] = _Fused(match, replaced, device)
+            fused[match] = _Fused(match, replaced, device, _is_permuted(value, users))
             return _as_matmul(fused[match].node, value.shape)
         if value in again and again[value][0] in fused:
             return fused[again[value][0]].again(again[value][1])
@@ -67,6 +69,15 @@ def fuse_attention(outputs: Sequence[Value], device: Features) -> list[Value]:
 
     # The attentions come first, since a gradient need not depend on its attention's result.
     return rewrite([*matches, *outputs], rule)[len(matches) :] if matches else list(outputs)
+
+
+def _is_permuted(x: Value, users: Users) -> bool:
+    """As a result is whose heads are joined."""
+    for user in filter(None, users[x]):
+        is_alike = keeps_order(user) or isinstance(user.primitive, p.Cast)
+        if _is_permuted(user, users) if is_alike else isinstance(user.primitive, p.Permute):
+            return True
+    return False
 
 
 def _buffers(operands: Iterable[Value]) -> int:
@@ -128,12 +139,17 @@ def _unscaled(x: Value) -> tuple[Value, float]:
 
 
 def _as_matmul(attention: Value, shape: Shape) -> Value:
+    if not cast(p.Attention, attention.primitive).joins_heads:
+        return reshape(attention, shape)
     last = attention.ndim - 1
     return reshape(permute(attention, (*range(last - 2), last - 1, last - 2, last)), shape)
 
 
 class _Fused:
-    def __init__(self, match: Match, replaced: Mapping[Value, Value], device: Features) -> None:
+    def __init__(
+        self, match: Match, replaced: Mapping[Value, Value], device: Features, joins_heads: bool
+    ) -> None:
+        self._joins_heads = joins_heads
         self._match, self._replaced, self._device = match, replaced, device
         *batch, self._rows, self._keys = match.matmul.shape
         self._batch = tuple(batch or [1])
@@ -148,8 +164,7 @@ class _Fused:
 
     def again(self, reuse: Reuse) -> Value:
         match, shape = self._match, (*self._batch, self._rows, self._keys)
-        own = self.node.primitive
-        assert isinstance(own, p.Attention)
+        own = cast(p.Attention, self.node.primitive)
         both = apply(p.RowStatistics(own), *self.node.inputs, self.node)
         top, factor = (ops.slice_axis(both, both.ndim - 1, i, i + 1) for i in (0, 1))
         known = {
@@ -202,7 +217,13 @@ class _Fused:
         terms = [reshape(x, (*self._batch, self._rows, self._keys)) for x in found.terms.values()]
         plain = found.numbered(masks) if masks is not None and (columns or not masks) else None
         primitive = p.Attention(
-            found.numbered({}), plain, len(found.products), zeros, dtype, bool(columns)
+            found.numbered({}),
+            plain,
+            len(found.products),
+            zeros,
+            dtype,
+            bool(columns),
+            self._joins_heads,
         )
         terms = [*map(ops.transpose, terms)] if is_transposed else terms
         return apply(primitive, *factors, *terms, *columns)
