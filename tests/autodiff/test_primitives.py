@@ -79,6 +79,8 @@ def nested(x, w):
 
 
 CASES = {
+    "stretch": (lambda x: apply(p.Stretch(1, 3), x), (2, 4, 2)),
+    "deviations": (lambda x: apply(p.Deviations("add", (0, 2)), x), (3, 4, 2)),
     "where": (lambda a, b: ops.where(a < b, a * a, b), 7, 7),
     "barrier": (lambda x: apply(p.OptimizationBarrier(), x) * barrier(ops.constant(2.0)), 3),
     "reshape": (lambda x: ops.reshape(x, (x.shape[1], x.shape[0])), (2, 3)),
@@ -134,7 +136,7 @@ def test_the_cases_cover_the_primitives():
         on_values(spying(build))(*(xp.asarray(sample(x, "float64")) for x in shapes))
     every = {x for x in vars(p).values() if inspect.isclass(x) and p.Primitive in x.__mro__[1:]}
     give_no_slope = {p.Constant, p.Input, p.Iota, p.Sizes, p.Random, p.Sort, p.Bitcast}
-    elsewhere = {p.View, p.Cast, p.Launch, p.Attention}  # attention is made by the compiler
+    elsewhere = {p.View, p.Cast, p.Launch, p.Attention, p.RowStatistics}  # the compiler makes those
     assert every - seen <= give_no_slope | elsewhere
 
 

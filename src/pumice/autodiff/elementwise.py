@@ -88,6 +88,10 @@ def share(x: Value, total: Value) -> Value:
     return _unless_infinite(x, exp(x - total))
 
 
+def _if_picked(position: int) -> Vjp:
+    return lambda g, y, *operands: where(elementwise("equal", operands[position], y), g, 0)
+
+
 VJPS: dict[str, tuple[Vjp | None, ...]] = {
     "add": (_same, _same),
     "subtract": (_same, lambda g, *_: -g),
@@ -95,6 +99,7 @@ VJPS: dict[str, tuple[Vjp | None, ...]] = {
     "multiply": _times(lambda y, a, b: b, lambda y, a, b: a),
     "chain": _times(lambda y, a, b: b, lambda y, a, b: a),
     "divide": _times(lambda y, a, b: reciprocal(b), lambda y, a, b: -chain(y, 1 / b)),
+    "saturate": tuple(map(_if_picked, range(3))),
     "absolute": _times(lambda y, x: sign(x)),
     "maximum": (lambda g, y, a, b: _if_greater(g, a, b), lambda g, y, a, b: _if_greater(g, b, a)),
     "minimum": (lambda g, y, a, b: _if_greater(g, b, a), lambda g, y, a, b: _if_greater(g, a, b)),

@@ -62,6 +62,7 @@ FUNCTIONS = {
     "absolute": ElementwiseFunction(np.absolute, "if", abs),
     "maximum": ElementwiseFunction(np.maximum, "bif", max),
     "minimum": ElementwiseFunction(np.minimum, "bif", min),
+    "saturate": ElementwiseFunction(lambda x, low, high: np.fmin(np.fmax(x, low), high), "f"),
     "power": ElementwiseFunction(_power, "if"),
     "sqrt": ElementwiseFunction(np.sqrt, "f"),
     "cbrt": ElementwiseFunction(np.cbrt, "f"),

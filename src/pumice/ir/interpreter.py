@@ -37,7 +37,7 @@ ARITHMETIC: dict[Op, Callable[..., Any]] = {
     Op.REMAINDER: operator.mod,
     Op.NEGATE: operator.neg,
     Op.FMA: _fma,
-    Op.CLAMP: np.clip,
+    Op.CLAMP: lambda x, least, greatest: np.fmin(np.fmax(x, least), greatest),
     Op.SQRT: np.sqrt,
     Op.EXP2: np.exp2,
     Op.LOG2: np.log2,

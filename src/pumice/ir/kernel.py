@@ -35,7 +35,7 @@ class Op(Enum):
     NEGATE = auto()
     FMA = auto()
     DOT = auto()  # two words, and their total: a float32 for pairs of float16, an int32 for int8
-    CLAMP = auto()  # value, least, greatest. NaN gives anything.
+    CLAMP = auto()  # value, least, greatest. NaN gives the least, where floats are strict.
     SQRT = auto()
     EXP2 = auto()
     LOG2 = auto()
@@ -57,7 +57,7 @@ class Op(Enum):
     LEADING_ZEROS = auto()  # of a uint32 that is not 0
     CALL = auto()  # the arguments; a `Routine`
 
-    LOAD = auto()  # memory, index in units of the result, and perhaps a mask: false gives 0
+    LOAD = auto()  # memory, index in units of the result; perhaps a mask, and what false gives or 0
     STORE = auto()  # memory, index in units of the value, value
     ATOMIC = auto()  # memory, index, value, and what "compare" expects; one of `ATOMICS`
     IF = auto()  # condition. Two blocks.

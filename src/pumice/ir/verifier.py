@@ -129,8 +129,9 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return same(result, dtype)
         case Op.EXTRACT, [VectorType(dtype, width)]:
             return same(result, dtype) and 0 <= instruction.attribute < width
-        case Op.LOAD, [_, index, *mask]:
-            return _can_access(operands[0], index, result) and _all(BOOL, *mask)
+        case Op.LOAD, [_, index, *masking]:
+            is_masked = _all(BOOL, *masking[:1]) and _all(result, *masking[1:])
+            return _can_access(operands[0], index, result) and is_masked
         case Op.STORE, [_, index, value]:
             return _can_access(operands[0], index, value)
         case Op.IF, [condition]:
@@ -161,7 +162,7 @@ def _is_well_typed(instruction: Instruction) -> bool:
         case Op.COPY, [Memory(VectorType() as run), index, Memory(), source, *mask]:
             fits = _can_access(operands[0], index, run) and bytes_of(run) == VECTOR_BYTES
             is_index = _is_scalar(source, "u") and operands[2].op is Op.BUFFER
-            return fits and is_index and _all(BOOL, *mask)
+            return fits and is_index and _all(BOOL, *mask[:1])
         case Op.WARPGROUP_PRODUCT, [Memory(Matrix()), Memory(), left, right]:
             is_left = same(left, UINT32) or operands[2].op is Op.LOCAL
             return operands[1].op is Op.SHARED and is_left and same(right, UINT32)

@@ -25,6 +25,7 @@ FUNCTIONS: dict[str, Callable[..., IrValue]] = {
     "absolute": arithmetic.absolute,
     "maximum": arithmetic.maximum,
     "minimum": arithmetic.minimum,
+    "saturate": arithmetic.saturate,
     "power": powers.power,
     "cbrt": powers.cbrt,
     "hypot": powers.hypot,

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -17,7 +17,7 @@ from pumice.kernels.functions import FUNCTIONS
 from pumice.lang import bare as pl
 from pumice.lang.math.random import KERNEL
 from pumice.lang.memory import reinterpreted, rounded
-from pumice.lang.value import Condition, IrValue, Position
+from pumice.lang.value import IrValue, Position
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,31 @@ class Lanes:
         self._depths = {index: i for i, index in enumerate(formula.domain)} | {self._run: span.axis}
         self._values = dict(known or {})
 
-        inside: Condition = True
+        self._tests: dict[Index, list[IrValue]] = {}
+        """For each axis that it may overhang, whether each lane lies inside."""
         for index, ragged in zip(formula.domain, span.ragged, strict=True):
             if ragged:
-                index = self._run if index is self._along else index
-                inside &= self._coordinates[index] < pl.size(index.extent)
-        self.masks = [pl.constant(inside, BOOL)] * span.width
+                own = self._run if index is self._along else index
+                inside = pl.index(self._coordinates[own]) < pl.size(own.extent)
+                self._tests[index] = [inside] * span.width
         if not span.is_whole and not algebra.is_multiple(self._along.extent, span.width):
-            self.masks = self._within(algebra.of(self._along), self._along.extent, self.masks)
+            along = algebra.of(self._along)
+            self._tests[self._along] = self._within(
+                along, self._along.extent, self._inside([self._along])
+            )
+        self.masks = self._inside(self._tests)
+
+    def _inside(self, axes: Collection[Index]) -> list[IrValue]:
+        masks = [pl.constant(True, BOOL)] * self._width
+        for tests in (tests for index, tests in self._tests.items() if index in axes):
+            masks = _both(masks, tests)
+        return masks
+
+    def _guards(self, step: f.Load) -> list[IrValue]:
+        """A row's bias is then one load for all rows, past the last too."""
+        if step.mask is not None or _looked_up(step.offset):
+            return self._masks(step.mask)
+        return self._inside(algebra.indices(step.offset))
 
     def values(self, root: int) -> list[IrValue]:
         for position in self._formula.behind(root):
@@ -75,7 +92,9 @@ class Lanes:
         """As `values`, with `fill` in the lanes that lie outside the domain."""
         values = self.values(root)
         if fill == 0 and isinstance(step := self._formula.steps[root], f.Load) and step.varies:
-            return values
+            pairs = zip(self._guards(step), self.masks, strict=True)
+            if step.mask is not None or all(a.instruction is b.instruction for a, b in pairs):
+                return values
         return [pl.select(mask, v, fill) for mask, v in zip(self.masks, values, strict=True)]
 
     def is_uniform(self, root: int) -> bool:
@@ -135,7 +154,7 @@ class Lanes:
         """Lanes that share an element, as packed weights do, count as one in a vector."""
         if not step.varies:  # with no mask, drivers take it and what follows from it out of loops
             return self._tensor(step.slot).load(pl.size(step.offset)) * self._width
-        parts, masks = self._spread(step.offset), self._masks(step.mask)
+        parts, masks = self._spread(step.offset), self._guards(step)
         known = [part for part in parts if isinstance(part, int) and 0 <= part < len(step.table)]
         if len(known) == len(parts) and step.mask is None:
             dtype = self._formula.dtypes[step.slot]
@@ -170,7 +189,7 @@ class Lanes:
             return self.masks
         if isinstance(self._formula.steps[mask], f.Within):
             return self._values[mask]
-        return [a & b for a, b in zip(self.masks, self._values[mask], strict=True)]
+        return _both(self.masks, self._values[mask])
 
     @pl.function
     def _check(self, step: f.Checked, index: IrValue, mask: IrValue) -> IrValue:
@@ -213,9 +232,7 @@ class Lanes:
         tests = {
             lane: self._emit(parts[lane], lane) < pl.size(extent) for lane in dict.fromkeys(leaders)
         }
-        pairs = [(mask.instruction, lane) for mask, lane in zip(masks, leaders, strict=True)]
-        both = {pair: IrValue(pair[0]) & tests[pair[1]] for pair in dict.fromkeys(pairs)}
-        return [both[pair] for pair in pairs]
+        return _both(masks, [tests[lane] for lane in leaders])
 
     def _accesses(
         self, tensor: pl.GlobalTensor, parts: list[Term], masks: list[IrValue], lanes: Sequence[int]
@@ -251,6 +268,13 @@ class Lanes:
             return self._values[name][lane] if isinstance(name, int) else self._coordinates[atom]
         dividend, divisor = self._emit(atom.dividend, lane), pl.size(atom.divisor)
         return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
+
+
+def _both(some: Sequence[IrValue], others: Sequence[IrValue]) -> list[IrValue]:
+    """Most lanes have the same pair."""
+    pairs = [(a.instruction, b.instruction) for a, b in zip(some, others, strict=True)]
+    both = {pair: IrValue(pair[0]) & IrValue(pair[1]) for pair in dict.fromkeys(pairs)}
+    return [both[pair] for pair in pairs]
 
 
 def _looked_up(term: Term) -> list[int]:

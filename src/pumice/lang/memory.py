@@ -94,28 +94,18 @@ class GlobalTensor:
         self, index: Position, width: int = 1, mask: Condition = True, fill: IrValue | None = None
     ) -> list[IrValue]:
         """The `index`-th run of `width` elements. Where `mask` is false: `fill` or 0, any index."""
-        if fill is not None:
-            return self._load_or(index, width, constant(mask, BOOL), fill)
         test = constant(mask, BOOL).instruction
         masks = [] if test.op is Op.CONSTANT and test.attribute else [test]
         if masks and width == 1:  # of many loads under branches, each waits for the last
-            return [select(mask, self.load(select(mask, index, 0))[0], 0)]
+            return [select(mask, self.load(select(mask, index, 0))[0], 0 if fill is None else fill)]
+        if masks and fill is not None:
+            if self.dtype in features().emulated:
+                return [select(mask, lane, fill) for lane in self.load(index, width, mask)]
+            masks.append(pack([_to_storage(fill, self.dtype)] * width).instruction)
         type_ = vector(dtype_of(self.buffer.result), width)
         make = builder().emit if self.changes else builder().pure
         loaded = IrValue(make(Op.LOAD, type_, self.buffer, address(index), *masks))
         return [_from_storage(lane, self.dtype) for lane in unpack(loaded)]
-
-    def _load_or(self, index: Position, width: int, mask: IrValue, fill: IrValue) -> list[IrValue]:
-        """For a dtype that is stored as it is computed."""
-        if (words := width * self.dtype.itemsize // 4) < 2:
-            return [select(mask, lane, fill) for lane in self.load(index, width, mask)]
-        held = local(whole := VectorType(UINT32, words))
-        held[0] = pack([fill] * width).bitcast(whole)
-        branch = builder().emit(Op.IF, None, mask.instruction)
-        with builder().inside(branch):
-            held[0] = pack(self.load(index, width)).bitcast(whole)
-        branch.blocks += ([],)
-        return unpack(held[0].bitcast(VectorType(self.dtype, width)))
 
     def store(self, index: Position, lanes: Sequence[IrValue]) -> None:
         value = pack([_to_storage(lane, self.dtype) for lane in lanes])

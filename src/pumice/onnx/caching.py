@@ -23,6 +23,6 @@ def trace_store(
         return None
     if sum(operators.values()) < _LEAST_NODES or registry.may_reach_users(operators):
         return None
-    outlines.store(model, origin.read)
+    outlines.store(model)
     identity = [outlines.SOURCE, outlines.LIBRARIES, origin.contents, feed]
     return TraceStore(str(identity), model.weights, executor)

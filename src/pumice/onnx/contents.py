@@ -21,6 +21,9 @@ Checksums: TypeAlias = tuple[int, ...]
 Span: TypeAlias = tuple[int, int]
 """An offset and a length, in bytes."""
 
+OWN_FILE = "\0"
+"""The location of the weights that lie in the model's own file. No other file has this name."""
+
 _PIECE = 4 << 20  # bytes for each checksum, so that threads can share a tensor
 _LEAST_MAPPED = 16 << 20  # a map holds its file open, and a model may have a file for each tensor
 _TICK = 20_000_000  # nanoseconds, within which two writes may leave a file the same times
@@ -108,10 +111,10 @@ class MissingWeightsError(MissingFileError):
 
 
 class WeightFiles:
-    """The files beside a model."""
+    """The files beside a model, and its own."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None, own: memoryview) -> None:
+        self._folder, self._own = folder, WeightFile(np.frombuffer(own.toreadonly(), np.uint8))
         self._files: dict[str, WeightFile] = {}
         self._mapped: dict[str, MappedFile] = {}
 
@@ -138,12 +141,14 @@ class WeightFiles:
 
     def find(self, array: NDArray) -> tuple[str, int] | None:
         """The file and the offset of an array that is a view of one."""
-        for location, file in self._files.items():
+        for location, file in (*self._files.items(), (OWN_FILE, self._own)):
             if np.may_share_memory(array, file.data):
                 return location, array.ctypes.data - file.data.ctypes.data
         return None
 
     def open(self, location: str) -> WeightFile:
+        if location == OWN_FILE:
+            return self._own
         if location not in self._files:
             path = _locate(location, self._folder)
             if path.stat().st_size < _LEAST_MAPPED:

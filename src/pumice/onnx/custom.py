@@ -187,7 +187,7 @@ def node(
         if label
     }
     declared = ([onnx.ValueInfoProto(name=n) for n in group] for group in (given, results))
-    reader = GraphReader({"": _OPSET, domain: opset}, WeightFiles(None))
+    reader = GraphReader({"": _OPSET, domain: opset}, WeightFiles(None, memoryview(b"")))
     graph = reader.read(helper.make_graph([proto], name, next(declared), next(declared)))
     stream = call.stream.branch(next(call.nodes)) if graph.is_random else None
     tensors = tuple(map(_tensor, translate.run(graph, results, given, stream)))

@@ -181,10 +181,11 @@ class _CudaEmitter(Writer):
         return [name]
 
     def _in_background(self, instruction: Instruction) -> str:
-        operands, how = [*map(self.name, instruction.operands)], instruction.attribute
+        operands, how = [*map(self._whole, instruction.operands)], instruction.attribute
         if instruction.op is Op.COPY:
-            shared, index, buffer, source, *mask = operands
-            return f"copy({shared} + {index}, {', '.join([f'(Words*){buffer} + {source}', *mask])})"
+            shared, index, buffer, source, *masking = operands
+            places = f"{shared} + {index}", f"(Words*){buffer} + {source}"
+            return f"copy({', '.join([*places, *masking])})"
         if instruction.op is Op.WARPGROUP_PRODUCT:
             sums, shared, left, right = operands
             is_held = instruction.operands[2].op is Op.LOCAL
@@ -204,8 +205,9 @@ class _CudaEmitter(Writer):
                 return _constant(instruction.attribute, dtype_of(type_))
             case Op.LOAD, [memory, index]:
                 return self._element(memory, index, type_)
-            case Op.LOAD, [memory, index, mask]:
-                return f"{self.name(mask)} ? {self._element(memory, index, type_)} : {name}{{}}"
+            case Op.LOAD, [memory, index, mask, *fill]:
+                other = self._whole(*fill) if fill else f"{name}{{}}"
+                return f"{self.name(mask)} ? {self._element(memory, index, type_)} : {other}"
             case Op.ATOMIC, [memory, index, *values]:
                 # CUDA has only unsigned forms of 64 bits, apart from the least and the greatest.
                 is_signed = instruction.attribute in ("minimum", "maximum")

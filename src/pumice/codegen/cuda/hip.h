@@ -28,7 +28,7 @@ INLINE f32 fused(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 INLINE f64 fused(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
 INLINE f32 whole(f32 x) { return __builtin_floorf(x); }
 INLINE f64 whole(f64 x) { return __builtin_floor(x); }
-template <class T> INLINE T clamp(T x, T a, T b) { return x < a ? a : x > b ? b : x; }
+template <class T> INLINE T clamp(T x, T a, T b) { return x > b ? b : x > a ? x : a; }
 #define ATOMIC(name, call) \
   template <class T> INLINE T name(T* p, T x) { return call(p, x, __ATOMIC_RELAXED); }
 ATOMIC(atomic_add, __atomic_fetch_add) ATOMIC(atomic_minimum, __atomic_fetch_min)

@@ -1,4 +1,7 @@
 #include "hopper.h"
+template <class T> INLINE void copy(Words* target, const void* source, bool is_read, T fill) {
+  if (is_read) copy(target, source); else *target = bits<Words>(fill);
+}
 // An operand's start, the steps to its next block and to its next eight lines, and its swizzle. All count vectors.
 template <int lines, bool along> INLINE u64 operand(const Words* first, int step) {
   const u64 descriptor = shared_address(first) / 16 % 16384 | lines * 8 << 16 | 64ull << 32 | 1ull << 62;

@@ -33,7 +33,7 @@ _OPCODES: dict[Op, dict[str, Opcode]] = {  # by the kinds of dtype that each one
 }
 _LIBRARY = {
     Op.FMA: Glsl.Fma,
-    Op.CLAMP: Glsl.FClamp,
+    Op.CLAMP: Glsl.NClamp,
     Op.SQRT: Glsl.Sqrt,
     Op.EXP2: Glsl.Exp2,
     Op.LOG2: Glsl.Log2,

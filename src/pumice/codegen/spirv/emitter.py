@@ -242,7 +242,9 @@ class _SpirvEmitter:
             ]
         return []
 
-    def _load(self, instruction: Instruction, mask: int | None = None) -> int:
+    def _load(
+        self, instruction: Instruction, mask: int | None = None, fill: int | None = None
+    ) -> int:
         function, memory = self.function, instruction.operands[0]
 
         def load() -> int:
@@ -259,8 +261,8 @@ class _SpirvEmitter:
         value = load()
         function.do(Opcode.Branch, after)
         function.begin(after)
-        zero = self.module.null(instruction.result)
-        return self._make(Opcode.Phi, instruction, value, inside, zero, before)
+        fill = fill or self.module.null(instruction.result)
+        return self._make(Opcode.Phi, instruction, value, inside, fill, before)
 
     def _atomic(self, instruction: Instruction, *values: int) -> int:
         module, memory, dtype = self.module, instruction.operands[0], dtype_of(instruction.result)

@@ -119,9 +119,9 @@ class Glsl(IntEnum):
     Exp2 = 29
     Log2 = 30
     Sqrt = 31
-    FClamp = 43
     Fma = 50
     FindUMsb = 75
+    NClamp = 81
 
 
 class Addressing(IntEnum):

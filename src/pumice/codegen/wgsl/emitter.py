@@ -269,9 +269,10 @@ class _WgslEmitter(Writer):
         if mask:
             count = -(-size // held.itemsize) if memory.op is Op.BUFFER else width_of(load.result)
             parts = [self.new_name() for _ in range(count)]
-            for name in parts:
-                # Without a first value, wgpu does not clear it again in each step of a loop.
-                self.line(f"var {name} = {type_name(held)}();")
+            # Without a first value, wgpu does not clear it again in each step of a loop.
+            fills = self._to_words(mask[1]) if mask[1:] else [f"{type_name(held)}()"] * count
+            for name, fill in zip(parts, fills, strict=True):
+                self.line(f"var {name} = {fill};")
             with self.braces(f"if ({self.name(mask[0])})"):
                 read = self._read(memory, self._index(memory, index), size)
                 for name, part in zip(parts, read, strict=True):

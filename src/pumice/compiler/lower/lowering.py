@@ -223,9 +223,10 @@ class _Lowering:
     def _map(self, source: Value) -> MapTemplate:
         shape = terms(source.shape)
         domain, (element,) = _axes(element=algebra.product(shape))
-        if extents := transposed(source, self.group, self.home):
-            domain, position = _axes(outer=extents[0], line=extents[1], element=extents[2])
-            element = ravel(position, extents)
+        if crossing := transposed(source, self.group, self.home):
+            outer, lines, length = crossing.extents
+            domain, position = _axes(outer=outer, line=lines, element=length)
+            element = crossing.offset(position)
         self.steps[self.group.anchor] = self.writer.load(source, unravel(element, shape))
         writes = self._members(lambda _: element)
         return MapTemplate(self.writer.finish(domain), tuple(writes.values()))

@@ -72,7 +72,8 @@ def _coded(x: Value, depth: int = 0) -> _Coded | None:
         return _Coded(x)
     if depth == _DEEPEST or x.folds or not x.inputs:
         return None
-    if not (inner := _coded(x.inputs[0], depth + 1)):
+    is_step = isinstance(primitive, p.Cast | p.View) or primitive.name in ("subtract", "multiply")
+    if not is_step or not (inner := _coded(x.inputs[0], depth + 1)):
         return None
     match primitive:
         case p.OptimizationBarrier():
@@ -201,10 +202,14 @@ def _stored(order: Sequence[Value], products: Mapping[Value, tuple[_Coded, _Code
     found = [coded.source for pair in products.values() for coded in pair]
     for value in (x for x in order if dtypes.is_float(x.dtype) and not x.folds and base(x) is x):
         coded = (x for x in map(_coded, value.inputs) if x and x.scale)
-        sources = sorted({x.source for x in coded}, key=lambda x: numbers.get(x, 0))
+        sources = sorted({x.source for x in coded if _is_made(x.source)}, key=numbers.__getitem__)
         # Of several, the last may go on in the kernel that makes it.
         found += sources[:-1] if isinstance(value.primitive, p.Elementwise | p.Cast) else sources
-    return {x for x in found if isinstance(x.primitive, p.Cast) and x.ndim and not x.folds}
+    return set(filter(_is_made, found))
+
+
+def _is_made(codes: Value) -> bool:
+    return isinstance(codes.primitive, p.Cast) and codes.ndim > 0 and not codes.folds
 
 
 def multiply_bytes(outputs: Sequence[Value], device: Features) -> list[Value]:

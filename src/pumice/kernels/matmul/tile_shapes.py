@@ -45,9 +45,10 @@ _CANDIDATES = (
     Candidate(Tiling(_REGISTERS, 64, 64, 16, 128, 4, 8), 87, 1325, 11, 4),
     Candidate(Tiling(_REGISTERS, 32, 64, 32, 128, 4, 4), 55, 1310, 3, 4, splits=True),
 )
-_ON_WARPGROUPS = (  # fitted to seven matmuls
+_ON_WARPGROUPS = (  # fitted to a dozen matmuls
     Candidate(Tiling(_FP16, 128, 256, 64, 256, 16, 256, 4), 1530, 400, 300, 1),
     Candidate(Tiling(_FP16, 128, 128, 64, 256, 16, 128, 3), 1300, 1070, 110, 2, splits=True),
+    Candidate(Tiling(_FP16, 128, 128, 64, 256, 16, 128, 5), 1480, 550, 240, 1),
     Candidate(Tiling(_FP16, 64, 64, 64, 128, 16, 64, 4), 850, 420, 110, 3, splits=True),
     Candidate(Tiling(_BF16X3, 128, 128, 32, 256, 16, 128, 3), 350, 1500, 30, 1, splits=True),
     Candidate(Tiling(_BF16X3, 64, 64, 32, 128, 16, 64, 3), 190, 1100, 60, 3, splits=True),

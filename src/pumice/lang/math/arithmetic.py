@@ -111,6 +111,14 @@ def minimum(a: IrValue, b: IrValue) -> IrValue:
     return _second_if(a >= b, a, b)
 
 
+def saturate(x: IrValue, least: IrValue, greatest: IrValue) -> IrValue:
+    """The bounds are numbers, in order. NaN gives the least."""
+    if x.dtype == FLOAT32 and FLOAT32 in features().strict_floats:
+        return apply(Op.CLAMP, x, least, greatest)
+    raised = select(isnan(x) | (x < least), least, x)
+    return select(raised > greatest, greatest, raised)
+
+
 def _refined(estimate: IrValue, other: IrValue, product: IrValue, slope: IrValue) -> IrValue:
     """One Newton step towards `estimate * other == product`.
 

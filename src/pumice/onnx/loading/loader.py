@@ -34,13 +34,12 @@ def load(source: str | os.PathLike[str] | bytes) -> Model:
         raise InputError(f"a model is a path or bytes, got {type(source).__name__}")
     with _needing_memory(name):
         sums = checksums(data)
-        if stored := outlines.restore(data, sums, files := WeightFiles(folder)):
+        if stored := outlines.restore(sums, files := WeightFiles(folder, data)):
             outline, weights = stored
             return Model(outline, weights, partial(_graph, name, data, files, weights), files, sums)
         from pumice.onnx.loading import parsing  # with `onnx`, and all operators
 
-        proto, files = parsing.parse(name, data), WeightFiles(folder)
-        del data
+        proto, files = parsing.parse(name, data), WeightFiles(folder, data)
         return Model(*parsing.read(name, proto, files), files, sums)
 
 

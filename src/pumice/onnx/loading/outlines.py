@@ -8,7 +8,6 @@ import importlib
 import json
 import math
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple
 from importlib.util import find_spec
@@ -25,7 +24,7 @@ from pumice.core.errors import Error
 from pumice.core.source import source_digest
 from pumice.graph.value import SMALL, Value, at_hand, constant
 from pumice.onnx import registry
-from pumice.onnx.contents import Checksums, WeightFiles
+from pumice.onnx.contents import OWN_FILE, Checksums, WeightFiles
 from pumice.onnx.descriptions import Metadata
 from pumice.onnx.loading import wire
 from pumice.onnx.loading.model import Model, Outline
@@ -33,7 +32,6 @@ from pumice.onnx.ports import Port
 from pumice.runtime import cache
 
 _FOLDER = "outlines"
-_OWN_FILE = ""
 _HEAD = 64  # the bytes by which a weight is looked up
 
 
@@ -52,10 +50,8 @@ def _key(sums: Checksums) -> bytes:
     return str([SOURCE, programs.SOURCE, LIBRARIES, sums]).encode()
 
 
-def restore(
-    data: memoryview, sums: Checksums, files: WeightFiles
-) -> tuple[Outline, list[Value]] | None:
-    """With the model's weights, which are views of `data` and of `files`."""
+def restore(sums: Checksums, files: WeightFiles) -> tuple[Outline, list[Value]] | None:
+    """With the model's weights, which are views of `files`."""
     if not (entry := json.loads(cache.read(_FOLDER, _key(sums)) or "null")):
         return None
     ports, metadata, operators, is_random, spans, places = entry
@@ -63,7 +59,7 @@ def restore(
         return None
 
     def weight(location: str, offset: int, dtype: str, shape: list[int]) -> Value:
-        whole = data.toreadonly() if location == _OWN_FILE else files.open(location).data
+        whole = files.open(location).data
         array = np.frombuffer(whole, dtypes.BY_NAME[dtype], math.prod(shape), offset).reshape(shape)
         return constant(array, verify=files.verifier(location))
 
@@ -82,24 +78,21 @@ def _port(name: str, dtype: str, shape: list[Any] | None, *kinds: bool) -> Port:
     return Port(name, dtypes.BY_NAME[dtype], None if shape is None else tuple(shape), *kinds)
 
 
-def store(model: Model, read: Callable[[], bytes | None]) -> None:
-    """`read` gives the model's own file, unless that is gone.
-
-    A model with a weight that has to be decoded gets an empty entry, so it is searched only once.
-    """
-    if cache.read(_FOLDER, key := _key(model.checksums)) or (data := read()) is None:
+def store(model: Model) -> None:
+    """A model with a weight that has to be decoded gets an empty entry, and is searched once."""
+    if cache.read(_FOLDER, key := _key(model.checksums)):
         return
     inputs, overridable, outputs, metadata, operators, is_random = model.outline
     ports = [[astuple(port) for port in kind] for kind in (inputs, overridable, outputs)]
-    places, entry = _places(model, memoryview(data)), None
+    places, entry = _places(model), None
     if places is not None:
         entry = ports, astuple(metadata), operators, is_random, model.files.spans(), places
     cache.write(_FOLDER, key, json.dumps(entry, default=lambda dtype: dtype.name).encode())
 
 
-def _places(model: Model, data: memoryview) -> list[tuple[Any, ...]] | None:
+def _places(model: Model) -> list[tuple[Any, ...]] | None:
     """The file, the offset, the dtype and the shape of each weight."""
-    starts: dict[bytes, list[int]] = {}
+    starts, data = dict[bytes, list[int]](), model.files.open(OWN_FILE).data.data
     for start in wire.tensor_starts(data, least=SMALL):
         starts.setdefault(bytes(data[start : start + _HEAD]), []).append(start)
 
@@ -107,7 +100,7 @@ def _places(model: Model, data: memoryview) -> list[tuple[Any, ...]] | None:
         wanted, own = array.reshape(-1).view(np.uint8), np.frombuffer(data, np.uint8)
         for start in starts.get(wanted[:_HEAD].tobytes(), ()):
             if np.array_equal(own[start : start + wanted.size], wanted):
-                return _OWN_FILE, start
+                return OWN_FILE, start
         return None
 
     places = []

@@ -11,9 +11,9 @@ from pumice.core.errors import (
     UnsupportedError,
 )
 from pumice.graph.value import Value
-from pumice.onnx.contents import WeightFiles
+from pumice.onnx.contents import OWN_FILE, WeightFiles
 from pumice.onnx.descriptions import Metadata
-from pumice.onnx.loading import functions, limits
+from pumice.onnx.loading import functions, limits, wire
 from pumice.onnx.loading.graphs import GraphReader, OnnxGraph
 from pumice.onnx.loading.model import Outline
 from pumice.onnx.loading.phases import with_exact_phases
@@ -87,7 +87,8 @@ def parse(name: str, data: memoryview) -> onnx.ModelProto:
     with _naming(name):
         limits.check_file(data)
     try:
-        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
+        light = wire.detached(data, OWN_FILE)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(light)  # type: ignore[arg-type]
     except (DecodeError, UnicodeDecodeError) as error:
         if "MaxDepth" in str(error):
             raise UnsupportedError(f"{name}: {limits.NESTED_TOO_DEEP}") from None

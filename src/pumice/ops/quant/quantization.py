@@ -191,8 +191,7 @@ def _nearest_integer(steps: Value, zero: Value | None, dtype: DType) -> Value:
     """Of 8 or 16 bits. It ends most kernels of a quantised model, so it takes few instructions."""
     offset = convert(widen(zero), INT32) if zero else constant(0, INT32)
     least, greatest = (convert(n - offset, FLOAT32) for n in narrow.integer_limits(dtype))
-    steps = where(steps > least, steps, least)
-    steps = where(steps < greatest, steps, greatest)
+    steps = elementwise("saturate", steps, least, greatest)
     return cast(bitcast(steps + _ROUNDING, INT32) + offset, dtype)
 
 

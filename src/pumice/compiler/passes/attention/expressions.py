@@ -97,8 +97,9 @@ def _is_vector(x: Value) -> bool:
 def _from_vectors(x: Value, like: Value, steps: dict[Value, Step], depth: int) -> Value | None:
     if _is_vector(x):
         return broadcast_to(x, like.shape)
-    x = unrepeated(x)
-    if not isinstance(x.primitive, POINTWISE) or x.folds or depth == _DEEPEST:
+    seen, x = unrepeated(x), base(unrepeated(x))
+    is_aligned = sizes.terms(seen.shape) == (*[1] * (seen.ndim - x.ndim), *sizes.terms(x.shape))
+    if not (is_aligned and isinstance(x.primitive, POINTWISE)) or x.folds or depth == _DEEPEST:
         return None
     operands = [y for operand in x.inputs if (y := _from_vectors(operand, like, steps, depth + 1))]
     if len(operands) < len(x.inputs):

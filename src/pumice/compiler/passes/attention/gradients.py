@@ -13,7 +13,6 @@ from pumice.compiler.passes.attention.expressions import POINTWISE, Expression, 
 from pumice.compiler.passes.attention.softmax import Match, is_number, leads_to_matmul
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32
-from pumice.core.sizes import terms
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, keeps_order
 
@@ -53,13 +52,13 @@ def reuses(match: Match, users: Users) -> list[Reuse] | None:
     return found if len(found) == len(matmuls) else None
 
 
-def _count(x: Value) -> object:
-    return sizes.term(sizes.product(x.shape))
+def _count(x: Value) -> sizes.Size:
+    return sizes.product(x.shape)
 
 
 def _is_like(a: Value, b: Value) -> bool:
     """Whether they have as many matrices, of one shape."""
-    return terms(a.shape[-2:]) == terms(b.shape[-2:]) and _count(a) == _count(b)
+    return a.shape[-2:] == b.shape[-2:] and _count(a) == _count(b)
 
 
 def _is_transpose(x: Value) -> bool:

@@ -52,7 +52,7 @@ class Masks(NamedTuple):
         is_masked = ops.reduce("maximum", bias, [-1]) - bias >= _GAP  # false for a NaN
         places = ops.positions(count, bias.ndim - 1, bias.ndim)
         first = ops.reduce("minimum", ops.where(is_masked, _NEVER, places), [-1])
-        stop = ops.reduce("maximum", ops.where(is_masked, 0, places + 1), [-1])
+        stop = ops.reduce("maximum", ops.where(is_masked, -1, places), [-1]) + 1
         touched = ops.reduce(
             "minimum", ops.where(touches & (places >= first), places, _NEVER), [-1]
         )
@@ -65,7 +65,7 @@ def query_ranges(ranges: Ranges, rows: Size, keys: Size) -> Ranges:
     first, stop = (ops.transpose(x) for x in (ranges.first, ranges.stop))
     key, query = ops.positions(keys, rank - 2, rank), ops.positions(rows, rank - 1, rank)
     least = ops.reduce("minimum", ops.where(key < stop, query, ops.constant(_NEVER, INT32)), [-1])
-    end = ops.reduce("maximum", ops.where(key >= first, query + 1, 0), [-1])
+    end = ops.reduce("maximum", ops.where(key >= first, query, -1), [-1]) + 1
     return Ranges(least, least, end)
 
 
