@@ -125,7 +125,9 @@ def test_whole_results_are_exact(profile):
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "axes"), [((2, 24, 5, 8), (0, 2, 3, 1)), ((67, 3, 18), (2, 1, 0))], ids=str
+    ("shape", "axes"),
+    [((2, 24, 5, 8), (0, 2, 3, 1)), ((67, 3, 18), (2, 1, 0)), ((33, 5, 7, 3), (3, 2, 1, 0))],
+    ids=str,
 )
 def test_transposes_beside_operands_that_lie_in_order(profile, shape, axes, symbolic, dtype):
     x = (normal(*shape) * 20).astype(dtype)

@@ -1,8 +1,8 @@
 """Usage: python -m tools.vendors [--chips CHIP...] [--models MODEL...] [--dtypes DTYPE...]
 
-It fails unless every pipeline compiles, soon and without spilling, and AMD's assembly has the
-instructions that its float16 products should use. SwiftShader, which runs kernels, takes the
-checks of `pumice devices --check`.
+It fails unless every pipeline compiles, soon and without spilling, and AMD's and Intel's assembly
+has the instructions that products of float16 and int8 should use. SwiftShader, which runs kernels,
+takes the checks of `pumice devices --check`.
 """
 
 import argparse
@@ -15,13 +15,21 @@ from functools import partial
 
 from . import HOME
 from .drivers import CHIPS, install
-from .models import DTYPES, MODELS
+from .models import DTYPES, MODELS, PROGRAMS
 
 USUAL = "amd:navi21 amd:navi31 amd:gfx1201 amd:renoir intel:tgl intel:dg2 intel:bmg apple"
 USUAL += " swiftshader"
 MOST_SECONDS = 3
 MOST_SPILLS = 32  # but none on AMD
-INSTRUCTIONS = {"RDNA2": "v_dot2", "RDNA3": "v_wmma", "RDNA4": "v_wmma"}
+HALVES, BYTES = ("attention-64", "float16"), ("int8", "float32")
+INSTRUCTIONS = {
+    "amd:navi21": {HALVES: "v_dot2", BYTES: "v_dot4"},
+    "amd:navi31": {HALVES: "v_wmma_f32", BYTES: "v_wmma_i32"},
+    "amd:gfx1201": {HALVES: "v_wmma_f32", BYTES: "v_wmma_i32"},
+    "intel:tgl": {BYTES: "dp4a"},
+    "intel:dg2": {BYTES: "dp4a"},
+    "intel:bmg": {HALVES: "dpas", BYTES: "dpas"},
+}
 
 
 def compiling(chip, jobs, **variables):
@@ -62,9 +70,9 @@ def check(jobs, chip):
     summary += f"{most['registers']} registers and {most['spills']} spills"
     if unused := len(pipelines) - len(used):
         summary += f"; {unused} more that read a parameter block would spill, and are unused"
-    if instruction := INSTRUCTIONS.get(title[:5]):
-        assembly = compiling(chip, ["attention-64:float16"], RADV_DEBUG="cs,asm").stderr
-        summary += f"; {assembly.count(instruction)} {instruction} in a layer of BERT"
+    for job, instruction in INSTRUCTIONS.get(chip, {}).items():
+        assembly = compiling(chip, [":".join(job)], RADV_DEBUG="cs,asm", INTEL_DEBUG="cs").stderr
+        summary += f"; {assembly.count(instruction)} {instruction} in {job[0]}"
         faults += [f"no {instruction} in its assembly"] * (instruction not in assembly)
     return summary, faults
 
@@ -72,15 +80,18 @@ def check(jobs, chip):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tools.vendors")
     parser.add_argument("--chips", nargs="+", choices=[*CHIPS, "all"], default=USUAL.split())
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument(
+        "--models", nargs="+", choices=[*MODELS, *PROGRAMS], default=[*MODELS, *PROGRAMS]
+    )
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     options = parser.parse_args()
     chips = CHIPS if "all" in options.chips else options.chips
     jobs = [(name, dtype) for name in options.models for dtype in options.dtypes]
 
     install()
-    for name, dtype in (*jobs, ("attention-64", "float16")):
-        MODELS[name].path(dtype)
+    for name, dtype in (*jobs, HALVES, BYTES):
+        if name in MODELS:
+            MODELS[name].path(dtype)
     has_failed = False
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for summary, faults in pool.map(partial(check, list(map(":".join, jobs))), chips):

@@ -17,7 +17,7 @@ from pumice.compiler.plan import variants
 from pumice.runtime import background, indirection
 from pumice.runtime.vulkan.pipelines import Pipelines
 
-from .models import MODELS
+from .models import MODELS, PROGRAMS
 
 
 def compile_model(name, dtype):
@@ -40,9 +40,12 @@ def compile_model(name, dtype):
         mock.patch.object(Pipelines, "_build", timed),
         mock.patch.object(variants, "compiled", noted),
     ):
-        session = pumice.InferenceSession(MODELS[name].path(dtype), device="vulkan:0")
-        for feeds in MODELS[name].feeds(dtype):
-            session._report(feeds)
+        if name in PROGRAMS:
+            PROGRAMS[name](dtype)
+        else:
+            session = pumice.InferenceSession(MODELS[name].path(dtype), device="vulkan:0")
+            for feeds in MODELS[name].feeds(dtype):
+                session._report(feeds)
         background.settle()
     for (program, (label, features)), is_indirect in product(programs.items(), (False, True)):
         try:

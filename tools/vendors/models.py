@@ -20,7 +20,7 @@ from onnx import helper, numpy_helper
 from . import HOME
 
 DTYPES = ("float32", "float16")
-HEAD_SIZES = (32, 40, 48, 64, 80, 96, 112, 128)
+HEAD_SIZES = (32, 40, 48, 64, 80, 96, 112, 128, 256)
 LAYERS = 2
 VOCABULARY = 1024
 
@@ -272,6 +272,48 @@ def _steps(dtype, batch, new, past):
     }
 
 
+def _written(name, text, weights, inputs, sizes):
+    """A model in ONNX's text form, in which FLOAT stands for the dtype."""
+
+    def export(path, dtype):
+        graph = text.replace("FLOAT", dtype.removesuffix("32"))
+        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> graph {graph}')
+        model.graph.initializer.extend(
+            numpy_helper.from_array(x, n) for n, x in weights(dtype).items()
+        )
+        path.write_bytes(model.SerializeToString())
+
+    return Model(name, export, inputs, sizes)
+
+
+_INT8 = """(FLOAT[n, 128, 28, 28] x) => (FLOAT[] y, int32[] z) {
+    a = QuantizeLinear(x, scale, zero)  b = DequantizeLinear(a, scale, zero)
+    w1 = DequantizeLinear<axis = 0>(pointwise, scales)  c = Conv(b, w1)
+    d = QuantizeLinear(c, scale, zero)  e = DequantizeLinear(d, scale, zero)
+    w2 = DequantizeLinear<axis = 0>(depthwise, scales)
+    f = Conv<group = 128, pads = [1, 1, 1, 1]>(e, w2)
+    g = QuantizeLinear(f, scale, zero)  h = DequantizeLinear(g, scale, zero)
+    w3 = DequantizeLinear<axis = 0>(dense, scales)  i = Conv<pads = [1, 1, 1, 1]>(h, w3)
+    j = Add(i, e)  k = QuantizeLinear(j, scale, zero)  y = DequantizeLinear(k, scale, zero)
+    rows = Flatten<axis = 2>(y)  wide = Cast<to = 1>(rows)
+    codes, step, own_zero = DynamicQuantizeLinear(wide)  z = MatMulInteger(codes, matrix, own_zero)
+}"""
+
+
+def _int8_weights(dtype):
+    shapes = {"pointwise": (128, 128, 1, 1), "depthwise": (128, 1, 3, 3), "dense": (128, 128, 3, 3)}
+    codes = {
+        x: (20 * _noise("float32", *n)).astype(np.int8)
+        for x, n in (shapes | {"matrix": (784, 512)}).items()
+    }
+    scales = {"scale": np.array(0.03, dtype), "scales": abs(_noise(dtype, 128)) / 99}
+    return codes | scales | {"zero": np.int8(-128)}
+
+
+def _feature_maps(dtype, batch):
+    return {"x": _noise(dtype, batch, 128, 28, 28)}
+
+
 def _encoder(name, build):
     return _traced(name, build, _texts, [(1, 7), (1, 128), (8, 384)], {1: "tokens"})
 
@@ -288,6 +330,24 @@ _MODELS = [
         _steps,
         [(1, 1, 7), (1, 1, 2047), (8, 1, 128), (1, 7, 0), (1, 384, 0)],
     ),
+    _written("int8", _INT8, _int8_weights, _feature_maps, [(1,), (2,), (16,)]),
     *(_encoder(f"attention-{size}", partial(_attention, size)) for size in HEAD_SIZES),
 ]
 MODELS = {model.name: model for model in _MODELS}
+
+
+def _gradients(dtype):
+    import pumice
+    import pumice.array as xp
+    from pumice import nn
+
+    def loss(q, k, v):
+        return xp.sum(nn.attention(q, k, v, causal=True) ** 2)
+
+    for head_size in (64, 128):
+        heads = [xp.asarray(_noise(dtype, 2, 8, 1024, head_size), device="vulkan:0") for _ in "qkv"]
+        pumice.explain(*pumice.grad(loss, (0, 1, 2))(*heads))
+
+
+PROGRAMS = {"gradients": _gradients}
+"""Array code, for the kernels that no ONNX model needs."""
