@@ -346,7 +346,7 @@ def _gradients(dtype):
 
     for head_size in (64, 128):
         heads = [xp.asarray(_noise(dtype, 2, 8, 1024, head_size), device="vulkan:0") for _ in "qkv"]
-        pumice.explain(*pumice.grad(loss, (0, 1, 2))(*heads))
+        pumice.explain(sum(pumice.grad(loss, (0, 1, 2))(*heads)))
 
 
 PROGRAMS = {"gradients": _gradients}

@@ -61,8 +61,7 @@ def lowered(
     """`updates` has the position of the input that each of some outputs replaces."""
     if options.optimize:
         outputs = fuse_attention(outputs, device)
-        outputs = fuse_variances(outputs, is_exact=options.precision == "exact")
-        outputs = sink_permutations(outputs)
+        outputs = sink_permutations(fuse_variances(outputs))
         outputs = multiply_bytes(outputs, device)
         outputs = fold_channel_scales(split_reductions(outputs))
         outputs = merge_siblings(outputs, narrows=options.precision == "half")

@@ -233,7 +233,7 @@ class RowsTemplate:
 
         def start(fold: Fold) -> Variance | CompensatedSum | Total:
             if fold.is_variance:
-                return Variance(fold, teams.rows, chains)
+                return Variance(fold, teams.rows, chains, fold.is_compensated and is_long)
             if fold.is_compensated and is_long:
                 return CompensatedSum(fold, teams.rows * chains)
             return Total(fold, teams.rows * chains, self.formula, self._is_narrow)
@@ -293,7 +293,7 @@ class RowsTemplate:
     def _combined(self, teams: Teams, number: int, row: IrValue, lane: IrValue) -> IrValue:
         fold, parts = self.folds[number], pl.size(PARTS)
         total: State = [pl.constant(fold.identity, fold.dtype)] * fold.parts
-        exact = CompensatedSum(fold, 1) if fold.is_compensated else None
+        exact = CompensatedSum(fold, 1) if fold.is_compensated and not fold.is_variance else None
         if row < pl.size(self.formula.extents[ROW]):
             for part in range(lane, parts, teams.lanes):
                 scratch = scratch_in(fold.dtype, f"parts {number}")

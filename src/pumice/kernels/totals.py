@@ -96,10 +96,10 @@ class Total:
 
 
 class CompensatedSum:
-    """By Knuth's two-sum."""
+    """By Knuth's two-sum, unless it `is_plain`."""
 
-    def __init__(self, fold: Fold, count: int) -> None:
-        self._fold = fold
+    def __init__(self, fold: Fold, count: int, *, is_plain: bool = False) -> None:
+        self._fold, self._is_plain = fold, is_plain
         self._running, self._lost = _registers(fold, count), _registers(fold, count)
 
     def add(self, lanes: Lanes, first: int, chains: int) -> None:
@@ -109,7 +109,8 @@ class CompensatedSum:
     def take(self, x: IrValue, chain: int = 0) -> None:
         old = self._running[chain]
         self._running[chain] = new = old + x
-        self._lost[chain] += (old - (new - (new - old))) + (x - (new - old))
+        if not self._is_plain:
+            self._lost[chain] += (old - (new - (new - old))) + (x - (new - old))
 
     def states(self) -> list[State]:
         """An infinite total has an error of NaN, which is left out."""
@@ -120,9 +121,10 @@ class CompensatedSum:
 class Variance:
     """By Welford's method."""
 
-    def __init__(self, fold: Fold, rows: int, chains: int) -> None:
+    def __init__(self, fold: Fold, rows: int, chains: int, is_compensated: bool) -> None:
         self._fold, self._chains, self._counts = fold, chains, _registers(fold, rows)
-        self._means, self._totals = (_registers(fold, rows * chains) for _ in range(2))
+        self._means = _registers(fold, rows * chains)
+        self._totals = CompensatedSum(fold, rows * chains, is_plain=not is_compensated)
 
     def add(self, lanes: Lanes, first: int, chains: int) -> None:
         """Lanes lie past the end of their row all together, or not at all."""
@@ -133,9 +135,9 @@ class Variance:
             for chain, x in enumerate(values[start : start + chains], first):
                 step = pl.select(inside, x - self._means[chain], 0.0)
                 self._means[chain] = pl.fma(step, share, self._means[chain])
-                self._totals[chain] = pl.fma(step * (1.0 - share), step, self._totals[chain])
+                self._totals.take(step * (1.0 - share) * step, chain)
 
     def states(self) -> list[State]:
         counts = self._counts.lanes(0, self._counts.length)
-        chains = range(self._means.length)
-        return [[counts[i // self._chains], self._means[i], self._totals[i]] for i in chains]
+        totals = enumerate(self._totals.states())
+        return [[counts[i // self._chains], self._means[i], *total] for i, total in totals]

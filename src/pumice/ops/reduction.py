@@ -38,11 +38,11 @@ def squared_deviations(x: Value, axes: Iterable[int], *, keepdims: bool = True) 
     if folded and not x.is_empty and dtypes.working(x.dtype) == dtypes.FLOAT32:
         total = apply(p.Deviations("add", folded), x)
     else:
-        total = deviations_in_two_passes(x, axes)
+        total = _in_two_passes(x, axes)
     return total if keepdims else squeeze(total, axes)
 
 
-def deviations_in_two_passes(x: Value, axes: Sequence[int]) -> Value:
+def _in_two_passes(x: Value, axes: Sequence[int]) -> Value:
     """Around the mean, less what the rounding of that mean has added."""
     centered = x - mean(x, axes)
     squared = reduce("add", centered * centered, axes)

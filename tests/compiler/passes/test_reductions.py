@@ -25,6 +25,12 @@ def test_a_variance_far_from_zero_with_an_outlier_first(profile, shape, axes):
     assert len(reductions(compiled, x)) == len(axes)
 
 
+def test_a_long_variance_is_exact_to_a_few_roundings():
+    x = (np.random.default_rng(0).random((1_000_000, 32)) > 0.5) * np.float32(0.1)
+    compiled = Compiled(lambda x: squared_deviations(x, [0]), "one-core", precision="exact")
+    np.testing.assert_allclose(compiled(x)[0], x.var(0, np.float64) * len(x), rtol=5e-7)
+
+
 def test_a_variance_of_what_is_not_finite():
     x = normal(4, 3000)
     x[0, 0], x[1, 77], x[2, 5] = np.inf, -np.inf, np.nan

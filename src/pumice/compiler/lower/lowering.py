@@ -325,7 +325,7 @@ class _Lowering:
 
     def _fold(self, value: Value, function: str, step: int) -> int:
         dtype = dtypes.working(value.dtype)
-        is_sum = value.primitive.name == "sum" and dtypes.is_float(dtype)
+        is_sum = value.primitive.name in ("sum", "deviations") and dtypes.is_float(dtype)
         is_compensated = is_sum and self.storage.is_exact
         fold = Fold(function, step, identity(function, dtype), dtype, is_compensated)
         self.folds.append(replace(fold, is_variance=isinstance(value.primitive, p.Deviations)))

@@ -10,22 +10,14 @@ from pumice.core.dtypes import FLOAT32
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import rewrite
 from pumice.graph.value import Value, apply
-from pumice.ops.reduction import deviations_in_two_passes
 
 _LEAST_RUN = 64  # neighbours that are read well as they lie
 _LEAST_RUNS = 64  # fewer would leave much to the second reduction
 
 
-def fuse_variances(outputs: Sequence[Value], *, is_exact: bool) -> list[Value]:
-    """A variance then shares a pass with its mean. Only two passes can use compensated sums."""
-    return rewrite(outputs, _in_two_passes if is_exact else _variance)
-
-
-def _in_two_passes(value: Value, inputs: list[Value]) -> Value | None:
-    fold = value.primitive
-    return (
-        deviations_in_two_passes(inputs[0], fold.axes) if isinstance(fold, p.Deviations) else None
-    )
+def fuse_variances(outputs: Sequence[Value]) -> list[Value]:
+    """A variance then does not wait for its mean, and shares a pass with it."""
+    return rewrite(outputs, _variance)
 
 
 def _variance(value: Value, inputs: list[Value]) -> Value | None:

@@ -19,6 +19,7 @@ _WARPGROUP_SIZES = (64, 128, 256)
 _STEPS = (64, 32)
 _SLICING = 1.6  # what slices multiply the time by
 _REGISTER_FILE = 1 << 16
+_FOR_GRADIENTS = 24  # the registers for the numbers that they read for each row or column
 _SPARE_REGISTERS = 40  # for addresses and one step's operands
 
 
@@ -31,6 +32,7 @@ class Operands(NamedTuple):
     value_size: int
     k_major: tuple[bool, ...]
     """Of the queries and the keys of each product, and then of the values."""
+    is_gradient: bool = False
 
     @property
     def products(self) -> int:
@@ -114,7 +116,7 @@ def _padded(size: int, unit: int) -> int:
 
 def _ways(blocks: BlockShape, value_size: int, unit: int) -> Iterator[BlockShape]:
     """With all the values' features, with half of them and so on; each whole, and in slices."""
-    for count in (1 << bit for bit in range(max(value_size // _STEPS[0], 1).bit_length())):
+    for count in (1 << bit for bit in range(max(value_size // _STEPS[-1], 1).bit_length())):
         features = -(-value_size // count)
         yield replace(blocks, features=_padded(features, unit))
         for step in _STEPS if blocks.method is Method.FP16 else [max(unit, _STEPS[-1])]:
@@ -176,7 +178,12 @@ def _registers(blocks: BlockShape, operands: Operands, device: Features) -> floa
         row *= device.performance.matrix_registers
     fetched = blocks.keys * max(blocks.head_size * operands.products, blocks.features) * words
     fetched *= not (blocks.step or blocks.stages)
-    return (blocks.queries * row + fetched) / blocks.threads + _SPARE_REGISTERS
+    spare = (
+        _SPARE_REGISTERS
+        + (0 if shape else 2 * registers.WIDTH)
+        + _FOR_GRADIENTS * operands.is_gradient
+    )
+    return (blocks.queries * row + fetched * (1 if shape else 2)) / blocks.threads + spare
 
 
 def _fits(blocks: BlockShape, operands: Operands, device: Features) -> bool:

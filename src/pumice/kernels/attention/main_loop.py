@@ -102,12 +102,11 @@ class MainLoop:
             self._multiply()
             self.scores[0].put(weigh(block), self._weights)
             _commit([self._values])
-            if block + 1 < stop:
-                self._fetch_keys(block + 1)
+            # Under a branch, the fetched keys would take their registers all the way round.
+            self._fetch_keys(pl.select(block + 1 < stop, block + 1, block))
             pl.barrier()
             self._add(0)
-            if block + 1 < stop:
-                _commit(self._keys)
+            _commit(self._keys)
 
     @pl.function
     def _in_a_ring(self, first: Position, stop: Position, weigh: Weigh) -> None:

@@ -97,7 +97,9 @@ class FlashAttentionTemplate:
     def _fitting(self, device: Features) -> tuple[list[BlockShape], list[BlockShape]]:
         sizes = cast(tuple[int, int], self.formula.extents[K:])
         k_major = tuple(operand.k_major for operand in self._operands)
-        return fitting(device, Operands(self.method, self.weighing, *sizes, k_major))
+        return fitting(
+            device, Operands(self.method, self.weighing, *sizes, k_major, self.zeros is None)
+        )
 
     def variants(self, device: Features) -> Sequence[BlockShape]:
         matrices, exact = self._fitting(device)

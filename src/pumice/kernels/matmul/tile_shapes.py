@@ -190,7 +190,8 @@ def _registers(tiling: Tiling, device: Features, words: int = 1) -> float:
     """About what a thread needs: for its sums, the operands of one step, and the next K-tile."""
     k_tile = (tiling.rows + tiling.columns) * _line_bytes(tiling) // 4 * words // tiling.threads
     if tiling.method is _REGISTERS or (shape := device.subgroup_matrix) is None:
-        step = (tiling.part_rows + tiling.part_columns) * words
+        unpacked = 4 if tiling.packing == 4 and not device.byte_dots else 1
+        step = (tiling.part_rows + tiling.part_columns) * words * unpacked
         return _sums(tiling, words) + step + k_tile + _SPARE_REGISTERS
     step = (tiling.part_rows + shape.columns) * shape.k_size // 2 // shape.threads
     sums = _sums(tiling) * device.performance.matrix_registers
