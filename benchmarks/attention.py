@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pumice
 import pumice.array as xp
-from benchmarks.cells import attempt, checked, figure, row
+from benchmarks.cells import attempt, checked, figure, milliseconds, row
 from benchmarks.timing import cuda_seconds, finished, median_seconds
 from pumice import nn
 from pumice.runtime import discovery
@@ -67,6 +67,39 @@ def _cells(devices, operands, causal, *check):
     return *rates, *(figure(peer / seconds) for seconds in times), f"{max(errors):.0e}"
 
 
+def _our_gradients(device, operands, expected):
+    *arrays, weights = (xp.asarray(x, device=device).compute() for x in operands)
+
+    def loss(*heads):
+        return xp.sum(nn.attention(*heads, causal=True) * weights, dtype=xp.float32)
+
+    gradients = pumice.jit(pumice.grad(loss, (0, 1, 2)))
+
+    def step():
+        return finished([x.compute() for x in gradients(*arrays)])
+
+    seconds = median_seconds(step, _BUDGET, warmups=1)
+    pairs = zip(step(), expected, strict=True)
+    return seconds, max(checked(np.asarray(x), y, TOLERANCE) for x, y in pairs)
+
+
+def _gradient_cells(devices, operands):
+    """PyTorch's gradients are the reference. It takes flash attention where it can."""
+    where = "cuda" if torch.cuda.is_available() else "cpu"
+    *heads, weights = (torch.from_numpy(x).to(where) for x in operands)
+    heads = [x.requires_grad_() for x in heads]
+
+    def step():
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            result = functional.scaled_dot_product_attention(*heads, is_causal=True)
+        return torch.autograd.grad(result, heads, weights)
+
+    expected = [x.float().cpu().numpy() for x in step()]
+    peer = cuda_seconds(step, 1, _BUDGET) if where == "cuda" else math.nan
+    times, errors = zip(*(_our_gradients(x, operands, expected) for x in devices), strict=True)
+    return *map(milliseconds, (*times, peer)), f"{max(errors):.0e}"
+
+
 def run(options):
     tokens, width = 4 * options.size, options.size // 2
     random = np.random.default_rng(0)
@@ -83,3 +116,11 @@ def run(options):
     yield f"float16, {tokens:,} tokens of width {width:,}", *rates, *shares, "our largest error"
     for title, case in cases.items():
         yield row(title, _cells, devices, *case)
+    yield None
+    yield "causal, forward and backward", *devices, "PyTorch's flash", "our largest error"
+    for head_size, length in itertools.product(HEAD_SIZES, lengths[2::2]):
+        operands = [
+            x.reshape(tokens // length, -1, length, head_size)
+            for x in (*noise, noise[0][::-1].copy())
+        ]
+        yield row(f"{length:,} keys, heads of {head_size}", _gradient_cells, devices, operands)

@@ -94,7 +94,7 @@ def test_masked_and_undefined_rows_are_as_they_are_unfused(form, dtype, cores):
     }
     compiled = Compiled(form, "gpu", precision="exact", features={"cores": cores})
     assert_close(compiled(*arrays), exact(*arrays, after[form]))
-    assert compiled.kernels(*arrays)[1:-1] == ["attention", "combine"][: 1 + (cores > 1)]
+    assert compiled.kernels(*arrays)[1:] == ["attention", "combine"][: 1 + (cores > 1)]
 
 
 @pytest.mark.parametrize("cores", [1, 99])
@@ -295,11 +295,16 @@ def test_one_query_of_each_shared_head_splits_the_keys(profile):
 
 @pytest.mark.parametrize(
     ("profile", "dtype", "converts"),
-    [("cuda", "float16", True), ("ampere", "float32", True), ("gpu", "float16", False)],
+    [
+        ("cuda", "float16", True),
+        ("ampere", "float32", True),
+        ("gpu", "float16", False),
+        ("gpu", "float16", True),
+    ],
 )
 def test_scores_that_keep_rising_in_every_variant(profile, dtype, converts):
     """Each block's greatest is a little or much above the last's, so tops rise or lag."""
-    q, k, v, _ = operands(40, 400, 64, dtype, (1, 1))
+    q, k, v, _ = operands(40, 400, 16, dtype, (1, 1))
     arrays = q / 4, k, v, (np.arange(400) * np.linspace(0, 0.2, 40)[:, None]).astype(dtype)
     matrix = replace(devices.real(profile).features.subgroup_matrix, converts=converts)
     make = partial(Compiled, guarded, profile, features={"subgroup_matrix": matrix})

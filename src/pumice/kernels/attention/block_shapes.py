@@ -132,7 +132,7 @@ def _on_warpgroups(operands: Operands) -> Iterator[BlockShape]:
         yield BlockShape(*operands[:2], queries, keys, head_size, features, 2 * queries, stages=2)
 
 
-def _on_matrices(operands: Operands, shape: MatrixShape) -> Iterator[BlockShape]:
+def _on_matrices(operands: Operands, shape: MatrixShape, may_hold: bool) -> Iterator[BlockShape]:
     unit = max(subgroups.least_strip(shape), shape.k_size)
     head_size = _padded(operands.head_size, unit)
     for down, across, own in _ON_MATRICES:
@@ -140,7 +140,7 @@ def _on_matrices(operands: Operands, shape: MatrixShape) -> Iterator[BlockShape]
         threads = queries // (own * shape.rows) * shape.threads
         blocks = BlockShape(*operands[:2], queries, keys, head_size, 0, threads)
         for way in _ways(blocks, operands.value_size, unit):
-            yield from [replace(way, holds_queries=True)] * (not way.step)
+            yield from [replace(way, holds_queries=True)] * (may_hold and not way.step)
             yield way
 
 
@@ -233,7 +233,8 @@ def fitting(device: Features, operands: Operands) -> tuple[list[BlockShape], lis
     matrices, shape = [], device.subgroup_matrix
     if shape and operands.method is not Method.REGISTERS:
         has_rings = device.warpgroup_bytes and operands.method is Method.FP16
-        family = [*(_on_warpgroups(operands) if has_rings else ()), *_on_matrices(operands, shape)]
+        family = [*_on_warpgroups(operands)] if has_rings else []
+        family += _on_matrices(operands, shape, may_hold=device.performance.unrolled > 0)
         matrices = _best(family * tile_shapes.offers(device, operands.method), operands, device)
         # More queries share each read of the keys, but that does not repay more work.
         works = [_work(blocks, operands) for blocks in matrices]

@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -181,6 +182,8 @@ class PhysicalDevice:
         subgroup = self._subgroup_size(performance.subgroup_size)
         team = subgroup if performance.matrices else 0
         matrix, has_bfloat16 = self._subgroup_matrix(team)
+        if matrix and not performance.unrolled:  # a loop over operands in registers is unrolled
+            matrix = replace(matrix, converts=False)
         threads = [limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]]
         subgroups = max(threads)
         if subgroup and self.can_pin_subgroups:
