@@ -1,0 +1,1 @@
+"""Runs a model for many sequences at once."""

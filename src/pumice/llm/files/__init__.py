@@ -1,0 +1,1 @@
+"""Reads a language model from GGUF files or from a transformers folder."""
