@@ -63,6 +63,8 @@ class Config:
     score_scale: float
     logit_cap: float = 0
     experts: Experts | None = None
+    ffn_width: int = 0
+    """The inner width of a feed-forward block, or of one expert."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Checkpoint:
     name: str
     config: Config
     weights: Mapping[str, Weight]
-    """Under GGUF's names and conventions. A model with tied embeddings has no `output.weight`."""
+    """As `files.tensors` lists them. A folder's experts are stacked anew at each look-up."""
     vocabulary: Mapping[str, Any]
     """A GGUF file's `tokenizer.*` entries, or the texts of a folder's tokenizer files by name."""
     identity: str

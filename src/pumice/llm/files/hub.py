@@ -1,0 +1,69 @@
+"""Models named `hf:owner/name[@revision][/file]`, through Hugging Face's own client and cache."""
+
+import glob
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from pumice.core.errors import Error, InputError, MissingFileError, UnsupportedError
+from pumice.llm.files.folder import INDEX, TEXTS, WHOLE, shard_names
+from pumice.llm.files.gguf import part_names
+
+_NAME = re.compile(r"hf:([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.+\.gguf))?")
+
+
+def download(source: str) -> tuple[Path, str]:
+    """The model's file or folder, and the name of its repository."""
+    match = _NAME.fullmatch(source)
+    if match is None:
+        raise InputError(f"{source!r} must have the form hf:owner/name[@revision][/file.gguf]")
+    repository, revision = match[1], match[2] and unquote(match[2])
+    try:
+        from huggingface_hub.errors import LocalEntryNotFoundError
+    except ImportError:
+        raise UnsupportedError("hf: models need `pip install 'pumice[llm]'`") from None
+    try:
+        return _download(repository, revision, match[3]), repository
+    except Error:
+        raise
+    except Exception as error:  # the hub's client raises those of several libraries
+        reason = " ".join(str(error).split())
+        if isinstance(error, LocalEntryNotFoundError):
+            reason = "it is not in the cache, and the hub is offline or cannot be reached"
+        raise MissingFileError(f"cannot download {source!r}: {reason}") from error
+
+
+def _download(repository: str, revision: str | None, file: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def fetch(*names: str) -> Path:
+        patterns = list(map(glob.escape, names))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+
+    if file is None:
+        # The client answers from its cache when offline, which a listing would not.
+        folder = fetch(*TEXTS, WHOLE, INDEX)
+        if (folder / WHOLE).exists():
+            return folder
+        if (folder / INDEX).exists():
+            return fetch(*shard_names(folder))
+        file = _only_gguf(repository, revision)
+    path = fetch(*part_names(file)) / file
+    if not path.exists():
+        raise MissingFileError(f"hf:{repository} has no file {file!r}, or it is not in the cache")
+    return path
+
+
+def _only_gguf(repository: str, revision: str | None) -> str:
+    from huggingface_hub import list_repo_files
+
+    names = list_repo_files(repository, revision=revision)
+    # An mmproj file is a vision tower, and no model by itself.
+    models = sorted({part_names(x)[0] for x in names if x.endswith(".gguf") and "mmproj" not in x})
+    if not models:
+        raise MissingFileError(f"hf:{repository} has neither safetensors nor GGUF files")
+    if len(models) > 1:
+        raise InputError(
+            f"hf:{repository} has several GGUF files, so add one to its name: {', '.join(models)}"
+        )
+    return models[0]
