@@ -62,7 +62,7 @@ def lowered(
     if options.optimize:
         outputs = fuse_attention(outputs, device)
         outputs = sink_permutations(fuse_variances(outputs))
-        outputs = multiply_bytes(outputs, device)
+        outputs = multiply_bytes(outputs, device, is_exact=options.precision == "exact")
         outputs = fold_channel_scales(split_reductions(outputs))
         outputs = merge_siblings(outputs, narrows=options.precision == "half")
     outputs = expand(outputs)

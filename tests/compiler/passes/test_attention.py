@@ -7,14 +7,25 @@ import numpy as np
 import pytest
 import torch
 
-from pumice import ops
+import pumice
+import pumice.array as xp
+from pumice import nn, ops
 from pumice.autodiff import gradients
 from pumice.core.dtypes import BFLOAT16, FLOAT32
 from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.template import Option
 from pumice.ops.nn.attention import attention, join_heads, split_heads
 from tests.support import devices
-from tests.support.running import Compiled, assert_close, normal, variants_of
+from tests.support.arrays import on
+from tests.support.running import (
+    Compiled,
+    assert_close,
+    model,
+    normal,
+    reference,
+    session,
+    variants_of,
+)
 
 
 def softmax(scores):
@@ -359,3 +370,66 @@ def test_random_masks_of_shared_heads_at_open_lengths(seed):
     arrays = normal(2, 4, rows, 8), *(normal(2, 2, keys, 8, seed=i) for i in (1, 2)), allowed, bias
     assert_close(compiled(*arrays), plain(*arrays), 1e-5)
     assert compiled.kernels(*arrays).count("rows") == 1  # the ranges, for both layers
+
+
+USES = {
+    "weights * total": lambda s, top, e, total, w: w * total,
+    "weights / total": lambda s, top, e, total, w: w / total,
+    "e * e / total": lambda s, top, e, total, w: e * e / total,
+    "e": lambda s, top, e, total, w: e,
+    "scores - top": lambda s, top, e, total, w: s - top,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_parts_of_a_softmax(use, dtype):
+    def f(q, k, v, u):
+        s = ops.matmul(q, ops.transpose(k))
+        top = ops.reduce("maximum", s, [-1])
+        e = ops.exp(s - top)
+        total = ops.reduce("add", e, [-1])
+        w = e / total
+        return ops.matmul(w, v), ops.matmul(USES[use](s, top, e, total, w), u)
+
+    arrays = [
+        (normal(2, n, 32, seed=i) * 0.5).astype(dtype) for i, n in enumerate((64, 640, 640, 640))
+    ]
+    for pair in zip(Compiled(f, "gpu")(*arrays), Compiled(f, "cpu")(*arrays), strict=True):
+        assert_close(*pair, 1e-4 if dtype == "float32" else 1e-2)
+
+
+@pytest.mark.parametrize("profile", ["small", "apple"])
+def test_bias_causal_and_padding(profile):
+    def f(q, k, v, *masks):
+        return attention(q, k, v, masks).result
+
+    arrays = [normal(2, 2, 40, 16, seed=i) for i in range(3)]
+    arrays += [normal(1, 2, 40, 40), np.tril(np.ones((40, 40), bool)), normal(2, 1, 1, 40) > -1]
+    assert_close(Compiled(f, profile)(*arrays), Compiled(f, "cpu")(*arrays), 1e-4)
+
+
+def test_mask_on_flattened_scores():
+    source = model(
+        "(float[2,64,32] q, float[2,32,640] k, float[2,640,32] v, float[2,40960] m)"
+        " => (float[2,64,32] y) { s = MatMul(q, k) f = Reshape(s, a) g = Add(f, m)"
+        " h = Reshape(g, b) w = Softmax(h) y = MatMul(w, v) }",
+        a=np.array([2, 40960]),
+        b=np.array([2, 64, 640]),
+    )
+    shapes = {"q": (2, 64, 32), "k": (2, 32, 640), "v": (2, 640, 32), "m": (2, 40960)}
+    feeds = {name: normal(*shape) for name, shape in shapes.items()}
+    assert_close(session(source, "gpu").run(None, feeds)[0], reference(source, feeds)[0], 1e-4)
+
+
+def test_a_nan_in_a_query_reaches_the_gradients():
+    q, k, v = (normal(1, 1, n, 16, seed=i) for i, n in enumerate((16, 64, 64)))
+    q[0, 0, 3, 0] = np.nan
+    counts = {}
+    for profile in ("cpu", "gpu"):
+        with on(profile) as device:
+            gradients = pumice.grad(lambda *x: nn.attention(*x).sum(), (0, 1, 2))(
+                *(xp.asarray(x, device=device) for x in (q, k, v))
+            )
+            counts[profile] = [int(np.isnan(np.asarray(x)).sum()) for x in gradients]
+    assert counts["gpu"] == counts["cpu"], counts

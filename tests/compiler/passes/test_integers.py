@@ -9,7 +9,7 @@ from pumice.core.dtypes import FLOAT32, INT32
 from pumice.kernels.matmul.template import MatmulTemplate
 from pumice.kernels.template import Option
 from pumice.ops.quant.quantization import centered, dequantize, quantize
-from tests.support.running import Compiled, assert_close, normal, variants_of
+from tests.support.running import Compiled, assert_close, model, normal, session, variants_of
 
 
 def codes(*shape, dtype="int8", seed=0):
@@ -167,3 +167,29 @@ def test_a_matmul_of_bytes_wraps_as_in_numpy(dtype):
     a, b = codes(20, 33, dtype=dtype), codes(33, 9, dtype=dtype)
     assert_close((compiled := Compiled(ops.matmul, "gpu"))(a, b), a @ b)
     assert on_bytes(compiled, a, b) == 1
+
+
+def test_whole_quotients_are_exact():
+    source = model(
+        "(int8[100,41] a, int8[41,40] b) => (float[100,40] y) { x = DequantizeLinear(a, s)"
+        " w = DequantizeLinear(b, s) p = MatMul(x, w) q = Div(p, d) y = Floor(q) }",
+        s=np.float32(2),
+        d=np.float32(41),
+    )
+    a, b = np.arange(1, 101, dtype="i1")[:, None].repeat(41, 1), np.ones((41, 40), "i1")
+    (y,) = session(source, "gpu").run(None, {"a": a, "b": b})
+    np.testing.assert_array_equal(y, 4.0 * a[:, :40])
+
+
+def test_ties_of_a_later_quantize_linear():
+    """Every number is a small integer, and each quotient is exactly n + 0.5."""
+    source = model(
+        "(int8[100,41] a, int8[41,40] b) => (int8[100,40] y) { x = DequantizeLinear(a, s)"
+        " w = DequantizeLinear(b, s) p = MatMul(x, w) y = QuantizeLinear(p, d, z) }",
+        s=np.float32(1),
+        d=np.float32(82),
+        z=np.int8(0),
+    )
+    a, b = np.arange(1, 101, dtype="i1")[:, None].repeat(41, 1), np.ones((41, 40), "i1")
+    (y,) = session(source, "gpu").run(None, {"a": a, "b": b})
+    np.testing.assert_array_equal(y, np.rint(a[:, :40] / 2))

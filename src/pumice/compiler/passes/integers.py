@@ -12,7 +12,7 @@ import numpy as np
 from pumice import ops
 from pumice.compiler.lower.fusion import base
 from pumice.core import dtypes, sizes
-from pumice.core.dtypes import FLOAT32, INT8, INT32, INT64, UINT8
+from pumice.core.dtypes import INT8, INT32, INT64, UINT8
 from pumice.core.features import Features
 from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
@@ -189,6 +189,12 @@ def _product(value: Value, a: _Coded, b: _Coded, signed: Mapping[Value, Value]) 
     return ops.convert(result, value.dtype)
 
 
+def _rounds(coded: _Coded) -> bool:
+    """Whether it has a fixed scale that is no power of two."""
+    scale = coded.scale
+    return bool(scale and scale.folds and np.any(np.frexp(evaluate([scale], {})[0])[0] != 0.5))
+
+
 def _by_reciprocal(x: Value, divisor: Value) -> Value | None:
     if not (divisor := _parameter(divisor)).folds:
         return None
@@ -212,7 +218,7 @@ def _is_made(codes: Value) -> bool:
     return isinstance(codes.primitive, p.Cast) and codes.ndim > 0 and not codes.folds
 
 
-def multiply_bytes(outputs: Sequence[Value], device: Features) -> list[Value]:
+def multiply_bytes(outputs: Sequence[Value], device: Features, *, is_exact: bool) -> list[Value]:
     order = nodes(outputs)
     products = {value: pair for value in order if (pair := _operands(value, device))}
     if not products:
@@ -221,6 +227,8 @@ def multiply_bytes(outputs: Sequence[Value], device: Features) -> list[Value]:
     signed: dict[Value, Value] = {}
     inexact = set[Value]()
     """The epilogues of products whose scales are applied last, and so round differently anyway."""
+    steps = {base(x.inputs[0]) for x in order if x.primitive == p.Elementwise("saturate")}
+    """Those that are rounded to codes."""
 
     def rule(value: Value, inputs: list[Value]) -> Value | None:
         if value in stored:
@@ -230,13 +238,13 @@ def multiply_bytes(outputs: Sequence[Value], device: Features) -> list[Value]:
             signed[kept] = codes
             return kept
         if value in products and (pair := _operands(apply(value.primitive, *inputs), device)):
-            inexact.update([value] * any(coded.scale for coded in pair))
+            inexact.update([value] * (not is_exact and any(map(_rounds, pair))))
             return _product(value, *pair, signed)
         is_step = isinstance(value.primitive, p.Elementwise | p.Cast | p.Bitcast | p.Reshape)
         if not is_step or inexact.isdisjoint(value.inputs):
             return None
         inexact.add(value)
-        is_division = value.primitive.name == "divide" and value.dtype == FLOAT32
+        is_division = value.primitive.name == "divide" and value in steps
         return _by_reciprocal(*inputs) if is_division else None
 
     return rewrite(outputs, rule)

@@ -32,6 +32,7 @@ from pumice.graph.value import (
     reshape,
 )
 from pumice.kernels.attention.block_shapes import can_fuse
+from pumice.ops.arithmetic import equal
 
 _MOST_TERMS = 3
 _SPARE_BUFFERS = 3  # the result, the statistics and the scratch of a split
@@ -91,11 +92,13 @@ def _repays(match: Match, device: Features) -> bool:
         return False
     is_fast = device.subgroup_matrix is not None and queries.dtype == values.dtype == FLOAT16
     is_large = (sizes.fixed_count(match.scores.shape) or inf) > _MOST_STORED_SCORES
+    terms = expression(match.scores, match.inner.__contains__).terms
     most = _LARGEST_HEADS if is_large else _FAST_HALF_HEADS if is_fast else _FAST_HEADS
     return (
         max(heads[0], heads[1]) <= most
         and (is_fast or not is_thin(sizes.term(queries.shape[-2])))
-        and _buffers(expression(match.scores, match.inner.__contains__).terms) <= _MOST_TERMS
+        and _buffers(terms) <= _MOST_TERMS
+        and _buffers([*match.matmul.inputs, values, *terms]) + _SPARE_BUFFERS <= device.max_bindings
         and can_fuse(device, 1)
     )
 
@@ -155,7 +158,7 @@ class _Fused:
         self._batch = tuple(batch or [1])
         with originating(match.matmul.origin):
             masks = masks_of(match, replaced)
-            self._ranges = masks and masks.key_ranges()
+            self._ranges = masks.key_ranges() if masks else None
             found = expression(match.scores, match.inner.__contains__)
             found = replace(found, terms={x: replaced[x] for x in found.terms})
             skipped = masks.steps if masks else None
@@ -170,7 +173,8 @@ class _Fused:
         known = {
             match.top: top,
             match.ratio.inputs[1]: factor,
-            match.is_hidden: ops.elementwise("equal", top, -inf),
+            match.is_hidden: equal(top, -inf)
+            & equal(factor, 0),  # a row with a NaN has that factor
         }
         terms = {
             x: broadcast_to(known[x], shape) if x in known else self._replaced[x]

@@ -89,6 +89,7 @@ def _reuse(matmul: Value, match: Match, reached: set[Value]) -> Reuse | None:
         and 0 < len(found.products) <= _MOST_PRODUCTS
         and len(found.steps) <= _MOST_NODES
         and all(x not in reached or x in statistics for x in found.terms)
+        and _takes_softmax_whole(weights, found, match)
         and len({sizes.term(x.inputs[0].shape[-1]) for x in (own, *found.products)}) == 1
         and sizes.term(matmul.shape[-1 - side])
         in (sizes.term(x.shape[-1]) for x in (own.inputs[0], match.weighted))
@@ -96,6 +97,15 @@ def _reuse(matmul: Value, match: Match, reached: set[Value]) -> Reuse | None:
     )
     vanishes = fits and _vanishes(weights, match.ratio, set(found.steps))
     return Reuse(matmul, side, is_transposed != side, vanishes, found) if fits else None
+
+
+def _takes_softmax_whole(root: Value, found: Expression, match: Match) -> bool:
+    """The saved top and total are any pair that gives the weights, and serve for nothing else."""
+    power, total = match.ratio.inputs
+    shifted = power.inputs[0]
+    only_user = {match.top: shifted, shifted: power, power: match.ratio, total: match.ratio}
+    uses = ((base(x), step) for step, (_, operands) in found.steps.items() for x in operands)
+    return base(root) not in only_user and all(only_user.get(x, user) is user for x, user in uses)
 
 
 def _vanishes(root: Value, weight: Value, steps: set[Value]) -> bool:

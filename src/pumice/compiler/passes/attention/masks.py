@@ -92,7 +92,8 @@ def masks_of(match: Match, replaced: Mapping[Value, Value]) -> Masks | None:
         is_uniform = all(sizes.fixed_count(x.shape) == 1 for x in others)
         if bias is None and is_uniform:
             continue
-        if sizes.terms(step.shape) != sizes.terms(match.steps[-1].shape) or sum(is_score) != 1:
+        rows = (*match.steps[-1].shape[:-1], match.matmul.shape[-1])
+        if sizes.terms(step.shape) != sizes.terms(rows) or sum(is_score) != 1:
             return None
         if isinstance(step.primitive, p.Cast):
             if not dtypes.is_float(step.dtype):
