@@ -9,6 +9,7 @@ as it is, so delete its folder after changing it here.
 
 import hashlib
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -201,6 +202,8 @@ def convert(case, folder):
     config = json.loads((folder / "hf/config.json").read_text())
     kind = conversion.get_model_class(config["architectures"][0])
     kind.no_mtp = True
+    logging.getLogger("hf-to-gguf").setLevel(logging.ERROR)
+    logging.getLogger("gguf").setLevel(logging.ERROR)
     converter = kind(folder / "hf", gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True)
     # It knows published vocabularies by their hashes, and would try SentencePiece first.
     converter.get_vocab_base_pre = lambda tokenizer: "gpt-2"

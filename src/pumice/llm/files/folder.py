@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pumice.core.errors import MissingFileError, ModelError
+from pumice.core.errors import MissingFileError, ModelError, UnsupportedError
 from pumice.llm.checkpoint import Checkpoint, Weight
 from pumice.llm.files import tensors
 from pumice.llm.files.folder_config import model_settings, read_config
@@ -19,6 +19,7 @@ TEXTS = (
     *("special_tokens_map.json", "chat_template.jinja"),
 )
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ROTATION = "hadamard_packing.json"
 _SHARD = re.compile(r"[^/\\:\0]+\.safetensors")
 
 
@@ -28,6 +29,10 @@ def open_folder(folder: Path) -> Checkpoint:
         files = ", ".join(sorted(path.name for path in folder.glob("*.gguf")))
         advice = f": name one of its GGUF files ({files})" if files else ""
         raise MissingFileError(f"{folder} has no config.json{advice}")
+    if (folder / ROTATION).exists():
+        raise UnsupportedError(
+            f"{folder} has rotated weights ({ROTATION}), which Pumice cannot run"
+        )
     origin = str(folder / "config.json")
     model = model_settings(parse_object(texts["config.json"], origin), origin)
     config, shards = read_config(model), shard_names(folder)
@@ -67,6 +72,6 @@ def _tie(entries: dict[str, Weight | Stack], is_tied: bool, folder: Path) -> Non
         if not is_tied:
             raise ModelError(f"{folder} lacks 'lm_head.weight', and its embeddings are not tied")
     elif is_tied:
-        samples = (weights[name].data[::64] for name in ("output.weight", "token_embd.weight"))
-        if np.array_equal(*samples):
+        head, table = weights["output.weight"].data, weights["token_embd.weight"].data
+        if np.array_equal(head[::64], table[::64]):
             del entries["output.weight"]

@@ -39,6 +39,8 @@ def model_settings(metadata: Mapping[str, Any], origin: str) -> Settings:
             f"{origin} has the architecture {architecture[:80]!r}, "
             f"and Pumice has {', '.join(ARCHITECTURES)}"
         )
+    # Such weights have the usual names and shapes, but expect rotated activations.
+    Settings(metadata, origin).only("prism.hadamard.version")
     return Settings(metadata, origin, f"{architecture}.")
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from pumice.core.errors import Error, InputError, MissingFileError, UnsupportedError
-from pumice.llm.files.folder import INDEX, TEXTS, WHOLE, shard_names
+from pumice.llm.files.folder import INDEX, ROTATION, TEXTS, WHOLE, shard_names
 from pumice.llm.files.gguf import part_names
 
 _NAME = re.compile(r"hf:([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.+\.gguf))?")
+_OFFLINE = "it is not in the cache, and the hub is offline or cannot be reached"
 
 
 def download(source: str) -> tuple[Path, str]:
@@ -29,7 +30,7 @@ def download(source: str) -> tuple[Path, str]:
     except Exception as error:  # the hub's client raises those of several libraries
         reason = " ".join(str(error).split())
         if isinstance(error, LocalEntryNotFoundError):
-            reason = "it is not in the cache, and the hub is offline or cannot be reached"
+            reason = _OFFLINE
         raise MissingFileError(f"cannot download {source!r}: {reason}") from error
 
 
@@ -42,22 +43,27 @@ def _download(repository: str, revision: str | None, file: str | None) -> Path:
 
     if file is None:
         # The client answers from its cache when offline, which a listing would not.
-        folder = fetch(*TEXTS, WHOLE, INDEX)
+        folder = fetch(*TEXTS, ROTATION, WHOLE, INDEX)
         if (folder / WHOLE).exists():
             return folder
         if (folder / INDEX).exists():
             return fetch(*shard_names(folder))
-        file = _only_gguf(repository, revision)
+        file = _only_gguf(repository, revision, folder)
     path = fetch(*part_names(file)) / file
     if not path.exists():
         raise MissingFileError(f"hf:{repository} has no file {file!r}, or it is not in the cache")
     return path
 
 
-def _only_gguf(repository: str, revision: str | None) -> str:
+def _only_gguf(repository: str, revision: str | None, cached: Path) -> str:
     from huggingface_hub import list_repo_files
 
-    names = list_repo_files(repository, revision=revision)
+    try:
+        names = list_repo_files(repository, revision=revision)
+    except Exception:  # the repository has just been found, so that was in the cache
+        names = [path.relative_to(cached).as_posix() for path in cached.rglob("*.gguf")]
+        if not names:
+            raise MissingFileError(f"cannot download 'hf:{repository}': {_OFFLINE}") from None
     # An mmproj file is a vision tower, and no model by itself.
     models = sorted({part_names(x)[0] for x in names if x.endswith(".gguf") and "mmproj" not in x})
     if not models:

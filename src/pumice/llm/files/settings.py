@@ -57,7 +57,8 @@ class Settings:
         """Refuses a variant of the architecture."""
         found = self.get(key)
         if key in self and not (isinstance(found, str | int | float) and found in supported):
-            raise UnsupportedError(f"{self.name(key)} is {_brief(found)}, which Pumice cannot run")
+            shown = reprlib.repr(found)
+            raise UnsupportedError(f"{self.name(key)} is {shown}, which Pumice cannot run")
 
     def name(self, key: str) -> str:
         return f"{self.origin}: {self.prefix + key!r}"
@@ -67,9 +68,5 @@ class Settings:
         if found is None:
             raise ModelError(f"{self.name(key)} is missing")
         if not fits(found):
-            raise ModelError(f"{self.name(key)} must be {kind}, got {_brief(found)}")
+            raise ModelError(f"{self.name(key)} must be {kind}, got {reprlib.repr(found)}")
         return found
-
-
-def _brief(value: object) -> str:
-    return reprlib.repr(value)
