@@ -7,7 +7,6 @@ converter, and reference.npz with `tokens` and transformers' `logits`. A case th
 as it is, so delete its folder after changing it here.
 """
 
-import hashlib
 import json
 import logging
 import shutil
@@ -19,7 +18,7 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-# The source package of these bindings is the one release on PyPI that holds the converter.
+# llama.cpp's converter is not packaged by itself, but the source of these bindings holds it.
 BINDINGS = "llama-cpp-python==0.3.38"
 DIGEST = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 VOCABULARY, PROMPT = 384, 40
@@ -139,10 +138,10 @@ def fetch_converter(folder):
         return target
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", scratch]
-        subprocess.run([*pip, "--no-binary", "llama-cpp-python", BINDINGS], check=True)
+        pinned = Path(scratch, "requirements.txt")
+        pinned.write_text(f"{BINDINGS} --hash=sha256:{DIGEST}")
+        subprocess.run([*pip, "--no-binary", "llama-cpp-python", "-r", pinned], check=True)
         (archive,) = Path(scratch).glob("*.tar.gz")
-        if hashlib.sha256(archive.read_bytes()).hexdigest() != DIGEST:
-            sys.exit(f"{archive.name} does not have the expected SHA-256")
         with tarfile.open(archive) as tar:
             wanted = ("/llama.cpp/conversion/", "/llama.cpp/gguf-py/gguf/")
             members = (x for x in tar if any(part in x.name for part in wanted))

@@ -28,9 +28,10 @@ def download(source: str) -> tuple[Path, str]:
     except Error:
         raise
     except Exception as error:  # the hub's client raises those of several libraries
-        reason = " ".join(str(error).split())
+        reason = str(error)
         if isinstance(error, LocalEntryNotFoundError):
-            reason = _OFFLINE
+            reason = f"{_OFFLINE} ({error.__cause__})" if error.__cause__ else _OFFLINE
+        reason = " ".join(reason.split())
         raise MissingFileError(f"cannot download {source!r}: {reason}") from error
 
 
