@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping, MappingView, Sequence, Sized
+from collections.abc import ItemsView, KeysView, Mapping, Sequence, Sized, ValuesView
 from typing import Any
 
 from pumice.core.errors import InputError
@@ -59,7 +59,7 @@ def size_of(value: Any) -> int:
             size += len(item)
         elif isinstance(item, int):
             size += item.bit_length() // 3
-        elif isinstance(item, dict | list | tuple | set | MappingView):
+        elif isinstance(item, dict | list | tuple | set | ItemsView | KeysView | ValuesView):
             size += _ITEM * len(item)
             pending += [*item, *item.values()] if isinstance(item, dict) else item
     return size
@@ -67,9 +67,9 @@ def size_of(value: Any) -> int:
 
 def foresee(name: str, operands: Sequence[Any]) -> None:
     """Refuses an operation that would pass the bounds in one go, before it can be charged."""
-    require(_cost(name, operands[0], operands[1:]) <= TOTAL if operands else True)
-    if name in _QUADRATIC:
-        require(size_of(operands[0]) <= 1 << 16)
+    if operands:
+        require(_cost(name, operands[0], operands[1:]) <= TOTAL)
+        require(name not in _QUADRATIC or size_of(operands[0]) <= 1 << 16)
 
 
 def _cost(name: str, first: Any, rest: Sequence[Any]) -> int:

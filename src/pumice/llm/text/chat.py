@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pumice.core.caching import cached_property
-from pumice.core.errors import CheckpointError, InputError, UnsupportedError
+from pumice.core.errors import InputError, ModelError, UnsupportedError
 from pumice.llm.text.from_folder import parsed
 from pumice.llm.text.libraries import library
 from pumice.llm.text.messages import plain_messages, plain_tools
@@ -115,5 +115,5 @@ def _sources(vocabulary: Mapping[str, Any]) -> dict[str, str]:
     ]:
         sources[name] = vocabulary.get(key, sources.get(name))
     if not all(isinstance(source, str | None) for source in sources.values()):
-        raise CheckpointError("the model's chat template is not text")
+        raise ModelError("the model's chat template is not text")
     return {name: source for name, source in sources.items() if source}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pumice.core.errors import CheckpointError, UnsupportedError
+from pumice.core.errors import ModelError, UnsupportedError
 from pumice.llm.text.vocabulary import ENDINGS, Added, Prefix, Vocabulary
 
 _MOST_TOKENS = 1 << 22
@@ -15,15 +15,17 @@ def parsed(files: Mapping[str, Any], name: str) -> dict[str, Any]:
     try:
         value = json.loads(files.get(name, "{}"))
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{name} is not JSON: {error}") from None
+        raise ModelError(f"{name} is not JSON: {error}") from None
     if not isinstance(value, dict):
-        raise CheckpointError(f"{name} does not hold a JSON object")
+        raise ModelError(f"{name} does not hold a JSON object")
     return value
 
 
 def read_folder(files: Mapping[str, Any]) -> Vocabulary:
     spec = parsed(files, "tokenizer.json")
     config = parsed(files, "special_tokens_map.json") | parsed(files, "tokenizer_config.json")
+    if (version := spec.get("version", "1.0")) != "1.0":
+        raise UnsupportedError(f"version {version!r} of tokenizer.json is not supported, only 1.0")
     model = spec["model"]
     is_byte_level = any(step["type"] == "ByteLevel" for step in _steps(spec.get("pre_tokenizer")))
     kind = model.get("type", "BPE" if "merges" in model else "unnamed")
@@ -36,7 +38,7 @@ def read_folder(files: Mapping[str, Any]) -> Vocabulary:
     listed |= {entry["id"]: entry for entry in spec.get("added_tokens", [])}
     ids = model["vocab"] | {entry["content"]: id for id, entry in listed.items()}
     if not 0 <= min(ids.values()) <= max(ids.values()) < _MOST_TOKENS:
-        raise CheckpointError(f"tokenizer.json has ids outside 0 to {_MOST_TOKENS}")
+        raise ModelError(f"tokenizer.json has ids outside 0 to {_MOST_TOKENS}")
     pieces = [""] * (max(ids.values()) + 1)
     for piece, token in ids.items():
         pieces[token] = piece

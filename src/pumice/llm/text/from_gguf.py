@@ -5,10 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from pumice.core.errors import CheckpointError, UnsupportedError
+from pumice.core.errors import ModelError, UnsupportedError
 from pumice.llm.text.vocabulary import ENDINGS, SPACE, Added, Vocabulary
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_ROLES = {
+    "bos": "bos",
+    "eos": "eos",
+    "eot": "eot",
+    "eom": "eom",
+    "unknown": "unk",
+    "padding": "pad",
+}
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -19,12 +27,20 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 
 def _bytes(splits: bool) -> dict[str, Any]:
     """If it `splits`, it does so by GPT-2's pattern."""
-    return dict(type="ByteLevel", add_prefix_space=False, trim_offsets=False, use_regex=splits)
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": splits,
+    }
 
 
 def _words(*choices: str) -> list[dict[str, Any]]:
     pattern = {"Regex": "|".join([*choices, _BLANK])}
-    return [dict(type="Split", pattern=pattern, behavior="Isolated", invert=False), _bytes(False)]
+    return [
+        {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False},
+        _bytes(False),
+    ]
 
 
 _LLAMA3 = _words(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SIGNS + r"[\r\n]*")
@@ -35,7 +51,7 @@ _QWEN35 = _words(
 _TEKKEN = _words(
     f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SIGNS + r"[\r\n/]*"
 )
-_SMOLLM = [dict(type="Digits", individual_digits=True), _bytes(True)]
+_SMOLLM = [{"type": "Digits", "individual_digits": True}, _bytes(True)]
 
 # These come from tiktoken, where a word that is a token skips the merges. They also want a BOS.
 _TIKTOKEN = {
@@ -61,7 +77,7 @@ def read_gguf(metadata: Mapping[str, Any]) -> Vocabulary:
     ids = dict(zip(pieces, range(len(pieces)), strict=True))
     types = np.array(entries.get("token_type", [_NORMAL] * len(pieces)))
     if types.shape != (len(pieces),):
-        raise CheckpointError(f"the tokenizer has {len(pieces)} tokens, but {types.size} types")
+        raise ModelError(f"the tokenizer has {len(pieces)} tokens, but {types.size} types")
 
     if kind == "llama":
         entries = {"bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True} | entries
@@ -71,10 +87,9 @@ def read_gguf(metadata: Mapping[str, Any]) -> Vocabulary:
         entries = {"add_bos_token": name in _TIKTOKEN} | entries
         pipeline = _byte_level(ids, entries["merges"], name)
 
-    roles = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unknown": "unk"}
     special = {
         role: int(entries[f"{key}_token_id"])
-        for key, role in (roles | {"padding": "pad"}).items()
+        for key, role in _ROLES.items()
         if 0 <= entries.get(f"{key}_token_id", -1) < len(pieces)
     }
     ends = {special[role] for role in ("eos", "eot", "eom") if role in special}
@@ -104,8 +119,13 @@ def _byte_level(ids: dict[str, int], merges: list[str], name: str) -> dict[str, 
         known = ", ".join(sorted(_PRE_TOKENIZERS))
         raise UnsupportedError(f"the pre-tokenizer {name!r} is not supported, only {known}")
     return {
-        "model": dict(type="BPE", vocab=ids, merges=merges, ignore_merges=name in _TIKTOKEN),
-        "pre_tokenizer": dict(type="Sequence", pretokenizers=_PRE_TOKENIZERS[name]),
+        "model": {
+            "type": "BPE",
+            "vocab": ids,
+            "merges": merges,
+            "ignore_merges": name in _TIKTOKEN,
+        },
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": _PRE_TOKENIZERS[name]},
     }
 
 
@@ -125,6 +145,12 @@ def _sentencepiece(
     ]
     unknown = "<unk>" if "<unk>" in ids else None
     return {
-        "model": dict(type="BPE", vocab=ids, merges=merges, byte_fallback=True, unk_token=unknown),
-        "normalizer": dict(type="Replace", pattern={"String": " "}, content=SPACE),
+        "model": {
+            "type": "BPE",
+            "vocab": ids,
+            "merges": merges,
+            "byte_fallback": True,
+            "unk_token": unknown,
+        },
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
     }

@@ -13,13 +13,7 @@ from pumice.llm.text.libraries import library
 from pumice.llm.text.tokenizer import Tokenizer
 
 # With no bound on white space, a weak model can write it for ever.
-_OPTIONS = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": r",( |\n[ \t]{0,20})?",
-    "key_separator": ": ?",
-    "lenient": False,
-}
+_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 
 
 class Grammar:

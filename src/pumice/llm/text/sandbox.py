@@ -9,14 +9,15 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from pumice.core.errors import CheckpointError, Error, InputError
+from pumice.core.errors import Error, InputError, ModelError
 from pumice.core.text import printable
 from pumice.llm.text.budget import LARGEST, Budget, foresee, require
 
@@ -32,7 +33,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     except Error:
         raise
     except SecurityError as error:
-        raise CheckpointError(f"the chat template does what is not allowed: {error}") from None
+        raise ModelError(f"the chat template does what is not allowed: {error}") from None
     except Exception as error:  # a template can make Python raise anything
         reason = printable(f"{type(error).__name__}: {error}"[:500])
         raise InputError(f"the chat template fails on these messages with {reason}") from None
@@ -41,13 +42,13 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
     if len(source) > _LONGEST_SOURCE:
-        raise CheckpointError(f"the chat template has more than {_LONGEST_SOURCE} characters")
+        raise ModelError(f"the chat template has more than {_LONGEST_SOURCE} characters")
     sandbox = _Sandbox()
     try:
         tree = _Metering().visit(sandbox.parse(source))
         return sandbox.from_string(tree.set_environment(sandbox))
     except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError) as error:
-        raise CheckpointError(f"the chat template is not valid Jinja: {error}") from None
+        raise ModelError(f"the chat template is not valid Jinja: {error}") from None
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -70,7 +71,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters.update(_charge=_charge, _copy=_copy, _steps=_steps)
 
     @staticmethod
-    def concat(parts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(parts: Iterable[str]) -> str:
         kept, size = [], 0
         for part in parts:
             size += len(part)
@@ -83,7 +84,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         foresee(operator, [left, right])
         return _budget.get().charge(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # Jinja wraps str.format
         name, owner = getattr(method, "__name__", ""), getattr(method, "__self__", None)
         args = _listed(name, args)
@@ -139,7 +140,7 @@ def _steps(_: Context, items: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
-def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _metered(name: str, function: Any) -> Callable[..., Any]:
     skipped = int(hasattr(function, "jinja_pass_arg"))
 
     @functools.wraps(function)

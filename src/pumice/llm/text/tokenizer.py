@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pumice.core.errors import ArgumentError, CheckpointError, Error, InputError, UnsupportedError
+from pumice.core.errors import ArgumentError, Error, InputError, ModelError, UnsupportedError
 from pumice.llm.text.from_folder import read_folder
 from pumice.llm.text.from_gguf import read_gguf
 from pumice.llm.text.libraries import library
@@ -49,7 +49,7 @@ class Tokenizer:
         self._plain_added = Finder(found.added.keys() - self.reserved.keys())
 
     def encode(self, text: str, *, special: bool = False, begin: bool = True) -> list[int]:
-        """`special`: control tokens in the text count. `begin`: add a BOS if the model has one."""
+        """With `special`, control tokens in the text count. `begin` adds a BOS, if wanted."""
         ids = self._encode(text, self._any_added if special else self._plain_added, "")
         first = self._vocabulary.begin
         return [first, *ids] if begin and first is not None and ids[:1] != [first] else ids
@@ -141,9 +141,9 @@ def _read(vocabulary: Mapping[str, Any]) -> Vocabulary:
     except Error:
         raise
     except KeyError as error:
-        raise CheckpointError(f"the model's tokenizer lacks {error}") from error
+        raise ModelError(f"the model's tokenizer lacks {error}") from error
     except (AttributeError, IndexError, TypeError, ValueError) as error:
-        raise CheckpointError(f"the model's tokenizer is damaged: {error}") from error
+        raise ModelError(f"the model's tokenizer is damaged: {error}") from error
     raise UnsupportedError("the model has no tokenizer: no tokenizer.json or tokenizer.ggml.model")
 
 
@@ -154,4 +154,4 @@ def _build(pipeline: Mapping[str, Any]) -> Any:
         encoder = tokenizers.Tokenizer.from_str(spec)
         return encoder.compile() if hasattr(encoder, "compile") else encoder  # since 1.0
     except Exception as error:  # before 1.0, it raises nothing narrower
-        raise CheckpointError(f"the model's tokenizer cannot be built: {error}") from error
+        raise ModelError(f"the model's tokenizer cannot be built: {error}") from error
