@@ -138,10 +138,11 @@ def _sentencepiece(
     order = np.lexsort((-lengths, -np.asarray(scores)))
     ranked = [pieces[token] for token in order[is_normal[order]].tolist()]
     merges = [
-        (piece[:cut], piece[cut:])
+        f"{left} {right}"
         for piece in ranked
+        if " " not in piece  # the normalizer leaves none to match
         for cut in range(len(piece) - 1, 0, -1)
-        if piece[cut:] in ids and piece[:cut] in ids
+        if (right := piece[cut:]) in ids and (left := piece[:cut]) in ids
     ]
     unknown = "<unk>" if "<unk>" in ids else None
     return {
