@@ -1,6 +1,6 @@
 """A session's executors and functions. They need the compiler, which is slow to import."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from pumice.compiler.options import Options
 from pumice.core.dtypes import UINT32
 from pumice.core.errors import InputError
-from pumice.execution import CompiledFunction, Parameter, executor
+from pumice.execution import CompiledFunction, Parameter, open_executors
 from pumice.execution.executor.interface import Executor
 from pumice.execution.partition.placement import rate
 from pumice.execution.partition.stages import SplitExecutor
@@ -21,22 +21,9 @@ from pumice.onnx.loading.model import Model
 from pumice.onnx.origins import Origin
 from pumice.onnx.ports import Port
 from pumice.onnx.replicas import Replica
-from pumice.runtime import discovery
 from pumice.runtime.device import DeviceInfo
 
 _ENTROPY = Parameter("entropy", UINT32, (4,))
-
-
-def _limits(given: Any, devices: Sequence[DeviceInfo]) -> list[int | None]:
-    ids = [device.id for device in devices]
-    by_id = given if isinstance(given, Mapping) else dict.fromkeys(ids, given)
-    for name, limit in by_id.items():
-        if name not in ids:
-            raise InputError(f"memory_limit names {name!r}, but the session has {', '.join(ids)}")
-        is_number = isinstance(limit, int | float | np.integer) and not isinstance(limit, bool)
-        if limit is not None and not (is_number and 1 <= limit < 2**63):
-            raise InputError(f"memory_limit must be a positive number of bytes, got {limit!r}")
-    return [None if by_id.get(name) is None else int(by_id[name]) for name in ids]
 
 
 def open_replicas(
@@ -44,10 +31,7 @@ def open_replicas(
 ) -> list[Replica]:
     if not isinstance(replicate, bool | np.bool_):
         raise InputError(f"replicate must be True or False, got {replicate!r}")
-    if len(set(devices)) < len(devices):
-        raise InputError(f"a device is named twice among {', '.join(x.id for x in devices)}")
-    pairs = zip(devices, _limits(memory_limit, devices), strict=True)
-    executors = [executor(discovery.open_device(info), options, limit) for info, limit in pairs]
+    executors = open_executors(devices, options, memory_limit)
     if len(executors) > 1 and not replicate:
         return [Replica(SplitExecutor(executors))]
     return [Replica(x, rate(x.device.features if x.device else None)) for x in executors]

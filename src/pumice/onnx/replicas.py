@@ -7,9 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from pumice.core.errors import InputError
 from pumice.runtime.arrays import DeviceArray
-from pumice.runtime.device import DeviceInfo
 
 if TYPE_CHECKING:
     from pumice.execution import CompiledFunction
@@ -23,16 +21,6 @@ class Replica:
     functions: dict[Hashable, CompiledFunction] = field(default_factory=dict)
     calls: set[int] = field(default_factory=set)
     """The threads that are in it."""
-
-
-def device_names(device: Any) -> list[str]:
-    listed = [device] if isinstance(device, str | DeviceInfo) else device
-    if not isinstance(listed, list | tuple) or not listed:
-        raise InputError(f"device must be an id or a list of ids, got {device!r}")
-    names = [x.id if isinstance(x, DeviceInfo) else x for x in listed]
-    if not all(isinstance(name, str) for name in names):
-        raise InputError(f"device must be an id or a list of ids, got {device!r}")
-    return names
 
 
 _choosing = threading.Lock()

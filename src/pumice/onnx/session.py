@@ -71,7 +71,7 @@ class InferenceSession:
         if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
             raise InputError(f"a seed is an integer from 0 to 2**64 - 1, got {seed!r}")
         self._seed = int.from_bytes(os.urandom(8)) if seed is None else int(seed)
-        self._calls, names = itertools.count(), replicas.device_names(device)
+        self._calls, names = itertools.count(), discovery.device_names(device)
         with discovery.opening(names[0]):
             from pumice.onnx.compiling import open_replicas
             from pumice.onnx.loading.loader import load

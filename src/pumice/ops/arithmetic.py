@@ -46,6 +46,11 @@ def optimization_barrier(x: Value) -> Value:
     return x if x.footprint is None else apply(p.OptimizationBarrier(), x)
 
 
+def coded(x: Value) -> Value:
+    """Store `x` as it is. Each kernel that reads what is made from it computes that itself."""
+    return apply(p.OptimizationBarrier(is_coded=True), x)
+
+
 def maximum(a: Operand, b: Operand) -> Value:
     return elementwise("maximum", a, b)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from pumice.core.counters import count
 from pumice.core.dtypes import DType, NDArray
 from pumice.runtime.device import LEAST_PINNED, Buffer, Copy, Device, Place, Region
 from pumice.runtime.outcomes import Outcome
@@ -96,6 +98,23 @@ def wait_for(results: Sequence[Data]) -> None:
         if isinstance(data, DeviceArray) and data._device:
             data._device.timeline.wait()
             require_valid(data)
+
+
+def downloading(data: Data) -> Callable[[], NDArray]:
+    """Queue a copy to the host. What it gives waits for that copy, and for no later work."""
+    if not isinstance(data, DeviceArray) or not isinstance(buffer := data._memory, Buffer):
+        return partial(np.asarray, data)
+    device = cast(Device, data._device)
+    staging = device.allocate(buffer.size, Place.HOST)
+    ticket = device.submit([[Copy(buffer.region(tensor=-1), staging.region(tensor=-2))]])
+
+    def finish() -> NDArray:
+        device.timeline.wait(ticket)
+        require_valid(data)
+        count(bytes_downloaded=buffer.size)
+        return np.array(staging.host).view(data.dtype).reshape(data.shape)
+
+    return finish
 
 
 def held(data: Data, device: Device | None) -> DeviceArray:

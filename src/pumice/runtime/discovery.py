@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from pumice.core.errors import Error, NoGpuWarning, UnknownDeviceError
+from pumice.core.errors import Error, InputError, NoGpuWarning, UnknownDeviceError
 from pumice.runtime import cuda, vulkan, webgpu, workers
 from pumice.runtime.device import MATRICES, Device, DeviceInfo
 from pumice.runtime.surveys import Survey
@@ -133,6 +133,16 @@ def opening(name: str) -> Iterator[None]:
     with ThreadPoolExecutor(1, "pumice-open") as pool:
         workers.start(pool, start)
         yield
+
+
+def device_names(device: Any) -> list[str]:
+    listed = [device] if isinstance(device, str | DeviceInfo) else device
+    if not isinstance(listed, list | tuple) or not listed:
+        raise InputError(f"device must be an id or a list of ids, got {device!r}")
+    names = [x.id if isinstance(x, DeviceInfo) else x for x in listed]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"device must be an id or a list of ids, got {device!r}")
+    return names
 
 
 def open_device(info: DeviceInfo) -> Device | None:

@@ -100,6 +100,12 @@ class FormulaWriter:
 
     def _compute(self, value: Value, position: Position, mask: int | None, operand: bool) -> int:
         match value.primitive:
+            case p.Cast(dtype) if (
+                dtype == FLOAT32 and dtypes.working(value.inputs[0].dtype) == dtype
+            ):
+                return self.load(
+                    value.inputs[0], position, mask
+                )  # it is computed in float32 anyway
             case p.Elementwise() | p.Cast() | p.Bitcast():
                 operands = [self.load(x, position, mask) for x in value.inputs]
                 return self.operation(value.primitive, operands)

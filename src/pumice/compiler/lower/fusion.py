@@ -277,6 +277,10 @@ class _Fuser:
             if value.primitive.is_coded:
                 self._materialize_source(value.inputs[0], unless_below=0)
             return value.primitive.is_coded or value.inputs[0].footprint is not None
+        if isinstance(value.primitive, p.Gather) and base(value.inputs[0]) in self.decoded:
+            for index in value.inputs[1:]:
+                self._materialize_source(index, unless_below=0)
+            return True
         others = [operand for operand in value.inputs if base(operand) not in self.decoded]
         is_cheap = _is_elementwise(value) or isinstance(value.primitive, p.View)
         are_fixed = all(source(operand).footprint is not None for operand in others)

@@ -102,6 +102,15 @@ class CompiledFunction:
         donation = Donation(spent, lambda _: None, (0, *kept) if is_guarded else ())
         return executor.run(bound, progress.data, frozenset(range(len(plan.outputs))), donation)[1:]
 
+    def consume(self, selection: tuple[str, ...], arrays: Sequence[Data]) -> list[Data]:
+        """Write over the inputs that `updates` names, even if a check fails. It does not wait."""
+        bound = self.last_segment(selection, progress := Progress(self.executor, arrays))
+        every = frozenset(range(len(bound.segment.outputs)))
+        if not isinstance(self.executor, GpuExecutor):
+            return self.executor.run(bound, progress.data, every)
+        spent = frozenset(self.executor.plan(bound.segment).replaced.values())
+        return self.executor.run(bound, progress.data, every, Donation(spent, lambda _: None))
+
     @cached_property
     def _transposer(self) -> "_Transposer":
         return _Transposer(cast(Device, self.executor.device))
