@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from pumice.cli import bench, cache, devices, execute, inspect, profile, run
+from pumice.cli import bench, cache, chat, devices, execute, inspect, profile, run, serve
 from pumice.cli.terminal import messages
 from pumice.core.errors import Error
 from pumice.core.text import printable
@@ -22,6 +22,8 @@ for _command in (devices.devices, run.run, bench.bench, inspect.inspect, profile
     app.command()(_command)
 # All that follows the script's name belongs to the script.
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute.execute)
+app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(cache.cache)
 
 
