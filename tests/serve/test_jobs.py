@@ -5,9 +5,9 @@ from contextlib import closing
 import openai
 import pytest
 
-from pumice.serve.jobs import Job
-from tests.serve.fakes import HANG, PATIENCE, FakeModel, said
-from tests.serve.serving import HELLO, client_of, error_of, fetch, sent, serving
+import pumice
+from tests.serve.fakes import HANG, PATIENCE, FakeModel, raising, said
+from tests.serve.serving import HELLO, JSON, client_of, error_of, fetch, sent, serving
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -20,20 +20,25 @@ def test_a_client_that_hangs_up_has_its_generation_closed(url, model, stream, be
     assert generation.closed.wait(PATIENCE)
 
 
-def test_a_client_hangs_up_while_its_prompt_is_tokenized(url, model, monkeypatch):
-    begun, left, close = threading.Event(), threading.Event(), Job.close
-    monkeypatch.setattr(Job, "close", lambda job: close(job) or left.set())
+def test_a_client_hangs_up_while_its_prompt_is_tokenized():
+    begun, left = threading.Event(), threading.Event()
 
     def script(prompt):
         begun.set()
         assert left.wait(PATIENCE)
         return said("unwanted")
 
+    model = FakeModel()
     model.script = script
-    with closing(sent(url, {"messages": HELLO})):
-        assert begun.wait(PATIENCE)
-    generation = model.take()
-    assert generation.closed.wait(PATIENCE) and generation.completion_tokens == 0
+    with serving(model, queue=1) as server:
+        with closing(sent(server.url, {"messages": HELLO})):
+            assert begun.wait(PATIENCE)
+        model.script = raising(pumice.InputError())
+        # Its place in the queue is free once the server has seen it leave.
+        assert any(fetch(server.url, {"messages": HELLO}).status == 400 for _ in range(1000))
+        left.set()
+        generation = model.take()
+        assert generation.closed.wait(PATIENCE) and generation.completion_tokens == 0
 
 
 def test_a_token_is_sent_before_the_next_is_made(chat, model):
@@ -83,3 +88,13 @@ def test_a_stop_ends_the_requests_with_an_error():
         with pytest.raises(openai.APIError, match="the server is stopping"):
             list(stream)
     assert all(generation.closed.is_set() for generation in waiting)
+
+
+def test_a_stop_drops_a_client_that_never_sends_its_body(caplog):
+    headers = {**JSON, "Content-Length": "9"}
+    with serving(FakeModel()) as server, closing(sent(server.url, None, headers)) as stalled:
+        assert fetch(server.url, {"messages": HELLO}).status == 200
+        server.stop()
+        with pytest.raises(ConnectionError):
+            stalled.getresponse()
+    assert "Traceback" not in caplog.text

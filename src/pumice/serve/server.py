@@ -1,5 +1,6 @@
 """The listening socket, and uvicorn on it."""
 
+import asyncio
 import os
 import socket
 from typing import Self
@@ -53,7 +54,6 @@ class Server:
             ws="none",
             log_config=None,
             access_log=False,  # it shows the query, where a client may have put its key
-            timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         _Uvicorn(config, self).run([self._socket])
 
@@ -78,4 +78,10 @@ class _Uvicorn(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._owner._jobs.stop()  # or uvicorn would wait for their replies
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop_connections)
         await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
+        """uvicorn's own timeout would cancel their tasks, and log a traceback for each."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
