@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 
 from pumice import llm
+from pumice.core.text import printable
 from pumice.llm import Content, ContextError, Reasoning
 from tests.serve.fakes import FakeModel, raising, said, steps_of
+from tests.support.language_models import write_llama
 
 
 @pytest.fixture
@@ -135,3 +137,10 @@ def test_help_imports_no_extra():
     assert "chat" in done.stdout and "pumice.cli.serve" in imported
     heavy = {"jinja2", "llguidance", "pumice.llm", "pydantic", "starlette", "tokenizers", "uvicorn"}
     assert not heavy & imported
+
+
+def test_a_real_model(piped, tmp_path):
+    model = llm.load(write_llama(tmp_path / "m.gguf", layers=1), device="cpu")
+    text = "".join(model.chat([{"role": "user", "content": "a"}], seed=1, max_tokens=8))
+    printed = piped(b"a", "--seed 1 --max-tokens 8").replace("\n", "")
+    assert printed.startswith(printable(text.replace("\n", ""))) and "--max-tokens" in printed

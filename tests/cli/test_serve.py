@@ -37,7 +37,7 @@ def test_options_reach_the_model(pumice, load):
         assert "'owner/fake' at http://127.0.0.1:" in pumice(f"serve m.gguf --port 0 {options}")
     run.assert_called_once_with(load.return_value)
     load.assert_called_once_with(
-        "m.gguf", device="cpu", quantize="q8_0", context=99, memory_limit=1000, batch=2
+        "m.gguf", device=["cpu"], quantize="q8_0", context=99, memory_limit=1000, batch=2
     )
 
 

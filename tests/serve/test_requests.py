@@ -96,6 +96,7 @@ def test_messages_are_made_plain_for_the_template(chat, model):
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "20"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "missing"),
         ({"response_format": {"type": "json_object"}, "tools": [TOOL]}, "response_format", "auto"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "'messages'"),
         ({"tools": [STRICT]}, "tools", "strict"),
         ({"tools": [{"type": "custom"}]}, "tools.0.type", "function"),
         ({"tool_choice": "required"}, "tool_choice", "not in tools"),

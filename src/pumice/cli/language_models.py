@@ -45,7 +45,7 @@ def load(
 
     return llm.load(
         model,
-        device=device.split(",") if "," in device else device,
+        device=device.split(","),
         quantize=quantize,
         context=context,
         memory_limit=memory_limit,

@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from pumice.llm import Content, Generation, LanguageModel, Reasoning, Step, Token, ToolCall
+from pumice.llm.generation import Event
 from pumice.serve.logprobs import TextLogprobs, chat_logprobs
 from pumice.serve.requests import ChatRequest, Request, TextRequest
 from pumice.serve.tools import forced_call
 
 Json = dict[str, Any]
-Event = Content | Reasoning | ToolCall
 
 
 class Reply(ABC):

@@ -130,6 +130,8 @@ class ChatRequest(Request):
     def _check_combinations(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
+        if taken := {"messages", "self", "tools"} & set(self.chat_template_kwargs or ()):
+            raise invalid("chat_template_kwargs", f"chat_template_kwargs cannot set {min(taken)!r}")
         if self.tools and self.tool_choice == "auto":
             reason = 'is not supported with tool_choice "auto", under which text is unconstrained'
             if self.response_format.type != "text":
