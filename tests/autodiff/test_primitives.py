@@ -135,8 +135,8 @@ def test_the_cases_cover_the_primitives():
     for build, *shapes in CASES.values():
         on_values(spying(build))(*(xp.asarray(sample(x, "float64")) for x in shapes))
     every = {x for x in vars(p).values() if inspect.isclass(x) and p.Primitive in x.__mro__[1:]}
-    give_no_slope = {p.Constant, p.Input, p.Iota, p.Sizes, p.Random, p.Sort, p.Bitcast}
-    elsewhere = {p.View, p.Cast, p.Launch, p.Attention, p.RowStatistics}  # the compiler makes those
+    give_no_slope = {p.Constant, p.Input, p.Iota, p.Sizes, p.Random, p.Sort, p.Bitcast, p.Unpack}
+    elsewhere = {p.View, p.Cast, p.Launch, p.Attention, p.RowStatistics, p.RowSquares}
     assert every - seen <= give_no_slope | elsewhere
 
 

@@ -92,6 +92,22 @@ def test_a_schema_holds(tiny, gpu):
     assert found["a"] in "xy" and isinstance(found["b"], bool) and reply.finish_reason == "stop"
 
 
+def test_a_schema_that_fails_ends_only_its_own_reply(model):
+    other, reply = (
+        model.generate("hello", seed=0, max_tokens=9),
+        model.generate("a", schema={"type": "object"}),
+    )
+    first = next(other.steps()).token.id
+    with mock.patch.object(
+        type(reply._request.constraint), "take", side_effect=pumice.InputError("no")
+    ):
+        next(reply.steps())
+        assert [first, *ids_of(other)] == ids_of(model.generate("hello", seed=0, max_tokens=9))
+    with pytest.raises(pumice.InputError, match="no"):
+        next(reply.steps())
+    assert model._engine.pages.in_use == 0
+
+
 def test_a_shared_prefix_is_read_once(tiny, model):
     ids_of(model.generate(prompt(200), max_tokens=3))
     given, settings = prompt(200)[:150] + prompt(30, 1), {"seed": 2, "max_tokens": 60}

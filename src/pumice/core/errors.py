@@ -52,7 +52,7 @@ class MissingFileError(FileError, FileNotFoundError):
 
 
 class ModelError(Error, ValueError):
-    """A model is not valid ONNX."""
+    """A model's files are damaged, or break the rules of their format."""
 
 
 class UnsupportedError(Error, NotImplementedError):

@@ -26,6 +26,8 @@ class Load:
     table: tuple[int, ...] = ()
     """The buffer's contents, if it is a few shifts or masks. Each lane may then know its own."""
     fill: int | None = None
+    format: str = ""
+    """If the buffer has the bytes of quantised blocks, their format. `offset` counts elements."""
 
     @property
     def varies(self) -> bool:
@@ -264,7 +266,7 @@ class Formula:
         """
         width = self.full_width
         if root is not None and (main := self._main_read(root)) and self.runs_along(root, axis):
-            is_packed = not _steps_by_one(main.offset, self.domain[axis], Remainder)
+            is_packed = main.format or not _steps_by_one(main.offset, self.domain[axis], Remainder)
             width = most if is_packed else min(most, max(4, 16 // self.dtypes[main.slot].itemsize))
         while not algebra.is_multiple(self.domain[axis].extent, width):
             width //= 2

@@ -5,14 +5,17 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import cast
 
 import numpy as np
 
 from pumice.core import algebra, dtypes, variates
 from pumice.core.algebra import Atom, Index, Monomial, Quotient, Symbol, Term
 from pumice.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32
+from pumice.core.philox import picked
 from pumice.ir.types import VECTOR_BYTES
 from pumice.kernels import formula as f
+from pumice.kernels.blocks import BlockReader
 from pumice.kernels.functions import FUNCTIONS
 from pumice.lang import bare as pl
 from pumice.lang.math.random import KERNEL
@@ -115,7 +118,7 @@ class Lanes:
     def _evaluate(self, step: f.FormulaStep) -> list[IrValue]:
         match step:
             case f.Load():
-                return self._read(step)
+                return self._read_blocks(step) if step.format else self._read(step)
             case f.Literal(data, dtype):
                 dtype = dtypes.carrier(dtype)
                 return [pl.constant(np.frombuffer(data, dtype).item(), dtype)] * self._width
@@ -180,6 +183,35 @@ class Lanes:
                 zip(lanes, tensor.load(index, len(lanes), masks[first], fill), strict=True)
             )
         return [loaded[lane] for lane in sources]
+
+    def _read_blocks(self, step: f.Load) -> list[IrValue]:
+        parts, masks, values = self._spread(step.offset), self._guards(step), list[IrValue]()
+        while (lane := len(values)) < self._width:
+            quad, lanes = self._reader(step, parts[lane], lane).values(), range(lane, lane + 4)
+            if (
+                lanes.stop <= self._width
+                and _is_uniform(masks, lanes)
+                and self._is_run(parts, lanes)
+            ):
+                values += quad
+            else:
+                values.append(
+                    picked(KERNEL, quad, self._emit(algebra.divide(parts[lane], 4)[1], lane))
+                )
+        return values
+
+    def block(self, root: int, distance: Term, given: Mapping[Index, Position]) -> BlockReader:
+        """For the element of a load that lies so far along. `given` has the indices in that."""
+        step = cast(f.Load, self._formula.steps[root])
+        for earlier in f.needs(step):
+            self.values(earlier)
+        self._coordinates |= given
+        start = algebra.of(self._run) * self._width + distance
+        return self._reader(step, algebra.substitute(step.offset, self._along, start), 0)
+
+    def _reader(self, step: f.Load, offset: Term, lane: int) -> BlockReader:
+        words, emit = pl.tensor(step.slot, UINT32), partial(self._emit, lane=lane)
+        return BlockReader(words, step.format, offset, emit, self._guards(step)[lane])
 
     def _tensor(self, slot: int) -> pl.GlobalTensor:
         return pl.tensor(slot, self._formula.dtypes[slot])

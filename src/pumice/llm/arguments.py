@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from pumice.core.errors import InputError
 from pumice.llm.engine.sampling import MOST_LOGPROBS, Sampling
 
+_TAKEN = {"messages", "self", "tools"}
 _LEAST_TEMPERATURE = 1e-6  # below it, a draw is greedy
 
 
@@ -49,6 +50,17 @@ def stop_texts(stop: Any) -> list[str]:
     if not isinstance(texts, Sequence) or not all(isinstance(x, str) and x for x in texts):
         raise InputError(f"stop must be a text that is not empty, or a list of those, got {stop!r}")
     return list(texts)
+
+
+def variables(given: Any) -> Mapping[str, Any]:
+    given = {} if given is None else given
+    if (
+        not isinstance(given, Mapping)
+        or not all(isinstance(x, str) for x in given)
+        or _TAKEN & {*given}
+    ):
+        raise InputError(f"variables must be a dict of names other than {sorted(_TAKEN)}")
+    return given
 
 
 def sampling(

@@ -74,7 +74,7 @@ class Weight:
     data: NDArray
     """Floats of that shape, or else the flat bytes of its blocks. It may be a view of a file."""
     format: str = ""
-    """One of `ops.quant.gguf.FORMATS`, or "" for floats."""
+    """One of `core.blocks.FORMATS`, or "" for floats."""
 
 
 @dataclass(frozen=True)

@@ -139,7 +139,9 @@ class LanguageModel:
 
         `variables` go to the chat template, as `{"enable_thinking": False}` does.
         """
-        ids = self._ids(self._template.encode(messages, tools=tools, **(variables or {})))
+        ids = self._ids(
+            self._template.encode(messages, tools=tools, **arguments.variables(variables))
+        )
         parser = (
             Plain() if settings.get("schema") is not None else self._template.parser(ids, tools)
         )

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from pumice.core.blocks import FORMATS
 from pumice.core.errors import InputError, ModelError
 from pumice.llm.files.opening import open_checkpoint
 from pumice.ops.quant.encoders import ENCODERS, encode
-from pumice.ops.quant.gguf import FORMATS
 from tests.llm.files.samples import TENSORS, tiny_folder, tiny_gguf
 
 DOWN, UP = "blk.0.ffn_down.weight", "blk.0.ffn_up.weight"

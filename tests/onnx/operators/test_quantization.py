@@ -6,7 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import pumice
-from pumice.ops.quant import gguf
+from pumice.core.blocks import FORMATS
 from tests.support.quantized import codes, graph, node, number, run, scales
 from tests.support.running import assert_close, model, normal, reference, session
 
@@ -158,9 +158,9 @@ def test_float16_weights_and_zero_points_in_small_blocks(profile):
 
 
 @pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="it is new in onnx 1.24")
-@pytest.mark.parametrize("name", gguf.FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_packed_formats(name, profile):
-    elements, length, _ = gguf.FORMATS[name]
+    elements, length = FORMATS[name][:2]
     data = codes(8192 // elements * length * 8)
     call = f'DequantizePacked<format="gguf:{name}", shape=[128, 512]>'
     fed, feeds = node(call, "float32", data, opset=29)
@@ -169,12 +169,11 @@ def test_packed_formats(name, profile):
     nodes = f"w = {call}(data) y = Gather(w, rows)"
     stored = session(graph(nodes, rows, {"y": "float32"}, 29, data=data), profile)
     results = stored.run(None, rows)
-    if profile == "cpu" or name in ("q4_k", "tq1_0"):  # these two take every kind of step
-        results.append(run(fed, feeds, profile))
+    results.append(run(fed, feeds, profile))
     for result in results:
         np.testing.assert_allclose(result, expected, 0, 1e-35)  # a GPU may flush subnormals
     report = stored._report(rows)
-    assert report.weight_bytes < 2.5 * data.size
+    assert report.weight_bytes < data.size + 512
     assert profile == "cpu" or len(report.operations) == 1
 
 

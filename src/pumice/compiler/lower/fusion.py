@@ -12,6 +12,7 @@ Weights that are decoded from a smaller form are always inlined, so that they st
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from pumice.compiler.lower import recurrences
 from pumice.compiler.options import Options
@@ -22,6 +23,7 @@ from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value, is_plain_view, keeps_order
+from pumice.kernels.matmul.matvec import MOST_ROWS
 
 _THIN = 4
 UPDATES = p.Scatter | p.UpdateSlice
@@ -76,6 +78,31 @@ def is_thin(side: algebra.Term) -> bool:
     return isinstance(side, int) and side <= _THIN
 
 
+def blocks_of(matmul: Value) -> p.Unpack | None:
+    """If it multiplies a few rows by weights whose blocks run along K, what unpacks those."""
+    if not isinstance(matmul.primitive, p.Matmul):
+        return None
+    right = matmul.inputs[1]
+    if right.primitive != p.Permute((*range(right.ndim - 2), right.ndim - 1, right.ndim - 2)):
+        return None
+    while _keeps_rows(right := right.inputs[0]):
+        pass
+    is_found = isinstance(right.primitive, p.Unpack) and matmul.shape[-2] <= MOST_ROWS
+    return cast(p.Unpack, right.primitive) if is_found else None
+
+
+def _keeps_rows(x: Value) -> bool:
+    """Whether it is a view that only picks and regroups the runs along the last axis."""
+    match x.primitive:
+        case p.Gather(axis):
+            return axis + len(x.inputs) <= x.inputs[0].ndim
+        case p.Slice(axis):
+            return axis < x.ndim - 1
+        case p.Reshape():
+            return sizes.terms(x.shape[-1:]) == sizes.terms(x.inputs[0].shape[-1:])
+    return False
+
+
 def _scales(value: Value) -> dict[Value, Value]:
     """A thin matmul's operands that are a constant multiple, each with what it is one of.
 
@@ -88,6 +115,13 @@ def _scales(value: Value) -> dict[Value, Value]:
         if operand.primitive == p.Elementwise("multiply") and len(others) == 1:
             found[operand] = others[0]
     return found
+
+
+def _used(value: Value) -> Sequence[Value]:
+    """Its inputs, but for those that only say which kernel computes it."""
+    if isinstance(value.primitive, p.RowSquares):
+        return value.inputs[:1]
+    return () if isinstance(value.primitive, p.RowStatistics) else value.inputs
 
 
 def _is_elementwise(value: Value) -> bool:
@@ -152,7 +186,7 @@ class _Fuser:
         order = [v for v in nodes(outputs) if base(v) is v and not is_stored(v) and not v.folds]
         users: dict[Value, list[Value]] = defaultdict(list)
         for value in order:
-            for operand in () if isinstance(value.primitive, p.RowStatistics) else value.inputs:
+            for operand in _used(value):
                 users[base(operand)].append(value)
         self.uses = {value: len(users[value]) + (value in self.outputs) for value in order}
         self.only_reduced: set[Value] = set()
@@ -177,6 +211,9 @@ class _Fuser:
             if self.uses.get(scaled) == 1
         }
         self.saving = {x.inputs[-1] for x in order if isinstance(x.primitive, p.RowStatistics)}
+        self.squared = {
+            x.inputs[1]: x.inputs[0] for x in order if isinstance(x.primitive, p.RowSquares)
+        }
         self.decoded: set[Value] = set()
         self.overwritten: set[Value] = set()
         for value in order:
@@ -189,7 +226,7 @@ class _Fuser:
         return reduces or (_is_elementwise(user) and user in self.only_reduced)
 
     def _visit(self, value: Value) -> None:
-        if isinstance(value.primitive, Pick | p.RowStatistics):
+        if isinstance(value.primitive, Pick | p.RowStatistics | p.RowSquares):
             self.home[value] = self.home[value.inputs[-1]]
             self.home[value].members.append(value)
             return
@@ -202,6 +239,9 @@ class _Fuser:
         elif isinstance(value.primitive, p.Launch):
             self._add_launch(value, value.primitive)
             return
+        elif blocks_of(value):  # a workgroup computes the rows once, whatever leads to them
+            if value in self.squared:
+                self._materialize_source(self.squared[value], unless_below=0)
         elif is_matmul(value):
             for operand in factors(value):  # each tile reads them again
                 self._materialize_source(operand, unless_below=0)
@@ -273,6 +313,10 @@ class _Fuser:
         self._materialize(value)
 
     def _decodes(self, value: Value) -> bool:
+        if isinstance(value.primitive, p.Unpack):
+            if self._is_inlined(base(value.inputs[0])):
+                self._materialize(base(value.inputs[0]))
+            return True
         if isinstance(value.primitive, p.OptimizationBarrier):
             if value.primitive.is_coded:
                 self._materialize_source(value.inputs[0], unless_below=0)
@@ -353,7 +397,7 @@ class _Fuser:
 
     def _materialize(self, value: Value) -> None:
         self._fit(value)  # what it is made of may have been materialised since, as a buffer
-        load = self._load([value])
+        load = self._load([value, self.squared.get(value, value)])
         load.reads |= self.saving & {value}  # which stands for its statistics
         group = Group(
             len(self.groups), value, [value], load.reads, load.size, {value: self.uses[value]}

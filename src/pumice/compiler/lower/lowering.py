@@ -11,7 +11,7 @@ import numpy as np
 from pumice import ops
 from pumice.compiler.lower import recurrences
 from pumice.compiler.lower.formulas import Flag, FormulaWriter, Position, StoredTensor
-from pumice.compiler.lower.fusion import UPDATES, Group, base, is_thin
+from pumice.compiler.lower.fusion import UPDATES, Group, base, blocks_of, is_thin
 from pumice.compiler.lower.storage import Storage
 from pumice.compiler.lower.transposes import transposed
 from pumice.core import algebra, dtypes, sizes
@@ -26,6 +26,7 @@ from pumice.kernels import formula as f
 from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.fourier import FftTemplate
 from pumice.kernels.map import MapTemplate
+from pumice.kernels.matmul.matvec import MatvecTemplate
 from pumice.kernels.matmul.template import MatmulTemplate
 from pumice.kernels.recurrence import LoopTemplate, State
 from pumice.kernels.rows import RowsTemplate
@@ -172,6 +173,8 @@ class _Lowering:
                 return self._attention(anchor, attention)
             case p.Convolution() as conv if _has_small_groups(anchor, conv):
                 return self._depthwise(anchor, conv)
+            case p.Matmul() if blocks := blocks_of(anchor):
+                return self._matvec(anchor, blocks)
             case p.Matmul() | p.Convolution():
                 return self._matmul(anchor)
             case p.Reduce() as reduce:
@@ -439,6 +442,20 @@ class _Lowering:
         return depthwise.DepthwiseTemplate(
             writer.finish(domain), *pair, writes, dtypes.working(anchor.dtype), *along, features
         )
+
+    def _matvec(self, anchor: Value, blocks: p.Unpack) -> MatvecTemplate:
+        (left, right), writer, squared = _as_matrices(anchor), self.writer, None
+        (batch, rows, _), (_, k_size, columns) = terms(left.shape), terms(right.shape)
+        domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, k=k_size)
+        pair = writer.load(left, (b, m, k)), writer.load(right, (b, k, n))
+        self.steps[anchor] = writer.add(f.Accumulator(0))
+        for member in self.group.members:
+            if isinstance(member.primitive, p.RowSquares):
+                squared = writer.load(ops.reshape(member.inputs[0], left.shape), (b, m, k))
+                self.steps[member] = writer.add(f.Accumulator(1))
+        writes = tuple(self._members(lambda _: ravel((b, m, n), (batch, rows, columns))).values())
+        is_coarse = blocks.is_coarse and not self.storage.is_exact
+        return MatvecTemplate(writer.finish(domain), *pair, squared, writes, is_coarse)
 
     def _matmul(self, anchor: Value) -> MatmulTemplate | RowsTemplate:
         left, right = _as_matrices(anchor)

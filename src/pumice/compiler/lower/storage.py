@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pumice.compiler.lower.fusion import Group, base, factors, is_matmul, source
+from pumice.compiler.lower.fusion import Group, base, blocks_of, factors, is_matmul, source
 from pumice.compiler.options import Options
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT16, FLOAT32, INT8, DType
@@ -26,7 +26,8 @@ class Storage:
         crossing = (value for loop in loops for value in loop.inputs)
         self._outputs = {base(value) for value in (*outputs, *crossing)}
         matmuls = [group for group in groups if is_matmul(group.anchor)]
-        self._operands = {source(x) for group in matmuls for x in factors(group.anchor)}
+        tiled = (group.anchor for group in matmuls if not blocks_of(group.anchor))
+        self._operands = {source(x) for matmul in tiled for x in factors(matmul)}
         self._results = {
             member for group in matmuls for member in set(group.members) - group.only_reduced
         }

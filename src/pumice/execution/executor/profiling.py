@@ -18,6 +18,7 @@ from pumice.kernels import ceilings
 from pumice.kernels import formula as f
 from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.depthwise import DepthwiseTemplate
+from pumice.kernels.matmul.matvec import MatvecTemplate
 from pumice.kernels.matmul.template import MatmulTemplate
 from pumice.kernels.rows import RowsTemplate
 from pumice.kernels.template import Template
@@ -129,7 +130,7 @@ def _operations(task: Task, points: int) -> int:
 
 def _per_point(template: Template) -> int:
     """A function such as exp counts as one operation."""
-    if isinstance(template, MatmulTemplate | DepthwiseTemplate):
+    if isinstance(template, MatmulTemplate | MatvecTemplate | DepthwiseTemplate):
         return 2
     formula = template.formula
     if not isinstance(template, RowsTemplate):

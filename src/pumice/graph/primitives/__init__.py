@@ -5,6 +5,7 @@ the working dtype, so 16-bit floats are rounded only where a `Cast` says so.
 """
 
 from pumice.graph.primitives.base import Inferred, Primitive, Resolve, Typed
+from pumice.graph.primitives.blocks import RowSquares, Unpack
 from pumice.graph.primitives.combining import (
     Attention,
     Convolution,
@@ -65,6 +66,7 @@ __all__ = [
     "Reduce",
     "Reshape",
     "Resolve",
+    "RowSquares",
     "RowStatistics",
     "Scan",
     "Scatter",
@@ -74,6 +76,7 @@ __all__ = [
     "Steps",
     "Stretch",
     "Typed",
+    "Unpack",
     "UpdateSlice",
     "View",
     "Window",

@@ -43,8 +43,12 @@ class MatrixOperand:
     def is_plain(self) -> bool:
         """Whether it is read as it lies, in whole vectors."""
         step, formula = self.formula.steps[self.root], self.formula
-        return isinstance(step, Load) and formula.is_aligned(
-            step.offset, self._axes[1], VECTOR_BYTES // formula.dtypes[step.slot].itemsize
+        return (
+            isinstance(step, Load)
+            and not step.format
+            and formula.is_aligned(
+                step.offset, self._axes[1], VECTOR_BYTES // formula.dtypes[step.slot].itemsize
+            )
         )
 
     def k_tile(self, extent: int, k_size: int) -> KTile:

@@ -109,7 +109,8 @@ def shared_tile(k_tile: KTile, dtype: DType) -> RegisterSharedTile:
     return RegisterSharedTile(k_tile, dtype, width, turns=features().checks_indices)
 
 
-def _dot(a: IrValue, b: IrValue, total: IrValue) -> IrValue:
+def dot(a: IrValue, b: IrValue, total: IrValue) -> IrValue:
+    """Of two words, which hold int8 for a total of int32, and otherwise float16."""
     return IrValue(builder().pure(Op.DOT, total.dtype, *(x.instruction for x in (a, b, total))))
 
 
@@ -135,7 +136,7 @@ class RegisterSum:
         step = max(left.k_tile.packing, right.k_tile.packing)
         offered = features().byte_dots if self._dtype == INT32 else features().half_dots
         has_dots = offered and min(left.k_tile.packing, right.k_tile.packing) > 1
-        multiply = _dot if has_dots else fma
+        multiply = dot if has_dots else fma
         for turn in inner(self.tiling.k_size // step, step * rows * columns, self._dtype):
             if has_dots:
                 operands = [(left.cells(turn, ys), right.cells(turn, xs))]

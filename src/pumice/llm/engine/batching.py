@@ -44,11 +44,17 @@ class Request:
     ends: frozenset[int]
     sampling: Sampling
     constraint: Constraint | None = None
+    allowed: NDArray | None = None
+    """The constraint's mask for the next token."""
     is_closed: bool = False
     """Any thread may set it."""
     cached: int | None = None
     """How many tokens of the prompt the cache had."""
     results: deque[Token | Error] = field(default_factory=deque)
+
+    def fail(self, error: Error) -> None:
+        self.results.append(error)
+        self.is_closed = True
 
 
 class _Queued(NamedTuple):
@@ -103,6 +109,7 @@ class Engine:
                     self._changed.notify_all()
 
     def tokens(self, request: Request) -> Iterator[Token]:
+        request.allowed = request.constraint.allowed() if request.constraint else None
         self._waiting.append(request)
         try:
             while True:
@@ -117,6 +124,9 @@ class Engine:
                 yield result
         finally:
             request.is_closed = True
+            with self._turn(lambda: self._is_busy) as has_turn:  # or the next step ends it
+                if has_turn:
+                    self._settle()
 
     def logits(self, tokens: Sequence[int]) -> NDArray:
         """Those after each token."""
@@ -220,12 +230,7 @@ class Engine:
         return x
 
     def _pick(self, requests: list[Request], logits: Data, unread: int) -> _Queued:
-        draws = [
-            Draw(
-                x.sampling, len(x.tokens) + unread, x.constraint.allowed() if x.constraint else None
-            )
-            for x in requests
-        ]
+        draws = [Draw(x.sampling, len(x.tokens) + unread, x.allowed) for x in requests]
         return _Queued(requests, self._sampler.pick(logits, draws))
 
     def _read(self, queued: _Queued, *, is_fed: bool) -> None:
@@ -234,8 +239,7 @@ class Engine:
             if is_fed:
                 self._running[request].tokens.append(token.id)
             if token.id == NOT_FINITE and not request.is_closed:
-                request.results.append(ModelError(_NOT_FINITE))
-                request.is_closed = True
+                request.fail(ModelError(_NOT_FINITE))
             if not request.is_closed:
                 self._take(request, token)
 
@@ -247,4 +251,8 @@ class Engine:
             if token.id in request.ends or len(request.tokens) >= request.most:
                 request.is_closed = True
             elif request.constraint:
-                request.constraint.take(token.id)
+                try:
+                    request.constraint.take(token.id)
+                    request.allowed = request.constraint.allowed()
+                except Error as error:
+                    request.fail(error)

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from pumice.core.blocks import FORMATS
 from pumice.core.dtypes import DType
 from pumice.core.errors import OutOfMemoryError
 from pumice.core.text import format_bytes
 from pumice.llm.checkpoint import Checkpoint
 from pumice.llm.engine.stages import entry_bytes
 from pumice.llm.models.caches import PAGE, pools_of
-from pumice.ops.quant.gguf import FORMATS
 
 CHUNK = 512
 """The most tokens of a prompt that one call takes."""

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from pumice.core.blocks import FORMATS
 from pumice.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, NDArray
 from pumice.core.errors import ModelError, UnsupportedError
 from pumice.llm.checkpoint import Weight
 from pumice.llm.files.reading import map_file
 from pumice.llm.files.settings import Settings
-from pumice.ops.quant.gguf import FORMATS
 
 TYPES = {
     0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 9: "q8_1",

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from pumice.core.blocks import FORMATS
 from pumice.core.errors import InputError, ModelError
 from pumice.llm.checkpoint import Checkpoint, Weight
 from pumice.llm.files.tensors import is_large
 from pumice.ops.quant.encoders import ENCODERS, encode
-from pumice.ops.quant.gguf import FORMATS
 
 _IN_SHORT_BLOCKS = {
     "q2_k": "q4_0",

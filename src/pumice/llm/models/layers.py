@@ -7,6 +7,7 @@ from typing import cast
 from pumice import ops
 from pumice.core.dtypes import FLOAT32
 from pumice.graph.value import Value
+from pumice.kernels.matmul.matvec import MOST_ROWS
 from pumice.llm.checkpoint import Attention, Config
 from pumice.llm.models.caches import Cache
 from pumice.llm.models.weights import Weights
@@ -55,8 +56,9 @@ class Layer:
         return self.cache.attend(queries, keys, values, self.config.score_scale, own.window)
 
     def feed_forward(self, x: Value, activation: Callable[[Value], Value] = swish) -> Value:
-        gated = activation(self.linear(x, "ffn_gate")) * self.linear(x, "ffn_up")
-        return self.linear(gated, "ffn_down")
+        names, rows = [self.name("ffn_gate"), self.name("ffn_up")], x.shape[0] * x.shape[1]
+        gate, up = self.weights.linear(x, names, apart=rows > MOST_ROWS)
+        return self.linear(activation(gate) * up, "ffn_down")
 
 
 def split(x: Value, heads: int) -> Value:

@@ -4,6 +4,7 @@ from typing import Any
 
 from pumice import ops
 from pumice.core import dtypes, sizes
+from pumice.core.blocks import FORMATS
 from pumice.core.dtypes import FLOAT32, INT8, UINT8, DType
 from pumice.core.errors import ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import describe
@@ -97,10 +98,10 @@ def dequantize_linear(
 @operator("DequantizePacked")
 def dequantize_packed(x: Value, *, format: str, shape: Ints, output_dtype: int = 1) -> Value:
     family, _, name = format.partition(":")
-    if family != "gguf" or name not in gguf.FORMATS:
+    if family != "gguf" or name not in FORMATS:
         raise UnsupportedError(f"the format {format!r} is not supported")
     check_rank(len(shape))
-    return ops.cast(gguf.decode(x, name, tuple(shape)), _float_dtype(dtype_of(output_dtype)))
+    return ops.cast(gguf.decode([x], name, tuple(shape)), _float_dtype(dtype_of(output_dtype)))
 
 
 @operator("DynamicQuantizeLinear")

@@ -15,16 +15,12 @@ from functools import partial
 
 import numpy as np
 
+from pumice.core.blocks import DOUBLED_FLOAT4, FORMATS, NONLINEAR
 from pumice.core.dtypes import FLOAT16, FLOAT32, INT8, UINT8, NDArray, is_float
 from pumice.core.errors import ArgumentError, InputError, ShapeError, UnsupportedError
-from pumice.ops.quant.gguf import FORMATS
 
 _CHUNK = 2**17
 """Elements at a time, so that the temporaries stay in a core's cache."""
-_NONLINEAR = np.array(
-    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], FLOAT32
-)
-_DOUBLED_FLOAT4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class _Table:
         return found
 
 
-_IQ4, _FLOAT4 = _Table(_NONLINEAR), _Table(_DOUBLED_FLOAT4)
+_IQ4, _FLOAT4 = _Table(np.array(NONLINEAR, FLOAT32)), _Table(np.array(DOUBLED_FLOAT4, FLOAT32))
 _IQ4_PEAKS = (-133, -127, -121, -114, 108, 114, 120)
 
 

@@ -1,0 +1,53 @@
+"""Weights in quantised blocks, and what a matmul with them computes on the side."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pumice.core import blocks
+from pumice.core.dtypes import FLOAT32, NDArray
+from pumice.graph.primitives.base import Inferred, Primitive, Resolve, Typed
+
+
+@dataclass(frozen=True)
+class Unpack(Primitive):
+    """Its input has the bytes. A kernel reads whole words, so where those straddle the blocks'
+    ends, a spare word must follow."""
+
+    foldable = False
+    format: str
+    shape: tuple[int, ...]
+    is_coarse: bool
+    """Whether a matmul may round its other operand to int8, in groups that have a scale each."""
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return self.shape, FLOAT32
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        count = math.prod(self.shape) // blocks.FORMATS[self.format].elements
+        return blocks.decoded(inputs[0], self.format, count).reshape(self.shape)
+
+    @property
+    def name(self) -> str:
+        return f"unpack {self.format}"
+
+
+@dataclass(frozen=True)
+class RowSquares(Primitive):
+    """The sum of the squares in each row of a matrix, repeated along the row of a matmul's result.
+
+    Its inputs are the matrix, which is shaped as the matmul's left operand, and the matmul.
+    """
+
+    def infer(self, inputs: Sequence[Typed]) -> Inferred:
+        return inputs[1].shape, inputs[0].dtype
+
+    def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
+        return np.broadcast_to(np.square(inputs[0]).sum(-1, keepdims=True), inputs[1].shape)
+
+    @property
+    def name(self) -> str:
+        return "sum of squares"
