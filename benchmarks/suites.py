@@ -11,6 +11,7 @@ NAMES = (
     "untuned",
     "int8",
     "decoding",
+    "language",
     "products",
     "attention",
     "bandwidth",

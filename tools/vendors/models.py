@@ -7,6 +7,7 @@ are imported only to export a file that is missing.
 
 import math
 import os
+import tempfile
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -349,5 +350,24 @@ def _gradients(dtype):
         pumice.explain(sum(pumice.grad(loss, (0, 1, 2))(*heads)))
 
 
-PROGRAMS = {"gradients": _gradients}
+def _language(dtype):
+    """A layer of Llama 3 8B at the precision "half" for float16, and otherwise "high"."""
+    from benchmarks import llamas
+    from pumice import llm
+
+    for mix in ("Q4_0", "Q4_K_M"):
+        with tempfile.TemporaryDirectory() as folder:
+            own = llamas.SHAPES["8B"]._replace(layers=1, vocabulary=VOCABULARY)
+            llamas.write(path := Path(folder, "llama.gguf"), own, mix)
+            model = llm.load(
+                path, device="vulkan:0", precision="half" if dtype == "float16" else "high"
+            )
+            (stage,) = model._engine._stages
+            stage.reserve(64, 2)
+            for sequences, tokens, pages in (1, 1, 64), (8, 1, 4), (1, 512, 8):
+                shapes = (sequences, tokens), (sequences, 2 + pages)
+                stage.function.report((), [*(np.zeros(x, np.int32) for x in shapes), *stage._data])
+
+
+PROGRAMS = {"gradients": _gradients, "language": _language}
 """Array code, for the kernels that no ONNX model needs."""

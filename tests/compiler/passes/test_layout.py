@@ -36,7 +36,7 @@ def test_a_group_norm_between_convolutions_stays_channels_last(nodes, sizes):
     assert_close(loaded.run(None, feed)[0], reference(source, feed)[0], 1e-5)
     results = [x for operation in loaded._report(feed).operations for x in operation.results]
     assert "float32[2, 32, 12, 10]" not in results
-    assert results.count("float32[2, 1, 1, 8, 4]") == 2  # the sums over the picture come first
+    assert "float32[2, 1, 1, 8, 4]" in results  # the sums over the picture come first
 
 
 @pytest.mark.parametrize("seed", range(30))

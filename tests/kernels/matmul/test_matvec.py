@@ -77,7 +77,7 @@ def test_a_norm_and_an_epilogue_share_the_kernel(profile, name, columns, k_size)
         return product(data, name, weights.shape)(normed) + residual
 
     compiled = Compiled(build, profile)
-    for rows in 1, 3, 8:
+    for rows in 1, 3, 11:
         x, residual = normal(rows, k_size) * 50, normal(rows, columns)
         normed = x / np.sqrt((x.astype("f8") ** 2).mean(1, keepdims=True) + 1e-5) * gains
         assert_close(compiled(x, residual), normed @ weights.T + residual, 1e-5)

@@ -387,7 +387,7 @@ class _Fuser:
 
     def _materialize_source(self, value: Value, unless_below: int) -> None:
         while self._is_inlined(value := base(value)) and (
-            is_plain_view(value) or value in self.scales
+            is_plain_view(value) or _widens(value) or value in self.scales
         ):
             value = self.scales.get(value, value.inputs[0])
         if not self._is_inlined(value) or value in self.decoded:

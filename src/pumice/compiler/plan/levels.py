@@ -76,6 +76,8 @@ class LevelBuilder:
     ) -> int:
         """`new_scratch` makes a tensor of so many bytes. Returns the level after the last call."""
         scratch: dict[str, int] = {}
+        # Or the packed copies of all weights would be made at the start, and held together.
+        floor = max(floor, *(self._last_written.get(self.homes.get(n, n), 0) for n in slots))
         for call in chosen.calls:
             fresh = {name: new_scratch(length) for name, length in call.scratch.items()}
             tensors = call.resolve(slots, scratch, fresh)

@@ -32,7 +32,8 @@ from pumice.lang.mma.registers import dot
 from pumice.lang.threads import alternating_boards
 from pumice.lang.value import IrValue, Position
 
-MOST_ROWS = 8
+MOST_ROWS = 16
+_TILE_ROWS = 8
 _LANES, _THREADS, _LONGEST_CHUNK = 32, 256, 4096
 _AHEAD = 4  # a thread's reads of weights that start before the rows are staged
 _ROUNDING = 1.5 * 2**23  # a sum with it has a whole number in its lowest bits
@@ -77,23 +78,24 @@ class MatvecTemplate:
         in_bytes, threads = self.is_coarse and device.byte_dots, min(_THREADS, device.max_threads)
         step = _LANES * GROUP * self.sharers[0]
         room = (device.shared_bytes - 2 * 4 * threads) // (2 if in_bytes else 5)
-        rows = min(1 << (rows - 1).bit_length(), 1 << (room // step).bit_length() - 1)
-        most = min(room // rows, _LONGEST_CHUNK) // step
+        own = min(1 << (rows - 1).bit_length(), _TILE_ROWS, 1 << (room // step).bit_length() - 1)
+        most = min(room // own, _LONGEST_CHUNK) // step
         turns = min(range(1, most + 1), key=lambda n: -(-self.k_size // (n * step)) * (n + 1))
-        each = columns // (threads // _LANES) / device.performance.cores
-        return MatvecVariant(
-            rows, 4 if each >= 8 else 2 if each >= 3 else 1, turns, threads, in_bytes
-        )
+        # More columns share the staging, as long as there are workgroups for all multiprocessors.
+        groups = -(-rows // own) * columns / (threads // _LANES)
+        wanted = device.performance.cores * (1.5 if own == 1 else 0.9)
+        shared = next((n for n in (4, 2) if groups / n >= wanted), 1)
+        return MatvecVariant(own, shared, turns, threads, in_bytes)
 
     def variants(self, device: Features) -> Sequence[MatvecVariant]:
         batch, rows, columns, _ = self.formula.extents
-        counts = [rows] if isinstance(rows, int) else [2, 4, MOST_ROWS]
+        counts = [rows] if isinstance(rows, int) else range(1, MOST_ROWS + 1)
         wholes = [n] if isinstance(n := batch * columns, int) else [1 << i for i in range(24)]
         return list(dict.fromkeys(self._variant(device, *x) for x in product(counts, wholes)))
 
     def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
         batch, rows, columns, _ = (algebra.evaluate(x, sizes) for x in self.formula.extents)
-        best = self._variant(device, min(rows, MOST_ROWS), batch * columns)
+        best = self._variant(device, rows, batch * columns)
         smaller = replace(best, turns=1), replace(best, turns=1, columns=1)
         return [*map(Option, dict.fromkeys([best, *smaller]))]
 
@@ -121,9 +123,12 @@ class _Workgroup:
             ceil_divide(columns, teams * variant.columns),
             ceil_divide(rows, variant.rows),
         )
-        outer, self._lane = group // pl.size(across), thread % _LANES
-        self._team = group % pl.size(across) * teams + thread // _LANES
-        self._batch, self._first_row = outer // pl.size(down), outer % pl.size(down) * variant.rows
+        outer, self._lane = group // pl.size(down), thread % _LANES
+        self._team = outer % pl.size(across) * teams + thread // _LANES
+        self._batch, self._first_row = (
+            outer // pl.size(across),
+            group % pl.size(down) * variant.rows,
+        )
         self._count, self._stride = template.sharers
         self._units = _LANES * variant.turns
         self._groups = self._units * self._count

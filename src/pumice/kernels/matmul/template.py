@@ -33,6 +33,7 @@ from pumice.lang.value import IrValue, Position
 _BAND = 8  # tiles are walked in bands of this many rows, so that neighbours share the cache
 _LEAST_SPLIT_DEPTH = 512
 _LEAST_PACKED_REUSE = 512
+_LEAST_PACKED_SIDE = 65  # with less, one tile reads an operand, and a copy saves nothing
 _MOST_PACKED_BYTES = 256 << 20
 _LONGEST_DRIFT = 1024  # over this K, tensor cores' rounding adds a third to the limbs' error
 _COMBINE_THREADS = 128
@@ -118,7 +119,8 @@ class MatmulTemplate:
             (clocks, Option(choice, parts))
             for choice in self.variants(device)
             if tile_shapes.is_worthwhile(choice.candidate.tiling.method, extents)
-            if not choice.packed or packed <= most
+            if not choice.packed
+            or (packed <= most and min(extents[ROW], extents[COLUMN]) >= _LEAST_PACKED_SIDE)
             for clocks, parts in tile_shapes.estimates(
                 choice, extents, slows[choice.packed], packed, own
             )
