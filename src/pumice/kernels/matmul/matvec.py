@@ -84,7 +84,8 @@ class MatvecTemplate:
         # More columns share the staging, as long as there are workgroups for all multiprocessors.
         groups = -(-rows // own) * columns / (threads // _LANES)
         wanted = device.performance.cores * (1.5 if own == 1 else 0.9)
-        shared = next((n for n in (4, 2) if groups / n >= wanted), 1)
+        is_roomy = own == 1 or (in_bytes and device.performance.registers > 128)
+        shared = next((n for n in ((4, 2) if is_roomy else (2,)) if groups / n >= wanted), 1)
         return MatvecVariant(own, shared, turns, threads, in_bytes)
 
     def variants(self, device: Features) -> Sequence[MatvecVariant]:
@@ -145,7 +146,9 @@ class _Workgroup:
         variant, chunks = self._variant, -(-self._own.k_size // (GROUP * self._groups))
         self._totals.assign([pl.constant(0, FLOAT32)] * self._totals.length)
         for chunk in [0] if chunks == 1 else rolled(0, chunks):
-            for turn in pl.static(range(min(variant.turns, _AHEAD // variant.columns))):
+            for turn in pl.static(
+                range(min(variant.turns, _AHEAD // (variant.rows * variant.columns)))
+            ):
                 for column in pl.static(range(variant.columns)):
                     self._weights(chunk, turn, column)
             for slot in rolled(pl.thread_index(), variant.rows * self._groups, variant.threads):
@@ -218,7 +221,7 @@ class _Workgroup:
     def _accumulate(self, chunk: Position, turn: int) -> None:
         variant, totals = self._variant, self._totals
         weights = [self._weights(chunk, turn, column) for column in range(variant.columns)]
-        for row, member in product(range(variant.rows), range(self._count)):
+        for member, row in product(range(self._count), range(variant.rows)):
             slot = self._slot(row, member, turn * _LANES + self._lane)
             (scale, total, squares, _), first = (
                 self._facts.lanes(slot, 4),
