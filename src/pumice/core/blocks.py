@@ -141,6 +141,10 @@ def _q8_k(b: Block, quad: Term) -> Quad:
     return Quad(b.word(4 + 4 * quad), b.kit.bitcast(b.word(0), FLOAT32), is_signed=True)
 
 
+def _wide_q4_0(b: Block, quad: Term) -> Quad:
+    return Quad(b.fields(4, 4, 16, quad), b.kit.bitcast(b.word(0), FLOAT32), 8)
+
+
 def _iq4_nl(b: Block, quad: Term) -> Quad:
     return Quad(b.looked_up(b.fields(2, 4, 16, quad), NONLINEAR), b.half(0), is_signed=True)
 
@@ -211,6 +215,9 @@ FORMATS = {
     "mxfp4": Format(32, 17, _mxfp4),
     "nvfp4": Format(64, 36, _nvfp4),
 }
+"""By their names in GGUF."""
+WIDE_Q4_0 = "q4_0 with float32"
+ALL_FORMATS = FORMATS | {WIDE_Q4_0: Format(32, 20, _wide_q4_0)}
 
 
 class _Blocks(Block):
@@ -234,7 +241,7 @@ class _Blocks(Block):
 
 def decoded(data: NDArray, name: str, count: int) -> NDArray:
     """The first `count` blocks of `data`, as rows of float32."""
-    elements, length, decode, _ = FORMATS[name]
+    elements, length, decode, _ = ALL_FORMATS[name]
     rows, step = data[: count * length].reshape(count, length), _AT_ONCE // elements
     result = np.empty((count, elements // GROUP, GROUP), FLOAT32)
     for start in range(0, count, step):

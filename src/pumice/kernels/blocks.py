@@ -5,7 +5,7 @@ from typing import Any
 
 from pumice.core import algebra
 from pumice.core.algebra import Term, divide
-from pumice.core.blocks import FORMATS, Block, Quad
+from pumice.core.blocks import ALL_FORMATS, Block, Quad
 from pumice.lang import bare as pl
 from pumice.lang.math.random import KERNEL
 from pumice.lang.value import IrValue
@@ -24,7 +24,7 @@ class BlockReader(Block):
         emit: Callable[[Term], IrValue],
         mask: IrValue,
     ) -> None:
-        self._words, self._format, self._emit, self._mask = words, FORMATS[name], emit, mask
+        self._words, self._format, self._emit, self._mask = words, ALL_FORMATS[name], emit, mask
         number, self._element = divide(offset, self._format.elements)
         self._start = number * self._format.length
 

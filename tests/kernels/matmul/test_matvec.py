@@ -5,6 +5,7 @@ import pytest
 
 from pumice import ops
 from pumice.core.blocks import FORMATS, decoded
+from pumice.onnx.operators.microsoft.block_quantized import matmul_n_bits
 from pumice.ops.quant import gguf
 from tests.support import devices
 from tests.support.running import Compiled, assert_close, normal
@@ -49,6 +50,24 @@ def test_each_format_with_rows_in_int8(name):
     (data, weights), x = blocks(name, 37, 768), normal(2, 768)
     compiled = Compiled(product(data, name, weights.shape, True), "gpu", features=DOTS)
     assert_close(compiled(x), rounded(x) @ weights.T, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("level", [0, 4])
+def test_matmul_n_bits_rounds_only_at_its_lowest_accuracy(level, dtype):
+    codes = np.random.default_rng(0).integers(0, 16, (40, 9, 32), np.uint8)
+    scales, x = normal(40, 9, 1).astype(dtype), normal(2, 288).astype(dtype)
+    weights = ((codes - 8.0) * scales).reshape(40, 288)
+    packed = ops.constant(codes[..., ::2] | codes[..., 1::2] << 4), ops.constant(scales.ravel())
+
+    def build(x):
+        y = matmul_n_bits(x, *packed, K=288, N=40, block_size=32, accuracy_level=level)
+        return ops.convert(y, np.dtype("f4"))
+
+    compiled, wide = Compiled(build, "gpu", features=DOTS), x.astype("f4")
+    tolerance = 1e-3 if dtype == "float16" else 1e-5
+    assert_close(compiled(x), (rounded(wide) if level else wide) @ weights.T, tolerance)
+    assert compiled.kernels(x)[0] == "matvec"
 
 
 def test_exact_precision_rounds_nothing():

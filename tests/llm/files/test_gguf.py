@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+from pumice.core.blocks import FORMATS
 from pumice.core.errors import MissingFileError, ModelError, UnsupportedError
 from pumice.llm.files.gguf_header import TYPES, GgufFile
 from pumice.llm.files.opening import open_checkpoint
 from pumice.ops.quant.encoders import encode
-from pumice.ops.quant.gguf import FORMATS
 from tests.llm.files.samples import (
     TENSORS,
     assert_tiny,

@@ -100,12 +100,8 @@ class FormulaWriter:
 
     def _compute(self, value: Value, position: Position, mask: int | None, operand: bool) -> int:
         match value.primitive:
-            case p.Cast(dtype) if (
-                dtype == FLOAT32 and dtypes.working(value.inputs[0].dtype) == dtype
-            ):
-                return self.load(
-                    value.inputs[0], position, mask
-                )  # it is computed in float32 anyway
+            case p.Cast() as cast if _changes_nothing(cast, value.inputs[0].dtype):
+                return self.load(value.inputs[0], position, mask)
             case p.Elementwise() | p.Cast() | p.Bitcast():
                 operands = [self.load(x, position, mask) for x in value.inputs]
                 return self.operation(value.primitive, operands)
@@ -217,6 +213,12 @@ class FormulaWriter:
             flag = None if is_safe else self.slot(Flag(value, self._group.number))
             picked.append(algebra.of(Index(self.add(f.Checked(raw, extent, mask, flag)), extent)))
         return (*position[:axis], *picked, *position[stop:])
+
+
+def _changes_nothing(cast: p.Cast, source: DType) -> bool:
+    """A kernel computes 16-bit floats in float32."""
+    is_single = dtypes.working(source) == dtypes.working(cast.dtype) == FLOAT32
+    return is_single and (cast.dtype == FLOAT32 or not cast.rounds)
 
 
 def _table(value: Value) -> tuple[int, ...]:

@@ -92,12 +92,14 @@ def blocks_of(matmul: Value) -> p.Unpack | None:
 
 
 def _keeps_rows(x: Value) -> bool:
-    """Whether it is a view that only picks and regroups the runs along the last axis."""
+    """Whether it only picks and regroups the runs along the last axis."""
     match x.primitive:
         case p.Gather(axis):
             return axis + len(x.inputs) <= x.inputs[0].ndim
         case p.Slice(axis):
             return axis < x.ndim - 1
+        case p.Cast(dtype, rounds):
+            return dtype == FLOAT16 and not rounds
         case p.Reshape():
             return sizes.terms(x.shape[-1:]) == sizes.terms(x.inputs[0].shape[-1:])
     return False

@@ -27,7 +27,7 @@ class Unpack(Primitive):
         return self.shape, FLOAT32
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
-        count = math.prod(self.shape) // blocks.FORMATS[self.format].elements
+        count = math.prod(self.shape) // blocks.ALL_FORMATS[self.format].elements
         return blocks.decoded(inputs[0], self.format, count).reshape(self.shape)
 
     @property

@@ -14,7 +14,7 @@ from typing import cast
 
 from pumice.core import algebra
 from pumice.core.algebra import Index, ceil_divide
-from pumice.core.blocks import FORMATS, GROUP, ONES, Quad
+from pumice.core.blocks import ALL_FORMATS, GROUP, ONES, Quad
 from pumice.core.dtypes import FLOAT32, INT32, UINT32
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
@@ -67,7 +67,7 @@ class MatvecTemplate:
 
     @property
     def sharers(self) -> tuple[int, int]:
-        return FORMATS[cast(Load, self.formula.steps[self.right]).format].sharers
+        return ALL_FORMATS[cast(Load, self.formula.steps[self.right]).format].sharers
 
     @property
     def k_size(self) -> int:

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from pumice.core import sizes
-from pumice.core.blocks import FORMATS
-from pumice.core.dtypes import UINT8
+from pumice.core.blocks import ALL_FORMATS, WIDE_Q4_0
+from pumice.core.dtypes import FLOAT16, FLOAT32, UINT8, UINT16, UINT32
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import Shape, describe
 from pumice.graph import primitives as p
-from pumice.graph.value import Value, apply, constant
-from pumice.ops.shaping import concat
+from pumice.graph.value import Value, apply, constant, reshape
+from pumice.ops.arithmetic import bitcast, cast, convert
+from pumice.ops.indexing import flatten, unstack
+from pumice.ops.quant.packing import shift_left, shift_right
+from pumice.ops.shaping import concat, stack
 
 
 def decode(parts: Sequence[Value], name: str, shape: Shape, *, is_coarse: bool = False) -> Value:
@@ -19,7 +22,7 @@ def decode(parts: Sequence[Value], name: str, shape: Shape, *, is_coarse: bool =
 
     With `is_coarse`, a matmul may round its other operand to int8, in groups of 16.
     """
-    elements, length = FORMATS[name][:2]
+    elements, length = ALL_FORMATS[name][:2]
     if not shape or any(size < 0 for size in shape) or shape[-1] % elements != 0:
         raise ShapeError(f"{describe(shape)} does not end in whole blocks of {elements}")
     count = int(sizes.product(shape)) // elements
@@ -33,3 +36,21 @@ def decode(parts: Sequence[Value], name: str, shape: Shape, *, is_coarse: bool =
         )
     spare = [constant(np.zeros(4 + -count * length % 4, UINT8))] * (length % 4 > 0)
     return apply(p.Unpack(name, tuple(map(int, shape)), is_coarse), concat([*parts, *spare], 0))
+
+
+def from_nibbles(data: Value, scale: Value, *, is_coarse: bool) -> Value | None:
+    """The weights `(code - 8) * scale` as q4_0, if they are constants in blocks of that size.
+
+    `data` is [rows, blocks, bytes], and has its codes in order, the low nibble first.
+    """
+    rows, blocks, length = data.shape
+    if length != 16 or not (data.folds and scale.folds) or scale.dtype not in (FLOAT16, FLOAT32):
+        return None
+    count, is_half = rows * blocks, scale.dtype == FLOAT16
+    early, late = unstack(reshape(data, (count, 2, 8)), 1)
+    evens, odds = early & 15 | shift_left(late, 4), shift_right(early, 4) | late & 240
+    bits = bitcast(reshape(scale, (count,)), UINT16 if is_half else UINT32)
+    head = stack([cast(shift_right(bits, 8 * i), UINT8) for i in range(scale.dtype.itemsize)], 1)
+    whole = flatten(concat([head, reshape(stack([evens, odds], 2), (count, 16))], 1))
+    name, shape = "q4_0" if is_half else WIDE_Q4_0, (rows, blocks * 32)
+    return convert(decode([whole], name, shape, is_coarse=is_coarse), scale.dtype)

@@ -9,6 +9,7 @@ from pumice.core.errors import ModelError, ShapeError, UnsupportedError
 from pumice.core.sizes import describe
 from pumice.onnx.registry import operator
 from pumice.ops import Value
+from pumice.ops.quant.gguf import from_nibbles
 from pumice.ops.quant.packing import shift_left, shift_right
 from pumice.ops.quant.quantization import (
     dequantize,
@@ -19,6 +20,7 @@ from pumice.ops.quant.quantization import (
     widen_packed,
 )
 
+_INT8_LEVEL = 4
 _FLOAT4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 _BNB_LEVELS = {
     0: np.concatenate([_FLOAT4, -_FLOAT4]),
@@ -77,7 +79,9 @@ def matmul_n_bits(
             packed = (N, sizes.ceil_divide(blocks * bits, 8))
             zero = zero and widen_packed(ops.reshape(zero, packed), bits, blocks)
         b, weights = ops.reshape(b, (N, blocks, block_size * bits // 8)), None
-        if is_whole and groups is None:
+        if bits == 4 and zero is None and groups is None:
+            weights = from_nibbles(b, scale, is_coarse=accuracy_level == _INT8_LEVEL)
+        if weights is None and is_whole and groups is None:
             weights = dequantize_blocks(b, bits, scale, zero)
         if weights is None:
             zero = ops.constant(1 << bits - 1, a.dtype) if zero is None else k_major(zero)
