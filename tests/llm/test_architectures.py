@@ -62,6 +62,17 @@ def test_sequences_that_are_decoded_together(case, gpu):
         np.testing.assert_allclose([token.logprob for token in picked], wanted, atol=2e-4)
 
 
+@pytest.mark.parametrize("case", ["qwen3moe", "qwen35"])
+@pytest.mark.parametrize("device", ["small"], indirect=True)
+def test_quantised_weights_with_few_bindings(case, device):
+    path, tokens = reference(case) / "hf", expected(case)[0]
+    ours, plain = (llm.load(path, device=x, quantize="q4_k", **EXACT) for x in (device, "cpu"))
+    for count in 1, 40:
+        np.testing.assert_allclose(
+            ours.logits(tokens[:count]), plain.logits(tokens[:count]), atol=2e-4
+        )
+
+
 def test_a_state_is_reused_only_where_a_prompt_goes_on_from_it():
     model = llm.load(reference("qwen35") / "model.gguf", device="cpu", **EXACT)
     tokens, logits = expected("qwen35")

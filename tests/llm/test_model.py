@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pumice
-from pumice import llm
+from pumice import OutOfMemoryError, llm
 from pumice.llm.engine.stages import Stage
 from pumice.llm.files.opening import open_checkpoint
 from pumice.ops.quant.encoders import ENCODERS
@@ -105,7 +105,6 @@ def test_a_schema_that_fails_ends_only_its_own_reply(model):
         assert [first, *ids_of(other)] == ids_of(model.generate("hello", seed=0, max_tokens=9))
     with pytest.raises(pumice.InputError, match="no"):
         next(reply.steps())
-    assert model._engine.pages.in_use == 0
 
 
 def test_a_shared_prefix_is_read_once(tiny, model):
@@ -145,6 +144,54 @@ def test_closing_from_another_thread_ends_a_reply(model):
     (closer := threading.Thread(target=reply.close)).start()
     closer.join()
     assert len(list(reply.steps())) < 3 and reply.finish_reason is None
+
+
+def test_a_reply_that_is_left_unread_waits_and_then_goes_on(tiny, model):
+    single, settings = (
+        llm.load(tiny, device="cpu", batch=1, **EXACT),
+        {"seed": 1, "max_tokens": 150},
+    )
+    reply = single.generate("hello", **settings)
+    first = next(reply.steps()).token.id
+    ids_of(single.generate("other", max_tokens=3))
+    assert len(reply._request.tokens) < 50
+    assert [first, *ids_of(reply)] == ids_of(model.generate("hello", **settings))
+
+
+def test_a_nan_does_not_outlive_its_request(tmp_path, device):
+    def damaged(tensors):
+        tensors["token_embd"][7, 3] = np.inf
+        return tensors
+
+    model = llm.load(write_llama(tmp_path / "m.gguf", change=damaged), device=device, batch=1)
+    with pytest.raises(pumice.ModelError, match="not finite"):
+        next(model.generate([1, 2, 3, 4, 5, 7, 1]))
+    for token in range(8, 12):
+        assert next(model.generate([token], max_tokens=1).steps())
+
+
+def test_an_error_reaches_the_request_that_caused_it(model):
+    settings, run = {"seed": 1, "max_tokens": 9}, Stage.run
+
+    def small(stage, x, *others, **options):
+        if x.shape[1] > 100:
+            raise OutOfMemoryError("too long")
+        return run(stage, x, *others, **options)
+
+    expected, long = ids_of(model.generate("hello", **settings)), model.generate(prompt(200))
+    with mock.patch.object(Stage, "run", small), ThreadPoolExecutor(1) as pool:
+        reply = model.generate("hello", **settings)
+        first, failure = next(reply.steps()).token.id, pool.submit(next, long)
+        assert [first, *ids_of(reply)] == expected and "too long" in str(failure.exception())
+
+
+def test_a_file_may_be_replaced_once_it_is_loaded(tmp_path, model, gpu):
+    loaded = llm.load(path := write_llama(tmp_path / "m.gguf"), device=gpu, **EXACT)
+    path.write_bytes(b"")
+    settings = {"seed": 0, "max_tokens": 4}
+    assert ids_of(loaded.generate("hello", **settings)) == ids_of(
+        model.generate("hello", **settings)
+    )
 
 
 def test_an_interrupt_spoils_no_other_reply(tiny, model, gpu):

@@ -13,7 +13,7 @@ from pumice.compiler.passes.attention.fusing import fuse_attention
 from pumice.compiler.passes.expansions import expand
 from pumice.compiler.passes.integers import multiply_bytes
 from pumice.compiler.passes.layout import sink_permutations
-from pumice.compiler.passes.norms import defer_norms
+from pumice.compiler.passes.matvecs import find_matvecs
 from pumice.compiler.passes.patterns import fold_channel_scales
 from pumice.compiler.passes.reductions import fuse_variances, split_reductions
 from pumice.compiler.passes.siblings import merge_siblings
@@ -64,7 +64,7 @@ def lowered(
         outputs = fuse_attention(outputs, device)
         outputs = sink_permutations(fuse_variances(outputs))
         outputs = multiply_bytes(outputs, device, is_exact=options.precision == "exact")
-        outputs = fold_channel_scales(split_reductions(defer_norms(outputs)))
+        outputs = fold_channel_scales(split_reductions(find_matvecs(outputs)))
         outputs = merge_siblings(outputs, narrows=options.precision == "half")
     outputs = expand(outputs)
     if all_on_device:

@@ -71,6 +71,7 @@ class Generation:
     def close(self) -> None:
         """End it early. Any thread may call this, and it does not wait."""
         self._request.is_closed = True
+        self._request.results.clear()
 
 
 class _Progress:

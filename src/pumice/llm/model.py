@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypedDict, Unpack
 
 from pumice.compiler.options import Options, Precision
@@ -22,7 +23,7 @@ from pumice.llm.text.chat import ChatTemplate
 from pumice.llm.text.grammars import Grammars
 from pumice.llm.text.streams import TextStream
 from pumice.llm.text.tokenizer import Tokenizer
-from pumice.runtime import discovery
+from pumice.runtime import discovery, workers
 
 _MOST_BATCH = 1024
 
@@ -59,7 +60,11 @@ def load(
     names = discovery.device_names(device)
     with discovery.opening(names[0]):
         checkpoint = open_checkpoint(source, quantize)
-    return LanguageModel(checkpoint, names, context, memory_limit, batch, cache, precision)
+    model = LanguageModel(checkpoint, names, context, memory_limit, batch, cache, precision)
+    with ThreadPoolExecutor(1, "pumice-tokenizer") as pool:
+        workers.start(pool, lambda: model._tokenizer)  # its errors show at its first use
+        model._engine.upload()
+    return model
 
 
 class LanguageModel:
@@ -84,8 +89,7 @@ class LanguageModel:
         decoder, infos = Decoder(checkpoint), [discovery.resolve(x, warn=True) for x in devices]
         options = Options(precision or decoder.architecture.precision, general=True)
         executors = open_executors(infos, options, memory_limit)
-        rooms = {x.info.id: x.capacity() for x in executors}
-        dealt, pages, self.context = place(checkpoint, rooms, dtype, context, self.batch)
+        dealt, pages, self.context = place(checkpoint, executors, dtype, context, self.batch)
         stages = [
             Stage(decoder, layers, executor, dtype, checkpoint.identity)
             for layers, executor in zip(dealt, executors, strict=True)

@@ -70,6 +70,33 @@ def test_matmul_n_bits_rounds_only_at_its_lowest_accuracy(level, dtype):
     assert compiled.kernels(x)[0] == "matvec"
 
 
+def _factor(x):
+    return 1 / ops.elementwise("sqrt", ops.mean(x * x, [-1]))
+
+
+UNUSUAL = {
+    "weights that are an output": lambda x, y, w, times: [times(x), w],
+    "two norms": lambda x, y, w, times: [times(x * y * _factor(z)) for z in (x, y)],
+    "a norm of the product": lambda x, y, w, times: [times(x * _factor(times(x)))],
+    "only the factor": lambda x, y, w, times: [times(ops.broadcast_to(_factor(x), x.shape))],
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+@pytest.mark.parametrize("optimize", [True, False])
+def test_unusual_graphs(name, optimize):
+    data, _ = blocks("q4_0", 64, 64)
+
+    def build(x, y):
+        weights = gguf.decode([data], "q4_0", (64, 64))
+        return [*UNUSUAL[name](x, y, weights, product(data, "q4_0", (64, 64))), y + 1]
+
+    arrays = normal(2, 64), normal(2, 64, seed=1) * 5
+    ours, plain = Compiled(build, "gpu", optimize=optimize), Compiled(build, "cpu")
+    for pair in zip(ours(*arrays), plain(*arrays), strict=True):
+        assert_close(*pair, 1e-5)
+
+
 def test_exact_precision_rounds_nothing():
     (data, weights), x = blocks("q4_k", 8, 256), normal(1, 256)
     build = product(data, "q4_k", weights.shape, True)

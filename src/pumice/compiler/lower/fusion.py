@@ -12,7 +12,6 @@ Weights that are decoded from a smaller form are always inlined, so that they st
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 from pumice.compiler.lower import recurrences
 from pumice.compiler.options import Options
@@ -23,7 +22,6 @@ from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
 from pumice.graph.rewrite import nodes
 from pumice.graph.value import Value, is_plain_view, keeps_order
-from pumice.kernels.matmul.matvec import MOST_ROWS
 
 _THIN = 4
 UPDATES = p.Scatter | p.UpdateSlice
@@ -79,30 +77,15 @@ def is_thin(side: algebra.Term) -> bool:
 
 
 def blocks_of(matmul: Value) -> p.Unpack | None:
-    """If it multiplies a few rows by weights whose blocks run along K, what unpacks those."""
-    if not isinstance(matmul.primitive, p.Matmul):
-        return None
-    right = matmul.inputs[1]
-    if right.primitive != p.Permute((*range(right.ndim - 2), right.ndim - 1, right.ndim - 2)):
-        return None
-    while _keeps_rows(right := right.inputs[0]):
-        pass
-    is_found = isinstance(right.primitive, p.Unpack) and matmul.shape[-2] <= MOST_ROWS
-    return cast(p.Unpack, right.primitive) if is_found else None
+    """If it is for the matvec template, what unpacks its weights."""
+    return _matvec_weights(matmul.inputs[1]) if isinstance(matmul.primitive, p.Matmul) else None
 
 
-def _keeps_rows(x: Value) -> bool:
-    """Whether it only picks and regroups the runs along the last axis."""
-    match x.primitive:
-        case p.Gather(axis):
-            return axis + len(x.inputs) <= x.inputs[0].ndim
-        case p.Slice(axis):
-            return axis < x.ndim - 1
-        case p.Cast(dtype, rounds):
-            return dtype == FLOAT16 and not rounds
-        case p.Reshape():
-            return sizes.terms(x.shape[-1:]) == sizes.terms(x.inputs[0].shape[-1:])
-    return False
+def _matvec_weights(x: Value) -> p.Unpack | None:
+    while isinstance(x.primitive, p.View | p.Cast):
+        x = x.inputs[0]
+    own = x.primitive
+    return own if isinstance(own, p.Unpack) and own.is_for_matvecs else None
 
 
 def _scales(value: Value) -> dict[Value, Value]:
@@ -235,6 +218,8 @@ class _Fuser:
         self._read_before_updates(value)
         if self._decodes(value):
             self.decoded.add(value)
+            if _matvec_weights(value):
+                return
         elif isinstance(value.primitive, Repeat):
             self._add_loop(value, value.primitive)
             return
@@ -378,7 +363,8 @@ class _Fuser:
         """Materialise inputs of `value`, the largest first, until it fits into one load."""
         while True:
             load = self._load(value.inputs)
-            inlined = [v for v in map(base, value.inputs) if self._is_inlined(v)]
+            operands = value.inputs[:1] if blocks_of(value) else value.inputs
+            inlined = [v for v in map(base, operands) if self._is_inlined(v)]
             if not inlined or (
                 len(load.reads) + 2 <= self.budget
                 and load.size < _MOST_INLINED

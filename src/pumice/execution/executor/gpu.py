@@ -80,11 +80,19 @@ class GpuExecutor:
         if not self._gate.has_this_thread:
             self._gate.alone(self._give_back)
 
-    def _give_back(self, kept: Plan | None = None) -> None:
-        """All working memory, and all weights but those of `kept`."""
+    def release(self) -> None:
+        """Give all working memory back, and keep the weights."""
+        self._gate.alone(self._free_workspaces)
+
+    def _free_workspaces(self) -> None:
         with self._lock:
             self._idle.clear()
             self._replays = Replays()
+
+    def _give_back(self, kept: Plan | None = None) -> None:
+        """All working memory, and all weights but those of `kept`."""
+        self._free_workspaces()
+        with self._lock:
             if kept:
                 self._weights.adopt(kept)
             for plan in self._plans.values():

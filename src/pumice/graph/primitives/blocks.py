@@ -22,6 +22,8 @@ class Unpack(Primitive):
     shape: tuple[int, ...]
     is_coarse: bool
     """Whether a matmul may round its other operand to int8, in groups that have a scale each."""
+    is_for_matvecs: bool = False
+    """Whether the compiler has made it for that template. It and its views are never stored."""
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         return self.shape, FLOAT32

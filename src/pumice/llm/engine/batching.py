@@ -6,8 +6,8 @@ There is no thread of its own. Whoever waits for a token takes a step for all se
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -23,6 +23,7 @@ from pumice.llm.engine.stages import Stage
 from pumice.llm.models.caches import PAGE
 from pumice.runtime.arrays import Data
 
+_MOST_UNREAD = 32
 _NOT_FINITE = (
     "the model gave logits that are not finite: its weights are damaged, or its activations "
     'outgrow float16, which precision="high" avoids'
@@ -51,6 +52,25 @@ class Request:
     cached: int | None = None
     """How many tokens of the prompt the cache had."""
     results: deque[Token | Error] = field(default_factory=deque)
+    has_failed: bool = False
+
+    @property
+    def is_wanted(self) -> bool:
+        """One that its reader has left is not decoded further until the reader comes back."""
+        return not self.is_closed and len(self.results) < _MOST_UNREAD
+
+    def take(self, token: Token) -> None:
+        with deferred():
+            self.tokens.append(token.id)
+            self.results.append(token)
+            if token.id in self.ends or len(self.tokens) >= self.most:
+                self.is_closed = True
+            elif self.constraint:
+                try:
+                    self.constraint.take(token.id)
+                    self.allowed = self.constraint.allowed()
+                except Error as error:
+                    self.fail(error)
 
     def fail(self, error: Error) -> None:
         self.results.append(error)
@@ -67,17 +87,20 @@ class _Queued(NamedTuple):
 class Engine:
     def __init__(self, config: Config, stages: Sequence[Stage], pages: int, batch: int) -> None:
         self._config, self._stages, self._most_pages, self._batch = config, stages, pages, batch
-        self._sampler = Sampler(config.vocabulary, stages[-1].executor)
-        self._changed, self._is_busy = threading.Condition(), False
-        self._waiting = deque[Request]()
-        self._running: dict[Request, Lease] = {}
-        self._queued: _Queued | None = None
+        self._sampler, self._lock = (
+            Sampler(config.vocabulary, stages[-1].executor),
+            threading.Lock(),
+        )
+        self._requests: list[Request] = []
+        """The oldest first. Those that are not running wait."""
+        self._suspect: Request | None = None
+        """That which an error in this step is put down to."""
         self._start_over()
 
     def _start_over(self) -> None:
         """With an empty cache. Running sequences read their tokens again, and lose nothing."""
-        self._waiting.extendleft(reversed(self._running))
-        self._running, self._queued = {}, None
+        self._running: dict[Request, Lease] = {}
+        self._queued: _Queued | None = None
         for stage in self._stages:
             stage.clear()
 
@@ -87,52 +110,49 @@ class Engine:
 
         is_recurrent = any(isinstance(layer, Delta) for layer in self._config.layers)
         self.pages = Pages(self._most_pages, self._batch, reserve, is_recurrent=is_recurrent)
+        self._is_torn = False
 
-    @contextmanager
-    def _turn(self, is_needless: Callable[[], object] = lambda: False) -> Iterator[bool]:
-        """Whether this thread has the engine. It stops waiting for that once it `is_needless`."""
-        has_turn = False
-        try:
-            with self._changed:
-                self._changed.wait_for(lambda: is_needless() or not self._is_busy)
-                if not is_needless():
-                    has_turn = self._is_busy = True
-            yield has_turn
-        except BaseException:
-            if has_turn:  # a step writes in place, so the cache may be torn
+    def _in_turn(self, work: Callable[[], bool]) -> None:
+        """Work writes in place. Unless it says that it ended well, the next gets an empty cache."""
+        with self._lock:
+            if self._is_torn:
                 self._start_over()
-            raise
-        finally:
-            if has_turn:
-                with self._changed:
-                    self._is_busy = False
-                    self._changed.notify_all()
+            self._is_torn = True
+            self._is_torn = not work()
+
+    def upload(self) -> None:
+        """Run a token through the GPUs, which then have the weights."""
+        if all(stage.executor.device for stage in self._stages):
+            self.logits([0])
 
     def tokens(self, request: Request) -> Iterator[Token]:
+        """Its end only marks the request, since a collection may end it, which must not wait."""
         request.allowed = request.constraint.allowed() if request.constraint else None
-        self._waiting.append(request)
         try:
+            with self._lock:
+                self._requests.append(request)
             while True:
-                with self._turn(lambda: request.results or request.is_closed) as has_turn:
-                    if has_turn:
-                        self._step()
-                        continue
-                if not request.results:
-                    return
-                if isinstance(result := request.results.popleft(), Error):
+                is_last = request.is_closed
+                try:
+                    result = request.results.popleft()
+                except IndexError:
+                    if is_last:
+                        return
+                    self._in_turn(partial(self._advance, request))
+                    continue
+                if isinstance(result, Error):
                     raise result
                 yield result
         finally:
             request.is_closed = True
-            with self._turn(lambda: self._is_busy) as has_turn:  # or the next step ends it
-                if has_turn:
-                    self._settle()
 
     def logits(self, tokens: Sequence[int]) -> NDArray:
         """Those after each token."""
         result = np.empty((len(tokens), self._config.vocabulary), FLOAT32)
-        with self._turn():
-            self._settle()
+
+        def fill() -> bool:
+            if not self._guarded(self._settle):
+                self._start_over()
             lease = self.pages.lease()
             while not self.pages.extend(lease, len(tokens)):
                 self._preempt()
@@ -142,7 +162,29 @@ class Engine:
                 result[start : start + CHUNK] = np.asarray(logits)[0]
                 lease.tokens += chunk
             self.pages.end(lease)
+            return bool(np.isfinite(result[:, 0]).all())
+
+        self._in_turn(fill)
         return result
+
+    def _advance(self, request: Request) -> bool:
+        """Another thread's step may have served `request` while it waited for its turn."""
+        return bool(request.results) or request.is_closed or self._guarded(self._step)
+
+    def _guarded(self, work: Callable[[], object]) -> bool:
+        """Whether it ended. A request gets a second try, since another may have left it a NaN in
+        a page, or too little memory."""
+        self._suspect = None
+        try:
+            work()
+        except Error as error:
+            if (request := self._suspect) is None:
+                raise
+            if request.has_failed:
+                request.fail(error)
+            request.has_failed = True
+            return False
+        return True
 
     def _step(self) -> None:
         """A chunk of one prompt, and a token for each sequence that has read its prompt."""
@@ -153,52 +195,62 @@ class Engine:
         if self._settle():
             return
         self._admit()
-        unread = (x for x, lease in self._running.items() if len(x.tokens) - len(lease.tokens) > 1)
-        if request := next(unread, None):
-            self._feed([request])
+        if reader := next((x for x, count in self._unread().items() if count > 1), None):
+            self._feed([reader])
             self._settle()
-        ready = [x for x, lease in self._running.items() if len(x.tokens) - len(lease.tokens) == 1]
-        self._feed(ready)
+        self._feed([request for request, count in self._unread().items() if count == 1])
+
+    def _unread(self) -> dict[Request, int]:
+        """For each running sequence that is wanted, the tokens that the cache lacks."""
+        running = self._running.items()
+        return {x: len(x.tokens) - len(lease.tokens) for x, lease in running if x.is_wanted}
+
+    def _waiting(self) -> list[Request]:
+        return [x for x in self._requests if x not in self._running and x.is_wanted]
 
     def _settle(self) -> bool:
         """Read what is queued, and end the sequences that are closed. True if there was any."""
         queued, self._queued = self._queued, None
         if queued:
             self._read(queued, is_fed=False)
+        self._requests = [request for request in self._requests if not request.is_closed]
         for request in [x for x in self._running if x.is_closed]:
             self.pages.end(self._running.pop(request))
         return queued is not None
 
     def _admit(self) -> None:
-        while self._waiting and len(self._running) < self._batch:
-            if not (request := self._waiting[0]).is_closed:
-                if self._running and not self.pages.can_hold(len(request.tokens) + PAGE):
+        for request in self._waiting():
+            while self._running and not self._has_room(request):
+                if all(x.is_wanted for x in self._running):
                     return
-                # The last token is always read, for its logits.
-                lease = self._running[request] = self.pages.lease(request.tokens[:-1])
-                request.cached = len(lease.tokens) if request.cached is None else request.cached
-            self._waiting.popleft()
+                self._preempt()
+            self._suspect = request
+            # The last token is always read, for its logits.
+            lease = self._running[request] = self.pages.lease(request.tokens[:-1])
+            request.cached = len(lease.tokens) if request.cached is None else request.cached
+
+    def _has_room(self, request: Request) -> bool:
+        more = *self._unread().values(), len(request.tokens)
+        return len(self._running) < self._batch and self.pages.can_hold(*more)
 
     def _preempt(self) -> None:
-        """The newest sequence gives up its pages, and waits."""
+        """A sequence that nobody reads gives up its pages, or else the newest."""
         if not self._running:
             raise OutOfMemoryError("the cache has no room for one sequence")
-        request, lease = self._running.popitem()
-        self.pages.end(lease)
-        self._waiting.appendleft(request)
+        request = min(reversed(self._running), key=lambda x: x.is_wanted)
+        self.pages.end(self._running.pop(request))
 
     def _feed(self, requests: list[Request]) -> None:
         """Their next chunks, which are equally long. Those that end there pick a token."""
         for request in requests:
+            self._suspect = request
             while (lease := self._running.get(request)) and not self.pages.extend(
                 lease, min(len(request.tokens), len(lease.tokens) + CHUNK)
             ):
                 self._preempt()
         if not (leases := {x: self._running[x] for x in requests if x in self._running}):
             return
-        chunks = [
-            x.tokens[len(lease.tokens) : len(lease.tokens) + CHUNK] for x, lease in leases.items()
-        ]
+        chunks = [x.tokens[len(own.tokens) : len(own.tokens) + CHUNK] for x, own in leases.items()]
         logits = self._forward(np.array(chunks, INT32), [*leases.values()])
         for lease, chunk in zip(leases.values(), chunks, strict=True):
             lease.tokens += chunk
@@ -208,12 +260,13 @@ class Engine:
     def _queue_ahead(self, queued: _Queued) -> _Queued | None:
         """The next step, from tokens that are still on the device, unless other work waits."""
         requests = queued.requests
-        has_room = len(requests) < self._batch
-        if len(requests) < len(self._running) or (self._waiting and has_room):
+        if [x for x in self._running if x.is_wanted or x.is_closed] != requests:
+            return None
+        if len(requests) < self._batch and self._waiting():
             return None
         if any(x.is_closed or x.constraint or len(x.tokens) + 1 >= x.most for x in requests):
             return None
-        leases = [self._running[request] for request in requests]
+        leases, self._suspect = [self._running[request] for request in requests], requests[-1]
         if not all(self.pages.extend(lease, len(lease.tokens) + 1) for lease in leases):
             return None
         return self._pick(requests, self._forward(queued.picked.ids, leases), 1)
@@ -235,24 +288,12 @@ class Engine:
 
     def _read(self, queued: _Queued, *, is_fed: bool) -> None:
         """`is_fed` says that the next step has taken these tokens."""
+        self._suspect = queued.requests[-1]
         for request, token in zip(queued.requests, queued.picked.read(), strict=True):
+            if token.id == NOT_FINITE:
+                self._suspect = request
+                raise ModelError(_NOT_FINITE)
             if is_fed:
                 self._running[request].tokens.append(token.id)
-            if token.id == NOT_FINITE and not request.is_closed:
-                request.fail(ModelError(_NOT_FINITE))
             if not request.is_closed:
-                self._take(request, token)
-
-    @staticmethod
-    def _take(request: Request, token: Token) -> None:
-        with deferred():
-            request.tokens.append(token.id)
-            request.results.append(token)
-            if token.id in request.ends or len(request.tokens) >= request.most:
-                request.is_closed = True
-            elif request.constraint:
-                try:
-                    request.constraint.take(token.id)
-                    request.allowed = request.constraint.allowed()
-                except Error as error:
-                    request.fail(error)
+                request.take(token)

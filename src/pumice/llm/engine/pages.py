@@ -42,8 +42,9 @@ class Pages:
         """The pages of sequences that have not ended."""
         return len({page for lease in self._active for page in lease.pages})
 
-    def can_hold(self, tokens: int) -> bool:
-        return self.in_use + -(-tokens // PAGE) <= self._most
+    def can_hold(self, *more: int) -> bool:
+        """So many more tokens of each of some sequences."""
+        return self.in_use + sum(-(-tokens // PAGE) for tokens in more) <= self._most
 
     def lease(self, prefix: Sequence[int] = ()) -> Lease:
         """It starts with as much of `prefix` as the cache has."""

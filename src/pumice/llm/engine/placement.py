@@ -9,6 +9,7 @@ from pumice.core.blocks import FORMATS
 from pumice.core.dtypes import DType
 from pumice.core.errors import OutOfMemoryError
 from pumice.core.text import format_bytes
+from pumice.execution.executor.interface import DeviceExecutor
 from pumice.llm.checkpoint import Checkpoint
 from pumice.llm.engine.stages import entry_bytes
 from pumice.llm.models.caches import PAGE, pools_of
@@ -17,7 +18,7 @@ CHUNK = 512
 """The most tokens of a prompt that one call takes."""
 _LEAST_CONTEXT = 2048  # the default is the longest that fits, if this does
 _SPARE_PAGES = 2  # for the token that is queued ahead, and for a pool's least size
-_MOST_ELEMENTS = 2**32 - 1
+_LARGEST_POOL = 2**32 - 1  # in bytes, so that 32 bits count its elements
 
 
 class Placement(NamedTuple):
@@ -29,7 +30,7 @@ class Placement(NamedTuple):
 
 
 class _Costs:
-    def __init__(self, checkpoint: Checkpoint, dtype: DType, batch: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: DType, batch: int, largest: int) -> None:
         config, weights = checkpoint.config, checkpoint.weights
         pools = [pools_of(config, number, dtype) for number in range(len(config.layers))]
         self.page = [entry_bytes(own, paged=True) for own in pools]
@@ -45,8 +46,8 @@ class _Costs:
         rows = min(CHUNK, config.context)
         self.working = 4 * (4 * rows * used * widest + 8 * batch * config.vocabulary)
         """An estimate, for a chunk of a prompt and for sampling."""
-        entries = (math.prod(pool.entry) for own in pools for pool in own if pool.is_paged)
-        self.most_pages = _MOST_ELEMENTS // max(entries, default=1)
+        entries = (entry_bytes([pool], paged=True) for own in pools for pool in own)
+        self.most_pages = largest // max(1, *entries)
 
     def need(self, layers: range, pages: int) -> int:
         is_first, is_last = layers.start == 0, layers.stop == len(self.fixed)
@@ -73,10 +74,17 @@ def _greatest(fits: Callable[[int], object], most: int) -> int:
 
 
 def place(
-    checkpoint: Checkpoint, rooms: dict[str, float], dtype: DType, context: int | None, batch: int
+    checkpoint: Checkpoint,
+    executors: Sequence[DeviceExecutor],
+    dtype: DType,
+    context: int | None,
+    batch: int,
 ) -> Placement:
-    """`rooms` has the bytes that each device has free."""
-    costs, free = _Costs(checkpoint, dtype, batch), list(rooms.values())
+    rooms = {x.info.id: x.capacity() for x in executors}
+    largest = min(
+        [_LARGEST_POOL, *(x.device.features.max_allocation for x in executors if x.device)]
+    )
+    costs, free = _Costs(checkpoint, dtype, batch, largest), list(rooms.values())
     wanted = context or checkpoint.config.context
     pages = min(-(-wanted // PAGE) + _SPARE_PAGES, costs.most_pages)
     pages = _greatest(lambda count: costs.deal(free, count), pages)

@@ -8,6 +8,7 @@ import numpy as np
 
 from pumice import ops
 from pumice.core.dtypes import FLOAT32, INT32, DType
+from pumice.core.errors import OutOfMemoryError
 from pumice.core.source import source_digest
 from pumice.execution import CompiledFunction, Parameter
 from pumice.execution.executor.gpu import GpuExecutor
@@ -75,11 +76,18 @@ class Stage:
         self._data = self._data or [np.zeros((0, *x.entry), x.dtype) for x in self._pools]
         for i, pool in enumerate(self._pools):
             if (more := (pages if pool.is_paged else slots) - self._data[i].shape[0]) > 0:
-                parts, device = (
-                    [self._data[i], np.zeros((more, *pool.entry), pool.dtype)],
-                    self.executor.device,
-                )
-                self._data[i] = on_device(concatenate(parts, device), device)
+                try:
+                    self._extend(i, more)
+                except OutOfMemoryError:
+                    if not isinstance(self.executor, GpuExecutor):
+                        raise
+                    self.executor.release()
+                    self._extend(i, more)
+
+    def _extend(self, number: int, more: int) -> None:
+        pool, device = self._pools[number], self.executor.device
+        parts = [self._data[number], np.zeros((more, *pool.entry), pool.dtype)]
+        self._data[number] = on_device(concatenate(parts, device), device)
 
 
 def _parameter(pool: Pool) -> Parameter:

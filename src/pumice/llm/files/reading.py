@@ -56,5 +56,7 @@ def parse_object(text: str | bytes, origin: str) -> dict[str, Any]:
 def identify(paths: Iterable[Path]) -> str:
     """A digest of places, sizes and times, since one of the contents would take seconds."""
     states = ((path.resolve(), path.stat()) for path in paths)
-    facts = [(str(path), state.st_size, state.st_mtime_ns) for path, state in states]
+    facts = [
+        (str(path), state.st_size, state.st_mtime_ns, state.st_ctime_ns) for path, state in states
+    ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
