@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python tools/with_vulkan.py $(BIN)/python -m pytest \
 	--numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all bytecode lint vendors
+.PHONY: demo test test-all bytecode lint vendors llm-references test-transformers
 
 demo: .venv/demo
 	$(BIN)/python examples/rank_sentences.py
@@ -27,6 +27,15 @@ lint: .venv/dev
 # transformers, which exports the models, cannot share an environment with the demo's tokenizers.
 vendors: .vendors/venv/installed
 	.vendors/venv/bin/python -m tools.vendors $(ARGS)
+
+# Both tools keep what .references/ already has.
+llm-references: .vendors/venv/installed
+	.vendors/venv/bin/python tools/llm_references.py .references
+	.vendors/venv/bin/python tools/llm_vocabularies.py .references
+
+# These need no GPU, so they go without the conftest.py that sets one up.
+test-transformers: llm-references
+	.vendors/venv/bin/python -m pytest --noconftest tests/llm/text $(ARGS)
 
 .vendors/venv/installed: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
