@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.devices import gpu_id, id_of
 from tests.support.forks import script_runner
+from tests.support.language_models import write_llama
 from tests.support.running import model
 from tests.support.sweeps import covering, exhaustive
 
@@ -42,6 +43,8 @@ def run_example(run_script, tmp_path):
     (tmp_path / "model.onnx").write_bytes(model(text, gains=np.ones(3, np.float32)))
 
     def run(code, **variables):
+        if "model.gguf" in code:
+            write_llama(tmp_path / "model.gguf")
         (script := tmp_path / "example.py").write_text(code, "utf-8")  # kernels need a source file
         done = run_script(script, **variables)
         assert done.returncode == 0, done.stderr
