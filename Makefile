@@ -31,7 +31,7 @@ vendors: .vendors/venv/installed
 # Both tools keep what .references/ already has.
 llm-references: .vendors/venv/installed
 	.vendors/venv/bin/python tools/llm_references.py .references
-	.vendors/venv/bin/python tools/llm_vocabularies.py .references
+	.vendors/venv/bin/python -m tools.llm_vocabularies .references
 
 # These need no GPU, so they go without the conftest.py that sets one up.
 test-transformers: llm-references

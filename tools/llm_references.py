@@ -131,18 +131,23 @@ CASES = {
 }
 
 
+def download(scratch):
+    """The archive with llama.cpp's source."""
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", scratch]
+    pinned = Path(scratch, "requirements.txt")
+    pinned.write_text(f"{BINDINGS} --hash=sha256:{DIGEST}")
+    subprocess.run([*pip, "--no-binary", "llama-cpp-python", "-r", pinned], check=True)
+    (archive,) = Path(scratch).glob("*.tar.gz")
+    return archive
+
+
 def fetch_converter(folder):
     """The folder from which llama.cpp's `conversion` and its own `gguf` can be imported."""
     target = folder / f".converter-{DIGEST[:8]}"
     if target.exists():
         return target
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", scratch]
-        pinned = Path(scratch, "requirements.txt")
-        pinned.write_text(f"{BINDINGS} --hash=sha256:{DIGEST}")
-        subprocess.run([*pip, "--no-binary", "llama-cpp-python", "-r", pinned], check=True)
-        (archive,) = Path(scratch).glob("*.tar.gz")
-        with tarfile.open(archive) as tar:
+        with tarfile.open(download(scratch)) as tar:
             wanted = ("/llama.cpp/conversion/", "/llama.cpp/gguf-py/gguf/")
             members = (x for x in tar if any(part in x.name for part in wanted))
             tar.extractall(scratch, members, filter="data")

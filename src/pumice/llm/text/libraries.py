@@ -9,6 +9,6 @@ from pumice.core.errors import UnsupportedError
 def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         message = f"language models need {name}: pip install 'pumice[llm]'"
         raise UnsupportedError(message) from error

@@ -56,7 +56,7 @@ def _content(content: Any, where: str) -> str:
             raise InputError(f"{where}[{index}] has the type {kind!r}, and only 'text' is read")
         if not isinstance(part.get("text"), str):
             raise InputError(f"{where}[{index}].text must be a string")
-    return "".join(part["text"] for part in content)
+    return "\n".join(part["text"] for part in content)
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
