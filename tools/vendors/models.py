@@ -364,7 +364,7 @@ def _language(dtype):
             )
             (stage,) = model._engine._stages
             stage.reserve(64, 2)
-            for sequences, tokens, pages in (1, 1, 64), (8, 1, 4), (1, 512, 8):
+            for sequences, tokens, pages in (1, 1, 64), (8, 1, 9), (1, 512, 9):
                 shapes = (sequences, tokens), (sequences, 2 + pages)
                 stage.function.report((), [*(np.zeros(x, np.int32) for x in shapes), *stage._data])
 

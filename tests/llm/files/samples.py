@@ -19,7 +19,7 @@ every_case = pytest.mark.parametrize("case", CASES)
 
 def reference(case):
     if not (REFERENCES / case).exists():
-        pytest.skip(f"needs `.vendors/venv/bin/python tools/llm_references.py {REFERENCES}`")
+        pytest.skip("needs `make llm-references`")
     return REFERENCES / case
 
 

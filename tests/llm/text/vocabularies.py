@@ -28,7 +28,7 @@ MERGES = ["h e", "l l", "he ll", "hell o", "Ġ hello", "Ċ Ċ", '{ "', '" :', "A
 def fetched(name):
     path = Path(REFERENCES) / "vocabularies" / name
     if not path.exists():
-        pytest.skip(f"{name} is missing: run python tools/llm_vocabularies.py {REFERENCES}")
+        pytest.skip(f"{name} is missing: run `make llm-references`")
     return path
 
 

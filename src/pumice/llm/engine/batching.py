@@ -16,7 +16,7 @@ from pumice.core.dtypes import FLOAT32, INT32, NDArray
 from pumice.core.errors import Error, ModelError, OutOfMemoryError
 from pumice.core.interrupts import deferred
 from pumice.llm.checkpoint import Config, Delta
-from pumice.llm.engine.pages import LEAST, Lease, Pages
+from pumice.llm.engine.pages import Lease, Pages
 from pumice.llm.engine.placement import CHUNK
 from pumice.llm.engine.sampling import NOT_FINITE, Draw, Picked, Sampler, Sampling, Token
 from pumice.llm.engine.stages import Stage
@@ -24,6 +24,7 @@ from pumice.llm.models.caches import PAGE
 from pumice.runtime.arrays import Data
 
 _MOST_UNREAD = 32
+_LEAST_WIDTH = 9  # pages. Fewer get another plan, and a reply would stall when it outgrew that.
 _NOT_FINITE = (
     "the model gave logits that are not finite: its weights are damaged, or its activations "
     'outgrow float16, which precision="high" avoids'
@@ -158,7 +159,7 @@ class Engine:
                 self._preempt()
             for start in range(0, len(tokens), CHUNK):
                 chunk = tokens[start : start + CHUNK]
-                logits = self._forward(np.array([chunk], INT32), [lease], all_logits=True)
+                logits = self._forward(np.array([chunk], INT32), [lease], all_logits=len(chunk) > 1)
                 result[start : start + CHUNK] = np.asarray(logits)[0]
                 lease.tokens += chunk
             self.pages.end(lease)
@@ -273,7 +274,7 @@ class Engine:
 
     def _forward(self, x: Data, leases: Sequence[Lease], *, all_logits: bool = False) -> Data:
         longest = max(len(lease.tokens) for lease in leases) + x.shape[1]
-        width = max(LEAST, -(-longest // PAGE))
+        width = max(_LEAST_WIDTH, -(-longest // PAGE))
         table = np.empty((len(leases), 2 + width), INT32)
         for row, lease in zip(table, leases, strict=True):
             pages = lease.pages[:width]

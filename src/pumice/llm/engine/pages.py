@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 from pumice.llm.models.caches import PAGE
 
-LEAST = 2
-"""Of a pool's entries and a table's pages, since a size of 1 would get a plan of its own."""
-_FIRST_PAGES = 16
+_FIRST_PAGES, _FIRST_SLOTS = 16, 2  # a size of 1 would get a plan of its own
 _KEPT_PAGES = 16384 // PAGE  # up to this size, the cache grows rather than forget a prefix
 
 
@@ -30,7 +28,7 @@ class Pages:
         """
         self._most, self._most_slots, self._reserve = most, slots, reserve
         self._is_recurrent = is_recurrent
-        self.size, self._slots = 0, LEAST
+        self.size, self._slots = 0, _FIRST_SLOTS
         self._users = Counter[int]()
         self._free: list[int] = []
         self._active: set[Lease] = set()
