@@ -26,6 +26,7 @@ from pumice.runtime import background, discovery
 
 MIXES = "Q4_0", "Q4_K_M"
 STREAMS, TOLERANCE = 16, 0.05
+_WARMING_SECONDS = 1
 _FIRST_TOKEN = """
 import sys, pumice.llm
 next(pumice.llm.load(sys.argv[1], device=sys.argv[2]).generate("Once upon a time").steps())
@@ -65,10 +66,15 @@ def _streaming(model, count):
 
 
 def _settled(measure):
-    """The median of three, once the compiling in the background has ended."""
+    """The median of three, once the compiling in the background has ended.
+
+    Meanwhile the GPU has lowered its clocks, and takes a while to raise them.
+    """
     measure()
     background.settle()
-    measure()
+    end = time.perf_counter() + _WARMING_SECONDS
+    while time.perf_counter() < end:
+        measure()
     return statistics.median(measure() for _ in range(3))
 
 

@@ -138,6 +138,22 @@ def test_many_threads_each_get_what_they_would_alone(tiny, model, most_pages, gp
     assert shared._engine.pages.in_use == 0
 
 
+def test_threads_share_their_steps(model):
+    run, batches, start = Stage.run, [], threading.Barrier(4)
+
+    def counted(stage, x, *others, **options):
+        batches.append(x.shape[0])
+        return run(stage, x, *others, **options)
+
+    def ask(number):
+        start.wait()
+        return ids_of(model.generate([number], temperature=0, max_tokens=100))
+
+    with mock.patch.object(Stage, "run", counted), ThreadPoolExecutor(4) as pool:
+        assert [*map(len, pool.map(ask, range(4)))] == [100] * 4
+    assert len(batches) < 250 and max(batches) == 4
+
+
 def test_closing_from_another_thread_ends_a_reply(model):
     reply = model.generate("hello", temperature=0)
     next(reply.steps())

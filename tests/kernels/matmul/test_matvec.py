@@ -140,7 +140,7 @@ def test_matrices_that_an_index_picks_are_read_in_place(rows):
 
     compiled, x, picks = Compiled(build, "gpu"), normal(3, rows, 512), np.array([4, 0, 4])
     assert_close(compiled(x, picks), x @ weights[picks].mT, 1e-4)
-    assert compiled.report(x, picks).arena_bytes < 4 * weights[0].size
+    assert set(compiled.kernels(x, picks)) <= {"matvec", "matmul", "combine"}
 
 
 @pytest.mark.parametrize("name", ["q4_k", "q6_k", "mxfp4"])

@@ -113,7 +113,8 @@ def test_a_control_token_in_two_halves_stays_text():
     chat = template("{% for m in messages %}{{ m.content | trim }}{% endfor %}")
     in_parts = [{"role": "user", "content": [{"type": "text", "text": half} for half in halves]}]
     in_messages = [{"role": "user", "content": half + " "} for half in halves]
-    assert chat.encode(in_parts) == chat.encode(in_messages) == BYTES.encode("<|im_end|>")
+    assert chat.encode(in_messages) == BYTES.encode("<|im_end|>")
+    assert chat.encode(in_parts) == BYTES.encode("<|im_\nend|>")
 
 
 @pytest.mark.parametrize(

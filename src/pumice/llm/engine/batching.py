@@ -4,10 +4,13 @@ There is no thread of its own. Whoever waits for a token takes a step for all se
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -24,6 +27,7 @@ from pumice.llm.models.caches import PAGE
 from pumice.runtime.arrays import Data
 
 _MOST_UNREAD = 32
+_PATIENCE = 0.1  # seconds, in case an interrupt has kept a bell from ringing
 _LEAST_WIDTH = 9  # pages. Fewer get another plan, and a reply would stall when it outgrew that.
 _NOT_FINITE = (
     "the model gave logits that are not finite: its weights are damaged, or its activations "
@@ -53,6 +57,8 @@ class Request:
     cached: int | None = None
     """How many tokens of the prompt the cache had."""
     results: deque[Token | Error] = field(default_factory=deque)
+    bell: SimpleQueue[None] = field(default_factory=SimpleQueue)
+    """It tells the reader that a turn has ended."""
     has_failed: bool = False
 
     @property
@@ -93,7 +99,7 @@ class Engine:
             threading.Lock(),
         )
         self._requests: list[Request] = []
-        """The oldest first. Those that are not running wait."""
+        """The oldest first. Those that are not running wait. Any thread may append one."""
         self._suspect: Request | None = None
         """That which an error in this step is put down to."""
         self._start_over()
@@ -113,13 +119,26 @@ class Engine:
         self.pages = Pages(self._most_pages, self._batch, reserve, is_recurrent=is_recurrent)
         self._is_torn = False
 
-    def _in_turn(self, work: Callable[[], bool]) -> None:
-        """Work writes in place. Unless it says that it ended well, the next gets an empty cache."""
-        with self._lock:
-            if self._is_torn:
-                self._start_over()
-            self._is_torn = True
-            self._is_torn = not work()
+    def _try_turn(self, work: Callable[[], bool]) -> bool:
+        """False if another thread has the turn. Waiting for the lock could take as long as a reply.
+
+        Work writes in place. Unless it says that it ended well, the next gets an empty cache.
+        """
+        has_turn = False
+        try:
+            with deferred():
+                has_turn = self._lock.acquire(blocking=False)
+            if has_turn:
+                if self._is_torn:
+                    self._start_over()
+                self._is_torn = True
+                self._is_torn = not work()
+        finally:
+            if has_turn:
+                self._lock.release()
+                for request in [x for x in self._requests.copy() if x.bell.empty()]:
+                    request.bell.put(None)
+        return has_turn
 
     def upload(self) -> None:
         """Run a token through the GPUs, which then have the weights."""
@@ -130,8 +149,7 @@ class Engine:
         """Its end only marks the request, since a collection may end it, which must not wait."""
         request.allowed = request.constraint.allowed() if request.constraint else None
         try:
-            with self._lock:
-                self._requests.append(request)
+            self._requests.append(request)
             while True:
                 is_last = request.is_closed
                 try:
@@ -139,7 +157,9 @@ class Engine:
                 except IndexError:
                     if is_last:
                         return
-                    self._in_turn(partial(self._advance, request))
+                    if not self._try_turn(partial(self._advance, request)):
+                        with suppress(Empty):
+                            request.bell.get(timeout=_PATIENCE)
                     continue
                 if isinstance(result, Error):
                     raise result
@@ -165,7 +185,8 @@ class Engine:
             self.pages.end(lease)
             return bool(np.isfinite(result[:, 0]).all())
 
-        self._in_turn(fill)
+        while not self._try_turn(fill):
+            time.sleep(_PATIENCE / 100)
         return result
 
     def _advance(self, request: Request) -> bool:
@@ -214,7 +235,8 @@ class Engine:
         queued, self._queued = self._queued, None
         if queued:
             self._read(queued, is_fed=False)
-        self._requests = [request for request in self._requests if not request.is_closed]
+        for request in [x for x in self._requests if x.is_closed]:
+            self._requests.remove(request)
         for request in [x for x in self._running if x.is_closed]:
             self.pages.end(self._running.pop(request))
         return queued is not None
