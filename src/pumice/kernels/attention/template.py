@@ -128,6 +128,8 @@ class FlashAttentionTemplate:
             if tile_shapes.is_worthwhile(blocks.method, work) and is_split_useful >= blocks.split:
                 is_wasteful = -rows % blocks.queries >= max(blocks.queries // 2, rows // 4)
                 is_wasteful |= groups < cores
+                # With masks, two warpgroups need so many registers that a core holds one such pair.
+                is_wasteful |= bool(blocks.stages and self.ranges)
                 is_slow = blocks.method is Method.REGISTERS
                 rank = (is_slow, not blocks.split, blocks.queries if is_wasteful else 0)
                 ranked.append((rank, Option(blocks, parts if blocks.split else 1)))
