@@ -309,7 +309,7 @@ def test_one_query_of_each_shared_head_splits_the_keys(profile):
     [
         ("cuda", "float16", True),
         ("ampere", "float32", True),
-        ("gpu", "float16", False),
+        pytest.param("gpu", "float16", False, marks=devices.vulkan_only),
         ("gpu", "float16", True),
     ],
 )

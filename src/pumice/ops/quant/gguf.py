@@ -38,8 +38,8 @@ def decode(parts: Sequence[Value], name: str, shape: Shape, *, is_coarse: bool =
     return apply(p.Unpack(name, tuple(map(int, shape)), is_coarse), concat([*parts, *spare], 0))
 
 
-def from_nibbles(data: Value, scale: Value, *, is_coarse: bool) -> Value | None:
-    """The weights `(code - 8) * scale` as q4_0, if they are constants in blocks of that size.
+def from_nibbles(data: Value, scale: Value) -> Value | None:
+    """The weights `(code - 8) * scale` as coarse q4_0, if they are constants in blocks of that size.
 
     `data` is [rows, blocks, bytes], and has its codes in order, the low nibble first.
     """
@@ -53,4 +53,4 @@ def from_nibbles(data: Value, scale: Value, *, is_coarse: bool) -> Value | None:
     head = stack([cast(shift_right(bits, 8 * i), UINT8) for i in range(scale.dtype.itemsize)], 1)
     whole = flatten(concat([head, reshape(stack([evens, odds], 2), (count, 16))], 1))
     name, shape = "q4_0" if is_half else WIDE_Q4_0, (rows, blocks * 32)
-    return convert(decode([whole], name, shape, is_coarse=is_coarse), scale.dtype)
+    return convert(decode([whole], name, shape, is_coarse=True), scale.dtype)
