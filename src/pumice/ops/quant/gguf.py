@@ -39,7 +39,7 @@ def decode(parts: Sequence[Value], name: str, shape: Shape, *, is_coarse: bool =
 
 
 def from_nibbles(data: Value, scale: Value) -> Value | None:
-    """The weights `(code - 8) * scale` as coarse q4_0, if they are constants in blocks of that size.
+    """The weights `(code - 8) * scale` as coarse q4_0, if they are constants in such blocks.
 
     `data` is [rows, blocks, bytes], and has its codes in order, the low nibble first.
     """
