@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from pumice.compiler.lower.aliasing import Aliases, alias
 from pumice.compiler.lower.formulas import StoredTensor
-from pumice.compiler.lower.fusion import base, fuse, is_stored
+from pumice.compiler.lower.fusion import fuse
 from pumice.compiler.lower.lowering import Loop, Step, lower
+from pumice.compiler.lower.nodes import base, is_stored
 from pumice.compiler.lower.storage import Storage
 from pumice.compiler.options import Options
 from pumice.compiler.passes.attention.fusing import fuse_attention

@@ -1,19 +1,15 @@
 """Models for these tests: the references, and a tiny Llama in both kinds of file."""
 
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from tests.support.gguf_files import write_gguf
+from tests.support.references import REFERENCES
 from tools.llm_references import CASES
 
-REFERENCES = Path(
-    os.environ.get("PUMICE_TEST_REFERENCES", Path(__file__).parents[3] / ".references")
-)
 every_case = pytest.mark.parametrize("case", CASES)
 
 

@@ -2,16 +2,14 @@
 
 import functools
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pumice.llm.files.gguf_header import GgufFile
 from pumice.llm.text.tokenizer import Tokenizer
+from tests.support.references import REFERENCES
 
-REFERENCES = os.environ.get("PUMICE_TEST_REFERENCES", Path(__file__).parents[3] / ".references")
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -26,7 +24,7 @@ MERGES = ["h e", "l l", "he ll", "hell o", "Ġ hello", "Ċ Ċ", '{ "', '" :', "A
 
 
 def fetched(name):
-    path = Path(REFERENCES) / "vocabularies" / name
+    path = REFERENCES / "vocabularies" / name
     if not path.exists():
         pytest.skip(f"{name} is missing: run `make llm-references`")
     return path

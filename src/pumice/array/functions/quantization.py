@@ -1,7 +1,6 @@
 """Arrays that are stored in a few bits an element, and that kernels decode as they read."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -22,9 +21,8 @@ from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, INT32, UINT8, UINT32, DType
 from pumice.core.errors import ArgumentError, InputError, ShapeError
 from pumice.core.sizes import Size
-from pumice.graph import primitives as p
-from pumice.graph.value import Value, apply
-from pumice.ops.arithmetic import bitcast
+from pumice.graph.value import Value
+from pumice.ops.arithmetic import bitcast, coded
 from pumice.ops.quant import narrow, quantization
 from pumice.ops.quant.packing import pack
 
@@ -114,7 +112,6 @@ def _dequantize(
     dtype: DType,
     block: int | None,
 ) -> Value:
-    coded = partial(apply, p.OptimizationBarrier(is_coded=True))
     codes, scales, zeros = coded(codes), coded(scales), zeros and coded(zeros)
     words = bitcast(codes, INT32 if narrow.is_signed(dtype) else UINT32)
     numbers = quantization.decode_words(words, dtype, length)

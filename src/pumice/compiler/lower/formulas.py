@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pumice.compiler.lower.fusion import Group, base, is_scalar, is_stored
+from pumice.compiler.lower.fusion import Group
+from pumice.compiler.lower.nodes import base, is_scalar, is_stored
 from pumice.compiler.lower.storage import Storage
 from pumice.core import algebra, dtypes, variates
 from pumice.core.algebra import Index, Term, ravel, unravel

@@ -14,6 +14,17 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pumice.compiler.lower import recurrences
+from pumice.compiler.lower.nodes import (
+    base,
+    blocks_of,
+    factors,
+    is_matmul,
+    is_scalar,
+    is_stored,
+    is_thin,
+    matvec_weights,
+    source,
+)
 from pumice.compiler.options import Options
 from pumice.core import algebra, sizes
 from pumice.core.dtypes import FLOAT16, FLOAT32
@@ -21,9 +32,8 @@ from pumice.core.features import Features
 from pumice.graph import primitives as p
 from pumice.graph.loops import Pick, Repeat
 from pumice.graph.rewrite import nodes
-from pumice.graph.value import Value, is_plain_view, keeps_order
+from pumice.graph.value import Value, is_plain_view
 
-_THIN = 4
 UPDATES = p.Scatter | p.UpdateSlice
 """These store over their first input, or over a copy of it."""
 _CLOSED = p.Sort | p.Fourier | UPDATES | p.Launch | Repeat  # anchors that nothing joins
@@ -36,56 +46,6 @@ _MOST_BESIDE = 1 << 14  # elements, which take less time to read than a dispatch
 _RECENT = 4  # the groups among which a reduction looks for its like
 LONGEST_ROW = 16384  # a longer row is not left to one workgroup, unless there are many
 _LONGEST_COLUMN = 1024  # the same, where rows lie side by side in memory
-
-
-def base(value: Value) -> Value:
-    """The node whose memory `value` is: reshaping moves nothing."""
-    while keeps_order(value) and not value.folds:
-        value = value.inputs[0]
-    return value
-
-
-def source(value: Value) -> Value:
-    """The node that `value` is a view of."""
-    while is_plain_view(value) and not value.folds:
-        value = value.inputs[0]
-    return value
-
-
-def is_stored(value: Value) -> bool:
-    """Whether `value` is in memory before any kernel runs."""
-    return isinstance(value.primitive, p.Input) or (value.folds and not is_scalar(value))
-
-
-def is_scalar(value: Value) -> bool:
-    return value.folds and sizes.fixed_count(value.shape) == 1
-
-
-def is_matmul(value: Value) -> bool:
-    return isinstance(value.primitive, p.Matmul | p.Convolution | p.Attention) and not value.folds
-
-
-def factors(matmul: Value) -> Sequence[Value]:
-    """The inputs that are multiplied. Those of attention's scores follow them."""
-    own = matmul.primitive
-    return own.split(matmul.inputs)[0] if isinstance(own, p.Attention) else matmul.inputs
-
-
-def is_thin(side: algebra.Term) -> bool:
-    """Whether a matmul with so few rows or columns would leave a tile nearly empty."""
-    return isinstance(side, int) and side <= _THIN
-
-
-def blocks_of(matmul: Value) -> p.Unpack | None:
-    """If it is for the matvec template, what unpacks its weights."""
-    return _matvec_weights(matmul.inputs[1]) if isinstance(matmul.primitive, p.Matmul) else None
-
-
-def _matvec_weights(x: Value) -> p.Unpack | None:
-    while isinstance(x.primitive, p.View | p.Cast):
-        x = x.inputs[0]
-    own = x.primitive
-    return own if isinstance(own, p.Unpack) and own.is_for_matvecs else None
 
 
 def _scales(value: Value) -> dict[Value, Value]:
@@ -218,7 +178,7 @@ class _Fuser:
         self._read_before_updates(value)
         if self._decodes(value):
             self.decoded.add(value)
-            if _matvec_weights(value):
+            if matvec_weights(value):
                 return
         elif isinstance(value.primitive, Repeat):
             self._add_loop(value, value.primitive)

@@ -11,7 +11,8 @@ import numpy as np
 from pumice import ops
 from pumice.compiler.lower import recurrences
 from pumice.compiler.lower.formulas import Flag, FormulaWriter, Position, StoredTensor
-from pumice.compiler.lower.fusion import UPDATES, Group, base, blocks_of, is_thin
+from pumice.compiler.lower.fusion import UPDATES, Group
+from pumice.compiler.lower.nodes import base, blocks_of, is_thin
 from pumice.compiler.lower.storage import Storage
 from pumice.compiler.lower.transposes import transposed
 from pumice.core import algebra, dtypes, sizes

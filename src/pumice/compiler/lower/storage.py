@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from pumice.compiler.lower.fusion import Group, base, blocks_of, factors, is_matmul, source
+from pumice.compiler.lower.fusion import Group
+from pumice.compiler.lower.nodes import base, blocks_of, factors, is_matmul, source
 from pumice.compiler.options import Options
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT16, FLOAT32, INT8, DType

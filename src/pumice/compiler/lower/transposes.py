@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pumice.compiler.lower.fusion import Group, base
+from pumice.compiler.lower.fusion import Group
+from pumice.compiler.lower.nodes import base
 from pumice.core import algebra
 from pumice.core.algebra import Term, ravel, unravel
 from pumice.core.sizes import terms

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pumice import ops
-from pumice.compiler.lower.fusion import base
+from pumice.compiler.lower.nodes import base
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import INT8, INT32, INT64, UINT8
 from pumice.core.features import Features
@@ -18,6 +18,7 @@ from pumice.graph import primitives as p
 from pumice.graph.evaluation import evaluate
 from pumice.graph.rewrite import nodes, rewrite
 from pumice.graph.value import Value, apply, constant, full, is_plain_view, permute, reshape
+from pumice.ops import arithmetic
 from pumice.ops.arithmetic import bitcast
 from pumice.ops.rearranging import repeat
 
@@ -233,7 +234,7 @@ def multiply_bytes(outputs: Sequence[Value], device: Features, *, is_exact: bool
     def rule(value: Value, inputs: list[Value]) -> Value | None:
         if value in stored:
             codes = _flipped(apply(value.primitive, *inputs))
-            kept = apply(p.OptimizationBarrier(is_coded=True), codes)
+            kept = arithmetic.coded(codes)
             kept = bitcast(kept, UINT8) ^ 0x80 if value.dtype == UINT8 else kept
             signed[kept] = codes
             return kept

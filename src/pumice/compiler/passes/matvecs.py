@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pumice.compiler.lower.fusion import base, is_scalar, source
+from pumice.compiler.lower.nodes import base, is_scalar, is_transpose, source
 from pumice.core.dtypes import FLOAT16
 from pumice.core.sizes import terms
 from pumice.graph import primitives as p
@@ -40,7 +40,7 @@ def find_matvecs(outputs: Sequence[Value]) -> list[Value]:
 
 def _own_weights(right: Value) -> Value | None:
     """If their blocks run along K, the same weights in nodes that only matvecs use."""
-    if right.primitive != p.Permute((*range(right.ndim - 2), right.ndim - 1, right.ndim - 2)):
+    if not is_transpose(right):
         return None
     views = [right]
     while _keeps_rows(x := views[-1].inputs[0]):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from pumice import ops
-from pumice.compiler.lower.fusion import LONGEST_ROW, base
+from pumice.compiler.lower.fusion import LONGEST_ROW
+from pumice.compiler.lower.nodes import base
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32
 from pumice.graph import primitives as p

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pumice import ops
-from pumice.compiler.lower.fusion import base, is_matmul
+from pumice.compiler.lower.nodes import base, is_matmul
 from pumice.core import dtypes, sizes
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes, rewrite

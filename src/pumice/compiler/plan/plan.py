@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from pumice.compiler.lower.formulas import Flag, StoredTensor
-from pumice.compiler.lower.fusion import base
 from pumice.compiler.lower.lowering import Loop, Step
+from pumice.compiler.lower.nodes import base
 from pumice.compiler.options import Options
 from pumice.compiler.pipeline import Lowered, stays_on_host
 from pumice.compiler.plan.calls import bytes_of

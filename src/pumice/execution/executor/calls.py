@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from pumice.compiler.lower.fusion import base
+from pumice.compiler.lower.nodes import base
 from pumice.compiler.plan.arena import RESULTS, Block
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.schedule import Residence

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from pumice.compiler.lower.fusion import base, is_scalar
+from pumice.compiler.lower.nodes import base, is_scalar
 from pumice.compiler.passes.attention.softmax import unrepeated
 from pumice.core import sizes
 from pumice.core.dtypes import FLOAT32

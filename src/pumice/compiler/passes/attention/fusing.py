@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from pumice import ops
-from pumice.compiler.lower.fusion import is_scalar, is_thin, source
+from pumice.compiler.lower.nodes import is_scalar, is_thin, source
 from pumice.compiler.passes.attention.expressions import Expression, expression
 from pumice.compiler.passes.attention.gradients import Reuse, Users, reuses
 from pumice.compiler.passes.attention.masks import Ranges, masks_of, query_ranges

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from pumice.compiler.lower.fusion import base
+from pumice.compiler.lower.nodes import base, is_transpose
 from pumice.compiler.passes.attention.expressions import POINTWISE, Expression, expression
 from pumice.compiler.passes.attention.softmax import Match, is_number, leads_to_matmul
 from pumice.core import dtypes, sizes
@@ -61,18 +61,14 @@ def _is_like(a: Value, b: Value) -> bool:
     return a.shape[-2:] == b.shape[-2:] and _count(a) == _count(b)
 
 
-def _is_transpose(x: Value) -> bool:
-    return x.primitive == p.Permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
-
-
 def _keeps_places(x: Value) -> bool:
-    return isinstance(x.primitive, POINTWISE) or keeps_order(x) or _is_transpose(x)
+    return isinstance(x.primitive, POINTWISE) or keeps_order(x) or is_transpose(x)
 
 
 def _reuse(matmul: Value, match: Match, reached: set[Value]) -> Reuse | None:
     side, own = int(matmul.inputs[1] in reached), match.matmul
     operand, other = matmul.inputs[side], matmul.inputs[1 - side]
-    is_transposed = _is_transpose(base(operand))
+    is_transposed = is_transpose(base(operand))
     weights = base(operand).inputs[0] if is_transposed else operand
 
     def is_step(x: Value) -> bool:

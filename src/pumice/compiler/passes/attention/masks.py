@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from pumice import ops
-from pumice.compiler.lower.fusion import base
+from pumice.compiler.lower.nodes import base
 from pumice.compiler.passes.attention.softmax import Match
 from pumice.core import dtypes, sizes
 from pumice.core.dtypes import FLOAT32, INT32

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from pumice.compiler.lower.fusion import base
+from pumice.compiler.lower.nodes import base
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT32, DType
 from pumice.core.sizes import terms

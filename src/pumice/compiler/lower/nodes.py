@@ -1,0 +1,63 @@
+"""What the passes, fusion and lowering ask about a node."""
+
+from collections.abc import Sequence
+
+from pumice.core import algebra, sizes
+from pumice.graph import primitives as p
+from pumice.graph.value import Value, is_plain_view, keeps_order
+
+_THIN = 4
+
+
+def base(value: Value) -> Value:
+    """The node whose memory `value` is: reshaping moves nothing."""
+    while keeps_order(value) and not value.folds:
+        value = value.inputs[0]
+    return value
+
+
+def source(value: Value) -> Value:
+    """The node that `value` is a view of."""
+    while is_plain_view(value) and not value.folds:
+        value = value.inputs[0]
+    return value
+
+
+def is_stored(value: Value) -> bool:
+    """Whether `value` is in memory before any kernel runs."""
+    return isinstance(value.primitive, p.Input) or (value.folds and not is_scalar(value))
+
+
+def is_scalar(value: Value) -> bool:
+    return value.folds and sizes.fixed_count(value.shape) == 1
+
+
+def is_transpose(x: Value) -> bool:
+    return x.primitive == p.Permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def is_matmul(value: Value) -> bool:
+    return isinstance(value.primitive, p.Matmul | p.Convolution | p.Attention) and not value.folds
+
+
+def factors(matmul: Value) -> Sequence[Value]:
+    """The inputs that are multiplied. Those of attention's scores follow them."""
+    own = matmul.primitive
+    return own.split(matmul.inputs)[0] if isinstance(own, p.Attention) else matmul.inputs
+
+
+def is_thin(side: algebra.Term) -> bool:
+    """Whether a matmul with so few rows or columns would leave a tile nearly empty."""
+    return isinstance(side, int) and side <= _THIN
+
+
+def blocks_of(matmul: Value) -> p.Unpack | None:
+    """If it is for the matvec template, what unpacks its weights."""
+    return matvec_weights(matmul.inputs[1]) if isinstance(matmul.primitive, p.Matmul) else None
+
+
+def matvec_weights(x: Value) -> p.Unpack | None:
+    while isinstance(x.primitive, p.View | p.Cast):
+        x = x.inputs[0]
+    own = x.primitive
+    return own if isinstance(own, p.Unpack) and own.is_for_matvecs else None
