@@ -21,6 +21,7 @@ from pumice.compiler.passes.siblings import merge_siblings
 from pumice.core.features import Features
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
+from pumice.kernels.matmul.matvec import most_rows
 
 
 class Lowered(NamedTuple):
@@ -65,7 +66,8 @@ def lowered(
         outputs = fuse_attention(outputs, device)
         outputs = sink_permutations(fuse_variances(outputs))
         outputs = multiply_bytes(outputs, device, is_exact=options.precision == "exact")
-        outputs = fold_channel_scales(split_reductions(find_matvecs(outputs)))
+        outputs = find_matvecs(outputs, most_rows(device, is_half=options.precision == "half"))
+        outputs = fold_channel_scales(split_reductions(outputs))
         outputs = merge_siblings(outputs, narrows=options.precision == "half")
     outputs = expand(outputs)
     if all_on_device:

@@ -43,6 +43,7 @@ _MOST_IN_PASSES = 240  # each reduction of a kernel computes again all that come
 _MOST_REPEATED = 4  # operations that several consumers may each compute
 _MOST_RESHAPES = 4  # each can multiply the size of an index expression
 _MOST_BESIDE = 1 << 14  # elements, which take less time to read than a dispatch
+_FEW_QUERIES = 16
 _RECENT = 4  # the groups among which a reduction looks for its like
 LONGEST_ROW = 16384  # a longer row is not left to one workgroup, unless there are many
 _LONGEST_COLUMN = 1024  # the same, where rows lie side by side in memory
@@ -60,6 +61,13 @@ def _scales(value: Value) -> dict[Value, Value]:
         if operand.primitive == p.Elementwise("multiply") and len(others) == 1:
             found[operand] = others[0]
     return found
+
+
+def _reread(matmul: Value) -> Sequence[Value]:
+    """The operands that each tile reads again. Attention reads a few queries only once."""
+    own, rows = matmul.primitive, sizes.term(matmul.inputs[0].shape[-2])
+    is_one_tile = isinstance(own, p.Attention) and isinstance(rows, int) and rows <= _FEW_QUERIES
+    return factors(matmul)[is_one_tile:]
 
 
 def _used(value: Value) -> Sequence[Value]:
@@ -190,7 +198,7 @@ class _Fuser:
             if value in self.squared:
                 self._materialize_source(self.squared[value], unless_below=0)
         elif is_matmul(value):
-            for operand in factors(value):  # each tile reads them again
+            for operand in _reread(value):
                 self._materialize_source(operand, unless_below=0)
             if isinstance(value.primitive, p.Convolution) and self._is_scattered(
                 base(value.inputs[1])

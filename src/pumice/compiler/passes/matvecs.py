@@ -14,18 +14,17 @@ from pumice.core.sizes import terms
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import rewrite
 from pumice.graph.value import Value, apply, broadcast_to, reshape
-from pumice.kernels.matmul.matvec import MOST_ROWS
 
 _MULTIPLY = p.Elementwise("multiply")
 _DEEPEST = 8
 
 
-def find_matvecs(outputs: Sequence[Value]) -> list[Value]:
+def find_matvecs(outputs: Sequence[Value], most_rows: int) -> list[Value]:
     squared: dict[Value, Value] = {}
 
     def rule(value: Value, inputs: list[Value]) -> Value | None:
         right = _own_weights(inputs[1]) if isinstance(value.primitive, p.Matmul) else None
-        if right is None or value.shape[-2] > MOST_ROWS:
+        if right is None or value.shape[-2] > most_rows:
             return None
         left = inputs[0]
         if norm := _norm(left):

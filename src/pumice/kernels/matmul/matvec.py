@@ -32,11 +32,16 @@ from pumice.lang.mma.registers import dot
 from pumice.lang.threads import alternating_boards
 from pumice.lang.value import IrValue, Position
 
-MOST_ROWS = 16
+MOST_ROWS, _BESIDE_MATRICES = 16, 8
 _TILE_ROWS = 8
 _LANES, _THREADS, _LONGEST_CHUNK = 32, 256, 4096
 _AHEAD = 4  # a thread's reads of weights that start before the rows are staged
 _ROUNDING = 1.5 * 2**23  # a sum with it has a whole number in its lowest bits
+
+
+def most_rows(device: Features, *, is_half: bool) -> int:
+    """With more, a matmul's tiles are faster."""
+    return _BESIDE_MATRICES if is_half and device.subgroup_matrix else MOST_ROWS
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ class MatrixOperand:
         """That which counts its lines, and that along them."""
         return (self.kept, self.summed) if self.k_major else (self.summed, self.kept)
 
+    @property
+    def is_in_blocks(self) -> bool:
+        return isinstance(step := self.formula.steps[self.root], Load) and bool(step.format)
+
     @cached_property
     def is_plain(self) -> bool:
         """Whether it is read as it lies, in whole vectors."""

@@ -91,8 +91,10 @@ class MatmulTemplate:
         ]
 
     def variants(self, device: Features) -> Sequence[MatmulVariant]:
-        k_major = self._k_major
-        found = tile_shapes.candidates(device, self.method, k_major, self._words)
+        has_blocks = self._operands[1].is_in_blocks
+        found = tile_shapes.candidates(
+            device, self.method, self._k_major, self._words, has_blocks=has_blocks
+        )
         choices = [MatmulVariant(candidate) for candidate in found]
         if not algebra.is_below(self.formula.extents[K], _LEAST_SPLIT_DEPTH):
             choices += [

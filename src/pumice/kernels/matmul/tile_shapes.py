@@ -45,6 +45,9 @@ _CANDIDATES = (
     Candidate(Tiling(_REGISTERS, 64, 64, 16, 128, 4, 8), 87, 1325, 11, 4),
     Candidate(Tiling(_REGISTERS, 32, 64, 32, 128, 4, 4), 55, 1310, 3, 4, splits=True),
 )
+_FOR_BLOCKS = (  # for a few rows, where the time goes into decoding the weights
+    Candidate(Tiling(_FP16, 16, 64, 128, 128, 16, 16), 560, 900, 110, 4, splits=True),
+)
 _ON_WARPGROUPS = (  # fitted to a dozen matmuls
     Candidate(Tiling(_FP16, 128, 256, 64, 256, 16, 256, 4), 1530, 400, 300, 1),
     Candidate(Tiling(_FP16, 128, 128, 64, 256, 16, 128, 3), 1300, 1070, 110, 2, splits=True),
@@ -110,13 +113,19 @@ def is_worthwhile(method: Method, extents: Sequence[int]) -> bool:
 
 @functools.cache
 def candidates(
-    device: Features, method: Method, k_major: tuple[bool, bool], words: int = 1
+    device: Features,
+    method: Method,
+    k_major: tuple[bool, bool],
+    words: int = 1,
+    *,
+    has_blocks: bool = False,
 ) -> list[Candidate]:
     """Those of `method`, or else on registers, that the device runs. The first is for bulk.
 
     Each number takes `words` registers.
     """
-    if not offers(device, method) or not (found := _on_matrices(device, method, k_major)):
+    table = _CANDIDATES + _FOR_BLOCKS * has_blocks
+    if not offers(device, method) or not (found := _on_matrices(table, device, method, k_major)):
         return on_registers(device, registers.packing(method, device), k_major, words)
     return [_adapted(candidate, k_major, device) for candidate in found]
 
@@ -157,14 +166,16 @@ def _of(method: Method, table: Sequence[Candidate]) -> list[Candidate]:
     ]
 
 
-def _on_matrices(device: Features, method: Method, k_major: tuple[bool, bool]) -> list[Candidate]:
+def _on_matrices(
+    table: Sequence[Candidate], device: Features, method: Method, k_major: tuple[bool, bool]
+) -> list[Candidate]:
     if method is _REGISTERS or (shape := device.subgroup_matrix) is None:
         return []
     rings = _of(method, _ON_WARPGROUPS) if device.warpgroup_bytes else []
     found = {candidate.tiling: candidate for candidate in rings}
     most_rows = _SMALLEST_ON_WARPGROUPS - 1 if found else math.inf
     most_threads = min(device.max_threads, shape.threads * device.max_subgroups)
-    for candidate in _of(method, _CANDIDATES):
+    for candidate in _of(method, table):
         if candidate.tiling.rows <= most_rows:
             tiling = _scaled(candidate.tiling, shape)
             while shared_bytes(tiling, k_major) > device.shared_bytes:

@@ -55,12 +55,11 @@ class Stage:
         places = Places.of(table, x)
         caches = [Cache(places, [*islice(pools, len(kinds))]) for kinds in self._kinds]
         x = x if self._layers.start else decoder.embed(x)
+        last, is_brief = len(decoder.config.layers) - 1, "all" not in selection
         for number, cache in zip(self._layers, caches, strict=True):
-            x = decoder.layer(number, x, cache)
-        if self._layers.stop == len(decoder.config.layers):
-            if "all" not in selection:
-                x = ops.squeeze(ops.slice_axis(x, 1, x.shape[1] - 1, x.shape[1]), [1])
-            x = decoder.logits(x)
+            x = decoder.layer(number, x, cache, only_last=is_brief and number == last)
+        if last in self._layers:
+            x = decoder.logits(ops.squeeze(x, [1]) if is_brief else x)
         return [x, *(pool for cache in caches for pool in cache.pools)]
 
     def run(self, x: Data, table: Data, *, all_logits: bool = False) -> Data:

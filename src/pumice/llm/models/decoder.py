@@ -14,19 +14,24 @@ from pumice.llm.models.weights import Weights
 
 
 class Architecture(NamedTuple):
-    block: Callable[[Layer, Value], Value]
+    """Each half of a layer gives what it adds to the activations."""
+
+    mix: Callable[[Layer, Value], Value]
+    feed_forward: Callable[[Layer, Value], Value]
+    """It takes each token by itself."""
     scales_embeddings: bool = False
     precision: Precision = "half"
     """The default."""
 
 
 ARCHITECTURES = {
-    "llama": Architecture(llama.block),
-    "qwen2": Architecture(llama.block),
-    "qwen3": Architecture(qwen3.block),
-    "qwen3moe": Architecture(qwen3.block),
-    "qwen35": Architecture(qwen35.block),
-    "gemma3": Architecture(gemma3.block, True, "high"),  # its activations outgrow float16
+    "llama": Architecture(llama.mix, llama.feed_forward),
+    "qwen2": Architecture(llama.mix, llama.feed_forward),
+    "qwen3": Architecture(qwen3.mix, qwen3.feed_forward),
+    "qwen3moe": Architecture(qwen3.mix, qwen3.feed_forward),
+    "qwen35": Architecture(qwen35.mix, qwen35.feed_forward),
+    # Its activations outgrow float16.
+    "gemma3": Architecture(gemma3.mix, gemma3.feed_forward, True, "high"),
 }
 
 
@@ -41,9 +46,13 @@ class Decoder:
             x = ops.gather(self.weights.matrix("token_embd.weight"), [tokens])
             return x * self.config.width**0.5 if self.architecture.scales_embeddings else x
 
-    def layer(self, number: int, x: Value, cache: Cache) -> Value:
+    def layer(self, number: int, x: Value, cache: Cache, *, only_last: bool = False) -> Value:
+        """With `only_last`, the result has the last token of each sequence alone."""
+        layer = Layer(self.config, number, self.weights, cache)
         with originating(f"blk.{number}"):
-            return self.architecture.block(Layer(self.config, number, self.weights, cache), x)
+            x += self.architecture.mix(layer, x)
+            x = ops.slice_axis(x, 1, x.shape[1] - 1, x.shape[1]) if only_last else x
+            return x + self.architecture.feed_forward(layer, x)
 
     def logits(self, x: Value) -> Value:
         with originating("output"):

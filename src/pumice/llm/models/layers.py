@@ -32,6 +32,14 @@ class Layer:
     def norm(self, x: Value, part: str) -> Value:
         return ops.rms_norm(x, [-1], self.config.epsilon) * self.vector(f"{part}.weight")
 
+    def norm_heads(self, queries: Value, keys: Value) -> tuple[Value, Value]:
+        """Side by side, so that one kernel takes both."""
+        parts = {"attn_q_norm.weight": queries, "attn_k_norm.weight": keys}
+        scales = [ops.broadcast_to(self.vector(name), x.shape[2:]) for name, x in parts.items()]
+        both, count = ops.concat([queries, keys], 2), queries.shape[2]
+        both = ops.rms_norm(both, [-1], self.config.epsilon) * ops.concat(scales, 0)
+        return ops.slice_axis(both, 2, 0, count), ops.slice_axis(both, 2, count, both.shape[2])
+
     def linears(self, x: Value, *parts: str) -> list[Value]:
         return self.weights.linear(x, [*map(self.name, parts)])
 

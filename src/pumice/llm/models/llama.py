@@ -4,7 +4,10 @@ from pumice.graph.value import Value
 from pumice.llm.models.layers import Layer
 
 
-def block(layer: Layer, x: Value) -> Value:
+def mix(layer: Layer, x: Value) -> Value:
     attended = layer.attend(*layer.project(layer.norm(x, "attn_norm")))
-    x += layer.linear(attended, "attn_output")
-    return x + layer.feed_forward(layer.norm(x, "ffn_norm"))
+    return layer.linear(attended, "attn_output")
+
+
+def feed_forward(layer: Layer, x: Value) -> Value:
+    return layer.feed_forward(layer.norm(x, "ffn_norm"))

@@ -15,17 +15,19 @@ from pumice.ops.nn.linear_attention import linear_attention
 _LEAST_SQUARE = 1e-6
 
 
-def block(layer: Layer, x: Value) -> Value:
+def mix(layer: Layer, x: Value) -> Value:
     own, normed = layer.config.layers[layer.number], layer.norm(x, "attn_norm")
-    x += _delta(layer, own, normed) if isinstance(own, Delta) else _attention(layer, normed)
-    return x + layer.feed_forward(layer.norm(x, "post_attention_norm"))
+    return _delta(layer, own, normed) if isinstance(own, Delta) else _attention(layer, normed)
+
+
+def feed_forward(layer: Layer, x: Value) -> Value:
+    return layer.feed_forward(layer.norm(x, "post_attention_norm"))
 
 
 def _attention(layer: Layer, x: Value) -> Value:
     doubled, keys, values = layer.project(x)
     queries, gates = unstack(split(doubled, 2), -2)
-    queries, keys = layer.norm(queries, "attn_q_norm"), layer.norm(keys, "attn_k_norm")
-    attended = layer.attend(queries, keys, values)
+    attended = layer.attend(*layer.norm_heads(queries, keys), values)
     return layer.linear(attended * ops.sigmoid(ops.reshape(gates, attended.shape)), "attn_output")
 
 
