@@ -87,15 +87,16 @@ def _error(model, tokens, expected):
     return max(stepped, checked(model.logits(tokens), expected, TOLERANCE))
 
 
-def _ours(path, device, size, count, reference):
+def _ours(path, device, size, count, cache, reference):
     before = pumice.stats()["device_bytes"]
     model, deep = llm.load(path, device=device), _prompt(size)
+    _times(model, _prompt(size // 8), count)
+    held = (pumice.stats()["device_bytes"] - before - cache) / path.stat().st_size
     rates = [_settled(partial(_decoding, model, _prompt(1), count))]
     dispatches = pumice.stats()["dispatches"]
     _times(model, _prompt(1), 1)
     dispatches = pumice.stats()["dispatches"] - dispatches
     rates.append(_settled(partial(_reading, model, size // 8)))
-    held = (pumice.stats()["device_bytes"] - before) / path.stat().st_size
     rates.insert(1, _settled(partial(_decoding, model, deep, count)))
     rates.append(_settled(partial(_streaming, model, count)))
     error = _error(model, *reference)
@@ -145,15 +146,17 @@ def run(options):
         f"{STREAMS} streams",
         "GB/s of the file",
         "dispatches a token",
-        "memory / file",
+        "memory beside the cache / file",
         "first token, s",
         "error",
     )
     for (name, mix), path in files.items():
         tokens = _prompt(65)
         reference = tokens, llamas.logits(llamas.SHAPES[name], mix, tokens)
+        own = llamas.SHAPES[name]
+        cache = (size // 8 + count) * own.layers * 4 * own.width // own.heads * own.kv_heads
         for device in (discovery.resolve(x).id for x in (options.device, *options.beside)):
-            yield row(f"{name} {mix}, {device}", _ours, path, device, size, count, reference)
+            yield row(f"{name} {mix}, {device}", _ours, path, device, size, count, cache, reference)
         if shutil.which("llama-bench"):
             rates = attempt("llama-bench", _theirs, path, size, count, otherwise=["-"])
             yield f"{name} {mix}, llama.cpp", *rates

@@ -1,10 +1,13 @@
 """GGUF files with Llama 3's shapes and random weights, and transformers' logits for them.
 
 The matrices are drawn from a pool of encoded runs, and all layers of one format are alike. So a
-file takes seconds to write, and the reference holds only a few layers.
+file takes seconds to write, and the reference holds only a few layers. The vocabulary has about
+as many merges as Llama 3's, so its tokenizer takes as long to build.
 """
 
 from functools import cache
+from itertools import islice, product
+from string import ascii_lowercase
 from typing import NamedTuple
 
 import gguf
@@ -79,12 +82,13 @@ def write(path, own, mix):
     writer.add_layer_norm_rms_eps(_EPSILON)
     writer.add_rope_freq_base(_BASE)
     alphabet = list(gguf.vocab.bytes_to_unicode().values())
-    words = (chr(97 + i % 26) + str(i) for i in range(own.vocabulary - 258))
+    spellings = ("".join(x) for n in (2, 3, 4) for x in product(ascii_lowercase, repeat=n))
+    words = list(islice(spellings, own.vocabulary - 257))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("llama-bpe")
-    writer.add_token_list([*alphabet, "ab", *words, "<|end|>"])
+    writer.add_token_list([*alphabet, *words, "<|end|>"])
     writer.add_token_types([1] * (own.vocabulary - 1) + [3])
-    writer.add_token_merges(["a b"])
+    writer.add_token_merges([f"{x[:i]} {x[i:]}" for x in words for i in {1, len(x) - 1}])
     writer.add_bos_token_id(own.vocabulary - 1)
     writer.add_eos_token_id(own.vocabulary - 1)
     norms = [f"blk.{i}.{part}_norm" for i in range(own.layers) for part in ("attn", "ffn")]

@@ -1,6 +1,8 @@
 import gc
 import json
+import os
 import re
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -298,3 +300,36 @@ def test_bad_settings_are_named_at_once(model, settings):
 def test_bad_prompts(model, given):
     with pytest.raises(pumice.InputError, match="token"):
         model.generate(given)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_during_another_threads_step_leaves_the_child_a_working_model(model):
+    expected = ids_of(model.generate(prompt(9), temperature=0, max_tokens=4))
+    has_begun, may_end, run = threading.Event(), threading.Event(), Stage.run
+
+    def slowly(*arguments, **options):
+        has_begun.set()
+        may_end.wait()
+        return run(*arguments, **options)
+
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(Stage, "run", slowly):
+        other = pool.submit(model.logits, prompt(5))
+        has_begun.wait()
+        if not (child := os.fork()):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            may_end.set()
+            os._exit(ids_of(model.generate(prompt(9), temperature=0, max_tokens=4)) != expected)
+        may_end.set()
+        other.result()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_layer_takes_at_most_eight_dispatches_for_a_token(tmp_path, unchecked):
+    counts = []
+    for layers in 2, 4:
+        path = write_llama(tmp_path / f"{layers}.gguf", width=256, layers=layers, format="q4_k")
+        model, before = llm.load(path, device=unchecked), pumice.stats()["dispatches"]
+        model.logits([1])
+        counts.append(pumice.stats()["dispatches"] - before)
+    assert 0 < counts[1] - counts[0] <= 2 * 8

@@ -7,6 +7,7 @@ own bytes. Positions are terms, so that a kernel can tell which reads are aligne
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,8 +142,24 @@ def _q8_k(b: Block, quad: Term) -> Quad:
     return Quad(b.word(4 + 4 * quad), b.kit.bitcast(b.word(0), FLOAT32), is_signed=True)
 
 
-def _wide_q4_0(b: Block, quad: Term) -> Quad:
-    return Quad(b.fields(4, 4, 16, quad), b.kit.bitcast(b.word(0), FLOAT32), 8)
+def _nibbles(b: Block, quad: Term, scale_bytes: int, has_zero: bool) -> Quad:
+    scale = b.half(0) if scale_bytes == 2 else b.kit.bitcast(b.word(0), FLOAT32)
+    codes = b.fields(head_bytes(scale_bytes, has_zero), 4, 16, quad)
+    if not has_zero:
+        return Quad(codes, scale, 8)
+    return Quad(
+        codes + (b.number(128) - b.byte(scale_bytes)) * ONES ^ 128 * ONES, scale, is_signed=True
+    )
+
+
+def head_bytes(scale_bytes: int, has_zero: bool) -> int:
+    """Of a block of nibbles. Its zero point takes a byte, and then the rest of a word."""
+    return (scale_bytes + 4) // 4 * 4 if has_zero else scale_bytes
+
+
+def nibbles(elements: int, scale_bytes: int, has_zero: bool) -> str:
+    """The name of a format for ONNX's 4-bit weights, whose codes lie as in q4_0."""
+    return f"{elements} nibbles with float{8 * scale_bytes}" + " and a zero point" * has_zero
 
 
 def _iq4_nl(b: Block, quad: Term) -> Quad:
@@ -216,8 +233,12 @@ FORMATS = {
     "nvfp4": Format(64, 36, _nvfp4),
 }
 """By their names in GGUF."""
-WIDE_Q4_0 = "q4_0 with float32"
-ALL_FORMATS = FORMATS | {WIDE_Q4_0: Format(32, 20, _wide_q4_0)}
+ALL_FORMATS = FORMATS | {
+    nibbles(n, size, zero): Format(
+        n, head_bytes(size, zero) + n // 2, partial(_nibbles, scale_bytes=size, has_zero=zero)
+    )
+    for n, size, zero in product((32, 64, 128, 256), (2, 4), (False, True))
+}
 
 
 class _Blocks(Block):

@@ -52,16 +52,28 @@ def test_each_format_with_rows_in_int8(name):
     assert_close(compiled(x), rounded(x) @ weights.T, 1e-5)
 
 
+@pytest.mark.parametrize("rows", [5, 16, 250])
+def test_tiles_decode_the_weights_at_half_precision(rows):
+    (data, weights), x = blocks("q4_k", 200, 1024), normal(rows, 1024)
+    compiled = Compiled(product(data, "q4_k", weights.shape), "gpu", precision="half")
+    assert_close(compiled(x), x @ weights.T, 2e-3)
+    assert "matmul" in compiled.kernels(x)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("level", [0, 4])
-def test_matmul_n_bits_rounds_only_at_its_lowest_accuracy(level, dtype):
-    codes = np.random.default_rng(0).integers(0, 16, (40, 9, 32), np.uint8)
-    scales, x = normal(40, 9, 1).astype(dtype), normal(2, 288).astype(dtype)
-    weights = ((codes - 8.0) * scales).reshape(40, 288)
-    packed = ops.constant(codes[..., ::2] | codes[..., 1::2] << 4), ops.constant(scales.ravel())
+@pytest.mark.parametrize(("block", "has_zero"), [(32, False), (32, True), (128, False), (64, True)])
+def test_matmul_n_bits_rounds_only_at_its_lowest_accuracy(block, has_zero, level, dtype):
+    random, k_size = np.random.default_rng(0), 6 * block
+    codes, zeros = (random.integers(0, 16, (40, 6, n), np.uint8) for n in (block, 1))
+    scales, x = normal(40, 6, 1).astype(dtype), normal(2, k_size).astype(dtype)
+    weights = ((codes - (zeros * 1.0 if has_zero else 8.0)) * scales).reshape(40, k_size)
+    packed = [codes[..., ::2] | codes[..., 1::2] << 4, scales.ravel()]
+    packed += [(zeros[:, ::2] | zeros[:, 1::2] << 4).ravel()] * has_zero
 
     def build(x):
-        y = matmul_n_bits(x, *packed, K=288, N=40, block_size=32, accuracy_level=level)
+        sizes = {"K": k_size, "N": 40, "block_size": block}
+        y = matmul_n_bits(x, *map(ops.constant, packed), **sizes, accuracy_level=level)
         return ops.convert(y, np.dtype("f4"))
 
     compiled, wide = Compiled(build, "gpu", features=DOTS), x.astype("f4")

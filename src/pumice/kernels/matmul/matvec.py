@@ -32,7 +32,7 @@ from pumice.lang.mma.registers import dot
 from pumice.lang.threads import alternating_boards
 from pumice.lang.value import IrValue, Position
 
-MOST_ROWS, _BESIDE_MATRICES = 16, 8
+MOST_ROWS, _BESIDE_MATRICES = 16, 4
 _TILE_ROWS = 8
 _LANES, _THREADS, _LONGEST_CHUNK = 32, 256, 4096
 _AHEAD = 4  # a thread's reads of weights that start before the rows are staged

@@ -45,7 +45,8 @@ _CANDIDATES = (
     Candidate(Tiling(_REGISTERS, 64, 64, 16, 128, 4, 8), 87, 1325, 11, 4),
     Candidate(Tiling(_REGISTERS, 32, 64, 32, 128, 4, 4), 55, 1310, 3, 4, splits=True),
 )
-_FOR_BLOCKS = (  # for a few rows, where the time goes into decoding the weights
+_FOR_BLOCKS = (  # where much of the time goes into decoding the weights
+    Candidate(Tiling(_FP16, 256, 64, 64, 128, 64, 64), 810, 1000, 160, 2, splits=True),
     Candidate(Tiling(_FP16, 16, 64, 128, 128, 16, 16), 560, 900, 110, 4, splits=True),
 )
 _ON_WARPGROUPS = (  # fitted to a dozen matmuls

@@ -3,6 +3,7 @@
 There is no thread of its own. Whoever waits for a token takes a step for all sequences.
 """
 
+import os
 import threading
 import time
 from collections import deque
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
+from weakref import WeakSet
 
 import numpy as np
 
@@ -20,7 +22,7 @@ from pumice.core.errors import Error, ModelError, OutOfMemoryError
 from pumice.core.interrupts import deferred
 from pumice.llm.checkpoint import Config, Delta
 from pumice.llm.engine.pages import Lease, Pages
-from pumice.llm.engine.placement import CHUNK
+from pumice.llm.engine.placement import CHUNK, logits_chunk
 from pumice.llm.engine.sampling import NOT_FINITE, Draw, Picked, Sampler, Sampling, Token
 from pumice.llm.engine.stages import Stage
 from pumice.llm.models.caches import PAGE
@@ -103,6 +105,7 @@ class Engine:
         self._suspect: Request | None = None
         """That which an error in this step is put down to."""
         self._start_over()
+        _engines.add(self)
 
     def _start_over(self) -> None:
         """With an empty cache. Running sequences read their tokens again, and lose nothing."""
@@ -177,10 +180,11 @@ class Engine:
             lease = self.pages.lease()
             while not self.pages.extend(lease, len(tokens)):
                 self._preempt()
-            for start in range(0, len(tokens), CHUNK):
-                chunk = tokens[start : start + CHUNK]
+            step = logits_chunk(self._config.vocabulary)
+            for start in range(0, len(tokens), step):
+                chunk = tokens[start : start + step]
                 logits = self._forward(np.array([chunk], INT32), [lease], all_logits=len(chunk) > 1)
-                result[start : start + CHUNK] = np.asarray(logits)[0]
+                result[start : start + step] = np.asarray(logits)[0]
                 lease.tokens += chunk
             self.pages.end(lease)
             return bool(np.isfinite(result[:, 0]).all())
@@ -320,3 +324,14 @@ class Engine:
                 self._running[request].tokens.append(token.id)
             if not request.is_closed:
                 request.take(token)
+
+
+def _unlock_all() -> None:
+    """A forked process lacks the thread that had the turn. Its step counts as torn."""
+    for engine in _engines:
+        engine._lock = threading.Lock()
+
+
+_engines = WeakSet[Engine]()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_all)

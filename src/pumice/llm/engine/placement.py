@@ -16,6 +16,7 @@ from pumice.llm.models.caches import PAGE, pools_of
 
 CHUNK = 512
 """The most tokens of a prompt that one call takes."""
+_MOST_LOGITS = 1 << 23  # of one call that gives them for every token
 _LEAST_CONTEXT = 2048  # the default is the longest that fits, if this does
 _SPARE_PAGES = 2  # for the token that is queued ahead, and for a pool's least size
 _LARGEST_POOL = 2**32 - 1  # in bytes, so that 32 bits count its elements
@@ -27,6 +28,10 @@ class Placement(NamedTuple):
     pages: int
     """The most that the cache may grow to."""
     context: int
+
+
+def logits_chunk(vocabulary: int) -> int:
+    return max(2, min(CHUNK, _MOST_LOGITS // vocabulary))
 
 
 class _Costs:
@@ -44,7 +49,8 @@ class _Costs:
         widest = max(max(x.shape) for name, x in weights.items() if name.startswith("blk."))
         used = config.experts.used if config.experts else 1
         rows = min(CHUNK, config.context)
-        self.working = 4 * (4 * rows * used * widest + 8 * batch * config.vocabulary)
+        logits = config.vocabulary * max(8 * batch, min(rows, logits_chunk(config.vocabulary)))
+        self.working = 4 * (4 * rows * used * widest + logits)
         """An estimate, for a chunk of a prompt and for sampling."""
         entries = (entry_bytes([pool], paged=True) for own in pools for pool in own)
         self.most_pages = largest // max(1, *entries)

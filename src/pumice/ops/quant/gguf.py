@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pumice.core import sizes
-from pumice.core.blocks import ALL_FORMATS, WIDE_Q4_0
+from pumice.core.blocks import ALL_FORMATS, head_bytes, nibbles
 from pumice.core.dtypes import FLOAT16, FLOAT32, UINT8, UINT16, UINT32
 from pumice.core.errors import ShapeError, UnsupportedError
 from pumice.core.sizes import Shape, describe
@@ -38,19 +38,23 @@ def decode(parts: Sequence[Value], name: str, shape: Shape, *, is_coarse: bool =
     return apply(p.Unpack(name, tuple(map(int, shape)), is_coarse), concat([*parts, *spare], 0))
 
 
-def from_nibbles(data: Value, scale: Value) -> Value | None:
-    """The weights `(code - 8) * scale` as coarse q4_0, if they are constants in such blocks.
+def from_nibbles(data: Value, scale: Value, zero: Value | None, *, is_coarse: bool) -> Value | None:
+    """The weights `(code - zero) * scale` in blocks, if they are constants that a format suits.
 
     `data` is [rows, blocks, bytes], and has its codes in order, the low nibble first.
     """
-    rows, blocks, length = data.shape
-    if length != 16 or not (data.folds and scale.folds) or scale.dtype not in (FLOAT16, FLOAT32):
+    (rows, blocks, length), size = data.shape, scale.dtype.itemsize
+    name = nibbles(2 * int(length), size, zero is not None)
+    are_fixed = all(x.folds for x in (data, scale, zero) if x is not None)
+    if name not in ALL_FORMATS or not are_fixed or scale.dtype not in (FLOAT16, FLOAT32):
         return None
-    count, is_half = rows * blocks, scale.dtype == FLOAT16
-    early, late = unstack(reshape(data, (count, 2, 8)), 1)
+    count = rows * blocks
+    early, late = unstack(reshape(data, (count, length // 16, 2, 8)), 2)
     evens, odds = early & 15 | shift_left(late, 4), shift_right(early, 4) | late & 240
-    bits = bitcast(reshape(scale, (count,)), UINT16 if is_half else UINT32)
-    head = stack([cast(shift_right(bits, 8 * i), UINT8) for i in range(scale.dtype.itemsize)], 1)
-    whole = flatten(concat([head, reshape(stack([evens, odds], 2), (count, 16))], 1))
-    name, shape = "q4_0" if is_half else WIDE_Q4_0, (rows, blocks * 32)
-    return convert(decode([whole], name, shape, is_coarse=True), scale.dtype)
+    bits = bitcast(reshape(scale, (count,)), UINT16 if size == 2 else UINT32)
+    head = [cast(shift_right(bits, 8 * i), UINT8) for i in range(size)]
+    if zero is not None:
+        head += [cast(reshape(zero, (count,)), UINT8)] * (head_bytes(size, True) - size)
+    whole = flatten(concat([stack(head, 1), reshape(stack([evens, odds], 3), (count, length))], 1))
+    shape = rows, blocks * 2 * length
+    return convert(decode([whole], name, shape, is_coarse=is_coarse), scale.dtype)

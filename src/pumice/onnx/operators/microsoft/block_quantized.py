@@ -79,8 +79,8 @@ def matmul_n_bits(
             packed = (N, sizes.ceil_divide(blocks * bits, 8))
             zero = zero and widen_packed(ops.reshape(zero, packed), bits, blocks)
         b, weights = ops.reshape(b, (N, blocks, block_size * bits // 8)), None
-        if accuracy_level == _INT8_LEVEL and bits == 4 and zero is None and groups is None:
-            weights = from_nibbles(b, scale)
+        if bits == 4 and is_whole and groups is None:
+            weights = from_nibbles(b, scale, zero, is_coarse=accuracy_level == _INT8_LEVEL)
         if weights is None and is_whole and groups is None:
             weights = dequantize_blocks(b, bits, scale, zero)
         if weights is None:
