@@ -21,7 +21,6 @@ from pumice.compiler.passes.siblings import merge_siblings
 from pumice.core.features import Features
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, apply
-from pumice.kernels.matmul.matvec import most_rows
 
 
 class Lowered(NamedTuple):
@@ -63,12 +62,13 @@ def lowered(
 ) -> Lowered:
     """`updates` has the position of the input that each of some outputs replaces."""
     if options.optimize:
+        narrows = options.precision == "half"
         outputs = fuse_attention(outputs, device)
         outputs = sink_permutations(fuse_variances(outputs))
         outputs = multiply_bytes(outputs, device, is_exact=options.precision == "exact")
-        outputs = find_matvecs(outputs, most_rows(device, is_half=options.precision == "half"))
+        outputs = find_matvecs(outputs, device, narrows=narrows)
         outputs = fold_channel_scales(split_reductions(outputs))
-        outputs = merge_siblings(outputs, narrows=options.precision == "half")
+        outputs = merge_siblings(outputs, narrows=narrows)
     outputs = expand(outputs)
     if all_on_device:
         outputs = [apply(p.OptimizationBarrier(), x) if stays_on_host(x) else x for x in outputs]

@@ -65,21 +65,21 @@ def test_tiles_decode_the_weights_at_half_precision(rows):
 @pytest.mark.parametrize(("block", "has_zero"), [(32, False), (32, True), (128, False), (64, True)])
 def test_matmul_n_bits_rounds_only_at_its_lowest_accuracy(block, has_zero, level, dtype):
     random, k_size = np.random.default_rng(0), 6 * block
-    codes, zeros = (random.integers(0, 16, (40, 6, n), np.uint8) for n in (block, 1))
-    scales, x = normal(40, 6, 1).astype(dtype), normal(2, k_size).astype(dtype)
-    weights = ((codes - (zeros * 1.0 if has_zero else 8.0)) * scales).reshape(40, k_size)
+    codes, zeros = (random.integers(0, 16, (1400, 6, n), np.uint8) for n in (block, 1))
+    scales, x = normal(1400, 6, 1).astype(dtype), normal(2, k_size).astype(dtype)
+    weights = ((codes - (zeros * 1.0 if has_zero else 8.0)) * scales).reshape(-1, k_size)
     packed = [codes[..., ::2] | codes[..., 1::2] << 4, scales.ravel()]
     packed += [(zeros[:, ::2] | zeros[:, 1::2] << 4).ravel()] * has_zero
 
     def build(x):
-        sizes = {"K": k_size, "N": 40, "block_size": block}
+        sizes = {"K": k_size, "N": 1400, "block_size": block}
         y = matmul_n_bits(x, *map(ops.constant, packed), **sizes, accuracy_level=level)
         return ops.convert(y, np.dtype("f4"))
 
     compiled, wide = Compiled(build, "gpu", features=DOTS), x.astype("f4")
     tolerance = 1e-3 if dtype == "float16" else 1e-5
     assert_close(compiled(x), (rounded(wide) if level else wide) @ weights.T, tolerance)
-    assert compiled.kernels(x)[0] == "matvec"
+    assert any("nibbles" in name for name in compiled.report(x).operations[0].fused)
 
 
 def _factor(x):

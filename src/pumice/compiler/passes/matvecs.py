@@ -10,21 +10,25 @@ from dataclasses import replace
 
 from pumice.compiler.lower.nodes import base, is_scalar, is_transpose, source
 from pumice.core.dtypes import FLOAT16
+from pumice.core.features import Features
 from pumice.core.sizes import terms
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import rewrite
 from pumice.graph.value import Value, apply, broadcast_to, reshape
+from pumice.kernels.matmul.matvec import most_rows
 
 _MULTIPLY = p.Elementwise("multiply")
 _DEEPEST = 8
 
 
-def find_matvecs(outputs: Sequence[Value], most_rows: int) -> list[Value]:
+def find_matvecs(outputs: Sequence[Value], device: Features, *, narrows: bool) -> list[Value]:
+    """`narrows` says that matmuls may round float32 to float16."""
     squared: dict[Value, Value] = {}
 
     def rule(value: Value, inputs: list[Value]) -> Value | None:
         right = _own_weights(inputs[1]) if isinstance(value.primitive, p.Matmul) else None
-        if right is None or value.shape[-2] > most_rows:
+        is_half = narrows or value.dtype == FLOAT16
+        if right is None or value.shape[-2] > most_rows(device, is_half=is_half):
             return None
         left = inputs[0]
         if norm := _norm(left):

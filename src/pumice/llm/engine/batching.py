@@ -22,7 +22,7 @@ from pumice.core.errors import Error, ModelError, OutOfMemoryError
 from pumice.core.interrupts import deferred
 from pumice.llm.checkpoint import Config, Delta
 from pumice.llm.engine.pages import Lease, Pages
-from pumice.llm.engine.placement import CHUNK, logits_chunk
+from pumice.llm.engine.placement import CHUNK, logit_rows
 from pumice.llm.engine.sampling import NOT_FINITE, Draw, Picked, Sampler, Sampling, Token
 from pumice.llm.engine.stages import Stage
 from pumice.llm.models.caches import PAGE
@@ -180,7 +180,7 @@ class Engine:
             lease = self.pages.lease()
             while not self.pages.extend(lease, len(tokens)):
                 self._preempt()
-            step = logits_chunk(self._config.vocabulary)
+            step = min(CHUNK, logit_rows(self._config.vocabulary))
             for start in range(0, len(tokens), step):
                 chunk = tokens[start : start + step]
                 logits = self._forward(np.array([chunk], INT32), [lease], all_logits=len(chunk) > 1)

@@ -30,8 +30,8 @@ class Placement(NamedTuple):
     context: int
 
 
-def logits_chunk(vocabulary: int) -> int:
-    return max(2, min(CHUNK, _MOST_LOGITS // vocabulary))
+def logit_rows(vocabulary: int) -> int:
+    return max(2, _MOST_LOGITS // vocabulary)
 
 
 class _Costs:
@@ -49,7 +49,7 @@ class _Costs:
         widest = max(max(x.shape) for name, x in weights.items() if name.startswith("blk."))
         used = config.experts.used if config.experts else 1
         rows = min(CHUNK, config.context)
-        logits = config.vocabulary * max(8 * batch, min(rows, logits_chunk(config.vocabulary)))
+        logits = config.vocabulary * max(8 * batch, min(rows, logit_rows(config.vocabulary)))
         self.working = 4 * (4 * rows * used * widest + logits)
         """An estimate, for a chunk of a prompt and for sampling."""
         entries = (entry_bytes([pool], paged=True) for own in pools for pool in own)

@@ -14,7 +14,7 @@ from pumice.graph.value import Value, apply, constant, reshape
 from pumice.ops.arithmetic import bitcast, cast, convert
 from pumice.ops.indexing import flatten, unstack
 from pumice.ops.quant.packing import shift_left, shift_right
-from pumice.ops.shaping import concat, stack
+from pumice.ops.shaping import concat, slice_axis, stack
 
 
 def decode(parts: Sequence[Value], name: str, shape: Shape, *, is_coarse: bool = False) -> Value:
@@ -41,7 +41,8 @@ def decode(parts: Sequence[Value], name: str, shape: Shape, *, is_coarse: bool =
 def from_nibbles(data: Value, scale: Value, zero: Value | None, *, is_coarse: bool) -> Value | None:
     """The weights `(code - zero) * scale` in blocks, if they are constants that a format suits.
 
-    `data` is [rows, blocks, bytes], and has its codes in order, the low nibble first.
+    `data` is [rows, blocks, bytes], and has its codes in order, the low nibble first. So has
+    `zero`, for each row.
     """
     (rows, blocks, length), size = data.shape, scale.dtype.itemsize
     name = nibbles(2 * int(length), size, zero is not None)
@@ -54,7 +55,8 @@ def from_nibbles(data: Value, scale: Value, zero: Value | None, *, is_coarse: bo
     bits = bitcast(reshape(scale, (count,)), UINT16 if size == 2 else UINT32)
     head = [cast(shift_right(bits, 8 * i), UINT8) for i in range(size)]
     if zero is not None:
-        head += [cast(reshape(zero, (count,)), UINT8)] * (head_bytes(size, True) - size)
+        zeros = reshape(stack([zero & 15, shift_right(zero, 4)], 2), (rows, 2 * zero.shape[1]))
+        head += [flatten(slice_axis(zeros, 1, 0, blocks))] * (head_bytes(size, True) - size)
     whole = flatten(concat([stack(head, 1), reshape(stack([evens, odds], 3), (count, length))], 1))
     shape = rows, blocks * 2 * length
     return convert(decode([whole], name, shape, is_coarse=is_coarse), scale.dtype)

@@ -75,12 +75,12 @@ def matmul_n_bits(
     if b.is_empty:  # it stands for a projection that is left out
         y = ops.full((*a.shape[:-1], N), 0, a.dtype)
     else:
-        if is_whole := zero is None or zero.dtype == UINT8:
-            packed = (N, sizes.ceil_divide(blocks * bits, 8))
-            zero = zero and widen_packed(ops.reshape(zero, packed), bits, blocks)
         b, weights = ops.reshape(b, (N, blocks, block_size * bits // 8)), None
-        if bits == 4 and is_whole and groups is None:
-            weights = from_nibbles(b, scale, zero, is_coarse=accuracy_level == _INT8_LEVEL)
+        if is_whole := zero is None or zero.dtype == UINT8:
+            zero = zero and ops.reshape(zero, (N, sizes.ceil_divide(blocks * bits, 8)))
+            if bits == 4 and groups is None:
+                weights = from_nibbles(b, scale, zero, is_coarse=accuracy_level == _INT8_LEVEL)
+            zero = zero and widen_packed(zero, bits, blocks)
         if weights is None and is_whole and groups is None:
             weights = dequantize_blocks(b, bits, scale, zero)
         if weights is None:
