@@ -18,7 +18,7 @@ class Explanation(str):
     device: str
     reason: str
     kernels: tuple[str, ...]
-    """The kind of each, in order. On `cpu`, each is a call of NumPy."""
+    """The kind of each, in order. A call of NumPy is "numpy"."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -45,7 +45,9 @@ def explain(x: Any, /) -> Explanation:
     else:
         device, reason, notes = run.choice.device.id, run.choice.reason, run.notes
         if run.bound is not None:
-            operations = executor_of(run.choice.device).report(run.bound).operations
+            operations = (
+                executor_of(run.choice.device, run.choice.compiles).report(run.bound).operations
+            )
     lines = [f"{node.dtype}{list(node.shape)} on {device}: {reason}"]
     lines += [f"  before that, on the host: {note}" for note in notes]
     lines += [_line(*pair) for pair in enumerate(operations, 1)]

@@ -18,7 +18,11 @@ class Options:
     """Whether sizes are expected to vary from the first call on."""
     releases_workspace: bool = False
     """Whether a call gives its device memory back. Otherwise that waits for the next call."""
+    threads: int | None = None
+    """Those of `cpu`. None takes all that the process may use."""
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise InputError(f"precision must be one of {PRECISIONS}, got {self.precision!r}")
+        if self.threads is not None and not (type(self.threads) is int and self.threads > 0):
+            raise InputError(f"threads must be a positive int or None, got {self.threads!r}")

@@ -9,6 +9,7 @@ from pumice.compiler.lower.fusion import fuse
 from pumice.compiler.lower.lowering import Loop, Step, lower
 from pumice.compiler.lower.nodes import base, is_stored
 from pumice.compiler.lower.storage import Storage
+from pumice.compiler.lower.strips import interleave_blocks
 from pumice.compiler.options import Options
 from pumice.compiler.passes.attention.fusing import fuse_attention
 from pumice.compiler.passes.expansions import expand
@@ -69,12 +70,13 @@ def lowered(
         outputs = find_matvecs(outputs, device, narrows=narrows)
         outputs = fold_channel_scales(split_reductions(outputs))
         outputs = merge_siblings(outputs, narrows=narrows)
+        outputs = interleave_blocks(outputs, device.lanes) if device.lanes else outputs
     outputs = expand(outputs)
     if all_on_device:
         outputs = [apply(p.OptimizationBarrier(), x) if stays_on_host(x) else x for x in outputs]
     computed = [output for output in outputs if not stays_on_host(output)]
     groups = fuse(computed, device, options)
-    steps = lower(groups, computed, Storage(groups, computed, options))
+    steps = lower(groups, computed, Storage(groups, computed, options), device.lanes)
     steps, aliases, extensions = alias(
         steps, set(map(base, outputs)), _replaced(steps, outputs, updates)
     )

@@ -206,6 +206,12 @@ class Format(NamedTuple):
     """It takes the number of a quad."""
     sharers: tuple[int, int] = (2, 1)
     """How many groups have their codes in the same bytes, and how many groups lie between."""
+    span: int = 2 * GROUP
+    """At least so many neighbours have one scale and one offset."""
+
+    def words(self, elements: int) -> int:
+        """Those that hold so many elements."""
+        return -(-elements // self.elements * self.length // 4)
 
 
 FORMATS = {
@@ -217,20 +223,20 @@ FORMATS = {
     "q5_1": Format(32, 24, lambda b, q: Quad(_five_bits(b, 4, q), b.half(0), 0, b.half(2))),
     "q8_0": Format(32, 34, partial(_q8, start=2)),
     "q8_1": Format(32, 36, partial(_q8, start=4)),
-    "q2_k": Format(256, 84, _q2_k, (4, 2)),
-    "q3_k": Format(256, 110, _q3_k, (4, 2)),
+    "q2_k": Format(256, 84, _q2_k, (4, 2), GROUP),
+    "q3_k": Format(256, 110, _q3_k, (4, 2), GROUP),
     "q4_k": Format(
         256, 144, lambda b, q: _with_six_bit_scales(b, q, b.fields(16, 4, 32, q)), (2, 2)
     ),
     "q5_k": Format(256, 176, _q5_k, (2, 2)),
-    "q6_k": Format(256, 210, _q6_k, (4, 2)),
+    "q6_k": Format(256, 210, _q6_k, (4, 2), GROUP),
     "q8_k": Format(256, 292, _q8_k),
     "iq4_nl": Format(32, 18, _iq4_nl),
     "iq4_xs": Format(256, 136, _iq4_xs),
     "tq1_0": Format(256, 54, _tq1_0),
     "tq2_0": Format(256, 66, lambda b, q: Quad(b.fields(0, 2, 32, q), b.half(64), 1), (4, 2)),
     "mxfp4": Format(32, 17, _mxfp4),
-    "nvfp4": Format(64, 36, _nvfp4),
+    "nvfp4": Format(64, 36, _nvfp4, span=GROUP),
 }
 """By their names in GGUF."""
 ALL_FORMATS = FORMATS | {
@@ -262,7 +268,7 @@ class _Blocks(Block):
 
 def decoded(data: NDArray, name: str, count: int) -> NDArray:
     """The first `count` blocks of `data`, as rows of float32."""
-    elements, length, decode, _ = ALL_FORMATS[name]
+    elements, length, decode, *_ = ALL_FORMATS[name]
     rows, step = data[: count * length].reshape(count, length), _AT_ONCE // elements
     result = np.empty((count, elements // GROUP, GROUP), FLOAT32)
     for start in range(0, count, step):

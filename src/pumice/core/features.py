@@ -1,4 +1,4 @@
-"""What a device can do. The compiler sees a GPU only through this."""
+"""What a device can do. The compiler sees a device only through this."""
 
 from dataclasses import dataclass, replace
 
@@ -26,6 +26,44 @@ class MatrixShape:
     """Whether sums become a left operand without a trip through shared memory."""
     in_quads: bool = False
     """Whether sums are known to lie as in PTX, where four neighbouring threads share a row."""
+
+
+@dataclass(frozen=True)
+class Processor:
+    """A CPU, by LLVM's names."""
+
+    triple: str
+    name: str
+    flags: frozenset[str]
+    lacks: frozenset[str] = frozenset()
+    """Flags that its name may imply."""
+
+    @property
+    def key(self) -> str:
+        return str([self.triple, self.name, sorted(self.flags), sorted(self.lacks)])
+
+    @property
+    def is_arm(self) -> bool:
+        return "neon" in self.flags
+
+    @property
+    def has_masks(self) -> bool:
+        return self.flags >= {"avx512bw", "avx512dq", "avx512vl"}
+
+    @property
+    def lanes(self) -> int:
+        """The floats in a vector. On Arm that is a pair of registers."""
+        return 16 if self.has_masks else 8
+
+    @property
+    def registers(self) -> int:
+        """Counted in such vectors."""
+        return 32 if self.has_masks else 16
+
+    @property
+    def unsigned_dots(self) -> bool:
+        """Whether its instruction for dot products wants the left bytes unsigned."""
+        return ("avx512vnni" if self.has_masks else "avxvnni") in self.flags
 
 
 @dataclass(frozen=True)
@@ -74,6 +112,13 @@ class Features:
     """Whether each index is clamped, after which a driver cannot merge neighbouring loads."""
     far: bool = False
     """Whether indices reach past 2 GiB. The compiler sets it for the kernels that need that."""
+    processor: Processor | None = None
+    """Only for a CPU."""
+
+    @property
+    def lanes(self) -> int:
+        """On a CPU, the threads of a template's workgroup, which are one vector. 0 on a GPU."""
+        return self.processor.lanes if self.processor else 0
 
     def __hash__(self) -> int:
         """It is the key of caches that each new shape asks."""

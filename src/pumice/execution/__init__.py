@@ -11,10 +11,12 @@ from pumice.execution.executor.cpu import CpuExecutor
 from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.interface import DeviceExecutor
 from pumice.execution.executor.report import Report
+from pumice.execution.executor.uncompiled import NumpyExecutor
 from pumice.execution.trace.function import CompiledFunction
 from pumice.execution.trace.tracing import Parameter
 from pumice.runtime import discovery
 from pumice.runtime.budgets import limited
+from pumice.runtime.cpu import host
 from pumice.runtime.device import Device, DeviceInfo
 
 __all__ = ["CompiledFunction", "Parameter", "Report", "executor", "open_executors"]
@@ -22,7 +24,10 @@ __all__ = ["CompiledFunction", "Parameter", "Report", "executor", "open_executor
 
 def executor(device: Device | None, options: Options, limit: int | None = None) -> DeviceExecutor:
     """`limit` is in bytes."""
-    return CpuExecutor(limit) if device is None else GpuExecutor(limited(device, limit), options)
+    if device is not None:
+        return GpuExecutor(limited(device, limit), options)
+    processor = host.processor()
+    return CpuExecutor(processor, options, limit) if processor else NumpyExecutor(limit)
 
 
 def open_executors(

@@ -34,7 +34,7 @@ class Op(Enum):
     REMAINDER = auto()  # of unsigned integers
     NEGATE = auto()
     FMA = auto()
-    DOT = auto()  # two words, and their total: a float32 for pairs of float16, an int32 for int8
+    DOT = auto()  # two words and a total, float32 for float16 or int32 for int8; on a CPU, `Bytes`
     CLAMP = auto()  # value, least, greatest. NaN gives the least, where floats are strict.
     SQRT = auto()
     EXP2 = auto()
@@ -59,6 +59,7 @@ class Op(Enum):
 
     LOAD = auto()  # memory, index in units of the result; perhaps a mask, and what false gives or 0
     STORE = auto()  # memory, index in units of the value, value
+    PREFETCH = auto()  # buffer, any index. Only on a CPU.
     ATOMIC = auto()  # memory, index, value, and what "compare" expects; one of `ATOMICS`
     IF = auto()  # condition. Two blocks.
     FOR = auto()  # start, stop, step; whether unrolling helps. Its own value is the counter.
@@ -78,6 +79,15 @@ class Op(Enum):
     AWAIT_COPIES = auto()  # ; how many batches may go on. It ends one.
     WARPGROUP_PRODUCT = auto()  # local sums, shared, left, right; a `WarpgroupMma`
     AWAIT_MMA = auto()  # local sums; how many products may go on
+
+
+class Bytes(Enum):
+    """What the left word of a dot product holds."""
+
+    SIGNED = auto()
+    UNSIGNED = auto()
+    SMALL = auto()
+    """From 0 to 127."""
 
 
 ATOMICS = ("add", "minimum", "maximum", "and", "or", "xor", "exchange", "compare")

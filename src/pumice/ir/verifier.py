@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pumice.core.dtypes import BOOL, FLOAT32, INT32, UINT32, UINT64
+from pumice.core.dtypes import BOOL, FLOAT32, INT8, INT32, UINT32, UINT64
 from pumice.core.errors import CompileError, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.pacing import give_way
@@ -90,7 +90,8 @@ def _can_access(memory: Instruction, index: Type | None, value: Type | None) -> 
         return False
     if memory.op is Op.BUFFER and isinstance(value, VectorType):
         return same(memory.type.element, value.dtype) and bytes_of(value) <= VECTOR_BYTES
-    return same(memory.type.element, value)
+    is_word = memory.op is Op.SHARED and same(memory.type.element, INT8) and same(value, UINT32)
+    return is_word or same(memory.type.element, value)
 
 
 def _is_well_typed(instruction: Instruction) -> bool:
@@ -134,6 +135,8 @@ def _is_well_typed(instruction: Instruction) -> bool:
             return _can_access(operands[0], index, result) and is_masked
         case Op.STORE, [_, index, value]:
             return _can_access(operands[0], index, value)
+        case Op.PREFETCH, [Memory(element), index]:
+            return _can_access(operands[0], index, element)
         case Op.IF, [condition]:
             return same(condition, BOOL) and len(instruction.blocks) == 2
         case Op.FOR, [_, _, _]:

@@ -6,6 +6,7 @@ from typing import Any
 from pumice.core import algebra
 from pumice.core.algebra import Term, divide
 from pumice.core.blocks import ALL_FORMATS, Block, Quad
+from pumice.kernels.formula import Load
 from pumice.lang import bare as pl
 from pumice.lang.math.random import KERNEL
 from pumice.lang.value import IrValue
@@ -19,12 +20,24 @@ class BlockReader(Block):
     def __init__(
         self,
         words: pl.GlobalTensor,
-        name: str,
+        load: Load,
         offset: Term,
         emit: Callable[[Term], IrValue],
         mask: IrValue,
     ) -> None:
-        self._words, self._format, self._emit, self._mask = words, ALL_FORMATS[name], emit, mask
+        self._words, self._format, self._emit, self._mask = (
+            words,
+            ALL_FORMATS[load.format],
+            emit,
+            mask,
+        )
+        self._first: Term = 0
+        self._stride = 1
+        if load.interleaved:
+            row, offset = divide(offset, load.interleaved)
+            self._stride = pl.features().lanes
+            strip, lane = divide(row, self._stride)
+            self._first = strip * self._format.words(load.interleaved) * self._stride + lane
         number, self._element = divide(offset, self._format.elements)
         self._start = number * self._format.length
 
@@ -64,6 +77,10 @@ class BlockReader(Block):
 
     def _load(self, index: Term) -> IrValue:
         """It takes the widest vector in which the word has a known place."""
+        if pl.features().lanes:
+            return self._words.load(self._emit(self._first + index * self._stride), 1, self._mask)[
+                0
+            ]
         for width in (4, 2, 1):
             vector, place = divide(index, width)
             if isinstance(place, int) and (width == 1 or self._format.length % (4 * width) == 0):

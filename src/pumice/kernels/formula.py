@@ -28,6 +28,8 @@ class Load:
     fill: int | None = None
     format: str = ""
     """If the buffer has the bytes of quantised blocks, their format. `offset` counts elements."""
+    interleaved: int = 0
+    """If the words of those blocks' rows are interleaved for a CPU, the elements of a row."""
 
     @property
     def varies(self) -> bool:

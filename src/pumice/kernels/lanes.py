@@ -211,7 +211,7 @@ class Lanes:
 
     def _reader(self, step: f.Load, offset: Term, lane: int) -> BlockReader:
         words, emit = pl.tensor(step.slot, UINT32), partial(self._emit, lane=lane)
-        return BlockReader(words, step.format, offset, emit, self._guards(step)[lane])
+        return BlockReader(words, step, offset, emit, self._guards(step)[lane])
 
     def _tensor(self, slot: int) -> pl.GlobalTensor:
         return pl.tensor(slot, self._formula.dtypes[slot])

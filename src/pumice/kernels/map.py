@@ -41,14 +41,14 @@ class MapTemplate:
             return [self._plain(device)]
         formula, kinds = (
             self.formula,
-            [self.formula.dtypes[x.slot] for x in self._crossing.values()],
+            [self.formula.dtypes[x.slot] for x in self.crossing.values()],
         )
         has_squares = min(formula.widest(_LINE), formula.widest(_ELEMENT)) > 1
         fits = 0 < len(kinds) <= _MOST_TILES and all(working(x).itemsize == 4 for x in kinds)
         return [self._in_tiles(device) if fits and not has_squares else self._in_squares(device)]
 
     @cached_property
-    def _crossing(self) -> dict[int, Load]:
+    def crossing(self) -> dict[int, Load]:
         """The reads whose neighbours lie across the lines."""
         steps = enumerate(self.formula.steps)
         return {i: x for i, x in steps if isinstance(x, Load) and self.formula.runs_along(i, _LINE)}
@@ -108,7 +108,7 @@ class MapTemplate:
             x = group % pl.size(across) * _ACROSS + thread // squares
             spans = (Span((batch, y, x * width + j), _LINE, height, edges) for j in range(width))
             columns = [Lanes(formula, span) for span in spans]
-            crossed = {step: [lanes.values(step) for lanes in columns] for step in self._crossing}
+            crossed = {step: [lanes.values(step) for lanes in columns] for step in self.crossing}
             for i in range(height):
                 read = {step: [column[i] for column in square] for step, square in crossed.items()}
                 span = Span((batch, y * height + i, x), _ELEMENT, width, edges)
@@ -127,7 +127,7 @@ class MapTemplate:
             strip, x = group // pl.size(across), group % pl.size(across) * _SIDE
             batch, y = strip // pl.size(down), strip % pl.size(down) * _SIDE
             lane, first = pl.thread_index() % _SIDE, pl.thread_index() // _SIDE
-            kinds = {i: working(formula.dtypes[read.slot]) for i, read in self._crossing.items()}
+            kinds = {i: working(formula.dtypes[read.slot]) for i, read in self.crossing.items()}
             tiles = {i: pl.shared(dtype, _SIDE * (_SIDE + 1)) for i, dtype in kinds.items()}
             for turn in inner(_SIDE // rows):
                 row = first + turn * rows

@@ -46,7 +46,7 @@ class LoopTemplate(MapTemplate):
     def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         return [self._plain(device)]
 
-    def _invariants(self) -> list[int]:
+    def invariants(self) -> list[int]:
         steps, varying = self.formula.steps, set[int]()
         needed = self.formula.behind(*(state.following for state in self.states))
         for position in needed:
@@ -64,7 +64,7 @@ class LoopTemplate(MapTemplate):
             memory = pl.local(first[0].dtype, 1 if state.is_uniform else span.width)
             variables.append(_Variable(state, memory))
             variables[-1].write(first)
-        self._run(span, variables, {step: before.values(step) for step in self._invariants()})
+        self._run(span, variables, {step: before.values(step) for step in self.invariants()})
         Lanes(self.formula, span, [x.read(span.width) for x in variables]).write(self.writes)
 
     @pl.function

@@ -94,7 +94,7 @@ class RowsTemplate:
 
     @cached_property
     def widths(self) -> tuple[int, int]:
-        most = _WIDEST if self.axis == ELEMENT and self._is_plain else 8
+        most = _WIDEST if self.axis == ELEMENT and self.is_plain else 8
         width = self.formula.widest(self.axis, self.folds[0].value, most)
         return (width, 1) if self.axis == ROW else (1, width)
 
@@ -109,7 +109,7 @@ class RowsTemplate:
         return ceil_divide(rows, self.widths[ROW]), ceil_divide(length, self.widths[ELEMENT])
 
     @cached_property
-    def _passes(self) -> list[list[int]]:
+    def passes(self) -> list[list[int]]:
         """The folds of each. They need only the results of earlier ones."""
         depths: list[int] = []
         for fold in self.folds:
@@ -119,8 +119,8 @@ class RowsTemplate:
         return [[i for i, x in enumerate(depths) if x == depth] for depth in range(max(depths) + 1)]
 
     @property
-    def _is_plain(self) -> bool:
-        return len(self._passes) == 1 and not self.element_writes
+    def is_plain(self) -> bool:
+        return len(self.passes) == 1 and not self.element_writes
 
     @property
     def _is_narrow(self) -> bool:
@@ -137,7 +137,7 @@ class RowsTemplate:
             # A row that is passed over several times should stay in registers.
             lanes = min(_power_of_two(-(-length // 8)), 1024, device.max_threads)
             lanes = lanes if isinstance(steps, int) or length > 8192 else most
-        elif self._is_plain and isinstance(rows, int) and isinstance(steps, int) and steps > 32:
+        elif self.is_plain and isinstance(rows, int) and isinstance(steps, int) and steps > 32:
             # Narrow weights take longer to decode than to read, so two rows share the vector.
             together = 2 if self._is_narrow and rows % 2 == 0 else 1
             wanted = device.performance.cores * (_NARROW_THREADS if together > 1 else _THREADS)
@@ -154,7 +154,7 @@ class RowsTemplate:
         return Teams(lanes, max(lanes, most // 2), rows=together)
 
     def _can_split(self, teams: Teams, length: int) -> bool:
-        return self._is_plain and teams.rows == 1 and length >= 4 * _SPLIT_STEPS * teams.lanes
+        return self.is_plain and teams.rows == 1 and length >= 4 * _SPLIT_STEPS * teams.lanes
 
     def variants(self, device: Features) -> Sequence[Teams]:
         counts, lengths = (
@@ -258,7 +258,7 @@ class RowsTemplate:
         team, lane = self._place(teams, group)
         traverse = partial(self._traverse, teams, team, lane, teams.lanes)
         results: list[list[IrValue]] = [[] for _ in self.folds]
-        for numbers in self._passes:
+        for numbers in self.passes:
             found = self._fold(teams, [self.folds[i] for i in numbers], traverse, results)
             for number, states in zip(numbers, found, strict=True):
                 results[number] = [state[-1] for state in states]

@@ -73,17 +73,17 @@ class SortTemplate:
         groups = ceil_divide(rows * length, _BLOCK)
         return [
             launch(self.name, _THREADS, groups, device, self._begin),
-            *Radix(rows, length, carried, self._key).launches(device, self._key_dtype.itemsize),
+            *Radix(rows, length, carried, self.key).launches(device, self.key_dtype.itemsize),
             launch("order", _THREADS, groups, device, self._finish),
         ]
 
     @property
-    def _key_dtype(self) -> DType:
+    def key_dtype(self) -> DType:
         return UINT64 if self.dtype.itemsize == 8 else UINT32
 
-    def _key(self, x: IrValue) -> IrValue:
+    def key(self, x: IrValue) -> IrValue:
         """An unsigned number that sorts as `x` does."""
-        wide = self._key_dtype
+        wide = self.key_dtype
         top = 1 << 8 * wide.itemsize - 1
         if dtypes.is_float(x.dtype):
             bits = x.bitcast(wide)
@@ -105,11 +105,11 @@ class SortTemplate:
     @pl.function
     def _sort(self, runs: Runs, group: IrValue) -> None:
         length = pl.size(self.formula.extents[ELEMENT])
-        keys, order = pl.shared(self._key_dtype, _BLOCK), pl.shared(UINT32, _BLOCK)
+        keys, order = pl.shared(self.key_dtype, _BLOCK), pl.shared(UINT32, _BLOCK)
         for slot in range(pl.thread_index(), _BLOCK, _THREADS):
             row, element = self._locate(runs, group, slot)
             x = self._read(row, element)
-            keys[slot] = pl.select(element < length, self._key(x), ~pl.constant(0, self._key_dtype))
+            keys[slot] = pl.select(element < length, self.key(x), ~pl.constant(0, self.key_dtype))
             order[slot] = element
         stages = runs.length.bit_length() - 1
         for stage in range(pl.index(0), stages):

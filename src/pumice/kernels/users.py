@@ -14,10 +14,11 @@ from pumice.core import algebra, dtypes
 from pumice.core.algebra import Index, Symbol, Term
 from pumice.core.caching import cached_property
 from pumice.core.dtypes import FLOAT32, FLOAT64, UINT32, DType, NDArray
-from pumice.core.errors import KernelError, OutOfRangeError
+from pumice.core.errors import KernelError, OutOfRangeError, UnsupportedError
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.ir.interpreter import interpret
+from pumice.ir.kernel import Op, walk
 from pumice.kernels.formula import Formula, Load
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.template import KernelPass, Option, launch
@@ -43,6 +44,7 @@ INTERPRETER = Features(
     wide_atomics=True,
     float_atomics=True,
 )
+_TOGETHER = {Op.SHARED, Op.BARRIER, Op.SHUFFLE, Op.SHUFFLE_XOR}
 
 
 class ParameterRole(Enum):
@@ -83,10 +85,11 @@ class UserKernel:
         *,
         is_checked: bool,
         is_strict: bool,
+        is_interpreted: bool = False,
     ) -> None:
         self.name, self.function, self.group = function.__name__, function, group
         self.parameters, self.constants = parameters, copied(constants)
-        self.is_checked, self.is_strict = is_checked, is_strict
+        self.is_checked, self.is_strict, self.is_interpreted = is_checked, is_strict, is_interpreted
         self.fits: set[Features] = set()
         """The devices for which it is known to compile."""
         self.sites: dict[Site, int] = {}
@@ -178,7 +181,11 @@ class UserTemplate:
     def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         kernel, groups = self.kernel, algebra.product(self.groups)
         options: Any = {"is_strict": kernel.is_strict, "scopes": kernel.scopes}
-        return [launch(self.name, math.prod(kernel.group), groups, device, self._body, **options)]
+        made = launch(self.name, math.prod(kernel.group), groups, device, self._body, **options)
+        ops = {x.op for x in walk(made.traced.kernel.body)} if device.lanes else None
+        if ops is not None and (kernel.is_interpreted or ops & _TOGETHER):
+            raise UnsupportedError(f"kernel {self.name} is left to the interpreter")
+        return [made]
 
     def _body(self, _: IrValue) -> None:
         kernel, fault = self.kernel, pl.local(UINT32) if self.flags else None

@@ -96,7 +96,8 @@ class GlobalTensor:
         """The `index`-th run of `width` elements. Where `mask` is false: `fill` or 0, any index."""
         test = constant(mask, BOOL).instruction
         masks = [] if test.op is Op.CONSTANT and test.attribute else [test]
-        if masks and width == 1:  # of many loads under branches, each waits for the last
+        # On a GPU, each of many loads under branches would wait for the last.
+        if masks and width == 1 and not features().lanes:
             return [select(mask, self.load(select(mask, index, 0))[0], 0 if fill is None else fill)]
         if masks and fill is not None:
             if self.dtype in features().emulated:
@@ -106,6 +107,10 @@ class GlobalTensor:
         make = builder().emit if self.changes else builder().pure
         loaded = IrValue(make(Op.LOAD, type_, self.buffer, address(index), *masks))
         return [_from_storage(lane, self.dtype) for lane in unpack(loaded)]
+
+    def prefetch(self, index: Position) -> None:
+        """On a CPU, ask for its cache line. It may lie past the end."""
+        builder().emit(Op.PREFETCH, None, self.buffer, address(index))
 
     def store(self, index: Position, lanes: Sequence[IrValue]) -> None:
         value = pack([_to_storage(lane, self.dtype) for lane in lanes])

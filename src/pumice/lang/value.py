@@ -158,3 +158,11 @@ def index(position: Position) -> IrValue:
 def size(term: Term) -> Position:
     """A fixed size is compiled in, and a symbolic one becomes an argument."""
     return term if isinstance(term, int) else argument(term, UINT32)
+
+
+def earlier(a: Position, b: Position) -> IrValue:
+    return select(b < a, b, a)
+
+
+def later(a: Position, b: Position) -> IrValue:
+    return select(b > a, b, a)

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
-from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.interface import Executor
+from pumice.execution.executor.planning import PlanningExecutor
 from pumice.execution.trace.store import TraceStore
 from pumice.onnx import registry
 from pumice.onnx.loading import outlines
@@ -19,7 +19,7 @@ def trace_store(
     """`feed` tells how the inputs are given. A user's operator may depend on anything, so a model
     that could reach one is not stored. Any other has its outline stored now."""
     operators = model.outline.operators
-    if not (outlines.SOURCE and isinstance(executor, GpuExecutor) and model.is_built_in):
+    if not (outlines.SOURCE and isinstance(executor, PlanningExecutor) and model.is_built_in):
         return None
     if sum(operators.values()) < _LEAST_NODES or registry.may_reach_users(operators):
         return None

@@ -51,7 +51,7 @@ class InferenceSession:
     a dict of those by id. `precision` is "exact", "high" or "half", and bounds the error of float32
     products. Without `optimize`, nothing is fused. With a `seed`, the n-th call of every session
     draws the same random numbers. With `tune`, the first call at each shape times several kernels,
-    and stores the fastest for later sessions too.
+    and stores the fastest for later sessions too. `threads` limits those of `cpu`.
     """
 
     def __init__(
@@ -66,8 +66,9 @@ class InferenceSession:
         optimize: bool = True,
         seed: int | None = None,
         tune: bool = False,
+        threads: int | None = None,
     ) -> None:
-        self._options = Options(precision, optimize, tune)
+        self._options = Options(precision, optimize, tune, threads=threads)
         if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
             raise InputError(f"a seed is an integer from 0 to 2**64 - 1, got {seed!r}")
         self._seed = int.from_bytes(os.urandom(8)) if seed is None else int(seed)
@@ -94,6 +95,7 @@ class InferenceSession:
             optimize=optimize,
             seed=seed,
             tune=tune,
+            threads=threads,
         )
 
     @property

@@ -238,7 +238,11 @@ def _unwrapped(given: Any, may_stay: bool) -> Any:
 def _open(source: str | bytes, given: SessionOptions, device: str) -> Any:
     options.require_supported(given)
     session = pumice.onnx.InferenceSession(
-        source, device=device, precision=settings.precision, seed=settings.seed
+        source,
+        device=device,
+        precision=settings.precision,
+        seed=settings.seed,
+        threads=int(given.intra_op_num_threads) if given.intra_op_num_threads > 0 else None,
     )
     if given.optimized_model_filepath:
         if real := routing.real():  # only it can write the file, which its tools read back

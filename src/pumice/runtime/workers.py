@@ -61,6 +61,13 @@ class Compilation(Generic[T]):
         return self._result
 
 
+class Finished(Compilation[T]):
+    """One that needed no other thread."""
+
+    def __init__(self, result: T) -> None:
+        self._result = result
+
+
 class Compilations(Generic[T]):
     """Each is made once. Those that nothing uses are forgotten, but for the most recent."""
 

@@ -55,11 +55,17 @@ class _Version(NamedTuple):
 class KernelFunction:
     """What `pumice.kernel` makes of a function."""
 
-    def __init__(self, python: Callable[..., None], *, checked: bool, relaxed: bool) -> None:
+    def __init__(
+        self, python: Callable[..., None], *, checked: bool, relaxed: bool, interpreted: bool
+    ) -> None:
         functools.update_wrapper(self, python)
         self._name, self._function = python.__name__, pl.function(python)
         self._signature, self._declared = inspect.signature(python), declarations(python)
-        self._options = {"is_checked": checked, "is_strict": not relaxed}
+        self._options = {
+            "is_checked": checked,
+            "is_strict": not relaxed,
+            "is_interpreted": interpreted,
+        }
         self._alike: Callable[..., list[_Version]] = functools.lru_cache(_MOST_VERSIONS)(
             lambda *_: []
         )
@@ -277,13 +283,23 @@ def _check(version: UserKernel, device: DeviceInfo) -> None:
 def kernel(function: Callable[..., None], /) -> KernelFunction: ...
 @overload
 def kernel(
-    *, checked: bool = True, relaxed: bool = False
+    *, checked: bool = True, relaxed: bool = False, interpreted: bool = False
 ) -> Callable[[Callable[..., None]], KernelFunction]: ...
-def kernel(function: Any = None, /, *, checked: bool = True, relaxed: bool = False) -> Any:
+def kernel(
+    function: Any = None,
+    /,
+    *,
+    checked: bool = True,
+    relaxed: bool = False,
+    interpreted: bool = False,
+) -> Any:
     """Makes a GPU kernel of a function in the language of `pumice.lang`.
 
     Without `checked`, an index out of bounds is undefined on a GPU. With `relaxed`, the driver may
     reorder float arithmetic, and float32 takes the hardware's division, roots, `exp` and `log`.
+    With `interpreted`, `cpu` never compiles it.
     """
-    make = functools.partial(KernelFunction, checked=checked, relaxed=relaxed)
+    make = functools.partial(
+        KernelFunction, checked=checked, relaxed=relaxed, interpreted=interpreted
+    )
     return make if function is None else make(function)

@@ -19,6 +19,7 @@ from pumice.core.dtypes import BOOL, INT32, DType
 from pumice.core.sizes import LEAST_SYMBOLIC, Scope, Shape
 from pumice.execution import CompiledFunction, Parameter, executor
 from pumice.execution.executor.interface import Executor
+from pumice.execution.executor.uncompiled import NumpyExecutor
 from pumice.execution.trace.tracing import Sizes
 from pumice.execution.trace.transactions import guarded
 from pumice.graph import primitives as p
@@ -38,14 +39,16 @@ class Leaf(NamedTuple):
 
 
 leaf_of = cache(Leaf)  # quicker than making one
-_executors: dict[DeviceInfo, Executor] = {}
+_executors: dict[tuple[DeviceInfo, bool], Executor] = {}
 
 
-def executor_of(device: DeviceInfo) -> Executor:
-    known = _executors.get(device)
+def executor_of(device: DeviceInfo, compiles: bool = False) -> Executor:
+    """On `cpu` it is NumPy, unless it `compiles`."""
+    known = _executors.get(key := (device, compiles or device.kind != "cpu"))
     if known is None or (known.device is not None and known.device.health.is_lost):
         options = Options("exact", general=True, releases_workspace=True)
-        known = _executors[device] = executor(discovery.open_device(device), options)
+        known = executor(discovery.open_device(device), options) if key[1] else NumpyExecutor()
+        _executors[key] = known
     return known
 
 
@@ -63,11 +66,12 @@ class Compiled:
     def __init__(
         self,
         device: DeviceInfo,
+        compiles: bool,
         structure: Structure,
         leaves: tuple[Leaf, ...],
         updates: tuple[tuple[int, int], ...] = (),
     ) -> None:
-        self.device, self._structure = device, structure
+        self.device, self._compiles, self._structure = device, compiles, structure
         self.replaces = bool(updates)
         self.is_step = self.replaces and device.kind != "cpu"
         self._leaves = leaves = (*leaves, Leaf(BOOL, 0)) if self.is_step else leaves
@@ -85,7 +89,7 @@ class Compiled:
         inputs = [data[position] for position in self.arrays]
         inputs += [np.array([data[i] for i in positions]) for positions in self._numbers.values()]
         inputs.append(cast(Data, Sizes(sizes)))
-        function, executor = self._function, executor_of(self.device)
+        function, executor = self._function, executor_of(self.device, self._compiles)
         if function is None or function.executor is not executor:
             function = self._function = CompiledFunction(
                 self._build_whole, self._parameters(inputs), executor, self.updates

@@ -136,7 +136,7 @@ def _run(
             roots,
             steps,
             ownership.held(leaves, steps),
-            fuses=choice.device.kind != "cpu",
+            fuses=choice.compiles,
         )
         structure, sizes = structure_of(leaves, steps, outputs)
     updates = _positions(replaced, outputs, leaves)
@@ -183,4 +183,4 @@ def program_for(
     olds = {old for _, old in updates}
     ranks = (None if is_number(x) and i not in olds else len(x.shape) for i, x in enumerate(leaves))
     kinds = tuple([leaf_of(x.dtype, rank) for x, rank in zip(leaves, ranks, strict=True)])
-    return compiled(choice.device, structure, kinds, updates)
+    return compiled(choice.device, choice.compiles, structure, kinds, updates)

@@ -16,6 +16,7 @@ from pumice.execution.executor.calls import Donation
 from pumice.execution.executor.cpu import CpuExecutor
 from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.segments import BoundSegment
+from pumice.execution.executor.uncompiled import NumpyExecutor
 from pumice.execution.trace.progress import Progress
 from pumice.graph.overwriting import Overwriting
 from pumice.runtime import outcomes, ownership
@@ -83,8 +84,12 @@ def run(
     """`commit` takes the results."""
     bound, progress = _bind(program, leaves, sizes)
     executor, data = progress.executor, progress.data
-    if not isinstance(executor, GpuExecutor):
-        _on_cpu(program, cast(CpuExecutor, executor), bound, data, commit, unneeded)
+    if program.replaces and not program.is_step:
+        finish_steps()
+    if isinstance(executor, CpuExecutor):
+        _on_cpu(program, executor, bound, data, commit, unneeded)
+    elif not isinstance(executor, GpuExecutor):
+        _in_numpy(program, cast(NumpyExecutor, executor), bound, data, commit, unneeded)
     elif program.is_step or (unneeded and executor.plan(bound.segment).overwritten):
         _in_place(program, executor, bound, data, commit, unneeded)
     else:
@@ -109,8 +114,29 @@ def _on_cpu(
     commit: Commit,
     unneeded: Unneeded | None,
 ) -> None:
-    if program.replaces:
-        finish_steps()
+    """Kernels cannot undo their writes, so only a run that cannot fail may write over a leaf."""
+    plan = executor.plan(bound.segment)
+    if plan.replaced and not plan.has_checks:
+        with lock:
+            spent = ownership.own_host_memory(
+                data, _dying(program, plan.replaced.values(), unneeded)
+            )
+            if spent and executor.compiles(bound, spent):
+                with deferred():
+                    return commit(executor.run(bound, data, frozenset(), spent), bound)
+    results = executor.run(bound, data, frozenset())
+    with deferred():
+        commit(results, bound)
+
+
+def _in_numpy(
+    program: Compiled,
+    executor: NumpyExecutor,
+    bound: BoundSegment,
+    data: list[Data],
+    commit: Commit,
+    unneeded: Unneeded | None,
+) -> None:
     if not bound.segment.has_updates:
         results = executor.run(bound, data, frozenset())
         with deferred():

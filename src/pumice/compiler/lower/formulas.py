@@ -106,9 +106,10 @@ class FormulaWriter:
             case p.Elementwise() | p.Cast() | p.Bitcast():
                 operands = [self.load(x, position, mask) for x in value.inputs]
                 return self.operation(value.primitive, operands)
-            case p.Unpack(name, shape):
+            case p.Unpack(name, shape, lanes=lanes):
                 slot = self.slot(StoredTensor(base(value.inputs[0]), UINT8))
-                return self.add(f.Load(slot, ravel(position, shape), mask, format=name))
+                read = f.Load(slot, ravel(position, shape), mask, format=name)
+                return self.add(replace(read, interleaved=shape[-1]) if lanes else read)
             case p.Iota():
                 return self._coordinate(position[0], value.dtype)
             case p.Random(kind, shape, dtype):

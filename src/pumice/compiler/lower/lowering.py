@@ -12,8 +12,9 @@ from pumice import ops
 from pumice.compiler.lower import recurrences
 from pumice.compiler.lower.formulas import Flag, FormulaWriter, Position, StoredTensor
 from pumice.compiler.lower.fusion import UPDATES, Group
-from pumice.compiler.lower.nodes import base, blocks_of, is_thin
+from pumice.compiler.lower.nodes import base, blocks_of, is_scalar, is_thin
 from pumice.compiler.lower.storage import Storage
+from pumice.compiler.lower.strips import in_strips
 from pumice.compiler.lower.transposes import transposed
 from pumice.core import algebra, dtypes, sizes
 from pumice.core.algebra import Index, Term, ravel, unravel
@@ -72,8 +73,10 @@ class Loop:
         return self.buffers[len(self.repeat.parameters) :]
 
 
-def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -> list[Step | Loop]:
-    """Later groups go first, so that each stores only what is really read."""
+def lower(
+    groups: Sequence[Group], outputs: Sequence[Value], storage: Storage, lanes: int
+) -> list[Step | Loop]:
+    """Later groups go first, so that each stores only what is really read. `lanes` are a CPU's."""
     home = {member: group for group in groups for member in group.members}
     needed = {base(output) for output in outputs}
     templates: dict[Template, Template] = {}
@@ -88,7 +91,7 @@ def lower(groups: Sequence[Group], outputs: Sequence[Value], storage: Storage) -
             continue
         results = _results(group.anchor) if isinstance(primitive, p.Launch) else group.members
         for old, new in [(None, None), *_overwritten(group.anchor)]:
-            lowering, copied = _Lowering(group, home, storage, needed), None
+            lowering, copied = _Lowering(group, home, storage, needed, lanes), None
             template = lowering.copy(old, new) if old and new else lowering.template()
             stored = {x.value: x for x in lowering.writer.slots if isinstance(x, StoredTensor)}
             if old and new and (whole := stored.get(base(_unextended(old, group.anchor)))):
@@ -160,10 +163,15 @@ def _rows_of(x: Value, axes: Sequence[int]) -> tuple[list[Index], Term, Position
 
 class _Lowering:
     def __init__(
-        self, group: Group, home: Mapping[Value, Group], storage: Storage, needed: set[Value]
+        self,
+        group: Group,
+        home: Mapping[Value, Group],
+        storage: Storage,
+        needed: set[Value],
+        lanes: int,
     ) -> None:
         self.group, self.home, self.storage, self.needed = group, home, storage, needed
-        self.writer = FormulaWriter(group, home, storage)
+        self.writer, self.lanes = FormulaWriter(group, home, storage), lanes
         self.steps: dict[Value, int] = {}
         self.folds: list[Fold] = []
 
@@ -217,7 +225,10 @@ class _Lowering:
             )
             positions = tuple(axes), tuple(axes) if x.is_empty else unravel(flat, shape)
             operands.append(KernelOperand(shape, tuple(writer.load(x, at) for at in positions)))
-        flags = (writer.slot(Flag(anchor, self.group.number)),) if kernel.is_checked else ()
+        is_checked = (
+            kernel.is_checked or self.lanes > 0
+        )  # on a CPU, a bad index could end the process
+        flags = (writer.slot(Flag(anchor, self.group.number)),) if is_checked else ()
         reports = tuple(writer.slot(StoredTensor(x, x.dtype)) for _, x in outputs)
         threads = Index("thread", sizes.term(sizes.product((*launch.groups, *kernel.group))))
         return UserTemplate(
@@ -464,7 +475,8 @@ class _Lowering:
         is_conv = isinstance(anchor.primitive, p.Convolution)
         order = (1, 0, 2) if is_conv else (0, 1, 2)  # a convolution's groups lie inside its rows
         shape = tuple((batch, rows, columns)[axis] for axis in order)
-        few_rows, few_columns = is_thin(rows), is_thin(columns)
+        is_packed = self.lanes > 0 and right.folds and not is_scalar(right)
+        few_rows, few_columns = is_thin(rows) and not is_packed, is_thin(columns)
         method, dtype = self.storage.method(left.dtype), dtypes.working(anchor.dtype)
 
         def operands(b: Term, m: Term, n: Term, k: Term, k_major: bool) -> tuple[int, int]:
@@ -495,12 +507,27 @@ class _Lowering:
             return RowsTemplate(self.writer.finish(domain), tuple(self.folds), writes, (), "matvec")
 
         domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, k=k_size)
-        pair = operands(b, m, n, k, k_major=method is not Method.REGISTERS)
+        if is_packed:
+            depth = 4 if method is Method.INT8 else 1
+            (strip, lane), (step, byte) = algebra.divide(n, self.lanes), algebra.divide(k, depth)
+            strips = in_strips(right, self.lanes, depth), (b, strip, step, lane, byte)
+            pair = (
+                self.writer.load(left, (b, m, k), operand=True),
+                self.writer.load(*strips, operand=True),
+            )
+        else:
+            pair = operands(b, m, n, k, k_major=method is not Method.REGISTERS)
         self.steps[anchor] = self.writer.add(f.Accumulator(0))
         offset = ravel([(b, m, n)[axis] for axis in order], shape)
         writes = tuple(self._members(lambda _: offset).values())
         return MatmulTemplate(
-            self.writer.finish(domain), *pair, writes, dtype, method, anchor.primitive.name
+            self.writer.finish(domain),
+            *pair,
+            writes,
+            dtype,
+            method,
+            anchor.primitive.name,
+            is_packed,
         )
 
 

@@ -15,7 +15,7 @@ from pumice.core.sizes import terms
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import rewrite
 from pumice.graph.value import Value, apply, broadcast_to, reshape
-from pumice.kernels.matmul.matvec import most_rows
+from pumice.kernels.matmul.matvec import suits
 
 _MULTIPLY = p.Elementwise("multiply")
 _DEEPEST = 8
@@ -28,7 +28,7 @@ def find_matvecs(outputs: Sequence[Value], device: Features, *, narrows: bool) -
     def rule(value: Value, inputs: list[Value]) -> Value | None:
         right = _own_weights(inputs[1]) if isinstance(value.primitive, p.Matmul) else None
         is_half = narrows or value.dtype == FLOAT16
-        if right is None or value.shape[-2] > most_rows(device, is_half=is_half):
+        if right is None or not suits(value.shape[-2], device, is_half=is_half):
             return None
         left = inputs[0]
         if norm := _norm(left):

@@ -1,6 +1,8 @@
-"""A lowered graph on a GPU: its tensors by number, its weights and its kernels."""
+"""A lowered graph on a device: its tensors by number, its weights and its kernels."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import cast
 
 from pumice.compiler.lower.formulas import Flag, StoredTensor
@@ -18,6 +20,7 @@ from pumice.core.sizes import Bindings, terms
 from pumice.core.text import format_bytes
 from pumice.graph import primitives as p
 from pumice.graph.value import Value
+from pumice.kernels.cpu.choice import for_cpu
 from pumice.runtime.device import Buffer, Device
 
 _MOST_ELEMENTS = 2**32
@@ -25,6 +28,11 @@ _MOST_ELEMENTS = 2**32
 
 def _is_like(output: Value, old: StoredTensor | Flag) -> bool:
     return isinstance(old, StoredTensor) and terms(output.shape) == terms(old.value.shape)
+
+
+def _for_cpu(steps: Sequence[Step | Loop]) -> list[Step | Loop]:
+    own = cache(for_cpu)  # equal templates stay one object
+    return [replace(x, template=own(x.template)) if isinstance(x, Step) else x for x in steps]
 
 
 class Plan:
@@ -35,7 +43,8 @@ class Plan:
     ) -> None:
         self.lowered, self.device = lowered, device
         self.outputs, self.steps, aliases, extensions, bodies = lowered
-        outputs = self.outputs
+        outputs, is_cpu = self.outputs, device.features.lanes > 0
+        self.steps = _for_cpu(self.steps) if is_cpu else self.steps
         numbers: dict[StoredTensor | Flag, int] = {}
         self.slots = [[numbers.setdefault(k, len(numbers)) for k in s.buffers] for s in self.steps]
         self.chains: dict[int, list[int]] = {}
@@ -92,7 +101,7 @@ class Plan:
         self.has_checks: bool = bool(self.flags) or any(x.has_checks for x in self.bodies.values())
         self.buffers: dict[StoredTensor, Buffer] = {}
         self.chooser = Chooser(
-            self.templates, device, options, is_open=not (self.bodies or is_body)
+            self.templates, device, options, is_open=not (self.bodies or is_body or is_cpu)
         )
 
     @property

@@ -198,7 +198,7 @@ class Schedule:
     def _add_call(self, call: Call, origin: str) -> None:
         most = min(2**31, self.plan.device.features.max_groups * _MOST_ROWS) - 1
         if (groups := self.capacities.add_groups(call.groups, most)) > most:
-            raise UnsupportedError(f"{origin}: a GPU cannot start {groups:,} workgroups")
+            raise UnsupportedError(f"{origin}: a device cannot start {groups:,} workgroups")
         for scalar in call.scalars:
             if isinstance(scalar, algebra.Expr):
                 self.capacities.add(scalar)
@@ -227,7 +227,7 @@ class Schedule:
                     numbers[number] = old
                 elif turn and position in own:  # the step before made it, and nothing else needs it
                     numbers[number], later = old, [numbers[n] for n in body.chains[number]]
-                    self._share(self._builder.homes.get(old, old), old, later)
+                    self._share(self.home(old), old, later)
                 else:
                     self._builder.add(
                         Transfer(old, numbers[number]), [old], [numbers[number]], floor
@@ -253,11 +253,14 @@ class Schedule:
             for tensor in dying[level]:
                 self.arena.release(tensor)
 
+    def home(self, tensor: int) -> int:
+        """The tensor whose memory it has."""
+        return self._builder.homes.get(tensor, tensor)
+
     def region(
         self, buffers: Mapping[Block | int, Buffer], value: Callable[[Term], int], tensor: int
     ) -> Region:
-        home = self._builder.homes.get(tensor, tensor)
-        spot = self.arena.spots.get(home)
+        spot = self.arena.spots.get(home := self.home(tensor))
         key, offset = spot or (home, 0)
         buffer = buffers.get(key) or self.plan.buffers[self.constants[home]]
         size, version = value(self.lengths[tensor]), self._versions.get(tensor, 0)

@@ -1,17 +1,14 @@
 """Runs segments on a GPU. It keeps their plans, their weights and their working memory."""
 
 import math
-import os
 import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from weakref import WeakKeyDictionary, WeakSet
 
 from pumice.compiler.options import Options
-from pumice.compiler.pipeline import Lowered, lowered
 from pumice.compiler.plan.plan import Plan
 from pumice.compiler.plan.schedule import Residence, Schedule, choose
 from pumice.core import pacing
@@ -19,62 +16,33 @@ from pumice.core.errors import Error, OutOfMemoryError, TooLargeError
 from pumice.core.gates import Gate
 from pumice.core.sizes import Bindings
 from pumice.execution.executor.calls import Call, Donation
+from pumice.execution.executor.planning import PlanningExecutor, need_of
 from pumice.execution.executor.replays import Bucket, Buffers, Replay, Replays
-from pumice.execution.executor.report import Report, report_gpu
 from pumice.execution.executor.segments import BoundSegment, Segment
-from pumice.execution.executor.weights import Weights
 from pumice.execution.executor.workspaces import Workspace
 from pumice.runtime import background, submits
 from pumice.runtime.arrays import Data
-from pumice.runtime.budgets import Budget, Need
+from pumice.runtime.budgets import Budget
 from pumice.runtime.device import Device, Place
 
 _LEAST_AHEAD = 8  # the steps from which a bucket is worth preparing before its first call
 _MOST_KEPT = 256 << 10  # the bytes of an arena that is not worth releasing after each call
 
 
-class GpuExecutor:
+class GpuExecutor(PlanningExecutor):
     def __init__(self, device: Device, options: Options) -> None:
-        self.device, self.info, self.options = device, device.info, options
-        self._weights, self._replays = Weights(device), Replays()
-        self._plans: WeakKeyDictionary[Segment, Plan] = WeakKeyDictionary()
+        super().__init__(device, options)
+        self.device, self._replays = device, Replays()
         self._idle: list[Workspace] = []
-        self._make_locks()
-        _executors.add(self)
 
     def _make_locks(self) -> None:
         self._lock, self._gate = threading.Lock(), Gate()
-
-    def prepare(self, segment: Segment) -> None:
-        features = self.device.features
-        self.adopt(segment, lowered(segment.outputs, features, self.options, segment.updates))
-
-    def adopt(self, segment: Segment, steps: Lowered) -> None:
-        plan = Plan(steps, self.device, self.options)
-        with self._lock:
-            self._plans[segment] = plan
-
-    def plan(self, segment: Segment) -> Plan:
-        return self._plans[segment]
-
-    def schedule(
-        self, bound: BoundSegment, device_outputs: frozenset[int] = frozenset()
-    ) -> Schedule:
-        with self._lock:
-            plan, residence = self.plan(bound.segment), Residence(device_outputs=device_outputs)
-            return Schedule(plan, bound.bindings, choose(plan, bound.bindings), residence)
-
-    def report(self, bound: BoundSegment) -> Report:
-        return report_gpu(self.schedule(bound, frozenset(range(bound.segment.kept))), bound.shape)
 
     def capacity(self) -> float:
         with self._lock:
             buffers = {x for plan in self._plans.values() for x in plan.buffers.values()}
         limit = self.device.limit if isinstance(self.device, Budget) else math.inf
         return min(limit, self.device.room() + sum(x.size for x in buffers))
-
-    def need(self, bound: BoundSegment, device_outputs: frozenset[int]) -> Need:
-        return _need(self.schedule(bound, device_outputs))
 
     def close(self) -> None:
         if not self._gate.has_this_thread:
@@ -212,7 +180,7 @@ class GpuExecutor:
             (more[Place.DEVICE] - self.device.room(), "what its driver has free"),
         )
         if excess > 0:
-            need = _need(schedule)
+            need = need_of(schedule)
             raise need.refusal(self.info.id, sum(need) - int(excess), why)
 
     def _allowance(self) -> float:
@@ -251,19 +219,3 @@ class _LookAhead:
                 plan, self.remaining.pop(0), self.residence
             ):
                 background.add(self)
-
-
-def _need(schedule: Schedule) -> Need:
-    working = sum(schedule.arena.blocks.values()) + schedule.output_bytes
-    return Need(sum(schedule.plan.weight_bytes.values()), working)
-
-
-def _unlock_all() -> None:
-    """The background thread may have held their locks, and a forked process has no such thread."""
-    for executor in _executors:
-        executor._make_locks()
-
-
-_executors = WeakSet[GpuExecutor]()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_all)

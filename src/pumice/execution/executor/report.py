@@ -16,7 +16,7 @@ ShapeOf = Callable[[Value], tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Operation:
-    """A dispatch or, on `cpu`, a call of NumPy."""
+    """A dispatch or a call of NumPy."""
 
     level: int
     kernel: str
@@ -120,7 +120,7 @@ def operation_of(level: int, task: Task, shape_of: ShapeOf) -> Operation:
     )
 
 
-def report_gpu(schedule: Schedule, shape_of: ShapeOf) -> Report:
+def report_plan(schedule: Schedule, shape_of: ShapeOf) -> Report:
     plan, arena, device = schedule.plan, schedule.arena, schedule.plan.device.info.id
     on_device = (n for n, ((place, _), _) in arena.spots.items() if place is Place.DEVICE)
     totals = {
@@ -142,7 +142,7 @@ def report_gpu(schedule: Schedule, shape_of: ShapeOf) -> Report:
     )
 
 
-def report_cpu(outputs: Sequence[Value], shape_of: ShapeOf, weights: Mapping[int, int]) -> Report:
+def report_numpy(outputs: Sequence[Value], shape_of: ShapeOf, weights: Mapping[int, int]) -> Report:
     work = _computed([value for value in nodes(outputs) if value.inputs and not value.folds])
     operations = (
         Operation(

@@ -12,6 +12,7 @@ from pumice.core.caching import cached_property
 from pumice.core.dtypes import DType
 from pumice.core.sizes import Bindings
 from pumice.execution.executor.calls import Donation
+from pumice.execution.executor.cpu import CpuExecutor
 from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.interface import Executor
 from pumice.execution.executor.report import Report, joined
@@ -106,9 +107,11 @@ class CompiledFunction:
         """Write over the inputs that `updates` names, even if a check fails. It does not wait."""
         bound = self.last_segment(selection, progress := Progress(self.executor, arrays))
         every = frozenset(range(len(bound.segment.outputs)))
-        if not isinstance(self.executor, GpuExecutor):
+        if not isinstance(self.executor, CpuExecutor | GpuExecutor):
             return self.executor.run(bound, progress.data, every)
         spent = frozenset(self.executor.plan(bound.segment).replaced.values())
+        if isinstance(self.executor, CpuExecutor):
+            return self.executor.run(bound, progress.data, every, spent)
         return self.executor.run(bound, progress.data, every, Donation(spent, lambda _: None))
 
     @cached_property

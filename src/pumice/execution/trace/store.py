@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from pumice.compiler.plan.digests import digest
 from pumice.compiler.plan.programs import SOURCE
-from pumice.execution.executor.gpu import GpuExecutor
+from pumice.execution.executor.planning import PlanningExecutor
 from pumice.execution.executor.segments import Segment
 from pumice.execution.trace.serializing import NotPlainError, dump, restore
 from pumice.graph.value import Value
@@ -24,10 +24,12 @@ Segments = list[tuple[Hashable, Segment]]
 
 
 class TraceStore:
-    def __init__(self, identity: str, constants: Sequence[Value], executor: GpuExecutor) -> None:
+    def __init__(
+        self, identity: str, constants: Sequence[Value], executor: PlanningExecutor
+    ) -> None:
         """`identity` covers all that the function depends on, and `constants` are its own."""
-        options, features = executor.options, executor.device.features
-        self._key = str([identity, SOURCE, options, digest(features), executor.device.target])
+        options, features = executor.options, executor.target.features
+        self._key = str([identity, SOURCE, options, digest(features), executor.target.target])
         self._constants, self._executor = constants, executor
         self._names = WeakKeyDictionary[Segment, str]()
         self._loaded = WeakKeyDictionary[Segment, bytes]()
@@ -56,7 +58,7 @@ class TraceStore:
                     yield segments
 
     def add(self, before: Segment | None, way: Hashable, segments: Segments) -> None:
-        """A GPU needs only the lowered graph, which takes the place of the traced one."""
+        """A plan needs only the lowered graph, which takes the place of the traced one."""
         loaded = set(self._loaded.values())
         if (key := next((x for x in self._keys(before, way) if x not in loaded), None)) is None:
             return

@@ -24,13 +24,20 @@ class Unpack(Primitive):
     """Whether a matmul may round its other operand to int8, in groups that have a scale each."""
     is_for_matvecs: bool = False
     """Whether the compiler has made it for that template. It and its views are never stored."""
+    lanes: int = 0
+    """For a CPU, so many rows take turns, a word at a time. Each is padded to whole words."""
 
     def infer(self, inputs: Sequence[Typed]) -> Inferred:
         return self.shape, FLOAT32
 
     def evaluate(self, inputs: Sequence[NDArray], resolve: Resolve) -> Any:
-        count = math.prod(self.shape) // blocks.ALL_FORMATS[self.format].elements
-        return blocks.decoded(inputs[0], self.format, count).reshape(self.shape)
+        data, own, width = inputs[0], blocks.ALL_FORMATS[self.format], self.shape[-1]
+        if self.lanes:
+            strips = data[: -4 * self.lanes].reshape(-1, own.words(width), self.lanes, 4)
+            rows = strips.swapaxes(1, 2).reshape(-1, 4 * own.words(width))
+            data = rows[:, : width // own.elements * own.length].reshape(-1)
+        count = math.prod(self.shape) // own.elements
+        return blocks.decoded(data, self.format, count).reshape(self.shape)
 
     @property
     def name(self) -> str:

@@ -5,13 +5,13 @@ from functools import reduce
 from operator import add, or_
 from typing import Literal, TypeAlias
 
-from pumice.core.dtypes import FLOAT32
+from pumice.core.dtypes import FLOAT32, UINT32
 from pumice.lang import bare as pl
 from pumice.lang.math import arithmetic
 from pumice.lang.math.exponentials import fast_exp
 from pumice.lang.mma.rows import Rows, Shares
 from pumice.lang.mma.tiles import fill_with_zeros
-from pumice.lang.value import IrValue
+from pumice.lang.value import IrValue, Position
 
 Zeros: TypeAlias = Literal["", "masked", "undefined"]
 """The rows whose weights are 0: those with no score above -inf, or all that would be NaN."""
@@ -77,6 +77,12 @@ class OnlineSoftmax:
         weights = weights if self._scale is None else [x * self._scale for x in weights]
         self._totals[number] += reduce(add, weights)
         return weights
+
+
+def weight_scale(keys: Position) -> IrValue:
+    """A power of two with which a row's weights sum to at most 1, so that no sum overflows."""
+    count = pl.index(keys).cast(FLOAT32).bitcast(UINT32)
+    return (0x7E800000 - (count & 0x7F800000)).bitcast(FLOAT32)
 
 
 def normaliser(total: IrValue, zeros: Zeros) -> IrValue:

@@ -19,7 +19,14 @@ from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.attention.block_shapes import BlockShape, Operands, fitting
 from pumice.kernels.attention.main_loop import MainLoop, Where
-from pumice.kernels.attention.softmax import OnlineSoftmax, Zeros, greater, normaliser, shift_for
+from pumice.kernels.attention.softmax import (
+    OnlineSoftmax,
+    Zeros,
+    greater,
+    normaliser,
+    shift_for,
+    weight_scale,
+)
 from pumice.kernels.formula import Formula, Write
 from pumice.kernels.lanes import Lanes, Span
 from pumice.kernels.matmul import tile_shapes
@@ -38,7 +45,7 @@ from pumice.lang.frontend.decorators import inner
 from pumice.lang.math.exponentials import fast_exp
 from pumice.lang.mma.rows import Rows, Shares
 from pumice.lang.mma.tiles import Method
-from pumice.lang.value import Condition, IrValue, Position
+from pumice.lang.value import Condition, IrValue, Position, earlier, later
 
 FEATURE = 4
 
@@ -170,7 +177,7 @@ class FlashAttentionTemplate:
             return Where(rest // tiles, rest % tiles, slab, part)
         # The last tiles of a causal attention take longest, so in each band of heads they go first.
         first, rest = rest // (tiles * _BAND) * _BAND, rest % (tiles * _BAND)
-        height = _earlier(pl.index(_BAND), batch - first)
+        height = earlier(pl.index(_BAND), batch - first)
         return Where(first + rest % height, tiles - 1 - rest // height, slab, part)
 
     def _attend(self, blocks: BlockShape, group: IrValue) -> None:
@@ -182,8 +189,8 @@ class FlashAttentionTemplate:
             first, stop = [(where.part + i) * stop // pl.size(PARTS) for i in (0, 1)]
         if self.ranges:
             keys = self._unmasked(blocks, where)
-            first = _later(pl.index(first), keys.first // blocks.keys)
-            stop = _earlier(pl.index(stop), (keys.stop + blocks.keys - 1) // blocks.keys)
+            first = later(pl.index(first), keys.first // blocks.keys)
+            stop = earlier(pl.index(stop), (keys.stop + blocks.keys - 1) // blocks.keys)
         score = partial(self._scores, blocks, where, loop.scores, keys)
         if self.zeros is None:
             loop.run(first, stop, score)
@@ -210,11 +217,11 @@ class FlashAttentionTemplate:
         size, columns = pl.features().subgroup_size, self.formula.extents[COLUMN]
         team = min(size, blocks.queries) if size and blocks.threads % size == 0 else 1
         found = [pl.index(x) for x in (pl.size(columns - 1), 0, 0, _NEVER, 0)]
-        folds = (_earlier, _later, _later, _earlier, _later)
+        folds = (earlier, later, later, earlier, later)
         for turn in inner(blocks.queries // team):
             row = where.queries * blocks.queries + turn * team + pl.thread_index() % team
             first, touched, stop, inside = self._range(blocks, where, row)
-            own = first, stop, first, _earlier(touched, stop), (touched < stop).cast(UINT32)
+            own = first, stop, first, earlier(touched, stop), (touched < stop).cast(UINT32)
             each = zip(folds, found, own, strict=True)
             found = [pl.select(inside, fold(old, new), old) for fold, old, new in each]
         return _Keys(*(pl.reduce_lanes(*pair, team, 1) for pair in zip(found, folds, strict=True)))
@@ -289,15 +296,11 @@ class FlashAttentionTemplate:
         return found
 
     def _scale(self, blocks: BlockShape) -> IrValue | None:
-        """A power of two with which a row's weights sum to at most 1, so that no sum overflows.
-
-        Float16 values are too small for that, and float16 weights would lose their last bits.
-        """
+        """Float16 values are too small to need one, and float16 weights would lose bits."""
         on_matrices = blocks.method is not Method.REGISTERS
         if self.method is Method.FP16 or (on_matrices and pl.features().limb_dtype == FLOAT16):
             return None
-        count = pl.index(pl.size(self.formula.extents[COLUMN])).cast(FLOAT32).bitcast(UINT32)
-        return (0x7E800000 - (count & 0x7F800000)).bitcast(FLOAT32)
+        return weight_scale(pl.size(self.formula.extents[COLUMN]))
 
     @pl.function
     def _normalise(
@@ -380,11 +383,3 @@ class FlashAttentionTemplate:
             Lanes(self.formula, span, [[result]]).write(self.epilogue)
             if self.statistics and feature == 0:
                 self._write_statistics(blocks, row // rows, row % rows, top, total)
-
-
-def _earlier(a: IrValue, b: IrValue) -> IrValue:
-    return pl.select(b < a, b, a)
-
-
-def _later(a: IrValue, b: IrValue) -> IrValue:
-    return pl.select(b > a, b, a)

@@ -17,7 +17,7 @@ from pumice.core.algebra import Index, ceil_divide
 from pumice.core.blocks import ALL_FORMATS, GROUP, ONES, Quad
 from pumice.core.dtypes import FLOAT32, INT32, UINT32
 from pumice.core.features import Features
-from pumice.core.sizes import Bindings
+from pumice.core.sizes import Bindings, Size
 from pumice.ir.types import VectorType
 from pumice.kernels.blocks import BlockReader
 from pumice.kernels.formula import Formula, Load, Write
@@ -36,12 +36,13 @@ MOST_ROWS, _BESIDE_MATRICES = 16, 4
 _TILE_ROWS = 8
 _LANES, _THREADS, _LONGEST_CHUNK = 32, 256, 4096
 _AHEAD = 4  # a thread's reads of weights that start before the rows are staged
-_ROUNDING = 1.5 * 2**23  # a sum with it has a whole number in its lowest bits
+ROUNDING = 1.5 * 2**23  # a sum with it has a whole number in its lowest bits
 
 
-def most_rows(device: Features, *, is_half: bool) -> int:
-    """With more, a matmul's tiles are faster."""
-    return _BESIDE_MATRICES if is_half and device.subgroup_matrix else MOST_ROWS
+def suits(rows: Size, device: Features, *, is_half: bool) -> bool:
+    """With more rows, a GPU's tiles are faster."""
+    most = _BESIDE_MATRICES if is_half and device.subgroup_matrix else MOST_ROWS
+    return device.lanes > 0 or rows <= most
 
 
 @dataclass(frozen=True)
@@ -296,7 +297,7 @@ def _rounded(values: Sequence[IrValue]) -> tuple[list[IrValue], IrValue, IrValue
     peak = reduce(FUNCTIONS["maximum"], magnitudes).bitcast(FLOAT32)
     factor = pl.select(peak > 2.0**-100, 127.0 / peak, 0.0)
     codes = [
-        pl.fma(x, factor, pl.constant(_ROUNDING, FLOAT32)).bitcast(UINT32) & 255 for x in values
+        pl.fma(x, factor, pl.constant(ROUNDING, FLOAT32)).bitcast(UINT32) & 255 for x in values
     ]
     words = [reduce(or_, (codes[i + j] << 8 * j for j in range(4))) for i in range(0, GROUP, 4)]
     count = pl.constant(0, INT32)

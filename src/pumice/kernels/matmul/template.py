@@ -61,6 +61,8 @@ class MatmulTemplate:
     method: Method
     """The fastest that is precise enough. Not every device has it."""
     name: str
+    is_packed: bool = False
+    """Whether the right operand lies in strips for a CPU: [batch, vector, step of K, lane]."""
 
     @cached_property
     def _operands(self) -> tuple[MatrixOperand, MatrixOperand]:

@@ -73,7 +73,9 @@ def bits_of(x: IrValue) -> tuple[IrValue, int]:
 
 
 def isnan(x: IrValue) -> IrValue:
-    """By its bits: a driver may assume that `x != x` is false."""
+    """By its bits: a GPU's driver may assume that `x != x` is false."""
+    if features().lanes:
+        return x != x
     bits, sign = bits_of(x)
     return (bits & sign - 1) > (0x7F800000 if x.dtype == FLOAT32 else 0x7FF << 52)
 
@@ -135,14 +137,18 @@ def _is_emulated(x: IrValue) -> bool:
     return x.dtype.kind == "f" and x.dtype in features().emulated
 
 
+def _rounds_well(x: IrValue) -> bool:
+    return _is_emulated(x) or (x.dtype.kind == "f" and features().lanes > 0)
+
+
 def moderate_divide(a: IrValue, b: IrValue) -> IrValue:
     """Of floats, where 1 / b is not subnormal. A GPU multiplies by that."""
-    return a / b if _is_emulated(b) else _refined(a / b, b, a, 1.0 / b)
+    return a / b if _rounds_well(b) else _refined(a / b, b, a, 1.0 / b)
 
 
 def divide(a: IrValue, b: IrValue) -> IrValue:
     """Integers round towards zero, and a zero divisor gives 0."""
-    if _is_emulated(b):
+    if _rounds_well(b):
         return a / b
     if a.dtype.kind == "f" and b.instruction.op is Op.CONSTANT and b.instruction.attribute == 0:
         return a * math.copysign(math.inf, b.instruction.attribute)  # lavapipe folds it to 0
@@ -156,7 +162,7 @@ def divide(a: IrValue, b: IrValue) -> IrValue:
 
 def sqrt(x: IrValue) -> IrValue:
     root = apply(Op.SQRT, x)
-    return root if _is_emulated(x) else _refined(root, root, x, 0.5 / root)
+    return root if _rounds_well(x) else _refined(root, root, x, 0.5 / root)
 
 
 def floor(x: IrValue) -> IrValue:

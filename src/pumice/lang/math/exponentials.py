@@ -21,6 +21,7 @@ from pumice.lang.math.arithmetic import (
     signed_bits,
 )
 from pumice.lang.math.pairs import Pair, ordered_sum, split
+from pumice.lang.tracing import features
 from pumice.lang.value import IrValue, Number, apply, constant, fma, select
 
 _LOG2_E = math.log2(math.e)
@@ -71,9 +72,19 @@ def quick_exp2(rest: IrValue, shifted: IrValue) -> IrValue:
     return _raised(_near_zero(rest * math.log(2)), shifted)
 
 
+def fast_exp2(x: IrValue) -> IrValue:
+    """Of a float32, by a GPU's own instruction. A CPU has none."""
+    if not features().lanes:
+        return apply(Op.EXP2, x)
+    x = select(x < -127.0, -127.0, x)
+    octaves, shifted = nearest(x := select(x > 128.0, 128.0, x), 1.0)
+    power = (signed_bits(shifted) + 127 << 23).bitcast(FLOAT32)  # from 0 to infinity
+    return _near_zero((x - octaves) * math.log(2)) * power
+
+
 def fast_exp(x: IrValue) -> IrValue:
-    """Of a float32, in two instructions. The error grows with |x|, to some hundreds of ulp."""
-    return apply(Op.EXP2, x * _LOG2_E)
+    """Of a float32, in two instructions of a GPU. The error grows with |x|, to hundreds of ulp."""
+    return fast_exp2(x * _LOG2_E)
 
 
 def exp(x: IrValue) -> IrValue:
@@ -128,9 +139,6 @@ def cosh(x: IrValue) -> IrValue:
 
 def tanh(x: IrValue) -> IrValue:
     magnitude = absolute(x)
-    if x.dtype == FLOAT32:
-        grown = apply(Op.EXP2, magnitude * (2 * _LOG2_E))
-    else:
-        grown = exp(magnitude * 2.0)
+    grown = fast_exp2(magnitude * (2 * _LOG2_E)) if x.dtype == FLOAT32 else exp(magnitude * 2.0)
     near = odd_polynomial(x, polynomials.TANH)
     return copysign(select(magnitude >= 1.25, 1.0 - 2.0 / (grown + 1.0), near), x)

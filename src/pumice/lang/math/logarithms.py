@@ -10,6 +10,7 @@ from fractions import Fraction
 
 from pumice.core import polynomials
 from pumice.core.dtypes import FLOAT32, INT32
+from pumice.ir.kernel import Op
 from pumice.lang.math.arithmetic import (
     absolute,
     copysign,
@@ -24,7 +25,8 @@ from pumice.lang.math.arithmetic import (
 )
 from pumice.lang.math.exponentials import exp_of_pair, ln2_parts
 from pumice.lang.math.pairs import Pair, exact_sum, half_width, halves, leading, split
-from pumice.lang.value import IrValue, constant, fma, select
+from pumice.lang.tracing import features
+from pumice.lang.value import IrValue, apply, constant, fma, select
 
 _HUGE = 2.0**30  # from here on, x² + 1 is x² even in float64
 _BOOST = 60  # octaves
@@ -106,6 +108,11 @@ def _log_to_base(x: IrValue, base: int) -> IrValue:
 
 def log2(x: IrValue) -> IrValue:
     return _log_to_base(x, 2)
+
+
+def fast_log2(x: IrValue) -> IrValue:
+    """Of a float32, by a GPU's own instruction."""
+    return log2(x) if features().lanes else apply(Op.LOG2, x)
 
 
 def log10(x: IrValue) -> IrValue:

@@ -4,7 +4,6 @@ import math
 
 from pumice.core import polynomials
 from pumice.core.dtypes import FLOAT32, INT32
-from pumice.ir.kernel import Op
 from pumice.lang.frontend.decorators import function
 from pumice.lang.math.arithmetic import (
     absolute,
@@ -16,10 +15,10 @@ from pumice.lang.math.arithmetic import (
     power_of_two,
     sqrt,
 )
-from pumice.lang.math.exponentials import exp_of_pair, nearest, quick_exp2
-from pumice.lang.math.logarithms import decompose, decompose_normal, log_as_pair
+from pumice.lang.math.exponentials import exp_of_pair, fast_exp2, nearest, quick_exp2
+from pumice.lang.math.logarithms import decompose, decompose_normal, fast_log2, log_as_pair
 from pumice.lang.math.pairs import Pair, halves, leading
-from pumice.lang.value import IrValue, apply, constant, fma, select
+from pumice.lang.value import IrValue, constant, fma, select
 
 
 @function
@@ -75,7 +74,7 @@ def cbrt(x: IrValue) -> IrValue:
     octaves, mantissa = decompose(magnitude)
     thirds = floor(fma(octaves, 1 / 3, 0.5))
     reduced = mantissa * power_of_two(fma(thirds, -3.0, octaves).cast(INT32), x)
-    estimate = apply(Op.EXP2, apply(Op.LOG2, reduced.cast(FLOAT32)) * (1 / 3)).cast(x.dtype)
+    estimate = fast_exp2(fast_log2(reduced.cast(FLOAT32)) * (1 / 3)).cast(x.dtype)
     root = leading(estimate, (fraction_bits(x) + 1) // 3)
     cube = root * root * root
     excess = (reduced - cube) / cube

@@ -5,7 +5,6 @@ from decimal import Context
 
 from pumice.core import polynomials
 from pumice.core.dtypes import FLOAT32
-from pumice.ir.kernel import Op
 from pumice.lang.math.arithmetic import (
     absolute,
     copysign,
@@ -14,11 +13,11 @@ from pumice.lang.math.arithmetic import (
     polynomial,
     round_even,
 )
-from pumice.lang.math.exponentials import exp_of_pair
+from pumice.lang.math.exponentials import exp_of_pair, fast_exp2
 from pumice.lang.math.logarithms import log_as_pair
 from pumice.lang.math.pairs import Pair, exact_product, exact_sum, ordered_sum
 from pumice.lang.math.trigonometry import half_pi
-from pumice.lang.value import IrValue, apply, constant, fma, select
+from pumice.lang.value import IrValue, constant, fma, select
 
 
 def _erfc_of_positive(x: IrValue) -> IrValue:
@@ -40,7 +39,7 @@ def erf(x: IrValue) -> IrValue:
     magnitude = absolute(x)
     if x.dtype == FLOAT32:
         past_one = select(magnitude > 4.0, 4.0, magnitude) - 1.0
-        tail = apply(Op.EXP2, polynomial(past_one, polynomials.ERF_TAIL))
+        tail = fast_exp2(polynomial(past_one, polynomials.ERF_TAIL))
     else:
         tail = _erfc_of_positive(magnitude)
     near = x * (polynomial(x * x, polynomials.ERF) + 1.0)  # x P alone might be flushed
@@ -52,7 +51,7 @@ def normal_cdf(x: IrValue) -> IrValue:
     if x.dtype != FLOAT32:
         return 0.5 * erfc(x * -math.sqrt(0.5))
     magnitude = absolute(x)
-    ratio, bell = 1.0 / (magnitude + 4.0), apply(Op.EXP2, x * x * (-0.5 / math.log(2)))
+    ratio, bell = 1.0 / (magnitude + 4.0), fast_exp2(x * x * (-0.5 / math.log(2)))
     tail = select(magnitude > 13.0, 0.0, bell * ratio * polynomial(ratio, polynomials.NORMAL_TAIL))
     return select(x < 0.0, tail, 1.0 - tail)
 

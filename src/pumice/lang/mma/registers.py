@@ -3,7 +3,7 @@
 from pumice.core import dtypes
 from pumice.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT32, DType
 from pumice.core.features import Features
-from pumice.ir.kernel import Op
+from pumice.ir.kernel import Bytes, Op
 from pumice.ir.types import VECTOR_BYTES, VectorType
 from pumice.lang.frontend.decorators import function, inner, static, switch
 from pumice.lang.memory import local, pack, shared, unpack
@@ -109,9 +109,10 @@ def shared_tile(k_tile: KTile, dtype: DType) -> RegisterSharedTile:
     return RegisterSharedTile(k_tile, dtype, width, turns=features().checks_indices)
 
 
-def dot(a: IrValue, b: IrValue, total: IrValue) -> IrValue:
+def dot(a: IrValue, b: IrValue, total: IrValue, left: Bytes = Bytes.SIGNED) -> IrValue:
     """Of two words, which hold int8 for a total of int32, and otherwise float16."""
-    return IrValue(builder().pure(Op.DOT, total.dtype, *(x.instruction for x in (a, b, total))))
+    operands = (x.instruction for x in (a, b, total))
+    return IrValue(builder().pure(Op.DOT, total.dtype, *operands, attribute=left))
 
 
 class RegisterSum:

@@ -51,9 +51,9 @@ rsqrt = _of_floats(
     lambda x: 1.0 / apply(Op.SQRT, x),
 )
 exp = _of_floats(exponentials.exp, exponentials.fast_exp)
-exp2 = _of_floats(exponentials.exp2, lambda x: apply(Op.EXP2, x))
-log = _of_floats(logarithms.log, lambda x: apply(Op.LOG2, x) * _LN2)
-log2 = _of_floats(logarithms.log2, lambda x: apply(Op.LOG2, x))
+exp2 = _of_floats(exponentials.exp2, exponentials.fast_exp2)
+log = _of_floats(logarithms.log, lambda x: logarithms.fast_log2(x) * _LN2)
+log2 = _of_floats(logarithms.log2, logarithms.fast_log2)
 expm1, log1p, log10 = map(_of_floats, (exponentials.expm1, logarithms.log1p, logarithms.log10))
 sin, cos, tan = map(_of_floats, (trigonometry.sin, trigonometry.cos, trigonometry.tan))
 asin, acos, atan = map(_of_floats, (trigonometry.asin, trigonometry.acos, trigonometry.atan))

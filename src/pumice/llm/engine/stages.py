@@ -13,6 +13,7 @@ from pumice.core.source import source_digest
 from pumice.execution import CompiledFunction, Parameter
 from pumice.execution.executor.gpu import GpuExecutor
 from pumice.execution.executor.interface import DeviceExecutor
+from pumice.execution.executor.planning import PlanningExecutor
 from pumice.execution.trace.store import TraceStore
 from pumice.graph.value import Value
 from pumice.llm.models.caches import Cache, Places, Pool, pools_of
@@ -44,7 +45,7 @@ class Stage:
             *map(_parameter, self._pools),
         ]
         store = None
-        if _SOURCE and isinstance(executor, GpuExecutor):
+        if _SOURCE and isinstance(executor, PlanningExecutor):
             key = str([_SOURCE, identity, layers, dtype])
             store = TraceStore(key, list(decoder.weights.constants.values()), executor)
         updates = {1 + i: 2 + i for i in range(len(self._pools))}

@@ -96,7 +96,7 @@ def _repays(match: Match, device: Features) -> bool:
     most = _LARGEST_HEADS if is_large else _FAST_HALF_HEADS if is_fast else _FAST_HEADS
     return (
         max(heads[0], heads[1]) <= most
-        and (is_fast or not is_thin(sizes.term(queries.shape[-2])))
+        and (is_fast or device.lanes > 0 or not is_thin(sizes.term(queries.shape[-2])))
         and _buffers(terms) <= _MOST_TERMS
         and _buffers([*match.matmul.inputs, values, *terms]) + _SPARE_BUFFERS <= device.max_bindings
         and can_fuse(device, 1)
