@@ -7,6 +7,7 @@ from functools import partial
 from pumice.core import algebra
 from pumice.core.algebra import Term, ceil_divide
 from pumice.core.caching import cached_property
+from pumice.core.dtypes import FLOAT64
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
 from pumice.kernels.cpu.lines import Lines, cost, lines_of
@@ -187,7 +188,8 @@ class CpuRows(CpuTemplate[RowsTemplate]):
     def _combined(self, walk: Walk, way: Way, row: At, number: int) -> IrValue:
         fold, inside = self.work.folds[number], walk.point([row, 0]).masks[0]
         scratch = scratch_in(fold.dtype, f"parts {number}")
-        total: State = [pl.constant(fold.identity, fold.dtype)] * fold.parts
+        wide = FLOAT64 if fold.is_variance else fold.dtype
+        total: State = [pl.constant(fold.identity, wide)] * fold.parts
         is_sum = fold.function == "add" and fold.dtype.kind == "f" and not fold.is_variance
         exact = CompensatedSum(fold, 1) if is_sum else None
         for turn in rolled(0, pl.size(self._parts(way))):
@@ -195,5 +197,5 @@ class CpuRows(CpuTemplate[RowsTemplate]):
             if exact:
                 exact.take(state[0])
             else:
-                total = merged(fold, [total, state])
-        return (exact.states()[0] if exact else total)[-1]
+                total = merged(fold, [total, [x.cast(wide) for x in state]])
+        return (exact.states()[0] if exact else total)[-1].cast(fold.dtype)

@@ -87,8 +87,6 @@ class Walk:
 
     def vector(self, lines: Lines, line: Term, run: Term, inside: IrValue | None) -> At:
         inner = Index(f"inner {lines.axis}", lines.length)
-        if lines.length == 1:
-            return At(line, inside)
         return At(
             line * lines.length + algebra.of(inner), inside, (inner, run * self.width + self.lane)
         )
