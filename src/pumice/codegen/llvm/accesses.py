@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from pumice.codegen.llvm.function import Function, Held, constant, listed, scalar_type
 from pumice.core.dtypes import BOOL, INT64, DType
 
 ZEROS = "@zeros = private constant [1024 x i8] zeroinitializer, align 64"
 _WIDEST_SPAN = 4  # in vectors. Elements that lie further apart are gathered.
+Argument = tuple[str, str]
 _ATOMICS = {"minimum": "min", "maximum": "max", "exchange": "xchg"}
 
 
@@ -66,6 +68,10 @@ class Accesses:
             return self._plain_load(at, mask)
         if self._has_masks and self._is_run(at):
             return self._masked_load(at, mask)
+        if self._has_masks and (found := self._places(at)) and len({*found[1]}) == f.width:
+            type_, name, *rest = self._span(at, mask)
+            text = f.call(type_, f"masked.load.{name}", *rest, (type_, "zeroinitializer"))
+            return Held(f.shuffle(type_, text, found[1]), dtype, True)
         result = f.variable(type_ := f.type(dtype, True))
 
         def keep(x: Held) -> None:
@@ -96,6 +102,27 @@ class Accesses:
             return f"masked.{verbs[0]}.{suffix}.p0", ("ptr", self.element(at, at.index.offsets[0]))
         return f"masked.{verbs[1]}.{suffix}.v{self._f.width}p0", self._pointers(at)
 
+    def _span(self, at: Address, mask: Held) -> tuple[str, str, Argument, Argument, Argument]:
+        """For an intrinsic over all that lies between its lanes: the type, the suffix, and the
+        pointer, alignment and mask."""
+        f, (first, places) = self._f, cast(tuple[int, list[int]], self._places(at))
+        lanes, count = (
+            {place: lane for lane, place in enumerate(places)},
+            1 << max(places).bit_length(),
+        )
+        picks, bits = (
+            listed("i32", (lanes.get(i, f.width) for i in range(count))),
+            f.type(BOOL, True),
+        )
+        taken = f.let(f"shufflevector {f.typed(f.vector(mask))}, {bits} zeroinitializer, {picks}")
+        return (
+            f"<{count} x {scalar_type(at.dtype)}>",
+            f"v{count}{f.suffix(at.dtype, False)}.p0",
+            ("ptr", self.element(at, first)),
+            ("i32", str(at.dtype.itemsize)),
+            (f"<{count} x i1>", taken),
+        )
+
     def _masked_load(self, at: Address, mask: Held) -> Held:
         f, (name, pointers) = self._f, self._masked(at, ("load", "gather"))
         type_, alignment = f.type(at.dtype, True), ("i32", str(at.dtype.itemsize))
@@ -117,17 +144,15 @@ class Accesses:
 
         def whole() -> None:
             assert found
-            places, pointer = found[1], self.element(at, found[0])
             if self._is_run(at):
-                return f.lines.append(f"store {f.typed(value)}, ptr {pointer}, align 1")
-            span, own = range(max(places) + 1), scalar_type(at.dtype)
-            lanes = {place: lane for lane, place in enumerate(places)}
-            spread = f.shuffle(*f.argument(value), (lanes.get(i, 0) for i in span))
-            taken = listed("i1", (int(i in lanes) for i in span)).partition("> ")[2]
-            name = f"masked.store.v{len(span)}{f.suffix(at.dtype, False)}.p0"
-            arguments = (f"<{len(span)} x {own}>", spread), ("ptr", pointer), alignment
-            f.call("void", name, *arguments, (f"<{len(span)} x i1>", taken))
-            return None
+                f.lines.append(f"store {f.typed(value)}, ptr {self.element(at, found[0])}, align 1")
+                return
+            type_, name, *rest = self._span(at, constant(True, BOOL))
+            lanes = {place: lane for lane, place in enumerate(found[1])}
+            picks = (lanes.get(i, 0) for i in range(1 << max(lanes).bit_length()))
+            f.call(
+                "void", f"masked.store.{name}", (type_, f.shuffle(*f.argument(value), picks)), *rest
+            )
 
         if not found or (mask and self._has_masks and self._is_run(at)):
             partly()

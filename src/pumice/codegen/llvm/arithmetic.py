@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from pumice.codegen.llvm.function import Function, Held, constant, listed, signed
-from pumice.core.dtypes import BOOL, FLOAT16, FLOAT32, INT32, UINT32, UINT64, DType
+from pumice.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, UINT32, UINT64, DType
 from pumice.core.features import Processor
 from pumice.ir.kernel import Bytes, Op
 
@@ -99,10 +99,26 @@ class Arithmetic:
                 least = f.binary("icmp eq", a, constant(1 << 8 * dtype.itemsize - 1, dtype), BOOL)
                 wraps = f.binary("and", least, f.binary("icmp eq", b, constant(-1, dtype), BOOL))
                 traps = f.binary("or", traps, wraps)
-            b = f.select(traps, constant(1, dtype), b)
+            is_known, b = (
+                b.is_uniform and b.known is not None,
+                f.select(traps, constant(1, dtype), b),
+            )
+            if dtype == UINT32 and not (is_known or (a.is_uniform and b.is_uniform)):
+                return self._divide_lanes(op, a, b)
         elif kind == dtype.kind == "f" and not self._is_strict:
             name += " contract"
         return f.binary(name, a, b, dtype)
+
+    def _divide_lanes(self, op: Op, a: Held, b: Held) -> Held:
+        """No instruction does that. With half added, no rounding of float64 crosses an integer."""
+        f, (x, y) = self._f, (self.cast(own, FLOAT64) for own in (a, b))
+        ratio = f.binary(
+            "fmul",
+            f.binary("fadd", x, constant(0.5, FLOAT64)),
+            f.binary("fdiv", constant(1, FLOAT64), y),
+        )
+        quotient = self.cast(ratio, UINT32)
+        return quotient if op is Op.DIVIDE else f.binary("sub", a, f.binary("mul", quotient, b))
 
     def cast(self, x: Held, dtype: DType) -> Held:
         f, source = self._f, x.dtype

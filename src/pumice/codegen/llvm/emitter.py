@@ -25,6 +25,8 @@ STOP = 1
 _WIDEST = 16  # threads that are one vector, whatever the processor's own width
 _MOST_ON_STACK = 4096  # bytes of one local array
 _WIDENED = {Op.ADD: "add", Op.SUBTRACT: "sub", Op.MULTIPLY: "mul"}
+_KEPT = (Op.DIVIDE, Op.REMAINDER, Op.SELECT)
+"""LLVM's analysis of loops would compute these again, deep inside them."""
 _ROLLED = ", !llvm.loop !0"
 _METADATA = ["!0 = distinct !{!0, !1}", '!1 = !{!"llvm.loop.unroll.disable"}']
 
@@ -176,7 +178,9 @@ class _Emitter:
                 return Held(
                     f.shuffle(*f.argument(f.vector(self._one(operands[0]))), lanes), dtype, True
                 )
-        return self._arithmetic.apply(instruction.op, dtype, [*map(self._one, operands)])
+        result = self._arithmetic.apply(instruction.op, dtype, [*map(self._one, operands)])
+        is_position = dtype == UINT32 and result.is_uniform and result.known is None
+        return f.opaque(result) if is_position and instruction.op in _KEPT else result
 
     # Memory
 

@@ -133,6 +133,11 @@ class Function:
         operands = ", ".join(map(self.typed, (condition, yes, no)))
         return yes._replace(text=self.let(f"select {operands}"))
 
+    def opaque(self, x: Held) -> Held:
+        """The same scalar, of which LLVM knows nothing."""
+        call = f'call {scalar_type(x.dtype)} asm "", "=r,0"({self.typed(x)})'
+        return x._replace(text=self.let(f"{call} nounwind willreturn memory(none)"))
+
     def both(self, a: Held | None, b: Held | None) -> Held | None:
         """Of two masks. None is true in every lane."""
         return self.binary("and", a, b) if a and b else a or b

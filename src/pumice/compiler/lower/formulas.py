@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pumice.compiler.lower.fusion import Group
-from pumice.compiler.lower.nodes import base, is_scalar, is_stored
+from pumice.compiler.lower.nodes import are_alike, base, is_scalar, is_stored
 from pumice.compiler.lower.storage import Storage
 from pumice.core import algebra, dtypes, variates
 from pumice.core.algebra import Index, Term, ravel, unravel
@@ -93,7 +93,9 @@ class FormulaWriter:
             tensor = StoredTensor(value, self._storage.dtype(value, as_operand=operand))
             offset = ravel(position, terms(view.shape))
             return self.add(f.Load(self.slot(tensor), offset, mask, _table(value)))
-        if value is not view:
+        if value is not view and not (
+            isinstance(view.primitive, p.Reshape) and are_alike(view, value)
+        ):
             position = unravel(ravel(position, terms(view.shape)), terms(value.shape))
         step = self._compute(value, position, mask, operand)
         self.inlined[value] = None

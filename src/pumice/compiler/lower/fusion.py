@@ -18,6 +18,7 @@ from pumice.compiler.lower.nodes import (
     base,
     blocks_of,
     factors,
+    has_small_groups,
     is_matmul,
     is_scalar,
     is_stored,
@@ -200,6 +201,8 @@ class _Fuser:
         elif is_matmul(value):
             for operand in _reread(value):
                 self._materialize_source(operand, unless_below=0)
+            if self.device.lanes and has_small_groups(value) and self._is_turned(value.inputs[0]):
+                self._materialize(base(value.inputs[0]))
             if isinstance(value.primitive, p.Convolution) and self._is_scattered(
                 base(value.inputs[1])
             ):
@@ -293,6 +296,14 @@ class _Fuser:
     def _is_scattered(self, filters: Value) -> bool:
         """Filters that change between calls lie as the user has them, with their taps innermost."""
         return self._is_inlined(filters) and filters not in self.decoded and is_plain_view(filters)
+
+    def _is_turned(self, x: Value) -> bool:
+        """Whether neighbours along its last axis lie apart. A CPU would gather each of them."""
+        while self._is_inlined(x := base(x)) and is_plain_view(x):
+            if isinstance(x.primitive, p.Permute):
+                return x.primitive.axes[-1] != x.ndim - 1
+            x = x.inputs[0]
+        return False
 
     def _is_stored_number(self, value: Value) -> bool:
         """Whether `value` is, or repeats, one element of memory. That costs a kernel nothing."""

@@ -12,7 +12,7 @@ from pumice import ops
 from pumice.compiler.lower import recurrences
 from pumice.compiler.lower.formulas import Flag, FormulaWriter, Position, StoredTensor
 from pumice.compiler.lower.fusion import UPDATES, Group
-from pumice.compiler.lower.nodes import base, blocks_of, is_scalar, is_thin
+from pumice.compiler.lower.nodes import base, blocks_of, has_small_groups, is_scalar, is_thin
 from pumice.compiler.lower.storage import Storage
 from pumice.compiler.lower.strips import in_strips
 from pumice.compiler.lower.transposes import transposed
@@ -180,7 +180,7 @@ class _Lowering:
         match anchor.primitive:
             case p.Attention() as attention:
                 return self._attention(anchor, attention)
-            case p.Convolution() as conv if _has_small_groups(anchor, conv):
+            case p.Convolution() as conv if has_small_groups(anchor):
                 return self._depthwise(anchor, conv)
             case p.Matmul() if blocks := blocks_of(anchor):
                 return self._matvec(anchor, blocks)
@@ -529,20 +529,6 @@ class _Lowering:
             anchor.primitive.name,
             is_packed,
         )
-
-
-def _has_small_groups(anchor: Value, conv: p.Convolution) -> bool:
-    depth, features = terms(anchor.inputs[1].shape[-2:])
-    if not (isinstance(depth, int) and isinstance(features, int) and conv.window.extents):
-        return False
-    is_small = max(depth, features // conv.groups) <= depthwise.MOST_CHANNELS
-    is_short = conv.window.extents[-1] <= depthwise.MOST_TAPS
-    return (
-        conv.groups > 1
-        and is_small
-        and is_short
-        and dtypes.working(anchor.dtype) in (dtypes.FLOAT32, dtypes.INT32)
-    )
 
 
 def _as_matrices(matmul: Value) -> tuple[Value, Value]:

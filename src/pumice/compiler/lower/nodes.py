@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from pumice.core import algebra, sizes
+from pumice.core import algebra, dtypes, sizes
 from pumice.graph import primitives as p
 from pumice.graph.value import Value, is_plain_view, keeps_order
+from pumice.kernels import depthwise
 
 _THIN = 4
 
@@ -30,6 +31,11 @@ def is_stored(value: Value) -> bool:
 
 def is_scalar(value: Value) -> bool:
     return value.folds and sizes.fixed_count(value.shape) == 1
+
+
+def are_alike(a: Value, b: Value) -> bool:
+    """Whether their shapes differ only in how they name their sizes. Only a yes adds guards."""
+    return [*map(sizes.current, a.shape)] == [*map(sizes.current, b.shape)] and a.shape == b.shape
 
 
 def is_transpose(x: Value) -> bool:
@@ -61,3 +67,20 @@ def matvec_weights(x: Value) -> p.Unpack | None:
         x = x.inputs[0]
     own = x.primitive
     return own if isinstance(own, p.Unpack) and own.is_for_matvecs else None
+
+
+def has_small_groups(anchor: Value) -> bool:
+    """Whether it is for the depthwise template."""
+    if not isinstance(conv := anchor.primitive, p.Convolution):
+        return False
+    depth, features = sizes.terms(anchor.inputs[1].shape[-2:])
+    if not (isinstance(depth, int) and isinstance(features, int) and conv.window.extents):
+        return False
+    is_small = max(depth, features // conv.groups) <= depthwise.MOST_CHANNELS
+    is_short = conv.window.extents[-1] <= depthwise.MOST_TAPS
+    return (
+        conv.groups > 1
+        and is_small
+        and is_short
+        and dtypes.working(anchor.dtype) in (dtypes.FLOAT32, dtypes.INT32)
+    )

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
+from pumice.compiler.lower.nodes import are_alike
 from pumice.core import algebra
 from pumice.core.sizes import Shape, term, terms
 from pumice.graph import primitives as p
@@ -38,6 +39,10 @@ def sink_permutations(outputs: Sequence[Value]) -> list[Value]:
     def reshaped(value: Value, x: Value) -> Value | None:
         """A group norm's reshape splits and merges axes. Its steps are done on the pieces."""
         axes = cast(p.Permute, x.primitive).axes
+        if are_alike(x, value):
+            return permute(
+                reshape(x.inputs[0], tuple(value.shape[i] for i in _inverse(axes))), axes
+            )
         result = _merged_beneath(x.inputs[0], axes, value.shape)
         if result or not (pieces := _in_pieces(x, value.shape)):
             return result
