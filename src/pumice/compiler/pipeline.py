@@ -71,7 +71,7 @@ def lowered(
         outputs = fold_channel_scales(split_reductions(outputs))
         outputs = merge_siblings(outputs, narrows=narrows)
         outputs = interleave_blocks(outputs, device.lanes) if device.lanes else outputs
-    outputs = expand(outputs)
+    outputs = expand(outputs, device)
     if all_on_device:
         outputs = [apply(p.OptimizationBarrier(), x) if stays_on_host(x) else x for x in outputs]
     computed = [output for output in outputs if not stays_on_host(output)]

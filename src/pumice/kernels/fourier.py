@@ -41,33 +41,33 @@ def radices(length: int, usual: int = _MOST_POINTS) -> list[int] | None:
     return found
 
 
-class _Complex(NamedTuple):
+class Complex(NamedTuple):
     real: IrValue
     imaginary: IrValue
 
-    def plus(self, other: "_Complex") -> "_Complex":
-        return _Complex(self.real + other.real, self.imaginary + other.imaginary)
+    def plus(self, other: "Complex") -> "Complex":
+        return Complex(self.real + other.real, self.imaginary + other.imaginary)
 
-    def times(self, real: Number, imaginary: Number) -> "_Complex":
+    def times(self, real: Number, imaginary: Number) -> "Complex":
         a, b = self
-        return _Complex(pl.fma(a, real, -(b * imaginary)), pl.fma(a, imaginary, b * real))
+        return Complex(pl.fma(a, real, -(b * imaginary)), pl.fma(a, imaginary, b * real))
 
-    def turned(self, steps: int, of: int) -> "_Complex":
+    def turned(self, steps: int, of: int) -> "Complex":
         """Clockwise, by `steps / of` of a circle. Quarter turns take no arithmetic."""
         quarters, rest = divmod(4 * steps, of)
         root = cmath.rect(1, -cmath.tau * rest / (4 * of))
         a, b = self.times(root.real, root.imag) if rest else self
-        return _Complex(*((a, b), (b, -a), (-a, -b), (-b, a))[quarters % 4])
+        return Complex(*((a, b), (b, -a), (-a, -b), (-b, a))[quarters % 4])
 
 
-def _transform(points: Sequence[_Complex]) -> list[_Complex]:
+def _transform(points: Sequence[Complex]) -> list[Complex]:
     count = len(points)
     if count == 1:
         return list(points)
     radix = next(r for r in range(2, count + 1) if count % r == 0)
     parts = [_transform(points[first::radix]) for first in range(radix)]
     return [
-        reduce(_Complex.plus, (x[k % len(x)].turned(i * k, count) for i, x in enumerate(parts)))
+        reduce(Complex.plus, (x[k % len(x)].turned(i * k, count) for i, x in enumerate(parts)))
         for k in range(count)
     ]
 
@@ -94,23 +94,21 @@ class FftTemplate:
     name: str = "fft"
 
     @property
-    def _dtype(self) -> DType:
+    def dtype(self) -> DType:
         return self.formula.dtypes[self.roots]
 
-    def _passes(self, device: Features) -> list[tuple[int, int]]:
+    def passes(self, usual: int) -> list[tuple[int, int]]:
         """For each, how many transforms it joins, and the points of one of those."""
-        found = (
-            radices(
-                self.length, _EMULATED_POINTS if self.formula.is_emulated(device) else _MOST_POINTS
-            )
-            or []
-        )
+        found = radices(self.length, usual) or []
         return [(radix, prod(found[:number])) for number, radix in enumerate(found)]
+
+    def _passes(self, device: Features) -> list[tuple[int, int]]:
+        return self.passes(_EMULATED_POINTS if self.formula.is_emulated(device) else _MOST_POINTS)
 
     def _team(self, device: Features) -> Team | None:
         (radix, _), *later = self._passes(device)
         most = min(device.max_threads, _LARGEST_TEAM)
-        room = device.shared_bytes // (2 * self._dtype.itemsize * _BANKS) * _BANKS
+        room = device.shared_bytes // (2 * self.dtype.itemsize * _BANKS) * _BANKS
         rows = min(
             max(1, _USUAL_TEAM * radix // self.length),
             min(room, most * _MOST_POINTS) // self.length,
@@ -141,19 +139,19 @@ class FftTemplate:
     def _butterflies(self, radix: int) -> Term:
         return self.formula.extents[0] * (self.length // radix)
 
-    def _butterfly(
-        self, radix: int, done: int, index: IrValue, load: Callable[[IrValue, IrValue], _Complex]
-    ) -> list[tuple[IrValue, IrValue, _Complex]]:
+    def butterfly(
+        self, radix: int, done: int, index: IrValue, load: Callable[[IrValue, IrValue], Complex]
+    ) -> list[tuple[IrValue, IrValue, Complex]]:
         """Join `radix` transforms of `done` points each. Each result follows its row and place."""
         stride = self.length // radix
         row, j = index // stride, index % stride
 
         @cache
-        def root(q: int) -> _Complex:
+        def root(q: int) -> Complex:
             if q > 4 and q % 4:  # a product costs less than a scattered load
                 return root(q - q % 4).times(*root(q % 4))
-            table = pl.tensor(self.roots, self._dtype)
-            return _Complex(*table.load(j % done * (q * stride // done), 2))
+            table = pl.tensor(self.roots, self.dtype)
+            return Complex(*table.load(j % done * (q * stride // done), 2))
 
         points = [load(row, j + q * stride) for q in range(radix)]
         points = [x.times(*root(q)) if q and done > 1 else x for q, x in enumerate(points)]
@@ -166,14 +164,14 @@ class FftTemplate:
         store = self._write if done * radix == self.length else self._to_scratch
         if index < pl.size(self._butterflies(radix)):
             load = self._read if done == 1 else self._from_scratch
-            for result in self._butterfly(radix, done, index, load):
+            for result in self.butterfly(radix, done, index, load):
                 store(*result)
 
     @pl.function
     def _all(self, team: Team, group: IrValue) -> None:
         """A pass loads all its points before it stores any, so that one board serves."""
         points = team.rows * self.length
-        memory = pl.shared(VectorType(self._dtype, 2), _rounded_up(points, _BANKS))
+        memory = pl.shared(VectorType(self.dtype, 2), _rounded_up(points, _BANKS))
         board = _Board(memory, self.length, is_skewed=self._passes(pl.features())[0][0] % 4 == 0)
         first = group * team.rows
         for radix, done in self._passes(pl.features()):
@@ -189,7 +187,7 @@ class FftTemplate:
             )
             if done > 1:
                 pl.barrier()
-            butterflies = [self._butterfly(radix, done, index, load) for index in clamped]
+            butterflies = [self.butterfly(radix, done, index, load) for index in clamped]
             if done > 1 and not is_last:
                 pl.barrier()
             for index, results in zip(indices, butterflies, strict=True):
@@ -198,26 +196,26 @@ class FftTemplate:
                         store(*result)
 
     def _lanes(
-        self, row: IrValue, element: IrValue, first: IrValue | None, *results: _Complex
+        self, row: IrValue, element: IrValue, first: IrValue | None, *results: Complex
     ) -> Lanes:
         """With `first`, the row counts from there, and may lie past the end."""
         position = (row if first is None else first + row, element, 0)
         return Lanes(self.formula, Span(position, 2, 2, (first is not None, False, False)), results)
 
-    def _read(self, row: IrValue, element: IrValue, first: IrValue | None = None) -> _Complex:
-        return _Complex(*self._lanes(row, element, first).values(self.value))
+    def _read(self, row: IrValue, element: IrValue, first: IrValue | None = None) -> Complex:
+        return Complex(*self._lanes(row, element, first).values(self.value))
 
     def _write(
-        self, row: IrValue, element: IrValue, x: _Complex, first: IrValue | None = None
+        self, row: IrValue, element: IrValue, x: Complex, first: IrValue | None = None
     ) -> None:
         self._lanes(row, element, first, x).write(self.writes)
 
-    def _from_scratch(self, row: IrValue, element: IrValue) -> _Complex:
-        return _Complex(*scratch_in(self._dtype).load(row * self.length + element, 2))
+    def _from_scratch(self, row: IrValue, element: IrValue) -> Complex:
+        return Complex(*scratch_in(self.dtype).load(row * self.length + element, 2))
 
-    def _to_scratch(self, row: IrValue, element: IrValue, x: _Complex) -> None:
+    def _to_scratch(self, row: IrValue, element: IrValue, x: Complex) -> None:
         count = self.formula.extents[0] * self.length * 2
-        scratch_out(self._dtype, count).store(row * self.length + element, x)
+        scratch_out(self.dtype, count).store(row * self.length + element, x)
 
 
 def _rounded_up(count: int, unit: int) -> int:
@@ -236,8 +234,8 @@ class _Board:
         slot = row * self.length + element
         return slot ^ slot // _BANKS % _BANKS if self.is_skewed else slot
 
-    def load(self, row: IrValue, element: IrValue) -> _Complex:
-        return _Complex(*unpack(self.memory[self._slot(row, element)]))
+    def load(self, row: IrValue, element: IrValue) -> Complex:
+        return Complex(*unpack(self.memory[self._slot(row, element)]))
 
-    def store(self, row: IrValue, element: IrValue, x: _Complex) -> None:
+    def store(self, row: IrValue, element: IrValue, x: Complex) -> None:
         self.memory[self._slot(row, element)] = pack(x)

@@ -4,10 +4,10 @@ Its kernels then divide by constants, and know which of their accesses are align
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from pumice.core import algebra
 from pumice.core.algebra import Expr, Symbol, Term
@@ -17,6 +17,8 @@ from pumice.kernels.formula import Load
 from pumice.kernels.map import MapTemplate
 from pumice.kernels.rows import RowsTemplate
 from pumice.kernels.template import Template
+
+T = TypeVar("T")
 
 _WIDTH = 4
 LEAST_ALIGNED = 1 << 24  # points of a domain that repay a second kernel
@@ -37,21 +39,23 @@ def symbols(template: Template) -> tuple[str, ...]:
     return tuple(sorted(found))
 
 
-def specialized(template: Template, sizes: Mapping[str | int, Term]) -> Template:
-    bind = algebra.binder(sizes)
+def rewritten(item: T, change: Callable[[Term], Term]) -> T:
+    """Plain data, with each of its terms changed."""
 
-    def specialize(item: Any) -> Any:
+    def rewrite(item: Any) -> Any:
         if isinstance(item, Expr):
-            return bind(item)
+            return change(item)
         if isinstance(item, tuple):
-            return tuple(map(specialize, item))
+            return tuple(map(rewrite, item))
         if is_dataclass(item) and not isinstance(item, type):
-            return replace(
-                item, **{f.name: specialize(getattr(item, f.name)) for f in fields(item)}
-            )
+            return replace(item, **{f.name: rewrite(getattr(item, f.name)) for f in fields(item)})
         return item
 
-    return cast(Template, specialize(template))
+    return cast(T, rewrite(item))
+
+
+def specialized(template: T, sizes: Mapping[str | int, Term]) -> T:
+    return rewritten(template, algebra.binder(sizes))
 
 
 def may_align(template: Template) -> bool:

@@ -1,6 +1,9 @@
 """Factorisations that run on the device, and determinants."""
 
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from pumice import ops
 from pumice.array.core.conversion import ArrayLike, astype
@@ -12,6 +15,7 @@ from pumice.array.functions.elementwise import real
 from pumice.array.functions.manipulation import broadcast_to, matrix_transpose
 from pumice.array.functions.searching import take_along_axis
 from pumice.array.linalg.checks import flagged, matrices, raise_if_failed
+from pumice.array.linalg.lapack import by_lapack
 from pumice.core.dtypes import INT32
 from pumice.core.errors import InputError
 from pumice.graph.value import Value
@@ -45,6 +49,8 @@ def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Array:
         return zeros_like(x)
     # The transpose of a Hermitian matrix is its conjugate, and has the conjugate factor.
     factor, failed = record_many(_cholesky, matrix_transpose(x) if upper else x)
+    if found := by_lapack("cholesky", partial(np.linalg.cholesky, upper=upper), [factor], x):
+        return found[0]
     factor = raise_if_failed(failed, "cholesky: a matrix is not positive definite", factor)
     return matrix_transpose(factor) if upper else factor
 
@@ -61,7 +67,9 @@ def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | Array:
     if mode not in ("reduced", "complete", "r"):
         raise InputError(f"qr: mode is 'reduced', 'complete' or 'r', not {mode!r}")
     if a.size:
-        q, r = record_many(_qr, a, complete=mode == "complete")
+        both = record_many(_qr, a, complete=mode == "complete")
+        lapack = partial(np.linalg.qr, mode="complete" if mode == "complete" else "reduced")
+        q, r = by_lapack("qr", lapack, both, a) or both
     else:
         *batch, height, width = a.shape
         inner = height if mode == "complete" else min(height, width)
@@ -100,11 +108,15 @@ def lu(a: ArrayLike, permute_l: bool = False, *, p_indices: bool = False) -> tup
 
 def det(a: ArrayLike) -> Array:
     a = matrices("det", a, square=True)
-    return record(lu_ops.determinant, a, name="det") if a.size else ones_like(a, shape=a.shape[:-2])
+    if not a.size:
+        return ones_like(a, shape=a.shape[:-2])
+    recorded = [record(lu_ops.determinant, a, name="det")]
+    return (by_lapack("det", np.linalg.det, recorded, a) or recorded)[0]
 
 
 def slogdet(a: ArrayLike) -> SlogdetResult:
     a = matrices("slogdet", a, square=True)
     if not a.size:
         return SlogdetResult(det(a), zeros_like(real(a), shape=a.shape[:-2]))
-    return SlogdetResult(*record_many(lu_ops.log_determinant, a, name="slogdet"))
+    both = record_many(lu_ops.log_determinant, a, name="slogdet")
+    return SlogdetResult(*(by_lapack("slogdet", np.linalg.slogdet, both, a) or both))

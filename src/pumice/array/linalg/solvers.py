@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pumice import ops
 from pumice.array.core.arguments import axes_of, common_shape, integer
 from pumice.array.core.conversion import ArrayLike, promoted, to_array
@@ -15,6 +17,7 @@ from pumice.array.functions.diagonals import eye
 from pumice.array.functions.elementwise import conj
 from pumice.array.functions.manipulation import matrix_transpose, moveaxis, reshape
 from pumice.array.linalg.checks import flagged, floats, matrices, raise_if_failed
+from pumice.array.linalg.lapack import by_lapack
 from pumice.core.dtypes import BOOL
 from pumice.core.errors import InputError, LinAlgError, ShapeError
 from pumice.graph.value import Value, broadcast_shapes
@@ -61,7 +64,8 @@ def _solved(name: str, build: Callable[..., Any], a: Array, b: Array, **static: 
     if is_shared:
         a, b = reshape(a, (size, size)), reshape(moveaxis(b, -2, 0), (size, -1))
     x, failed = record_many(build, a, b, name=name, **static)
-    x = raise_if_failed(failed, f"{name}: a matrix is singular", x)
+    found = by_lapack(name, np.linalg.solve, [x], a, b) if build is _solve else None
+    x = found[0] if found else raise_if_failed(failed, f"{name}: a matrix is singular", x)
     if is_shared:
         return moveaxis(reshape(x, (size, *shape[:-2], shape[-1])), 0, -2)
     return x[..., 0] if is_vector else x

@@ -172,6 +172,9 @@ class _Emitter:
                 return self._arithmetic.dot(instruction.attribute, *map(self._one, operands))
             case Op.SHUFFLE:
                 x, lane = map(self._one, operands)
+                if lane.offsets and lane.known is not None:
+                    lanes = (lane.known + offset for offset in lane.offsets)
+                    return Held(f.shuffle(*f.argument(f.vector(x)), lanes), dtype, True)
                 return Held(f.let(f"extractelement {f.typed(f.vector(x))}, {f.typed(lane)}"), dtype)
             case Op.SHUFFLE_XOR:
                 lanes = (lane ^ operands[1].attribute for lane in range(f.width))

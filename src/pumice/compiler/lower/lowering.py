@@ -194,8 +194,8 @@ class _Lowering:
                 return self._sort(anchor, sort)
             case p.Fourier():
                 return self._fourier(anchor)
-            case p.Scatter(axis):
-                return self._scatter(anchor, axis)
+            case p.Scatter(axis, function):
+                return self._scatter(anchor, axis, function)
             case p.UpdateSlice(starts):
                 return self._update(anchor, terms(starts))
             case p.Launch() as launch:
@@ -275,7 +275,7 @@ class _Lowering:
             writes.append(write)
         return LoopTemplate(writer.finish(domain), tuple(writes), states=tuple(states))
 
-    def _scatter(self, anchor: Value, axis: int) -> MapTemplate:
+    def _scatter(self, anchor: Value, axis: int, function: str | None) -> MapTemplate:
         _, updates, chosen, *indices = anchor.inputs
         writer, shape = self.writer, terms(updates.shape)
         domain, (element,) = _axes(element=algebra.product(shape))
@@ -283,7 +283,11 @@ class _Lowering:
         mask = writer.load(chosen, position[axis : axis + chosen.ndim])
         target = ravel(writer.looked_up(anchor, axis, indices, position, mask), terms(anchor.shape))
         write = writer.write(anchor, target, writer.load(updates, position))
-        return MapTemplate(writer.finish(domain), (replace(write, mask=mask),), "scatter")
+        if function:
+            old = writer.add(f.Load(write.slot, target, mask))
+            write = replace(write, value=writer.add(f.Apply(function, (old, write.value))))
+        name = "accumulate" if function else "scatter"
+        return MapTemplate(writer.finish(domain), (replace(write, mask=mask),), name)
 
     def _update(self, anchor: Value, starts: Sequence[Term]) -> MapTemplate:
         update = anchor.inputs[1]

@@ -1,11 +1,13 @@
-"""The cases of primitives that a GPU runs as several others."""
+"""The cases of primitives that a device runs as several others."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from pumice import ops
 from pumice.core import dtypes, sizes
+from pumice.core.features import Features
 from pumice.graph import primitives as p
 from pumice.graph.rewrite import nodes, rewrite
 from pumice.graph.value import Value, apply
@@ -16,9 +18,11 @@ from pumice.ops.indexing import flat_positions, flatten, scatter
 from pumice.ops.sorting import argsort
 
 
-def expand(outputs: Sequence[Value]) -> Sequence[Value]:
+def expand(outputs: Sequence[Value], device: Features) -> Sequence[Value]:
     def rule(value: Value, inputs: list[Value]) -> Value | None:
         match value.primitive:
+            case p.Scatter(_, str()) if device.lanes:
+                return _scatter_wide(value, *inputs)
             case p.Scatter(axis, str(function)):
                 return _scatter_in_order(axis, function, *inputs)
             case p.Fourier() if radices(int(value.shape[-2])) is None:
@@ -27,6 +31,14 @@ def expand(outputs: Sequence[Value]) -> Sequence[Value]:
 
     needed = any(isinstance(value.primitive, p.Scatter | p.Fourier) for value in nodes(outputs))
     return rewrite(outputs, rule) if needed else outputs
+
+
+def _scatter_wide(value: Value, x: Value, updates: Value, *rest: Value) -> Value:
+    """A CPU joins one update after the other, and a long sum of narrower floats would drift."""
+    is_sum = cast(p.Scatter, value.primitive).function == "add" and dtypes.is_float(x.dtype)
+    wide = dtypes.FLOAT64 if is_sum else dtypes.working(x.dtype)
+    both = (ops.convert(own, wide) for own in (x, updates))
+    return ops.convert(apply(value.primitive, *both, *rest), x.dtype)
 
 
 def _scatter_in_order(

@@ -1,20 +1,18 @@
 """The template that runs each kind of work on a CPU."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-from pumice.core.features import Features
 from pumice.kernels.attention.template import FlashAttentionTemplate
 from pumice.kernels.cpu.attention import CpuAttention
 from pumice.kernels.cpu.depthwise import CpuDepthwise
-from pumice.kernels.cpu.map import CpuLoop, CpuMap
+from pumice.kernels.cpu.fourier import CpuFft
+from pumice.kernels.cpu.map import CpuAccumulation, CpuLoop, CpuMap
 from pumice.kernels.cpu.matmul import CpuMatmul
 from pumice.kernels.cpu.matvec import CpuMatvec
 from pumice.kernels.cpu.rows import CpuRows
 from pumice.kernels.cpu.scan import CpuScan
 from pumice.kernels.cpu.sort import CpuSort
-from pumice.kernels.cpu.template import CpuTemplate
 from pumice.kernels.depthwise import DepthwiseTemplate
 from pumice.kernels.fourier import FftTemplate
 from pumice.kernels.map import MapTemplate
@@ -24,14 +22,7 @@ from pumice.kernels.recurrence import LoopTemplate
 from pumice.kernels.rows import RowsTemplate
 from pumice.kernels.scan import ScanTemplate
 from pumice.kernels.sort import SortTemplate
-from pumice.kernels.template import KernelPass, Template
-
-
-@dataclass(frozen=True)
-class CpuFft(CpuTemplate[FftTemplate]):
-    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
-        return self.work.build(device, "")
-
+from pumice.kernels.template import Template
 
 _TEMPLATES: dict[type, Callable[[Any], Template]] = {
     DepthwiseTemplate: CpuDepthwise,
@@ -49,4 +40,6 @@ _TEMPLATES: dict[type, Callable[[Any], Template]] = {
 
 def for_cpu(template: Template) -> Template:
     """A user's kernel stays as it is."""
+    if isinstance(template, MapTemplate) and template.name == "accumulate":
+        return CpuAccumulation(template)
     return _TEMPLATES[type(template)](template) if type(template) in _TEMPLATES else template

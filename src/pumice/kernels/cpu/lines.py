@@ -12,7 +12,7 @@ from pumice.core.algebra import Index, Quotient, Remainder, Term
 from pumice.core.sizes import Bindings
 from pumice.kernels import formula as f
 
-_SHORTEST = 7  # with less, gathers take less time than vectors that are mostly empty
+SHORTEST = 7  # with less, gathers take less time than vectors that are mostly empty
 _NEAR = 4  # elements that lie so far apart are loaded together, and shuffled
 _BASE, _SHUFFLED, _GATHERED = 2, 3, 24  # about the clocks for a vector, where a load takes 1
 
@@ -35,34 +35,60 @@ def _divisors(term: Term, index: Index) -> Iterator[Term]:
             yield from _divisors(atom.dividend, index)
 
 
-def _accesses(
-    formula: f.Formula, roots: Iterable[int], writes: Sequence[f.Write]
-) -> list[f.FormulaStep | f.Write]:
+def _place(step: f.FormulaStep | f.Write) -> Term:
+    if isinstance(step, f.Within | f.Coordinate):
+        return step.term
+    return step.offset if isinstance(step, f.Load | f.Write) else 0
+
+
+def _all_divisors(
+    formula: f.Formula, axis: int, roots: Iterable[int], writes: Sequence[f.Write]
+) -> set[Term]:
+    """Of an axis and its extent, in the steps behind `roots` and `writes`."""
+    index, found = formula.domain[axis], set[Term]()
     needed = formula.behind(*roots, *(x for write in writes for x in f.needs(write)))
-    return [*(formula.steps[i] for i in needed), *writes]
+    for step in (*(formula.steps[i] for i in needed), *writes):
+        found.update(_divisors(_place(step), index))
+    return {x for x in found if algebra.is_multiple(index.extent, x)}
+
+
+def parts_of(formula: f.Formula, writes: Sequence[f.Write]) -> int:
+    """The few neighbours that its only axis treats differently, as a complex number's parts."""
+    found = _all_divisors(formula, 0, (), writes) if not has_draws(formula) else ()
+    return min((x for x in found if isinstance(x, int) and x <= _NEAR), default=1)
+
+
+def has_draws(formula: f.Formula) -> bool:
+    return any(isinstance(step, f.Draw) for step in formula.steps)
 
 
 def lines_of(
     formula: f.Formula, axis: int, roots: Iterable[int], writes: Sequence[f.Write] = ()
 ) -> Lines:
-    """For the steps behind `roots` and `writes`."""
-    index, found = formula.domain[axis], set[Term]()
-    for step in _accesses(formula, roots, writes):
-        if isinstance(step, f.Load | f.Write):
-            found.update(_divisors(step.offset, index))
-        elif isinstance(step, f.Within | f.Coordinate):
-            found.update(_divisors(step.term, index))
-    lengths = [
-        x
-        for x in (*found, index.extent)
-        if algebra.is_multiple(index.extent, x) and not algebra.is_below(x, _SHORTEST)
-    ]
+    index, found = formula.domain[axis], _all_divisors(formula, axis, roots, writes)
+    lengths = [x for x in (*found, index.extent) if not algebra.is_below(x, SHORTEST)]
 
     def rank(length: Term) -> tuple[int, int, str]:
         return sum(algebra.is_multiple(length, x) for x in lengths), len(str(length)), str(length)
 
     length = min(lengths, key=rank, default=index.extent)
     return Lines(axis, algebra.exact_quotient(index.extent, length) or 1, length)
+
+
+def stride(formula: f.Formula, lines: Lines, offset: Term) -> int | None:
+    """From one lane to the next, if that is always the same."""
+    index, inner = formula.domain[lines.axis], Index("inner", lines.length)
+    start = 0 if lines.count == 1 else algebra.of(Index("line", lines.count)) * lines.length
+
+    def step(term: Term) -> Term:
+        term = algebra.substitute(term, index, start + algebra.of(inner))
+        return algebra.substitute(term, inner, algebra.of(inner) + 1) - term
+
+    looked_up = (x.name for x in algebra.indices(offset) if isinstance(x.name, int))
+    for own in (formula.steps[i] for i in formula.behind(*looked_up)):
+        if step(_place(own)) != 0:
+            return None
+    return found if isinstance(found := step(offset), int) else None
 
 
 def cost(
@@ -73,21 +99,10 @@ def cost(
     sizes: Bindings | None = None,
 ) -> float:
     """Of reading an element with vectors along `lines`. Without `sizes`, open ones are large."""
-    index, inner, total = formula.domain[lines.axis], Index("inner", lines.length), _BASE
-    start = 0 if lines.count == 1 else algebra.of(Index("line", lines.count)) * lines.length
-    divergent = set[int | str]()
-    for position in formula.behind(*roots):
-        step = formula.steps[position]
-        if not divergent.isdisjoint(f.needs(step)):
-            divergent.add(position)
-        if isinstance(step, f.Load):
-            offset = algebra.substitute(step.offset, index, start + algebra.of(inner))
-            stride = algebra.substitute(offset, inner, algebra.of(inner) + 1) - offset
-            is_picked = any(x.name in divergent for x in algebra.indices(offset))
-            if is_picked or not isinstance(stride, int) or abs(stride) > _NEAR:
-                total += _GATHERED
-            elif stride:
-                total += 1 if stride == 1 else _SHUFFLED
-            divergent.update([position] * (stride != 0))
+    reads = (x for i in formula.behind(*roots) if isinstance(x := formula.steps[i], f.Load))
+    total = _BASE
+    for apart in (stride(formula, lines, read.offset) for read in reads):
+        is_near = apart is not None and abs(apart) <= _NEAR
+        total += int(apart == 1) if apart in (0, 1) else _SHUFFLED if is_near else _GATHERED
     length = lines.length if sizes is None else algebra.evaluate(lines.length, sizes)
     return total * (-(-length // lanes) / length if isinstance(length, int) else 1 / lanes)

@@ -1,17 +1,22 @@
 """Elementwise work, transposes, and elementwise loops."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
+from typing import Any
 
-from pumice.core.algebra import ceil_divide
+from pumice.core import algebra
+from pumice.core.algebra import Index, ceil_divide
 from pumice.core.caching import cached_property
 from pumice.core.features import Features
-from pumice.kernels.cpu.lines import Lines, lines_of
-from pumice.kernels.cpu.template import CpuTemplate
-from pumice.kernels.cpu.walks import At, Walk, few, part, runs, transposed
+from pumice.core.variates import PER_BLOCK
+from pumice.kernels.cpu.lines import Lines, has_draws, lines_of, parts_of, stride
+from pumice.kernels.cpu.template import ByLines, CpuTemplate
+from pumice.kernels.cpu.walks import At, Walk, few, part, runs, transposed, whole
 from pumice.kernels.map import MapTemplate
 from pumice.kernels.recurrence import LoopTemplate
+from pumice.kernels.specialization import rewritten
 from pumice.kernels.template import KernelPass
 from pumice.lang import bare as pl
 from pumice.lang.frontend.decorators import rolled
@@ -24,40 +29,47 @@ _SHORT_STEP = 24  # operations. With no more, a loop's step would wait for the l
 
 
 @dataclass(frozen=True)
-class CpuMap(CpuTemplate[MapTemplate]):
+class CpuMap(ByLines[MapTemplate]):
     @cached_property
-    def _lines(self) -> Lines:
-        return lines_of(self.formula, 0, (), self.work.writes)
+    def lines(self) -> Sequence[Lines]:
+        axes = [0] if len(self.formula.domain) == 1 else [_LINE, _ELEMENT]
+        return [lines_of(self.formula, axis, (), self.work.writes) for axis in axes]
 
-    @property
-    def _chunk(self) -> int:
-        length = self._lines.length
-        return _CHUNK // length * length if isinstance(length, int) and length <= _CHUNK else _CHUNK
-
-    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
+    def passes(self, device: Features, variant: Any) -> Sequence[KernelPass]:
         if len(self.formula.domain) == 1:
-            return [
-                self._launch(device, ceil_divide(self.formula.extents[0], self._chunk), self._plain)
-            ]
-        down, across = self._sides
-        strips = ceil_divide(across.count * runs(across, device.lanes), _STRIP)
-        groups = self.formula.extents[0] * down.count * runs(down, device.lanes) * strips
+            return [self._plain(device)]
+        down, across = (x.count * runs(x, device.lanes) for x in self.lines)
+        groups = self.formula.extents[0] * down * ceil_divide(across, _STRIP)
         return [self._launch(device, groups, self._in_squares)]
 
-    def _plain(self, group: IrValue) -> None:
-        walk, span = Walk(self.formula), part(group, self._chunk, self.formula.extents[0])
-        walk.each(self._lines, span, lambda at, _: walk.point([at]).write(self.work.writes))
+    def _plain(self, device: Features) -> KernelPass:
+        """A lane takes all parts of its element."""
+        (index,), parts = self.formula.domain, parts_of(self.formula, self.work.writes)
+        domain = Index("whole", algebra.divide(index.extent, parts)[0]), Index("part", parts)
+        flat = algebra.of(domain[0]) * parts + (algebra.of(domain[1]) if parts > 1 else 0)
+        work = rewritten(self.work, lambda term: algebra.substitute(term, index, flat))
+        formula, count = replace(work.formula, domain=domain), domain[0].extent
+        lines, together = lines_of(formula, 0, (), work.writes), 1
+        if has_draws(formula):
+            together = few(lines, device.lanes, PER_BLOCK)
+        chunk = _CHUNK - (_CHUNK % n if isinstance(n := lines.length, int) and n <= _CHUNK else 0)
 
-    @property
-    def _sides(self) -> tuple[Lines, Lines]:
-        writes = self.work.writes
-        return lines_of(self.formula, _LINE, (), writes), lines_of(
-            self.formula, _ELEMENT, (), writes
-        )
+        def visit(walk: Walk, at: At, _: int) -> None:
+            points = [walk.point([at, number]) for number in range(parts)]
+            for point, write in product(points, work.writes):  # it may write over what it reads
+                point.values(write.value)
+            for point in points:
+                point.write(work.writes)
+
+        def body(group: IrValue) -> None:
+            walk = Walk(formula)
+            walk.each(lines, part(group, chunk, count), partial(visit, walk), together)
+
+        return self._launch(device, ceil_divide(count, chunk), body)
 
     @pl.function
     def _in_squares(self, group: IrValue) -> None:
-        walk, (down, across) = Walk(self.formula), self._sides
+        walk, (down, across) = Walk(self.formula), self.lines
         width = walk.width
         high, wide = (x.count * runs(x, width) for x in (down, across))
         strips = pl.size(ceil_divide(wide, _STRIP))
@@ -94,7 +106,8 @@ class CpuLoop(CpuTemplate[LoopTemplate]):
     def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
         roots = [x for state in self.work.states for x in (state.first, state.following)]
         lines = lines_of(self.formula, 0, roots, self.work.writes)
-        together = few(lines, device.lanes, 4 if len(self.formula.steps) <= _SHORT_STEP else 2)
+        is_short = len(self.formula.steps) <= _SHORT_STEP
+        together = few(lines, device.lanes, 4 if is_short or has_draws(self.formula) else 2)
         groups = lines.count * runs(lines, device.lanes * together)
         return [self._launch(device, groups, partial(self._run, lines, together))]
 
@@ -114,3 +127,21 @@ class CpuLoop(CpuTemplate[LoopTemplate]):
                     memory[0] = point.value(state.following)
         for at, memories, _ in vectors:
             walk.point([at, 0], [memory[0] for memory in memories]).write(self.work.writes)
+
+
+@dataclass(frozen=True)
+class CpuAccumulation(CpuTemplate[MapTemplate]):
+    """A scatter that joins its updates to what is there. One thread takes them in order."""
+
+    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
+        return [self._launch(device, 1, self._in_order)]
+
+    @pl.function
+    def _in_order(self, _: IrValue) -> None:
+        walk, writes, (count,) = Walk(self.formula), self.work.writes, self.formula.extents
+        lines = lines_of(self.formula, 0, (), writes)
+        if stride(self.formula, lines, writes[0].offset) == 1:  # then no two lanes meet
+            walk.each(lines, whole(count), lambda at, _: walk.point([at]).write(writes))
+        else:
+            for element in range(pl.size(count)):
+                walk.point([walk.index(element, count)]).write(writes)

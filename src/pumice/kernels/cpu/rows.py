@@ -1,6 +1,6 @@
 """Folds of rows. A vector takes neighbouring elements of one row, or one element of several."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,11 +10,11 @@ from pumice.core.caching import cached_property
 from pumice.core.dtypes import FLOAT64
 from pumice.core.features import Features
 from pumice.core.sizes import Bindings
-from pumice.kernels.cpu.lines import Lines, cost, lines_of
-from pumice.kernels.cpu.template import CpuTemplate
+from pumice.kernels.cpu.lines import Lines, cost, has_draws, lines_of
+from pumice.kernels.cpu.template import ByLines
 from pumice.kernels.cpu.walks import At, Interval, Walk, across, few, part, runs, whole
 from pumice.kernels.rows import ELEMENT, ROW, RowsTemplate
-from pumice.kernels.template import KernelPass, Option, scratch_in, scratch_out
+from pumice.kernels.template import KernelPass, scratch_in, scratch_out
 from pumice.kernels.totals import CompensatedSum, Fold, State, Total, Variance, merged
 from pumice.lang import bare as pl
 from pumice.lang.frontend.decorators import rolled
@@ -41,43 +41,42 @@ class Way:
 
 
 @dataclass(frozen=True)
-class CpuRows(CpuTemplate[RowsTemplate]):
+class CpuRows(ByLines[RowsTemplate]):
     @cached_property
     def _roots(self) -> list[int]:
         return [fold.value for fold in self.work.folds]
 
     @cached_property
-    def _lines(self) -> tuple[Lines, Lines]:
+    def lines(self) -> tuple[Lines, Lines]:
         writes = self.work.row_writes + self.work.element_writes
         return lines_of(self.formula, ROW, self._roots, writes), lines_of(
             self.formula, ELEMENT, self._roots, writes
         )
 
-    def options(self, device: Features, sizes: Bindings) -> Sequence[Option]:
+    def choose(self, device: Features, sizes: Bindings) -> Way:
         length = algebra.evaluate(self.formula.extents[ELEMENT], sizes)
-        costs = [cost(self.formula, x, self._roots, device.lanes, sizes) for x in self._lines]
+        costs = [cost(self.formula, x, self._roots, device.lanes, sizes) for x in self.lines]
         axis = ROW if costs[ROW] < costs[ELEMENT] + _JOINING / length else ELEMENT
-        return [Option(Way(axis, self.work.is_plain and length > 2 * _PART[axis]))]
+        return Way(axis, self.work.is_plain and length > 2 * _PART[axis])
 
     def _together(self, way: Way, lanes: int) -> int:
         is_short = len(self.formula.behind(*self._roots)) <= _SHORT_FORMULA
-        return few(self._lines[way.axis], lanes, 4 if is_short else 1)
+        return few(self.lines[way.axis], lanes, 4 if is_short or has_draws(self.formula) else 1)
 
     def _teams(self, way: Way, lanes: int) -> Term:
         """The workgroups for all rows."""
         if way.axis == ELEMENT:
             return self.formula.extents[ROW]
-        return self._lines[ROW].count * runs(self._lines[ROW], lanes * self._together(way, lanes))
+        return self.lines[ROW].count * runs(self.lines[ROW], lanes * self._together(way, lanes))
 
     def _parts(self, way: Way) -> Term:
         return ceil_divide(self.formula.extents[ELEMENT], _PART[way.axis])
 
-    def build(self, device: Features, variant: Hashable) -> Sequence[KernelPass]:
-        assert isinstance(variant, Way)
+    def passes(self, device: Features, variant: Way) -> Sequence[KernelPass]:
         teams, parts, rows = (
             self._teams(variant, device.lanes),
             self._parts(variant),
-            self._lines[ROW],
+            self.lines[ROW],
         )
         if not variant.split:
             return [self._launch(device, teams, partial(self._whole, variant))]
@@ -90,7 +89,7 @@ class CpuRows(CpuTemplate[RowsTemplate]):
     def _rows(self, walk: Walk, way: Way, team: IrValue) -> Sequence[_Row]:
         if way.axis == ELEMENT:
             return [walk.index(team, self.formula.extents[ROW])]
-        return walk.vectors(self._lines[ROW], team, self._together(way, walk.width))
+        return walk.vectors(self.lines[ROW], team, self._together(way, walk.width))
 
     @pl.function
     def _traverse(
@@ -98,7 +97,7 @@ class CpuRows(CpuTemplate[RowsTemplate]):
     ) -> None:
         length = self.formula.extents[ELEMENT]
         if way.axis == ELEMENT:
-            walk.each(self._lines[ELEMENT], span, partial(visit, rows[0]), chains)
+            walk.each(self.lines[ELEMENT], span, partial(visit, rows[0]), chains)
         else:
             is_short = isinstance(length, int) and length <= _MOST_UNROLLED
             for element in (
@@ -180,7 +179,7 @@ class CpuRows(CpuTemplate[RowsTemplate]):
                         scratch.store(slot, [x])
 
     def _combine(self, way: Way, group: IrValue) -> None:
-        (row,) = (walk := Walk(self.formula)).vectors(self._lines[ROW], group)
+        (row,) = (walk := Walk(self.formula)).vectors(self.lines[ROW], group)
         totals = [self._combined(walk, way, row, i) for i, _ in enumerate(self.work.folds)]
         walk.point([row, 0], totals).write(self.work.row_writes)
 

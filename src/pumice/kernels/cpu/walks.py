@@ -10,12 +10,15 @@ from typing import NamedTuple, cast
 
 from pumice.core import algebra
 from pumice.core.algebra import Index, Term, ceil_divide
+from pumice.core.philox import picked
+from pumice.core.variates import PER_BLOCK, draw
 from pumice.kernels.blocks import BlockReader
 from pumice.kernels.cpu.lines import Lines
-from pumice.kernels.formula import Formula, Load, needs
+from pumice.kernels.formula import Coordinate, Draw, Formula, FormulaStep, Load, needs
 from pumice.kernels.lanes import Lanes
 from pumice.lang import bare as pl
 from pumice.lang.frontend.decorators import rolled
+from pumice.lang.math.random import KERNEL
 from pumice.lang.threads import shuffle, shuffle_xor
 from pumice.lang.value import IrValue, Position, earlier, later
 
@@ -135,19 +138,18 @@ class Walk:
         first: Position,
         stop: Position,
     ) -> None:
-        own, width = self.index(line, lines.count), self.width
-        for run in rolled(first // width, (stop + (width - 1)) // width, together):
-            start = self.index(run, ceil_divide(lines.length, width))
+        own, step = self.index(line, lines.count), self.width * together
+        for turn in rolled(first // step, (stop + (step - 1)) // step):
+            start = self.index(turn, runs(lines, step)) * together
             for i in pl.static(range(together)):
-                is_inside = is_even or (
-                    isinstance(run + stop, int) and first == 0 and (run + i + 1) * width <= stop
-                )
-                inside = (
-                    None
-                    if is_inside
-                    else (run + i) * width + pl.thread_index() - first < stop - first
-                )
+                skipped = turn * step + i * self.width - first
+                is_inside = is_even or _is_within(skipped, stop - first - self.width)
+                inside = None if is_inside else skipped + pl.thread_index() < stop - first
                 visit(self.vector(lines, own, start + i, inside), i)
+
+
+def _is_within(number: Position, most: Position) -> bool:
+    return isinstance(number, int) and isinstance(most, int) and 0 <= number <= most
 
 
 def runs(lines: Lines, width: int) -> Term:
@@ -171,7 +173,7 @@ class Point(Lanes):
         known: Mapping[int, IrValue] | None,
     ) -> None:
         self._formula, self._width, self._coordinates = walk.formula, 1, walk.given
-        self._results = [[x] for x in results]
+        self._results, self._lane = [[x] for x in results], walk.lane
         self._values = {step: [x] for step, x in (known or {}).items()}
         self._depths = {index: -1 - depth for depth, index in enumerate(reversed(walk.given))}
         self._position = list(zip(walk.formula.domain, position, strict=True))
@@ -184,6 +186,31 @@ class Point(Lanes):
         for inner in filter(None, (at.inner for _, at in self._position)):
             term = algebra.substitute(term, *inner)
         return [term]
+
+    def _evaluate(self, step: FormulaStep) -> list[IrValue]:
+        shared = self._shared_draw(step) if isinstance(step, Draw) else None
+        return super()._evaluate(step) if shared is None else [shared]
+
+    def _shared_draw(self, step: Draw) -> IrValue | None:
+        """Four vectors in a row need as many blocks as one has lanes, and all numbers of those."""
+        steps, width = self._formula.steps, pl.features().lanes
+        places = (cast(Coordinate, steps[needs(steps[i])[0]]) for i in step.operands[:2])
+        block, pick = (self._spread(x.term)[0] for x in places)
+        first = block * PER_BLOCK + pick - self._lane
+        run, skipped = algebra.divide(algebra.recombine(first), width * PER_BLOCK)
+        if (
+            not isinstance(skipped, int)
+            or skipped % width
+            or algebra.indices(self._lane) & algebra.indices(run)
+        ):
+            return None
+        stream, lane = [self.value(i) for i in step.operands[2:]], pl.thread_index()
+        blocks, source = self.number(run * width + self._lane), (lane + skipped) // PER_BLOCK
+        numbers = (
+            draw(KERNEL, step.kind, step.dtype, blocks, pl.index(i), *stream)
+            for i in range(PER_BLOCK)
+        )
+        return cast(IrValue, picked(KERNEL, [shuffle(x, source) for x in numbers], lane))
 
     def number(self, term: Term) -> IrValue:
         return self._emit(term, 0)
