@@ -31,6 +31,8 @@ def _parser():
     add("--llamas", nargs="+", choices=["1B", "8B", "tiny"], default=["1B", "8B"])
     add("--voice", type=Path, help="a piper voice's .onnx file, for speech and startup")
     add("--mnist", type=Path, help="mnist-12.onnx of the ONNX Model Zoo, for startup")
+    add("--gguf", type=Path, help="a language model, for cpu")
+    add("--more", type=Path, help="a folder of NAME.onnx, with feeds in NAME.LABEL.npz, for cpu")
     cache = Path(platformdirs.user_cache_dir("pumice-benchmarks"))
     add("--folder", type=Path, default=cache, help="keeps the exported models")
     add("--json", type=Path, help="saves the tables, which `python -m benchmarks.chart` can draw")
@@ -58,8 +60,8 @@ def main():
     parser = _parser()
     options = parser.parse_args()
     device = discovery.resolve(options.device)
-    if device is discovery.CPU:
-        parser.error("the benchmarks need a GPU; `pumice devices` says why there is none")
+    if device is discovery.CPU and options.suites != ["cpu"]:
+        parser.error("all suites but `cpu` need a GPU; `pumice devices` says why there is none")
     options.folder.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("OMP_NUM_THREADS", "2")  # there are more processes than cores
     print(f"{device.name}, {device.driver}. Times are medians, in milliseconds unless marked.")

@@ -35,7 +35,7 @@ class Library(NamedTuple):
     prepare: Callable = lambda function: function
 
 
-def _pumice(device):
+def ours_on(device):
     rng = xp.random.default_rng(0, device=device)
     put = partial(xp.asarray, device=device)
     return Library(xp, put, np.asarray, partial(_normal, rng), lambda x: finished(x.compute()))
@@ -131,7 +131,7 @@ def _sort(library):
     return (lambda x: x.sort().values) if is_torch else library.xp.sort
 
 
-def _workloads(ours, peers, scale):
+def workloads_of(ours, peers, scale):
     """Each one's title and its clocks."""
     rng, count = np.random.default_rng(0), round(1e8 * scale)
     contest, side = partial(_contest, ours, peers), math.sqrt(scale)
@@ -231,14 +231,14 @@ def run(options):
     peers = [attempt("a peer", peer, otherwise=None) for peer in (_torch, _cupy)]
     with ThreadPoolExecutor(1) as pool:
         errors = pool.submit(lambda: list(_accuracy(device, scale)))
-        contests = list(_workloads(_pumice(device), [*peers, NUMPY], scale))
+        contests = list(workloads_of(ours_on(device), [*peers, NUMPY], scale))
         updates = list(_updates(options.size))
     yield
     yield "float32 work", "Pumice", "torch.compile", "CuPy", "NumPy", "/ torch.compile", "/ CuPy"
     yield from (row(title, _cells, *clocks) for title, clocks in contests)
     yield None
     yield "float32, in place", "Pumice", "PyTorch eager", "CuPy", "/ PyTorch eager", "/ CuPy"
-    yield from (row(title, _in_place, _pumice(device), peers, *case) for title, *case in updates)
+    yield from (row(title, _in_place, ours_on(device), peers, *case) for title, *case in updates)
     yield None
     yield "relative error in float32", "Pumice", "NumPy"
     yield from errors.result()

@@ -35,37 +35,37 @@ print(flush=True)
 _random = np.random.default_rng(0)
 
 
-def _prompt(length):
+def prompt(length):
     """A new one each time, so that no cache has it."""
     return _random.integers(256, size=length).tolist()
 
 
-def _times(model, prompt, count):
+def _times(model, tokens, count):
     """Of the start, and of each token."""
     began = time.perf_counter()
-    steps = model.generate(prompt, max_tokens=count, temperature=0).steps()
+    steps = model.generate(tokens, max_tokens=count, temperature=0).steps()
     return [began, *(time.perf_counter() for _ in steps)]
 
 
-def _decoding(model, prompt, count):
-    times = _times(model, prompt, count + 1)
+def decoding(model, tokens, count):
+    times = _times(model, tokens, count + 1)
     return (len(times) - 2) / (times[-1] - times[1])
 
 
-def _reading(model, length):
-    began, ended = _times(model, _prompt(length), 1)
+def reading(model, length):
+    began, ended = _times(model, prompt(length), 1)
     return length / (ended - began)
 
 
 def _streaming(model, count):
     """While all streams are under way."""
     with ThreadPoolExecutor(STREAMS) as pool:
-        each = list(pool.map(lambda _: _times(model, _prompt(16), count), range(STREAMS)))
+        each = list(pool.map(lambda _: _times(model, prompt(16), count), range(STREAMS)))
     start, stop = max(times[1] for times in each), min(times[-1] for times in each)
     return sum(start < x <= stop for times in each for x in times) / (stop - start)
 
 
-def _settled(measure):
+def settled(measure):
     """The median of three, once the compiling in the background has ended.
 
     Meanwhile the GPU has lowered its clocks, and takes a while to raise them.
@@ -78,7 +78,7 @@ def _settled(measure):
     return statistics.median(measure() for _ in range(3))
 
 
-def _error(model, tokens, expected):
+def error(model, tokens, expected):
     """Of a prompt's logits, and of a step of decoding."""
     last = expected[-1] - np.logaddexp.reduce(expected[-1])
     list(model.generate(tokens[:-1], max_tokens=1))
@@ -89,17 +89,17 @@ def _error(model, tokens, expected):
 
 def _ours(path, device, size, count, cache, reference):
     before = pumice.stats()["device_bytes"]
-    model, deep = llm.load(path, device=device), _prompt(size)
-    _times(model, _prompt(size // 8), count)
+    model, deep = llm.load(path, device=device), prompt(size)
+    _times(model, prompt(size // 8), count)
     held = (pumice.stats()["device_bytes"] - before - cache) / path.stat().st_size
-    rates = [_settled(partial(_decoding, model, _prompt(1), count))]
+    rates = [settled(partial(decoding, model, prompt(1), count))]
     dispatches = pumice.stats()["dispatches"]
-    _times(model, _prompt(1), 1)
+    _times(model, prompt(1), 1)
     dispatches = pumice.stats()["dispatches"] - dispatches
-    rates.append(_settled(partial(_reading, model, size // 8)))
-    rates.insert(1, _settled(partial(_decoding, model, deep, count)))
-    rates.append(_settled(partial(_streaming, model, count)))
-    error = _error(model, *reference)
+    rates.append(settled(partial(reading, model, size // 8)))
+    rates.insert(1, settled(partial(decoding, model, deep, count)))
+    rates.append(settled(partial(_streaming, model, count)))
+    found = error(model, *reference)
     del model
     gc.collect()
     for _ in range(2):  # the first fills the caches
@@ -115,7 +115,7 @@ def _ours(path, device, size, count, cache, reference):
         dispatches,
         figure(held),
         figure(start),
-        f"{error:.0e}",
+        f"{found:.0e}",
     )
 
 
@@ -151,7 +151,7 @@ def run(options):
         "error",
     )
     for (name, mix), path in files.items():
-        tokens = _prompt(65)
+        tokens = prompt(65)
         reference = tokens, llamas.logits(llamas.SHAPES[name], mix, tokens)
         own = llamas.SHAPES[name]
         cache = (size // 8 + count) * own.layers * 4 * own.width // own.heads * own.kv_heads

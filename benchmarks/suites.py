@@ -25,9 +25,10 @@ NAMES = (
     "training",
     "endurance",
     "scaling",
+    "cpu",
 )
-RACES = ("networks", "untuned", "int8")
-"""These set their own workers a time limit, and so may take long over a row."""
+RACES = ("networks", "untuned", "int8", "cpu")
+"""These have workers of their own, and may take long over a row."""
 
 
 def run(name, options):

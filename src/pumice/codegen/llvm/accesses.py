@@ -9,6 +9,7 @@ from pumice.core.dtypes import BOOL, INT64, DType
 
 ZEROS = "@zeros = private constant [1024 x i8] zeroinitializer, align 64"
 _WIDEST_SPAN = 4  # in vectors. Elements that lie further apart are gathered.
+_LINE, _AHEAD = 64, 2048  # bytes
 Argument = tuple[str, str]
 _ATOMICS = {"minimum": "min", "maximum": "max", "exchange": "xchg"}
 
@@ -30,6 +31,16 @@ class Accesses:
         """The pointer for the scalar of its index."""
         index = self._f.let(f"add i64 {at.index.text}, {more}") if more else at.index.text
         return self._f.let(f"getelementptr {scalar_type(at.dtype)}, ptr {at.pointer}, i64 {index}")
+
+    def prefetch(self, at: Address, more: int = 0) -> None:
+        how = ("i32", "0"), ("i32", "2"), ("i32", "1")  # data to read, into the second level
+        self._f.call("void", "prefetch.p0", ("ptr", self.element(at, more)), *how)
+
+    def look_ahead(self, at: Address) -> None:
+        """Ask for what a stream of such accesses will need. A processor's own guesses fall short."""
+        if found := self._places(at):
+            for line in range(0, (max(found[1]) + 1) * at.dtype.itemsize, _LINE):
+                self.prefetch(at, (_AHEAD + line) // at.dtype.itemsize)
 
     def _pointers(self, at: Address) -> tuple[str, str]:
         f = self._f

@@ -127,12 +127,7 @@ class _Emitter:
                 self._store(*operands)
             case Op.PREFETCH:
                 (at,) = self._addresses(operands[0], operands[1], dtype_of(operands[0].result), 1)
-                how = (
-                    ("i32", "0"),
-                    ("i32", "2"),
-                    ("i32", "1"),
-                )  # data to read, into the second level
-                f.call("void", "prefetch.p0", ("ptr", self._accesses.element(at)), *how)
+                self._accesses.prefetch(at)
             case Op.IF:
                 self._branch(instruction)
             case Op.FOR if (
@@ -240,7 +235,10 @@ class _Emitter:
                 at = f.binary("add", at, Held("0", at.dtype, offsets=tuple(offsets)))
             elif any(offsets):
                 at = at._replace(offsets=tuple(offsets))
-            yield Address(self._pointers[memory], at, _stored(dtype))
+            address = Address(self._pointers[memory], at, _stored(dtype))
+            if memory.op is Op.BUFFER and not number:
+                self._accesses.look_ahead(address)
+            yield address
 
     def _load(self, instruction: Instruction) -> list[Held]:
         (memory, index, *masking), type_, f, found = (

@@ -33,8 +33,7 @@ from pumice.lang.mma.registers import dot
 from pumice.lang.mma.tiles import fill_with_zeros
 from pumice.lang.value import IrValue, earlier
 
-_SHORT_TURN = 64  # elements, where several rows make the code of each long
-_LONGEST_BLOCK = 256
+_LONGEST_TURN = 128  # elements. A longer one would read its bytes too far out of order.
 _BLOCK_ROWS = 64  # those of a workgroup, which stay in the second-level cache
 
 
@@ -108,8 +107,8 @@ class CpuMatvec(CpuTemplate[MatvecTemplate]):
         """Its elements. With blocks that fill whole words, each byte has a known place."""
         elements, length, k_size = self._format.elements, self._format.length, self.work.k_size
         turn = elements * 4 // math.gcd(length, 4)
-        turn = turn if k_size % turn == 0 and turn <= 2 * _LONGEST_BLOCK else elements
-        return turn if height == 1 else min(turn, _SHORT_TURN)
+        turn = turn if k_size % turn == 0 else elements
+        return min(turn, _LONGEST_TURN if height == 1 else _LONGEST_TURN // 2)
 
     @pl.function
     def _multiply(self, height: int, group: IrValue) -> None:
