@@ -14,17 +14,18 @@ _FUNCTION = 30  # the operations of any other, and of a random number
 _WIDE_PRODUCT = 8  # those of a multiply-add of 64-bit integers
 
 
+def operations(formula: Formula) -> int:
+    steps = (step for step in formula.steps if isinstance(step, Apply | Draw))
+    return 1 + sum(1 if isinstance(x, Apply) and x.function in _PLAIN else _FUNCTION for x in steps)
+
+
 def femtoseconds(launch: KernelPass, formula: Formula, device: Features) -> Term:
     """At the device's peak rates. Each read counts, though a cache may serve it."""
     performance, sizes = device.performance, [dtype.itemsize for dtype in formula.dtypes]
     rate = performance.rate(doubles=launch.traced.has_doubles, emulated=FLOAT64 in device.emulated)
-    operations, moved = 1, max(sizes, default=0)
-    for step in formula.steps:
-        if isinstance(step, Apply | Draw):
-            operations += 1 if isinstance(step, Apply) and step.function in _PLAIN else _FUNCTION
-        elif isinstance(step, Load) and step.varies:
-            moved += sizes[step.slot]
-    point = operations / rate + moved / performance.bandwidth
+    reads = (sizes[x.slot] for x in formula.steps if isinstance(x, Load) and x.varies)
+    moved = max(sizes, default=0) + sum(reads)
+    point = operations(formula) / rate + moved / performance.bandwidth
     is_wide = all(dtype.kind in "iu" for dtype in formula.dtypes) and 8 in sizes
     product = (_WIDE_PRODUCT if is_wide else 1) / rate
     points = algebra.product(formula.extents) if launch.points is None else launch.points

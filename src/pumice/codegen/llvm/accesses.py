@@ -37,7 +37,7 @@ class Accesses:
         self._f.call("void", "prefetch.p0", ("ptr", self.element(at, more)), *how)
 
     def look_ahead(self, at: Address) -> None:
-        """Ask for what a stream of such accesses will need. A processor's own guesses fall short."""
+        """Ask for what a stream of such accesses will need. A processor's guesses fall short."""
         if found := self._places(at):
             for line in range(0, (max(found[1]) + 1) * at.dtype.itemsize, _LINE):
                 self.prefetch(at, (_AHEAD + line) // at.dtype.itemsize)

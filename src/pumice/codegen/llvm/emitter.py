@@ -22,7 +22,7 @@ from pumice.ir.types import Memory, bytes_of, dtype_of, width_of
 ENTRY = "run"
 STOP = 1
 """The place in the frame that another thread sets, to end a long loop."""
-_WIDEST = 16  # threads that are one vector, whatever the processor's own width
+_WIDEST = 32  # threads that are one vector, whatever the processor's own width
 _MOST_ON_STACK = 4096  # bytes of one local array
 _WIDENED = {Op.ADD: "add", Op.SUBTRACT: "sub", Op.MULTIPLY: "mul"}
 _KEPT = (Op.DIVIDE, Op.REMAINDER, Op.SELECT)

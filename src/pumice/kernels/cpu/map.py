@@ -11,19 +11,21 @@ from pumice.core.algebra import Index, ceil_divide
 from pumice.core.caching import cached_property
 from pumice.core.features import Features
 from pumice.core.variates import PER_BLOCK
+from pumice.kernels.costs import operations
 from pumice.kernels.cpu.lines import Lines, has_draws, lines_of, parts_of, stride
 from pumice.kernels.cpu.template import ByLines, CpuTemplate
 from pumice.kernels.cpu.walks import At, Walk, few, part, runs, transposed, whole
 from pumice.kernels.map import MapTemplate
 from pumice.kernels.recurrence import LoopTemplate
 from pumice.kernels.specialization import rewritten
-from pumice.kernels.template import KernelPass
+from pumice.kernels.template import KernelPass, launch
 from pumice.lang import bare as pl
 from pumice.lang.frontend.decorators import rolled
 from pumice.lang.value import IrValue
 
 _CHUNK = 2048  # the elements of a workgroup
 _STRIP = 16  # its squares, in a transpose
+_LONG_CHAIN = 60  # operations. Two vectors then go in step, so that neither waits for its last.
 _LINE, _ELEMENT = 1, 2
 _SHORT_STEP = 24  # operations. With no more, a loop's step would wait for the last one's result.
 
@@ -49,9 +51,10 @@ class CpuMap(ByLines[MapTemplate]):
         flat = algebra.of(domain[0]) * parts + (algebra.of(domain[1]) if parts > 1 else 0)
         work = rewritten(self.work, lambda term: algebra.substitute(term, index, flat))
         formula, count = replace(work.formula, domain=domain), domain[0].extent
-        lines, together = lines_of(formula, 0, (), work.writes), 1
-        if has_draws(formula):
-            together = few(lines, device.lanes, PER_BLOCK)
+        lines = lines_of(formula, 0, (), work.writes)
+        together = few(lines, device.lanes, PER_BLOCK) if has_draws(formula) else 1
+        is_long = operations(formula) >= _LONG_CHAIN and few(lines, device.lanes, 2) == 2
+        width = device.lanes * (2 if is_long and together == 1 and lines.count == 1 else 1)
         chunk = _CHUNK - (_CHUNK % n if isinstance(n := lines.length, int) and n <= _CHUNK else 0)
 
         def visit(walk: Walk, at: At, _: int) -> None:
@@ -65,7 +68,7 @@ class CpuMap(ByLines[MapTemplate]):
             walk = Walk(formula)
             walk.each(lines, part(group, chunk, count), partial(visit, walk), together)
 
-        return self._launch(device, ceil_divide(count, chunk), body)
+        return launch(self.name, width, ceil_divide(count, chunk), device, body)
 
     @pl.function
     def _in_squares(self, group: IrValue) -> None:
@@ -113,20 +116,33 @@ class CpuLoop(CpuTemplate[LoopTemplate]):
 
     @pl.function
     def _run(self, lines: Lines, together: int, group: IrValue) -> None:
-        walk, states, vectors = Walk(self.formula), self.work.states, []
-        for at in walk.vectors(lines, group, together):
-            before, memories = walk.point([at, 0]), []
-            for state in states:
-                memories.append(pl.local((first := before.value(state.first)).dtype))
-                memories[-1][0] = first
-            vectors.append((at, memories, {x: before.value(x) for x in self.work.invariants()}))
+        """Its vectors share the states that are the same for all elements."""
+        walk, states, invariants = Walk(self.formula), self.work.states, self.work.invariants()
+        vectors, knowns, rows = (
+            walk.vectors(lines, group, together),
+            [],
+            list[list[pl.ScratchArray]](),
+        )
+        for at in vectors:
+            before = walk.point([at, 0])
+            own = [_variable(before.value(state.first)) for state in states]
+            firsts = zip(states, rows[0] if rows else own, own, strict=True)
+            rows.append([first if state.is_uniform else x for state, first, x in firsts])
+            knowns.append({step: before.value(step) for step in invariants})
         for _ in range(pl.size(self.formula.extents[1])):
-            for at, memories, known in vectors:
-                point = walk.point([at, 0], [memory[0] for memory in memories], known)
-                for memory, state in zip(memories, states, strict=True):
-                    memory[0] = point.value(state.following)
-        for at, memories, _ in vectors:
-            walk.point([at, 0], [memory[0] for memory in memories]).write(self.work.writes)
+            held = {id(x): x[0] for row in rows for x in row}
+            for at, row, known in zip(vectors, rows, knowns, strict=True):
+                point = walk.point([at, 0], [held[id(x)] for x in row], known)
+                for variable, state in zip(row, states, strict=True):
+                    if row is rows[0] or not state.is_uniform:
+                        variable[0] = point.value(state.following)
+        for at, row in zip(vectors, rows, strict=True):
+            walk.point([at, 0], [variable[0] for variable in row]).write(self.work.writes)
+
+
+def _variable(first: IrValue) -> pl.ScratchArray:
+    (variable := pl.local(first.dtype))[0] = first
+    return variable
 
 
 @dataclass(frozen=True)

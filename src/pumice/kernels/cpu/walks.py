@@ -20,6 +20,7 @@ from pumice.lang import bare as pl
 from pumice.lang.frontend.decorators import rolled
 from pumice.lang.math.random import KERNEL
 from pumice.lang.threads import shuffle, shuffle_xor
+from pumice.lang.tracing import builder
 from pumice.lang.value import IrValue, Position, earlier, later
 
 
@@ -56,7 +57,7 @@ def part(number: Position, length: int, extent: Term) -> Interval:
 
 class Walk:
     def __init__(self, formula: Formula) -> None:
-        self.formula, self.width = formula, pl.features().lanes
+        self.formula, self.width = formula, builder().threads
         self.given: dict[Index, Position] = {}
         self.lane = self.index(pl.thread_index(), self.width)
         origin = self.point([0] * len(formula.domain))
@@ -193,7 +194,7 @@ class Point(Lanes):
 
     def _shared_draw(self, step: Draw) -> IrValue | None:
         """Four vectors in a row need as many blocks as one has lanes, and all numbers of those."""
-        steps, width = self._formula.steps, pl.features().lanes
+        steps, width = self._formula.steps, builder().threads
         places = (cast(Coordinate, steps[needs(steps[i])[0]]) for i in step.operands[:2])
         block, pick = (self._spread(x.term)[0] for x in places)
         first = block * PER_BLOCK + pick - self._lane
