@@ -149,7 +149,7 @@ def test_inspect_bench_and_devices(pumice):
         assert re.search(
             r"registers +spills.*187 +23", pumice(f"inspect m.onnx --device {gpu}"), re.S
         )
-    assert "2 NumPy operations" in pumice("inspect m.onnx")
+    assert "2 nodes became 1 kernels" in pumice("inspect m.onnx")
     assert "Median: " in pumice(f"bench m.onnx a.npy --seconds 0.01 --device {gpu}")
     listing = pumice("devices")
     assert gpu in listing and '"auto" is cpu' in listing

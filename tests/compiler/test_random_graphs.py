@@ -160,12 +160,14 @@ def random_graph(seed):
     ("profile", "options"),
     [
         ("cpu", {"symbolic": True}),
+        ("compiled", {}),
+        ("avx2", {"symbolic": True}),
         ("gpu", {}),
         ("gpu", {"optimize": False}),
         ("small", {"symbolic": True}),
         ("wide", {}),
     ],
-    ids=["cpu", "fused", "unfused", "small-symbolic", "wide"],
+    ids=["cpu", "compiled", "avx2-symbolic", "fused", "unfused", "small-symbolic", "wide"],
 )
 @covering("seed", "profile options")
 def test_random_graph(seed, profile, options):

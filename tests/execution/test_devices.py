@@ -257,7 +257,7 @@ def test_a_session_that_was_recorded_leaves_nothing_behind(closes, unchecked):
 
 @pytest.mark.parametrize("executor", [CpuExecutor, GpuExecutor])
 def test_a_signal_handler_may_close_the_session_that_it_interrupts(executor, monkeypatch):
-    before, name = held(), "_folded" if executor is CpuExecutor else "ran"
+    before, name = held(), "_execute" if executor is CpuExecutor else "ran"
     session = pumice.InferenceSession(
         chain(), device="cpu" if executor is CpuExecutor else ids()[0]
     )

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import pumice
-from pumice.execution.executor import gpu
+from pumice.execution.executor import planning
 from pumice.onnx import caching, registry
 from pumice.onnx.loading import outlines
 from tests.support import devices
@@ -40,7 +40,10 @@ def layers(seed=0, shift=0):
 def traced(source, rows=5, profile="gpu", **options):
     """Whether a new session has to trace. Its results are checked."""
     feed = {"x": normal(rows, 96), "i": np.array([1, 0, -1])}
-    with traces() as count, mock.patch.object(gpu, "lowered", wraps=gpu.lowered) as planned:
+    with (
+        traces() as count,
+        mock.patch.object(planning, "lowered", wraps=planning.lowered) as planned,
+    ):
         results = session(source, profile, **options).run(None, feed)
     for pair in zip(results, reference(source, feed), strict=True):
         assert_close(*pair, 1e-4)

@@ -67,6 +67,8 @@ def on(profile, names, repeats):
 NODES = [
     *on("gpu", sorted(CASES), lambda *_: False),
     *on("cpu", sorted(CASES), lambda _, name: "_expanded" in name),
+    *on("compiled", sorted(CASES), lambda _, name: "_expanded" in name),
+    *on("avx2", sorted(CASES), lambda i, _: i % 16),
     *on("webgpu", sorted(CASES)[::16], lambda i, _: i % 2),
     *on("cuda", sorted(CASES)[8::32], lambda i, _: i % 4),
 ]
@@ -111,7 +113,7 @@ def as_object(data):
     return data and [*map(as_array, data)] if isinstance(data, list | None) else as_array(data)
 
 
-@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+@pytest.mark.parametrize("profile", ["cpu", "compiled", "gpu"])
 @pytest.mark.parametrize("name", sorted(WITH_CONTAINERS))
 def test_node_with_sequences_or_optionals(name, profile):
     case = WITH_CONTAINERS[name]

@@ -14,6 +14,7 @@ from pumice.onnxruntime.capi import onnxruntime_pybind11_state as state
 from pumice.runtime import discovery, submits, vulkan
 from pumice.runtime.surveys import Survey
 from tests.onnxruntime_.test_api import CPU, CUDA, MODEL, W, X, anywhere, settings  # noqa: F401
+from tests.support import processors
 from tests.support.running import assert_close, model
 
 LOOP = model("""(int64 n, float[4] x) => (float[4] y) {
@@ -109,7 +110,8 @@ def test_terminate_stops_a_model_with_no_loop(anywhere, monkeypatch):  # noqa: F
 
     monkeypatch.setattr(submits, "_SUBMIT_SECONDS", 1e-12)
     body = " ".join(f"x{i + 1} = MatMul(x{i}, x0)" for i in range(6))
-    session = ort.InferenceSession(model(f"(float[n,n] x0) => (float[n,n] x6) {{ {body} }}"))
+    with processors.on("cpu"):  # a compiled one looks only in runs that are long
+        session = ort.InferenceSession(model(f"(float[n,n] x0) => (float[n,n] x6) {{ {body} }}"))
     for size in (5, 5, 6, 7):  # a new shape is submitted while it is recorded
         feed, looks = {"x0": np.eye(size, dtype="f")}, iter([False] * 3)
         with pytest.raises(state.Fail, match="terminate"):

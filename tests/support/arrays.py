@@ -8,7 +8,7 @@ import numpy as np
 import pumice.array as xp
 from pumice.array.lazy import compiling
 from pumice.runtime import discovery
-from tests.support import devices
+from tests.support import devices, processors
 from tests.support.running import TOLERANCES, assert_close
 
 _current = [None]
@@ -23,11 +23,15 @@ def forget_compiled():
 def on(profile, **changes):
     """Gives the device's id. What was compiled for a profile stays until another is used."""
     if profile == "cpu":
-        yield "cpu"
+        yield "cpu"  # small work runs in NumPy, as it does for users
         return
     if _current[0] != (profile, changes):
         _current[0] = (profile, changes)
         forget_compiled()
+    if profile in processors.COMPILED:
+        with processors.on(profile):
+            yield "cpu"
+        return
     checked = devices.real() if profile == "unchecked" else devices.device(profile, **changes)
     with mock.patch.object(discovery, "open_device", lambda x: None if x.id == "cpu" else checked):
         yield devices.gpu_id(profile)

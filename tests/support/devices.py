@@ -16,6 +16,7 @@ from pumice.runtime import discovery
 from pumice.runtime.device import Buffer, Copy, Dispatch, Place, Region
 from pumice.runtime.parameters import bound
 from pumice.runtime.verifier import FlightVerifier, accesses, verify_levels
+from tests.support.processors import PROCESSORS
 
 PROFILES = {
     "gpu": {},
@@ -54,7 +55,7 @@ WEBGPU = {
     "apple": {"wide_atomics": False, "max_bindings": 8, "max_threads": 256, "shared_bytes": 16384},
 }
 CUDA = {"cuda": {}, "ampere": {"warpgroup_bytes": 0}}
-EVERYWHERE = ("cpu", "gpu", "small")
+EVERYWHERE = ("cpu", "compiled", "gpu", "small")
 POISON = 0xFF  # NaN in every float type
 _GUARD = 256
 _WANTED = os.environ.get("PUMICE_DEVICE")
@@ -94,8 +95,8 @@ def changed(features, **changes):
 
 
 def device(profile, **changes):
-    """None for "cpu". "small" puts guard bytes around tensors; the others poison the arena."""
-    if profile == "cpu":
+    """None for a CPU. "small" puts guard bytes around tensors; the others poison the arena."""
+    if profile in PROCESSORS or profile == "arm":
         return None
     features = real(profile).features
     if profile == "subgroup" and not features.limb_dtype:

@@ -14,7 +14,7 @@ from pumice.compiler.options import Options
 from pumice.execution import CompiledFunction, Parameter, executor
 from pumice.execution.trace.tracing import Trace
 from pumice.runtime import background, discovery
-from tests.support import devices
+from tests.support import devices, processors
 
 TOLERANCES = {"float64": 1e-12, "float32": 3e-6, "float16": 1e-3, "bfloat16": 6e-3}
 
@@ -47,7 +47,7 @@ class Compiled:
     def __init__(self, python, profile, *, symbolic=False, features=None, **options):
         self._python, self._symbolic, self._options = python, symbolic, Options(**options)
         self.device = devices.device(profile, **features or {})
-        self._function, self.traces = None, 0
+        self._profile, self._function, self.traces = profile, None, 0
 
     def _build(self, _, values):
         self.traces += 1
@@ -58,9 +58,9 @@ class Compiled:
         if self._function is None:
             shapes = [(None,) * x.ndim if self._symbolic else x.shape for x in arrays]
             parameters = [Parameter("x", x.dtype, s) for x, s in zip(arrays, shapes, strict=True)]
-            self._function = CompiledFunction(
-                self._build, parameters, executor(self.device, self._options)
-            )
+            with processors.on(self._profile):
+                own = executor(self.device, self._options)
+            self._function = CompiledFunction(self._build, parameters, own)
         return self._function
 
     def __call__(self, *arrays):
@@ -91,8 +91,11 @@ def model(text, opset=21, **weights):
 
 
 def session(source, profile, **options):
-    name = "cpu" if profile == "cpu" else devices.gpu_id(profile)
-    with mock.patch.object(discovery, "open_device", return_value=devices.device(profile)):
+    name = "cpu" if profile in processors.PROCESSORS else devices.gpu_id(profile)
+    with (
+        processors.on(profile),
+        mock.patch.object(discovery, "open_device", return_value=devices.device(profile)),
+    ):
         return pumice.InferenceSession(source, device=name, **options)
 
 

@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 
 import pytest
 
+from tests.support.processors import COMPILED
+
 exhaustive = pytest.mark.exhaustive
 
 
@@ -20,7 +22,8 @@ def covering(*groups):
 
     A group names one parameter or several. `@covering("name", "profile dtype")` runs every name,
     and every pair of profile and dtype, but not every name with every pair. Cases whose `profile`
-    or `device` is `cpu` compile nothing, so they all run, and the subset is chosen from the others.
+    or `device` is `cpu` compile nothing, so they all run. The subset is chosen from the others, and
+    once more from those on the compiled CPU.
     """
     return pytest.mark.covering(*groups)
 
@@ -33,7 +36,8 @@ def mark_repetition(items):
             given = item.callspec.params
             if "cpu" not in (given.get("profile"), given.get("device")):
                 values = [repr({name: given[name] for name in x.split()}) for x in mark.args]
-                tests[item.function][item] = values
+                is_cpu = any(given.get(x) in COMPILED for x in ("profile", "device"))
+                tests[item.function, is_cpu][item] = values
     for cases in tests.values():
         for item in cases.keys() - _cover(cases):
             item.add_marker(exhaustive)

@@ -65,10 +65,14 @@ def inspect(
         _placement(report.stages)
         return
     weights = f"{format_bytes(report.weight_bytes)} of weights"
-    if session.device.id == "cpu":
+    if any(operation.kernel == "numpy" for operation in report.operations):
         say(f"{len(report.operations)} NumPy operations, none fused; {weights}.")
         return
     count = len(session._model.graph.nodes)
+    if session.device.id == "cpu":
+        say(f"{count} nodes became {len(report.operations)} kernels.")
+        say(f"Memory: {weights}; {format_bytes(report.arena_bytes)} between kernels.")
+        return
     say(f"{count} nodes became {len(report.operations)} dispatches and {report.barriers} barriers.")
     say(
         f"Memory: {weights}; {format_bytes(report.arena_bytes)} between kernels "
@@ -93,7 +97,7 @@ def _placement(stages: Sequence[Stage]) -> None:
                 next((name for x in stage.report.operations[::-1] for name in x.origins[::-1]), ""),
                 format_bytes(stage.taken_bytes),
                 format_bytes(stage.report.weight_bytes),
-                format_bytes(stage.report.arena_bytes) if stage.device != "cpu" else "",
+                format_bytes(stage.report.arena_bytes) if stage.report.arena_bytes else "",
             )
             for stage in stages
         ),

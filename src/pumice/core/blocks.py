@@ -153,8 +153,8 @@ def _nibbles(b: Block, quad: Term, scale_bytes: int, has_zero: bool) -> Quad:
 
 
 def head_bytes(scale_bytes: int, has_zero: bool) -> int:
-    """Of a block of nibbles. Its zero point takes a byte, and then the rest of a word."""
-    return (scale_bytes + 4) // 4 * 4 if has_zero else scale_bytes
+    """Of a block of nibbles. Its zero point takes two, so that all blocks start at even bytes."""
+    return scale_bytes + 2 * has_zero
 
 
 def nibbles(elements: int, scale_bytes: int, has_zero: bool) -> str:

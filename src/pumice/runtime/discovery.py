@@ -14,6 +14,7 @@ import numpy as np
 
 from pumice.core.errors import Error, InputError, NoGpuWarning, UnknownDeviceError
 from pumice.runtime import cuda, vulkan, webgpu, workers
+from pumice.runtime.cpu import host
 from pumice.runtime.device import MATRICES, Device, DeviceInfo
 from pumice.runtime.surveys import Survey
 
@@ -31,10 +32,13 @@ CPU = DeviceInfo(
     kind="cpu",
     memory=None,
     features=frozenset({"bfloat16", "float16", "float64", "int8", "int16", "int64"}),
-    driver=f"NumPy {np.__version__}",
+    driver=f"NumPy {np.__version__}" + " and llvmlite" * host.has_compiler(),
 )
 _AUTOMATIC = ("discrete", "integrated", "virtual")  # a software driver is slower than `cpu`
 _BACK_ENDS: dict[str, BackEnd] = {"vulkan": vulkan, "cuda": cuda, "webgpu": webgpu}
+_WITHOUT_COMPILER = (
+    ' With `pip install "pumice[cpu]"` it compiles for the CPU, which is far faster.'
+)
 _first_warning = threading.Lock()
 
 
@@ -109,6 +113,7 @@ def resolve(name: str, *, warn: bool = False) -> DeviceInfo:
         gpu = best_gpu()
         if gpu is None and warn and _first_warning.acquire(blocking=False):
             message = "Pumice found no GPU, and runs on the CPU. `pumice devices` says why."
+            message += _WITHOUT_COMPILER * (not host.has_compiler())
             warnings.warn(message, NoGpuWarning, stacklevel=3)
         return gpu or CPU
     back_end = _BACK_ENDS.get(name.partition(":")[0])

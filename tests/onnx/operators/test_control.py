@@ -42,7 +42,7 @@ def test_both_branches_on_computed_data_share_what_came_before(profile):
         report = loaded._report(feeds)
         assert sum(op.fused.count("matmul") for op in report.operations) == 1
         assert report.round_trips == 1
-    if profile != "cpu":
+    if loaded.device.kind != "cpu":
         assert counted(lambda: loaded.run(None, calls[1]))["bytes_downloaded"] == 1 + 4 * 3 * 4
 
 

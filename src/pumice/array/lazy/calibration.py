@@ -14,6 +14,7 @@ from pumice.execution import CompiledFunction, Parameter
 from pumice.runtime import cache as disk
 from pumice.runtime import discovery
 from pumice.runtime.arrays import on_device
+from pumice.runtime.cpu import host
 from pumice.runtime.device import DeviceInfo
 
 _FOLDER = "calibrations"
@@ -39,7 +40,8 @@ class Calibration(NamedTuple):
 
 @cache
 def calibration(gpu: DeviceInfo) -> Calibration:
-    key = str([Calibration._fields, gpu.name, gpu.driver, platform.node()]).encode()
+    own = discovery.CPU.driver, host.usable_threads(), platform.node()
+    key = str([Calibration._fields, gpu.name, gpu.driver, own]).encode()
     if stored := disk.read(_FOLDER, key):
         return Calibration(*json.loads(stored))
     (cpu_call, cpu_element), (gpu_call, gpu_element) = _time(discovery.CPU), _time(gpu)
@@ -55,7 +57,7 @@ def calibration(gpu: DeviceInfo) -> Calibration:
 
 def _time(device: DeviceInfo) -> tuple[float, float]:
     """The seconds of a call, and of each element, from the host to the host."""
-    executor, parameters = executor_of(device), [Parameter("x", FLOAT32, (None,))]
+    executor, parameters = executor_of(device, compiles=True), [Parameter("x", FLOAT32, (None,))]
     function = CompiledFunction(lambda _, x: [x[0] * x[0] + x[0]], parameters, executor)
 
     def seconds(length: int) -> float:

@@ -12,7 +12,7 @@ from pumice import ops
 from pumice.compiler.lower import recurrences
 from pumice.compiler.lower.formulas import Flag, FormulaWriter, Position, StoredTensor
 from pumice.compiler.lower.fusion import UPDATES, Group
-from pumice.compiler.lower.nodes import base, blocks_of, has_small_groups, is_scalar, is_thin
+from pumice.compiler.lower.nodes import base, blocks_of, has_small_groups, is_thin
 from pumice.compiler.lower.storage import Storage
 from pumice.compiler.lower.strips import in_strips
 from pumice.compiler.lower.transposes import transposed
@@ -479,7 +479,9 @@ class _Lowering:
         is_conv = isinstance(anchor.primitive, p.Convolution)
         order = (1, 0, 2) if is_conv else (0, 1, 2)  # a convolution's groups lie inside its rows
         shape = tuple((batch, rows, columns)[axis] for axis in order)
-        is_packed = self.lanes > 0 and right.folds and not is_scalar(right)
+        depth = 4 if self.storage.method(left.dtype) is Method.INT8 else 1
+        strips = in_strips(right, self.lanes, depth) if self.lanes and right.folds else None
+        is_packed = strips is not None and strips.folds  # it does not if padding makes up most
         few_rows, few_columns = is_thin(rows) and not is_packed, is_thin(columns)
         method, dtype = self.storage.method(left.dtype), dtypes.working(anchor.dtype)
 
@@ -511,14 +513,10 @@ class _Lowering:
             return RowsTemplate(self.writer.finish(domain), tuple(self.folds), writes, (), "matvec")
 
         domain, (b, m, n, k) = _axes(batch=batch, row=rows, column=columns, k=k_size)
-        if is_packed:
-            depth = 4 if method is Method.INT8 else 1
+        if strips and is_packed:
             (strip, lane), (step, byte) = algebra.divide(n, self.lanes), algebra.divide(k, depth)
-            strips = in_strips(right, self.lanes, depth), (b, strip, step, lane, byte)
-            pair = (
-                self.writer.load(left, (b, m, k), operand=True),
-                self.writer.load(*strips, operand=True),
-            )
+            own = (left, (b, m, k)), (strips, (b, strip, step, lane, byte))
+            pair = self.writer.load(*own[0], operand=True), self.writer.load(*own[1], operand=True)
         else:
             pair = operands(b, m, n, k, k_major=method is not Method.REGISTERS)
         self.steps[anchor] = self.writer.add(f.Accumulator(0))

@@ -20,7 +20,7 @@ from pumice.ops.shaping import concat, slice_axis, stack
 def decode(parts: Sequence[Value], name: str, shape: Shape, *, is_coarse: bool = False) -> Value:
     """The float32 that the bytes of `parts` stand for, one after another.
 
-    With `is_coarse`, a matmul may round its other operand to int8, in groups of 16.
+    With `is_coarse`, a matmul may round its other operand to int8, in groups of 16 or 32.
     """
     elements, length = ALL_FORMATS[name][:2]
     if not shape or any(size < 0 for size in shape) or shape[-1] % elements != 0:

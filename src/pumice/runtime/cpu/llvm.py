@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -56,7 +57,7 @@ def _machine(processor: Processor) -> Any:
 
 @cache
 def _jit() -> Any:
-    return _binding().create_lljit_compiler(use_jit_link=True)
+    return _binding().create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 def machine_code(text: str, processor: Processor, *, as_assembly: bool = False) -> bytes:
@@ -88,5 +89,8 @@ def load(code: bytes, *names: str) -> Library:
         builder = _binding().JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             builder.export_symbol(name)
-        owner = builder.link(_jit(), f"kernel {next(_numbers)}")
+        try:
+            owner = builder.link(_jit(), f"kernel {next(_numbers)}")
+        except RuntimeError as error:
+            raise CompileError(f"LLVM cannot load a kernel: {error}") from None
         return Library([owner[name] for name in names], owner)
