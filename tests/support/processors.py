@@ -21,7 +21,7 @@ from pumice.runtime.cpu import device, host, llvm
 from pumice.runtime.device import Buffer, Place
 from pumice.runtime.workers import Finished
 
-_HOST = host.processor()
+_HOST = host.processor() or Processor("", "", frozenset())
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 PROCESSORS = {
     "cpu": None,
@@ -109,7 +109,7 @@ def on(profile):
     with ExitStack() as stack:
         if profile in PROCESSORS:
             own = PROCESSORS[profile]
-            if own and not own.flags <= _HOST.flags:
+            if own and not (_HOST.flags and own.flags <= _HOST.flags):
                 pytest.skip(f"this processor cannot run {profile}")
             stack.enter_context(mock.patch.object(host, "processor", lambda: own))
         if profile in COMPILED:

@@ -1,4 +1,4 @@
-"""Runs a graph in NumPy. This is the `cpu` device, and how large constants are folded."""
+"""Runs a graph in NumPy. This folds large constants, and is `cpu` where that does not compile."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

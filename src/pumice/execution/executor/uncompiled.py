@@ -1,4 +1,4 @@
-"""Runs a segment on `cpu`, in NumPy."""
+"""Runs a segment on `cpu` with no kernels, in NumPy."""
 
 import math
 import threading
