@@ -132,7 +132,18 @@ def spin(out: pl.Output, stop: int) -> None:
     out[pl.global_id(0)] = x
 
 
-def test_ctrl_c_ends_a_kernel_that_never_would():
+@pumice.kernel
+def count(out: pl.Output, stop: int) -> None:
+    x = 1.0
+    if stop == 1:
+        for _ in range(1_000_000):
+            for _ in range(1_000_000):
+                x = x * x - 1.3
+    out[pl.global_id(0)] = stop if x < 9 else 0
+
+
+@pytest.mark.parametrize("spin", [spin, count])
+def test_ctrl_c_ends_a_kernel_that_never_would(spin):
     out = xp.zeros(64, xp.int32, device="cpu")
     spin.launch(out, 10, threads=64, group=64)
     assert set(out.tolist()) == {10}
@@ -193,6 +204,45 @@ def test_small_arrays_stay_in_numpy_and_large_ones_are_fused():
     for size, kernels in ((100, ("numpy",) * 2), (1 << 18, ("map",))):
         x = xp.asarray(normal(size), device="cpu")
         assert pumice.explain(x * x + x).kernels == kernels
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_an_update_does_not_copy_a_large_array(is_checked):
+    a, row = xp.asarray(np.zeros((64, 1 << 17), "f4"), device="cpu"), normal(1 << 17)
+    v, order = xp.asarray(row, device="cpu"), xp.arange(row.size, device="cpu").compute()
+    address = a.node.data.ctypes.data
+    a[3] = xp.sin(v[order] if is_checked else v)
+    assert a.compute().node.data.ctypes.data == address
+    assert_close(np.asarray(a[3]), np.sin(row))
+
+
+def test_many_local_arrays_fit_a_small_stack(tmp_path):
+    (path := tmp_path / "arrays.py").write_text("""
+import threading, pumice, pumice.array as xp, pumice.lang as pl
+@pumice.kernel
+def fill(out: pl.Output, n: int) -> None:
+    i, total = pl.global_id(0), 0
+    for number in pl.static(range(40)):
+        own = pl.local(pl.int32, 64)
+        for j in range(n):
+            own[j] = i + j
+        total += own[(number + i) % n] - (number + i) % n
+    out[i] = total
+threading.stack_size(128 << 10)
+fill.launch(out := xp.empty(64, xp.int32, device="cpu"), 64, threads=64, group=64)
+print(out.tolist() == [40 * i for i in range(64)])
+""")
+    assert python(f"import runpy; runpy.run_path({str(path)!r})").split() == ["True"]
+
+
+def test_an_old_llvmlite_or_one_that_cannot_load_leaves_the_work_to_numpy(monkeypatch):
+    monkeypatch.setattr("llvmlite.__version__", "0.44.0rc1")
+    assert not host.has_compiler.__wrapped__()
+    monkeypatch.setattr(pool, "is_usable", pool.is_usable.__wrapped__)
+    monkeypatch.setattr(pool, "_code", mock.Mock(side_effect=pumice.CompileError("no code")))
+    with pytest.warns(match="runs in NumPy, which is slow: no code"):
+        own = pumice.InferenceSession(LAYERS, device="cpu")
+    assert {x.kernel for x in own._report({"x": normal(3, 200)}).operations} == {"numpy"}
 
 
 def test_cached_code_is_keyed_by_the_processor(tmp_path, monkeypatch):

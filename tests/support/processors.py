@@ -17,7 +17,7 @@ from pumice.array.lazy import offload
 from pumice.core import algebra
 from pumice.core.features import Processor
 from pumice.execution.executor import cpu, tables
-from pumice.runtime.cpu import device, host, llvm
+from pumice.runtime.cpu import device, host, llvm, pool
 from pumice.runtime.device import Buffer, Place
 from pumice.runtime.workers import Finished
 
@@ -123,6 +123,7 @@ def on(profile):
 def only_compiling(processor):
     """Gives a list that gets each kernel's assembly. Nothing may be run."""
     found = []
+    assert pool.is_usable()  # its own code is for the host
 
     def compiled(text, own):
         found.append(llvm.machine_code(text, own, as_assembly=True).decode())

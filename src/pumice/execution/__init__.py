@@ -16,7 +16,7 @@ from pumice.execution.trace.function import CompiledFunction
 from pumice.execution.trace.tracing import Parameter
 from pumice.runtime import discovery
 from pumice.runtime.budgets import limited
-from pumice.runtime.cpu import host
+from pumice.runtime.cpu import host, pool
 from pumice.runtime.device import Device, DeviceInfo
 
 __all__ = ["CompiledFunction", "Parameter", "Report", "executor", "open_executors"]
@@ -26,8 +26,9 @@ def executor(device: Device | None, options: Options, limit: int | None = None) 
     """`limit` is in bytes."""
     if device is not None:
         return GpuExecutor(limited(device, limit), options)
-    processor = host.processor()
-    return CpuExecutor(processor, options, limit) if processor else NumpyExecutor(limit)
+    if (processor := host.processor()) and pool.is_usable():
+        return CpuExecutor(processor, options, limit)
+    return NumpyExecutor(limit)
 
 
 def open_executors(

@@ -29,6 +29,8 @@ class MapTemplate:
     formula: Formula
     writes: tuple[Write, ...]
     name: str = "map"
+    accumulates: bool = False
+    """Whether it reads what it has written for an earlier element. Only a CPU's may."""
 
     def variants(self, device: Features) -> Sequence[Hashable]:
         return [""]

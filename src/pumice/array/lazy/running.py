@@ -26,6 +26,7 @@ from pumice.runtime.device import DeviceInfo
 MOST_ON_HOST = 256
 """The bytes up to which data travels with each call, and is not worth memory on a device."""
 
+_LONGEST_IN_PLACE, _NUMPY_SLOWDOWN = 0.05, 8  # seconds at the peak rates, and a factor of those
 lock = threading.RLock()
 """Over the nodes' fields, and over a run only if that writes over a leaf."""
 
@@ -114,16 +115,23 @@ def _on_cpu(
     commit: Commit,
     unneeded: Unneeded | None,
 ) -> None:
-    """Kernels cannot undo their writes, so only a run that cannot fail may write over a leaf."""
-    plan = executor.plan(bound.segment)
-    if plan.replaced and not plan.has_checks:
-        with lock:
-            spent = ownership.own_host_memory(
-                data, _dying(program, plan.replaced.values(), unneeded)
-            )
-            if spent and executor.compiles(bound, spent):
-                with deferred():
-                    return commit(executor.run(bound, data, frozenset(), spent), bound)
+    """Kernels cannot undo their writes, so only a short run that cannot fail writes over a leaf.
+
+    Any other copies the leaf, unless that would take longer than the work does in NumPy.
+    """
+    plan, nothing = executor.plan(bound.segment), frozenset[int]()
+    if olds := frozenset(plan.replaced.values()):
+        seconds = executor.seconds(bound, olds)
+        if seconds < _LONGEST_IN_PLACE and not plan.has_checks:
+            with lock:
+                if spent := ownership.own_host_memory(data, _dying(program, olds, unneeded)):
+                    executor.seconds(bound, spent)
+                    with deferred():
+                        return commit(executor.run(bound, data, nothing, spent), bound)
+        elif bound.segment.has_updates and _NUMPY_SLOWDOWN * seconds < executor.seconds(
+            bound, nothing
+        ):
+            return _in_numpy(program, executor.numpy, bound, data, commit, unneeded)
     results = executor.run(bound, data, frozenset())
     with deferred():
         commit(results, bound)

@@ -90,7 +90,7 @@ class Arithmetic:
 
     def _binary(self, op: Op, dtype: DType, a: Held, b: Held) -> Held:
         f, kind = self._f, a.dtype.kind
-        name = _BINARY[op]["fi".find(kind)]
+        name = _BINARY[op][{"f": 0, "i": 1}.get(kind, 2)]
         if op in (Op.SHIFT_LEFT, Op.SHIFT_RIGHT):
             b = f.binary("and", b, constant(8 * dtype.itemsize - 1, dtype))
         elif op in (Op.DIVIDE, Op.REMAINDER) and kind != "f":

@@ -25,6 +25,7 @@ def divergent(kernel: Kernel) -> set[Instruction]:
                 visit(inner, instruction, is_masked or instruction in found)
 
     count = -1
-    while count < (count := len(found)):
+    while count < len(found):
+        count = len(found)
         visit(kernel.body, None, False)
     return found

@@ -5,6 +5,7 @@ The entry is `run(frame, operands, first, stop, scratch)`, for the workgroups fr
 `frame`, and a number to add to what lies there. Shared arrays lie in the thread's `scratch`.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import cast
@@ -23,7 +24,8 @@ ENTRY = "run"
 STOP = 1
 """The place in the frame that another thread sets, to end a long loop."""
 _WIDEST = 32  # threads that are one vector, whatever the processor's own width
-_MOST_ON_STACK = 4096  # bytes of one local array
+_VARIABLE, _MOST_ON_STACK, _STACK = 256, 4096, 32768  # bytes: of a vector, an array, and all arrays
+_MOST_UNPOLLED = 1 << 16  # turns of a loop, with those inside it
 _WIDENED = {Op.ADD: "add", Op.SUBTRACT: "sub", Op.MULTIPLY: "mul"}
 _KEPT = (Op.DIVIDE, Op.REMAINDER, Op.SELECT)
 """LLVM's analysis of loops would compute these again, deep inside them."""
@@ -51,6 +53,7 @@ class _Emitter:
         self._pointers: dict[Instruction, str] = {}
         self._wides: dict[Instruction, str] = {}
         self._in_scratch: dict[str, int] = {}
+        self._stack = _STACK
         self._mask: Held | None = None
         self._loops: list[tuple[str, str | None]] = []
         """Each one's end and, if threads leave it at different times, the variable of its mask."""
@@ -185,7 +188,8 @@ class _Emitter:
     def _allocate(self, array: Instruction) -> str:
         """A local array whose lanes differ has a vector for each element."""
         size = bytes_of(array.result) * (self._f.width if array in self._divergent else 1)
-        if array.op is Op.LOCAL and size <= _MOST_ON_STACK:
+        if array.op is Op.LOCAL and (size <= _VARIABLE or size <= min(_MOST_ON_STACK, self._stack)):
+            self._stack -= size * (size > _VARIABLE)
             memory, own = cast(Memory, array.result), _stored(dtype_of(array.result))
             count = (memory.length or 0) * width_of(memory.element)
             return self._f.variable(f"[{count} x {self._f.type(own, array in self._divergent)}]")
@@ -241,12 +245,8 @@ class _Emitter:
             yield address
 
     def _load(self, instruction: Instruction) -> list[Held]:
-        (memory, index, *masking), type_, f, found = (
-            instruction.operands,
-            instruction.result,
-            self._f,
-            [],
-        )
+        memory, index, *masking = instruction.operands
+        type_, f, found = instruction.result, self._f, []
         # What one lane may read, all may: a block runs only if some lane is in it.
         active = None if self._one(index).is_uniform else self._mask
         mask = f.both(active, self._one(masking[0]) if masking else None)
@@ -289,9 +289,11 @@ class _Emitter:
             self._mask = outer
 
     def _may_run_for_no_lane(self, instruction: Instruction) -> bool:
-        is_local = instruction.op is Op.STORE and instruction.operands[0].op is Op.LOCAL
-        is_indexed = is_local and instruction.operands[1].op is not Op.CONSTANT
-        return not (instruction.blocks or instruction.op is Op.LOAD or is_indexed)
+        """A store under an empty mask is very slow where its page is missing."""
+        if instruction.op is Op.STORE:
+            memory, index, _ = instruction.operands
+            return memory.op is Op.LOCAL and index.op is Op.CONSTANT
+        return not instruction.blocks and instruction.op is not Op.LOAD
 
     def _poll(self) -> None:
         f = self._f
@@ -314,7 +316,7 @@ class _Emitter:
             f.counting(start, stop, step, _ROLLED * (loop.attribute is False)) as counter,
             self._inside(end, None),
         ):
-            if loop.attribute is None and loop.operands[1].op is not Op.CONSTANT:
+            if (loop.attribute is None or loop.place) and _turns(loop) > _MOST_UNPOLLED:
                 self._poll()
             self._values[loop], self._wides[loop] = (
                 [self._arithmetic.cast(Held(counter, INT64), dtype)],
@@ -324,12 +326,8 @@ class _Emitter:
         f.enter(end)
 
     def _repeat(self, loop: Instruction) -> None:
-        f, outer, differs, (top, end) = (
-            self._f,
-            self._mask,
-            loop in self._divergent,
-            (self._f.name(), self._f.name()),
-        )
+        f, outer, differs = self._f, self._mask, loop in self._divergent
+        top, end = f.name(), f.name()
         bounds = [f.vector(x) if differs else x for x in map(self._one, loop.operands)]
         mask = f.variable(f.type(BOOL, True)) if differs else None
         if mask:
@@ -360,6 +358,14 @@ class _Emitter:
             condition = self._mask = f.vector(cast(Held, f.both(self._mask, condition)))
             f.lines.append(f"store {f.typed(condition)}, ptr {mask}")
         f.leave_unless(f.across("or", condition), end)
+
+
+def _turns(loop: Instruction) -> float:
+    """At most, with those of the loops inside it."""
+    if loop.op is Op.LOOP or any(x.op is not Op.CONSTANT for x in loop.operands):
+        return math.inf
+    inner = (_turns(x) for x in walk(loop.blocks[0]) if x.op in (Op.FOR, Op.LOOP))
+    return len(range(*(x.attribute for x in loop.operands))) * max(inner, default=1)
 
 
 def _stored(dtype: DType) -> DType:

@@ -201,7 +201,7 @@ class _Fuser:
         elif is_matmul(value):
             for operand in _reread(value):
                 self._materialize_source(operand, unless_below=0)
-            if self.device.lanes and has_small_groups(value) and self._is_turned(value.inputs[0]):
+            if self._reads_in_place(value) and self._is_turned(value.inputs[0]):
                 self._materialize(base(value.inputs[0]))
             if isinstance(value.primitive, p.Convolution) and self._is_scattered(
                 base(value.inputs[1])
@@ -296,6 +296,14 @@ class _Fuser:
     def _is_scattered(self, filters: Value) -> bool:
         """Filters that change between calls lie as the user has them, with their taps innermost."""
         return self._is_inlined(filters) and filters not in self.decoded and is_plain_view(filters)
+
+    def _reads_in_place(self, conv: Value) -> bool:
+        """Whether a CPU takes vectors of its channels straight from its input."""
+        if not (self.device.lanes and isinstance(conv.primitive, p.Convolution)):
+            return False
+        channels, features = sizes.terms(conv.inputs[1].shape[-2:])
+        is_narrow = is_thin(features) and not is_thin(channels)
+        return is_narrow or has_small_groups(conv, self.device.lanes)
 
     def _is_turned(self, x: Value) -> bool:
         """Whether neighbours along its last axis lie apart. A CPU would gather each of them."""

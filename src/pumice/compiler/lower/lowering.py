@@ -180,7 +180,7 @@ class _Lowering:
         match anchor.primitive:
             case p.Attention() as attention:
                 return self._attention(anchor, attention)
-            case p.Convolution() as conv if has_small_groups(anchor):
+            case p.Convolution() as conv if has_small_groups(anchor, self.lanes):
                 return self._depthwise(anchor, conv)
             case p.Matmul() if blocks := blocks_of(anchor):
                 return self._matvec(anchor, blocks)
@@ -286,8 +286,9 @@ class _Lowering:
         if function:
             old = writer.add(f.Load(write.slot, target, mask))
             write = replace(write, value=writer.add(f.Apply(function, (old, write.value))))
-        name = "accumulate" if function else "scatter"
-        return MapTemplate(writer.finish(domain), (replace(write, mask=mask),), name)
+        return MapTemplate(
+            writer.finish(domain), (replace(write, mask=mask),), "scatter", bool(function)
+        )
 
     def _update(self, anchor: Value, starts: Sequence[Term]) -> MapTemplate:
         update = anchor.inputs[1]

@@ -7,7 +7,7 @@ from pumice.graph import primitives as p
 from pumice.graph.value import Value, is_plain_view, keeps_order
 from pumice.kernels import depthwise
 
-_THIN = 4
+_THIN, _MOST_CPU_TAPS = 4, 63
 
 
 def base(value: Value) -> Value:
@@ -69,7 +69,7 @@ def matvec_weights(x: Value) -> p.Unpack | None:
     return own if isinstance(own, p.Unpack) and own.is_for_matvecs else None
 
 
-def has_small_groups(anchor: Value) -> bool:
+def has_small_groups(anchor: Value, lanes: int) -> bool:
     """Whether it is for the depthwise template."""
     if not isinstance(conv := anchor.primitive, p.Convolution):
         return False
@@ -77,7 +77,7 @@ def has_small_groups(anchor: Value) -> bool:
     if not (isinstance(depth, int) and isinstance(features, int) and conv.window.extents):
         return False
     is_small = max(depth, features // conv.groups) <= depthwise.MOST_CHANNELS
-    is_short = conv.window.extents[-1] <= depthwise.MOST_TAPS
+    is_short = conv.window.extents[-1] <= (_MOST_CPU_TAPS if lanes else depthwise.MOST_TAPS)
     return (
         conv.groups > 1
         and is_small

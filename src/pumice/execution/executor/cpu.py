@@ -4,6 +4,7 @@ import math
 import time
 from array import array
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import cast
 from weakref import WeakKeyDictionary
@@ -65,7 +66,7 @@ class CpuExecutor(PlanningExecutor):
         options = replace(options, precision="high") if options.precision == "half" else options
         target = cast(Device, CpuDevice(CPU, processor, self._threads))
         super().__init__(target, replace(options, tune=False))
-        self._limit, self._numpy = limit, NumpyExecutor(limit)
+        self._limit, self.numpy = limit, NumpyExecutor(limit)
         self._tables: WeakKeyDictionary[Segment, dict[Hashable, list[Table]]] = WeakKeyDictionary()
         self._replays: WeakKeyDictionary[BoundSegment, dict[frozenset[int], _Replay | None]] = (
             WeakKeyDictionary()
@@ -83,13 +84,13 @@ class CpuExecutor(PlanningExecutor):
         try:
             return super().report(bound)
         except _REFUSALS:
-            return self._numpy.report(bound)
+            return self.numpy.report(bound)
 
     def need(self, bound: BoundSegment, device_outputs: frozenset[int] = _NOTHING) -> Need:
         try:
             return super().need(bound, device_outputs)
         except _REFUSALS:
-            return self._numpy.need(bound)
+            return self.numpy.need(bound)
 
     def close(self) -> None:
         """A run that is under way holds what it needs."""
@@ -97,7 +98,7 @@ class CpuExecutor(PlanningExecutor):
             self._tables, self._replays, self._idle = WeakKeyDictionary(), WeakKeyDictionary(), []
             for plan in self._plans.values():
                 plan.buffers.clear()
-        self._numpy.close()
+        self.numpy.close()
 
     def run(
         self,
@@ -114,26 +115,23 @@ class CpuExecutor(PlanningExecutor):
             except KeyError:
                 replay = self._prepare(bound, spent)
             if replay is None:
-                return self._numpy.run(bound, data, device_outputs)
+                return self.numpy.run(bound, data, device_outputs)
             return self._run(replay, bound, data)
 
-    def compiles(self, bound: BoundSegment, spent: frozenset[int]) -> bool:
-        """Do now what the first run would. It tells whether that will run kernels."""
+    def seconds(self, bound: BoundSegment, spent: frozenset[int]) -> float:
+        """At the peak rates, or infinite for NumPy. It does now what the first run would."""
         known = self._replays.get(bound, {})
         with host_memory():
-            return (known[spent] if spent in known else self._prepare(bound, spent)) is not None
+            replay = known[spent] if spent in known else self._prepare(bound, spent)
+        return replay.sized.seconds if replay else math.inf
 
     def _prepare(self, bound: BoundSegment, spent: frozenset[int]) -> _Replay | None:
+        replay = None
         with self._lock:
-            try:
+            with suppress(*_REFUSALS):
                 table = self._table(bound, spent)
-            except _REFUSALS:
-                replay = None
-            else:
-                sized, shapes = (
-                    table.sized(bound.bindings, self._threads),
-                    table.schedule.measure(bound.bindings)[0],
-                )
+                sized = table.sized(bound.bindings, self._threads)
+                shapes = table.schedule.measure(bound.bindings)[0]
                 replay = _Replay(table, sized, shapes, _MOST_SLOWDOWN * sized.seconds)
             self._replays.setdefault(bound, {})[spent] = replay
         return replay

@@ -40,6 +40,6 @@ _TEMPLATES: dict[type, Callable[[Any], Template]] = {
 
 def for_cpu(template: Template) -> Template:
     """A user's kernel stays as it is."""
-    if isinstance(template, MapTemplate) and template.name == "accumulate":
+    if isinstance(template, MapTemplate) and template.accumulates:
         return CpuAccumulation(template)
     return _TEMPLATES[type(template)](template) if type(template) in _TEMPLATES else template

@@ -165,8 +165,11 @@ class CpuRows(ByLines[RowsTemplate]):
     @pl.function
     def _part(self, way: Way, group: IrValue) -> None:
         walk, (count, length), parts = Walk(self.formula), self.formula.extents, self._parts(way)
-        inner = pl.size(parts if way.axis == ELEMENT else self._teams(way, walk.width))
-        team, number = (group % inner, group // inner)[:: -1 if way.axis == ELEMENT else 1]
+        if way.axis == ELEMENT:  # neighbouring workgroups read neighbouring memory
+            team, number = group // pl.size(parts), group % pl.size(parts)
+        else:
+            teams = pl.size(self._teams(way, walk.width))
+            team, number = group % teams, group // teams
         rows, folds = self._rows(walk, way, team), self.work.folds
         found = self._fold(
             walk, way, rows, part(number, _PART[way.axis], length), folds, [()] * len(rows)

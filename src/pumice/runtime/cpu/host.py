@@ -1,8 +1,8 @@
 """What this machine's processor can do, and how much of it this process may use."""
 
-import importlib.util
 import math
 import os
+import re
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,11 +15,18 @@ SCRATCH_BYTES = 1 << 20
 """Those of a thread, for the shared arrays of a kernel."""
 _NEEDED = {"avx2", "fma", "f16c"}, {"neon"}
 _CLOCK, _BANDWIDTH = 2.5e9, 15e9  # of one core, mostly from its caches
+_LEAST_LLVMLITE = 0, 50
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
+@cache
 def has_compiler() -> bool:
-    return importlib.util.find_spec("llvmlite") is not None
+    """Another package may have brought an llvmlite that is too old."""
+    try:
+        import llvmlite
+    except ImportError:
+        return False
+    return tuple(map(int, re.findall(r"\d+", llvmlite.__version__)[:2])) >= _LEAST_LLVMLITE
 
 
 @cache

@@ -75,7 +75,9 @@ def machine_code(text: str, processor: Processor, *, as_assembly: bool = False) 
         with module, binding.create_pipeline_tuning_options(speed_level=1) as options:
             options.loop_vectorization = options.loop_interleaving = False
             builder = binding.create_pass_builder(machine, options)
-            builder.getModulePassManager().run(module, builder)
+            (passes := builder.getModulePassManager()).run(module, builder)
+            binding.newpassmanagers.NewPassManager._dispose(passes)  # its own `close` frees nothing
+            passes.detach()
             code: bytes = (
                 machine.emit_assembly(module).encode()
                 if as_assembly

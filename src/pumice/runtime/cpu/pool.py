@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+import warnings
 from array import array
 from functools import cache
 from importlib import resources
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, cast
 from pumice.codegen.llvm import STOP
 from pumice.core import stopping
 from pumice.core.dtypes import NDArray
+from pumice.core.errors import CompileError
 from pumice.core.features import Processor
 from pumice.core.interrupts import deferred
 from pumice.runtime import cache as disk
@@ -63,6 +65,17 @@ def _code() -> _Code:
         ctypes.cast(give_way, ctypes.c_void_p).value,
         library,
     )
+
+
+@cache
+def is_usable() -> bool:
+    """A system may forbid a process to make code."""
+    try:
+        _code()
+    except CompileError as error:
+        warnings.warn(f"`cpu` runs in NumPy, which is slow: {error}", stacklevel=2)
+        return False
+    return True
 
 
 def copying_kernel() -> int:
