@@ -26,6 +26,8 @@ class Candidate:
     """The workgroups that a multiprocessor runs at once."""
     splits: bool = False
     """Whether it is worth a second kernel that splits K over workgroups."""
+    decoding: int = 0
+    """The further registers of a thread that decodes several blocks of weights at once."""
 
 
 _REGISTERS, _FP16, _BF16X3, _INT8 = Method.REGISTERS, Method.FP16, Method.BF16X3, Method.INT8
@@ -47,7 +49,7 @@ _CANDIDATES = (
 )
 _FOR_BLOCKS = (  # where much of the time goes into decoding the weights
     Candidate(Tiling(_FP16, 256, 64, 64, 128, 64, 64), 810, 1000, 160, 2, splits=True),
-    Candidate(Tiling(_FP16, 16, 64, 128, 128, 16, 16), 560, 900, 110, 4, splits=True),
+    Candidate(Tiling(_FP16, 16, 64, 128, 128, 16, 16), 560, 900, 110, 4, splits=True, decoding=16),
 )
 _ON_WARPGROUPS = (  # fitted to a dozen matmuls
     Candidate(Tiling(_FP16, 128, 256, 64, 256, 16, 256, 4), 1530, 400, 300, 1),
@@ -181,7 +183,8 @@ def _on_matrices(
             tiling = _scaled(candidate.tiling, shape)
             while shared_bytes(tiling, k_major) > device.shared_bytes:
                 tiling = _shallower(tiling)
-            while not _has_room(tiling, device) and tiling.threads <= most_threads:
+            has_room = functools.partial(_has_room, device=device, further=candidate.decoding)
+            while not has_room(tiling) and tiling.threads <= most_threads:
                 tiling = _leaner(tiling, device)
             if tiling.threads <= most_threads and _is_whole(tiling, shape, device):
                 found.setdefault(tiling, replace(candidate, tiling=tiling))
@@ -210,9 +213,9 @@ def _registers(tiling: Tiling, device: Features, words: int = 1) -> float:
     return sums + step * limbs(tiling.method) + k_tile + _SPARE_REGISTERS
 
 
-def _has_room(tiling: Tiling, device: Features, words: int = 1) -> bool:
+def _has_room(tiling: Tiling, device: Features, words: int = 1, further: int = 0) -> bool:
     most = min(device.performance.registers, _REGISTER_FILE / tiling.threads)
-    return _registers(tiling, device, words) <= most
+    return _registers(tiling, device, words) + further <= most
 
 
 def _shallower(tiling: Tiling) -> Tiling:
