@@ -222,8 +222,8 @@ import threading, pumice, pumice.array as xp, pumice.lang as pl
 @pumice.kernel
 def fill(out: pl.Output, n: int) -> None:
     i, total = pl.global_id(0), 0
-    for number in pl.static(range(40)):
-        own = pl.local(pl.int32, 64)
+    for number in pl.unroll(40):
+        own = pl.local(64, pl.int32)
         for j in range(n):
             own[j] = i + j
         total += own[(number + i) % n] - (number + i) % n
