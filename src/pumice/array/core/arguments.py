@@ -45,7 +45,9 @@ def shape_of(name: str, shape: Any) -> Dims:
     sizes = integers(name, shape)
     if any(size < 0 for size in sizes):
         raise ShapeError(f"{name}: a shape cannot be negative, got {sizes}")
-    if len(sizes) > MOST_AXES or math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
+    if len(sizes) > MOST_AXES:
+        raise ShapeError(f"{name}: an array may have {MOST_AXES} axes, not {len(sizes)}")
+    if math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
         raise ShapeError(f"{name}: an array of shape {sizes} is too large")
     return sizes
 
